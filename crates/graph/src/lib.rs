@@ -1,0 +1,1 @@
+//! What a shardwise model computes: shapes, ops, expressions and gradient rules.

@@ -1,0 +1,1 @@
+//! Layers, initialisers, optimisers, models and weight files for shardwise.

@@ -1,0 +1,1 @@
+//! How a shardwise graph runs: fusion, order and memory.

@@ -1,0 +1,1 @@
+//! Replays shardwise plans on a device.

@@ -1,0 +1,1 @@
+//! Trains neural networks by compiling the training step once and replaying it.
