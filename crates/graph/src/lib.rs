@@ -1,1 +1,35 @@
 //! What a shardwise model computes: shapes, ops, expressions and gradient rules.
+//!
+//! A [`Graph`] records [`Expr`]essions, differentiates them, and finishes as a [`Program`].
+//! Nothing here touches a device. Every tensor is row-major, and images are channels-last:
+//! `[n, h, w, c]`.
+//!
+//! ```
+//! use shardwise_graph::Graph;
+//!
+//! let graph = Graph::new();
+//! let x = graph.input("x", [8, 3]);
+//! let weight = graph.state("weight", [3, 1]);
+//! let loss = x.matmul(&weight).tanh().square().mean();
+//! let gradient = &graph.gradients(&loss, &[weight.clone()])[0];
+//! graph.assign(&weight, &(&weight - gradient.as_ref().unwrap() * 0.1));
+//! graph.output("loss", &loss);
+//! assert!(graph.finish().is_ok());
+//! ```
+
+mod autodiff;
+mod builder;
+mod error;
+mod expr;
+pub mod fused;
+mod losses;
+pub mod ops;
+mod program;
+mod types;
+
+pub use builder::Graph;
+pub use error::GraphError;
+pub use expr::Expr;
+pub use losses::Reduction;
+pub use program::{Node, Origin, Program, Value, ValueId};
+pub use types::{DType, Precision, TensorType};

@@ -1,0 +1,12 @@
+/// Why a graph cannot be finished: the first mistake made while building it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{op}{}: {cause}", if layer.is_empty() { String::new() } else { format!(" in layer `{layer}`") })]
+#[non_exhaustive]
+pub struct GraphError {
+    /// The op or call that was refused.
+    pub op: String,
+    /// The layer being built, or empty outside any.
+    pub layer: String,
+    /// What was wrong, with the shapes involved.
+    pub cause: String,
+}

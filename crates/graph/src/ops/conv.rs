@@ -1,0 +1,122 @@
+use super::{Inferred, Rules, image_axes, require_real};
+use crate::autodiff::{Backward, Gradients};
+use crate::{Expr, TensorType};
+
+/// How a kernel slides over an image. Each pair is `[height, width]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// The kernel's size.
+    pub kernel: [usize; 2],
+    /// The distance between its positions.
+    pub stride: [usize; 2],
+    /// The margin added on each side.
+    pub padding: [usize; 2],
+}
+
+impl Window {
+    /// The number of positions on an image of size `input`.
+    pub(super) fn positions(&self, input: [usize; 2]) -> Result<[usize; 2], String> {
+        let Self { kernel, stride, padding } = self;
+        if kernel.contains(&0) || stride.contains(&0) {
+            return Err(format!("kernel {kernel:?} and stride {stride:?} must be positive"));
+        }
+        let along = |axis: usize| {
+            let padded = input[axis].checked_add(padding[axis].checked_mul(2)?)?;
+            Some(padded.checked_sub(kernel[axis])? / stride[axis] + 1)
+        };
+        along(0).zip(along(1)).map(<[usize; 2]>::from).ok_or_else(|| {
+            format!("an image of {input:?} with padding {padding:?} is smaller than the kernel {kernel:?}")
+        })
+    }
+}
+
+/// One of a convolution's three passes. Images `x` and `y` are `[n, h, w, c]`, and the weight is
+/// `[kernel h, kernel w, c of x, c of y]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    /// `y` from `x` and the weight.
+    Forward,
+    /// `dx` from `dy` and the weight.
+    InputGradient {
+        /// The height and width of `x`, which a stride leaves open.
+        size: [usize; 2],
+    },
+    /// The weight's gradient from `x` and `dy`.
+    WeightGradient,
+}
+
+/// A two-dimensional convolution (a cross-correlation, as in PyTorch) or one of its gradients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conv {
+    /// The geometry of the forward pass.
+    pub window: Window,
+    /// What is computed.
+    pub pass: Pass,
+}
+
+impl Rules for Conv {
+    fn name(&self) -> &'static str {
+        match self.pass {
+            Pass::Forward => "conv",
+            Pass::InputGradient { .. } => "conv input gradient",
+            Pass::WeightGradient => "conv weight gradient",
+        }
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Inferred {
+        require_real(inputs)?;
+        let ([n, h, w, channels], [_, _, from, to]) =
+            (image_axes(inputs[0])?, image_axes(inputs[1])?);
+        let [kernel_h, kernel_w] = self.window.kernel;
+        Ok(vec![TensorType::f32(match self.pass {
+            Pass::Forward if channels != from => {
+                let (x, weight) = (&inputs[0].shape, &inputs[1].shape);
+                return Err(format!(
+                    "images {x:?} have {channels} channels, but the weight {weight:?} takes {from}"
+                ));
+            }
+            Pass::Forward => {
+                let [out_h, out_w] = self.window.positions([h, w])?;
+                [n, out_h, out_w, to]
+            }
+            Pass::InputGradient { size } => [n, size[0], size[1], from],
+            Pass::WeightGradient => [kernel_h, kernel_w, channels, to],
+        })])
+    }
+
+    fn gradient(&self, node: &Backward) -> Gradients {
+        if self.pass != Pass::Forward {
+            return Err("gradients cannot be differentiated again".into());
+        }
+        let (x, weight, dy) = (&node.inputs[0], &node.inputs[1], node.dy());
+        let pass = |pass, inputs: &[&Expr]| dy.graph.apply(Self { pass, ..*self }, inputs);
+        let size = [x.shape()[1], x.shape()[2]];
+        // The input's comes first: the weight is then free to be updated with its own.
+        let dx = node.input(0, || pass(Pass::InputGradient { size }, &[dy, weight]));
+        Ok(vec![dx, node.input(1, || pass(Pass::WeightGradient, &[x, dy]))])
+    }
+
+    fn flops(&self, inputs: &[&TensorType], output: &TensorType) -> u64 {
+        let (y, weight) = match self.pass {
+            Pass::Forward => (output, inputs[1]),
+            Pass::InputGradient { .. } => (inputs[0], inputs[1]),
+            Pass::WeightGradient => (inputs[1], output),
+        };
+        (y.rows() as u64).saturating_mul(2 * weight.elements() as u64)
+    }
+}
+
+impl Expr {
+    /// Convolves these images `[n, h, w, c]` with a `weight` of shape
+    /// `[kernel h, kernel w, c, output channels]`. `stride` and `padding` are `[height, width]`.
+    pub fn conv2d(&self, weight: &Expr, stride: [usize; 2], padding: [usize; 2]) -> Expr {
+        let shape = weight.shape();
+        let [kernel_h, kernel_w, _, _] = shape[..] else {
+            return self
+                .graph
+                .fail("conv", format!("needs a weight [h, w, in, out], not {shape:?}"));
+        };
+        let window = Window { kernel: [kernel_h, kernel_w], stride, padding };
+        self.graph.apply(Conv { window, pass: Pass::Forward }, &[self, weight])
+    }
+}

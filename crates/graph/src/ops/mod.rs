@@ -1,0 +1,109 @@
+//! The ops. Each file holds a family: its shape rules, its gradients, and the methods of
+//! [`Expr`](crate::Expr) that record it.
+
+mod conv;
+mod elementwise;
+mod matmul;
+mod movement;
+mod norm;
+mod pool;
+mod random;
+mod reduce;
+mod source;
+mod update;
+
+pub use conv::{Conv, Pass, Window};
+pub use elementwise::{Binary, Unary};
+pub use matmul::MatMul;
+pub use movement::{Broadcast, Concat, Permute, Reshape, Slice};
+pub use norm::{CenteredSums, Moments, Normalize};
+pub use pool::{Pool, PoolGradient, PoolKind, Regions};
+pub use random::Uniform;
+pub use reduce::{Reduce, ReduceKind};
+pub use source::Source;
+pub use update::{Update, UpdateInputs};
+
+use crate::autodiff::{Backward, Gradients};
+use crate::{DType, TensorType};
+
+/// The types of an op's results, or what is wrong with its operands.
+pub(crate) type Inferred = Result<Vec<TensorType>, String>;
+
+/// What the graph needs to know of an op.
+pub(crate) trait Rules {
+    fn name(&self) -> &'static str;
+
+    fn infer(&self, inputs: &[&TensorType]) -> Inferred;
+
+    fn gradient(&self, _: &Backward) -> Gradients {
+        Err("it has no gradient: gradients and updates cannot be differentiated again".into())
+    }
+
+    fn flops(&self, _inputs: &[&TensorType], _output: &TensorType) -> u64 {
+        0
+    }
+}
+
+macro_rules! ops {
+    ($($name:ident),*) => {
+        /// Any op.
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Op {
+            $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name),)*
+        }
+
+        impl Op {
+            pub(crate) fn rules(&self) -> &dyn Rules {
+                match self {
+                    $(Self::$name(op) => op,)*
+                }
+            }
+        }
+
+        $(impl From<$name> for Op {
+            fn from(op: $name) -> Self {
+                Self::$name(op)
+            }
+        })*
+    };
+}
+
+ops!(
+    Source,
+    Unary,
+    Binary,
+    Reduce,
+    Reshape,
+    Broadcast,
+    Permute,
+    Slice,
+    Concat,
+    MatMul,
+    Conv,
+    Pool,
+    PoolGradient,
+    Moments,
+    Normalize,
+    CenteredSums,
+    Uniform,
+    Update
+);
+
+impl Op {
+    /// The op's name in errors and profiles.
+    pub fn name(&self) -> &'static str {
+        self.rules().name()
+    }
+}
+
+fn require_real(inputs: &[&TensorType]) -> Result<(), String> {
+    match inputs.iter().find(|ty| ty.dtype != DType::F32) {
+        Some(ty) => Err(format!("needs real numbers, not {ty}")),
+        None => Ok(()),
+    }
+}
+
+fn image_axes(ty: &TensorType) -> Result<[usize; 4], String> {
+    <[usize; 4]>::try_from(&ty.shape[..])
+        .map_err(|_| format!("needs images [n, h, w, c], not the shape {:?}", ty.shape))
+}

@@ -1,0 +1,142 @@
+use std::ops::Range;
+
+use super::{Inferred, Rules, Window, image_axes, require_real};
+use crate::autodiff::{Backward, Gradients};
+use crate::{DType, Expr, TensorType};
+
+/// What a [`Pool`] keeps of each region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolKind {
+    /// The largest pixel; of equal ones the first.
+    Max,
+    /// The average. Padding counts as zeros, as is PyTorch's default.
+    Average,
+}
+
+/// The part of the input that each output pixel covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Regions {
+    /// A window that slides.
+    Sliding(Window),
+    /// Whatever covers the input with this many regions in height and width.
+    Adaptive([usize; 2]),
+}
+
+impl Regions {
+    /// The pixels under output `position` along `axis` (0 is height) of an input of `size`,
+    /// without padding.
+    pub fn span(&self, axis: usize, position: usize, size: usize) -> Range<usize> {
+        match self {
+            Self::Sliding(Window { kernel, stride, padding }) => {
+                let start = position * stride[axis];
+                start.saturating_sub(padding[axis])..size.min(start + kernel[axis] - padding[axis])
+            }
+            Self::Adaptive(count) => {
+                position * size / count[axis]..((position + 1) * size).div_ceil(count[axis])
+            }
+        }
+    }
+
+    /// What an average over a span of `length` along `axis` is divided by.
+    pub fn divisor(&self, axis: usize, length: usize) -> usize {
+        match self {
+            Self::Sliding(window) => window.kernel[axis],
+            Self::Adaptive(_) => length,
+        }
+    }
+}
+
+/// Pools images `[n, h, w, c]`. A max pool has a second result: each winner's row-major position
+/// within its region's spans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pool {
+    /// What is kept.
+    pub kind: PoolKind,
+    /// Of which pixels.
+    pub regions: Regions,
+}
+
+/// The gradient of a [`Pool`], from `dy` and, for a max pool, the winners' positions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolGradient {
+    /// The forward op.
+    pub pool: Pool,
+    /// The height and width of its input.
+    pub size: [usize; 2],
+}
+
+impl Rules for Pool {
+    fn name(&self) -> &'static str {
+        match self.kind {
+            PoolKind::Max => "max pool",
+            PoolKind::Average => "average pool",
+        }
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Inferred {
+        require_real(inputs)?;
+        let [n, h, w, c] = image_axes(inputs[0])?;
+        let ([out_h, out_w], area) = match self.regions {
+            Regions::Sliding(window @ Window { kernel, padding, .. }) => {
+                if (0..2).any(|axis| padding[axis] > kernel[axis] / 2) {
+                    return Err(format!("padding {padding:?} is over half the kernel {kernel:?}"));
+                }
+                (window.positions([h, w])?, kernel[0].min(h) * kernel[1].min(w))
+            }
+            Regions::Adaptive(count) => (count, h * w),
+        };
+        let pooled = TensorType::f32([n, out_h, out_w, c]);
+        let dtype = if area <= 256 { DType::U8 } else { DType::I32 };
+        Ok(match self.kind {
+            PoolKind::Max => vec![pooled.clone(), TensorType { dtype, ..pooled }],
+            PoolKind::Average => vec![pooled],
+        })
+    }
+
+    fn gradient(&self, node: &Backward) -> Gradients {
+        let shape = node.inputs[0].shape();
+        let inputs: Vec<_> = [node.dy()].into_iter().chain(&node.outputs[1..]).collect();
+        let op = PoolGradient { pool: *self, size: [shape[1], shape[2]] };
+        Ok(vec![Some(node.dy().graph.apply(op, &inputs))])
+    }
+}
+
+impl Rules for PoolGradient {
+    fn name(&self) -> &'static str {
+        "pool gradient"
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Inferred {
+        let [n, _, _, c] = image_axes(inputs[0])?;
+        Ok(vec![TensorType::f32([n, self.size[0], self.size[1], c])])
+    }
+}
+
+impl Expr {
+    /// The largest pixel of each window of these images. Each pair is `[height, width]`.
+    pub fn max_pool2d(&self, kernel: [usize; 2], stride: [usize; 2], padding: [usize; 2]) -> Expr {
+        self.pool(PoolKind::Max, Regions::Sliding(Window { kernel, stride, padding }))
+    }
+
+    /// The average of each window of these images. Padding counts as zeros.
+    pub fn avg_pool2d(&self, kernel: [usize; 2], stride: [usize; 2], padding: [usize; 2]) -> Expr {
+        self.pool(PoolKind::Average, Regions::Sliding(Window { kernel, stride, padding }))
+    }
+
+    /// Averages these images down (or up) to `size`, whatever size they have.
+    pub fn adaptive_avg_pool2d(&self, size: [usize; 2]) -> Expr {
+        self.pool(PoolKind::Average, Regions::Adaptive(size))
+    }
+
+    /// Max-pools these images to `size`, whatever size they have.
+    pub fn adaptive_max_pool2d(&self, size: [usize; 2]) -> Expr {
+        self.pool(PoolKind::Max, Regions::Adaptive(size))
+    }
+
+    fn pool(&self, kind: PoolKind, regions: Regions) -> Expr {
+        match self.shape()[..] {
+            [_, h, w, _] if regions == Regions::Adaptive([h, w]) => self.clone(),
+            _ => self.graph.apply(Pool { kind, regions }, &[self]),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+use super::{Inferred, Rules};
+use crate::{DType, Expr, Graph, TensorType};
+
+/// Numbers in `[0, 1)`, each a pure function of the operand (an integer counter), the stream and
+/// the element's row-major index. Any part of the tensor can so be drawn anywhere.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Uniform {
+    /// The result's shape.
+    pub shape: Vec<usize>,
+    /// Tells apart the draws that share a counter.
+    pub stream: u64,
+}
+
+impl Uniform {
+    /// Folds one run's counter into the key that [`draw`](Self::draw) takes.
+    pub fn key(&self, counter: &[i32]) -> u64 {
+        counter.iter().fold(mix(self.stream), |key, &word| mix(key ^ u64::from(word as u32)))
+    }
+
+    /// The element at `index`. Every back end must give exactly this.
+    #[inline]
+    pub fn draw(key: u64, index: u64) -> f32 {
+        (mix(key.wrapping_add(index.wrapping_mul(GOLDEN_RATIO))) >> 40) as f32 / (1 << 24) as f32
+    }
+}
+
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// One step of SplitMix64.
+#[inline]
+fn mix(state: u64) -> u64 {
+    let z = state.wrapping_add(GOLDEN_RATIO);
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}
+
+impl Rules for Uniform {
+    fn name(&self) -> &'static str {
+        "uniform"
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Inferred {
+        match inputs[0].dtype {
+            DType::I32 => Ok(vec![TensorType::f32(&self.shape[..])]),
+            _ => Err(format!("needs an integer counter, not {}", inputs[0])),
+        }
+    }
+}
+
+impl Graph {
+    /// Random numbers in `[0, 1)`. `counter` is an integer input, such as the seed and the step:
+    /// the same counter gives the same numbers. Each call draws from a stream of its own.
+    pub fn uniform(&self, shape: impl Into<Vec<usize>>, counter: &Expr) -> Expr {
+        let stream = {
+            let streams = &mut self.0.borrow_mut().random_streams;
+            *streams += 1;
+            *streams
+        };
+        self.apply(Uniform { shape: shape.into(), stream }, &[counter])
+    }
+}
+
+impl Expr {
+    /// Zeroes each element with `probability`, and scales the others up to keep the mean.
+    /// `counter` is as for [`Graph::uniform`].
+    pub fn dropout(&self, probability: f32, counter: &Expr) -> Expr {
+        if !(0.0..1.0).contains(&probability) {
+            return self.graph.fail("dropout", format!("{probability} is not in [0, 1)"));
+        }
+        if probability == 0.0 {
+            return self.clone();
+        }
+        let kept = self.graph.uniform(self.shape(), counter) - probability;
+        (self / (1.0 - probability)).where_positive(&kept)
+    }
+}
