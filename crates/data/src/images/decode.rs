@@ -1,0 +1,220 @@
+//! Image files into grey or RGB bytes, as a person sees them. The content decides the format.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Cursor, Read, Seek, SeekFrom};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use image::metadata::Orientation;
+use image::{DynamicImage, GrayImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
+use zune_jpeg::JpegDecoder;
+use zune_jpeg::zune_core::bytestream::{ZByteReaderTrait, ZCursor};
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::DecoderOptions;
+
+use super::picture::{Canvas, MAX_PIXELS, Picture, Pixels, Size, room};
+use crate::error::{Cause, fail};
+use crate::storage::check_file;
+
+/// The most that a file, or what it decodes to, may take.
+const MAX_BYTES: u64 = 1 << 30;
+const JPEG_END: &[u8] = b"\xff\xd9";
+
+/// What the two ends of a file tell.
+pub(super) struct Probe {
+    /// Once turned upright.
+    pub size: Size,
+    pub grey: bool,
+    pub file_len: u64,
+}
+
+/// Checks a file cheaply. Only one that does not end as its format should is decoded.
+pub(super) fn probe(path: &Path) -> Result<Probe, Cause> {
+    let (file, file_len) = open(path)?;
+    let mut reader = BufReader::new(file);
+    let head = reader.fill_buf()?;
+    let format = format_of(head)?;
+    let length_at = |at: usize| {
+        let field = head.get(at..).and_then(|rest| rest.first_chunk());
+        field.map_or(u64::MAX, |&field| u32::from_le_bytes(field).into())
+    };
+    let (complete, ending): (_, &[u8]) = match format {
+        ImageFormat::Jpeg => (true, JPEG_END),
+        ImageFormat::Png => (true, b"IEND\xae\x42\x60\x82"),
+        ImageFormat::Gif => (true, b"\0;"),
+        ImageFormat::Bmp => (length_at(2) <= file_len, b""),
+        ImageFormat::WebP => (length_at(4).saturating_add(8) <= file_len, b""),
+        _ => (true, b""),
+    };
+    let header = guarded(|| match format {
+        ImageFormat::Jpeg => Ok(jpeg_header(&mut reader)?.1),
+        _ => Ok(other_header(&mut reader, format)?.1),
+    })?;
+
+    let mut tail = Vec::new();
+    reader.seek(SeekFrom::Start(file_len.saturating_sub(ending.len() as u64)))?;
+    reader.read_to_end(&mut tail)?;
+    if !complete || tail != ending {
+        decode(path, &mut Canvas::default())?;
+    }
+    Ok(Probe { size: header.upright_size(), grey: header.channels == 1, file_len })
+}
+
+pub(super) fn decode<'a>(path: &Path, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause> {
+    let Canvas { file, bytes, .. } = canvas;
+    let (mut reader, file_len) = open(path)?;
+    let file = room(file, file_len as usize);
+    reader.read_exact(file)?;
+    let header = match format_of(file)? {
+        ImageFormat::Jpeg => guarded(|| decode_jpeg(file, bytes))?,
+        format => guarded(|| decode_other(file, format, bytes))?,
+    };
+    header.turn_upright(bytes);
+    let pixels = Pixels::Bytes(&bytes[..header.len()]);
+    Ok(Picture { size: header.upright_size(), channels: header.channels, pixels })
+}
+
+fn open(path: &Path) -> Result<(File, u64), Cause> {
+    match check_file(path)? {
+        len if len > MAX_BYTES => fail!("its {len} bytes are past the limit of {MAX_BYTES}"),
+        len => Ok((File::open(path)?, len)),
+    }
+}
+
+fn format_of(head: &[u8]) -> Result<ImageFormat, Cause> {
+    use ImageFormat::{Bmp, Gif, Jpeg, Png, Pnm, Tiff, WebP};
+    match image::guess_format(head) {
+        Ok(format @ (Jpeg | Png | Bmp | Gif | WebP | Tiff | Pnm)) => Ok(format),
+        _ => fail!("it is not a JPEG, PNG, BMP, GIF, WebP, TIFF or PNM image"),
+    }
+}
+
+/// One file that trips a decoder must not end a run.
+fn guarded<T>(work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(damaged("the decoder failed")))
+}
+
+fn damaged(error: impl std::fmt::Display) -> Cause {
+    Cause(format!("the image is truncated or damaged ({})", error.to_string().trim()))
+}
+
+fn explain(error: image::ImageError) -> Cause {
+    match error {
+        image::ImageError::Unsupported(_) | image::ImageError::Limits(_) => error.into(),
+        _ => damaged(error),
+    }
+}
+
+struct Header {
+    /// As stored.
+    size: Size,
+    channels: usize,
+    orientation: Orientation,
+}
+
+impl Header {
+    fn new(size: Size, grey: bool, orientation: Option<Orientation>) -> Result<Self, Cause> {
+        if !(1..=MAX_PIXELS).contains(&(size.height as u64 * size.width as u64)) {
+            fail!("its size of {size} is outside the limit of 1 to {MAX_PIXELS} pixels");
+        }
+        let orientation = orientation.unwrap_or(Orientation::NoTransforms);
+        Ok(Self { size, channels: if grey { 1 } else { 3 }, orientation })
+    }
+
+    fn len(&self) -> usize {
+        self.size.area() * self.channels
+    }
+
+    fn upright_size(&self) -> Size {
+        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        match self.orientation {
+            Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH => {
+                Size::new(self.size.width, self.size.height)
+            }
+            _ => self.size,
+        }
+    }
+
+    fn turn_upright(&self, bytes: &mut Vec<u8>) {
+        if self.orientation == Orientation::NoTransforms {
+            return;
+        }
+        let (width, height) = (self.size.width as u32, self.size.height as u32);
+        bytes.truncate(self.len());
+        let stored = std::mem::take(bytes);
+        let image = match self.channels {
+            1 => GrayImage::from_raw(width, height, stored).map(DynamicImage::from),
+            _ => RgbImage::from_raw(width, height, stored).map(DynamicImage::from),
+        };
+        let mut image = image.expect("the buffer was filled for this size");
+        image.apply_orientation(self.orientation);
+        *bytes = image.into_bytes();
+    }
+}
+
+/// JPEG goes straight to the decoder: `image` would copy the file and parse its header thrice.
+fn jpeg_header<R: ZByteReaderTrait>(reader: R) -> Result<(JpegDecoder<R>, Header), Cause> {
+    let options = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let mut decoder = JpegDecoder::new_with_options(reader, options.set_strict_mode(false));
+    decoder.decode_headers().map_err(damaged)?;
+    let (width, height) = decoder.dimensions().unwrap_or_default();
+    let grey = decoder.input_colorspace() == Some(ColorSpace::Luma);
+    let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
+    Ok((decoder, Header::new(Size::new(height, width), grey, orientation)?))
+}
+
+fn decode_jpeg(file: &[u8], out: &mut Vec<u8>) -> Result<Header, Cause> {
+    let (mut decoder, header) = jpeg_header(ZCursor::new(file))?;
+    // Viewers forgive small flaws, and so do we, but a lenient decoder would also paint the rest
+    // of a truncated file grey. An end marker before the scan is only a thumbnail's.
+    let scan = decoder.inner_reader().position().map_err(|_| damaged("it has no scan"))?;
+    if memchr::memmem::rfind(file.get(scan as usize..).unwrap_or_default(), JPEG_END).is_none() {
+        fail!("the image is truncated (it has no end marker)");
+    }
+    let colours = if header.channels == 1 { ColorSpace::Luma } else { ColorSpace::RGB };
+    decoder.set_options(decoder.options().jpeg_set_out_colorspace(colours));
+    decoder.decode_into(room(out, header.len())).map_err(damaged)?;
+    Ok(header)
+}
+
+fn other_header<'a>(
+    reader: impl BufRead + Seek + 'a,
+    format: ImageFormat,
+) -> Result<(impl ImageDecoder + 'a, Header), Cause> {
+    let mut limits = Limits::default();
+    limits.max_alloc = Some(2 * MAX_BYTES);
+    let mut reader = ImageReader::with_format(reader, format);
+    reader.limits(limits);
+    let mut decoder = reader.into_decoder().map_err(explain)?;
+    let (width, height) = decoder.dimensions();
+    let size = Size::new(height as usize, width as usize);
+    let header = Header::new(size, !decoder.color_type().has_color(), decoder.orientation().ok())?;
+    if decoder.total_bytes() > MAX_BYTES {
+        fail!("it decodes to {} bytes, past the limit of {MAX_BYTES}", decoder.total_bytes());
+    }
+    Ok((decoder, header))
+}
+
+fn decode_other(file: &[u8], format: ImageFormat, out: &mut Vec<u8>) -> Result<Header, Cause> {
+    let (decoder, header) = other_header(Cursor::new(file), format)?;
+    let image = DynamicImage::from_decoder(decoder).map_err(explain)?;
+    *out = match (header.channels, image.color().has_alpha()) {
+        (1, false) => image.into_luma8().into_raw(),
+        (1, true) => on_white::<2>(&image.into_luma_alpha8()),
+        (_, false) => image.into_rgb8().into_raw(),
+        (_, true) => on_white::<4>(&image.into_rgba8()),
+    };
+    Ok(header)
+}
+
+/// Composites pixels of `N` channels, the last of them alpha, on white.
+fn on_white<const N: usize>(pixels: &[u8]) -> Vec<u8> {
+    let mut out = vec![0; pixels.len() / N * (N - 1)];
+    for (out, pixel) in out.chunks_exact_mut(N - 1).zip(pixels.as_chunks::<N>().0) {
+        let alpha = u16::from(pixel[N - 1]);
+        for (out, &value) in out.iter_mut().zip(pixel) {
+            *out = 255 - ((u16::from(255 - value) * alpha + 127) / 255) as u8;
+        }
+    }
+    out
+}

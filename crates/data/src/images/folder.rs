@@ -1,0 +1,133 @@
+//! Folders of image files, which are checked at opening and decoded for each batch.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+
+use super::decode::{self, Probe};
+use super::idx;
+use super::layout::{Groups, Layout};
+use super::picture::{Canvas, Picture};
+use super::source::{Contents, Kind, Labelled, Source, Traits};
+use super::walk::{Found, text, walk};
+use crate::error::Cause;
+use crate::random::Digest;
+use crate::{Error, Result, Skipped};
+
+/// Opens a folder of IDX files or of classes.
+pub(super) fn open(root: &Path) -> Result<Contents> {
+    let Found { images, mut idx_files, mut skipped } = walk(root)?;
+    // A few pictures may illustrate IDX files, but IDX files deep among pictures are strays.
+    if idx_files.iter().any(|path| path.parent() == Some(root)) {
+        idx_files.retain(|path| path.parent() == Some(root));
+        return idx::open(root, &idx_files);
+    } else if images.is_empty() && !idx_files.is_empty() {
+        if idx_files.iter().any(|path| path.ancestors().nth(2) != idx_files[0].ancestors().nth(2)) {
+            return Err(Error::file(root, "it holds several folders of IDX files; name one"));
+        }
+        return idx::open(root, &idx_files);
+    } else if images.is_empty() {
+        return Err(nothing_readable(root, &skipped));
+    }
+
+    let layout = Layout::new(root, images)?;
+    let train = readable(root, &layout.train, &mut skipped);
+    if train.is_empty() && !layout.train.is_empty() {
+        return Err(nothing_readable(root, &skipped));
+    }
+    let validation = readable(root, &layout.validation, &mut skipped);
+    let all = || train.iter().chain(&validation);
+    let mut sizes: Vec<_> = all().map(|file| file.probe.size).collect();
+    sizes.sort_by_key(|size| size.area());
+    let Some(&size) = sizes.get(sizes.len() / 2) else {
+        return Err(nothing_readable(root, &skipped));
+    };
+    let traits = Traits {
+        kind: Kind::Files,
+        channels: if all().all(|file| file.probe.grey) { 1 } else { 3 },
+        size,
+        uniform: sizes.iter().all(|&other| other == size),
+    };
+
+    let classes = Vec::from_iter(all().map(|file| file.class).collect::<BTreeSet<_>>());
+    let labelled = |files: &[Readable]| {
+        let label = |file: &Readable| classes.partition_point(|&class| class < file.class) as i32;
+        let source = Files {
+            root: root.to_owned(),
+            files: files.iter().map(|file| (file.path.to_owned(), file.probe.file_len)).collect(),
+        };
+        let labels = files.iter().map(label).collect();
+        (!files.is_empty()).then(|| Labelled { source: Arc::new(source), labels })
+    };
+    let (train, validation) = (labelled(&train), labelled(&validation));
+    let classes = classes.into_iter().map(String::from).collect();
+    skipped.extend(layout.skipped);
+    Ok(Contents { train, validation, classes, traits, skipped })
+}
+
+fn nothing_readable(root: &Path, skipped: &[Skipped]) -> Error {
+    let cause = match skipped.first() {
+        Some(first) => format!("it has no readable images; the first left out is {first}"),
+        None => "it has no images and no IDX files; put images in one subfolder for each class"
+            .to_owned(),
+    };
+    Error::file(root, cause)
+}
+
+struct Readable<'a> {
+    class: &'a str,
+    path: &'a Path,
+    probe: Probe,
+}
+
+/// Probes every file, on all cores, and keeps those that look whole.
+fn readable<'a>(root: &Path, classes: &'a Groups, skipped: &mut Vec<Skipped>) -> Vec<Readable<'a>> {
+    let files: Vec<_> =
+        classes.iter().flat_map(|(class, paths)| paths.iter().map(move |p| (class, p))).collect();
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let probes: Vec<_> = thread::scope(|scope| {
+        let probe = |(_, path): &(_, &PathBuf)| decode::probe(&root.join(path));
+        let chunks = files.chunks(files.len().div_ceil(threads).max(1));
+        let running: Vec<_> = chunks
+            .map(|chunk| scope.spawn(move || chunk.iter().map(probe).collect::<Vec<_>>()))
+            .collect();
+        running.into_iter().flat_map(|thread| thread.join().expect("probes catch panics")).collect()
+    });
+    let mut readable = Vec::with_capacity(files.len());
+    for ((class, path), probe) in files.into_iter().zip(probes) {
+        match probe {
+            Ok(probe) => readable.push(Readable { class, path, probe }),
+            Err(cause) => skipped.push(Skipped::new(root.join(path), cause)),
+        }
+    }
+    readable
+}
+
+struct Files {
+    root: PathBuf,
+    /// Each file's path below the root, and its length.
+    files: Vec<(PathBuf, u64)>,
+}
+
+impl Source for Files {
+    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause> {
+        decode::decode(&self.path(index), canvas)
+    }
+
+    fn name(&self, index: usize) -> String {
+        self.files[index].0.iter().map(text).collect::<Vec<_>>().join("/")
+    }
+
+    fn path(&self, index: usize) -> PathBuf {
+        self.root.join(&self.files[index].0)
+    }
+
+    /// Leaves out the root and the times, so that a copied folder is the same data.
+    fn digest(&self) -> u64 {
+        let add = |digest: Digest, (path, len): &(PathBuf, u64)| {
+            digest.bytes(path.as_os_str().as_encoded_bytes()).numbers([*len])
+        };
+        self.files.iter().fold(Digest::default(), add).0
+    }
+}

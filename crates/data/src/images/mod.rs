@@ -1,0 +1,47 @@
+//! Labelled images: folders of classes, IDX files, `.npz` files, and two sets that need no file.
+//!
+//! ```
+//! use shardwise_data::LoaderOptions;
+//! use shardwise_data::images::{Augmentation, Dataset, Loader};
+//!
+//! let data = Dataset::embedded();
+//! let preprocessing = data.preprocessing(data.suggested_size(), data.channels())?;
+//! let mut options = LoaderOptions::train(64, 7);
+//! options.epochs = Some(1);
+//!
+//! let mut loader = Loader::new(&data, &preprocessing, Augmentation::Flip, &options)?;
+//! let mut seen = 0;
+//! while let Some(batch) = loader.next_batch() {
+//!     assert_eq!(batch.images.len(), batch.len() * 28 * 28);
+//!     seen += batch.len();
+//! }
+//! assert_eq!(seen, 6000);
+//! # Ok::<(), shardwise_data::Error>(())
+//! ```
+
+mod array;
+mod augment;
+mod dataset;
+mod decode;
+mod embedded;
+mod folder;
+mod idx;
+mod layout;
+mod loader;
+mod npz;
+mod picture;
+mod preprocess;
+mod resize;
+mod source;
+mod statistics;
+mod synthetic;
+mod thumbnail;
+mod transform;
+mod walk;
+
+pub use augment::Augmentation;
+pub use dataset::Dataset;
+pub use loader::{Batch, Loader};
+pub use picture::Size;
+pub use preprocess::{Interpolation, Preprocessing};
+pub use synthetic::Synthetic;

@@ -1,0 +1,120 @@
+//! Resizes a window of a picture.
+
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::{F32, U8, U8x3};
+use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions};
+
+use super::Interpolation;
+use super::picture::{Canvas, Picture, Pixels, Size, room};
+
+/// A rectangle in a picture, in pixels. Its edges may lie between them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Window {
+    pub left: f64,
+    pub top: f64,
+    pub width: f64,
+    pub height: f64,
+}
+
+impl Window {
+    pub fn whole(size: Size) -> Self {
+        Self { left: 0.0, top: 0.0, width: size.width as f64, height: size.height as f64 }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Resizer {
+    inner: fast_image_resize::Resizer,
+    out: Canvas,
+    plane: Canvas,
+}
+
+impl Resizer {
+    /// A whole picture that already has the size comes back untouched.
+    pub fn resize<'a>(
+        &'a mut self,
+        picture: Picture<'a>,
+        window: Window,
+        size: Size,
+        interpolation: Interpolation,
+    ) -> Picture<'a> {
+        if picture.size == size && window == Window::whole(size) {
+            return picture;
+        }
+        let Picture { size: from, channels, pixels } = picture;
+        let options = options(from, window, interpolation);
+        let mut job = Job { resizer: &mut self.inner, from, to: size, options };
+        let len = size.area() * channels;
+        let pixels = match pixels {
+            Pixels::Bytes(bytes) => {
+                let out = room(&mut self.out.bytes, len);
+                match channels {
+                    3 => job.run::<U8x3, _>(bytes, out),
+                    _ => job.run_by_plane::<U8, _>(bytes, channels, &mut self.plane.bytes, out),
+                }
+                Pixels::Bytes(out)
+            }
+            Pixels::Floats(floats) => {
+                let out = room(&mut self.out.floats, len);
+                job.run_by_plane::<F32, _>(floats, channels, &mut self.plane.floats, out);
+                Pixels::Floats(out)
+            }
+        };
+        Picture { size, channels, pixels }
+    }
+}
+
+fn options(source: Size, window: Window, interpolation: Interpolation) -> ResizeOptions {
+    let algorithm = match interpolation {
+        Interpolation::Nearest => ResizeAlg::Nearest,
+        Interpolation::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
+        Interpolation::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
+        Interpolation::Lanczos => ResizeAlg::Convolution(FilterType::Lanczos3),
+    };
+    // Rounding can carry an edge a hair past the picture, which the resizer refuses.
+    let inside = |start: f64, len: f64, side: usize| match side as f64 {
+        side if start + len > side => (side - start).next_down(),
+        _ => len,
+    };
+    let Window { left, top, width, height } = window;
+    let (width, height) = (inside(left, width, source.width), inside(top, height, source.height));
+    ResizeOptions::new().resize_alg(algorithm).crop(left, top, width, height)
+}
+
+struct Job<'a> {
+    resizer: &'a mut fast_image_resize::Resizer,
+    from: Size,
+    to: Size,
+    options: ResizeOptions,
+}
+
+impl Job<'_> {
+    fn run<P: PixelTrait, T: bytemuck::Pod>(&mut self, source: &[T], out: &mut [T]) {
+        let (from, to) = (self.from, self.to);
+        let (source, out) = (bytemuck::cast_slice(source), bytemuck::cast_slice_mut(out));
+        let source = TypedImageRef::<P>::from_buffer(from.width as u32, from.height as u32, source);
+        let out = TypedImage::<P>::from_buffer(to.width as u32, to.height as u32, out);
+        let (source, mut out) = (source.expect("sized by its reader"), out.expect("sized above"));
+        self.resizer.resize_typed(&source, &mut out, &self.options).expect("the window is inside");
+    }
+
+    /// Resizes any number of channels, one at a time.
+    fn run_by_plane<P: PixelTrait, T: bytemuck::Pod + Default>(
+        &mut self,
+        source: &[T],
+        channels: usize,
+        scratch: &mut Vec<T>,
+        out: &mut [T],
+    ) {
+        if channels == 1 {
+            return self.run::<P, T>(source, out);
+        }
+        let scratch = room(scratch, self.from.area() + self.to.area());
+        let (plane, resized) = scratch.split_at_mut(self.from.area());
+        for channel in 0..channels {
+            plane.iter_mut().zip(source.chunks_exact(channels)).for_each(|(v, p)| *v = p[channel]);
+            self.run::<P, T>(plane, resized);
+            out.chunks_exact_mut(channels).zip(&*resized).for_each(|(p, v)| p[channel] = *v);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! What every format's reader provides.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::picture::{Canvas, Picture, Size};
+use crate::Skipped;
+use crate::error::Cause;
+
+pub(super) const MAX_CLASSES: usize = 1_000_000;
+
+/// Numbered images that any thread can read.
+pub(super) trait Source: Send + Sync {
+    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause>;
+
+    /// What a person would call an image.
+    fn name(&self, index: usize) -> String;
+
+    /// Where to find an image, for messages.
+    fn path(&self, index: usize) -> PathBuf {
+        self.name(index).into()
+    }
+
+    /// Changes when the images do.
+    fn digest(&self) -> u64;
+}
+
+/// Images, with the class of each.
+pub(super) struct Labelled {
+    pub source: Arc<dyn Source>,
+    pub labels: Vec<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Image files, whose classes are known by name.
+    Files,
+    /// Arrays of bytes, whose classes are known by number.
+    Bytes,
+    /// Arrays of floats, likewise.
+    Floats,
+}
+
+/// What the images of a data set are like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Traits {
+    pub kind: Kind,
+    pub channels: usize,
+    /// The size of the median image.
+    pub size: Size,
+    /// Whether all images have that size.
+    pub uniform: bool,
+}
+
+/// A data set as its files give it. At least one part is present, and none is empty.
+pub(super) struct Contents {
+    pub train: Option<Labelled>,
+    pub validation: Option<Labelled>,
+    pub classes: Vec<String>,
+    pub traits: Traits,
+    pub skipped: Vec<Skipped>,
+}
+
+pub(super) fn numbered_classes(count: usize) -> Vec<String> {
+    (0..count).map(|class| class.to_string()).collect()
+}

@@ -1,0 +1,87 @@
+//! Carries out a preprocessing and an augmentation on one picture after another.
+
+use super::picture::{Picture, Pixels, room};
+use super::resize::Resizer;
+use super::{Augmentation, Preprocessing};
+use crate::random::Random;
+
+pub(super) struct Transform {
+    preprocessing: Preprocessing,
+    augmentation: Augmentation,
+    resizer: Resizer,
+    converted: Vec<u8>,
+    // These three are as long as a row, so that loops over them vectorise for any channel count.
+    scale: Vec<f32>,
+    offset: Vec<f32>,
+    zeros: Vec<f32>,
+}
+
+impl Transform {
+    /// `preprocessing` must have passed its check.
+    pub fn new(preprocessing: &Preprocessing, augmentation: Augmentation) -> Self {
+        let Preprocessing { size, mean, std, .. } = preprocessing;
+        let scale: Vec<_> = std.iter().map(|std| 1.0 / (255.0 * std)).collect();
+        let offset: Vec<_> = mean.iter().zip(std).map(|(mean, std)| -mean / std).collect();
+        Self {
+            preprocessing: preprocessing.clone(),
+            augmentation,
+            resizer: Resizer::default(),
+            converted: Vec::new(),
+            scale: scale.repeat(size.width),
+            offset: offset.repeat(size.width),
+            zeros: vec![0.0; size.width * mean.len()],
+        }
+    }
+
+    /// Writes the model's input for a picture whose channels the preprocessing accepts.
+    pub fn apply(&mut self, picture: Picture<'_>, mut random: Random, out: &mut [f32]) {
+        let Preprocessing { size, channels, interpolation, .. } = self.preprocessing;
+        let window = self.augmentation.crop(picture.size, size, &mut random);
+        let window = window.unwrap_or_else(|| self.preprocessing.centre(picture.size));
+        let picture = self.resizer.resize(picture, window, size, interpolation);
+
+        let black = match picture.pixels {
+            Pixels::Bytes(mut bytes) => {
+                if picture.channels != channels {
+                    let converted = room(&mut self.converted, out.len());
+                    convert(bytes, channels, converted, luma_of_bytes);
+                    bytes = converted;
+                }
+                let row = self.scale.len();
+                for (out, bytes) in out.chunks_exact_mut(row).zip(bytes.chunks_exact(row)) {
+                    let coefficients = self.scale.iter().zip(&self.offset);
+                    for ((out, &byte), (scale, offset)) in
+                        out.iter_mut().zip(bytes).zip(coefficients)
+                    {
+                        *out = f32::from(byte) * scale + offset;
+                    }
+                }
+                &self.offset
+            }
+            Pixels::Floats(floats) => {
+                if picture.channels == channels {
+                    out.copy_from_slice(floats);
+                } else {
+                    convert(floats, channels, out, |[r, g, b]| 0.299 * r + 0.587 * g + 0.114 * b);
+                }
+                &self.zeros
+            }
+        };
+        self.augmentation.displace(out, size, black, &mut random);
+    }
+}
+
+/// Turns RGB into one channel, or grey into several.
+fn convert<T: Copy>(source: &[T], channels: usize, out: &mut [T], luma: impl Fn([T; 3]) -> T) {
+    match channels {
+        1 => out.iter_mut().zip(source.as_chunks().0).for_each(|(out, &rgb)| *out = luma(rgb)),
+        3 => out.as_chunks_mut().0.iter_mut().zip(source).for_each(|(out, &v)| *out = [v; 3]),
+        _ => out.chunks_exact_mut(channels).zip(source).for_each(|(out, &v)| out.fill(v)),
+    }
+}
+
+/// ITU-R 601 luma in 16-bit fixed point, which is what Pillow computes.
+fn luma_of_bytes(rgb: [u8; 3]) -> u8 {
+    let [r, g, b] = rgb.map(u32::from);
+    ((19_595 * r + 38_470 * g + 7_471 * b + 0x8000) >> 16) as u8
+}
