@@ -1,1 +1,50 @@
-//! Layers, initialisers, optimisers, models and weight files for shardwise.
+//! Layers, initialisers, optimisers, the model zoo and weight files.
+//!
+//! A model is a plain function of a [`Net`]. It is run again for each batch shape, and for
+//! training or inference; the parameters that it names are the same states every time.
+//!
+//! ```
+//! use shardwise_graph::{Expr, Graph, Reduction};
+//! use shardwise_nn::{Conv, Generator, Mode, Net, Optimizer};
+//!
+//! fn model(net: &Net, x: &Expr) -> Expr {
+//!     let x = net.conv2d("conv", x, 32, Conv::new(3).padding(1).no_bias());
+//!     let x = net.batch_norm("bn", &x).relu().max_pool2d([2, 2], [2, 2], [0, 0]);
+//!     net.linear("fc", &net.dropout(&x.flatten(), 0.1), 10)
+//! }
+//!
+//! let graph = Graph::new();
+//! let (x, y) = (graph.input("x", [64, 28, 28, 1]), graph.integer_input("y", [64]));
+//! let (logits, parameters) = Net::build(&graph, Mode::Training, |net| model(net, &x));
+//! Optimizer::sgd(0.05).minimize(&logits.cross_entropy(&y, Reduction::Mean), &parameters);
+//! graph.finish()?;
+//!
+//! let first_weights = parameters[0].initial_values(&mut Generator::new(0));
+//! assert_eq!((parameters[0].name.as_str(), first_weights.len()), ("conv.weight", 3 * 3 * 32));
+//! # Ok::<(), shardwise_graph::GraphError>(())
+//! ```
+
+mod generator;
+mod hub;
+mod init;
+mod layers;
+mod net;
+mod optimizer;
+mod parameter;
+mod pretrained;
+mod schedule;
+mod step;
+mod weights;
+mod zoo;
+
+pub use generator::Generator;
+pub use init::{Fan, Init};
+pub use layers::{BatchNorm, Conv, Linear, Pair};
+pub use net::{Mode, Net};
+pub use optimizer::{Optimizer, OptimizerKind};
+pub use parameter::{Layout, Parameter};
+pub use pretrained::{Preprocessing, Pretrained, PretrainedError, imagenet_classes};
+pub use schedule::Schedule;
+pub use step::StepInputs;
+pub use weights::{WeightError, WeightFile, write_weights};
+pub use zoo::{Architecture, Classifier, UnknownArchitecture};

@@ -1,0 +1,215 @@
+//! The layers that hold parameters or depend on the [`Mode`]. The others (ReLU, pooling, concat,
+//! flatten) are methods of [`Expr`].
+
+use shardwise_graph::Expr;
+
+use crate::{Init, Layout, Mode, Net, Parameter, StepInputs};
+
+/// A size in height and width: `3` or `[1, 7]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pair([usize; 2]);
+
+impl From<usize> for Pair {
+    fn from(both: usize) -> Self {
+        Self([both; 2])
+    }
+}
+
+impl From<[usize; 2]> for Pair {
+    fn from(pair: [usize; 2]) -> Self {
+        Self(pair)
+    }
+}
+
+/// The settings of [`Net::conv2d`]. The defaults are those of PyTorch's `Conv2d`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Conv {
+    kernel: [usize; 2],
+    stride: [usize; 2],
+    padding: [usize; 2],
+    weight: Init,
+    bias: Option<Init>,
+}
+
+impl Conv {
+    /// A convolution with this kernel, stride 1, no padding and a bias.
+    pub fn new(kernel: impl Into<Pair>) -> Self {
+        let (weight, bias) = (Init::LayerDefault, Some(Init::LayerDefault));
+        Self { kernel: kernel.into().0, stride: [1; 2], padding: [0; 2], weight, bias }
+    }
+
+    /// Sets the distance between the kernel's positions.
+    pub fn stride(self, stride: impl Into<Pair>) -> Self {
+        Self { stride: stride.into().0, ..self }
+    }
+
+    /// Sets the margin of zeros on each side.
+    pub fn padding(self, padding: impl Into<Pair>) -> Self {
+        Self { padding: padding.into().0, ..self }
+    }
+
+    /// Pads by half the kernel, with which an odd kernel at stride 1 keeps the image's size.
+    pub fn same_padding(self) -> Self {
+        self.padding(self.kernel.map(|size| size / 2))
+    }
+
+    /// Sets how the weight starts.
+    pub fn init(self, weight: Init) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// Sets how the bias starts.
+    pub fn bias(self, bias: Init) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// Leaves out the bias, as is usual before batch norm.
+    pub fn no_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+}
+
+/// The settings of [`Net::linear`], which also takes a plain number of outputs. The defaults are
+/// those of PyTorch's `Linear`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Linear {
+    outputs: usize,
+    weight: Init,
+    bias: Option<Init>,
+}
+
+impl Linear {
+    /// A layer with this many outputs and a bias.
+    pub fn new(outputs: usize) -> Self {
+        Self { outputs, weight: Init::LayerDefault, bias: Some(Init::LayerDefault) }
+    }
+
+    /// Sets how the weight starts.
+    pub fn init(self, weight: Init) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// Sets how the bias starts.
+    pub fn bias(self, bias: Init) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// Leaves out the bias.
+    pub fn no_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+}
+
+impl From<usize> for Linear {
+    fn from(outputs: usize) -> Self {
+        Self::new(outputs)
+    }
+}
+
+/// The settings of [`Net::batch_norm_with`]. The defaults are those of PyTorch's `BatchNorm2d`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct BatchNorm {
+    epsilon: f32,
+    momentum: f32,
+}
+
+impl Default for BatchNorm {
+    fn default() -> Self {
+        Self { epsilon: 1e-5, momentum: 0.1 }
+    }
+}
+
+impl BatchNorm {
+    /// Sets what is added to the variance.
+    pub fn epsilon(self, epsilon: f32) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Sets the share of each batch in the running statistics.
+    pub fn momentum(self, momentum: f32) -> Self {
+        Self { momentum, ..self }
+    }
+}
+
+impl Net<'_> {
+    /// Convolves images `[n, h, w, c]` into images with `channels` channels.
+    pub fn conv2d(&self, name: impl AsRef<str>, x: &Expr, channels: usize, conv: Conv) -> Expr {
+        self.layer(name, |net| {
+            let [h, w] = conv.kernel;
+            let weight = Parameter::new("weight", [h, w, x.channels(), channels], conv.weight);
+            let weight = net.declare(Parameter { layout: Layout::Convolution, ..weight });
+            let y = x.conv2d(&weight, conv.stride, conv.padding);
+            net.add_bias(y, conv.bias, weight.elements() / weight.channels())
+        })
+    }
+
+    /// A fully connected layer over the last axis. Its weight is `[out, in]`.
+    pub fn linear(&self, name: impl AsRef<str>, x: &Expr, linear: impl Into<Linear>) -> Expr {
+        let Linear { outputs, weight, bias } = linear.into();
+        self.layer(name, |net| {
+            let weight = net.parameter("weight", [outputs, x.channels()], weight);
+            net.add_bias(x.matmul(&weight.transpose()), bias, x.channels())
+        })
+    }
+
+    /// Normalises each channel (the last axis) of images or rows.
+    pub fn batch_norm(&self, name: impl AsRef<str>, x: &Expr) -> Expr {
+        self.batch_norm_with(name, x, BatchNorm::default())
+    }
+
+    /// [`batch_norm`](Self::batch_norm) with other settings.
+    pub fn batch_norm_with(&self, name: impl AsRef<str>, x: &Expr, norm: BatchNorm) -> Expr {
+        self.layer(name, |net| {
+            if !(norm.epsilon > 0.0 && (0.0..=1.0).contains(&norm.momentum)) {
+                let cause = format!("needs a positive epsilon and a momentum in [0, 1]: {norm:?}");
+                return net.graph().fail("batch_norm", cause);
+            }
+            let channels = [x.channels()];
+            let weight = net.parameter("weight", channels, Init::ONES);
+            let bias = net.parameter("bias", channels, Init::ZEROS);
+            let running_mean = net.buffer("running_mean", channels, Init::ZEROS);
+            let running_variance = net.buffer("running_var", channels, Init::ONES);
+            let batches = Parameter::buffer("num_batches_tracked", [], Init::ZEROS);
+            net.declare(Parameter { layout: Layout::Counter, ..batches });
+
+            let (mean, variance) = match net.mode() {
+                Mode::Training => x.moments(),
+                Mode::Inference => (running_mean, running_variance),
+            };
+            let y = x.normalize(&mean, &(weight * (&variance + norm.epsilon).rsqrt()), &bias);
+            if net.mode() == Mode::Training {
+                net.track_statistics(&mean, &variance, x.elements() / x.channels(), norm.momentum);
+            }
+            y
+        })
+    }
+
+    /// In training, zeroes each element with `probability` and scales up the others. The draws
+    /// follow from the seed and the step in [`StepInputs`].
+    pub fn dropout(&self, x: &Expr, probability: f32) -> Expr {
+        if probability == 0.0 || self.mode() == Mode::Inference {
+            return x.clone();
+        }
+        x.dropout(probability, &StepInputs::random_counter(self.graph()))
+    }
+
+    fn add_bias(&self, y: Expr, bias: Option<Init>, fan_in: usize) -> Expr {
+        match bias {
+            Some(init) => &y + self.parameter("bias", [y.channels()], init.for_bias(fan_in)),
+            None => y,
+        }
+    }
+
+    fn track_statistics(&self, mean: &Expr, variance: &Expr, samples: usize, momentum: f32) {
+        self.update_buffer("running_mean", |old| old * (1.0 - momentum) + mean * momentum);
+        // One sample says nothing of the variance: its unbiased estimate is 0 / 0.
+        if samples > 1 {
+            let share = momentum * (samples as f32 / (samples - 1) as f32);
+            self.update_buffer("running_var", |old| old * (1.0 - momentum) + variance * share);
+        }
+        self.update_buffer("num_batches_tracked", |old| old + 1.0);
+    }
+}

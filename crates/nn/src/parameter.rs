@@ -1,0 +1,115 @@
+use std::borrow::Cow;
+
+use shardwise_graph::{Expr, Graph};
+
+use crate::{Generator, Init};
+
+/// How a tensor in a file differs from its state in the graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// Not at all.
+    Plain,
+    /// The graph holds `[kernel h, kernel w, in, out]`, and files `[out, in, kernel h, kernel w]`.
+    Convolution,
+    /// The graph holds a real number, and files a 64-bit integer.
+    Counter,
+}
+
+/// A named state of a model or of its optimiser: a weight, a running statistic or a moment.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Parameter {
+    /// Its name in the engine and in files: `layer1.0.conv1.weight`.
+    pub name: String,
+    /// Its shape in the graph.
+    pub shape: Vec<usize>,
+    /// How it starts.
+    pub init: Init,
+    /// Whether an optimiser updates it. Clear this to freeze a layer.
+    pub trainable: bool,
+    /// How files hold it.
+    pub layout: Layout,
+}
+
+impl Parameter {
+    pub(crate) fn new(name: &str, shape: impl Into<Vec<usize>>, init: Init) -> Self {
+        Self {
+            name: name.into(),
+            shape: shape.into(),
+            init,
+            trainable: true,
+            layout: Layout::Plain,
+        }
+    }
+
+    pub(crate) fn buffer(name: &str, shape: impl Into<Vec<usize>>, init: Init) -> Self {
+        Self { trainable: false, ..Self::new(name, shape, init) }
+    }
+
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Its shape in files and in PyTorch.
+    pub fn file_shape(&self) -> Vec<usize> {
+        match (self.layout, &self.shape[..]) {
+            (Layout::Convolution, &[h, w, from, to]) => vec![to, from, h, w],
+            _ => self.shape.clone(),
+        }
+    }
+
+    /// Whether it belongs to `layer` or to a layer within it.
+    pub fn is_in(&self, layer: &str) -> bool {
+        is_in_layer(&self.name, layer)
+    }
+
+    /// Its state in `graph`.
+    pub fn state(&self, graph: &Graph) -> Expr {
+        graph.state(&self.name, &self.shape[..])
+    }
+
+    /// Fresh values in the graph's layout. They are drawn in PyTorch's order, so one seed gives
+    /// the same tensor in both.
+    pub fn initial_values(&self, generator: &mut Generator) -> Vec<f32> {
+        self.to_graph_layout(self.init.values(&self.file_shape(), generator))
+    }
+
+    pub(crate) fn to_graph_layout(&self, values: Vec<f32>) -> Vec<f32> {
+        match (self.layout, &self.shape[..]) {
+            (Layout::Convolution, &[h, w, from, to]) => reverse_axes(&values, [to, from, h * w]),
+            _ => values,
+        }
+    }
+
+    pub(crate) fn to_file_layout<'v>(&self, values: &'v [f32]) -> Cow<'v, [f32]> {
+        match (self.layout, &self.shape[..]) {
+            (Layout::Convolution, &[h, w, from, to]) => {
+                reverse_axes(values, [h * w, from, to]).into()
+            }
+            _ => values.into(),
+        }
+    }
+}
+
+pub(crate) fn is_in_layer(name: &str, layer: &str) -> bool {
+    name.strip_prefix(layer).is_some_and(|rest| rest.starts_with('.'))
+}
+
+/// Turns `[a, b, c]` into `[c, b, a]`.
+fn reverse_axes(values: &[f32], [a, b, c]: [usize; 3]) -> Vec<f32> {
+    // A cache line of the result at a time, fed by as many sequential reads.
+    const BAND: usize = 16;
+    let mut reversed = vec![0.0; values.len()];
+    for first in (0..a).step_by(BAND) {
+        for j in 0..b {
+            for k in 0..c {
+                for i in first..a.min(first + BAND) {
+                    reversed[(k * b + j) * a + i] = values[(i * b + j) * c + k];
+                }
+            }
+        }
+    }
+    reversed
+}
