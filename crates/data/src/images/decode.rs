@@ -33,23 +33,20 @@ pub(super) fn probe(path: &Path) -> Result<Probe, Cause> {
     let (file, file_len) = open(path)?;
     let mut reader = BufReader::new(file);
     let head = reader.fill_buf()?;
-    let format = format_of(head)?;
-    let length_at = |at: usize| {
-        let field = head.get(at..).and_then(|rest| rest.first_chunk());
-        field.map_or(u64::MAX, |&field| u32::from_le_bytes(field).into())
-    };
-    let (complete, ending): (_, &[u8]) = match format {
-        ImageFormat::Jpeg => (true, JPEG_END),
-        ImageFormat::Png => (true, b"IEND\xae\x42\x60\x82"),
-        ImageFormat::Gif => (true, b"\0;"),
-        ImageFormat::Bmp => (length_at(2) <= file_len, b""),
-        ImageFormat::WebP => (length_at(4).saturating_add(8) <= file_len, b""),
-        _ => (true, b""),
-    };
+    let format = format_of(head, file_len)?;
+    let bitmap_len = length_field(head, 2);
     let header = guarded(|| match format {
         ImageFormat::Jpeg => Ok(jpeg_header(&mut reader)?.1),
         _ => Ok(other_header(&mut reader, format)?.1),
     })?;
+    let (complete, ending): (_, &[u8]) = match format {
+        ImageFormat::Jpeg => (true, JPEG_END),
+        ImageFormat::Png => (true, b"IEND\xae\x42\x60\x82"),
+        ImageFormat::Gif => (true, b"\0;"),
+        ImageFormat::Bmp => (bitmap_len <= file_len, b""),
+        ImageFormat::Pnm => ((header.len() as u64) < file_len, b""),
+        _ => (true, b""),
+    };
 
     let mut tail = Vec::new();
     reader.seek(SeekFrom::Start(file_len.saturating_sub(ending.len() as u64)))?;
@@ -65,7 +62,7 @@ pub(super) fn decode<'a>(path: &Path, canvas: &'a mut Canvas) -> Result<Picture<
     let (mut reader, file_len) = open(path)?;
     let file = room(file, file_len as usize);
     reader.read_exact(file)?;
-    let header = match format_of(file)? {
+    let header = match format_of(file, file_len)? {
         ImageFormat::Jpeg => guarded(|| decode_jpeg(file, bytes))?,
         format => guarded(|| decode_other(file, format, bytes))?,
     };
@@ -81,9 +78,16 @@ fn open(path: &Path) -> Result<(File, u64), Cause> {
     }
 }
 
-fn format_of(head: &[u8]) -> Result<ImageFormat, Cause> {
+fn length_field(head: &[u8], at: usize) -> u64 {
+    let field = head.get(at..).and_then(|rest| rest.first_chunk());
+    field.map_or(0, |&field| u32::from_le_bytes(field).into())
+}
+
+fn format_of(head: &[u8], file_len: u64) -> Result<ImageFormat, Cause> {
     use ImageFormat::{Bmp, Gif, Jpeg, Png, Pnm, Tiff, WebP};
     match image::guess_format(head) {
+        // The orientation comes last in a WebP file, and the decoder would do without it.
+        Ok(WebP) if length_field(head, 4) + 8 > file_len => fail!("the image is truncated"),
         Ok(format @ (Jpeg | Png | Bmp | Gif | WebP | Tiff | Pnm)) => Ok(format),
         _ => fail!("it is not a JPEG, PNG, BMP, GIF, WebP, TIFF or PNM image"),
     }

@@ -23,9 +23,6 @@ pub(super) fn open(root: &Path) -> Result<Contents> {
         idx_files.retain(|path| path.parent() == Some(root));
         return idx::open(root, &idx_files);
     } else if images.is_empty() && !idx_files.is_empty() {
-        if idx_files.iter().any(|path| path.ancestors().nth(2) != idx_files[0].ancestors().nth(2)) {
-            return Err(Error::file(root, "it holds several folders of IDX files; name one"));
-        }
         return idx::open(root, &idx_files);
     } else if images.is_empty() {
         return Err(nothing_readable(root, &skipped));

@@ -55,7 +55,12 @@ pub(super) fn open(folder: &Path, paths: &[PathBuf]) -> Result<Contents> {
     let mut files = BTreeMap::new();
     for (role, path) in paths.iter().filter_map(|path| Some((Role::of(path)?, path))) {
         // A plain file sorts before its gzipped copy, and is the quicker to open.
-        files.entry(role).or_insert(path);
+        let first = *files.entry(role).or_insert(path);
+        if first.parent() != path.parent() {
+            let (first, second) = (first.display(), path.display());
+            let cause = format!("it holds both {first} and {second}; name the folder of one");
+            return Err(Error::file(folder, cause));
+        }
     }
     let sets: BTreeSet<_> = files.keys().map(|role| role.set.as_str()).collect();
     if sets.len() > 1 {

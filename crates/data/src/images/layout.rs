@@ -70,9 +70,13 @@ impl Level {
             let cause = "its images are in no class; put them in one subfolder for each class";
             return Err(Error::file(self.path, cause));
         }
+        self.skip_loose(root, skipped);
+        Ok(self.folders)
+    }
+
+    fn skip_loose(&self, root: &Path, skipped: &mut Vec<Skipped>) {
         let loose = self.loose.iter().map(|image| root.join(image));
         skipped.extend(loose.map(|path| Skipped::new(path, "it is not in a class's folder")));
-        Ok(self.folders)
     }
 }
 
@@ -97,6 +101,7 @@ impl Layout {
                 None => match top.folders.keys().next().cloned() {
                     // Unpacking an archive often adds a folder around everything.
                     Some(only) if top.folders.len() == 1 && top.has_subfolders(&only) => {
+                        top.skip_loose(root, &mut layout.skipped);
                         top = top.enter(root, &only);
                         continue;
                     }
@@ -141,6 +146,7 @@ impl Layout {
                 return Err(Error::file(part.path, cause));
             }
         }
+        top.skip_loose(root, &mut self.skipped);
         let others = top.folders.keys().map(|name| top.path.join(name));
         self.skipped.extend(others.map(|path| Skipped::new(path, "it is not train, val or test")));
         Ok(self)

@@ -28,6 +28,7 @@ mod folder;
 mod idx;
 mod layout;
 mod loader;
+mod npy;
 mod npz;
 mod picture;
 mod preprocess;

@@ -3,20 +3,17 @@
 use std::io::Cursor;
 use std::path::Path;
 
-use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::array::{Array, ArrayPart, Element, Header, ImageArray, join};
+use super::array::{Array, ArrayPart, ImageArray, join};
+use super::npy;
 use super::source::Contents;
 use crate::error::{Cause, excerpt, fail};
 use crate::storage::{Bytes, CHECKSUM_LIMIT};
 
-/// NumPy itself refuses longer headers.
-const MAX_HEADER_LEN: usize = 10_000;
-
 pub(super) fn open(path: &Path) -> Result<Contents, Cause> {
     let file = Bytes::open(path)?;
-    if file.starts_with(b"\x93NUMPY") {
+    if file.starts_with(npy::MAGIC) {
         fail!("it is a single array; save images and labels with numpy.savez(x_train=, y_train=)");
     } else if !file.starts_with(b"PK") {
         fail!(
@@ -86,44 +83,6 @@ impl Archive<'_> {
             }
             _ => Bytes::inflate(member, len)?,
         };
-        let mut rest = &bytes[..bytes.len().min(MAX_HEADER_LEN)];
-        let available = rest.len();
-        let header = match NpyHeader::from_reader(&mut rest) {
-            Ok(header) => interpret(&header)?,
-            Err(error) => fail!("the array's header is truncated or damaged ({error})"),
-        };
-        Array::new(header, bytes.slice(available - rest.len(), usize::MAX))
+        npy::parse(&bytes)
     }
-}
-
-fn interpret(header: &NpyHeader) -> Result<Header, Cause> {
-    if header.uses_pickled_array() {
-        fail!(
-            "it holds pickled Python objects, which are never loaded; save an array of numbers \
-             in which all images have one size"
-        );
-    }
-    let DType::Plain(stored) = header.dtype() else {
-        fail!("it holds records; save a plain array of numbers");
-    };
-    let element = match (stored.type_char(), stored.size_field()) {
-        (TypeChar::Uint | TypeChar::Bool, 1) => Element::U8,
-        (TypeChar::Uint, 2) => Element::U16,
-        (TypeChar::Uint, 4) => Element::U32,
-        (TypeChar::Uint, 8) => Element::U64,
-        (TypeChar::Int, 1) => Element::I8,
-        (TypeChar::Int, 2) => Element::I16,
-        (TypeChar::Int, 4) => Element::I32,
-        (TypeChar::Int, 8) => Element::I64,
-        (TypeChar::Float, 2) => Element::F16,
-        (TypeChar::Float, 4) => Element::F32,
-        (TypeChar::Float, 8) => Element::F64,
-        _ => fail!("it has the type {stored}; save integers, or floats of at most 64 bits"),
-    };
-    Ok(Header {
-        shape: header.shape().iter().map(|&n| usize::try_from(n)).collect::<Result<_, _>>()?,
-        element,
-        big_endian: stored.endianness() == Endianness::Big,
-        fortran_order: header.order() == Order::Fortran,
-    })
 }

@@ -1,0 +1,8 @@
+//! Tests of the crate as its users see it.
+
+mod arrays;
+mod folders;
+mod formats;
+mod loading;
+mod preprocessing;
+mod support;
