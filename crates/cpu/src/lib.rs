@@ -1,1 +1,32 @@
 //! The CPU kernels of shardwise.
+//!
+//! [`Cpu::prepare`] turns one fused unit of work into a [`Kernel`], with all its blocking decided,
+//! and [`Cpu::run`] runs it on the thread pool. Each kernel is written once, generic over the
+//! instruction set.
+//!
+//! Kernels work on raw addresses. Their `unsafe` blocks all rest on the contract of [`Cpu::run`]:
+//! every tensor is alive, as large as its shape and pitch say, and used by nobody else.
+
+#[macro_use]
+mod simd;
+
+mod buffer;
+mod contract;
+mod device;
+mod epilogue;
+mod error;
+mod formula;
+mod isa;
+mod math;
+mod pooling;
+mod random;
+mod reduce;
+mod tensor;
+mod threads;
+mod work;
+
+pub use buffer::Buffer;
+pub use device::{Cpu, Kernel};
+pub use error::CpuError;
+pub use isa::Isa;
+pub use tensor::{Address, Tensor};

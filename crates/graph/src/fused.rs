@@ -48,6 +48,11 @@ pub enum Term {
     Binary(Binary, usize, usize),
 }
 
+impl Term {
+    /// The most lines that a formula has.
+    pub const MAX: usize = 32;
+}
+
 /// The per-channel operands of a [`Normalize`](crate::ops::Normalize): mean, scale and shift.
 pub type Norm<T> = [T; 3];
 
@@ -123,6 +128,18 @@ impl<T> Stage<T> {
             Self::CenteredSums { .. } => "centered sums",
             Self::Update { .. } => "update",
         }
+    }
+
+    /// The tensors that the stage reads.
+    pub fn operands(&self) -> Vec<T>
+    where
+        T: Clone,
+    {
+        let mut operands = Vec::new();
+        self.map(&mut |tensor, access| {
+            operands.extend((access != Access::Write).then(|| tensor.clone()))
+        });
+        operands
     }
 
     fn map<U>(&self, f: &mut impl FnMut(&T, Access) -> U) -> Stage<U> {

@@ -1,1 +1,30 @@
 //! Replays shardwise plans on a device.
+//!
+//! ```
+//! use shardwise_graph::{Graph, Precision};
+//! use shardwise_runtime::{Engine, EngineOptions, Input};
+//!
+//! let graph = Graph::new();
+//! let total = graph.state("total", []);
+//! let next = &total + graph.input("x", [3]).sum();
+//! graph.assign(&total, &next);
+//! graph.output("total", &next);
+//!
+//! let mut engine = Engine::new(EngineOptions::default())?;
+//! let mut plan = engine.compile(&graph, Precision::F32)?;
+//! engine.run(&mut plan, &[("x", Input::F32(&[1.0, 2.0, 3.0]))])?;
+//! let outputs = engine.run(&mut plan, &[("x", Input::F32(&[4.0, 0.0, 0.0]))])?;
+//! assert_eq!(outputs.get("total")?, [10.0]);
+//! # Ok::<(), shardwise_runtime::EngineError>(())
+//! ```
+
+mod engine;
+mod error;
+mod io;
+mod plan;
+
+pub use engine::{Engine, EngineOptions};
+pub use error::EngineError;
+pub use io::{Input, Outputs};
+pub use plan::{Plan, StepProfile};
+pub use shardwise_cpu::Isa;

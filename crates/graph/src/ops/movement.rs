@@ -102,7 +102,10 @@ impl Rules for Slice {
         match shape.get_mut(self.axis) {
             Some(size) if self.range.end <= *size => *size = self.range.len(),
             _ => {
-                return Err(format!("axis {} of {shape:?} has no part {:?}", self.axis, self.range));
+                return Err(format!(
+                    "axis {} of {shape:?} has no part {:?}",
+                    self.axis, self.range
+                ));
             }
         }
         Ok(vec![TensorType::f32(shape)])

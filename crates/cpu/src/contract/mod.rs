@@ -1,0 +1,159 @@
+//! Convolutions and matrix products, as loops around one micro-kernel.
+//!
+//! A matrix product is a convolution with a window of one, so two loop nests serve all six cases:
+//! [`sweep`] sums over channels, and [`outer`] over pixels.
+
+mod band;
+mod outer;
+mod panels;
+mod peak;
+mod sweep;
+mod tile;
+
+use shardwise_graph::Precision;
+use shardwise_graph::fused::Fused;
+use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
+
+use self::band::{Images, Slide};
+use self::outer::Outer;
+pub(crate) use self::peak::measure_peak_gflops;
+use self::sweep::{Sweep, Weights};
+use crate::Tensor;
+use crate::simd::Simd;
+use crate::tensor::Normalizer;
+use crate::work::Work;
+
+/// Without instructions for pairs, bf16 is only a way to store images, and products are f32.
+fn uses_pairs<S: Simd>(precision: Precision) -> bool {
+    S::HAS_PAIRS && precision == Precision::Bf16
+}
+
+pub(crate) fn conv<S: Simd>(
+    s: S,
+    conv: &Conv,
+    work: &Fused<Tensor>,
+    precision: Precision,
+    threads: usize,
+) -> Box<dyn Work> {
+    let (first, second, Window { kernel, stride, padding }) =
+        (&work.inputs[0], &work.inputs[1], conv.window);
+    let [count, height, width, channels] = first.image_axes();
+    let activation = work.activation.as_ref().map(Normalizer::new);
+    let images = Images { matrix: first.matrix(), count, channels, activation };
+    let slides = |outputs: &[usize]| {
+        [0, 1].map(|axis| Slide {
+            size: [height, width][axis],
+            kernel: kernel[axis],
+            stride: stride[axis],
+            origin: -(padding[axis] as isize),
+            outputs: outputs[1 + axis],
+        })
+    };
+    let (pairs, columns) = (uses_pairs::<S>(precision), work.shape[3]);
+    let sweeps = match conv.pass {
+        Pass::Forward => {
+            let [down, across] = slides(&work.shape);
+            let row_steps = [kernel[1] * channels, channels].map(|rows| rows as isize);
+            let weights =
+                Weights { matrix: second.matrix(), transposed: false, row_steps, first_row: 0 };
+            let row_steps = [down.outputs * across.outputs, across.outputs, 1];
+            vec![Sweep { images, down, across, weights, row_steps, first_row: 0 }]
+        }
+        Pass::InputGradient { size } => {
+            input_gradient(images, [height, width], second, conv.window, size)
+        }
+        Pass::WeightGradient => {
+            let [down, across] = slides(&second.ty.shape);
+            let outer =
+                Outer { images, down, across, gradient: second.matrix(), columns, batches: 1 };
+            return outer::prepare(s, outer, &work.stages, pairs, threads);
+        }
+    };
+    sweep::prepare(s, &sweeps, columns, &work.stages, pairs, threads)
+}
+
+/// The pixels of `dx` that share a position modulo the stride are reached by the same taps of the
+/// kernel. Each such phase is a convolution of `dy` at stride 1 with those taps reversed, so no
+/// product with a zero is ever formed.
+fn input_gradient(
+    dy: Images,
+    dy_size: [usize; 2],
+    weight: &Tensor,
+    window: Window,
+    size: [usize; 2],
+) -> Vec<Sweep> {
+    let Window { kernel, stride, padding } = window;
+    // For each phase of an axis: its number, how its windows slide over `dy`, and its last tap.
+    let phases = |axis: usize| {
+        (0..stride[axis].min(size[axis])).map(move |phase| {
+            let (shift, first_tap) =
+                ((phase + padding[axis]) / stride[axis], (phase + padding[axis]) % stride[axis]);
+            let taps = kernel[axis].saturating_sub(first_tap).div_ceil(stride[axis]);
+            let outputs = (size[axis] - phase).div_ceil(stride[axis]);
+            let origin = (shift + 1) as isize - taps as isize;
+            let last_tap = first_tap + taps.saturating_sub(1) * stride[axis];
+            (
+                phase,
+                Slide { size: dy_size[axis], kernel: taps, stride: 1, origin, outputs },
+                last_tap,
+            )
+        })
+    };
+    let tap_rows = weight.ty.shape[2];
+    let sweep =
+        |(y, down, i): (usize, Slide, usize), (x, across, j): (usize, Slide, usize)| Sweep {
+            images: dy,
+            down,
+            across,
+            weights: Weights {
+                matrix: weight.matrix(),
+                transposed: true,
+                row_steps: [stride[0] * kernel[1], stride[1]]
+                    .map(|taps| -((taps * tap_rows) as isize)),
+                first_row: (i * kernel[1] + j) * tap_rows,
+            },
+            row_steps: [size[0] * size[1], stride[0] * size[1], stride[1]],
+            first_row: y * size[1] + x,
+        };
+    phases(0).flat_map(|down| phases(1).map(move |across| sweep(down, across))).collect()
+}
+
+pub(crate) fn matmul<S: Simd>(
+    s: S,
+    form: MatMul,
+    work: &Fused<Tensor>,
+    precision: Precision,
+    threads: usize,
+) -> Box<dyn Work> {
+    let (a, b, pairs) = (&work.inputs[0], &work.inputs[1], uses_pairs::<S>(precision));
+    let batches: usize = b.ty.shape.iter().rev().skip(2).product();
+    let (rows, columns) = (a.ty.rows() / batches, work.shape[work.shape.len() - 1]);
+    let images =
+        Images { matrix: a.matrix(), count: 1, channels: a.ty.columns(), activation: None };
+    let (down, across) = (Slide::pointwise(rows), Slide::pointwise(1));
+    if form == MatMul::LeftTransposed {
+        let outer = Outer { images, down, across, gradient: b.matrix(), columns, batches };
+        return outer::prepare(s, outer, &work.stages, pairs, threads);
+    }
+    let sweep = |batch: usize| Sweep {
+        images: Images { matrix: images.matrix.from(batch * rows, 0), ..images },
+        down,
+        across,
+        weights: Weights {
+            matrix: b.matrix(),
+            transposed: form == MatMul::RightTransposed,
+            row_steps: [0; 2],
+            first_row: batch * (b.ty.rows() / batches),
+        },
+        row_steps: [rows, 1, 1],
+        first_row: batch * rows,
+    };
+    sweep::prepare(
+        s,
+        &(0..batches).map(sweep).collect::<Vec<_>>(),
+        columns,
+        &work.stages,
+        pairs,
+        threads,
+    )
+}

@@ -1,0 +1,98 @@
+//! The micro-kernel that does every contraction: a tile of up to 6 rows by
+//! [`TILE_VECTORS`](Simd::TILE_VECTORS) vectors, accumulated in registers.
+//!
+//! It works on 4-byte words, each an f32 or a pair of bf16 values.
+
+use crate::epilogue::TILE_ROWS;
+use crate::simd::Simd;
+
+/// `C[r] (+)= Σ A[r][k] · B[k]`, where the rows of A are broadcast and those of B are vectors.
+#[derive(Clone, Copy)]
+pub(super) struct Tile<'a> {
+    /// The first word of each row of A. All are readable, beyond `rows` too.
+    pub a: [*const f32; TILE_ROWS],
+    /// A row of A is a list of runs: one for each row of a kernel, or each line of an image.
+    /// These are their offsets.
+    pub runs: &'a [u32],
+    /// The words in each run, and the distance between them.
+    pub run_length: usize,
+    pub a_step: usize,
+    /// B has a row for each word of all the runs.
+    pub b: *const f32,
+    pub b_pitch: usize,
+    /// C has room for an even number of rows.
+    pub c: *mut f32,
+    pub c_pitch: usize,
+    /// Whether to add to C or to overwrite it.
+    pub accumulate: bool,
+    pub rows: usize,
+    pub vectors: usize,
+    /// Whether the words are pairs.
+    pub pairs: bool,
+}
+
+impl Tile<'_> {
+    /// # Safety
+    /// Every word that the fields describe exists.
+    #[inline(always)]
+    pub unsafe fn run<S: Simd>(&self, s: S) {
+        macro_rules! choose {
+            ($($rows:literal $vectors:literal,)*) => {
+                match (self.rows.next_multiple_of(2), self.vectors) {
+                    // SAFETY: the caller's promise.
+                    $(($rows, $vectors) if const { $vectors <= S::TILE_VECTORS } => unsafe {
+                        if const { S::HAS_PAIRS } && self.pairs {
+                            s.enable(#[inline(always)] || self.multiply::<S, $rows, $vectors, true>(s))
+                        } else {
+                            s.enable(#[inline(always)] || self.multiply::<S, $rows, $vectors, false>(s))
+                        }
+                    })*
+                    _ => unreachable!("no tile has this shape"),
+                }
+            };
+        }
+        choose!(6 4, 6 3, 6 2, 6 1, 4 4, 4 3, 4 2, 4 1, 2 4, 2 3, 2 2, 2 1,);
+    }
+
+    #[inline(always)]
+    unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(
+        &self,
+        s: S,
+    ) {
+        let Self { a, runs, run_length, a_step, mut b, b_pitch, c, c_pitch, .. } = *self;
+        let mut sums = [[s.zero(); VECTORS]; ROWS];
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.accumulate {
+                unroll!(r < ROWS => unroll!(j < VECTORS => sums[r][j] = s.load(c.add(r * c_pitch + j * S::LANES), S::LANES)));
+            }
+            for &run in runs {
+                let mut offset = run as usize;
+                let end = offset + run_length * a_step;
+                while offset != end {
+                    let mut row = [s.zero(); VECTORS];
+                    unroll!(j < VECTORS => row[j] = s.load(b.add(j * S::LANES), S::LANES));
+                    unroll!(r < ROWS => {
+                        // A row of bf16 may start between words.
+                        let word = s.splat(a[r].add(offset).read_unaligned());
+                        unroll!(j < VECTORS => sums[r][j] = match PAIRS {
+                            true => s.dot_pairs(word, row[j], sums[r][j]),
+                            false => s.mul_add(word, row[j], sums[r][j]),
+                        });
+                    });
+                    b = b.wrapping_add(b_pitch);
+                    offset += a_step;
+                }
+            }
+            unroll!(r < ROWS => unroll!(j < VECTORS => s.store(c.add(r * c_pitch + j * S::LANES), sums[r][j], S::LANES)));
+        }
+    }
+}
+
+/// How many columns each panel of B has, for `columns` in all. Three vectors serve better than
+/// four where four would leave one or two over, since a narrow tile loads more for each product.
+pub(super) fn panel_width<S: Simd>(columns: usize) -> usize {
+    let vectors = columns.div_ceil(S::LANES);
+    let three = matches!((vectors % 4, vectors % 3), (1 | 2, 0) | (1, 2));
+    S::LANES * vectors.min(S::TILE_VECTORS).min(if three { 3 } else { 4 })
+}

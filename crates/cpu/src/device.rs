@@ -1,0 +1,151 @@
+use std::fmt;
+use std::num::NonZero;
+
+use shardwise_graph::Precision;
+use shardwise_graph::fused::{Fused, Head};
+use shardwise_graph::ops::Op;
+
+use crate::isa::with_simd;
+use crate::simd::Simd;
+use crate::threads::Pool;
+use crate::work::{Context, Scratch, Split, Work, task_count};
+use crate::{
+    Address, Buffer, CpuError, Isa, Tensor, contract, epilogue, formula, pooling, random, reduce,
+};
+
+/// The CPU as a device: an instruction set, threads, and their scratch memory.
+pub struct Cpu {
+    isa: Isa,
+    pool: Pool,
+    scratch: Buffer,
+    scratch_sizes: Scratch,
+}
+
+/// One unit of work, ready to run on the tensors that it was prepared for.
+pub struct Kernel {
+    work: Box<dyn Work>,
+    scratch: Scratch,
+}
+
+impl Cpu {
+    /// The most threads that a pool may have.
+    pub const MAX_THREADS: usize = 1024;
+
+    /// Starts the threads. By default the instruction set is the one that `SHARDWISE_ISA` names, or
+    /// else the best, and there are as many threads as affinity and cgroup limits allow.
+    pub fn new(isa: Option<Isa>, threads: Option<usize>) -> Result<Self, CpuError> {
+        let isa = isa.map_or_else(Isa::choose, Ok)?;
+        if !isa.is_supported() {
+            return Err(CpuError::UnsupportedIsa(isa));
+        }
+        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = threads.unwrap_or_else(|| cores().min(Self::MAX_THREADS));
+        if !(1..=Self::MAX_THREADS).contains(&threads) {
+            return Err(CpuError::ThreadCount(threads));
+        }
+        let pool = Pool::new(threads).map_err(CpuError::Spawn)?;
+        Ok(Self { isa, pool, scratch: Buffer::default(), scratch_sizes: Scratch::default() })
+    }
+
+    /// The instruction set in use.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// The number of threads, the caller's included.
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    /// Chooses the algorithm and the blocking for `work`. They depend on shapes, the instruction
+    /// set and the number of threads alone, and they fix the order of every sum.
+    pub fn prepare(&self, work: &Fused<Tensor>, precision: Precision) -> Kernel {
+        let work = with_simd!(self.isa, |s| select(s, work, precision, self.threads()));
+        let work = work.expect("`new` has checked the instruction set");
+        Kernel { scratch: work.scratch(), work }
+    }
+
+    /// Makes the scratch memory large enough for `kernels`.
+    pub fn reserve(&mut self, kernels: &[Kernel]) -> Result<(), CpuError> {
+        let sizes =
+            kernels.iter().fold(self.scratch_sizes, |sizes, kernel| sizes.max(kernel.scratch));
+        if sizes != self.scratch_sizes {
+            self.scratch = Buffer::zeroed(4 * (sizes.shared + self.threads() * sizes.per_thread))?;
+            self.scratch_sizes = sizes;
+        }
+        Ok(())
+    }
+
+    /// Runs `kernel`, which must have been [reserved](Self::reserve) for.
+    ///
+    /// # Safety
+    /// The kernel's tensors are alive, have the shapes that their op requires, and are used by
+    /// nobody else. A result overlaps an operand only as
+    /// [`Access::ReadInStep`](shardwise_graph::fused::Access::ReadInStep) allows.
+    pub unsafe fn run(&mut self, kernel: &Kernel) {
+        let sizes = self.scratch_sizes;
+        assert_eq!(sizes.max(kernel.scratch), sizes, "scratch memory was not reserved");
+        let mut context = Context { pool: &mut self.pool, memory: self.scratch.address(), sizes };
+        // SAFETY: the caller's promise, and the assertion.
+        unsafe { kernel.work.run(&mut context) }
+    }
+
+    /// Copies between slices of one length, on all threads.
+    pub fn copy(&mut self, from: &[u8], to: &mut [u8]) {
+        assert_eq!(from.len(), to.len());
+        let split = Split::new(from.len(), 64, task_count(from.len() / 8, self.threads()));
+        let to = Address(to.as_mut_ptr());
+        self.pool.run(split.parts, &|index, _| {
+            let (part, to) = (split.part(index), to);
+            // SAFETY: the parts are disjoint and inside both slices.
+            unsafe {
+                to.0.add(part.start)
+                    .copy_from_nonoverlapping(from[part.clone()].as_ptr(), part.len())
+            };
+        });
+    }
+
+    /// The speed of the register tile on all threads, with its operands in cache.
+    pub fn measure_peak_gflops(&mut self, precision: Precision) -> f64 {
+        with_simd!(self.isa, |s| contract::measure_peak_gflops(s, precision, &mut self.pool))
+            .expect("`new` has checked the instruction set")
+    }
+}
+
+fn select<S: Simd>(
+    s: S,
+    work: &Fused<Tensor>,
+    precision: Precision,
+    threads: usize,
+) -> Box<dyn Work> {
+    let op = match &work.head {
+        Head::Read => return epilogue::standalone(s, work, threads),
+        Head::Formula(terms) => return formula::evaluate(s, terms, work, threads),
+        Head::Op(op) => op,
+    };
+    match op {
+        Op::Conv(conv) => contract::conv(s, conv, work, precision, threads),
+        Op::MatMul(form) => contract::matmul(s, *form, work, precision, threads),
+        Op::Pool(pool) => pooling::forward(s, pool, work, threads),
+        Op::PoolGradient(gradient) => pooling::backward(s, &gradient.pool, work, threads),
+        Op::Reduce(op) => reduce::prepare(s, op, work, threads),
+        Op::Uniform(op) => random::prepare(s, op, work, threads),
+        Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
+            formula::rearrange(s, op, work, threads)
+        }
+        Op::Source(_)
+        | Op::Unary(_)
+        | Op::Binary(_)
+        | Op::Broadcast(_)
+        | Op::Moments(_)
+        | Op::Normalize(_)
+        | Op::CenteredSums(_)
+        | Op::Update(_) => unreachable!("{} is never the head of a unit", op.name()),
+    }
+}
+
+impl fmt::Debug for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} threads of {}", self.threads(), self.isa)
+    }
+}

@@ -1,0 +1,96 @@
+use std::fmt;
+use std::str::FromStr;
+
+use crate::CpuError;
+
+/// An instruction set that the kernels are built for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Isa {
+    /// Plain Rust in the tile shapes of AVX2, which the compiler vectorises for NEON or SSE2.
+    Portable,
+    /// Plain Rust in the tile shapes and the bf16 arithmetic of AVX-512. It is slow, and exists so
+    /// that any CPU can test them.
+    PortableWide,
+    /// AVX2 with FMA.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// The same with bf16 dot products.
+    Avx512Bf16,
+}
+
+const ALL: [Isa; 5] = [Isa::PortableWide, Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Avx512Bf16];
+
+/// Evaluates `$body` with `$simd` bound to the token of `$isa`, or gives `None` if the CPU lacks it.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa {
+            $crate::Isa::Portable => Some($crate::simd::Portable::<8>).map(|$simd| $body),
+            $crate::Isa::PortableWide => Some($crate::simd::Portable::<16>).map(|$simd| $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx2 => $crate::simd::Avx2::detect().map(|$simd| $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx512 => $crate::simd::Avx512::<false>::detect().map(|$simd| $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx512Bf16 => $crate::simd::Avx512::<true>::detect().map(|$simd| $body),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => None,
+        }
+    };
+}
+pub(crate) use with_simd;
+
+impl Isa {
+    /// The instruction sets that this CPU runs, slowest first.
+    pub fn available() -> Vec<Self> {
+        ALL.into_iter().filter(|&isa| isa != Self::PortableWide && isa.is_supported()).collect()
+    }
+
+    /// Portable imitations of the tile shapes that [`Portable`](Self::Portable) does not have.
+    pub fn stand_ins() -> Vec<Self> {
+        vec![Self::PortableWide]
+    }
+
+    /// The name that `SHARDWISE_ISA` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::PortableWide => "portable-wide",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Avx512Bf16 => "avx512-bf16",
+        }
+    }
+
+    /// The one that the environment names, or else the best.
+    pub(crate) fn choose() -> Result<Self, CpuError> {
+        match std::env::var_os("SHARDWISE_ISA").filter(|name| !name.is_empty()) {
+            Some(name) => name.to_string_lossy().parse(),
+            None => Ok(Self::available().pop().unwrap_or(Self::Portable)),
+        }
+    }
+
+    pub(crate) fn is_supported(self) -> bool {
+        with_simd!(self, |_simd| ()).is_some()
+    }
+
+    pub(crate) fn names() -> String {
+        Self::available().into_iter().map(Self::name).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    type Err = CpuError;
+
+    fn from_str(name: &str) -> Result<Self, CpuError> {
+        let known = ALL.into_iter().find(|isa| isa.name().eq_ignore_ascii_case(name));
+        known.ok_or_else(|| CpuError::UnknownIsa(name.into()))
+    }
+}

@@ -1,0 +1,134 @@
+//! The types that tensors are stored in, and their conversions to and from f32.
+
+use super::{MAX_LANES, Simd};
+
+/// The upper half of an f32.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub(crate) struct Bf16(pub u16);
+
+/// A stored number. Loads and stores have the contract of [`Simd`]'s.
+pub(crate) trait Element: Copy {
+    fn widen(self) -> f32;
+    fn narrow(x: f32) -> Self;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, from: *const Self, lanes: usize) -> S::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { load_each(s, from, lanes) }
+    }
+
+    #[inline(always)]
+    unsafe fn store<S: Simd>(s: S, to: *mut Self, v: S::Vector, lanes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { store_each(s, to, v, lanes) }
+    }
+}
+
+macro_rules! element {
+    ($ty:ty, |$a:ident| $widen:expr, |$x:ident| $narrow:expr $(, $load:ident, $store:ident)?) => {
+        impl Element for $ty {
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                let $a = self;
+                $widen
+            }
+
+            #[inline(always)]
+            fn narrow($x: f32) -> Self {
+                $narrow
+            }
+
+            $(#[inline(always)]
+            unsafe fn load<S: Simd>(s: S, from: *const Self, lanes: usize) -> S::Vector {
+                // SAFETY: the caller's promise.
+                unsafe { s.$load(from, lanes) }
+            }
+
+            #[inline(always)]
+            unsafe fn store<S: Simd>(s: S, to: *mut Self, v: S::Vector, lanes: usize) {
+                // SAFETY: the caller's promise.
+                unsafe { s.$store(to, v, lanes) }
+            })?
+        }
+    };
+}
+
+element!(f32, |a| a, |x| x, load, store);
+element!(i32, |a| a as f32, |x| x as i32);
+element!(u8, |a| f32::from(a), |x| x as u8, load_u8, store_u8);
+element!(
+    Bf16,
+    |a| f32::from_bits(u32::from(a.0) << 16),
+    |x| round_to_bf16(x),
+    load_bf16,
+    store_bf16
+);
+
+/// To the nearest, and ties to even. Free of branches, so that loops over it vectorise.
+#[inline(always)]
+fn round_to_bf16(x: f32) -> Bf16 {
+    let bits = x.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    Bf16((if x.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16)
+}
+
+/// A load, element by element.
+#[inline(always)]
+pub(super) unsafe fn load_each<S: Simd, E: Element>(
+    s: S,
+    from: *const E,
+    lanes: usize,
+) -> S::Vector {
+    let mut values = [0.0; MAX_LANES];
+    // SAFETY: the caller vouches for `lanes` elements, and `values` holds any vector.
+    unsafe {
+        for (lane, value) in values[..lanes.min(S::LANES)].iter_mut().enumerate() {
+            *value = from.add(lane).read().widen();
+        }
+        s.load(values.as_ptr(), S::LANES)
+    }
+}
+
+/// A store, element by element.
+#[inline(always)]
+pub(super) unsafe fn store_each<S: Simd, E: Element>(s: S, to: *mut E, v: S::Vector, lanes: usize) {
+    let mut values = [0.0; MAX_LANES];
+    // SAFETY: as in `load_each`.
+    unsafe {
+        s.store(values.as_mut_ptr(), v, S::LANES);
+        for (lane, &value) in values[..lanes.min(S::LANES)].iter().enumerate() {
+            to.add(lane).write(E::narrow(value));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Isa;
+    use crate::isa::with_simd;
+
+    #[test]
+    fn every_instruction_set_rounds_to_nearest_even_and_keeps_nan() {
+        let cases: [(u32, u16); 8] = [
+            (0x3f80_8000, 0x3f80),
+            (0x3f81_8000, 0x3f82),
+            (0x3f80_8001, 0x3f81),
+            (0xbf80_7fff, 0xbf80),
+            (0x7f7f_ffff, 0x7f80),
+            (0xff80_0000, 0xff80),
+            (0x7fff_ffff, 0x7fff),
+            (0x7f80_0001, 0x7fc0),
+        ];
+        let values = cases.map(|(bits, _)| f32::from_bits(bits));
+        for isa in Isa::available() {
+            let mut rounded = [Bf16(0); 8];
+            // SAFETY: both arrays have 8 elements.
+            with_simd!(isa, |s| unsafe {
+                s.store_bf16(rounded.as_mut_ptr(), s.load(values.as_ptr(), 8), 8)
+            });
+            assert_eq!(rounded.map(|x| x.0), cases.map(|case| case.1), "{isa}");
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! The vector operations that kernels are written in, once for each instruction set.
+//!
+//! An instruction set is a token that exists only where the CPU has it. Code that uses vectors is
+//! `#[inline(always)]` all the way up to a [`Simd::enable`], which compiles it for that set.
+
+/// Repeats `$body` with `$index` as each constant below `$count`, at most 6. An array of vectors
+/// stays in registers only if every index is a constant.
+macro_rules! unroll {
+    ($index:ident < $count:expr => $body:expr) => {
+        unroll!(@each $index, $count, $body, 0 1 2 3 4 5)
+    };
+    (@each $index:ident, $count:expr, $body:expr, $($value:literal)*) => {{
+        $({
+            let $index: usize = $value;
+            if $index < $count {
+                $body;
+            }
+        })*
+    }};
+}
+
+/// Evaluates `$body` with `$name` as the type that stores `$dtype`, which is f32 or bf16.
+macro_rules! with_element {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        if $dtype == shardwise_graph::DType::BF16 {
+            type $name = $crate::simd::Bf16;
+            $body
+        } else {
+            type $name = f32;
+            $body
+        }
+    };
+}
+
+/// As `with_element`, for integers too.
+macro_rules! with_any_element {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        match $dtype {
+            shardwise_graph::DType::I32 => {
+                type $name = i32;
+                $body
+            }
+            shardwise_graph::DType::U8 => {
+                type $name = u8;
+                $body
+            }
+            dtype => with_element!(dtype, $name => $body),
+        }
+    };
+}
+
+/// Covers the `$columns` with groups of vectors. For each, `$body` sees the first `$column`, the
+/// constant number of `$vectors`, and their `$lanes`, which is a constant too except at the very
+/// end of a row.
+macro_rules! for_vector_groups {
+    ($simd:ty, $columns:expr, |$column:ident, $vectors:ident, $lanes:ident| $body:expr) => {{
+        let std::ops::Range { start: mut $column, end } = $columns;
+        while $column < end {
+            let whole = ((end - $column) / <$simd>::LANES).min(<$simd>::TILE_VECTORS);
+            let $lanes = <$simd>::LANES;
+            if whole == 4 {
+                const $vectors: usize = 4;
+                $body;
+                $column += 4 * $lanes;
+            } else if whole >= 2 {
+                const $vectors: usize = 2;
+                $body;
+                $column += 2 * $lanes;
+            } else {
+                const $vectors: usize = 1;
+                let $lanes = $lanes.min(end - $column);
+                $body;
+                $column += $lanes;
+            }
+        }
+    }};
+}
+
+/// Methods of [`Simd`] whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($operand:ident: $ty:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($operand: $ty),*) -> $result {
+            // SAFETY: the token exists only where the CPU has these instructions.
+            unsafe { $body }
+        }
+    )*};
+    ($(unsafe fn $name:ident($($operand:ident: $ty:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        unsafe fn $name(self, $($operand: $ty),*) -> $result {
+            // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod element;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::{avx2::Avx2, avx512::Avx512};
+pub(crate) use self::{element::Bf16, element::Element, portable::Portable};
+
+/// The most lanes of any instruction set.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// An instruction set.
+///
+/// Loads and stores touch the first `lanes` elements only, and loads zero the other lanes. They
+/// are unsafe because those elements must exist.
+pub(crate) trait Simd: Copy + Send + Sync + 'static {
+    /// `LANES` f32 values, or as many pairs of bf16 values.
+    type Vector: Copy;
+    type Mask: Copy;
+
+    const LANES: usize;
+    /// The width of the register tile. Six rows of it, one row of B and a broadcast must fit in
+    /// the registers: 2 with 16 of them, 4 with 32.
+    const TILE_VECTORS: usize;
+    /// Whether [`dot_pairs`](Self::dot_pairs) is worth using.
+    const HAS_PAIRS: bool;
+    /// The second-level cache of one core, in bytes, on the CPUs that typically have this set.
+    const CACHE: usize;
+
+    /// Runs `body`, which must be `#[inline(always)]`, compiled for this instruction set.
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, x: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sqrt(self, a: Self::Vector) -> Self::Vector;
+    /// `a · b + c`
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `max(a, 0)`, keeping NaN.
+    fn relu(self, a: Self::Vector) -> Self::Vector;
+
+    fn greater(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    /// Where `a > b` or `a` is NaN.
+    fn beats(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
+
+    unsafe fn load(self, from: *const f32, lanes: usize) -> Self::Vector;
+    unsafe fn store(self, to: *mut f32, v: Self::Vector, lanes: usize);
+
+    #[inline(always)]
+    unsafe fn load_bf16(self, from: *const Bf16, lanes: usize) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { element::load_each(self, from, lanes) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut Bf16, v: Self::Vector, lanes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { element::store_each(self, to, v, lanes) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_u8(self, from: *const u8, lanes: usize) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { element::load_each(self, from, lanes) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_u8(self, to: *mut u8, v: Self::Vector, lanes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { element::store_each(self, to, v, lanes) }
+    }
+
+    /// Transposes the first `LANES` vectors.
+    fn transpose(self, rows: &mut [Self::Vector; MAX_LANES]);
+
+    /// In each lane, the pair of `low`'s and `high`'s values, rounded to bf16.
+    fn zip_pairs(self, _low: Self::Vector, _high: Self::Vector) -> Self::Vector {
+        unreachable!("this instruction set has no pairs")
+    }
+
+    /// The values of `first` and then `second`, rounded to bf16, with neighbours paired.
+    fn pack_pairs(self, _first: Self::Vector, _second: Self::Vector) -> Self::Vector {
+        unreachable!("this instruction set has no pairs")
+    }
+
+    /// In each lane, `c` plus the dot product of the pairs in `a` and `b`.
+    fn dot_pairs(self, _a: Self::Vector, _b: Self::Vector, _c: Self::Vector) -> Self::Vector {
+        unreachable!("this instruction set has no pairs")
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        self.splat(0.0)
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

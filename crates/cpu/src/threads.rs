@@ -1,0 +1,215 @@
+//! A thread pool for many short jobs in a row.
+//!
+//! Each thread starts on its own stretch of a job's tasks, so that it meets the data that it wrote
+//! in the job before, and then takes from the far end of the others'. A job ends when its tasks
+//! are done, so a thread that the system has put aside delays nobody unless it holds one.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+/// Waking a sleeping thread takes longer than most gaps between jobs.
+const SPIN: Duration = Duration::from_micros(200);
+
+/// What a task knows of the thread that runs it.
+pub(crate) struct Worker {
+    pub index: usize,
+    job: u64,
+    /// What this job has put in the thread's scratch memory.
+    holds: [Option<usize>; 2],
+}
+
+impl Worker {
+    /// Whether `region` of the scratch memory holds something other than `content`. The caller
+    /// then fills it, and later tasks of this job find it there.
+    pub fn must_fill(&mut self, region: usize, content: usize) -> bool {
+        self.holds[region].replace(content) != Some(content)
+    }
+}
+
+struct Job<'a> {
+    id: u64,
+    task: &'a (dyn Fn(usize, &mut Worker) + Sync),
+    owner: Thread,
+}
+
+/// The first and the end of a thread's remaining tasks, in the low and the high half.
+#[repr(align(128))]
+#[derive(Default)]
+struct Queue(AtomicU64);
+
+impl Queue {
+    fn take(&self, from_front: bool) -> Option<usize> {
+        let shrink = |range: u64| {
+            ((range as u32 as u64) < range >> 32)
+                .then(|| if from_front { range + 1 } else { range - (1 << 32) })
+        };
+        let range = self.0.fetch_update(AcqRel, Relaxed, shrink).ok()?;
+        Some(if from_front { range as u32 as usize } else { (range >> 32) as usize - 1 })
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    queues: Vec<Queue>,
+    /// Valid while a task is taken and not finished.
+    job: AtomicPtr<Job<'static>>,
+    latest_job: AtomicU64,
+    unfinished: AtomicUsize,
+    panicked: AtomicBool,
+    closing: AtomicBool,
+}
+
+pub(crate) struct Pool {
+    shared: Arc<Shared>,
+    helpers: Vec<JoinHandle<()>>,
+}
+
+impl Pool {
+    /// A pool in which the caller is one of the `threads`.
+    pub fn new(threads: usize) -> std::io::Result<Self> {
+        let queues = (0..threads).map(|_| Queue::default()).collect();
+        let mut pool =
+            Self { shared: Arc::new(Shared { queues, ..Shared::default() }), helpers: Vec::new() };
+        for index in 1..threads {
+            let shared = Arc::clone(&pool.shared);
+            let builder = thread::Builder::new().name(format!("shardwise-{index}"));
+            pool.helpers.push(builder.spawn(move || shared.serve(index))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.queues.len()
+    }
+
+    /// Calls `task` once with each number below `tasks`, and returns when all calls have.
+    pub fn run(&mut self, tasks: usize, task: &(dyn Fn(usize, &mut Worker) + Sync)) {
+        let mut worker = Worker { index: 0, job: 0, holds: [None; 2] };
+        if tasks <= 1 || self.helpers.is_empty() {
+            return (0..tasks).for_each(|index| task(index, &mut worker));
+        }
+        assert!(u32::try_from(tasks).is_ok(), "a job has too many tasks");
+        let shared = &*self.shared;
+        let job = Job { id: shared.latest_job.load(Relaxed) + 1, task, owner: thread::current() };
+        shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        shared.unfinished.store(tasks, Relaxed);
+        let boundary = |thread: usize| (tasks * thread).div_ceil(shared.queues.len()) as u64;
+        for (thread, queue) in shared.queues.iter().enumerate() {
+            queue.0.store(boundary(thread) | boundary(thread + 1) << 32, Release);
+        }
+        shared.latest_job.store(job.id, Release);
+        self.helpers.iter().for_each(|helper| helper.thread().unpark());
+        shared.work(&mut worker);
+        wait_until(|| shared.unfinished.load(Acquire) == 0);
+        assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
+    }
+}
+
+impl Shared {
+    fn serve(&self, index: usize) {
+        let mut worker = Worker { index, job: 0, holds: [None; 2] };
+        let mut seen = 0;
+        while !self.closing.load(Acquire) {
+            wait_until(|| self.latest_job.load(Acquire) != seen || self.closing.load(Acquire));
+            seen = self.latest_job.load(Acquire);
+            self.work(&mut worker);
+        }
+    }
+
+    fn work(&self, worker: &mut Worker) {
+        let (mut finished, mut owner) = (0, None);
+        for distance in 0..self.queues.len() {
+            let queue = &self.queues[(worker.index + distance) % self.queues.len()];
+            while let Some(index) = queue.take(distance == 0) {
+                // SAFETY: `run` published the job before the task, and keeps it alive until the
+                // task is reported below.
+                let job = unsafe { &*self.job.load(Relaxed) };
+                if std::mem::replace(&mut worker.job, job.id) != job.id {
+                    worker.holds = [None; 2];
+                }
+                owner.get_or_insert_with(|| job.owner.clone());
+                if catch_unwind(AssertUnwindSafe(|| (job.task)(index, worker))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
+                finished += 1;
+            }
+        }
+        if let Some(owner) = owner
+            && self.unfinished.fetch_sub(finished, AcqRel) == finished
+        {
+            owner.unpark();
+        }
+    }
+}
+
+/// Spins, offering the core to any thread that wants it, and in the end sleeps until unparked.
+fn wait_until(done: impl Fn() -> bool) {
+    let mut since = None;
+    loop {
+        for _ in 0..128 {
+            if done() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+        if since.get_or_insert_with(Instant::now).elapsed() < SPIN {
+            thread::yield_now();
+        } else {
+            thread::park();
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, Release);
+        for helper in self.helpers.drain(..) {
+            helper.thread().unpark();
+            // A helper catches every panic, so there is nothing to pass on.
+            let _ = helper.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_exactly_once() {
+        let mut pool = Pool::new(5).unwrap();
+        for tasks in (0..40).cycle().take(2000) {
+            let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+            pool.run(tasks, &|task, _| drop(counts[task].fetch_add(1, Relaxed)));
+            assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn scratch_contents_are_forgotten_between_jobs() {
+        let mut pool = Pool::new(3).unwrap();
+        for _ in 0..200 {
+            let [tasks, fills] = [(); 2].map(|()| [(); 3].map(|()| AtomicUsize::new(0)));
+            pool.run(30, &|_, worker| {
+                tasks[worker.index].store(1, Relaxed);
+                fills[worker.index].fetch_add(usize::from(worker.must_fill(0, 7)), Relaxed);
+            });
+            assert_eq!(tasks.map(AtomicUsize::into_inner), fills.map(AtomicUsize::into_inner));
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_spares_the_pool() {
+        let mut pool = Pool::new(2).unwrap();
+        assert!(
+            catch_unwind(AssertUnwindSafe(|| pool.run(8, &|task, _| assert_ne!(task, 6)))).is_err()
+        );
+        let count = AtomicUsize::new(0);
+        pool.run(8, &|_, _| drop(count.fetch_add(1, Relaxed)));
+        assert_eq!(count.into_inner(), 8);
+    }
+}

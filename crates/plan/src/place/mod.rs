@@ -1,0 +1,115 @@
+//! Gives every tensor its place: first which tensors share a buffer, then where each buffer lies.
+
+mod arena;
+mod sharing;
+
+use shardwise_graph::fused::{Fused, Head, Stage};
+use shardwise_graph::ops::{Op, Source};
+use shardwise_graph::{Origin, Program, TensorType, ValueId};
+
+use self::arena::Lifetime;
+use self::sharing::Sharing;
+use crate::{Input, Memory, Plan, Slot, Step};
+
+pub(crate) fn place(
+    program: &Program,
+    mut types: Vec<TensorType>,
+    mut steps: Vec<Step<ValueId>>,
+) -> Plan {
+    // A result that merely names a state would change when that state is assigned.
+    let mut settled = |mut value: ValueId| {
+        if is_view_of_state(program, value) {
+            types.push(types[value.0].clone());
+            steps.push(copy(&types, value, ValueId(types.len() - 1)));
+            value = ValueId(types.len() - 1);
+        }
+        value
+    };
+    let outputs: Vec<_> =
+        program.outputs.iter().map(|(name, value)| (name, settled(*value))).collect();
+    let assignments: Vec<_> =
+        program.assignments.iter().map(|&(state, next)| (state, settled(next))).collect();
+    let results =
+        outputs.iter().map(|output| output.1).chain(assignments.iter().map(|pair| pair.1));
+
+    let mut sharing = Sharing::new(program, &types, &steps, results);
+    let needed = sharing.share(&steps, &assignments);
+    let mut lifetimes = sharing.lifetimes(&steps);
+    let mut needed = needed.into_iter();
+    steps.retain(|_| needed.next() == Some(true));
+    for &(state, next) in &assignments {
+        if sharing.view(next).buffer != state {
+            steps.push(copy(&types, next, state));
+        }
+    }
+
+    let mut plan = Plan {
+        steps: Vec::new(),
+        arena_bytes: 0,
+        inputs: Vec::new(),
+        outputs: Vec::new(),
+        states: Vec::new(),
+        constants: Vec::new(),
+    };
+    let mut memories = vec![Memory::Arena; types.len()];
+    let mut inputs = Vec::new();
+    for node in &program.nodes {
+        let (Op::Source(source), value) = (&node.op, node.outputs[0]) else { continue };
+        let lifetime = lifetimes[value.0].take();
+        match source {
+            Source::Input { name, classes, .. } => {
+                let last = lifetime.map_or(0, |lifetime| lifetime.last);
+                lifetimes[value.0] =
+                    Some(Lifetime { bytes: types[value.0].bytes(), first: 0, last });
+                inputs.push((name, value, *classes));
+            }
+            Source::State { name, .. } => {
+                memories[value.0] = Memory::State(plan.states.len());
+                plan.states.push((name.clone(), types[value.0].clone()));
+            }
+            Source::Constant { values, .. } if lifetime.is_some() => {
+                memories[value.0] = Memory::Constant(plan.constants.len());
+                plan.constants.push(values.clone());
+            }
+            Source::Constant { .. } => {}
+        }
+    }
+    let (offsets, arena_bytes) = arena::lay_out(&lifetimes);
+
+    let slot = |value: ValueId| {
+        let (view, ty) = (sharing.view(value), types[value.0].clone());
+        let offset = offsets[view.buffer.0] + view.start * ty.dtype.size();
+        Slot { ty, memory: memories[view.buffer.0], offset, pitch: view.pitch }
+    };
+    let placed = |step: Step<ValueId>| Step {
+        work: step.work.map(|&value, _| slot(value)),
+        origin: step.origin,
+        flops: step.flops,
+    };
+    plan.arena_bytes = arena_bytes;
+    plan.steps = steps.into_iter().map(placed).collect();
+    plan.outputs = outputs.into_iter().map(|(name, value)| (name.clone(), slot(value))).collect();
+    plan.inputs = (inputs.into_iter())
+        .map(|(name, value, classes)| Input { name: name.clone(), slot: slot(value), classes })
+        .collect();
+    plan
+}
+
+fn is_view_of_state(program: &Program, mut value: ValueId) -> bool {
+    while let Op::Reshape(_) | Op::Slice(_) = program.producer(value).op {
+        value = program.producer(value).inputs[0];
+    }
+    matches!(program.producer(value).op, Op::Source(Source::State { .. }))
+}
+
+fn copy(types: &[TensorType], from: ValueId, to: ValueId) -> Step<ValueId> {
+    let work = Fused {
+        head: Head::Read,
+        inputs: vec![from],
+        activation: None,
+        outputs: Vec::new(),
+        shape: types[from.0].shape.clone(),
+        stages: vec![Stage::Store(to)],
+    };
+    Step { work, origin: Origin::default(), flops: 0 }
+}

@@ -1,0 +1,238 @@
+//! Which tensors share a buffer: reshapes and slices are views, the parts of a concat are written
+//! where they belong, and a result overwrites an operand that dies with it.
+
+use std::collections::HashMap;
+
+use shardwise_graph::fused::{Access, Fused, Head};
+use shardwise_graph::ops::{Concat, Op, Slice, Source};
+use shardwise_graph::{Program, TensorType, ValueId};
+
+use super::arena::Lifetime;
+use crate::Step;
+
+/// A tensor's place in a buffer, in elements. A buffer is named by the value that fills it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct View {
+    pub buffer: ValueId,
+    pub start: usize,
+    pub pitch: usize,
+}
+
+const AFTER_THE_RUN: usize = usize::MAX;
+
+pub(super) struct Sharing<'a> {
+    program: &'a Program,
+    types: &'a [TensorType],
+    views: Vec<View>,
+    /// For each buffer, the other values in it.
+    guests: Vec<Vec<ValueId>>,
+    /// The last step that touches each value.
+    last_use: Vec<usize>,
+    /// Values whose rows must follow each other without a gap.
+    stays_dense: Vec<bool>,
+}
+
+impl<'a> Sharing<'a> {
+    pub fn new(
+        program: &'a Program,
+        types: &'a [TensorType],
+        steps: &[Step<ValueId>],
+        results: impl Iterator<Item = ValueId>,
+    ) -> Self {
+        let own = |(id, ty): (usize, &TensorType)| View {
+            buffer: ValueId(id),
+            start: 0,
+            pitch: ty.columns(),
+        };
+        let mut last_use = vec![0; types.len()];
+        let mut stays_dense = vec![false; types.len()];
+        for (index, Step { work, .. }) in steps.iter().enumerate() {
+            work.accesses().iter().for_each(|(value, _)| last_use[value.0] = index);
+            if let Head::Op(Op::Reshape(_)) = work.head {
+                stays_dense[work.inputs[0].0] = true;
+            }
+        }
+        for result in results {
+            (last_use[result.0], stays_dense[result.0]) = (AFTER_THE_RUN, true);
+        }
+        let views = types.iter().enumerate().map(own).collect();
+        Self { program, types, views, guests: vec![Vec::new(); types.len()], last_use, stays_dense }
+    }
+
+    pub fn view(&self, value: ValueId) -> View {
+        self.views[value.0]
+    }
+
+    /// Decides all views, and returns for each step whether it still has work to do.
+    pub fn share(
+        &mut self,
+        steps: &[Step<ValueId>],
+        assignments: &[(ValueId, ValueId)],
+    ) -> Vec<bool> {
+        let mut needed = vec![true; steps.len()];
+        // From the back, so that a concat knows its own place before its parts get theirs.
+        for (index, step) in steps.iter().enumerate().rev() {
+            if let Head::Op(Op::Concat(concat)) = &step.work.head {
+                needed[index] = !self.place_parts(concat, &step.work);
+            }
+        }
+        let states: HashMap<_, _> =
+            assignments.iter().map(|&(state, next)| (next, state)).collect();
+        for (index, Step { work, .. }) in steps.iter().enumerate() {
+            if let Some(view) = self.as_view(work) {
+                self.move_in(work.outputs[0], view);
+                needed[index] = false;
+            } else {
+                self.overwrite_operands(index, &work.accesses(), &states);
+            }
+        }
+        needed
+    }
+
+    /// When each buffer is in use.
+    pub fn lifetimes(&self, steps: &[Step<ValueId>]) -> Vec<Option<Lifetime>> {
+        let mut lifetimes = vec![None; self.types.len()];
+        let mut touch = |value: ValueId, first: usize| {
+            let buffer = self.view(value).buffer;
+            let bytes = self.types[buffer.0].bytes();
+            let lifetime: &mut Lifetime =
+                lifetimes[buffer.0].get_or_insert(Lifetime { bytes, first, last: 0 });
+            lifetime.last = lifetime.last.max(self.last_use[value.0]);
+        };
+        for (index, step) in steps.iter().enumerate() {
+            step.work.accesses().into_iter().for_each(|(value, _)| touch(value, index));
+        }
+        // An input or a constant may be a result that no step touches.
+        let results = (0..self.types.len()).filter(|&id| self.last_use[id] == AFTER_THE_RUN);
+        results.for_each(|id| touch(ValueId(id), 0));
+        lifetimes
+    }
+
+    /// Has the parts of a concat by channel written straight into it. Returns whether all are.
+    fn place_parts(&mut self, concat: &Concat, work: &Fused<ValueId>) -> bool {
+        let whole = work.outputs[0];
+        if concat.axis + 1 != work.shape.len() {
+            return false;
+        }
+        let (mut view, mut all) = (self.view(whole), true);
+        for &part in &work.inputs {
+            let computed = !matches!(
+                self.program.producer(part).op,
+                Op::Source(_) | Op::Reshape(_) | Op::Slice(_)
+            );
+            let free = self.view(part).buffer == part && !self.stays_dense[part.0];
+            if computed && free && self.types[part.0].dtype == self.types[whole.0].dtype {
+                self.move_in(part, view);
+            } else {
+                all = false;
+            }
+            view.start += self.types[part.0].columns();
+        }
+        all
+    }
+
+    /// The view that makes `work` unnecessary, if it is a reshape or a slice that can be one.
+    fn as_view(&self, work: &Fused<ValueId>) -> Option<View> {
+        let (Head::Op(op), &[from], &[to]) = (&work.head, &work.inputs[..], &work.outputs[..])
+        else {
+            return None;
+        };
+        let (view, source, target) = (self.view(from), &self.types[from.0], &self.types[to.0]);
+        let view = match op {
+            _ if source.dtype != target.dtype => return None,
+            Op::Reshape(_) if is_dense(source, view) => View { pitch: target.columns(), ..view },
+            Op::Slice(Slice { axis, range }) if axis + 1 == work.shape.len() => {
+                View { start: view.start + range.start, ..view }
+            }
+            Op::Slice(Slice { axis: 0, range }) => View {
+                start: view.start + range.start * (source.rows() / source.shape[0]) * view.pitch,
+                ..view
+            },
+            _ => return None,
+        };
+        (is_dense(target, view) || !self.stays_dense[to.0]).then_some(view)
+    }
+
+    /// Puts each result of step `index` over the state that it is for, or over a dying operand.
+    fn overwrite_operands(
+        &mut self,
+        index: usize,
+        accesses: &[(ValueId, Access)],
+        states: &HashMap<ValueId, ValueId>,
+    ) {
+        for (order, &(result, access)) in accesses.iter().enumerate() {
+            let alone = self.view(result).buffer == result && self.guests[result.0].is_empty();
+            if access != Access::Write || !alone {
+                continue;
+            }
+            let is_free = |&old: &ValueId| {
+                self.types[old.0] == self.types[result.0]
+                    && (is_dense(&self.types[old.0], self.view(old)) || !self.stays_dense[result.0])
+                    && self.is_dead_after(old, index, accesses, order)
+            };
+            let target = match states.get(&result) {
+                Some(state) => Some(*state).filter(is_free),
+                None => (accesses[..order].iter())
+                    .filter(|&&(old, access)| access == Access::ReadInStep && self.is_in_arena(old))
+                    .map(|&(old, _)| old)
+                    .find(is_free),
+            };
+            if let Some(old) = target {
+                self.move_in(result, self.view(old));
+            }
+        }
+    }
+
+    /// Whether nothing needs the memory of `old` once access `order` of step `index` is reached.
+    fn is_dead_after(
+        &self,
+        old: ValueId,
+        index: usize,
+        accesses: &[(ValueId, Access)],
+        order: usize,
+    ) -> bool {
+        let buffer = self.view(old).buffer;
+        let mut sharers = self.guests[buffer.0]
+            .iter()
+            .chain([&buffer])
+            .filter(|&&other| self.overlap(old, other));
+        sharers.all(|&other| {
+            let mut uses = accesses.iter().enumerate().filter(|(_, access)| access.0 == other);
+            self.last_use[other.0] <= index
+                && uses.all(|(when, access)| when < order && *access == (old, Access::ReadInStep))
+        })
+    }
+
+    /// Whether two values of one buffer may have an element in common.
+    fn overlap(&self, a: ValueId, b: ValueId) -> bool {
+        let pitch = self.view(a).pitch;
+        let [a, b] = [a, b].map(|value| {
+            let (view, columns) = (self.view(value), self.types[value.0].columns());
+            let first = view.start % pitch;
+            if view.pitch == pitch && first + columns <= pitch {
+                first..first + columns
+            } else {
+                0..pitch
+            }
+        });
+        a.start < b.end && b.start < a.end
+    }
+
+    fn is_in_arena(&self, value: ValueId) -> bool {
+        let buffer = self.view(value).buffer;
+        buffer.0 >= self.program.values.len()
+            || !matches!(
+                self.program.producer(buffer).op,
+                Op::Source(Source::State { .. } | Source::Constant { .. })
+            )
+    }
+
+    fn move_in(&mut self, value: ValueId, view: View) {
+        self.views[value.0] = view;
+        self.guests[view.buffer.0].push(value);
+    }
+}
+
+fn is_dense(ty: &TensorType, view: View) -> bool {
+    view.pitch == ty.columns() || ty.rows() == 1
+}

@@ -1,0 +1,41 @@
+use shardwise_cpu::CpuError;
+use shardwise_graph::GraphError;
+
+/// Why an [`Engine`](crate::Engine) refused a call. A refused run changes no state.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum EngineError {
+    /// A mistake was made while building the graph.
+    #[error(transparent)]
+    Graph(#[from] GraphError),
+    /// The device cannot do what was asked.
+    #[error(transparent)]
+    Device(#[from] CpuError),
+    /// An input is missing, unknown, or has the wrong size or values.
+    #[error("input `{name}`: {cause}")]
+    #[non_exhaustive]
+    Input {
+        /// The input's name.
+        name: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// The plan has no output of that name.
+    #[error("there is no output `{name}`; the outputs are {known:?}")]
+    #[non_exhaustive]
+    Output {
+        /// The name asked for.
+        name: String,
+        /// The names that exist.
+        known: Vec<String>,
+    },
+    /// A state is used with another shape than it has.
+    #[error("state `{name}`: {cause}")]
+    #[non_exhaustive]
+    State {
+        /// The state's name.
+        name: String,
+        /// The sizes that disagree.
+        cause: String,
+    },
+}
