@@ -1,1 +1,31 @@
-//! The training loop, checkpoints, metrics and report of shardwise.
+//! Training with shardwise, at two levels.
+//!
+//! A [`Learner`] holds a model, its parameters and its optimiser, for a loop of your own. The jobs
+//! [`train`], [`resume`], [`evaluate`], [`predict`] and [`bench()`] are built on it, and do what the
+//! commands of those names do.
+
+mod error;
+mod files;
+mod hardware;
+mod images;
+mod job;
+mod learner;
+mod memory;
+mod monitor;
+mod options;
+mod profile;
+mod report;
+mod run;
+pub mod units;
+
+pub use error::{Error, Result};
+pub use hardware::Hardware;
+pub use job::{
+    Benchmark, Evaluation, Prediction, Predictions, Summary, bench, evaluate, predict, resume,
+    train,
+};
+pub use learner::{Learner, LearnerOptions};
+pub use monitor::{Event, Monitor, Overview};
+pub use options::{InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
+pub use profile::{Profile, ProfileRow};
+pub use run::Metrics;

@@ -1,0 +1,120 @@
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use shardwise_graph::GraphError;
+use shardwise_nn::{PretrainedError, WeightError};
+use shardwise_runtime::EngineError;
+
+use crate::units;
+
+/// The result of a job or of a call to a [`Learner`](crate::Learner).
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a job or a call failed. The message names the cause and the way out.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An option is out of range, or contradicts another.
+    #[error("{0}")]
+    Usage(String),
+    /// A model has a mistake in it.
+    #[error(transparent)]
+    Graph(#[from] GraphError),
+    /// The engine refused an input or a setting.
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    /// A data set or an image cannot be used.
+    #[error(transparent)]
+    Data(#[from] shardwise_data::Error),
+    /// A weight file cannot be used.
+    #[error(transparent)]
+    Weights(#[from] WeightError),
+    /// A pretrained model cannot be found or used.
+    #[error(transparent)]
+    Pretrained(#[from] PretrainedError),
+    /// A run, or a file of one, cannot be used.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// A file cannot be written. If an earlier version existed, it is whole.
+    #[error("cannot write {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Write {
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The job was refused before it began, as it would not fit in memory.
+    #[error(
+        "a batch of {batch_size} needs at least {} of memory, and {} is available; {}",
+        units::bytes(*needed), units::bytes(*available), smaller_batch(*fits)
+    )]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The batch size that was asked for.
+        batch_size: usize,
+        /// The bytes that it takes.
+        needed: u64,
+        /// The bytes that are free.
+        available: u64,
+        /// The largest batch size that fits, if any does.
+        fits: Option<usize>,
+    },
+    /// The loss or a weight is no longer a finite number.
+    #[error("training diverged at step {step}: {advice}")]
+    #[non_exhaustive]
+    Diverged {
+        /// The step at which it was noticed, from 1.
+        step: u64,
+        /// What was seen, what is kept, and what to try.
+        advice: String,
+    },
+    /// The [`Monitor`](crate::Monitor) asked a job that keeps nothing to stop.
+    #[error("interrupted")]
+    Interrupted,
+    /// A run ended early, and [`resume`](crate::resume) can go on with it.
+    #[error(
+        "{cause}\nThe run is kept as of step {step}. {} go on with:\n  shardwise train --resume {}",
+        if matches!(**cause, Error::Interrupted) { "You can" } else { "Once that is put right," },
+        shell_word(run)
+    )]
+    #[non_exhaustive]
+    Stopped {
+        /// The run's folder.
+        run: PathBuf,
+        /// The step of its last checkpoint, or 0 where there is none.
+        step: u64,
+        /// [`Interrupted`](Self::Interrupted), or what went wrong.
+        cause: Box<Error>,
+    },
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
+        Self::File { path: path.into(), cause: cause.to_string() }
+    }
+
+    pub(crate) fn write(path: &Path, cause: io::Error) -> Self {
+        Self::Write { path: path.into(), cause }
+    }
+}
+
+fn smaller_batch(fits: Option<usize>) -> String {
+    match fits {
+        Some(size) => format!("--batch-size {size} fits"),
+        None => "no batch size fits: choose a smaller model or image size".into(),
+    }
+}
+
+/// `path` as it must be typed in a shell.
+pub(crate) fn shell_word(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    shlex::try_quote(&text).unwrap_or_default().into_owned()
+}

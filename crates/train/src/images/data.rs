@@ -1,0 +1,51 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use shardwise_data::images::{Dataset, Synthetic};
+
+use crate::{Error, Event, Monitor, Result};
+
+/// Where a data set comes from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum DataSource {
+    Embedded,
+    Synthetic,
+    /// Absolute, so that a run resumes from any working directory.
+    Path(PathBuf),
+}
+
+impl DataSource {
+    /// What `--dataset` names.
+    pub fn named(dataset: Option<&Path>) -> Result<Self> {
+        match dataset {
+            None => Ok(Self::Embedded),
+            Some(name) if name.as_os_str() == "synthetic" => Ok(Self::Synthetic),
+            Some(path) => {
+                path.canonicalize().map(Self::Path).map_err(|cause| Error::file(path, cause))
+            }
+        }
+    }
+
+    /// `seed` chooses a held-out part, and `shape` is that of synthetic images.
+    pub fn open(&self, seed: u64, shape: &Synthetic, monitor: &mut dyn Monitor) -> Result<Dataset> {
+        let dataset = match self {
+            Self::Embedded => Dataset::embedded(),
+            Self::Synthetic => Dataset::synthetic(shape)?,
+            Self::Path(path) => Dataset::open(path, seed)?,
+        };
+        dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+        Ok(dataset)
+    }
+}
+
+impl fmt::Display for DataSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Embedded => f.write_str("the embedded sample of Fashion-MNIST"),
+            Self::Synthetic => f.write_str("synthetic images"),
+            Self::Path(path) => path.display().fmt(f),
+        }
+    }
+}

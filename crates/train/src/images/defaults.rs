@@ -1,0 +1,134 @@
+//! The settings that train an image classifier well when the user names none.
+
+use shardwise_data::images::{Augmentation, Dataset, Size};
+use shardwise_nn::{Architecture, Optimizer, OptimizerKind, Schedule};
+
+use crate::{ScheduleKind, TrainOptions};
+
+pub(crate) const EPOCHS: u64 = 6;
+/// `convnet` pools only twice, so its cost and its head grow quickly with the image.
+const CONVNET_PHOTO_SIZE: Size = Size::square(64);
+
+fn has_photos(dataset: &Dataset) -> bool {
+    dataset.suggested_augmentation() == Augmentation::CropFlip
+}
+
+pub(crate) fn image_size(architecture: Architecture, dataset: &Dataset) -> Size {
+    let Size { height, width } = match architecture {
+        Architecture::ConvNet if has_photos(dataset) => CONVNET_PHOTO_SIZE,
+        Architecture::InceptionV3 if has_photos(dataset) => designed_size(architecture),
+        _ => dataset.suggested_size(),
+    };
+    let [least_height, least_width] = architecture.smallest_image_size();
+    Size::new(height.max(least_height), width.max(least_width))
+}
+
+pub(crate) fn designed_size(architecture: Architecture) -> Size {
+    let [height, width] = architecture.default_image_size();
+    Size::new(height, width)
+}
+
+/// Grey images become RGB for torchvision's models, so that the weights load there.
+pub(crate) fn channels(architecture: Architecture, of_data: usize) -> usize {
+    if of_data == 1 && architecture != Architecture::ConvNet { 3 } else { of_data }
+}
+
+/// Smaller for larger images, and for a data set that would otherwise give few steps an epoch.
+pub(crate) fn batch_size(size: Size, samples: usize) -> usize {
+    let for_size = match size.height.saturating_mul(size.width) {
+        ..=4096 => 64,
+        4097..=16_384 => 32,
+        _ => 16,
+    };
+    for_size.min(1 << (samples / 16).max(8).ilog2())
+}
+
+/// One thread keeps up with arrays, but photos must be decoded.
+pub(crate) fn loaders(dataset: &Dataset, threads: usize) -> usize {
+    if has_photos(dataset) { threads.div_ceil(2).min(16) } else { 1 }
+}
+
+/// About fifty rows of metrics for a short run, at a round interval.
+pub(crate) fn print_freq(steps: u64) -> u64 {
+    [100, 50, 20, 10, 5, 2].into_iter().find(|freq| steps / freq >= 25).unwrap_or(1)
+}
+
+/// AdamW on one cycle, unless the options say or imply otherwise.
+pub(crate) fn optimizer(
+    options: &TrainOptions,
+    architecture: Architecture,
+    fine_tuning: bool,
+    steps: u64,
+) -> Optimizer {
+    let implies_sgd = options.momentum.is_some() || options.nesterov;
+    let kind = options.optimizer.unwrap_or(if implies_sgd {
+        OptimizerKind::Sgd
+    } else {
+        OptimizerKind::AdamW
+    });
+    let [sgd_rate, adam_rate] = match architecture {
+        // Without batch norm, larger steps kill every ReLU.
+        Architecture::AlexNet | Architecture::Vgg16 if fine_tuning => [1e-3, 3e-5],
+        Architecture::AlexNet | Architecture::Vgg16 => [1e-2, 1e-4],
+        _ if fine_tuning => [1e-2, 5e-4],
+        Architecture::ConvNet => [3e-2, 3e-3],
+        _ => [3e-2, 1e-3],
+    };
+    let (rate, weight_decay) = match kind {
+        OptimizerKind::Sgd => (sgd_rate, 5e-4),
+        OptimizerKind::AdamW => (adam_rate, 0.1),
+        _ => (adam_rate, 0.0),
+    };
+    let mut optimizer = Optimizer::new(kind, rate);
+    optimizer.weight_decay = weight_decay;
+    // One cycle would override a momentum that the user chose.
+    let needs_cosine =
+        options.momentum.is_some() || options.betas.is_some() || options.warmup.is_some();
+    optimizer.schedule = match needs_cosine {
+        true => Schedule::Cosine { warmup_steps: steps / 20 },
+        false => Schedule::OneCycle,
+    };
+    with_options(optimizer, options)
+}
+
+/// SGD with momentum, at a rate that keeps any model finite on random data.
+pub(crate) fn bench_optimizer(options: &TrainOptions) -> Optimizer {
+    let implied = if options.betas.is_some() { OptimizerKind::AdamW } else { OptimizerKind::Sgd };
+    let kind = options.optimizer.unwrap_or(implied);
+    with_options(
+        Optimizer::new(kind, if kind == OptimizerKind::Sgd { 1e-3 } else { 1e-4 }),
+        options,
+    )
+}
+
+fn with_options(mut optimizer: Optimizer, options: &TrainOptions) -> Optimizer {
+    optimizer.learning_rate = options.learning_rate.unwrap_or(optimizer.learning_rate);
+    optimizer.weight_decay = options.weight_decay.unwrap_or(optimizer.weight_decay);
+    optimizer.momentum = options.momentum.unwrap_or(optimizer.momentum);
+    optimizer.nesterov = options.nesterov;
+    optimizer.clip = options.clip.unwrap_or(optimizer.clip);
+    if let Some(betas) = options.betas {
+        [optimizer.momentum, optimizer.beta2] = betas;
+    }
+    optimizer.schedule = match (options.schedule, options.warmup) {
+        (_, Some(warmup_steps)) => Schedule::Cosine { warmup_steps },
+        (Some(ScheduleKind::Cosine), _) => Schedule::Cosine { warmup_steps: 0 },
+        (Some(ScheduleKind::Constant), _) => Schedule::Constant,
+        (Some(ScheduleKind::OneCycle), _) => Schedule::OneCycle,
+        (None, _) => optimizer.schedule,
+    };
+    optimizer
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_momentum_that_the_user_gives_is_the_one_in_use() {
+        let options = TrainOptions { momentum: Some(0.5), ..TrainOptions::default() };
+        let optimizer = optimizer(&options, Architecture::ConvNet, false, 100);
+        assert_eq!((optimizer.kind, optimizer.nesterov), (OptimizerKind::Sgd, false));
+        assert!((0..100).all(|step| optimizer.step_inputs(step, 100, 0).momentum == 0.5));
+    }
+}

@@ -1,0 +1,113 @@
+//! Times training steps on random data.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use shardwise_data::Split;
+use shardwise_data::images::Batch;
+use shardwise_nn::Generator;
+
+use super::overview::{Proposal, first_weights};
+use crate::images::{Purpose, Setup, defaults};
+use crate::{Error, Learner, LearnerOptions, Monitor, Profile, Result, TrainOptions, memory};
+
+const DEFAULT_STEPS: u64 = 10;
+/// The first step takes its memory from the system. Short ones go on until the clock speed settles.
+const WARM_UP: Duration = Duration::from_millis(200);
+
+/// How fast a model trains.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Benchmark {
+    /// The median time of a whole step: forward, backward and update.
+    pub step_seconds: f64,
+    /// The batch size over that time.
+    pub samples_per_second: f64,
+    /// The same in tokens, for a model of text.
+    pub tokens_per_second: Option<f64>,
+    /// The step's rate, with convolutions counted as direct ones.
+    pub gflops: f64,
+    /// The rate of the innermost kernel alone, measured after the steps.
+    pub peak_gflops: f64,
+    /// The peak resident size of the process, where the system tells it.
+    pub peak_memory_bytes: Option<u64>,
+    /// The steps that were timed.
+    pub steps: u64,
+    /// The samples in each.
+    pub batch_size: usize,
+    /// The number of workers.
+    pub workers: usize,
+    /// The kind of device.
+    pub device: String,
+    /// The time of each layer, if it was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
+}
+
+/// Times the step that [`train`](crate::train) would take with these options, on random data.
+///
+/// A data set only lends its shapes, and nothing is written. The defaults differ from training's:
+/// SGD with momentum, no dropout, and 1,000 classes (10 for `convnet`).
+pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
+    options.check()?;
+    let Setup { model, origin, dataset, .. } = Setup::new(options, Purpose::Timing, monitor)?;
+    let usual_batch = defaults::batch_size(model.preprocessing.size, dataset.len(Split::Train));
+    drop(dataset);
+    let (batch_size, steps) =
+        (options.batch_size.unwrap_or(usual_batch), options.steps.unwrap_or(DEFAULT_STEPS));
+
+    let mut setting = LearnerOptions::new(defaults::bench_optimizer(options), steps);
+    (setting.seed, setting.precision, setting.engine.threads) =
+        (options.seed, options.precision, options.threads);
+    let mut learner = model.learner(setting)?;
+    let (data, length) = ("random images".into(), format!("steps {steps}"));
+    Proposal { model: &model, origin: origin.as_ref(), batch_size, buffers: 1, data, length }
+        .announce(&mut learner, monitor)?;
+    first_weights(&mut learner, &model, origin.as_ref())?;
+
+    let (mut batch, mut random) = (Batch::default(), Generator::new(options.seed.wrapping_add(1)));
+    let classes = model.classifier.classes;
+    batch.images = random.uniform(batch_size * model.preprocessing.image_len(), -1.7, 1.7);
+    batch.labels = random
+        .uniform(batch_size, 0.0, classes as f32)
+        .iter()
+        .map(|&it| (it as usize % classes) as i32)
+        .collect();
+    let mut timed_step = |learner: &mut Learner| {
+        if monitor.should_stop() {
+            return Err(Error::Interrupted);
+        }
+        let began = Instant::now();
+        match model.step(learner, &batch)?.loss_sum {
+            loss if loss.is_finite() => Ok(began.elapsed()),
+            loss => Err(Error::Diverged {
+                step: learner.steps(),
+                advice: format!("the loss is {loss}, which would falsify the timing; lower --lr"),
+            }),
+        }
+    };
+
+    let mut warmed = Duration::ZERO;
+    while warmed < WARM_UP {
+        warmed += timed_step(&mut learner)?;
+    }
+    if options.profile {
+        learner.start_profile(batch_size)?;
+    }
+    let mut times = (0..steps).map(|_| timed_step(&mut learner)).collect::<Result<Vec<_>>>()?;
+    times.sort_unstable();
+    let step_seconds = (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0;
+    Ok(Benchmark {
+        step_seconds,
+        samples_per_second: batch_size as f64 / step_seconds,
+        tokens_per_second: None,
+        gflops: learner.step_plan(batch_size)?.flops() as f64 / step_seconds / 1e9,
+        peak_gflops: learner.measure_peak_gflops(),
+        peak_memory_bytes: memory::peak_bytes(),
+        steps,
+        batch_size,
+        workers: 1,
+        device: "cpu".into(),
+        profile: learner.profile(batch_size),
+    })
+}

@@ -1,0 +1,14 @@
+//! The jobs behind the commands.
+
+mod bench;
+mod inference;
+mod overview;
+mod start;
+mod summary;
+mod training;
+
+pub use bench::{Benchmark, bench};
+pub use inference::{Evaluation, Prediction, Predictions, evaluate, predict};
+pub(crate) use overview::describe_optimizer;
+pub use start::{resume, train};
+pub use summary::Summary;

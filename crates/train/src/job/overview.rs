@@ -1,0 +1,105 @@
+//! What is checked and said before the first step.
+
+use shardwise_graph::Precision;
+use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
+
+use crate::images::ImageModel;
+use crate::run::{Origin, precision_name};
+use crate::{Event, Learner, Monitor, Overview, Result, memory};
+
+/// A training job whose learner has no weights yet.
+pub(super) struct Proposal<'a> {
+    pub model: &'a ImageModel,
+    pub origin: Option<&'a Origin>,
+    pub batch_size: usize,
+    /// The batches that are held outside the engine.
+    pub buffers: usize,
+    pub data: String,
+    pub length: String,
+}
+
+impl Proposal<'_> {
+    /// Refuses a job that is too large for memory, and else tells the monitor what it takes.
+    pub fn announce(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
+        let Self { model, origin, batch_size, buffers, data, length } = self;
+        let available = memory::available_bytes();
+        let memory_bytes = memory::check_batch(batch_size, available, |size| {
+            let outside = model.batch_bytes(size).saturating_mul(buffers as u64);
+            if outside > available {
+                // Such a batch may be too large even to plan.
+                return Ok(outside);
+            }
+            let plan = learner.step_plan(size)?;
+            Ok(outside + plan.state_bytes() as u64 + plan.arena_bytes() as u64)
+        })?;
+        let plan = learner.step_plan(batch_size)?;
+        let (state_bytes, activation_bytes) =
+            (plan.state_bytes() as u64, plan.arena_bytes() as u64);
+
+        let (engine, options) = (learner.engine(), learner.options());
+        let trainable = learner.parameters().iter().filter(|parameter| parameter.trainable);
+        let start = match origin {
+            None => String::new(),
+            Some(Origin { name, new_head: true, .. }) => format!(" from {name}, with a new head"),
+            Some(Origin { name, .. }) => format!(" from {name}"),
+        };
+        let (input, classes) = (&model.preprocessing, model.classifier.classes);
+        let overview = Overview {
+            parameters: trainable.map(|parameter| parameter.elements() as u64).sum(),
+            state_bytes,
+            activation_bytes,
+            memory_bytes,
+            model: format!("{}{start}", model.classifier.architecture),
+            data: format!("{data}, {}x{}, {classes} classes", input.size, input.channels),
+            training: format!(
+                "{length}, batch {batch_size}, {}",
+                describe_optimizer(&options.optimizer)
+            ),
+            device: format!(
+                "cpu ({}), threads {}, {}",
+                engine.isa(),
+                engine.threads(),
+                precision_name(options.precision)
+            ),
+        };
+        monitor.observe(Event::Planned(&overview));
+        note_slow_bf16(learner, monitor);
+        Ok(overview)
+    }
+}
+
+pub(super) fn note_slow_bf16(learner: &Learner, monitor: &mut dyn Monitor) {
+    if learner.options().precision == Precision::Bf16 && !learner.engine().has_fast_bf16() {
+        let isa = learner.engine().isa();
+        monitor.observe(Event::Notice(&format!(
+            "the {isa} kernels have no bf16 instructions, so bf16 saves memory here but brings no speed"
+        )));
+    }
+}
+
+pub(crate) fn describe_optimizer(optimizer: &Optimizer) -> String {
+    let kind = match optimizer.kind {
+        OptimizerKind::Sgd if optimizer.nesterov => "Nesterov SGD".into(),
+        OptimizerKind::Sgd => "SGD".into(),
+        other => format!("{other:?}"),
+    };
+    let schedule = match optimizer.schedule {
+        Schedule::OneCycle => "one-cycle".into(),
+        Schedule::Cosine { warmup_steps: 0 } => "cosine".into(),
+        Schedule::Cosine { warmup_steps } => {
+            format!("cosine after {warmup_steps} steps of warm-up")
+        }
+        other => format!("{other:?}").to_lowercase(),
+    };
+    format!("{kind} at {:?} ({schedule})", optimizer.learning_rate)
+}
+
+/// Gives `learner` the weights that a run starts from.
+pub(super) fn first_weights(
+    learner: &mut Learner,
+    model: &ImageModel,
+    origin: Option<&Origin>,
+) -> Result<()> {
+    let Some(Origin { weights, new_head, .. }) = origin else { return learner.initialise() };
+    learner.load_weights(weights, new_head.then_some(model.classifier.architecture.head()))
+}

@@ -1,0 +1,182 @@
+//! Starting a run, and taking one up again.
+
+use std::path::Path;
+
+use shardwise_data::Split;
+use shardwise_data::images::Dataset;
+use shardwise_runtime::{Engine, EngineOptions};
+
+use super::overview::{Proposal, first_weights};
+use super::training::Training;
+use crate::images::{DataSource, Purpose, Setup, defaults};
+use crate::run::{Config, Progress, RunFolder, Settings, WritableRun};
+use crate::{
+    Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, ScheduleKind, Summary,
+    TrainOptions, files, units,
+};
+
+/// Trains a model into a new run's folder.
+///
+/// Options, data, memory and weights are checked before the folder is made. From then on, a run
+/// that ends early for any reason but divergence can be [`resume`]d.
+pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summary> {
+    options.check()?;
+    if let Some(out) = &options.out {
+        RunFolder(out.clone()).check_vacant()?;
+    }
+    let setup = Setup::new(options, Purpose::Training, monitor)?;
+    let settings = choose_settings(options, &setup, monitor)?;
+    let Setup { model, origin, source, dataset } = setup;
+    let config = Config::new(settings, source, dataset.fingerprint(), origin, model);
+
+    let (mut learner, overview) = plan(&config, &dataset, monitor)?;
+    first_weights(&mut learner, &config.model, config.origin.as_ref())?;
+    let run =
+        WritableRun::create(options.out.as_deref(), config.model.classifier.architecture.name())?;
+    files::write_json(&run.config(), &config)?;
+    Training::new(run, config, dataset, learner, overview, Progress::default())?
+        .run(options.profile, monitor)
+}
+
+/// Goes on with the run in the folder `run` from its last checkpoint, with its own settings.
+///
+/// It ends with the same weights and metrics as if it had never stopped. For a finished run this
+/// only returns the summary.
+pub fn resume(
+    run: impl AsRef<Path>,
+    options: &ResumeOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<Summary> {
+    options.check()?;
+    let folder = RunFolder(run.as_ref().into());
+    let Some(mut config) = Config::read(&folder)? else {
+        return Err(Error::file(&folder.0, "there is no run here to resume; start one with --out"));
+    };
+    // A finished run needs no lock, and may be read-only. Another may finish until it is locked.
+    let run =
+        (!folder.summary().exists()).then(|| WritableRun::lock(folder.clone())).transpose()?;
+    let Some(run) = run.filter(|run| !run.summary().exists()) else {
+        let summary = files::read_json(&folder.summary())?;
+        folder.remove_checkpoint();
+        monitor.observe(Event::Notice("this run is finished, so there is nothing to do"));
+        return Ok(Summary { out: folder.0, ..summary });
+    };
+
+    let settings = &mut config.settings;
+    settings.loaders = options.loaders.unwrap_or(settings.loaders);
+    settings.checkpoint_every = options.checkpoint_every.or(settings.checkpoint_every);
+    if options.dataset.is_some() {
+        config.dataset = DataSource::named(options.dataset.as_deref())?;
+    }
+    let dataset = reopen_data(&config, &run, monitor)?;
+    let (mut learner, overview) = plan(&config, &dataset, monitor)?;
+    let (then, now) = (&config.settings.isa, learner.engine().isa().to_string());
+    if *then != now {
+        let note =
+            format!("the run began on {then} and goes on with {now}, which rounds differently");
+        monitor.observe(Event::Notice(&note));
+    }
+    let progress = run.load_checkpoint(&mut learner)?;
+    if progress.is_none() {
+        first_weights(&mut learner, &config.model, config.origin.as_ref())?;
+    }
+    files::write_json(&run.config(), &config)?;
+    Training::new(run, config, dataset, learner, overview, progress.unwrap_or_default())?
+        .run(options.profile, monitor)
+}
+
+fn choose_settings(
+    options: &TrainOptions,
+    setup: &Setup,
+    monitor: &mut dyn Monitor,
+) -> Result<Settings> {
+    let Setup { model, origin, dataset, .. } = setup;
+    let samples = dataset.len(Split::Train);
+    let batch_size = options
+        .batch_size
+        .unwrap_or_else(|| defaults::batch_size(model.preprocessing.size, samples));
+    if options.batch_size.is_some() && batch_size > samples {
+        monitor.observe(Event::Notice(&format!(
+            "the batch is cut to the {samples} training samples that there are"
+        )));
+    }
+    if options.schedule == Some(ScheduleKind::OneCycle)
+        && (options.betas.is_some() || options.momentum > Some(0.0))
+    {
+        monitor.observe(Event::Notice(
+            "one-cycle sets the momentum or first beta itself: 0.95 to 0.85 and back",
+        ));
+    }
+    let batch_size = batch_size.min(samples);
+    let steps_of = |epochs: u64| epochs * samples.div_ceil(batch_size) as u64;
+    let limits = options.steps.into_iter().chain(options.epochs.map(steps_of));
+    let steps = limits.min().unwrap_or(steps_of(defaults::EPOCHS));
+
+    let mut wanted = EngineOptions::default();
+    wanted.threads = options.threads;
+    let engine = Engine::new(wanted)?;
+    Ok(Settings {
+        steps,
+        batch_size,
+        optimizer: defaults::optimizer(
+            options,
+            model.classifier.architecture,
+            origin.is_some(),
+            steps,
+        ),
+        augment: options.augment.unwrap_or(dataset.suggested_augmentation()),
+        seed: options.seed,
+        shuffle: !options.no_shuffle,
+        precision: options.precision,
+        threads: engine.threads(),
+        isa: engine.isa().to_string(),
+        loaders: options.loaders.unwrap_or(defaults::loaders(dataset, engine.threads())),
+        print_freq: options.print_freq.unwrap_or(defaults::print_freq(steps)),
+        checkpoint_every: options.checkpoint_every,
+    })
+}
+
+fn reopen_data(config: &Config, run: &RunFolder, monitor: &mut dyn Monitor) -> Result<Dataset> {
+    let Config { dataset: source, settings, model, .. } = config;
+    let refuse = |cause: &str| Error::file(&run.0, format!("its data, {source}, {cause}"));
+    if matches!(source, DataSource::Path(path) if !path.exists()) {
+        return Err(refuse("is gone; if it has moved, add --dataset with its new place"));
+    }
+    let dataset =
+        source.open(settings.seed, &model.synthetic(), monitor)?.with_classes(&model.class_names);
+    dataset.ok().filter(|dataset| dataset.fingerprint() == config.data_fingerprint).ok_or_else(|| {
+        refuse("has changed since the run began; restore it, or start a new run with this one as its --model")
+    })
+}
+
+fn plan(
+    config: &Config,
+    dataset: &Dataset,
+    monitor: &mut dyn Monitor,
+) -> Result<(Learner, Overview)> {
+    let Config { settings, model, origin, .. } = config;
+    let [train, validation] = [Split::Train, Split::Validation].map(|split| dataset.len(split));
+    let epochs = settings.steps as f64 / train.div_ceil(settings.batch_size) as f64;
+    let proposal = Proposal {
+        model,
+        origin: origin.as_ref(),
+        batch_size: settings.batch_size,
+        // The training loader keeps its batches while another validates.
+        buffers: 2 * (settings.loaders + 1),
+        data: format!(
+            "{}: {} training and {} {} images",
+            config.dataset,
+            units::count(train as u64),
+            units::count(validation as u64),
+            if dataset.is_held_out() { "held-out" } else { "validation" },
+        ),
+        length: format!(
+            "steps {}, epochs {}",
+            units::count(settings.steps),
+            (epochs * 100.0).round() / 100.0
+        ),
+    };
+    let mut learner = model.learner(settings.learner_options())?;
+    let overview = proposal.announce(&mut learner, monitor)?;
+    Ok((learner, overview))
+}

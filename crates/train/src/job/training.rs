@@ -1,0 +1,327 @@
+//! The training loop.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use shardwise_data::images::{Batch, Dataset, Loader};
+use shardwise_data::{LoaderOptions, Position, Split};
+
+use crate::images::Score;
+use crate::report::Report;
+use crate::run::{Config, Log, Progress, Tally, Timing, WritableRun};
+use crate::{Error, Event, Learner, Metrics, Monitor, Overview, Result, Summary, files};
+
+/// Without `--checkpoint-every`, one is saved this often and after each epoch...
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+/// ...but only after training for this many times as long as the last one took to save.
+const WORK_PER_SAVE: u32 = 30;
+
+pub(super) struct Training {
+    run: WritableRun,
+    config: Config,
+    dataset: Dataset,
+    learner: Learner,
+    overview: Overview,
+    progress: Progress,
+    metrics: Log<Metrics>,
+    timing: Log<Timing>,
+    steps_per_epoch: u64,
+    /// That of the last validation in this sitting.
+    score: Option<Score>,
+    saved: Saved,
+    /// When `progress.seconds` was last brought up to date.
+    clock: Instant,
+    /// The samples and the time of this sitting's steps since the last row of metrics.
+    pace: (u64, Duration),
+}
+
+/// The last checkpoint.
+struct Saved {
+    step: u64,
+    at: Instant,
+    took: Duration,
+}
+
+impl Training {
+    pub fn new(
+        run: WritableRun,
+        config: Config,
+        dataset: Dataset,
+        learner: Learner,
+        overview: Overview,
+        progress: Progress,
+    ) -> Result<Self> {
+        Ok(Self {
+            metrics: Log::open(run.metrics(), progress.metrics_bytes)?,
+            timing: Log::open(run.timing(), progress.timing_bytes)?,
+            steps_per_epoch: dataset.len(Split::Train).div_ceil(config.settings.batch_size) as u64,
+            score: None,
+            saved: Saved { step: progress.step, at: Instant::now(), took: Duration::ZERO },
+            clock: Instant::now(),
+            pace: Default::default(),
+            run,
+            config,
+            dataset,
+            learner,
+            overview,
+            progress,
+        })
+    }
+
+    pub fn run(mut self, profile: bool, monitor: &mut dyn Monitor) -> Result<Summary> {
+        let monitor = &mut NamingOnce { monitor, named: HashSet::new() };
+        let (step, steps) = (self.progress.step, self.config.settings.steps);
+        let epochs = steps.div_ceil(self.steps_per_epoch);
+        monitor.observe(Event::Started { run: &self.run.0, step, steps, epochs });
+
+        let ended = match self.take_steps(profile, monitor) {
+            Ok(()) => self.finish(),
+            Err(Error::Interrupted) => self.save(monitor).and(Err(Error::Interrupted)),
+            Err(other) => Err(other),
+        };
+        ended.map_err(|cause| match cause {
+            Error::Diverged { .. } => {
+                // The curves help to see why, but the divergence is what must be told.
+                let _ = self.write_report("diverged");
+                cause
+            }
+            _ => Error::Stopped {
+                run: self.run.0.clone(),
+                step: self.saved.step,
+                cause: cause.into(),
+            },
+        })
+    }
+
+    fn take_steps(&mut self, profile: bool, monitor: &mut dyn Monitor) -> Result<()> {
+        let settings = self.config.settings.clone();
+        let first = self.progress.step;
+        let mut options = LoaderOptions::train(settings.batch_size, settings.seed);
+        options.start = Position {
+            epoch: first / self.steps_per_epoch,
+            batch: (first % self.steps_per_epoch) as usize,
+        };
+        (options.shuffle, options.threads) = (settings.shuffle, settings.loaders);
+        let mut loader = Loader::new(
+            &self.dataset,
+            &self.config.model.preprocessing,
+            settings.augment,
+            &options,
+        )?;
+
+        loop {
+            let step = self.progress.step;
+            let ends_epoch = step > 0 && step.is_multiple_of(self.steps_per_epoch);
+            let validated = self.progress.validated.as_ref().is_some_and(|row| row.step == step);
+            if step >= settings.steps {
+                // No checkpoint follows this validation, so a resumed run repeats it for its report.
+                return self.validate(monitor);
+            } else if ends_epoch && !validated {
+                self.validate(monitor)?;
+            }
+            if step > self.saved.step && self.is_checkpoint_due(ends_epoch) {
+                self.save(monitor)?;
+            }
+            if monitor.should_stop() {
+                return Err(Error::Interrupted);
+            }
+            // A first step also pays for its memory, so it is timed only if it is the only one.
+            if profile && step == (first + 1).min(settings.steps - 1) {
+                self.learner.start_profile(settings.batch_size)?;
+            }
+            let began = Instant::now();
+            let batch = loader.next_batch().expect("the training loader has no last epoch");
+            self.step(batch, began, monitor)?;
+        }
+    }
+
+    fn step(&mut self, batch: &Batch, began: Instant, monitor: &mut dyn Monitor) -> Result<()> {
+        batch.skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+        // A batch of unreadable images takes its place in the schedule, and changes nothing.
+        self.learner.set_steps(self.progress.step);
+        let tally = match batch.is_empty() {
+            true => Tally::default(),
+            false => self.config.model.step(&mut self.learner, batch)?,
+        };
+        self.progress.step += 1;
+        if !tally.loss_sum.is_finite() {
+            return Err(self.diverged(&format!("the loss is {}", tally.loss_sum)));
+        }
+        self.progress.window.add(tally);
+        self.progress.epoch.add(tally);
+        self.pace = (self.pace.0 + tally.samples, self.pace.1 + began.elapsed());
+
+        let (step, settings) = (self.progress.step, &self.config.settings);
+        let samples_per_second = self.pace.0 as f64 / self.pace.1.as_secs_f64().max(1e-9);
+        let loss = self.progress.epoch.loss().unwrap_or_default();
+        monitor.observe(Event::Step {
+            step,
+            epoch: batch.position.epoch + 1,
+            loss,
+            samples_per_second,
+        });
+        if step.is_multiple_of(settings.print_freq) || step == settings.steps {
+            let window = std::mem::take(&mut self.progress.window);
+            if let Some(row) = self.row(window) {
+                let seconds = self.seconds();
+                self.timing.append(&Timing { step, seconds, samples_per_second })?;
+                self.metrics.append(&row)?;
+                monitor.observe(Event::Metrics(&row));
+            }
+            self.pace = Default::default();
+        }
+        Ok(())
+    }
+
+    /// A row for the step just taken, unless `tally` is empty.
+    fn row(&self, tally: Tally) -> Option<Metrics> {
+        let (step, settings) = (self.progress.step, &self.config.settings);
+        Some(Metrics {
+            step,
+            epoch: step.div_ceil(self.steps_per_epoch),
+            learning_rate: settings.optimizer.learning_rate
+                * settings.optimizer.schedule.rate(step - 1, settings.steps),
+            train_loss: tally.loss()?,
+            train_accuracy: tally.accuracy(),
+            ..Metrics::default()
+        })
+    }
+
+    fn validate(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
+        let settings = &self.config.settings;
+        let loading = (settings.batch_size, settings.loaders);
+        let score =
+            Score::measure(&self.config.model, &mut self.learner, &self.dataset, loading, monitor)?;
+        if !score.tally.loss_sum.is_finite() {
+            return Err(self.diverged(&format!("the validation loss is {}", score.tally.loss_sum)));
+        }
+        let earlier =
+            || Some(Metrics { step: self.progress.step, ..self.progress.validated.clone()? });
+        let row = self.row(self.progress.epoch).or_else(earlier).ok_or_else(|| {
+            Error::file(&self.run.0, "none of the training images so far could be read")
+        })?;
+        let row =
+            Metrics { val_loss: score.tally.loss(), val_accuracy: score.tally.accuracy(), ..row };
+        self.metrics.append(&row)?;
+        monitor.observe(Event::Metrics(&row));
+        (self.progress.epoch, self.progress.validated, self.score) =
+            (Tally::default(), Some(row), Some(score));
+        Ok(())
+    }
+
+    fn is_checkpoint_due(&self, ends_epoch: bool) -> bool {
+        if let Some(every) = self.config.settings.checkpoint_every {
+            return self.progress.step.is_multiple_of(every);
+        }
+        let worked = self.saved.at.elapsed();
+        (ends_epoch || worked >= CHECKPOINT_INTERVAL) && worked >= self.saved.took * WORK_PER_SAVE
+    }
+
+    fn save(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
+        let began = Instant::now();
+        self.check_finite()?;
+        self.seconds();
+        (self.progress.metrics_bytes, self.progress.timing_bytes) =
+            (self.metrics.sync()?, self.timing.sync()?);
+        self.run.save_checkpoint(&self.learner, &self.progress)?;
+        self.saved.step = self.progress.step;
+        self.learner.save_weights(self.run.weights())?;
+        self.write_report("unfinished")?;
+        (self.saved.at, self.saved.took) = (Instant::now(), began.elapsed());
+        monitor.observe(Event::Saved { step: self.saved.step });
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<Summary> {
+        self.check_finite()?;
+        self.metrics.sync()?;
+        self.timing.sync()?;
+        self.learner.save_weights(self.run.weights())?;
+        self.write_report("finished")?;
+        let last = self.progress.validated.clone().expect("a run ends with a validation");
+        let summary = Summary {
+            steps: last.step,
+            seconds: self.progress.seconds,
+            train_loss: last.train_loss,
+            val_loss: last.val_loss,
+            val_accuracy: last.val_accuracy,
+            train_samples: self.dataset.len(Split::Train),
+            val_samples: self.dataset.len(Split::Validation),
+            workers: 1,
+            device: "cpu".into(),
+            bytes_sent: 0,
+            out: self.run.0.clone(),
+            profile: None,
+        };
+        files::write_json(&self.run.summary(), &summary)?;
+        self.run.remove_checkpoint();
+        Ok(Summary { profile: self.learner.profile(self.config.settings.batch_size), ..summary })
+    }
+
+    fn write_report(&mut self, status: &str) -> Result<()> {
+        let report = Report {
+            seconds: self.seconds(),
+            status,
+            step: self.progress.step,
+            config: &self.config,
+            overview: &self.overview,
+            dataset: &self.dataset,
+            metrics: &self.metrics.rows()?,
+            timing: &self.timing.rows()?,
+            score: self.score.as_ref(),
+        };
+        files::replace(&self.run.report(), |writer| writer.write_all(report.html().as_bytes()))
+    }
+
+    fn seconds(&mut self) -> f64 {
+        let last = std::mem::replace(&mut self.clock, Instant::now());
+        self.progress.seconds += (self.clock - last).as_secs_f64();
+        self.progress.seconds
+    }
+
+    /// A ReLU can hide a NaN from the loss, and the last step's update is in no loss at all.
+    fn check_finite(&self) -> Result<()> {
+        self.learner
+            .first_non_finite()
+            .map_or(Ok(()), |name| Err(self.diverged(&format!("`{name}` is no longer finite"))))
+    }
+
+    fn diverged(&self, symptom: &str) -> Error {
+        let optimizer = &self.config.settings.optimizer;
+        let kept = match self.saved.step {
+            0 => "No checkpoint had been saved yet.".into(),
+            step => format!(
+                "The last good checkpoint, of step {step}, is kept in {}.",
+                self.run.0.display()
+            ),
+        };
+        let clip = if optimizer.clip == 0.0 { ", or with --clip 1" } else { "" };
+        let advice = format!(
+            "{symptom}. {kept}\nStart again with a lower learning rate than {:?}, such as --lr {:.0e}{clip}. \
+             If the images are floats, check that they are of ordinary size.",
+            optimizer.learning_rate,
+            (optimizer.learning_rate / 10.0).min(1e-2),
+        );
+        Error::Diverged { step: self.progress.step, advice }
+    }
+}
+
+/// Each validation meets the same unreadable files, and the user needs to hear of them once.
+struct NamingOnce<'a> {
+    monitor: &'a mut dyn Monitor,
+    named: HashSet<PathBuf>,
+}
+
+impl Monitor for NamingOnce<'_> {
+    fn observe(&mut self, event: Event<'_>) {
+        match event {
+            Event::Skipped(skipped) if !self.named.insert(skipped.path.clone()) => {}
+            _ => self.monitor.observe(event),
+        }
+    }
+
+    fn should_stop(&mut self) -> bool {
+        self.monitor.should_stop()
+    }
+}

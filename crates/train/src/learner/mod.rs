@@ -1,0 +1,235 @@
+//! A model with its parameters, its optimiser and its compiled plans.
+
+mod plans;
+mod states;
+
+use std::collections::HashSet;
+use std::fmt;
+
+use shardwise_graph::{Expr, Precision};
+use shardwise_nn::{Generator, Net, Optimizer, Parameter, StepInputs};
+use shardwise_runtime::{Engine, EngineOptions, Input, Outputs, Plan};
+use smallvec::SmallVec;
+
+use self::plans::{Model, Pass};
+use crate::{Profile, Result};
+
+/// How to set up a [`Learner`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LearnerOptions {
+    /// How parameters follow their gradients.
+    pub optimizer: Optimizer,
+    /// The steps that the optimiser's schedule spans. A constant schedule needs none.
+    pub steps: u64,
+    /// Decides the first weights and dropout.
+    pub seed: u64,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// The threads and the instruction set.
+    pub engine: EngineOptions,
+}
+
+impl LearnerOptions {
+    /// `optimizer` over `steps` steps, in f32 on every core, with seed 0.
+    pub fn new(optimizer: Optimizer, steps: u64) -> Self {
+        Self {
+            optimizer,
+            steps,
+            seed: 0,
+            precision: Precision::F32,
+            engine: EngineOptions::default(),
+        }
+    }
+}
+
+/// Trains and runs one model, in a loop of your own.
+///
+/// The model is two functions. `forward` declares its inputs and outputs for a batch of some
+/// shape, and `loss` declares the targets and scores what `forward` returned. The shape `S` is
+/// whatever the graph depends on: a batch size, or that and a sequence length. Each shape is
+/// compiled when it first comes, and all share the parameters.
+///
+/// ```
+/// use shardwise_graph::Expr;
+/// use shardwise_nn::{Net, Optimizer};
+/// use shardwise_runtime::Input;
+/// use shardwise_train::{Learner, LearnerOptions};
+///
+/// fn forward(net: &Net, batch: usize) -> Expr {
+///     let y = net.linear("line", &net.graph().input("x", [batch, 1]), 1);
+///     net.graph().output("y", &y);
+///     y
+/// }
+///
+/// fn loss(net: &Net, y: Expr) -> Expr {
+///     y.squared_distance(&net.graph().input("target", y.shape())).mean()
+/// }
+///
+/// let mut learner = Learner::new(forward, loss, 2, LearnerOptions::new(Optimizer::sgd(0.1), 200))?;
+/// for _ in 0..200 {
+///     learner.step(2, &[("x", Input::F32(&[0.0, 1.0])), ("target", Input::F32(&[1.0, 3.0]))])?;
+/// }
+/// let y = learner.infer(1, &[("x", Input::F32(&[2.0]))])?.get("y")?;
+/// assert!((y[0] - 5.0).abs() < 1e-2);
+/// # Ok::<(), shardwise_train::Error>(())
+/// ```
+pub struct Learner<S = usize> {
+    engine: Engine,
+    model: Model<S>,
+    options: LearnerOptions,
+    /// The most recently used comes first.
+    plans: Vec<(Pass<S>, Plan)>,
+    parameters: Vec<Parameter>,
+    /// The optimiser's states.
+    moments: Vec<Parameter>,
+    /// The names in `parameters` and `moments`.
+    known: HashSet<String>,
+    /// How many of `parameters`, from the first, have their first values.
+    initialised: usize,
+    generator: Generator,
+    steps: u64,
+}
+
+impl<S: Copy + PartialEq> Learner<S> {
+    /// Builds the model for `shape`, which shows any mistake in it, and draws its first weights.
+    pub fn new<H>(
+        forward: impl Fn(&Net, S) -> H + Send + 'static,
+        loss: impl Fn(&Net, H) -> Expr + Send + 'static,
+        shape: S,
+        options: LearnerOptions,
+    ) -> Result<Self> {
+        let mut learner = Self::unallocated(forward, loss, shape, options)?;
+        learner.initialise()?;
+        Ok(learner)
+    }
+
+    /// A learner that takes no memory to speak of yet, so that its needs can be checked.
+    pub(crate) fn unallocated<H>(
+        forward: impl Fn(&Net, S) -> H + Send + 'static,
+        loss: impl Fn(&Net, H) -> Expr + Send + 'static,
+        shape: S,
+        options: LearnerOptions,
+    ) -> Result<Self> {
+        let mut learner = Self {
+            engine: Engine::new(options.engine.clone())?,
+            model: Box::new(move |net, shape, with_loss| {
+                let heads = forward(net, shape);
+                with_loss.then(|| loss(net, heads))
+            }),
+            generator: Generator::new(options.seed),
+            options,
+            plans: Vec::new(),
+            parameters: Vec::new(),
+            moments: Vec::new(),
+            known: HashSet::new(),
+            initialised: 0,
+            steps: 0,
+        };
+        learner.record(Pass::Step(shape))?;
+        Ok(learner)
+    }
+
+    /// Takes one training step: forward, backward and update. The outputs include `loss`.
+    pub fn step(&mut self, shape: S, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
+        self.run(Pass::Step(shape), inputs)
+    }
+
+    /// Runs the model and its loss in inference mode. The outputs include `loss`.
+    pub fn evaluate(&mut self, shape: S, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
+        self.run(Pass::Evaluate(shape), inputs)
+    }
+
+    /// Runs the model alone in inference mode, so `inputs` holds no targets.
+    pub fn infer(&mut self, shape: S, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
+        self.run(Pass::Infer(shape), inputs)
+    }
+
+    /// The first half of a [`step`](Self::step): it keeps the [`gradient`](Self::gradient)s and
+    /// updates nothing but running statistics. The outputs include `loss`.
+    pub fn compute_gradients(
+        &mut self,
+        shape: S,
+        inputs: &[(&str, Input<'_>)],
+    ) -> Result<Outputs<'_>> {
+        self.run(Pass::Gradients(shape), inputs)
+    }
+
+    /// The second half of a [`step`](Self::step): clips and applies the gradients that were last
+    /// computed or set.
+    pub fn apply_gradients(&mut self) -> Result<()> {
+        let with_gradient =
+            self.parameters.iter().filter(|it| self.gradient(&it.name).is_ok()).count();
+        self.run(Pass::Apply { with_gradient }, &[]).map(drop)
+    }
+
+    /// The number of updates so far, which is the optimiser's place in its schedule.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// Moves to another place in the schedule.
+    pub fn set_steps(&mut self, steps: u64) {
+        self.steps = steps;
+    }
+
+    /// Sets the learning rate at the schedule's peak. Nothing is compiled again.
+    pub fn set_learning_rate(&mut self, learning_rate: f64) {
+        self.options.optimizer.learning_rate = learning_rate;
+    }
+
+    /// The engine, for its threads and instruction set.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// Times the layers of each [`step`](Self::step) at `shape` from now on.
+    pub fn start_profile(&mut self, shape: S) -> Result<()> {
+        self.prepare(Pass::Step(shape))?.start_profile();
+        Ok(())
+    }
+
+    /// The timings since [`start_profile`](Self::start_profile), if any step was timed.
+    pub fn profile(&self, shape: S) -> Option<Profile> {
+        let (_, plan) = self.plans.iter().find(|(pass, _)| *pass == Pass::Step(shape))?;
+        let units = plan.profile();
+        units.iter().any(|unit| unit.seconds > 0.0).then(|| Profile::new(&units))
+    }
+
+    pub(crate) fn options(&self) -> &LearnerOptions {
+        &self.options
+    }
+
+    pub(crate) fn measure_peak_gflops(&mut self) -> f64 {
+        self.engine.measure_peak_gflops(self.options.precision)
+    }
+
+    fn step_inputs(&self) -> StepInputs {
+        self.options.optimizer.step_inputs(self.steps, self.options.steps, self.options.seed)
+    }
+
+    fn run(&mut self, pass: Pass<S>, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
+        self.prepare(pass)?;
+        self.initialise()?;
+        let scalars = self.step_inputs();
+        let [step, random_counter] = scalars.integers().map(|(name, it)| (name, Input::I32(it)));
+        let mut inputs = SmallVec::<[_; 16]>::from_slice(inputs);
+        let updates = matches!(pass, Pass::Step(_) | Pass::Apply { .. });
+        if updates {
+            inputs.extend(scalars.reals().map(|(name, it)| (name, Input::F32(it))));
+            inputs.push(step);
+        }
+        if updates || matches!(pass, Pass::Gradients(_)) {
+            inputs.push(random_counter);
+        }
+        let outputs = self.engine.run(&mut self.plans[0].1, &inputs)?;
+        self.steps += u64::from(updates);
+        Ok(outputs)
+    }
+}
+
+impl<S> fmt::Debug for Learner<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Learner of {} tensors at step {}", self.parameters.len(), self.steps)
+    }
+}

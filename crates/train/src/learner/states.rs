@@ -1,0 +1,147 @@
+//! Reading, setting, saving and loading what a learner has learnt.
+
+use std::path::Path;
+
+use shardwise_nn::{Parameter, WeightFile, write_weights};
+
+use super::Learner;
+use crate::{Error, Result, files};
+
+pub(super) fn gradient_name(parameter: &str) -> String {
+    format!("{parameter}.grad")
+}
+
+impl<S: Copy + PartialEq> Learner<S> {
+    /// The model's parameters and buffers, in the order of their first use.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    /// The values of a parameter or buffer, in the graph's layout.
+    pub fn parameter(&self, name: &str) -> Result<&[f32]> {
+        self.engine.state(name).ok_or_else(|| unknown(name))
+    }
+
+    /// Replaces the values of a parameter or buffer.
+    pub fn set_parameter(&mut self, name: &str, values: &[f32]) -> Result<()> {
+        let shape = self.shape_of(name)?;
+        self.initialise()?;
+        Ok(self.engine.set_state(name, &shape, values)?)
+    }
+
+    /// A parameter's gradient from the last [`compute_gradients`](Self::compute_gradients), in
+    /// the parameter's layout. A [`step`](Self::step) keeps none.
+    pub fn gradient(&self, name: &str) -> Result<&[f32]> {
+        self.engine.state(&gradient_name(name)).ok_or_else(|| {
+            Error::Usage(format!("`{name}` has no gradient: none was computed or set for it"))
+        })
+    }
+
+    /// Replaces the gradient that [`apply_gradients`](Self::apply_gradients) will use.
+    pub fn set_gradient(&mut self, name: &str, values: &[f32]) -> Result<()> {
+        let shape = self.shape_of(name)?;
+        Ok(self.engine.set_state(&gradient_name(name), &shape, values)?)
+    }
+
+    /// Stops training the parameter `name`, or every parameter within the layer `name`. Running
+    /// statistics still move.
+    pub fn freeze(&mut self, name: &str) -> Result<()> {
+        let within = self.parameters.iter_mut().filter(|it| it.name == name || it.is_in(name));
+        if within.map(|parameter| parameter.trainable = false).count() == 0 {
+            return Err(unknown(name));
+        }
+        self.plans.clear();
+        Ok(())
+    }
+
+    /// Writes the parameters and buffers as a safetensors file that PyTorch loads. An earlier
+    /// file is replaced only once the new one is whole.
+    pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save(path.as_ref(), &self.parameters)
+    }
+
+    /// Loads a safetensors file that holds exactly this model's tensors, apart from those in
+    /// `except_layer`, which keep or get their first values.
+    pub fn load_weights(
+        &mut self,
+        path: impl AsRef<Path>,
+        except_layer: Option<&str>,
+    ) -> Result<()> {
+        self.load(path.as_ref(), &self.parameters.clone(), except_layer)
+    }
+
+    /// As [`save_weights`](Self::save_weights), with the optimiser's state too. That and
+    /// [`steps`](Self::steps) are all that it takes to go on exactly.
+    pub fn save_state(&self, path: impl AsRef<Path>) -> Result<()> {
+        let started = self.moments.iter().filter(|it| self.engine.state(&it.name).is_some());
+        self.save(
+            path.as_ref(),
+            &self.parameters.iter().chain(started).cloned().collect::<Vec<_>>(),
+        )
+    }
+
+    /// Loads what [`save_state`](Self::save_state) wrote after `steps` steps.
+    pub fn load_state(&mut self, path: impl AsRef<Path>, steps: u64) -> Result<()> {
+        let file = WeightFile::open(&path)?;
+        // A moment that no step has touched yet is not in the file, and is zero.
+        let (saved, untouched): (Vec<_>, Vec<_>) =
+            self.moments.iter().cloned().partition(|it| file.shape(&it.name).is_some());
+        self.load(path.as_ref(), &[&self.parameters[..], &saved].concat(), None)?;
+        for moment in untouched {
+            self.engine.state_mut(&moment.name, &moment.shape)?.fill(0.0);
+        }
+        self.steps = steps;
+        Ok(())
+    }
+
+    /// The name of a tensor of the model or the optimiser that holds an infinity or a NaN.
+    pub fn first_non_finite(&self) -> Option<&str> {
+        // A fold, unlike `all`, vectorises.
+        let finite =
+            |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
+        let mut names = self.parameters.iter().chain(&self.moments).map(|it| &it.name[..]);
+        names.find(|name| !self.engine.state(name).is_none_or(finite))
+    }
+
+    /// Draws the parameters that have no values yet.
+    pub(crate) fn initialise(&mut self) -> Result<()> {
+        for parameter in &self.parameters[self.initialised..] {
+            if self.engine.state(&parameter.name).is_none() {
+                let values = parameter.initial_values(&mut self.generator);
+                self.engine.set_state(&parameter.name, &parameter.shape, &values)?;
+            }
+        }
+        self.initialised = self.parameters.len();
+        Ok(())
+    }
+
+    fn shape_of(&self, name: &str) -> Result<Vec<usize>> {
+        let found = self.parameters.iter().find(|parameter| parameter.name == name);
+        found.map(|parameter| parameter.shape.clone()).ok_or_else(|| unknown(name))
+    }
+
+    fn save(&self, path: &Path, tensors: &[Parameter]) -> Result<()> {
+        files::replace(path, |writer| {
+            write_weights(writer, tensors, |name| self.engine.state(name))
+        })
+    }
+
+    fn load(
+        &mut self,
+        path: &Path,
+        tensors: &[Parameter],
+        except_layer: Option<&str>,
+    ) -> Result<()> {
+        let file = WeightFile::open(path)?;
+        file.check(tensors, except_layer)?;
+        for tensor in tensors.iter().filter(|it| except_layer.is_none_or(|layer| !it.is_in(layer)))
+        {
+            self.engine.set_state(&tensor.name, &tensor.shape, &file.read(tensor)?)?;
+        }
+        self.initialise()
+    }
+}
+
+fn unknown(name: &str) -> Error {
+    Error::Usage(format!("the model has no `{name}`; `parameters` lists what it has"))
+}

@@ -1,0 +1,108 @@
+//! How a job tells its caller what it is doing, and learns that it should stop.
+
+use std::fmt;
+use std::path::Path;
+
+use shardwise_data::Skipped;
+
+use crate::{Metrics, units};
+
+/// Watches a job. `()` is a monitor that ignores everything.
+pub trait Monitor {
+    /// Called on the job's thread as things happen.
+    fn observe(&mut self, _event: Event<'_>) {}
+
+    /// Asked before each batch. Once it is true, a run saves a checkpoint and returns
+    /// [`Error::Stopped`](crate::Error::Stopped), and any other job returns
+    /// [`Error::Interrupted`](crate::Error::Interrupted).
+    fn should_stop(&mut self) -> bool {
+        false
+    }
+}
+
+impl Monitor for () {}
+
+/// Something that happened in a job.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// Something that the user should know.
+    Notice(&'a str),
+    /// A file cannot be read, and is left out.
+    Skipped(&'a Skipped),
+    /// Training or timing is about to begin.
+    Planned(&'a Overview),
+    /// A run has its folder, and takes its next step.
+    #[non_exhaustive]
+    Started {
+        /// The folder.
+        run: &'a Path,
+        /// The steps taken earlier: 0 unless the run is resumed.
+        step: u64,
+        /// The steps of the whole run.
+        steps: u64,
+        /// Its epochs, the last of which may be partial.
+        epochs: u64,
+    },
+    /// A training step has ended.
+    #[non_exhaustive]
+    Step {
+        /// Its number, from 1.
+        step: u64,
+        /// Its epoch, from 1.
+        epoch: u64,
+        /// The epoch's mean loss so far.
+        loss: f64,
+        /// The speed of the latest steps.
+        samples_per_second: f64,
+    },
+    /// A row was added to `metrics.jsonl`.
+    Metrics(&'a Metrics),
+    /// A batch has been validated or classified.
+    #[non_exhaustive]
+    Scored {
+        /// The samples so far.
+        done: usize,
+        /// All samples of this pass.
+        total: usize,
+    },
+    /// A checkpoint is safely on disk.
+    #[non_exhaustive]
+    Saved {
+        /// The steps that it holds.
+        step: u64,
+    },
+}
+
+/// What is about to be trained, and what it takes. It prints as a few lines.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Overview {
+    /// The number of trainable values.
+    pub parameters: u64,
+    /// The memory of weights and optimiser state.
+    pub state_bytes: u64,
+    /// The memory of activations and gradients.
+    pub activation_bytes: u64,
+    /// The memory of the whole job, apart from a data set that is held in memory.
+    pub memory_bytes: u64,
+    pub(crate) model: String,
+    pub(crate) data: String,
+    pub(crate) training: String,
+    pub(crate) device: String,
+}
+
+impl fmt::Display for Overview {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [states, activations, memory] =
+            [self.state_bytes, self.activation_bytes, self.memory_bytes].map(units::bytes);
+        writeln!(f, "model     {}: {} parameters", self.model, units::count(self.parameters))?;
+        writeln!(f, "data      {}", self.data)?;
+        writeln!(f, "training  {}", self.training)?;
+        writeln!(
+            f,
+            "memory    about {memory}: activations {activations}, weights and optimiser {states}"
+        )?;
+        write!(f, "device    {}", self.device)
+    }
+}

@@ -1,0 +1,190 @@
+//! What a caller can ask of a job. Whatever is `None` gets a default that suits the rest.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use shardwise_data::images::{Augmentation, Size};
+use shardwise_graph::Precision;
+use shardwise_nn::OptimizerKind;
+
+use crate::{Error, Result};
+
+const MAX_THREADS: usize = 1024;
+const MAX_LOADERS: usize = 256;
+/// With these, no count of steps or samples overflows.
+const MAX_STEPS: u64 = 1_000_000_000_000;
+const MAX_EPOCHS: u64 = 1_000_000;
+
+/// How the learning rate changes over a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ScheduleKind {
+    /// It does not.
+    Constant,
+    /// It falls along half a cosine wave, after any warm-up.
+    Cosine,
+    /// It rises and falls, and the momentum does the opposite, as in PyTorch's `OneCycleLR`.
+    OneCycle,
+}
+
+/// The options of [`train`](crate::train) and [`bench()`](crate::bench). Each is the flag of that
+/// name, and the defaults train `convnet` on the embedded sample.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct TrainOptions {
+    /// An architecture's name, for fresh weights; or a folder or a Hugging Face id, to fine-tune.
+    pub model: Option<PathBuf>,
+    /// A safetensors file to start from.
+    pub init: Option<PathBuf>,
+    /// A data set's file or folder, or `synthetic`.
+    pub dataset: Option<PathBuf>,
+    /// The run's folder, which must be new or empty.
+    pub out: Option<PathBuf>,
+    /// The steps between checkpoints. By default they go by the clock.
+    pub checkpoint_every: Option<u64>,
+    /// The passes over the data.
+    pub epochs: Option<u64>,
+    /// The steps. With `epochs` too, the run ends at whichever comes first.
+    pub steps: Option<u64>,
+    /// The samples in a step.
+    pub batch_size: Option<usize>,
+    /// The optimiser's rule.
+    pub optimizer: Option<OptimizerKind>,
+    /// The learning rate at the schedule's peak.
+    pub learning_rate: Option<f64>,
+    /// The weight decay, which skips biases and norms.
+    pub weight_decay: Option<f64>,
+    /// SGD's momentum.
+    pub momentum: Option<f64>,
+    /// Whether SGD uses Nesterov's momentum.
+    pub nesterov: bool,
+    /// Adam's two betas.
+    pub betas: Option<[f64; 2]>,
+    /// The limit of the gradient's norm, or 0 for none.
+    pub clip: Option<f64>,
+    /// How the learning rate changes.
+    pub schedule: Option<ScheduleKind>,
+    /// The steps over which a cosine schedule first rises.
+    pub warmup: Option<u64>,
+    /// The dropout probability.
+    pub dropout: Option<f32>,
+    /// How training images are varied.
+    pub augment: Option<Augmentation>,
+    /// The size that images are brought to.
+    pub image_size: Option<Size>,
+    /// Decides the first weights, the order of samples, augmentation and dropout.
+    pub seed: u64,
+    /// Whether samples come in file order.
+    pub no_shuffle: bool,
+    /// The steps between rows of metrics.
+    pub print_freq: Option<u64>,
+    /// The threads that load batches ahead. With 0, each is loaded when it is needed.
+    pub loaders: Option<usize>,
+    /// Whether to time each layer.
+    pub profile: bool,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// The threads that compute.
+    pub threads: Option<usize>,
+}
+
+/// What can be changed when a run is resumed: nothing that its result depends on.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ResumeOptions {
+    /// Where the run's data is now, if it has moved.
+    pub dataset: Option<PathBuf>,
+    /// The steps between checkpoints.
+    pub checkpoint_every: Option<u64>,
+    /// The threads that load batches ahead.
+    pub loaders: Option<usize>,
+    /// Whether to time each layer.
+    pub profile: bool,
+}
+
+/// The options of [`evaluate`](crate::evaluate) and [`predict`](crate::predict).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct InferenceOptions {
+    /// The samples that are computed together.
+    pub batch_size: Option<usize>,
+    /// The arithmetic. By default, that of the run.
+    pub precision: Option<Precision>,
+    /// The threads that compute.
+    pub threads: Option<usize>,
+}
+
+impl TrainOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        within("--checkpoint-every", self.checkpoint_every, 1..=MAX_STEPS)?;
+        within("--epochs", self.epochs, 1..=MAX_EPOCHS)?;
+        within("--steps", self.steps, 1..=MAX_STEPS)?;
+        within("--warmup", self.warmup, 0..=MAX_STEPS)?;
+        within("--print-freq", self.print_freq, 1..=MAX_STEPS)?;
+        within("--loaders", self.loaders, 0..=MAX_LOADERS)?;
+        check_compute(self.batch_size, self.threads)?;
+        below("--lr", self.learning_rate, f64::INFINITY)?;
+        below("--wd", self.weight_decay, f64::INFINITY)?;
+        below("--clip", self.clip, f64::INFINITY)?;
+        below("--momentum", self.momentum, 1.0)?;
+        below("--dropout", self.dropout, 1.0)?;
+        self.betas.into_iter().flatten().try_for_each(|beta| below("--betas", Some(beta), 1.0))?;
+
+        let for_sgd = self.momentum.is_some() || self.nesterov;
+        let is_sgd = self.optimizer.map_or(for_sgd, |kind| kind == OptimizerKind::Sgd);
+        let contradiction = if for_sgd && !is_sgd {
+            "--momentum and --nesterov belong to --optimizer sgd; adam and adamw take --betas"
+        } else if self.betas.is_some() && is_sgd {
+            "--betas belongs to --optimizer adam or adamw; sgd takes --momentum"
+        } else if self.nesterov && self.momentum == Some(0.0) {
+            "--nesterov needs a --momentum above 0"
+        } else if self.warmup.is_some()
+            && self.schedule.is_some_and(|it| it != ScheduleKind::Cosine)
+        {
+            "--warmup belongs to --schedule cosine"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Usage(contradiction.into()))
+    }
+}
+
+impl ResumeOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        within("--checkpoint-every", self.checkpoint_every, 1..=MAX_STEPS)?;
+        within("--loaders", self.loaders, 0..=MAX_LOADERS)
+    }
+}
+
+impl InferenceOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        check_compute(self.batch_size, self.threads)
+    }
+}
+
+fn check_compute(batch_size: Option<usize>, threads: Option<usize>) -> Result<()> {
+    within("--batch-size", batch_size, 1..=u32::MAX as usize)?;
+    within("--threads", threads, 1..=MAX_THREADS)
+}
+
+fn within<T: PartialOrd + Display>(
+    flag: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<()> {
+    let Some(value) = value.filter(|value| !range.contains(value)) else { return Ok(()) };
+    Err(Error::Usage(format!(
+        "{flag} must be from {} to {}, not {value}",
+        range.start(),
+        range.end()
+    )))
+}
+
+fn below<T: Into<f64> + Display + Copy>(flag: &str, value: Option<T>, end: f64) -> Result<()> {
+    let Some(value) = value.filter(|&value| !(0.0..end).contains(&value.into())) else {
+        return Ok(());
+    };
+    let bound = if end.is_finite() { format!("below {end}") } else { "finite".into() };
+    Err(Error::Usage(format!("{flag} must be at least 0 and {bound}, not {value}")))
+}

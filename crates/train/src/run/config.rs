@@ -1,0 +1,141 @@
+//! `config.json`: everything that decides a run's result, with no default left open.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use shardwise_data::images::Augmentation;
+use shardwise_graph::Precision;
+use shardwise_nn::Optimizer;
+
+use super::RunFolder;
+use crate::images::{DataSource, ImageModel};
+use crate::{Error, LearnerOptions, Result, TrainOptions, files};
+
+/// The version of the whole folder's layout, logs included.
+const FORMAT: u64 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Config {
+    shardwise_format: u64,
+    pub settings: Settings,
+    pub dataset: DataSource,
+    /// Tells whether the data is still the same.
+    pub data_fingerprint: String,
+    /// Absent for fresh weights.
+    pub origin: Option<Origin>,
+    pub model: ImageModel,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub steps: u64,
+    pub batch_size: usize,
+    pub optimizer: Optimizer,
+    pub augment: Augmentation,
+    pub seed: u64,
+    pub shuffle: bool,
+    #[serde(with = "precision_by_name")]
+    pub precision: Precision,
+    pub threads: usize,
+    pub isa: String,
+    pub loaders: usize,
+    pub print_freq: u64,
+    pub checkpoint_every: Option<u64>,
+}
+
+/// The weights that a run starts from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    /// What the user called them.
+    pub name: String,
+    pub weights: PathBuf,
+    /// Whether their last layer is replaced.
+    pub new_head: bool,
+}
+
+impl Config {
+    pub fn new(
+        settings: Settings,
+        dataset: DataSource,
+        data_fingerprint: String,
+        origin: Option<Origin>,
+        model: ImageModel,
+    ) -> Self {
+        Self { shardwise_format: FORMAT, settings, dataset, data_fingerprint, origin, model }
+    }
+
+    /// `None` for a folder with no config, or with that of another program.
+    pub fn read(run: &RunFolder) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Header {
+            shardwise_format: Option<u64>,
+        }
+        let path = run.config();
+        if !path.is_file() {
+            return Ok(None);
+        }
+        match files::read_json::<Header>(&path)?.shardwise_format {
+            None => Ok(None),
+            Some(FORMAT) => {
+                let config: Self = files::read_json(&path)?;
+                config
+                    .check()
+                    .map_err(|cause| Error::file(&path, format!("it is damaged: {cause}")))?;
+                Ok(Some(config))
+            }
+            Some(other) => Err(Error::file(
+                &path,
+                format!(
+                    "it has format {other}, and this shardwise reads {FORMAT}; update shardwise"
+                ),
+            )),
+        }
+    }
+
+    /// The file may have been edited.
+    fn check(&self) -> Result<()> {
+        let settings = &self.settings;
+        let as_flags = TrainOptions {
+            steps: Some(settings.steps),
+            batch_size: Some(settings.batch_size),
+            threads: Some(settings.threads),
+            loaders: Some(settings.loaders),
+            print_freq: Some(settings.print_freq),
+            checkpoint_every: settings.checkpoint_every,
+            ..TrainOptions::default()
+        };
+        as_flags.check()?;
+        self.model.check()
+    }
+}
+
+impl Settings {
+    pub fn learner_options(&self) -> LearnerOptions {
+        let mut options = LearnerOptions::new(self.optimizer, self.steps);
+        (options.seed, options.precision) = (self.seed, self.precision);
+        options.engine.threads = Some(self.threads);
+        options
+    }
+}
+
+/// `f32` or `bf16`.
+pub(crate) fn precision_name(precision: Precision) -> String {
+    format!("{precision:?}").to_lowercase()
+}
+
+mod precision_by_name {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+    use shardwise_graph::Precision;
+
+    pub fn serialize<S: Serializer>(precision: &Precision, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&super::precision_name(*precision))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Precision, D::Error> {
+        match &String::deserialize(from)?[..] {
+            "f32" => Ok(Precision::F32),
+            "bf16" => Ok(Precision::Bf16),
+            other => Err(de::Error::unknown_variant(other, &["f32", "bf16"])),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Where a run's files are, and who may write them.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+
+use crate::error::shell_word;
+use crate::{Error, Result, files};
+
+/// Where runs go that are given no folder.
+const DEFAULT_PARENT: &str = "runs";
+
+/// The names within a run's folder.
+#[derive(Clone, Debug)]
+pub(crate) struct RunFolder(pub PathBuf);
+
+impl RunFolder {
+    /// Written first: a folder that has it is a run.
+    pub fn config(&self) -> PathBuf {
+        self.0.join("config.json")
+    }
+
+    /// Written last: a run that has it is finished.
+    pub fn summary(&self) -> PathBuf {
+        self.0.join("summary.json")
+    }
+
+    pub fn weights(&self) -> PathBuf {
+        self.0.join("model.safetensors")
+    }
+
+    pub fn metrics(&self) -> PathBuf {
+        self.0.join("metrics.jsonl")
+    }
+
+    pub fn timing(&self) -> PathBuf {
+        self.0.join("timing.jsonl")
+    }
+
+    pub fn report(&self) -> PathBuf {
+        self.0.join("report.html")
+    }
+
+    pub fn checkpoint(&self) -> PathBuf {
+        self.0.join("checkpoint")
+    }
+
+    fn lock(&self) -> PathBuf {
+        self.0.join(".lock")
+    }
+
+    /// Refuses a folder that holds more than a start that was killed at once can have left.
+    pub fn check_vacant(&self) -> Result<()> {
+        let entries = match fs::read_dir(&self.0) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+            entries => entries
+                .map_err(|cause| Error::file(&self.0, format!("{cause}; choose another --out")))?,
+        };
+        // A freshly made file system has `lost+found`, and the Finder leaves `.DS_Store`.
+        let harmless = [
+            self.lock(),
+            files::draft_of(&self.config()),
+            self.0.join("lost+found"),
+            self.0.join(".DS_Store"),
+        ];
+        if entries.flatten().all(|entry| harmless.contains(&entry.path())) {
+            return Ok(());
+        }
+        let cause = if self.metrics().exists() {
+            let run = shell_word(&self.0);
+            format!("it already holds a run; choose another --out, or go on with --resume {run}")
+        } else {
+            "the folder is not empty; choose another --out".into()
+        };
+        Err(Error::file(&self.0, cause))
+    }
+}
+
+/// A run's folder that no other process writes. The system lifts the lock when this one ends.
+#[derive(Debug)]
+pub(crate) struct WritableRun {
+    folder: RunFolder,
+    _lock: File,
+}
+
+impl WritableRun {
+    /// Claims `out`, or else the next free `runs/STEM-N`.
+    pub fn create(out: Option<&Path>, stem: &str) -> Result<Self> {
+        let path = match out {
+            Some(out) => fs::create_dir_all(out)
+                .map(|()| out.into())
+                .map_err(|cause| Error::write(out, cause))?,
+            None => numbered_folder(Path::new(DEFAULT_PARENT), stem)?,
+        };
+        files::sync_folder_of(&path).map_err(|cause| Error::write(&path, cause))?;
+        let run = Self::lock(RunFolder(path))?;
+        run.check_vacant()?;
+        Ok(run)
+    }
+
+    pub fn lock(folder: RunFolder) -> Result<Self> {
+        let path = folder.lock();
+        let lock = File::create(&path).map_err(|cause| Error::write(&path, cause))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { folder, _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(Error::file(
+                &folder.0,
+                "another process is writing this run; wait for it, or stop it",
+            )),
+            Err(TryLockError::Error(cause)) => {
+                Err(Error::file(&path, format!("it cannot be locked: {cause}")))
+            }
+        }
+    }
+}
+
+impl Deref for WritableRun {
+    type Target = RunFolder;
+
+    fn deref(&self) -> &RunFolder {
+        &self.folder
+    }
+}
+
+fn numbered_folder(parent: &Path, stem: &str) -> Result<PathBuf> {
+    fs::create_dir_all(parent).map_err(|cause| Error::write(parent, cause))?;
+    let mut number = 1;
+    loop {
+        let path = parent.join(format!("{stem}-{number}"));
+        match fs::create_dir(&path) {
+            Ok(()) => return Ok(path),
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => number += 1,
+            Err(cause) => return Err(Error::write(&path, cause)),
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! A run's folder, and everything in it but the weights' format and the report.
+
+mod checkpoint;
+mod config;
+mod folder;
+mod log;
+
+pub(crate) use checkpoint::{Progress, Tally};
+pub(crate) use config::{Config, Origin, Settings, precision_name};
+pub(crate) use folder::{RunFolder, WritableRun};
+pub use log::Metrics;
+pub(crate) use log::{Log, Timing};

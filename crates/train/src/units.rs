@@ -1,0 +1,44 @@
+//! Quantities as messages and reports write them.
+
+/// `1,234,567`.
+pub fn count(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", count(number / 1000), number % 1000),
+    }
+}
+
+/// `0.3 MB`, `47 MB` or `1.25 GB`, in powers of ten.
+pub fn bytes(bytes: u64) -> String {
+    match bytes as f64 / 1e6 {
+        mega @ ..9.95 => format!("{mega:.1} MB"),
+        mega @ ..999.5 => format!("{mega:.0} MB"),
+        mega => format!("{:.2} GB", mega / 1e3),
+    }
+}
+
+/// `4.2 s`, `3 min 05 s` or `2 h 10 min`.
+pub fn duration(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        ..60 => format!("{seconds:.1} s"),
+        whole @ ..3600 => format!("{} min {:02} s", whole / 60, whole % 60),
+        whole => format!("{} h {:02} min", whole / 3600, whole / 60 % 60),
+    }
+}
+
+/// `92.5%` for 0.925.
+pub fn percent(fraction: f64) -> String {
+    format!("{:.1}%", fraction * 100.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantities_change_unit_where_they_round_up() {
+        assert_eq!([0, 999, 1_002_030].map(count), ["0", "999", "1,002,030"]);
+        assert_eq!([300_000, 9_990_000, 999_900_000].map(bytes), ["0.3 MB", "10 MB", "1.00 GB"]);
+        assert_eq!([4.21, 59.8, 7800.0].map(duration), ["4.2 s", "1 min 00 s", "2 h 10 min"]);
+    }
+}

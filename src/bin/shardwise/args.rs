@@ -1,0 +1,255 @@
+//! The commands and their flags. The library checks their values.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use shardwise::Precision;
+use shardwise::data::images::{Augmentation, Size};
+use shardwise::jobs::{InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
+use shardwise::nn::OptimizerKind;
+
+const OPTIMIZERS: &[(&str, OptimizerKind)] =
+    &[("sgd", OptimizerKind::Sgd), ("adam", OptimizerKind::Adam), ("adamw", OptimizerKind::AdamW)];
+const SCHEDULES: &[(&str, ScheduleKind)] = &[
+    ("constant", ScheduleKind::Constant),
+    ("cosine", ScheduleKind::Cosine),
+    ("one-cycle", ScheduleKind::OneCycle),
+];
+const PRECISIONS: &[(&str, Precision)] = &[("f32", Precision::F32), ("bf16", Precision::Bf16)];
+
+/// Trains neural networks by compiling the training step once and replaying it
+#[derive(Parser)]
+#[command(version, max_term_width = 100, args_override_self = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as one JSON object on standard output
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Train a model; with no flags, convnet on an embedded sample of Fashion-MNIST
+    #[command(allow_negative_numbers = true)]
+    Train {
+        /// Go on with this run from its last checkpoint, with its own settings
+        #[arg(long, value_name = "RUN", conflicts_with = "Settings")]
+        resume: Option<PathBuf>,
+        #[command(flatten)]
+        flags: TrainFlags,
+    },
+    /// Score a model on the validation part of a data set
+    Eval {
+        /// A run's folder or a Hugging Face id
+        run: PathBuf,
+        /// The data set [default: the run's own]
+        #[arg(short, long)]
+        dataset: Option<PathBuf>,
+        #[command(flatten)]
+        flags: InferenceFlags,
+    },
+    /// Classify images
+    Predict {
+        /// A run's folder or a Hugging Face id
+        run: PathBuf,
+        /// The images
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        flags: InferenceFlags,
+    },
+    /// Time training steps on random data
+    ///
+    /// Takes the flags of `train` and runs the same plan, but writes nothing. Its own defaults are 10
+    /// steps of SGD with momentum, no dropout, and 1,000 classes (convnet: 10).
+    #[command(allow_negative_numbers = true)]
+    Bench(TrainFlags),
+    /// List the hardware found
+    Info,
+}
+
+#[derive(Args)]
+pub struct TrainFlags {
+    /// A folder of classes or of IDX files, an .npz file, or `synthetic`
+    #[arg(short, long)]
+    dataset: Option<PathBuf>,
+    /// Save a checkpoint this often [default: each epoch and each minute]
+    #[arg(long, value_name = "STEPS")]
+    checkpoint_every: Option<u64>,
+    /// Threads that load batches ahead
+    #[arg(long, value_name = "N")]
+    loaders: Option<usize>,
+    /// Print the time and GFLOP/s of each layer
+    #[arg(long)]
+    profile: bool,
+    /// Where to compute
+    #[arg(long, value_parser = ["cpu"])]
+    device: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+/// The flags that a run keeps, and that `--resume` therefore refuses.
+#[derive(Args)]
+#[command(next_help_heading = "Settings, which a resumed run keeps")]
+struct Settings {
+    /// convnet (the default), alexnet, vgg16, inception_v3, densenet121, resnet18, resnet50 or
+    /// resnet101; or a folder or Hugging Face id to fine-tune, such as timm/resnet18.a1_in1k
+    #[arg(short, long)]
+    model: Option<PathBuf>,
+    /// Start from these safetensors weights
+    #[arg(long, value_name = "FILE")]
+    init: Option<PathBuf>,
+    /// A new or empty folder for the run [default: runs/MODEL-N]
+    #[arg(short, long, value_name = "RUN")]
+    out: Option<PathBuf>,
+    /// Passes over the data [default: 6]
+    #[arg(short, long, value_name = "N")]
+    epochs: Option<u64>,
+    /// Stop after this many steps
+    #[arg(long, value_name = "N")]
+    steps: Option<u64>,
+    /// Samples in a step [default: 8 to 64, by the size of the images and the data set]
+    #[arg(short, long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// The optimiser [default: adamw]
+    #[arg(long, value_name = "NAME", value_parser = one_of(OPTIMIZERS))]
+    optimizer: Option<OptimizerKind>,
+    /// The peak learning rate [default: by optimiser and model]
+    #[arg(long, visible_alias = "learning-rate", value_name = "RATE")]
+    lr: Option<f64>,
+    /// Weight decay, which skips biases and norms [default: adamw 0.1, sgd 0.0005, adam 0]
+    #[arg(long, visible_alias = "weight-decay", value_name = "DECAY")]
+    wd: Option<f64>,
+    /// SGD's momentum
+    #[arg(long, value_name = "M")]
+    momentum: Option<f64>,
+    /// Use Nesterov's momentum in SGD
+    #[arg(long)]
+    nesterov: bool,
+    /// Adam's betas
+    #[arg(long, value_name = "B1,B2", value_parser = pair)]
+    betas: Option<[f64; 2]>,
+    /// Limit the gradient's norm; 0, the default, turns clipping off
+    #[arg(long, value_name = "NORM")]
+    clip: Option<f64>,
+    /// How the rate changes [default: one-cycle, or cosine with --momentum, --betas or --warmup]
+    #[arg(long, value_name = "NAME", value_parser = one_of(SCHEDULES))]
+    schedule: Option<ScheduleKind>,
+    /// Steps over which a cosine schedule first rises
+    #[arg(long, value_name = "STEPS")]
+    warmup: Option<u64>,
+    /// The dropout probability [default: the model's own]
+    #[arg(long, value_name = "P")]
+    dropout: Option<f32>,
+    /// none, flip, shift, shift-flip or crop-flip [default: crop-flip for photos, else none]
+    #[arg(long, value_name = "NAME")]
+    augment: Option<Augmentation>,
+    /// The size that images are brought to [default: by data and model]
+    #[arg(long, value_name = "N|HxW")]
+    image_size: Option<Size>,
+    /// Decides the first weights, the order of samples, augmentation and dropout [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Take the samples in file order
+    #[arg(long)]
+    no_shuffle: bool,
+    /// Steps between rows of metrics, and between lines where there is no terminal
+    #[arg(short, long, value_name = "STEPS")]
+    print_freq: Option<u64>,
+    /// bf16 is mixed precision with f32 master weights [default: f32]
+    #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
+    precision: Option<Precision>,
+    /// Threads that compute [default: every core allowed]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct InferenceFlags {
+    /// Samples that are computed together [default: the run's own]
+    #[arg(short, long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// The arithmetic [default: the run's own]
+    #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
+    precision: Option<Precision>,
+    /// Threads that compute [default: every core allowed]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Where to compute
+    #[arg(long, value_parser = ["cpu"])]
+    device: Option<String>,
+}
+
+impl From<TrainFlags> for TrainOptions {
+    fn from(flags: TrainFlags) -> Self {
+        let (mut options, settings) = (Self::default(), flags.settings);
+        options.dataset = flags.dataset;
+        options.checkpoint_every = flags.checkpoint_every;
+        options.loaders = flags.loaders;
+        options.profile = flags.profile;
+        options.model = settings.model;
+        options.init = settings.init;
+        options.out = settings.out;
+        options.epochs = settings.epochs;
+        options.steps = settings.steps;
+        options.batch_size = settings.batch_size;
+        options.optimizer = settings.optimizer;
+        options.learning_rate = settings.lr;
+        options.weight_decay = settings.wd;
+        options.momentum = settings.momentum;
+        options.nesterov = settings.nesterov;
+        options.betas = settings.betas;
+        options.clip = settings.clip;
+        options.schedule = settings.schedule;
+        options.warmup = settings.warmup;
+        options.dropout = settings.dropout;
+        options.augment = settings.augment;
+        options.image_size = settings.image_size;
+        options.seed = settings.seed.unwrap_or_default();
+        options.no_shuffle = settings.no_shuffle;
+        options.print_freq = settings.print_freq;
+        options.precision = settings.precision.unwrap_or_default();
+        options.threads = settings.threads;
+        options
+    }
+}
+
+impl From<TrainFlags> for ResumeOptions {
+    fn from(flags: TrainFlags) -> Self {
+        let mut options = Self::default();
+        options.dataset = flags.dataset;
+        options.checkpoint_every = flags.checkpoint_every;
+        options.loaders = flags.loaders;
+        options.profile = flags.profile;
+        options
+    }
+}
+
+impl From<InferenceFlags> for InferenceOptions {
+    fn from(flags: InferenceFlags) -> Self {
+        let mut options = Self::default();
+        options.batch_size = flags.batch_size;
+        options.precision = flags.precision;
+        options.threads = flags.threads;
+        options
+    }
+}
+
+fn one_of<T: Copy + Send + Sync>(
+    choices: &'static [(&str, T)],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|(name, _)| *name)).map(|chosen| {
+        choices.iter().find(|(name, _)| *name == chosen).expect("clap has checked the name").1
+    })
+}
+
+fn pair(text: &str) -> Result<[f64; 2], &'static str> {
+    let numbers = || {
+        let (first, second) = text.split_once(',')?;
+        Some([first.trim().parse().ok()?, second.trim().parse().ok()?])
+    };
+    numbers().ok_or("write two numbers with a comma between them, as in 0.9,0.999")
+}

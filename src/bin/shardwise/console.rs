@@ -1,0 +1,116 @@
+//! Shows a job on standard error: a bar on a terminal, and plain lines elsewhere.
+
+use std::fmt::{Display, Write as _};
+use std::io::{self, Write as _};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use shardwise::jobs::{Event, Metrics, Monitor};
+use shardwise_train::units::percent;
+
+use crate::signals;
+
+#[derive(Default)]
+pub struct Console {
+    bar: Option<ProgressBar>,
+    /// The steps and epochs of the run, once it has started.
+    length: Option<(u64, u64)>,
+    samples_per_second: f64,
+}
+
+impl Console {
+    /// Writes a line. A closed standard error is no reason to lose a run.
+    pub fn say(&self, text: impl Display) {
+        let write = || drop(writeln!(io::stderr(), "{}", printable(&text.to_string())));
+        match &self.bar {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        }
+    }
+
+    pub fn clear_bar(&mut self) {
+        self.bar.take().inspect(|bar| bar.finish_and_clear());
+    }
+
+    fn bar(&mut self, position: u64, length: u64) -> &ProgressBar {
+        self.bar.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template(
+                "{prefix}{bar:24.blue/dim} {pos}/{len}, {eta} left  {wide_msg}",
+            );
+            let style = style.expect("the template is valid").progress_chars("━╸─");
+            let bar = ProgressBar::new(length).with_style(style).with_position(position);
+            bar.reset_eta();
+            bar
+        })
+    }
+
+    fn show(&self, row: &Metrics) {
+        let (steps, epochs) = self.length.unwrap_or_default();
+        let accuracy = |it: Option<f64>| {
+            it.map(|it| format!(", accuracy {}", percent(it))).unwrap_or_default()
+        };
+        let training = format!("loss {:.4}{}", row.train_loss, accuracy(row.train_accuracy));
+        if let Some(loss) = row.val_loss {
+            let validation = format!("loss {loss:.4}{}", accuracy(row.val_accuracy));
+            self.say(format_args!(
+                "epoch {}/{epochs}  training {training}  validation {validation}",
+                row.epoch
+            ));
+        } else if self.bar.as_ref().is_none_or(ProgressBar::is_hidden) {
+            let speed = self.samples_per_second;
+            self.say(format_args!("step {}/{steps}  {training}  {speed:.1} samples/s", row.step));
+        }
+    }
+}
+
+impl Monitor for Console {
+    fn observe(&mut self, event: Event<'_>) {
+        match event {
+            Event::Notice(text) => self.say(format_args!("note: {text}")),
+            Event::Skipped(skipped) => self.say(format_args!("left out {skipped}")),
+            Event::Planned(overview) => self.say(overview),
+            Event::Started { run, step, steps, epochs, .. } => {
+                // Until now there was nothing to save, and a signal could end the process.
+                if let Err(cause) = signals::catch_interrupts() {
+                    self.say(format_args!("note: Ctrl-C will not save a checkpoint: {cause}"));
+                }
+                let resumed = if step > 0 { format!(", from step {step}") } else { String::new() };
+                self.say(format_args!("run       {}{resumed}", run.display()));
+                self.length = Some((steps, epochs));
+                self.bar(step, steps);
+            }
+            Event::Step { step, epoch, loss, samples_per_second, .. } => {
+                self.samples_per_second = samples_per_second;
+                let (steps, epochs) = self.length.unwrap_or_default();
+                let bar = self.bar(step, steps);
+                bar.set_prefix(format!("epoch {epoch}/{epochs} "));
+                bar.set_message(format!("loss {loss:.4}  {samples_per_second:.0} samples/s"));
+                bar.set_position(step);
+            }
+            Event::Scored { done, total, .. } => match self.length {
+                Some((steps, _)) => {
+                    self.bar(0, steps).set_message(format!("validating {done}/{total}"))
+                }
+                None => self.bar(0, total as u64).set_position(done as u64),
+            },
+            Event::Metrics(row) => self.show(row),
+            _ => {}
+        }
+    }
+
+    fn should_stop(&mut self) -> bool {
+        signals::interrupted()
+    }
+}
+
+/// Spells out control characters, with which the name of a file or class could drive a terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().fold(String::new(), |mut shown, character| {
+        match character.is_control() && character != '\n' {
+            true => {
+                write!(shown, "{}", character.escape_default()).expect("a string takes any text")
+            }
+            false => shown.push(character),
+        }
+        shown
+    })
+}

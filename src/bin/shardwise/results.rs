@@ -1,0 +1,53 @@
+//! Each command's result, as people read it.
+
+use shardwise::jobs::{Benchmark, Evaluation, Hardware, Predictions, Summary};
+use shardwise_train::units::{bytes, count, duration, percent};
+
+pub fn summary(summary: &Summary) -> String {
+    let Summary { steps, seconds, train_loss, out, .. } = summary;
+    let mut text =
+        format!("{} steps in {}: training loss {train_loss:.4}", count(*steps), duration(*seconds));
+    text.extend(summary.val_loss.map(|loss| format!(", validation loss {loss:.4}")));
+    text.extend(summary.val_accuracy.map(|it| format!(", validation accuracy {}", percent(it))));
+    format!("{text}\nreport: {}\n", out.join("report.html").display())
+}
+
+pub fn evaluation(evaluation: &Evaluation) -> String {
+    let accuracy =
+        evaluation.accuracy.map(|it| format!(", accuracy {}", percent(it))).unwrap_or_default();
+    format!("loss {:.4}{accuracy} on {} samples\n", evaluation.loss, count(evaluation.samples))
+}
+
+pub fn predictions(all: &Predictions) -> String {
+    let lines = all.predictions.iter().map(|it| {
+        format!("{}: {} ({})", it.file.display(), it.label, percent(it.probability))
+            .replace('\n', "\\n")
+            + "\n"
+    });
+    lines.collect()
+}
+
+pub fn benchmark(benchmark: &Benchmark) -> String {
+    let Benchmark { step_seconds, samples_per_second, gflops, peak_gflops, .. } = benchmark;
+    let memory = benchmark.peak_memory_bytes.map(|peak| format!(", peak memory {}", bytes(peak)));
+    format!(
+        "{:.2} ms a step, {samples_per_second:.1} samples/s, {gflops:.0} GFLOP/s ({} of the peak, {peak_gflops:.0}){}\n",
+        step_seconds * 1e3,
+        percent(gflops / peak_gflops),
+        memory.unwrap_or_default(),
+    )
+}
+
+pub fn hardware(hardware: &Hardware) -> String {
+    let Hardware { cpu, threads, isa, .. } = hardware;
+    let bf16 = if hardware.fast_bf16 {
+        "has instructions of its own"
+    } else {
+        "works, but brings no speed"
+    };
+    let (version, memory) = (env!("CARGO_PKG_VERSION"), bytes(hardware.available_memory_bytes));
+    format!(
+        "shardwise  {version}\ncpu        {cpu}\nthreads    {threads}\nkernels    {isa}\n\
+         bf16       {bf16}\nmemory     {memory} available\n"
+    )
+}

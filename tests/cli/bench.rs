@@ -1,0 +1,36 @@
+//! `bench` and `info`.
+
+use crate::support::{Place, assert_mentions, messages, number};
+
+#[test]
+fn bench_figures_agree_with_each_other_and_with_the_model() {
+    let place = Place::new();
+    let (result, said) =
+        place.run("bench --model convnet -b 4 --image-size 8 --steps 3 --device cpu --profile");
+    assert_mentions(&said, &["conv4", "GFLOP/s", "kind of work"]);
+    let seconds = number(&result["step_seconds"]);
+    assert!((number(&result["samples_per_second"]) * seconds - 4.0).abs() < 1e-6);
+
+    // Three passes for each layer, but the first needs no gradient for its input.
+    let first = 64 * 9 * 32;
+    let others = 64 * 9 * 32 * 32 + 16 * 9 * 32 * 64 + 16 * 9 * 64 * 64 + 256 * 10;
+    let flops = f64::from(4 * 2 * (2 * first + 3 * others));
+    assert!((number(&result["gflops"]) * 1e9 * seconds / flops - 1.0).abs() < 1e-6, "{result}");
+    let layers = result["profile"]["layers"].as_array().unwrap();
+    let profiled =
+        layers.iter().map(|it| number(&it["forward_flops"]) + number(&it["backward_flops"]));
+    assert_eq!(profiled.sum::<f64>(), flops);
+    assert!(number(&result["peak_gflops"]) > 0.0);
+    assert!((1e6..3e8).contains(&number(&result["peak_memory_bytes"])), "{result}");
+    assert!(!place.path("runs").exists());
+}
+
+#[test]
+fn bf16_says_where_it_brings_no_speed() {
+    let place = Place::new();
+    let (info, _) = place.run("info");
+    let line = "bench -b 1 --image-size 4 --steps 1 --precision bf16";
+    assert_eq!(info["fast_bf16"], !place.run(line).1.contains("brings no speed"));
+    let output = place.command(line).env("SHARDWISE_ISA", "portable").output().unwrap();
+    assert_mentions(&messages(&output), &["brings no speed"]);
+}

@@ -1,0 +1,173 @@
+//! Runs that are cut short.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, ChildStderr, Command};
+
+use crate::support::{BINARY, Place, assert_mentions, messages};
+
+/// Everything that a checkpoint must hold is in play: two moments, a schedule, random draws, and
+/// running sums that span checkpoints.
+const RUN: &str = "train -d data -e 30 -p 4 --augment shift --dropout 0.1 --threads 2";
+
+struct Running {
+    child: Child,
+    said: BufReader<ChildStderr>,
+}
+
+impl Running {
+    /// Starts a command, and returns once it has said a line that starts with `cue`.
+    fn until(place: &Place, line: &str, cue: &str) -> Self {
+        let mut child = place.command(line).spawn().unwrap();
+        let mut said = BufReader::new(child.stderr.take().unwrap());
+        let mut heard = String::new();
+        while !heard.lines().any(|line| line.starts_with(cue)) {
+            assert!(
+                said.read_line(&mut heard).unwrap() > 0,
+                "`{line}` never said {cue:?}: {heard}"
+            );
+        }
+        Self { child, said }
+    }
+
+    /// Sends a signal, and returns the exit code and the rest of the messages.
+    fn end(mut self, signal: &str) -> (Option<i32>, String) {
+        let kill = format!("kill -s {signal} {}", self.child.id());
+        Command::new("sh").args(["-c", &kill]).status().unwrap();
+        let mut rest = String::new();
+        self.said.read_to_string(&mut rest).unwrap();
+        (self.child.wait().unwrap().code(), rest)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[test]
+fn a_run_killed_again_and_again_ends_as_an_unbroken_one() {
+    let place = Place::new();
+    place.run(&format!("{RUN} -o unbroken"));
+    drop(Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 7"), "run "));
+    // Steps 28 and 84 are said just before their checkpoints are written.
+    for cue in ["step 28/", "epoch 9/", "step 84/", "step 128/"] {
+        drop(Running::until(&place, "train --resume broken", cue));
+    }
+    let mut from_elsewhere = place.command("train --resume ../broken");
+    let output = from_elsewhere.current_dir(place.path("data")).output().unwrap();
+    assert!(output.status.success(), "{}", messages(&output));
+    assert!(!messages(&output).contains("step 124/"), "more than one interval was lost");
+    place.assert_same_runs("unbroken", "broken");
+}
+
+#[test]
+fn a_run_that_fails_in_its_final_writes_is_finished_by_resuming() {
+    let place = Place::new();
+    let (expected, _) = place.run(&format!("{RUN} -o unbroken"));
+    let running = Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 50"), "run ");
+    drop(running);
+    // A folder in the way of the very last file.
+    fs::create_dir(place.path("broken/summary.json.partial")).unwrap();
+    place.refuses("train --resume broken", 1, &["summary.json", "as of step 150"]);
+    fs::remove_dir(place.path("broken/summary.json.partial")).unwrap();
+    assert_eq!(place.run("train --resume broken").0["val_loss"], expected["val_loss"]);
+    place.assert_same_runs("unbroken", "broken");
+}
+
+#[test]
+fn ctrl_c_and_sigterm_save_and_say_how_to_resume() {
+    let place = Place::new();
+    place.run(&format!("{RUN} -o unbroken"));
+    let start = format!("{RUN} -o it's --checkpoint-every 1000");
+    for (line, cue, signal) in
+        [(&start[..], "step 4/", "INT"), ("train --resume it's", "step ", "TERM")]
+    {
+        let (code, said) = Running::until(&place, line, cue).end(signal);
+        assert_eq!(code, Some(1), "{said}");
+        assert_mentions(&said, &["interrupted", "shardwise train --resume \"it's\""]);
+        assert_eq!(place.run("eval it's").0["samples"], 15);
+    }
+    assert_mentions(&place.run("train --resume it's").1, &["from step "]);
+    place.assert_same_runs("unbroken", "it's");
+}
+
+#[test]
+fn resuming_a_finished_run_does_nothing() {
+    let place = Place::new();
+    let (summary, _) = place.run("train -d data -e 1 -o run");
+    fs::remove_dir_all(place.path("data")).unwrap();
+    let written = || fs::metadata(place.path("run/model.safetensors")).unwrap().modified().unwrap();
+    let before = written();
+    assert_eq!(place.run("train --resume run").0, summary);
+    assert_eq!(written(), before);
+}
+
+#[test]
+fn two_processes_cannot_write_one_run() {
+    let place = Place::new();
+    let _first = Running::until(&place, "train -d data -e 100000 -o run --threads 1", "run ");
+    place.refuses("train --resume run", 1, &["another process"]);
+}
+
+#[test]
+fn data_may_move_but_not_change() {
+    let place = Place::new();
+    Running::until(&place, &format!("{RUN} -o run"), "step 4/").end("INT");
+    fs::rename(place.path("data"), place.path("moved")).unwrap();
+    place.refuses("train --resume run", 1, &["is gone", "--dataset"]);
+    fs::rename(place.path("moved/train/rows/0.png"), place.path("0.png")).unwrap();
+    place.refuses("train --resume run -d moved", 1, &["moved", "has changed"]);
+    fs::rename(place.path("0.png"), place.path("moved/train/rows/0.png")).unwrap();
+    assert_eq!(place.run("train --resume run -d moved").0["steps"], 180);
+}
+
+#[test]
+fn a_full_disk_leaves_the_last_checkpoint_whole() {
+    let place = Place::new();
+    place.run(&format!("{RUN} -o unbroken"));
+    Running::until(&place, &format!("{RUN} -o run"), "step 4/").end("INT");
+    let before = place.text("run/checkpoint/progress.json");
+
+    let limited = format!("ulimit -f 200; exec '{BINARY}' train --resume run --checkpoint-every 1");
+    let output =
+        Command::new("sh").args(["-c", &limited]).current_dir(place.path("")).output().unwrap();
+    assert_eq!(output.status.code(), Some(1), "{}", messages(&output));
+    assert_mentions(
+        &messages(&output),
+        &["cannot write run/checkpoint/step-", "too large", "--resume run"],
+    );
+    assert_eq!(place.text("run/checkpoint/progress.json"), before);
+    assert_eq!(fs::read_dir(place.path("run/checkpoint")).unwrap().count(), 2);
+
+    place.run("train --resume run --checkpoint-every 100");
+    place.assert_same_runs("unbroken", "run");
+}
+
+#[test]
+fn divergence_keeps_the_last_good_checkpoint() {
+    let place = Place::new();
+    // The decay multiplies the weights by -99 in each step.
+    let line = "train -d data --optimizer sgd --momentum 0 --lr 1 --wd 100 --schedule constant --checkpoint-every 1";
+    place.refuses(&format!("{line} -o run"), 1, &["diverged", "last good checkpoint", "--lr 1e-2"]);
+    let weights = place.read("run/model.safetensors");
+    let header = u64::from_le_bytes(weights[..8].try_into().unwrap()) as usize;
+    assert!(
+        weights[8 + header..]
+            .as_chunks()
+            .0
+            .iter()
+            .all(|&bytes| f32::from_le_bytes(bytes).is_finite())
+    );
+    assert_mentions(&place.text("run/report.html"), &["diverged at step"]);
+
+    // No loss ever sees the update of a last step.
+    place.refuses(
+        "train -d data --steps 1 --lr 1e39 --schedule constant -o short",
+        1,
+        &["diverged"],
+    );
+    assert!(!place.path("short/model.safetensors").exists());
+}
