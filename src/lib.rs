@@ -8,31 +8,7 @@
 //! - An [`engine::Engine`] compiles and runs any [`Graph`].
 //!
 //! Tensors are row-major, and images are channels-last: `[n, h, w, c]`.
-//!
-//! ```
-//! use shardwise::nn::Optimizer;
-//! use shardwise::{Expr, Input, Learner, LearnerOptions, Net, Reduction};
-//!
-//! fn forward(net: &Net, batch: usize) -> Expr {
-//!     let hidden = net.linear("hidden", &net.graph().input("x", [batch, 2]), 16).tanh();
-//!     let logits = net.linear("out", &hidden, 2);
-//!     net.graph().output("probabilities", &logits.softmax());
-//!     logits
-//! }
-//!
-//! fn loss(net: &Net, logits: Expr) -> Expr {
-//!     logits.cross_entropy(&net.graph().integer_input("y", [logits.shape()[0]]), Reduction::Mean)
-//! }
-//!
-//! let (x, xor) = ([0.0, 0.0, 0.0, 1.0, 1.0, 0.0, 1.0, 1.0], [0, 1, 1, 0]);
-//! let mut learner = Learner::new(forward, loss, 4, LearnerOptions::new(Optimizer::adam(0.05), 200))?;
-//! for _ in 0..200 {
-//!     learner.step(4, &[("x", Input::F32(&x)), ("y", Input::I32(&xor))])?;
-//! }
-//! let outputs = learner.infer(1, &[("x", Input::F32(&[1.0, 0.0]))])?;
-//! assert!(outputs.get("probabilities")?[1] > 0.9);
-//! # Ok::<(), shardwise::Error>(())
-//! ```
+//! `docs/library.md` and `examples/` show each level at work.
 
 pub use shardwise_graph::{Expr, Graph, GraphError, Precision, Reduction};
 pub use shardwise_nn::Net;
@@ -65,3 +41,8 @@ pub mod jobs {
         evaluate, predict, resume, train,
     };
 }
+
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;

@@ -4,11 +4,13 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStderr, Command};
 
+use serde_json::Value;
+
 use crate::support::{BINARY, Place, assert_mentions, messages};
 
 /// Everything that a checkpoint must hold is in play: two moments, a schedule, random draws, and
 /// running sums that span checkpoints.
-const RUN: &str = "train -d data -e 30 -p 4 --augment shift --dropout 0.1 --threads 2";
+const RUN: &str = "train -d data -e 100 -p 4 --augment shift --dropout 0.1 --threads 2";
 
 struct Running {
     child: Child,
@@ -52,14 +54,19 @@ fn a_run_killed_again_and_again_ends_as_an_unbroken_one() {
     let place = Place::new();
     place.run(&format!("{RUN} -o unbroken"));
     drop(Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 7"), "run "));
-    // Steps 28 and 84 are said just before their checkpoints are written.
-    for cue in ["step 28/", "epoch 9/", "step 84/", "step 128/"] {
-        drop(Running::until(&place, "train --resume broken", cue));
+    let saved = || {
+        let progress = fs::read(place.path("broken/checkpoint/progress.json")).ok()?;
+        serde_json::from_slice::<Value>(&progress).unwrap()["step"].as_u64()
+    };
+    // A multiple of 28 is said just before its checkpoint is written, and the others in between.
+    for ahead in [28, 40, 28, 36, 28] {
+        let step = saved().unwrap_or(0).next_multiple_of(28) + ahead;
+        drop(Running::until(&place, "train --resume broken", &format!("step {step}/")));
+        assert!(saved() >= Some(step - 7), "more than one interval was lost");
     }
-    let mut from_elsewhere = place.command("train --resume ../broken");
+    let mut from_elsewhere = place.command("train --resume ../broken --checkpoint-every 1000");
     let output = from_elsewhere.current_dir(place.path("data")).output().unwrap();
     assert!(output.status.success(), "{}", messages(&output));
-    assert!(!messages(&output).contains("step 124/"), "more than one interval was lost");
     place.assert_same_runs("unbroken", "broken");
 }
 
@@ -67,11 +74,12 @@ fn a_run_killed_again_and_again_ends_as_an_unbroken_one() {
 fn a_run_that_fails_in_its_final_writes_is_finished_by_resuming() {
     let place = Place::new();
     let (expected, _) = place.run(&format!("{RUN} -o unbroken"));
-    let running = Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 50"), "run ");
+    let running =
+        Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 250"), "run ");
     drop(running);
     // A folder in the way of the very last file.
     fs::create_dir(place.path("broken/summary.json.partial")).unwrap();
-    place.refuses("train --resume broken", 1, &["summary.json", "as of step 150"]);
+    place.refuses("train --resume broken", 1, &["summary.json", "as of step 500"]);
     fs::remove_dir(place.path("broken/summary.json.partial")).unwrap();
     assert_eq!(place.run("train --resume broken").0["val_loss"], expected["val_loss"]);
     place.assert_same_runs("unbroken", "broken");
@@ -121,7 +129,7 @@ fn data_may_move_but_not_change() {
     fs::rename(place.path("moved/train/rows/0.png"), place.path("0.png")).unwrap();
     place.refuses("train --resume run -d moved", 1, &["moved", "has changed"]);
     fs::rename(place.path("0.png"), place.path("moved/train/rows/0.png")).unwrap();
-    assert_eq!(place.run("train --resume run -d moved").0["steps"], 180);
+    assert_eq!(place.run("train --resume run -d moved").0["steps"], 600);
 }
 
 #[test]

@@ -2,12 +2,15 @@
 
 use std::path::Path;
 
-use shardwise_data::images::{Dataset, Preprocessing, Synthetic};
+use shardwise_data::images::{Dataset, Preprocessing, Size, Synthetic};
 use shardwise_nn::{Architecture, Classifier};
 
 use super::{DataSource, ImageModel, Trained, defaults};
 use crate::run::Origin;
 use crate::{Error, Monitor, Result, TrainOptions};
+
+/// Colours are measured before the memory is checked, so not on images of any size.
+const MAX_SAMPLED_SIDE: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
@@ -80,7 +83,13 @@ impl Setup {
             DataSource::Synthetic => {
                 Preprocessing::new(size, vec![0.5; channels], vec![0.2; channels])
             }
-            _ => dataset.preprocessing(size, channels)?,
+            _ if dataset.native_size() == Some(size) => dataset.preprocessing(size, channels)?,
+            _ => {
+                let [height, width] = [size.height, size.width].map(|it| it.min(MAX_SAMPLED_SIDE));
+                let mut sampled = dataset.preprocessing(Size::new(height, width), channels)?;
+                sampled.size = size;
+                sampled
+            }
         };
         let classifier = Classifier::new(architecture, dataset.classes().len());
         let model = ImageModel { classifier, preprocessing, class_names: dataset.classes().into() };

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
+use super::Config;
 use crate::error::shell_word;
 use crate::{Error, Result, files};
 
@@ -67,7 +68,7 @@ impl RunFolder {
         if entries.flatten().all(|entry| harmless.contains(&entry.path())) {
             return Ok(());
         }
-        let cause = if self.metrics().exists() {
+        let cause = if matches!(Config::read(self), Ok(Some(_))) {
             let run = shell_word(&self.0);
             format!("it already holds a run; choose another --out, or go on with --resume {run}")
         } else {
