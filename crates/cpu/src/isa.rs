@@ -7,7 +7,7 @@ use crate::CpuError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Isa {
-    /// Plain Rust in the tile shapes of AVX2, which the compiler vectorises for NEON or SSE2.
+    /// What every CPU of the target has, such as NEON or SSE2, in the tile shapes of AVX2.
     Portable,
     /// Plain Rust in the tile shapes and the bf16 arithmetic of AVX-512. It is slow, and exists so
     /// that any CPU can test them.
@@ -26,8 +26,8 @@ const ALL: [Isa; 5] = [Isa::PortableWide, Isa::Portable, Isa::Avx2, Isa::Avx512,
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
-            $crate::Isa::Portable => Some($crate::simd::Portable::<8>).map(|$simd| $body),
-            $crate::Isa::PortableWide => Some($crate::simd::Portable::<16>).map(|$simd| $body),
+            $crate::Isa::Portable => Some($crate::simd::Portable).map(|$simd| $body),
+            $crate::Isa::PortableWide => Some($crate::simd::StandIn).map(|$simd| $body),
             #[cfg(target_arch = "x86_64")]
             $crate::Isa::Avx2 => $crate::simd::Avx2::detect().map(|$simd| $body),
             #[cfg(target_arch = "x86_64")]

@@ -119,19 +119,19 @@ impl Panels {
         let mut square = [s.zero(); MAX_LANES];
         // SAFETY: the caller's promise.
         unsafe {
-            unroll!(high < S::LANES / 4 => unroll!(low < 4 => if 4 * high + low < rows {
-                let first = from.at::<E>(4 * high + low, part.start);
+            unroll!(wide i < S::LANES => if i < rows {
+                let first = from.at::<E>(i, part.start);
                 let mut v = E::load(s, first, length);
                 if const { S::HAS_PAIRS } && pairs {
                     v = s.pack_pairs(v, if length > S::LANES { E::load(s, first.add(S::LANES), length - S::LANES) } else { s.zero() });
                 }
-                square[4 * high + low] = v;
-            }));
+                square[i] = v;
+            });
             s.transpose(&mut square);
             let words = if pairs { length.div_ceil(2) } else { length };
-            unroll!(high < S::LANES / 4 => unroll!(low < 4 => if 4 * high + low < words {
-                s.store(to.add((4 * high + low) * self.width), square[4 * high + low], S::LANES);
-            }));
+            unroll!(wide i < S::LANES => if i < words {
+                s.store(to.add(i * self.width), square[i], S::LANES);
+            });
         }
     }
 }

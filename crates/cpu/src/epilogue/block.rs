@@ -66,15 +66,15 @@ unsafe fn block<S: Simd, const VECTORS: usize>(
     // scratch memory, with room for whole vectors.
     unsafe {
         if let Some(Values { first, pitch }) = values {
-            unroll!(r < count => unroll!(j < VECTORS => v[r][j] = s.load(first.add(r * pitch + j * S::LANES), S::LANES)));
+            unroll!(some r < count => unroll!(j < VECTORS => v[r][j] = s.load(first.add(r * pitch + j * S::LANES), S::LANES)));
         }
         for &action in &sink.epilogue.actions {
             match action {
                 Action::Load(from) => with_element!(from.dtype, E => {
-                    unroll!(r < count => unroll!(j < VECTORS => v[r][j] = read!(E, from, r, j)))
+                    unroll!(some r < count => unroll!(j < VECTORS => v[r][j] = read!(E, from, r, j)))
                 }),
                 Action::Store(to) => with_element!(to.dtype, E => {
-                    unroll!(r < count => unroll!(j < VECTORS => E::store(s, to.at(rows.index[r], at(j)), v[r][j], lanes)))
+                    unroll!(some r < count => unroll!(j < VECTORS => E::store(s, to.at(rows.index[r], at(j)), v[r][j], lanes)))
                 }),
                 Action::Normalize(norm) => unroll!(j < VECTORS => {
                     let norm = norm.load(s, at(j), lanes);
@@ -92,23 +92,23 @@ unsafe fn block<S: Simd, const VECTORS: usize>(
                     unroll!(r < TILE_ROWS => unroll!(j < VECTORS => v[r][j] = s.relu(v[r][j])))
                 }
                 Action::Add(other) => with_element!(other.dtype, E => {
-                    unroll!(r < count => unroll!(j < VECTORS => v[r][j] = s.add(v[r][j], read!(E, other, r, j))))
+                    unroll!(some r < count => unroll!(j < VECTORS => v[r][j] = s.add(v[r][j], read!(E, other, r, j))))
                 }),
                 Action::AddScaled(other, scale) => {
                     with_element!(other.dtype, E => unroll!(j < VECTORS => {
                         let scale = channels!(scale, j);
-                        unroll!(r < count => v[r][j] = s.mul_add(read!(E, other, r, j), scale, v[r][j]));
+                        unroll!(some r < count => v[r][j] = s.mul_add(read!(E, other, r, j), scale, v[r][j]));
                     }))
                 }
                 Action::Gate(gate) => with_element!(gate.dtype, E => {
-                    unroll!(r < count => unroll!(j < VECTORS => {
+                    unroll!(some r < count => unroll!(j < VECTORS => {
                         v[r][j] = s.select(s.greater(read!(E, gate, r, j), zero), v[r][j], zero);
                     }))
                 }),
                 Action::GateNormalized(x, norm) => {
                     with_element!(x.dtype, E => unroll!(j < VECTORS => {
                         let norm = norm.load(s, at(j), lanes);
-                        unroll!(r < count => {
+                        unroll!(some r < count => {
                             let open = s.greater(norm.apply(s, read!(E, x, r, j)), zero);
                             v[r][j] = s.select(open, v[r][j], zero);
                         });
@@ -116,7 +116,7 @@ unsafe fn block<S: Simd, const VECTORS: usize>(
                 }
                 Action::Sum(first) => unroll!(j < VECTORS => {
                     let mut sum = zero;
-                    unroll!(r < count => sum = s.add(sum, v[r][j]));
+                    unroll!(some r < count => sum = s.add(sum, v[r][j]));
                     accumulate!(first, j, sum);
                 }),
                 Action::Moments(first) => unroll!(j < VECTORS => {
@@ -125,7 +125,7 @@ unsafe fn block<S: Simd, const VECTORS: usize>(
                     let pivot = s.select(started, s.load(accumulator(first + 1, j), S::LANES), v[0][j]);
                     s.store(accumulator(first + 1, j), pivot, S::LANES);
                     let (mut sum, mut squares) = (zero, zero);
-                    unroll!(r < count => {
+                    unroll!(some r < count => {
                         let deviation = s.sub(v[r][j], pivot);
                         (sum, squares) = (s.add(sum, deviation), s.mul_add(deviation, deviation, squares));
                     });
@@ -136,7 +136,7 @@ unsafe fn block<S: Simd, const VECTORS: usize>(
                 Action::CenteredSums(first, x, mean) => {
                     with_element!(x.dtype, E => unroll!(j < VECTORS => {
                         let (mean, mut sum, mut products) = (channels!(mean, j), zero, zero);
-                        unroll!(r < count => {
+                        unroll!(some r < count => {
                             sum = s.add(sum, v[r][j]);
                             products = s.mul_add(v[r][j], s.sub(read!(E, x, r, j), mean), products);
                         });

@@ -80,13 +80,13 @@ impl Simd for Avx2 {
         }
         unsafe fn load_bf16(from: *const Bf16, lanes: usize) -> __m256 {
             if lanes < 8 {
-                return load_some(from, lanes);
+                return load_each(Avx2(()), from, lanes);
             }
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
         }
         unsafe fn store_bf16(to: *mut Bf16, v: __m256, lanes: usize) -> () {
             if lanes < 8 {
-                return store_some(to, v, lanes);
+                return store_each(Avx2(()), to, v, lanes);
             }
             let bits = _mm256_castps_si256(v);
             let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
@@ -97,13 +97,13 @@ impl Simd for Avx2 {
         }
         unsafe fn load_u8(from: *const u8, lanes: usize) -> __m256 {
             if lanes < 8 {
-                return load_some(from, lanes);
+                return load_each(Avx2(()), from, lanes);
             }
             _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())))
         }
         unsafe fn store_u8(to: *mut u8, v: __m256, lanes: usize) -> () {
             if lanes < 8 {
-                return store_some(to, v, lanes);
+                return store_each(Avx2(()), to, v, lanes);
             }
             let words = halve(_mm256_cvttps_epi32(v));
             _mm_storel_epi64(to.cast(), _mm_packus_epi16(words, words))
@@ -122,19 +122,4 @@ fn first_lanes(lanes: usize) -> __m256i {
 #[inline]
 fn halve(v: __m256i) -> __m128i {
     _mm_packus_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256::<1>(v))
-}
-
-/// AVX2 has no masks for narrow elements. This is out of line because it is long and rare.
-#[target_feature(enable = "avx2,fma")]
-#[cold]
-unsafe fn load_some<E: super::Element>(from: *const E, lanes: usize) -> __m256 {
-    // SAFETY: the caller's promise.
-    unsafe { load_each(Avx2(()), from, lanes) }
-}
-
-#[target_feature(enable = "avx2,fma")]
-#[cold]
-unsafe fn store_some<E: super::Element>(to: *mut E, v: __m256, lanes: usize) {
-    // SAFETY: the caller's promise.
-    unsafe { store_each(Avx2(()), to, v, lanes) }
 }

@@ -80,26 +80,31 @@ pub(super) unsafe fn load_each<S: Simd, E: Element>(
     from: *const E,
     lanes: usize,
 ) -> S::Vector {
-    let mut values = [0.0; MAX_LANES];
-    // SAFETY: the caller vouches for `lanes` elements, and `values` holds any vector.
+    // Out of line, because kernels are unrolled and this is their rare case.
+    #[inline(never)]
+    fn widen<E: Element>(elements: &[E]) -> [f32; MAX_LANES] {
+        let mut values = [0.0; MAX_LANES];
+        values.iter_mut().zip(elements).for_each(|(value, element)| *value = element.widen());
+        values
+    }
+    // SAFETY: the caller vouches for the elements, and the array holds any vector.
     unsafe {
-        for (lane, value) in values[..lanes.min(S::LANES)].iter_mut().enumerate() {
-            *value = from.add(lane).read().widen();
-        }
-        s.load(values.as_ptr(), S::LANES)
+        s.load(widen(std::slice::from_raw_parts(from, lanes.min(S::LANES))).as_ptr(), S::LANES)
     }
 }
 
 /// A store, element by element.
 #[inline(always)]
 pub(super) unsafe fn store_each<S: Simd, E: Element>(s: S, to: *mut E, v: S::Vector, lanes: usize) {
+    #[inline(never)]
+    fn narrow<E: Element>(values: &[f32; MAX_LANES], elements: &mut [E]) {
+        elements.iter_mut().zip(values).for_each(|(element, &value)| *element = E::narrow(value));
+    }
     let mut values = [0.0; MAX_LANES];
     // SAFETY: as in `load_each`.
     unsafe {
         s.store(values.as_mut_ptr(), v, S::LANES);
-        for (lane, &value) in values[..lanes.min(S::LANES)].iter().enumerate() {
-            to.add(lane).write(E::narrow(value));
-        }
+        narrow(&values, std::slice::from_raw_parts_mut(to, lanes.min(S::LANES)));
     }
 }
 

@@ -3,20 +3,31 @@
 //! An instruction set is a token that exists only where the CPU has it. Code that uses vectors is
 //! `#[inline(always)]` all the way up to a [`Simd::enable`], which compiles it for that set.
 
-/// Repeats `$body` with `$index` as each constant below `$count`, at most 6. An array of vectors
-/// stays in registers only if every index is a constant.
+/// Repeats `$body` with `$index` as each constant below `$count`: a constant of at most 6, or of at
+/// most 16 after `wide`, or a variable of at most 6 after `some`. An array of vectors stays in
+/// registers only if every index is a constant.
 macro_rules! unroll {
+    (wide $index:ident < $count:expr => $body:expr) => {
+        unroll!(@each $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    (some $index:ident < $count:expr => $body:expr) => {
+        unroll!($index < 6 => if $index < $count { $body })
+    };
     ($index:ident < $count:expr => $body:expr) => {
         unroll!(@each $index, $count, $body, 0 1 2 3 4 5)
     };
     (@each $index:ident, $count:expr, $body:expr, $($value:literal)*) => {{
-        $({
-            let $index: usize = $value;
-            if $index < $count {
-                $body;
-            }
+        $(if const { $count > $value } {
+            let $index = $crate::simd::index($value);
+            $body;
         })*
     }};
+}
+
+/// Hides a constant from the lint that would judge it in branches that are never compiled.
+#[inline(always)]
+pub(crate) const fn index(value: usize) -> usize {
+    value
 }
 
 /// Evaluates `$body` with `$name` as the type that stores `$dtype`, which is f32 or bf16.
@@ -58,7 +69,7 @@ macro_rules! for_vector_groups {
         while $column < end {
             let whole = ((end - $column) / <$simd>::LANES).min(<$simd>::TILE_VECTORS);
             let $lanes = <$simd>::LANES;
-            if whole == 4 {
+            if const { <$simd>::TILE_VECTORS == 4 } && whole == 4 {
                 const $vectors: usize = 4;
                 $body;
                 $column += 4 * $lanes;
@@ -101,10 +112,11 @@ mod avx2;
 mod avx512;
 mod element;
 mod portable;
+mod stand_in;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{avx2::Avx2, avx512::Avx512};
-pub(crate) use self::{element::Bf16, element::Element, portable::Portable};
+pub(crate) use self::{element::Bf16, element::Element, portable::Portable, stand_in::StandIn};
 
 /// The most lanes of any instruction set.
 pub(crate) const MAX_LANES: usize = 16;

@@ -1,33 +1,31 @@
-//! Vectors as arrays, which the compiler maps to NEON or SSE2 registers.
+//! The vectors that every CPU of the target has: NEON on 64-bit Arm, and SSE2 on x86-64.
 
-use super::{Bf16, Element, MAX_LANES, Simd};
+use wide::f32x8;
 
-/// With 8 lanes the tile is 6 × 16: 24 of NEON's 32 registers. With 16 it imitates AVX-512.
+use super::element::{load_each, store_each};
+use super::{MAX_LANES, Simd};
+
+/// A vector is two registers, so the tile of 6 × 16 takes 24 of NEON's 32.
 #[derive(Clone, Copy)]
-pub(crate) struct Portable<const LANES: usize>;
+pub(crate) struct Portable;
 
 macro_rules! lanewise {
-    ($($name:ident($($operand:ident),+) -> $result:ident = $value:expr;)*) => {$(
+    ($($name:ident($($operand:ident),+) = $value:expr;)*) => {$(
         #[inline(always)]
-        fn $name(self, $($operand: Self::Vector),+) -> Self::$result {
-            let mut result = [Default::default(); LANES];
-            for lane in 0..LANES {
-                $(let $operand = $operand[lane];)+
-                result[lane] = $value;
-            }
-            result
+        fn $name(self, $($operand: f32x8),+) -> f32x8 {
+            $value
         }
     )*};
 }
 
-impl<const LANES: usize> Simd for Portable<LANES> {
-    type Vector = [f32; LANES];
-    type Mask = [bool; LANES];
+impl Simd for Portable {
+    type Vector = f32x8;
+    type Mask = f32x8;
 
-    const LANES: usize = LANES;
-    const TILE_VECTORS: usize = LANES / 4;
-    const HAS_PAIRS: bool = LANES == 16;
-    const CACHE: usize = LANES << 16;
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+    const HAS_PAIRS: bool = false;
+    const CACHE: usize = 512 << 10;
 
     #[inline(never)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -35,72 +33,59 @@ impl<const LANES: usize> Simd for Portable<LANES> {
     }
 
     #[inline(always)]
-    fn splat(self, x: f32) -> Self::Vector {
-        [x; LANES]
+    fn splat(self, x: f32) -> f32x8 {
+        f32x8::splat(x)
     }
 
     lanewise! {
-        add(a, b) -> Vector = a + b;
-        sub(a, b) -> Vector = a - b;
-        mul(a, b) -> Vector = a * b;
-        div(a, b) -> Vector = a / b;
-        sqrt(a) -> Vector = a.sqrt();
-        // Without the instruction, a fused multiply-add is a slow library call.
-        mul_add(a, b, c) -> Vector = if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c };
-        relu(a) -> Vector = if a < 0.0 { 0.0 } else { a };
-        greater(a, b) -> Mask = a > b;
-        equal(a, b) -> Mask = a == b;
-        beats(a, b) -> Mask = (a > b) | a.is_nan();
-        zip_pairs(low, high) -> Vector = pair(low, high);
-        dot_pairs(a, b, c) -> Vector = c + high(a) * high(b) + low(a) * low(b);
+        add(a, b) = a + b;
+        sub(a, b) = a - b;
+        mul(a, b) = a * b;
+        div(a, b) = a / b;
+        sqrt(a) = a.sqrt();
+        mul_add(a, b, c) = a.mul_add(b, c);
+        relu(a) = a & !a.simd_lt(f32x8::ZERO);
+        greater(a, b) = a.simd_gt(b);
+        equal(a, b) = a.simd_eq(b);
+        beats(a, b) = a.simd_gt(b) | a.is_nan();
+        select(mask, yes, no) = mask.select(yes, no);
     }
 
     #[inline(always)]
-    fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector {
-        std::array::from_fn(|lane| if mask[lane] { yes[lane] } else { no[lane] })
-    }
-
-    #[inline(always)]
-    unsafe fn load(self, from: *const f32, lanes: usize) -> Self::Vector {
-        let mut v = [0.0; LANES];
+    unsafe fn load(self, from: *const f32, lanes: usize) -> f32x8 {
         // SAFETY: the caller's promise.
-        unsafe { from.copy_to_nonoverlapping(v.as_mut_ptr(), lanes.min(LANES)) };
-        v
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, to: *mut f32, v: Self::Vector, lanes: usize) {
-        // SAFETY: the caller's promise.
-        unsafe { to.copy_from_nonoverlapping(v.as_ptr(), lanes.min(LANES)) };
-    }
-
-    #[inline(always)]
-    fn transpose(self, rows: &mut [Self::Vector; MAX_LANES]) {
-        let old = *rows;
-        for (i, row) in rows[..LANES].iter_mut().enumerate() {
-            *row = std::array::from_fn(|j| old[j][i]);
+        unsafe {
+            if lanes >= 8 { from.cast::<f32x8>().read_unaligned() } else { load_part(from, lanes) }
         }
     }
 
     #[inline(always)]
-    fn pack_pairs(self, first: Self::Vector, second: Self::Vector) -> Self::Vector {
-        let both = [first, second];
-        let values = both.as_flattened();
-        std::array::from_fn(|lane| pair(values[2 * lane], values[2 * lane + 1]))
+    unsafe fn store(self, to: *mut f32, v: f32x8, lanes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if lanes >= 8 {
+                to.cast::<f32x8>().write_unaligned(v)
+            } else {
+                store_part(to, v, lanes)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [f32x8; MAX_LANES]) {
+        let square = f32x8::transpose(std::array::from_fn(|i| rows[i]));
+        rows[..8].copy_from_slice(&square);
     }
 }
 
-#[inline(always)]
-fn pair(low: f32, high: f32) -> f32 {
-    f32::from_bits(u32::from(Bf16::narrow(low).0) | u32::from(Bf16::narrow(high).0) << 16)
+#[cold]
+unsafe fn load_part(from: *const f32, lanes: usize) -> f32x8 {
+    // SAFETY: the caller's promise.
+    unsafe { load_each(Portable, from, lanes) }
 }
 
-#[inline(always)]
-fn low(pair: f32) -> f32 {
-    f32::from_bits(pair.to_bits() << 16)
-}
-
-#[inline(always)]
-fn high(pair: f32) -> f32 {
-    f32::from_bits(pair.to_bits() & 0xffff_0000)
+#[cold]
+unsafe fn store_part(to: *mut f32, v: f32x8, lanes: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { store_each(Portable, to, v, lanes) }
 }

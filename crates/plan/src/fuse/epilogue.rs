@@ -67,7 +67,7 @@ impl Fuser<'_> {
             for reader in self.uses.readers(value).to_vec() {
                 match self.joinable(head, reader, value).filter(|_| stages.len() < MAX_STAGES) {
                     Some(found) if is_reduction(&found.stage) => {
-                        drop(self.join(head, found, stages))
+                        self.join(head, found, stages);
                     }
                     found => {
                         onward.extend(found);

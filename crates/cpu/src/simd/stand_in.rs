@@ -1,0 +1,105 @@
+//! AVX-512's lanes, tile shapes and bf16 pairs in plain Rust, so that any CPU can test them.
+//!
+//! Nothing here is inlined: that would multiply the time to compile, for speed that nobody needs.
+
+use super::{Bf16, Element, MAX_LANES, Simd};
+
+const LANES: usize = 16;
+
+#[derive(Clone, Copy)]
+pub(crate) struct StandIn;
+
+macro_rules! lanewise {
+    ($($name:ident($($operand:ident),+) -> $result:ident = $value:expr;)*) => {$(
+        #[inline(never)]
+        fn $name(self, $($operand: Self::Vector),+) -> Self::$result {
+            let mut result = [Default::default(); LANES];
+            for lane in 0..LANES {
+                $(let $operand = $operand[lane];)+
+                result[lane] = $value;
+            }
+            result
+        }
+    )*};
+}
+
+impl Simd for StandIn {
+    type Vector = [f32; LANES];
+    type Mask = [bool; LANES];
+
+    const LANES: usize = LANES;
+    const TILE_VECTORS: usize = 4;
+    const HAS_PAIRS: bool = true;
+    const CACHE: usize = 1 << 20;
+
+    #[inline(never)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(never)]
+    fn splat(self, x: f32) -> Self::Vector {
+        [x; LANES]
+    }
+
+    lanewise! {
+        add(a, b) -> Vector = a + b;
+        sub(a, b) -> Vector = a - b;
+        mul(a, b) -> Vector = a * b;
+        div(a, b) -> Vector = a / b;
+        sqrt(a) -> Vector = a.sqrt();
+        mul_add(a, b, c) -> Vector = a * b + c;
+        relu(a) -> Vector = if a < 0.0 { 0.0 } else { a };
+        greater(a, b) -> Mask = a > b;
+        equal(a, b) -> Mask = a == b;
+        beats(a, b) -> Mask = (a > b) | a.is_nan();
+        zip_pairs(low, high) -> Vector = pair(low, high);
+        dot_pairs(a, b, c) -> Vector = c + high(a) * high(b) + low(a) * low(b);
+    }
+
+    #[inline(never)]
+    fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector {
+        std::array::from_fn(|lane| if mask[lane] { yes[lane] } else { no[lane] })
+    }
+
+    #[inline(never)]
+    unsafe fn load(self, from: *const f32, lanes: usize) -> Self::Vector {
+        let mut v = [0.0; LANES];
+        // SAFETY: the caller's promise.
+        unsafe { from.copy_to_nonoverlapping(v.as_mut_ptr(), lanes.min(LANES)) };
+        v
+    }
+
+    #[inline(never)]
+    unsafe fn store(self, to: *mut f32, v: Self::Vector, lanes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(v.as_ptr(), lanes.min(LANES)) };
+    }
+
+    #[inline(never)]
+    fn transpose(self, rows: &mut [Self::Vector; MAX_LANES]) {
+        let old = *rows;
+        for (i, row) in rows.iter_mut().enumerate() {
+            *row = std::array::from_fn(|j| old[j][i]);
+        }
+    }
+
+    #[inline(never)]
+    fn pack_pairs(self, first: Self::Vector, second: Self::Vector) -> Self::Vector {
+        let both = [first, second];
+        let values = both.as_flattened();
+        std::array::from_fn(|lane| pair(values[2 * lane], values[2 * lane + 1]))
+    }
+}
+
+fn pair(low: f32, high: f32) -> f32 {
+    f32::from_bits(u32::from(Bf16::narrow(low).0) | u32::from(Bf16::narrow(high).0) << 16)
+}
+
+fn low(pair: f32) -> f32 {
+    f32::from_bits(pair.to_bits() << 16)
+}
+
+fn high(pair: f32) -> f32 {
+    f32::from_bits(pair.to_bits() & 0xffff_0000)
+}
