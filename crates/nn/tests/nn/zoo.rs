@@ -1,0 +1,128 @@
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use shardwise_graph::{Graph, Precision};
+use shardwise_nn::{Architecture, Classifier, Fan, Generator, Init, Mode, Net, Parameter};
+use shardwise_runtime::Input;
+
+use crate::{assert_close, assert_mentions, engine_with, fixture};
+
+const CLASSES: usize = 5;
+
+#[derive(Deserialize)]
+struct Twin {
+    size: [usize; 2],
+    std: HashMap<String, f32>,
+    logits: Vec<f32>,
+}
+
+fn twins() -> impl Iterator<Item = (Classifier, Vec<Parameter>, Twin)> {
+    let mut twins: HashMap<Architecture, Twin> = fixture("zoo.json");
+    Architecture::ALL.iter().map(move |&architecture| {
+        let (model, twin) = (Classifier::new(architecture, CLASSES), twins.remove(&architecture));
+        let twin = twin.unwrap();
+        (model, model.parameters(3, twin.size).unwrap(), twin)
+    })
+}
+
+fn torchvision_tensors(architecture: Architecture) -> Vec<(String, Vec<usize>)> {
+    let text = include_str!("../fixtures/tensors.txt");
+    let mut lines = text.lines().skip_while(|line| *line != architecture.name()).skip(1);
+    let mut tensors = Vec::new();
+    while let Some((name, sizes)) = lines.next().and_then(|line| line.split_once(' ')) {
+        let Some(channels) = sizes.strip_prefix("norm ") else {
+            tensors.push((name.into(), sizes.split('x').map(|n| n.parse().unwrap()).collect()));
+            continue;
+        };
+        for leaf in ["weight", "bias", "running_mean", "running_var"] {
+            tensors.push((format!("{name}.{leaf}"), vec![channels.parse().unwrap()]));
+        }
+        tensors.push((format!("{name}.num_batches_tracked"), Vec::new()));
+    }
+    tensors
+}
+
+#[test]
+fn names_shapes_and_order_are_torchvisions() {
+    for (model, parameters, _) in twins() {
+        let expected = torchvision_tensors(model.architecture);
+        assert_eq!(parameters.len(), expected.len(), "{}", model.architecture);
+        for (parameter, expected) in parameters.iter().zip(expected) {
+            assert_eq!((parameter.name.clone(), parameter.file_shape()), expected);
+        }
+    }
+}
+
+#[test]
+fn weights_start_with_torchvisions_spread() {
+    for (model, parameters, twin) in twins() {
+        for (name, expected) in twin.std {
+            let parameter = parameters.iter().find(|parameter| parameter.name == name).unwrap();
+            let values = parameter.initial_values(&mut Generator::new(0));
+            let std = (values.iter().map(|v| v * v).sum::<f32>() / values.len() as f32).sqrt();
+            assert!((std / expected - 1.0).abs() < 0.07, "{} {name}: {std}", model.architecture);
+        }
+    }
+}
+
+#[test]
+fn logits_are_torchvisions() {
+    for (model, mut parameters, twin) in twins() {
+        for parameter in &mut parameters {
+            let is_scale =
+                ["weight", "running_var"].iter().any(|end| parameter.name.ends_with(end));
+            parameter.init = match parameter.shape.len() {
+                0 => Init::ZEROS,
+                1 if is_scale => Init::Uniform { low: 0.5, high: 1.0 },
+                1 => Init::Uniform { low: -0.1, high: 0.1 },
+                _ => Init::KaimingUniform(Fan::In),
+            };
+        }
+        let mut generator = Generator::new(1);
+        let mut engine = engine_with(&parameters, &mut generator);
+        let graph = Graph::new();
+        let x = graph.input("x", [2, twin.size[0], twin.size[1], 3]);
+        graph.output("y", &Net::build(&graph, Mode::Inference, |net| model.forward(net, &x)).0);
+        let mut plan = engine.compile(&graph, Precision::F32).unwrap();
+        let images = generator.normal(x.elements(), 0.0, 1.0);
+        let outputs = engine.run(&mut plan, &[("x", Input::F32(&images))]).unwrap();
+        let largest = twin.logits.iter().fold(0.0, |most: f32, logit| most.max(logit.abs()));
+        let name = model.architecture.name();
+        assert_close(name, outputs.get("y").unwrap(), &twin.logits, 1e-4 * largest);
+    }
+}
+
+#[test]
+fn only_the_head_depends_on_the_classes() {
+    for &architecture in Architecture::ALL {
+        let size = architecture.default_image_size();
+        let [few, many] = [2, 7]
+            .map(|classes| Classifier::new(architecture, classes).parameters(1, size).unwrap());
+        for (a, b) in few.iter().zip(&many) {
+            assert_eq!(a.shape != b.shape, a.is_in(architecture.head()), "{}", a.name);
+        }
+    }
+}
+
+#[test]
+fn every_model_takes_another_dropout() {
+    for &architecture in Architecture::ALL {
+        let draws = |dropout: f32| {
+            let (graph, [h, w]) = (Graph::new(), architecture.default_image_size());
+            let mut model = Classifier::new(architecture, CLASSES);
+            model.dropout = dropout;
+            let x = graph.input("x", [2, h, w, 3]);
+            Net::build(&graph, Mode::Training, |net| model.forward(net, &x));
+            graph.finish().unwrap().nodes.iter().any(|node| node.op.name() == "uniform")
+        };
+        assert!(draws(0.3) && !draws(0.0), "{architecture}");
+    }
+}
+
+#[test]
+fn refusals_say_what_would_work() {
+    let error = Classifier::new(Architecture::InceptionV3, 2).parameters(3, [200, 28]).unwrap_err();
+    assert_mentions(error, &["inception_v3", "200x28", "75x75"]);
+    assert_mentions("resnet".parse::<Architecture>().unwrap_err(), &["`resnet`", "resnet18"]);
+    assert_eq!("inception_v3".parse(), Ok(Architecture::InceptionV3));
+}
