@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Architecture, Classifier, hub, zoo};
+use crate::hub::{self, Hub};
+use crate::{Architecture, Classifier, zoo};
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -75,7 +76,7 @@ impl Pretrained {
         let opened = match model.to_str() {
             _ if model.is_dir() => Self::from_files(|file| Ok(model.join(file))),
             Some(id) if !model.exists() && hub::is_model_id(id) => {
-                Self::from_files(|file| hub::fetch(id, file))
+                Self::from_files(|file| Hub::from_env()?.fetch(id, file))
             }
             _ => Err("it is neither a folder nor a Hugging Face id like `owner/name`".into()),
         };
