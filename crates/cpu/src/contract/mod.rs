@@ -4,11 +4,14 @@
 //! [`sweep`] sums over channels, and [`outer`] over pixels.
 
 mod band;
+mod blocks;
 mod outer;
 mod panels;
 mod peak;
 mod sweep;
 mod tile;
+mod weights;
+mod winograd;
 
 use shardwise_graph::Precision;
 use shardwise_graph::fused::Fused;
@@ -17,7 +20,9 @@ use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
 use self::band::{Images, Slide};
 use self::outer::Outer;
 pub(crate) use self::peak::measure_peak_gflops;
-use self::sweep::{Sweep, Weights};
+use self::sweep::Sweep;
+use self::weights::Weights;
+use self::winograd::Squares;
 use crate::Tensor;
 use crate::simd::Simd;
 use crate::tensor::Normalizer;
@@ -64,11 +69,26 @@ pub(crate) fn conv<S: Simd>(
         }
         Pass::WeightGradient => {
             let [down, across] = slides(&second.ty.shape);
+            if let Some(squares) = Squares::if_faster::<S>(images, down, across, columns, pairs) {
+                return winograd::outer::prepare(
+                    s,
+                    squares,
+                    second.matrix(),
+                    columns,
+                    &work.stages,
+                    threads,
+                );
+            }
             let outer =
                 Outer { images, down, across, gradient: second.matrix(), columns, batches: 1 };
             return outer::prepare(s, outer, &work.stages, pairs, threads);
         }
     };
+    if let ([1, 1], [Sweep { images, down, across, weights, .. }]) = (stride, &sweeps[..])
+        && let Some(squares) = Squares::if_faster::<S>(*images, *down, *across, columns, pairs)
+    {
+        return winograd::sweep::prepare(s, squares, *weights, columns, &work.stages, threads);
+    }
     sweep::prepare(s, &sweeps, columns, &work.stages, pairs, threads)
 }
 

@@ -38,6 +38,7 @@ pub(crate) fn measure_peak_gflops<S: Simd>(s: S, precision: Precision, pool: &mu
                 rows: TILE_ROWS,
                 vectors: S::TILE_VECTORS,
                 pairs,
+                ahead: None,
             };
             // SAFETY: A and B are the first rows of `operands`, and C is the rest.
             (0..TILES_PER_TASK).for_each(|_| unsafe { std::hint::black_box(&tile).run(s) });

@@ -9,12 +9,13 @@ use shardwise_graph::DType;
 use shardwise_graph::fused::Stage;
 
 use super::band::{Band, Images, Slide, Words};
-use super::panels::{Panels, RowChoice};
+use super::panels::Panels;
 use super::tile::{Tile, panel_width};
+use super::weights::Weights;
 use crate::Tensor;
 use crate::epilogue::{Epilogue, Rows, TILE_ROWS, Values};
 use crate::simd::Simd;
-use crate::tensor::Matrix;
+
 use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, task_count};
 
 /// `out[n, y, x] = Σ image[n, window (y, x) at (i, j)] · weights[i, j]`
@@ -26,17 +27,6 @@ pub(super) struct Sweep {
     pub weights: Weights,
     /// The result's row for `[n, y, x]` is `first_row` plus their dot product with these.
     pub row_steps: [usize; 3],
-    pub first_row: usize,
-}
-
-/// A matrix for each position in the window.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Weights {
-    pub matrix: Matrix,
-    /// Whether a matrix has a row for each output channel, not for each input channel.
-    pub transposed: bool,
-    /// The first row of the matrix at `[i, j]` is `first_row` plus their dot product with these.
-    pub row_steps: [isize; 2],
     pub first_row: usize,
 }
 
@@ -216,36 +206,6 @@ fn slabs(band: &Band, words: usize, per_word: usize, limit: usize) -> Vec<Slab> 
 }
 
 impl<S: Simd> Sweeps<S> {
-    unsafe fn pack(&self, weights: &Weights, slab: &Slab, columns: Range<usize>, to: Panels) {
-        let (channels, per_word) = (&slab.channels, 1 + usize::from(self.pairs));
-        let words = channels.len().div_ceil(per_word);
-        let positions = slab.down.clone().flat_map(|i| slab.across.clone().map(move |j| [i, j]));
-        for (index, [i, j]) in positions.enumerate() {
-            let steps = i as isize * weights.row_steps[0] + j as isize * weights.row_steps[1];
-            let (first, to) =
-                (weights.first_row.wrapping_add_signed(steps), to.from_row(index * words));
-            // SAFETY: the caller's promise.
-            unsafe {
-                if weights.transposed {
-                    let from = weights.matrix.from(first + columns.start, channels.start);
-                    to.pack_transposed(self.s, from, channels.len(), columns.len(), self.pairs);
-                } else {
-                    let rows = RowChoice {
-                        count: words,
-                        step: per_word,
-                        partners: self.pairs.then_some((1, channels.len() / 2)),
-                    };
-                    to.pack_rows(
-                        self.s,
-                        weights.matrix.from(first + channels.start, columns.start),
-                        rows,
-                        columns.len(),
-                    );
-                }
-            }
-        }
-    }
-
     unsafe fn task(&self, task: &mut Task<'_>) {
         let it = &self.sweeps[self.sweeps.partition_point(|it| it.first_task <= task.index) - 1];
         let (Blocked { sweep, band, .. }, index) = (it, task.index - it.first_task);
@@ -272,7 +232,8 @@ impl<S: Simd> Sweeps<S> {
                     depth: slab.depth(),
                 };
                 if task.worker.must_fill(1, block) || keeps_sums {
-                    self.pack(&sweep.weights, slab, columns.clone(), panels);
+                    let part = [slab.down.clone(), slab.across.clone(), slab.channels.clone()];
+                    sweep.weights.pack(self.s, part, columns.clone(), self.pairs, panels);
                 }
                 let mut sums = task.own(self.sums);
                 let c_pitch = if keeps_sums { width } else { self.panel_width };
@@ -296,6 +257,7 @@ impl<S: Simd> Sweeps<S> {
                             rows: rows.count,
                             vectors: panel.len().div_ceil(S::LANES),
                             pairs: self.pairs,
+                            ahead: None,
                         };
                         tile.run(self.s);
                         if is_last {

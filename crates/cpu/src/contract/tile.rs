@@ -4,7 +4,7 @@
 //! It works on 4-byte words, each an f32 or a pair of bf16 values.
 
 use crate::epilogue::TILE_ROWS;
-use crate::simd::Simd;
+use crate::simd::{Simd, prefetch};
 
 /// `C[r] (+)= Σ A[r][k] · B[k]`, where the rows of A are broadcast and those of B are vectors.
 #[derive(Clone, Copy)]
@@ -29,6 +29,15 @@ pub(super) struct Tile<'a> {
     pub vectors: usize,
     /// Whether the words are pairs.
     pub pairs: bool,
+    pub ahead: Option<Ahead>,
+}
+
+/// Memory to ask for while a tile runs: one address for each word of its sum. Spread out like
+/// this, the requests never fill the queue and stall the multipliers.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    pub first: *const f32,
+    pub step: usize,
 }
 
 impl Tile<'_> {
@@ -42,9 +51,9 @@ impl Tile<'_> {
                     // SAFETY: the caller's promise.
                     $(($rows, $vectors) if const { $vectors <= S::TILE_VECTORS } => unsafe {
                         if const { S::HAS_PAIRS } && self.pairs {
-                            s.enable(#[inline(always)] || self.multiply::<S, $rows, $vectors, true>(s))
+                            self.shaped::<S, $rows, $vectors, true>(s)
                         } else {
-                            s.enable(#[inline(always)] || self.multiply::<S, $rows, $vectors, false>(s))
+                            self.shaped::<S, $rows, $vectors, false>(s)
                         }
                     })*
                     _ => unreachable!("no tile has this shape"),
@@ -55,9 +64,30 @@ impl Tile<'_> {
     }
 
     #[inline(always)]
+    unsafe fn shaped<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(
+        &self,
+        s: S,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.ahead {
+                Some(ahead) if const { ROWS == TILE_ROWS && VECTORS > 1 } => s.enable(
+                    #[inline(always)]
+                    move || self.multiply::<S, ROWS, VECTORS, PAIRS>(s, Some(ahead)),
+                ),
+                _ => s.enable(
+                    #[inline(always)]
+                    move || self.multiply::<S, ROWS, VECTORS, PAIRS>(s, None),
+                ),
+            }
+        }
+    }
+
+    #[inline(always)]
     unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(
         &self,
         s: S,
+        mut ahead: Option<Ahead>,
     ) {
         let Self { a, runs, run_length, a_step, mut b, b_pitch, c, c_pitch, .. } = *self;
         let mut sums = [[s.zero(); VECTORS]; ROWS];
@@ -80,6 +110,10 @@ impl Tile<'_> {
                             false => s.mul_add(word, row[j], sums[r][j]),
                         });
                     });
+                    if let Some(Ahead { first, step }) = &mut ahead {
+                        prefetch(first.cast());
+                        *first = first.wrapping_add(*step);
+                    }
                     b = b.wrapping_add(b_pitch);
                     offset += a_step;
                 }

@@ -1,0 +1,59 @@
+use std::ops::Range;
+
+use super::panels::{Panels, RowChoice};
+use crate::simd::Simd;
+use crate::tensor::Matrix;
+
+/// A matrix from input to output channels for each position in a window.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Weights {
+    pub matrix: Matrix,
+    /// Whether a matrix has a row for each output channel, not for each input channel.
+    pub transposed: bool,
+    /// The first row of the matrix at `[i, j]` is `first_row` plus their dot product with these.
+    pub row_steps: [isize; 2],
+    pub first_row: usize,
+}
+
+impl Weights {
+    /// Packs some rows and columns of the window, one position after the other, for some input
+    /// channels and `columns`.
+    ///
+    /// # Safety
+    /// Those weights exist, and the panels have room.
+    pub unsafe fn pack<S: Simd>(
+        &self,
+        s: S,
+        [down, across, channels]: [Range<usize>; 3],
+        columns: Range<usize>,
+        pairs: bool,
+        to: Panels,
+    ) {
+        let per_word = 1 + usize::from(pairs);
+        let words = channels.len().div_ceil(per_word);
+        for (index, [i, j]) in down.flat_map(|i| across.clone().map(move |j| [i, j])).enumerate() {
+            let steps = i as isize * self.row_steps[0] + j as isize * self.row_steps[1];
+            let (first, to) =
+                (self.first_row.wrapping_add_signed(steps), to.from_row(index * words));
+            // SAFETY: the caller's promise.
+            unsafe {
+                if self.transposed {
+                    let from = self.matrix.from(first + columns.start, channels.start);
+                    to.pack_transposed(s, from, channels.len(), columns.len(), pairs);
+                } else {
+                    let rows = RowChoice {
+                        count: words,
+                        step: per_word,
+                        partners: pairs.then_some((1, channels.len() / 2)),
+                    };
+                    to.pack_rows(
+                        s,
+                        self.matrix.from(first + channels.start, columns.start),
+                        rows,
+                        columns.len(),
+                    );
+                }
+            }
+        }
+    }
+}
