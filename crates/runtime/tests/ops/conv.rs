@@ -1,0 +1,150 @@
+use crate::harness::{CHANNELS, check, pairs};
+
+/// The images `[n, h, w, c]`, the output channels, the kernel, the stride and the padding.
+type Geometry = ([usize; 4], usize, [usize; 2], [usize; 2], [usize; 2]);
+
+#[track_caller]
+fn check_convolutions(table: impl IntoIterator<Item = Geometry>) {
+    check(table, |case, &(images, to, [h, w], stride, padding)| {
+        let (x, from) = (case.input(&images), images[3]);
+        x.conv2d(&case.weight(&[h, w, from, to], h * w * from), stride, padding)
+    });
+}
+
+/// Each channel count as the input and as the output, with two partners each.
+fn channel_pairs() -> impl Iterator<Item = (usize, usize)> {
+    pairs(0..CHANNELS.len(), [3, 6])
+        .into_iter()
+        .map(|(i, shift)| (CHANNELS[i], CHANNELS[(i + shift) % CHANNELS.len()]))
+}
+
+#[test]
+fn pointwise_with_any_channels() {
+    check_convolutions(
+        channel_pairs().map(|(from, to)| ([3, 3, 5, from], to, [1, 1], [1, 1], [0, 0])),
+    );
+    check_convolutions(
+        channel_pairs().step_by(3).map(|(from, to)| ([2, 5, 6, from], to, [1, 1], [2, 2], [0, 0])),
+    );
+}
+
+#[test]
+fn three_by_three_with_any_channels() {
+    check_convolutions(
+        channel_pairs().map(|(from, to)| ([1, 4, 7, from], to, [3, 3], [1, 1], [1, 1])),
+    );
+    check_convolutions(
+        channel_pairs().step_by(3).map(|(from, to)| ([3, 6, 5, from], to, [3, 3], [2, 2], [1, 1])),
+    );
+}
+
+#[test]
+fn any_kernel() {
+    let kernels =
+        [[5, 5], [7, 7], [11, 11], [1, 7], [7, 1], [1, 3], [3, 1], [2, 2], [4, 4], [2, 5]];
+    let table = pairs(kernels, [(1, 3, 17), (2, 16, 5)]).into_iter();
+    check_convolutions(table.map(|(kernel, (stride, from, to))| {
+        ([1, 12, 13, from], to, kernel, [stride; 2], kernel.map(|size| size / 2))
+    }));
+}
+
+#[test]
+fn any_stride() {
+    // A stride past the kernel skips pixels, and most leave a margin unread.
+    let strides = [[2, 2], [3, 3], [4, 4], [1, 2], [2, 1], [3, 2], [1, 4]];
+    let table = pairs(strides, [(1, 0), (2, 0), (3, 1), (5, 1)]).into_iter();
+    check_convolutions(table.map(|(stride, (kernel, padding))| {
+        ([3, 10, 11, 5], 17, [kernel; 2], stride, [padding; 2])
+    }));
+}
+
+#[test]
+fn any_padding() {
+    let paddings = [[0, 0], [2, 2], [0, 1], [3, 0], [4, 5]];
+    let table = pairs(paddings, [(1, 1), (3, 1), (3, 2), (2, 3)]).into_iter();
+    check_convolutions(
+        table.map(|(padding, (kernel, stride))| {
+            ([2, 5, 4, 17], 5, [kernel; 2], [stride; 2], padding)
+        }),
+    );
+}
+
+#[test]
+fn images_no_larger_than_the_kernel() {
+    check_convolutions([
+        ([1, 1, 1, 1], 1, [1, 1], [1, 1], [0, 0]),
+        ([1, 1, 1, 64], 64, [3, 3], [1, 1], [1, 1]),
+        ([7, 2, 2, 48], 33, [3, 3], [2, 2], [1, 1]),
+        ([5, 1, 9, 16], 16, [3, 3], [1, 1], [1, 1]),
+        ([5, 9, 1, 16], 16, [3, 3], [1, 1], [1, 1]),
+        ([3, 5, 5, 3], 70, [5, 5], [1, 1], [0, 0]),
+        ([2, 2, 3, 3], 64, [7, 7], [2, 2], [3, 3]),
+    ]);
+}
+
+#[test]
+fn first_layers() {
+    check_convolutions([
+        ([3, 28, 28, 1], 32, [3, 3], [1, 1], [1, 1]),
+        ([2, 37, 32, 3], 64, [7, 7], [2, 2], [3, 3]),
+        ([1, 47, 52, 3], 64, [11, 11], [4, 4], [2, 2]),
+        ([2, 31, 31, 3], 32, [3, 3], [2, 2], [0, 0]),
+    ]);
+}
+
+#[test]
+fn several_blocks_and_tasks() {
+    check_convolutions([
+        ([1, 3, 4, 2100], 70, [1, 1], [1, 1], [0, 0]),
+        ([2, 5, 5, 90], 33, [5, 5], [1, 1], [2, 2]),
+        ([3, 41, 43, 17], 33, [1, 1], [1, 1], [0, 0]),
+        ([5, 67, 63, 5], 17, [3, 3], [2, 2], [1, 1]),
+        ([1, 5, 7, 33], 650, [1, 3], [1, 1], [0, 1]),
+        ([2, 6, 6, 260], 130, [3, 3], [2, 2], [1, 1]),
+    ]);
+}
+
+#[test]
+fn winograd_shapes_with_many_channels() {
+    let table = [
+        ([1, 5, 5, 300], 130, 1),
+        ([1, 7, 7, 70], 260, 1),
+        ([3, 8, 8, 128], 64, 1),
+        ([2, 9, 6, 130], 48, 0),
+    ];
+    check_convolutions(
+        table.map(|(images, to, padding)| (images, to, [3, 3], [1, 1], [padding; 2])),
+    );
+}
+
+#[test]
+fn winograd_shapes_with_many_tiles() {
+    let table = [
+        ([1, 40, 40, 32], 32, [1, 1]),
+        ([2, 14, 14, 64], 64, [1, 1]),
+        ([3, 13, 11, 33], 70, [1, 1]),
+        ([1, 23, 18, 48], 33, [0, 0]),
+        ([2, 10, 15, 32], 48, [2, 2]),
+        ([1, 17, 17, 48], 32, [0, 4]),
+        ([37, 5, 5, 32], 32, [1, 1]),
+    ];
+    check_convolutions(table.map(|(images, to, padding)| (images, to, [3, 3], [1, 1], padding)));
+}
+
+#[test]
+fn winograd_shapes_of_five_by_five() {
+    let table =
+        [([1, 13, 13, 48], 64, [2, 2]), ([3, 9, 8, 33], 35, [0, 0]), ([2, 7, 10, 32], 32, [5, 1])];
+    check_convolutions(table.map(|(images, to, padding)| (images, to, [5, 5], [1, 1], padding)));
+}
+
+#[test]
+fn weights_that_are_inputs_or_computed() {
+    check([1, 3], |case, &k| {
+        case.input(&[2, 6, 6, 33]).conv2d(&case.input(&[k, k, 33, 48]), [1, 1], [1, 1])
+    });
+    check([1, 3], |case, &k| {
+        let weight = case.weight(&[48, 33, k, k], 33 * k * k).permute([2, 3, 1, 0]).tanh();
+        case.input(&[2, 6, 6, 33]).conv2d(&weight, [1, 1], [1, 1])
+    });
+}

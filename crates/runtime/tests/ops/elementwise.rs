@@ -1,0 +1,162 @@
+use shardwise_graph::Expr;
+
+use crate::harness::{CHANNELS, Named, check, check_graph, pairs};
+
+type Unary = Named<fn(&Expr) -> Expr>;
+type Binary = Named<fn(&Expr, &Expr) -> Expr>;
+
+const ANY_SIGN: [Unary; 7] = [
+    Named("neg", |x| -x),
+    Named("abs", Expr::abs),
+    Named("exp", Expr::exp),
+    Named("tanh", Expr::tanh),
+    Named("sigmoid", Expr::sigmoid),
+    Named("relu", Expr::relu),
+    Named("square", Expr::square),
+];
+const POSITIVE: [Unary; 3] =
+    [Named("log", Expr::log), Named("sqrt", Expr::sqrt), Named("rsqrt", Expr::rsqrt)];
+const ARITHMETIC: [Binary; 4] = [
+    Named("add", |a, b| a + b),
+    Named("sub", |a, b| a - b),
+    Named("mul", |a, b| a * b),
+    Named("div", |a, b| a / b),
+];
+const SELECTIONS: [Binary; 5] = [
+    Named("maximum", Expr::maximum),
+    Named("minimum", Expr::minimum),
+    Named("equal", Expr::equal),
+    Named("greater", Expr::greater),
+    Named("where_positive", Expr::where_positive),
+];
+const SHAPES: [&[usize]; 4] = [&[], &[17], &[3, 5, 70], &[9001]];
+
+#[test]
+fn functions_of_one_element() {
+    check(pairs(ANY_SIGN, SHAPES), |case, (op, shape)| op.1(&case.input(shape)));
+    check(pairs(POSITIVE, SHAPES), |case, (op, shape)| op.1(&case.positive(shape)));
+}
+
+#[test]
+fn functions_at_their_extremes() {
+    // One input each, so that each result is judged at its own size.
+    let values = [
+        0.0,
+        1e-20,
+        -1e-4,
+        0.02,
+        -9.0,
+        20.0,
+        -80.0,
+        80.0,
+        f32::INFINITY,
+        f32::NEG_INFINITY,
+        f32::NAN,
+    ];
+    let functions = ANY_SIGN[..6].iter().chain(&POSITIVE);
+    check_graph(functions, |case, op| {
+        for value in values {
+            case.graph.output(&value.to_string(), &op.1(&case.given(&[3], &[value; 3])));
+        }
+    });
+}
+
+#[test]
+fn functions_of_two_elements() {
+    check(pairs(ARITHMETIC, SHAPES), |case, (op, shape)| {
+        op.1(&case.input(shape), &case.positive(shape))
+    });
+    check(pairs(SELECTIONS, SHAPES), |case, (op, shape)| {
+        op.1(&case.input(shape), &case.input(shape))
+    });
+}
+
+#[test]
+fn ties_and_nan_in_selections() {
+    let values = [-1.0, 0.0, 2.0, f32::INFINITY, f32::NAN];
+    check_graph(SELECTIONS, |case, op| {
+        case.graph
+            .output("value", &op.1(&case.given(&[5, 1], &values), &case.given(&[5], &values)));
+    });
+    check_graph(&SELECTIONS[..2], |case, op| {
+        let operands = [case.given(&[3, 1], &values[..3]), case.given(&[3], &values[..3])];
+        let gradients = case.graph.gradients(&op.1(&operands[0], &operands[1]).sum(), &operands);
+        for (name, gradient) in ["left", "right"].into_iter().zip(gradients) {
+            case.graph.output(name, &gradient.unwrap());
+        }
+    });
+}
+
+#[test]
+fn broadcasts() {
+    let shapes: [[&[usize]; 2]; 10] = [
+        [&[5, 17], &[]],
+        [&[], &[5, 17]],
+        [&[5, 17], &[17]],
+        [&[17], &[5, 17]],
+        [&[5, 17], &[5, 1]],
+        [&[5, 1], &[1, 17]],
+        [&[3, 1, 5], &[4, 1]],
+        [&[2, 3, 4, 33], &[2, 1, 1, 33]],
+        [&[2, 1, 3, 1, 2], &[1, 4, 1, 5, 2]],
+        [&[1, 1], &[700, 3]],
+    ];
+    check(pairs(ARITHMETIC, shapes), |case, (op, [a, b])| op.1(&case.input(a), &case.positive(b)));
+}
+
+#[test]
+fn images_with_a_value_for_each_channel() {
+    check(CHANNELS, |case, &channels| {
+        let x = case.input(&[3, 2, 5, channels]);
+        (&x * case.bias(&x) + case.bias(&x) + case.input(&x.shape())).tanh()
+    });
+}
+
+#[test]
+fn formulas() {
+    check([3, 40, 150], |case, &length| {
+        let (a, b) = (case.input(&[7, 33]), case.positive(&[33]));
+        (0..length).fold(a.clone(), |x, i| {
+            if i % 2 == 0 { (x * 0.5 + &a).tanh() } else { 1.0 - x / (&b + 1.0) }
+        })
+    });
+    check([5, 40], |case, &operands| {
+        (0..operands).map(|_| case.input(&[3, 17]).sigmoid()).reduce(|a, b| a + b).unwrap()
+    });
+}
+
+#[test]
+fn detach_stops_the_gradient() {
+    check_graph([17], |case, &length| {
+        let x = case.input(&[length]);
+        let gradients = case.graph.gradients(&(x.detach() * &x).sum(), &[x]);
+        case.graph.output("gradient", gradients[0].as_ref().unwrap());
+    });
+}
+
+#[test]
+fn integers_are_converted() {
+    check([1, 33], |case, &length| case.input(&[length]) * case.labels(&[length], 100_000));
+    check_graph([1, 33], |case, &length| {
+        let integers = case.integers(&[length], &(-5..).take(length).collect::<Vec<_>>());
+        case.graph.output("itself", &integers);
+        case.graph.output("total", &integers.sum());
+        case.graph.output("repeated", &integers.broadcast_to([3, length]));
+        case.graph.output("magnitude", &integers.reshape([length, 1]).abs());
+    });
+}
+
+#[test]
+fn random_numbers_and_dropout_follow_their_definition() {
+    let shapes: [&[usize]; 4] = [&[1], &[5, 17], &[3, 4, 5, 33], &[40_001]];
+    check_graph(shapes, |case, shape| {
+        let counter = case.integers(&[2], &[-3, 1 << 30]);
+        case.graph.output(
+            "first",
+            &case.graph.uniform(*shape, &counter).reshape([shape.iter().product()]),
+        );
+    });
+    check(pairs(shapes, [0.1, 0.5]), |case, &(shape, probability)| {
+        case.input(shape).dropout(probability, &case.integers(&[], &[7]))
+    });
+}

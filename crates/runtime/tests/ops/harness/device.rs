@@ -1,0 +1,91 @@
+//! Running a case on the engine.
+
+use shardwise_graph::ops::{Op, Source};
+use shardwise_graph::{DType, Graph, Precision, Program, ValueId};
+use shardwise_runtime::{Engine, EngineError, EngineOptions, Input, Isa, Plan};
+
+use super::case::Data;
+
+/// Every instruction set that runs here, on one thread and on three.
+pub fn setups() -> Vec<(Isa, usize)> {
+    let all = Isa::available().into_iter().chain(Isa::stand_ins());
+    all.flat_map(|isa| [(isa, 1), (isa, 3)]).collect()
+}
+
+pub fn engine((isa, threads): (Isa, usize)) -> Engine {
+    let mut options = EngineOptions::default();
+    (options.isa, options.threads) = (Some(isa), Some(threads));
+    Engine::new(options).unwrap()
+}
+
+/// The outputs and then the states of `program`, each with the value that it should end as.
+pub fn results(program: &Program) -> Vec<(String, ValueId)> {
+    let states = states(program).map(|(name, _, id)| {
+        let next = program.assignments.iter().find(|(state, _)| *state == id);
+        (name.clone(), next.map_or(id, |(_, next)| *next))
+    });
+    program.outputs.iter().cloned().chain(states).collect()
+}
+
+/// Runs `graph` twice from the same states, and returns the [`results`] of both runs. The first
+/// has an arena of zeros, and the second one of NaN.
+pub fn run_twice(
+    engine: &mut Engine,
+    graph: &Graph,
+    data: &Data,
+    precision: Precision,
+) -> Result<[Vec<Vec<f32>>; 2], EngineError> {
+    let program = graph.finish()?;
+    let mut plan = engine.compile(graph, precision)?;
+    let first = run(engine, &mut plan, &program, data)?;
+    spoil_arena(engine, plan.arena_bytes())?;
+    Ok([first, run(engine, &mut plan, &program, data)?])
+}
+
+fn run(
+    engine: &mut Engine,
+    plan: &mut Plan,
+    program: &Program,
+    data: &Data,
+) -> Result<Vec<Vec<f32>>, EngineError> {
+    let reals = |name: &str| data[name].iter().map(|&value| value as f32).collect::<Vec<_>>();
+    for (name, shape, _) in states(program) {
+        engine.set_state(name, shape, &reals(name))?;
+    }
+    let (mut real_inputs, mut integer_inputs) = (Vec::new(), Vec::new());
+    for node in &program.nodes {
+        match &node.op {
+            Op::Source(Source::Input { name, ty, .. }) if ty.dtype == DType::I32 => {
+                integer_inputs
+                    .push((name, data[name].iter().map(|&n| n as i32).collect::<Vec<_>>()));
+            }
+            Op::Source(Source::Input { name, .. }) => real_inputs.push((name, reals(name))),
+            _ => {}
+        }
+    }
+    let inputs: Vec<_> = (real_inputs.iter().map(|(name, values)| (&name[..], Input::F32(values))))
+        .chain(integer_inputs.iter().map(|(name, values)| (&name[..], Input::I32(values))))
+        .collect();
+
+    let outputs = engine.run(plan, &inputs)?;
+    let outputs = program.outputs.iter().map(|(name, _)| Ok(outputs.get(name)?.to_vec()));
+    let mut results = outputs.collect::<Result<Vec<_>, EngineError>>()?;
+    results.extend(states(program).map(|(name, ..)| engine.state(name).unwrap().to_vec()));
+    Ok(results)
+}
+
+fn states(program: &Program) -> impl Iterator<Item = (&String, &Vec<usize>, ValueId)> {
+    program.nodes.iter().filter_map(|node| match &node.op {
+        Op::Source(Source::State { name, shape }) => Some((name, shape, node.outputs[0])),
+        _ => None,
+    })
+}
+
+/// All plans share the arena, so another's input can fill it with what is NaN in f32 and bf16.
+fn spoil_arena(engine: &mut Engine, bytes: usize) -> Result<(), EngineError> {
+    let junk = vec![f32::from_bits(u32::MAX); bytes.div_ceil(4).max(1)];
+    let graph = Graph::new();
+    graph.output("junk", &graph.input("junk", [junk.len()]));
+    let mut plan = engine.compile(&graph, Precision::F32)?;
+    engine.run(&mut plan, &[("junk", Input::F32(&junk))]).map(drop)
+}

@@ -1,0 +1,203 @@
+//! How far a correct engine may be from the twin.
+//!
+//! A fixed tolerance is either too tight for a chain of batch norms or too loose for one product.
+//! So the twin runs again with these errors added at random, which shows what each result's
+//! conditioning makes of them:
+//!
+//! | Error | f32 | bf16 |
+//! | --- | --- | --- |
+//! | Arithmetic, relative to the result | 2⁻²² | the same; 2⁻⁸ for images |
+//! | A sum, relative to the root of its terms' squares | 2⁻¹⁹ | the same |
+//! | A matrix product or convolution, likewise | 2⁻¹⁹, more past 1,000 terms; 2⁻¹⁶ for Winograd's shapes | the same, and 2⁻⁸ of each operand |
+//!
+//! Each ReLU and max pool whose choice such errors could change also chooses the other way. The
+//! engine may be [`SLACK`] times as far from the exact result as that, both in its worst element
+//! and in the mean square.
+
+use shardwise_graph::ops::{Binary, Conv, Op, PoolKind, ReduceKind, Source, Unary, Window};
+use shardwise_graph::{DType, Node, Precision, Program, TensorType};
+
+use super::case::{Data, Random};
+use super::twin::{self, Values};
+
+const SLACK: f64 = 3.0;
+const F32: f64 = 1.0 / (1 << 22) as f64;
+const F32_SUM: f64 = 1.0 / (1 << 19) as f64;
+const F32_WINOGRAD: f64 = 1.0 / (1 << 16) as f64;
+const BF16: f64 = 1.0 / (1 << 8) as f64;
+
+/// How far two tensors are apart.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Distance {
+    pub worst: f64,
+    pub worst_index: usize,
+    pub root_mean_square: f64,
+}
+
+impl Distance {
+    /// NaN and infinities are at no distance from themselves, and infinitely far from the rest.
+    pub fn between(found: impl IntoIterator<Item = f64>, exact: &[f64]) -> Self {
+        let mut distance = Self::default();
+        for (index, (a, &b)) in found.into_iter().zip(exact).enumerate() {
+            let same = a == b || (a.is_nan() && b.is_nan());
+            let gap = if same { 0.0 } else { (a - b).abs().min(f64::INFINITY) };
+            if gap > distance.worst {
+                (distance.worst, distance.worst_index) = (gap, index);
+            }
+            distance.root_mean_square += gap * gap / exact.len() as f64;
+        }
+        Self { root_mean_square: distance.root_mean_square.sqrt(), ..distance }
+    }
+
+    pub fn is_within(&self, allowed: &Self) -> bool {
+        self.worst <= allowed.worst && self.root_mean_square <= allowed.root_mean_square
+    }
+}
+
+/// The distance from `exact` that is allowed for each value of `program`.
+pub fn allowances(
+    program: &Program,
+    data: &Data,
+    exact: &Values,
+    precision: Precision,
+) -> Vec<Distance> {
+    // One draw of errors can be small by chance where a result has few elements.
+    let flops: u64 = program.nodes.iter().map(|node| program.flops(node)).sum();
+    let fewest = program.results().map(|id| exact[id.0].len()).min().unwrap();
+    let draws = if fewest > 40 {
+        1
+    } else if flops > 10_000_000 {
+        2
+    } else {
+        4
+    };
+    let mut allowed = vec![Distance::default(); exact.len()];
+    for seed in 1..=draws {
+        let rough = Rough { program, data, exact, precision, random: Random::new(seed) };
+        let values = twin::walk(program, program.nodes.len(), |node, x| rough.evaluate(node, x));
+        for id in program.results() {
+            let seen = Distance::between(values[id.0].iter().copied(), &exact[id.0]);
+            assert!(seen.worst.is_finite(), "the case is too ill-conditioned to judge");
+            let allowed = &mut allowed[id.0];
+            allowed.worst = allowed.worst.max(SLACK * seen.worst);
+            allowed.root_mean_square = allowed.root_mean_square.max(SLACK * seen.root_mean_square);
+        }
+    }
+    allowed
+}
+
+/// The twin, with errors.
+struct Rough<'a> {
+    program: &'a Program,
+    data: &'a Data,
+    exact: &'a Values,
+    precision: Precision,
+    random: Random,
+}
+
+impl Rough<'_> {
+    fn evaluate(&self, node: &Node, x: Vec<&[f64]>) -> Values {
+        let mut results = self.with_rough_operands(node, &x);
+        let (relative, absolute) = (self.relative_error(node), self.absolute_error(node, &x));
+        for value in results.iter_mut().flatten().filter(|value| value.is_finite()) {
+            *value = *value * (1.0 + relative * self.error()) + absolute * self.error();
+        }
+        results
+    }
+
+    /// Never near zero, so that a single element is sure to move.
+    fn error(&self) -> f64 {
+        let draw = f64::from(self.random.between(-0.5, 0.5));
+        draw + 0.5f64.copysign(draw)
+    }
+
+    fn with_rough_operands(&self, node: &Node, x: &[&[f64]]) -> Values {
+        let exact = || &self.exact[node.inputs[0].0][..];
+        let doubt = || 2.0 * Distance::between(x[0].iter().copied(), exact()).root_mean_square;
+        match &node.op {
+            Op::Unary(Unary::Relu) => {
+                let doubt = doubt();
+                let pairs = x[0].iter().zip(exact());
+                let moved: Vec<_> =
+                    pairs.map(|(&a, &b)| if b.abs() < doubt { -b } else { a }).collect();
+                twin::evaluate(self.program, self.data, node, &[&moved])
+            }
+            Op::Pool(pool) if pool.kind == PoolKind::Max => {
+                let (exact, doubt) = (exact(), doubt());
+                let pick = |candidates: &[usize]| {
+                    let winner = twin::first_largest(exact, candidates);
+                    let gap = |at: usize| exact[winner] - exact[at];
+                    let rival =
+                        candidates.iter().find(|&&at| gap(at) > 0.0 && gap(at) < 2.0 * doubt);
+                    rival.copied().unwrap_or_else(|| twin::first_largest(x[0], candidates))
+                };
+                let [input, output] =
+                    [node.inputs[0], node.outputs[0]].map(|id| &self.program.ty(id).shape);
+                twin::pool(pool, x[0], input, output, pick)
+            }
+            Op::Conv(_) | Op::MatMul(_) if self.precision == Precision::Bf16 => {
+                let rounded =
+                    |x: &[f64]| x.iter().map(|x| x * (1.0 + BF16 * self.error())).collect();
+                let [a, b]: [Vec<f64>; 2] = [rounded(x[0]), rounded(x[1])];
+                twin::evaluate(self.program, self.data, node, &[&a, &b])
+            }
+            _ => twin::evaluate(self.program, self.data, node, x),
+        }
+    }
+
+    fn relative_error(&self, node: &Node) -> f64 {
+        let ty = self.program.ty(node.outputs[0]);
+        let is_image = |ty: &TensorType| ty.shape.len() == 4 && ty.dtype == DType::F32;
+        let narrow = self.precision == Precision::Bf16 && is_image(ty);
+        let stored = if narrow { BF16 } else { 0.0 };
+        match &node.op {
+            Op::Source(Source::Input { .. }) => stored,
+            Op::Reshape(_) | Op::Broadcast(_) if !is_image(self.program.ty(node.inputs[0])) => {
+                stored
+            }
+            // These only select, so they are exact.
+            Op::Source(_) | Op::Uniform(_) => 0.0,
+            Op::Reshape(_) | Op::Broadcast(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
+                0.0
+            }
+            Op::Unary(Unary::Detach | Unary::Neg | Unary::Abs | Unary::Relu) => 0.0,
+            Op::Binary(Binary::Max | Binary::Equal | Binary::Greater | Binary::Gate) => 0.0,
+            Op::Reduce(reduce) if reduce.kind == ReduceKind::Max => 0.0,
+            Op::Pool(pool) if pool.kind == PoolKind::Max => 0.0,
+            Op::Reduce(_) | Op::Moments(_) | Op::CenteredSums(_) | Op::Conv(_) | Op::MatMul(_) => {
+                stored.max(F32_SUM)
+            }
+            Op::Update(_) => F32,
+            _ => stored.max(F32),
+        }
+    }
+
+    /// The error of a result whose terms may cancel.
+    fn absolute_error(&self, node: &Node, x: &[&[f64]]) -> f64 {
+        let results = self.program.ty(node.outputs[0]).elements() as f64;
+        let terms = || (x[0].len() as f64 / results).sqrt();
+        let products = || {
+            let depth = self.program.flops(node) as f64 / 2.0 / results;
+            size(x[0]) * size(x[1]) * depth.sqrt() * (depth / 1000.0).sqrt().max(1.0)
+        };
+        match &node.op {
+            Op::Conv(Conv {
+                window: Window { kernel: [3, 3] | [5, 5], stride: [1, 1], .. },
+                ..
+            }) => F32_WINOGRAD * products(),
+            Op::Conv(_) | Op::MatMul(_) => F32_SUM * products(),
+            Op::Reduce(reduce) if reduce.kind == ReduceKind::Sum => F32_SUM * size(x[0]) * terms(),
+            Op::CenteredSums(_) => F32_SUM * size(x[0]) * size(x[1]).max(1.0) * terms(),
+            Op::Moments(_) | Op::PoolGradient(_) => F32 * size(x[0]),
+            Op::Pool(pool) if pool.kind == PoolKind::Average => F32 * size(x[0]),
+            Op::Normalize(_) => F32 * size(x[0]) * size(x[2]),
+            _ => 0.0,
+        }
+    }
+}
+
+/// The root mean square of the finite values.
+pub fn size(values: &[f64]) -> f64 {
+    let squares = values.iter().filter(|value| value.is_finite()).map(|value| value * value);
+    (squares.sum::<f64>() / values.len() as f64).sqrt()
+}

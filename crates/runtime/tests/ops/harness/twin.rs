@@ -1,0 +1,361 @@
+//! What each op means, in f64 and with no thought of speed.
+
+use std::ops::Range;
+
+use shardwise_graph::ops::{
+    Binary, Conv, MatMul, Op, Pass, Pool, PoolGradient, PoolKind, Reduce, ReduceKind, Regions,
+    Source, Unary, Uniform, Update, Window,
+};
+use shardwise_graph::{Node, Program};
+
+use super::case::Data;
+
+/// The elements of each value of a program, by id.
+pub type Values = Vec<Vec<f64>>;
+
+/// Evaluates the first `nodes` nodes of `program` with `evaluate`.
+pub fn walk(
+    program: &Program,
+    nodes: usize,
+    mut evaluate: impl FnMut(&Node, Vec<&[f64]>) -> Values,
+) -> Values {
+    let mut values = vec![Vec::new(); program.values.len()];
+    for node in &program.nodes[..nodes] {
+        let results = evaluate(node, node.inputs.iter().map(|id| &values[id.0][..]).collect());
+        for (id, result) in node.outputs.iter().zip(results) {
+            assert_eq!(result.len(), program.ty(*id).elements(), "{:?}", node.op);
+            values[id.0] = result;
+        }
+    }
+    values
+}
+
+/// The results of `node` for the operands `x`.
+pub fn evaluate(program: &Program, data: &Data, node: &Node, x: &[&[f64]]) -> Values {
+    let shape = |operand: usize| &program.ty(node.inputs[operand]).shape[..];
+    let result = &program.ty(node.outputs[0]).shape[..];
+    vec![match &node.op {
+        Op::Source(Source::Input { name, .. } | Source::State { name, .. }) => data[name].clone(),
+        Op::Source(Source::Constant { values, .. }) => values.iter().map(|&v| v.into()).collect(),
+        Op::Unary(op) => x[0].iter().map(|&a| unary(*op, a)).collect(),
+        Op::Binary(op) => {
+            let [a, b] = [0, 1].map(|i| broadcast(x[i], shape(i), result));
+            a.into_iter().zip(b).map(|(a, b)| binary(*op, a, b)).collect()
+        }
+        Op::Reduce(op) => reduce(op, x[0], shape(0)),
+        Op::Reshape(_) => x[0].to_vec(),
+        Op::Broadcast(_) => broadcast(x[0], shape(0), result),
+        Op::Permute(order) => {
+            let strides = strides(shape(0));
+            gather(x[0], result, &order.0.iter().map(|&axis| strides[axis]).collect::<Vec<_>>())
+        }
+        Op::Slice(slice) => {
+            let strides = strides(shape(0));
+            gather(&x[0][slice.range.start * strides[slice.axis]..], result, &strides)
+        }
+        Op::Concat(concat) => {
+            let outer: usize = result[..concat.axis].iter().product();
+            let rows =
+                (0..outer).flat_map(|i| x.iter().map(move |part| row(part, i, part.len() / outer)));
+            rows.flatten().copied().collect()
+        }
+        Op::MatMul(op) => matmul(*op, x, shape(0), shape(1), result),
+        Op::Conv(op) => conv(op, x, [shape(0), shape(1), result]),
+        Op::Pool(pool) => {
+            return self::pool(pool, x[0], shape(0), result, |at| first_largest(x[0], at));
+        }
+        Op::PoolGradient(op) => pool_gradient(op, x, result, shape(0)),
+        Op::Moments(_) => {
+            let count = (x[0].len() / result[0]) as f64;
+            let mean = channel_sums(x[0].len(), result[0], |i, _| x[0][i] / count);
+            let squares = |i: usize, c: usize| (x[0][i] - mean[c]).powi(2) / count;
+            return vec![mean.clone(), channel_sums(x[0].len(), result[0], squares)];
+        }
+        Op::Normalize(_) => {
+            let elements = x[0].iter().zip((0..x[1].len()).cycle());
+            elements.map(|(value, c)| (value - x[1][c]) * x[2][c] + x[3][c]).collect()
+        }
+        Op::CenteredSums(_) => {
+            return vec![
+                channel_sums(x[0].len(), result[0], |i, _| x[0][i]),
+                channel_sums(x[0].len(), result[0], |i, c| x[0][i] * (x[1][i] - x[2][c])),
+            ];
+        }
+        Op::Uniform(op) => {
+            let key = op.key(&x[0].iter().map(|&word| word as i32).collect::<Vec<_>>());
+            (0..elements(result)).map(|i| Uniform::draw(key, i as u64).into()).collect()
+        }
+        Op::Update(rule) => return update(*rule, x),
+    }]
+}
+
+fn unary(op: Unary, x: f64) -> f64 {
+    match op {
+        Unary::Detach => x,
+        Unary::Neg => -x,
+        Unary::Abs => x.abs(),
+        Unary::Exp => x.exp(),
+        Unary::Log => x.ln(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Rsqrt => 1.0 / x.sqrt(),
+        Unary::Tanh => x.tanh(),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::Relu => binary(Binary::Max, x, 0.0),
+    }
+}
+
+fn binary(op: Binary, a: f64, b: f64) -> f64 {
+    match op {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => a / b,
+        Binary::Max if a.is_nan() || b.is_nan() => f64::NAN,
+        Binary::Max => a.max(b),
+        Binary::Equal => f64::from(a == b),
+        Binary::Greater => f64::from(a > b),
+        Binary::Gate if b > 0.0 => a,
+        Binary::Gate => 0.0,
+    }
+}
+
+fn elements(shape: &[usize]) -> usize {
+    shape.iter().product()
+}
+
+fn strides(shape: &[usize]) -> Vec<usize> {
+    (0..shape.len()).map(|axis| elements(&shape[axis + 1..])).collect()
+}
+
+fn row(values: &[f64], index: usize, length: usize) -> &[f64] {
+    &values[index * length..][..length]
+}
+
+/// The tensor of `shape` whose axes step through `values` by `strides`.
+fn gather(values: &[f64], shape: &[usize], strides: &[usize]) -> Vec<f64> {
+    let offsets = shape.iter().zip(strides).fold(vec![0], |outer: Vec<usize>, (&size, stride)| {
+        outer.iter().flat_map(|start| (0..size).map(move |i| start + i * stride)).collect()
+    });
+    offsets.into_iter().map(|offset| values[offset]).collect()
+}
+
+fn broadcast(values: &[f64], from: &[usize], to: &[usize]) -> Vec<f64> {
+    let mut steps = vec![0; to.len() - from.len()];
+    steps.extend(
+        from.iter().zip(strides(from)).map(|(&size, step)| if size == 1 { 0 } else { step }),
+    );
+    gather(values, to, &steps)
+}
+
+fn reduce(op: &Reduce, x: &[f64], shape: &[usize]) -> Vec<f64> {
+    let (length, inner) = (elements(&shape[op.axes.clone()]), elements(&shape[op.axes.end..]));
+    let combine = if op.kind == ReduceKind::Sum { Binary::Add } else { Binary::Max };
+    let one = |at: usize| {
+        let terms = (0..length).map(|i| x[(at / inner * length + i) * inner + at % inner]);
+        terms.reduce(|a, b| binary(combine, a, b)).unwrap()
+    };
+    (0..x.len() / length).map(one).collect()
+}
+
+fn channel_sums(length: usize, channels: usize, term: impl Fn(usize, usize) -> f64) -> Vec<f64> {
+    (0..channels).map(|c| (c..length).step_by(channels).map(|i| term(i, c)).sum()).collect()
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn add_multiple(sums: &mut [f64], factor: f64, terms: &[f64]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+}
+
+fn matmul(op: MatMul, x: &[&[f64]], left: &[usize], right: &[usize], result: &[usize]) -> Vec<f64> {
+    let (rows, columns) = (result[result.len() - 2], result[result.len() - 1]);
+    let depth = elements(&left[left.len() - 2..]) / rows;
+    let mut product = Vec::new();
+    for batch in 0..elements(result) / (rows * columns) {
+        let a = row(x[0], batch, rows * depth);
+        let b = row(x[1], if right.len() == 2 { 0 } else { batch }, depth * columns);
+        let a = gather(
+            a,
+            &[rows, depth],
+            &if op == MatMul::LeftTransposed { [1, rows] } else { [depth, 1] },
+        );
+        let b = gather(
+            b,
+            &[columns, depth],
+            &if op == MatMul::RightTransposed { [depth, 1] } else { [1, columns] },
+        );
+        product.extend(a.chunks(depth).flat_map(|a| b.chunks(depth).map(move |b| dot(a, b))));
+    }
+    product
+}
+
+fn conv(op: &Conv, x: &[&[f64]], [first, second, result]: [&[usize]; 3]) -> Vec<f64> {
+    let (input, output) = match op.pass {
+        Pass::Forward => (first, result),
+        Pass::InputGradient { .. } => (result, first),
+        Pass::WeightGradient => (first, second),
+    };
+    let (from, to) = (input[3], output[3]);
+    let mut sums = vec![0.0; elements(result)];
+    for_each_tap(&op.window, input, output, |source, tap, target| {
+        for c in 0..from {
+            let (element, weights) = (source * from + c, tap * from + c);
+            match op.pass {
+                Pass::Forward => {
+                    add_multiple(
+                        &mut sums[target * to..][..to],
+                        x[0][element],
+                        row(x[1], weights, to),
+                    );
+                }
+                Pass::InputGradient { .. } => {
+                    sums[element] += dot(row(x[0], target, to), row(x[1], weights, to));
+                }
+                Pass::WeightGradient => {
+                    add_multiple(
+                        &mut sums[weights * to..][..to],
+                        x[0][element],
+                        row(x[1], target, to),
+                    );
+                }
+            }
+        }
+    });
+    sums
+}
+
+/// Calls `visit` with each input pixel, kernel position and output pixel that meet.
+fn for_each_tap(
+    window: &Window,
+    input: &[usize],
+    output: &[usize],
+    mut visit: impl FnMut(usize, usize, usize),
+) {
+    let Window { kernel, stride, padding } = window;
+    for target in 0..elements(&output[..3]) {
+        let (sample, position) = locate(target, output);
+        for tap in 0..kernel[0] * kernel[1] {
+            let offset = [tap / kernel[1], tap % kernel[1]];
+            let [y, x] = [0, 1].map(|axis| {
+                let padded = position[axis] * stride[axis] + offset[axis];
+                padded.checked_sub(padding[axis]).filter(|&at| at < input[1 + axis])
+            });
+            if let (Some(y), Some(x)) = (y, x) {
+                visit((sample * input[1] + y) * input[2] + x, tap, target);
+            }
+        }
+    }
+}
+
+/// The sample, and the row and column, of a pixel of `images`.
+fn locate(pixel: usize, images: &[usize]) -> (usize, [usize; 2]) {
+    (pixel / (images[1] * images[2]), [pixel / images[2] % images[1], pixel % images[2]])
+}
+
+/// The elements of the input under element `at` of the output, and what their average divides by.
+fn region(regions: &Regions, input: &[usize], output: &[usize], at: usize) -> (Vec<usize>, f64) {
+    let channels = input[3];
+    let (sample, position) = locate(at / channels, output);
+    let [rows, columns]: [Range<usize>; 2] = [0, 1].map(|axis| {
+        let (size, i) = (input[1 + axis] as f64, position[axis] as f64);
+        let (start, end) = match regions {
+            Regions::Sliding(window) => {
+                let start = i * window.stride[axis] as f64 - window.padding[axis] as f64;
+                (start, start + window.kernel[axis] as f64)
+            }
+            Regions::Adaptive(count) => {
+                let count = count[axis] as f64;
+                ((i * size / count).floor(), ((i + 1.0) * size / count).ceil())
+            }
+        };
+        start.max(0.0) as usize..end.min(size) as usize
+    });
+    let pixels =
+        rows.flat_map(|y| columns.clone().map(move |x| (sample * input[1] + y) * input[2] + x));
+    let covered: Vec<_> = pixels.map(|pixel| pixel * channels + at % channels).collect();
+    let divisor = match regions {
+        Regions::Sliding(window) => elements(&window.kernel),
+        Regions::Adaptive(_) => covered.len(),
+    };
+    (covered, divisor as f64)
+}
+
+/// The one of `candidates` that a max pool picks from `x`.
+pub fn first_largest(x: &[f64], candidates: &[usize]) -> usize {
+    let better =
+        |best: usize, next: usize| if x[next] > x[best] || x[next].is_nan() { next } else { best };
+    candidates.iter().copied().reduce(better).unwrap()
+}
+
+/// A max pool's second result, which only its gradient reads, here holds the winners' indices.
+pub fn pool(
+    op: &Pool,
+    x: &[f64],
+    input: &[usize],
+    output: &[usize],
+    pick: impl Fn(&[usize]) -> usize,
+) -> Values {
+    let regions = (0..elements(output)).map(|at| region(&op.regions, input, output, at));
+    match op.kind {
+        PoolKind::Max => {
+            let winners = regions.map(|(covered, _)| pick(&covered));
+            <[Vec<f64>; 2]>::from(
+                winners.map(|at| (x[at], at as f64)).unzip::<_, _, Vec<_>, Vec<_>>(),
+            )
+            .into()
+        }
+        PoolKind::Average => {
+            vec![
+                regions
+                    .map(|(covered, divisor)| covered.iter().map(|&at| x[at] / divisor).sum())
+                    .collect(),
+            ]
+        }
+    }
+}
+
+fn pool_gradient(op: &PoolGradient, x: &[&[f64]], input: &[usize], output: &[usize]) -> Vec<f64> {
+    let mut dx = vec![0.0; elements(input)];
+    for (at, dy) in x[0].iter().enumerate() {
+        let (receivers, divisor) = match op.pool.kind {
+            PoolKind::Max => (vec![x[1][at] as usize], 1.0),
+            PoolKind::Average => region(&op.pool.regions, input, output, at),
+        };
+        receivers.into_iter().for_each(|receiver| dx[receiver] += dy / divisor);
+    }
+    dx
+}
+
+/// The algorithms in the documentation of `torch.optim`.
+fn update(rule: Update, x: &[&[f64]]) -> Values {
+    let [scale, rate, beta, step] = [1, 2, 3, 4].map(|operand| x[operand][0]);
+    let mut next: Values = x[Update::PARAMETER..].iter().map(|state| state.to_vec()).collect();
+    for (i, gradient) in x[0].iter().enumerate() {
+        let (mut gradient, parameter) = (gradient * scale, next[0][i]);
+        match rule {
+            Update::Sgd { momentum, nesterov, weight_decay } => {
+                gradient += weight_decay * parameter;
+                if momentum {
+                    next[1][i] = beta * next[1][i] + gradient;
+                    gradient = if nesterov { gradient + beta * next[1][i] } else { next[1][i] };
+                }
+                next[0][i] -= rate * gradient;
+            }
+            Update::Adam { beta2, epsilon, weight_decay, decoupled } => {
+                if decoupled {
+                    next[0][i] -= rate * weight_decay * parameter;
+                } else {
+                    gradient += weight_decay * parameter;
+                }
+                next[1][i] = beta * next[1][i] + (1.0 - beta) * gradient;
+                next[2][i] = beta2 * next[2][i] + (1.0 - beta2) * gradient * gradient;
+                let first = next[1][i] / (1.0 - beta.powf(step));
+                let second = next[2][i] / (1.0 - beta2.powf(step));
+                next[0][i] -= rate * first / (second.sqrt() + epsilon);
+            }
+        }
+    }
+    next
+}

@@ -1,0 +1,16 @@
+//! Every op's value and gradient, and the chains that the planner fuses, against a naive f64 twin:
+//! on every instruction set, in both precisions, on one thread and on three.
+//!
+//! `harness/mod.rs` says how a case is checked, and `harness/rounding.rs` states the error bounds.
+
+mod chains;
+mod conv;
+mod elementwise;
+mod engine;
+mod harness;
+mod matmul;
+mod movement;
+mod pool;
+mod random_graphs;
+mod reduce;
+mod training;
