@@ -5,9 +5,9 @@
 //! are done, so a thread that the system has put aside delays nobody unless it holds one.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
@@ -74,11 +74,18 @@ impl Pool {
         let queues = (0..threads).map(|_| Queue::default()).collect();
         let mut pool =
             Self { shared: Arc::new(Shared { queues, ..Shared::default() }), helpers: Vec::new() };
+        // A thread allocates as it starts, which must be over before the first job.
+        let (starting, started) = mpsc::channel::<()>();
         for index in 1..threads {
-            let shared = Arc::clone(&pool.shared);
+            let (shared, starting) = (Arc::clone(&pool.shared), starting.clone());
             let builder = thread::Builder::new().name(format!("shardwise-{index}"));
-            pool.helpers.push(builder.spawn(move || shared.serve(index))?);
+            pool.helpers.push(builder.spawn(move || {
+                drop(starting);
+                shared.serve(index);
+            })?);
         }
+        drop(starting);
+        started.iter().for_each(drop);
         Ok(pool)
     }
 
@@ -184,7 +191,7 @@ mod tests {
         let mut pool = Pool::new(5).unwrap();
         for tasks in (0..40).cycle().take(2000) {
             let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
-            pool.run(tasks, &|task, _| drop(counts[task].fetch_add(1, Relaxed)));
+            pool.run(tasks, &|task, _| _ = counts[task].fetch_add(1, Relaxed));
             assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
         }
     }
@@ -209,7 +216,7 @@ mod tests {
             catch_unwind(AssertUnwindSafe(|| pool.run(8, &|task, _| assert_ne!(task, 6)))).is_err()
         );
         let count = AtomicUsize::new(0);
-        pool.run(8, &|_, _| drop(count.fetch_add(1, Relaxed)));
+        pool.run(8, &|_, _| _ = count.fetch_add(1, Relaxed));
         assert_eq!(count.into_inner(), 8);
     }
 }

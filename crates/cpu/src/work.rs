@@ -152,7 +152,3 @@ pub(crate) fn task_count(cycles: usize, threads: usize) -> usize {
     let tasks = (cycles / SMALLEST_TASK).clamp(1, MOST_PER_THREAD * threads);
     if tasks > threads { tasks - tasks % threads } else { tasks }
 }
-
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}

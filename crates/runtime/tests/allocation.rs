@@ -93,10 +93,7 @@ fn a_warm_run_allocates_nothing() {
     for isa in Isa::available().into_iter().chain(Isa::stand_ins()) {
         for threads in [1, 3] {
             for precision in [Precision::F32, Precision::Bf16] {
-                // A thread allocates as it starts, which on a busy machine can be after the first
-                // run. An allocation of the runs themselves would show in every attempt.
-                let attempts = if threads == 1 { 1 } else { 20 };
-                let clean = (0..attempts).any(|_| warm_allocations(isa, threads, precision) == 0);
+                let clean = warm_allocations(isa, threads, precision) == 0;
                 assert!(clean, "{isa} in {precision:?} on {threads} threads");
             }
         }

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use shardwise_graph::DType;
 
+use super::lookahead::Patch;
 use crate::simd::{Element, Simd};
 use crate::tensor::{Matrix, Normalizer};
 
@@ -140,6 +141,23 @@ impl Band {
             };
             (image, y, offset)
         })
+    }
+
+    /// What [`fill`](Self::fill) reads for `lines`: one patch, and one more for pairs of images.
+    pub fn sources(&self, lines: Range<usize>, channels: Range<usize>) -> [Patch; 2] {
+        let Self { images, down, across, .. } = self;
+        if lines.is_empty() || down.skip() > 1 {
+            return Default::default();
+        }
+        let pixel = |line: usize, below: usize| {
+            let y = (line % down.outputs * down.stride + below).saturating_add_signed(down.origin);
+            (line / down.outputs * down.size + y.min(down.size)) * across.size
+        };
+        let (first, end) = (pixel(lines.start, 0), pixel(lines.end - 1, down.kernel));
+        let (distance, all) =
+            (self.layers() * down.size * across.size, images.count * down.size * across.size);
+        [first..end, first + distance..all.min(end + distance)]
+            .map(|pixels| Patch::new(images.matrix, pixels, channels.clone()))
     }
 
     /// Copies `channels` of the pixels under `lines` to `to`.

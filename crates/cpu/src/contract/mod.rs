@@ -5,6 +5,7 @@
 
 mod band;
 mod blocks;
+mod lookahead;
 mod outer;
 mod panels;
 mod peak;

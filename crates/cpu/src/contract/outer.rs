@@ -9,13 +9,14 @@ use shardwise_graph::fused::Stage;
 
 use super::band::{Band, Images, Slide, Words};
 use super::blocks::{Block, Blocks, Cuts};
+use super::lookahead::{Lookahead, Patch};
 use super::panels::{Panels, RowChoice};
 use super::tile::{Tile, panel_width};
 use crate::Tensor;
 use crate::epilogue::{TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
 use crate::tensor::Matrix;
-use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, tune};
+use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks};
 
 /// `out[i, j] = Σ image[n, window (y, x) at (i, j)]ᵀ · gradient[n, y, x]`, for each of `batches`
 /// sets of images that follow each other in memory.
@@ -55,7 +56,7 @@ pub(super) fn prepare<S: Simd>(
         let pixels = outer.images.count * outer.down.size * outer.across.size;
         outer.images.count = if !pairs {
             1
-        } else if pixels % 2 == 0 {
+        } else if pixels.is_multiple_of(2) {
             2
         } else {
             pixels
@@ -112,12 +113,9 @@ fn choose_cuts<S: Simd>(outer: &Outer, lines: usize, threads: usize) -> (Cuts, u
     let mut candidates = Vec::new();
     for width in [64, 128, 192, 256, 384, 512] {
         let columns = Split::at_most(outer.columns, panel, width);
-        let fewest = Split::at_most(
-            outer.images.channels,
-            MAX_LANES,
-            cache * 10 / tune("O_C", 30) / taps / columns.longest(),
-        )
-        .parts;
+        let fewest =
+            Split::at_most(outer.images.channels, MAX_LANES, cache / 3 / taps / columns.longest())
+                .parts;
         for parts in [fewest, fewest + 1, 2 * fewest, 4 * fewest] {
             let channels = Split::new(outer.images.channels, MAX_LANES, parts);
             let blocks = batches * channels.parts * columns.parts;
@@ -145,29 +143,30 @@ fn choose_cuts<S: Simd>(outer: &Outer, lines: usize, threads: usize) -> (Cuts, u
             + if threads > 1 { task / 6 } else { 0 }
     };
     let cuts = candidates.into_iter().min_by_key(time).expect("there are candidates");
-    (
-        cuts,
-        ((cache * 10 / tune("O_S", 40) / packed_per_pixel(&cuts)).clamp(48, tune("O_K", 384))
-            / line)
-            .clamp(1, lines),
-    )
+    (cuts, ((cache / 4 / packed_per_pixel(&cuts)).clamp(48, 384) / line).clamp(1, lines))
 }
 
 impl<S: Simd> OuterProducts<S> {
+    /// The gradient's rows for `lines`, and for pairs those of their partners.
+    fn gradient_rows(&self, block: &Block, lines: Range<usize>) -> [Range<usize>; 2] {
+        let Band { images, down, across, .. } = &self.band;
+        let image = down.outputs * across.outputs;
+        let (base, distance) = (block.batch * images.count * image, self.band.layers() * image);
+        let (first, end) = (base + lines.start * across.outputs, base + lines.end * across.outputs);
+        [first..end, first + distance..(end + distance).min(base + images.count * image)]
+    }
+
     /// Packs the gradient of `lines`.
     unsafe fn pack(&self, block: &Block, lines: Range<usize>, to: Panels) {
-        let Band { images, down, across, words, .. } = &self.band;
-        let image = down.outputs * across.outputs;
-        let (first, count, all) =
-            (lines.start * across.outputs, lines.len() * across.outputs, images.count * image);
-        let distance = self.band.layers() * image;
-        let partners = (*words == Words::ImagePairs)
-            .then(|| (distance, all.saturating_sub(first + distance).min(count)));
-        let from = self.gradient.from(block.batch * all + first, block.columns.start);
+        let [rows, partners] = self.gradient_rows(block, lines);
+        let partners = (self.band.words == Words::ImagePairs)
+            .then(|| (partners.start - rows.start, partners.len()));
+        let (from, rows) = (
+            self.gradient.from(rows.start, block.columns.start),
+            RowChoice { count: rows.len(), step: 1, partners },
+        );
         // SAFETY: the caller's promise.
-        unsafe {
-            to.pack_rows(self.s, from, RowChoice { count, step: 1, partners }, block.columns.len())
-        };
+        unsafe { to.pack_rows(self.s, from, rows, block.columns.len()) };
     }
 
     unsafe fn task(&self, task: &mut Task<'_>) {
@@ -201,6 +200,18 @@ impl<S: Simd> OuterProducts<S> {
                 let (count, run_length) =
                     if self.blocks.cuts.taps == 1 { (1, panels.depth) } else { (slab.len(), line) };
                 let runs = std::slice::from_raw_parts_mut(task.own(self.runs).cast::<u32>(), count);
+                let next = slab.end..lines.end.min(slab.end + self.slab_lines);
+                let [pixels_ahead, partners_ahead] =
+                    band.sources(next.clone(), block.channels.clone());
+                let gradients_ahead = self
+                    .gradient_rows(&block, next)
+                    .map(|rows| Patch::new(self.gradient, rows, block.columns.clone()));
+                let tiles = self.blocks.cuts.taps * block.channels.len() / TILE_ROWS
+                    * (block.width / self.panel_width);
+                let mut lookahead = Lookahead::new(
+                    [pixels_ahead, partners_ahead, gradients_ahead[0], gradients_ahead[1]],
+                    tiles,
+                );
                 runs.iter_mut()
                     .zip(band.walk(slab))
                     .for_each(|(run, (_, _, offset))| *run = offset as u32);
@@ -216,6 +227,7 @@ impl<S: Simd> OuterProducts<S> {
                         if let Some(sink) = sink {
                             sink.prefetch(rows, panel.clone());
                         }
+                        lookahead.tick();
                         let tile = Tile {
                             a: offsets.map(|offset| pixels.add(offset).cast_const()),
                             runs,

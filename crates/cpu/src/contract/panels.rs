@@ -34,7 +34,7 @@ impl Panels {
     }
 
     /// The same panels from `row` on.
-    pub fn from_row(&self, row: usize) -> Self {
+    pub fn skip_rows(&self, row: usize) -> Self {
         Self { first: self.first.wrapping_add(row * self.width), ..*self }
     }
 

@@ -9,6 +9,7 @@ use shardwise_graph::DType;
 use shardwise_graph::fused::Stage;
 
 use super::band::{Band, Images, Slide, Words};
+use super::lookahead::{Lookahead, Patch};
 use super::panels::Panels;
 use super::tile::{Tile, panel_width};
 use super::weights::Weights;
@@ -180,6 +181,22 @@ impl Blocked {
         );
         Self { sweep, band, in_place, lines, columns, slabs, first_task: 0, first_group: 0 }
     }
+
+    /// What a thread most likely reads after slab `number` of the task at `index`: the next slab's
+    /// weights, or the next task's pixels.
+    fn next_source(&self, index: usize, number: usize) -> Patch {
+        let (lines, columns) = (index % self.lines.parts, index / self.lines.parts);
+        let weights = |slab: &Slab, columns: usize| {
+            let position = [slab.down.start, slab.across.start];
+            self.sweep.weights.source(position, slab.channels.clone(), self.columns.part(columns))
+        };
+        match self.slabs.get(number + 1) {
+            Some(slab) => weights(slab, columns),
+            None if self.lines.parts == 1 => weights(&self.slabs[0], columns + 1),
+            None if self.in_place || self.slabs[0].depth() == 0 => Patch::default(),
+            None => self.band.sources(self.lines.part(lines + 1), 0..self.band.images.channels)[0],
+        }
+    }
 }
 
 /// Cuts the sum over a window into slabs of at most about `limit` words.
@@ -235,6 +252,9 @@ impl<S: Simd> Sweeps<S> {
                     let part = [slab.down.clone(), slab.across.clone(), slab.channels.clone()];
                     sweep.weights.pack(self.s, part, columns.clone(), self.pairs, panels);
                 }
+                let tiles =
+                    lines.len() * band.across.outputs / TILE_ROWS * (width / self.panel_width);
+                let mut lookahead = Lookahead::new([it.next_source(index, number)], tiles);
                 let mut sums = task.own(self.sums);
                 let c_pitch = if keeps_sums { width } else { self.panel_width };
                 let mut multiply = |a: [*const f32; TILE_ROWS], rows: &Rows| {
@@ -244,6 +264,7 @@ impl<S: Simd> Sweeps<S> {
                         if is_last {
                             sink.prefetch(rows, panel.clone());
                         }
+                        lookahead.tick();
                         let tile = Tile {
                             a,
                             runs: &slab.runs,

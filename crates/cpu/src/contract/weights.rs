@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use super::lookahead::Patch;
 use super::panels::{Panels, RowChoice};
 use crate::simd::Simd;
 use crate::tensor::Matrix;
@@ -16,6 +17,26 @@ pub(super) struct Weights {
 }
 
 impl Weights {
+    /// Where the weights from `channels` to `columns` at one position of the window are.
+    pub fn source(
+        &self,
+        position: [usize; 2],
+        channels: Range<usize>,
+        columns: Range<usize>,
+    ) -> Patch {
+        let matrix = self.matrix.from(self.first_row_at(position), 0);
+        if self.transposed {
+            Patch::new(matrix, columns, channels)
+        } else {
+            Patch::new(matrix, channels, columns)
+        }
+    }
+
+    fn first_row_at(&self, [i, j]: [usize; 2]) -> usize {
+        self.first_row
+            .wrapping_add_signed(i as isize * self.row_steps[0] + j as isize * self.row_steps[1])
+    }
+
     /// Packs some rows and columns of the window, one position after the other, for some input
     /// channels and `columns`.
     ///
@@ -32,9 +53,7 @@ impl Weights {
         let per_word = 1 + usize::from(pairs);
         let words = channels.len().div_ceil(per_word);
         for (index, [i, j]) in down.flat_map(|i| across.clone().map(move |j| [i, j])).enumerate() {
-            let steps = i as isize * self.row_steps[0] + j as isize * self.row_steps[1];
-            let (first, to) =
-                (self.first_row.wrapping_add_signed(steps), to.from_row(index * words));
+            let (first, to) = (self.first_row_at([i, j]), to.skip_rows(index * words));
             // SAFETY: the caller's promise.
             unsafe {
                 if self.transposed {

@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use self::transform::{POINTS, SIDE, spread, transform_square};
 use super::band::{Images, Slide};
+use super::lookahead::Patch;
 use crate::simd::{Element, MAX_LANES, Simd};
 use crate::work::chunks;
 
@@ -80,8 +81,9 @@ impl Squares {
         let winograd =
             squares.count() * (products * POINTS * 9 / 8 + 350 * (from + to)) + 350 * products;
         let pixels = images.count * down.outputs * across.outputs;
-        let direct = pixels * down.kernel * across.kernel * products / (1 + usize::from(pairs));
-        (winograd * crate::work::tune("W_USE", 100) < direct * 100).then_some(squares)
+        let direct = pixels * down.kernel * across.kernel * products;
+        // Pairs halve the direct time. They also need less memory traffic, which earns them a margin.
+        (winograd < if pairs { direct * 2 / 5 } else { direct }).then_some(squares)
     }
 
     /// The output pixels along one side of a square.
@@ -111,6 +113,20 @@ impl Squares {
     fn outputs(&self, Square { image, y, x }: Square) -> (usize, usize, usize) {
         let (height, width) = (self.down.outputs, self.across.outputs);
         ((image * height + y) * width + x, self.side().min(height - y), self.side().min(width - x))
+    }
+
+    /// One row of the pixels that a square adds to those of its left neighbour, if it exists.
+    #[inline(always)]
+    fn input_row(&self, square: Square, row: usize, channels: Range<usize>) -> Patch {
+        let Self { images, down, across } = self;
+        let y = (square.y + row).wrapping_add_signed(down.origin);
+        if y >= down.size || square.image >= images.count {
+            return Patch::default();
+        }
+        let line = (square.image * down.size + y) * across.size;
+        let end = across.size.min((square.x + SIDE).saturating_add_signed(across.origin));
+        let start = if square.x == 0 { 0 } else { end.saturating_sub(self.side()) };
+        Patch::new(images.matrix, line + start..line + end, channels)
     }
 
     /// Transforms `channels` of the pixels under `squares`.

@@ -10,11 +10,12 @@ use super::transform::{POINTS, SIDE, evaluate, gather, transform_square};
 use super::{Squares, Transformed};
 use crate::Tensor;
 use crate::contract::blocks::{Block, Blocks, Cuts};
+use crate::contract::lookahead::Patch;
 use crate::contract::tile::{Ahead, Tile, panel_width};
 use crate::epilogue::TILE_ROWS;
 use crate::simd::{Element, MAX_LANES, Simd};
 use crate::tensor::Matrix;
-use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, tune};
+use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks};
 
 struct Outer<S> {
     s: S,
@@ -42,21 +43,18 @@ pub(in crate::contract) fn prepare<S: Simd>(
 ) -> Box<dyn Work> {
     let panel_width = panel_width::<S>(columns);
     // Each block transforms its own operands, which must be small beside its products.
-    let channels = Split::at_most(squares.images.channels, MAX_LANES, tune("G_CH", 128));
-    let columns = Split::at_most(columns, panel_width, tune("G_COL", 128));
+    let channels = Split::at_most(squares.images.channels, MAX_LANES, 128);
+    let columns = Split::at_most(columns, panel_width, 128);
     let blocks = channels.parts * columns.parts;
     // The fewest shares that give all threads the same number of tasks, if there are few.
     let even = (1..=threads)
-        .find(|shares| blocks * shares % threads == 0 || blocks * shares >= 6 * threads)
+        .find(|shares| (blocks * shares).is_multiple_of(threads) || blocks * shares >= 6 * threads)
         .unwrap_or(1);
     let long = (squares.count() / (even * 512)).clamp(1, (4 * threads).div_ceil(blocks * even));
     let shares = Split::new(squares.count(), 1, even * long);
     let (height, width) = (channels.longest(), columns.longest().next_multiple_of(panel_width));
-    let slab = if POINTS * height * width > S::CACHE / 8 {
-        tune("G_LONG", 64)
-    } else {
-        tune("G_SHORT", 32)
-    };
+    // Sums that outgrow the cache are passed over less often.
+    let slab = if POINTS * height * width > S::CACHE / 8 { 64 } else { 32 };
     let point_pitch = height.next_multiple_of(TILE_ROWS) * width + MAX_LANES;
     let mut scratch = Scratch::default();
     let cuts = Cuts { batches: 1, taps: squares.down.kernel.pow(2), channels, columns, shares };
@@ -107,7 +105,8 @@ impl<S: Simd> Outer<S> {
     }
 
     /// Adds the products of `count` squares to the `sums`, which lie as
-    /// `[point][panel][channel][column]`, in the order of their use.
+    /// `[point][panel][channel][column]`, in the order of their use. Between tiles it calls `fetch`
+    /// with each row of as many squares.
     unsafe fn multiply(
         &self,
         block: &Block,
@@ -115,12 +114,21 @@ impl<S: Simd> Outer<S> {
         count: usize,
         sums: *mut f32,
         accumulate: bool,
+        mut fetch: impl FnMut(usize, usize),
     ) {
         let (height, tile_size) = (block.channels.len(), TILE_ROWS * self.panel_width);
+        let tiles =
+            POINTS * height.div_ceil(TILE_ROWS) * block.columns.len().div_ceil(self.panel_width);
+        let (mut fetched, mut credit) = (0, 0);
         for point in 0..POINTS {
             let mut c = sums.wrapping_add(point * self.point_pitch);
             for panel in chunks(0..block.columns.len(), self.panel_width) {
                 for rows in chunks(0..height, TILE_ROWS) {
+                    credit += count * SIDE;
+                    while credit >= tiles {
+                        fetch(fetched / SIDE, fetched % SIDE);
+                        (fetched, credit) = (fetched + 1, credit - tiles);
+                    }
                     let tile = Tile {
                         a: std::array::from_fn(|r| {
                             inputs.at(0, point, (rows.start + r).min(height - 1)).cast_const()
@@ -195,8 +203,30 @@ impl<S: Simd> Outer<S> {
                     block.channels.clone(),
                     inputs,
                 );
-                with_element!(self.gradient.dtype, E => self.transform_gradients::<E, OUT>(squares, block.columns.clone(), gradients));
-                self.multiply(&block, [inputs, gradients], slab.len(), sums, number > 0);
+                with_element!(self.gradient.dtype, E => self.transform_gradients::<E, OUT>(squares.clone(), block.columns.clone(), gradients));
+                let mut next = self.squares.square(0);
+                self.multiply(
+                    &block,
+                    [inputs, gradients],
+                    slab.len(),
+                    sums,
+                    number > 0,
+                    |slot, row| {
+                        if squares.end + slot >= share.end {
+                            return;
+                        }
+                        if row == 0 {
+                            next = self.squares.square(squares.end + slot);
+                        }
+                        self.squares.input_row(next, row, block.channels.clone()).fetch();
+                        let (corner, height, width) = self.squares.outputs(next);
+                        if row < height {
+                            let first = corner + row * self.squares.across.outputs;
+                            Patch::new(self.gradient, first..first + width, block.columns.clone())
+                                .fetch();
+                        }
+                    },
+                );
             }
             self.transform_back::<KERNEL>(&block, sums, self.blocks.sums(task));
             self.blocks.emit_if_unshared(self.s, task, &block);

@@ -58,12 +58,18 @@ pub(in crate::contract) fn prepare<S: Simd>(
     let (channels, count, panel_width) =
         (squares.images.channels, squares.count(), panel_width::<S>(columns));
     let (panels, point_pitch) = (columns.div_ceil(panel_width), channels * panel_width + MAX_LANES);
-    // Weights that stay in cache suit short blocks, which fit beside them. Others need long ones.
-    let blocks = match panels * POINTS * point_pitch > S::CACHE / 4 {
-        true if count <= tune("W_ONE", 128) && panels >= threads => Split::new(count, TILE_ROWS, 1),
-        true => Split::at_most(count, TILE_ROWS, tune("W_LONG", 48)),
-        false => Split::at_most(count, TILE_ROWS, tune("W_SHORT", 24)),
-    };
+    // Short blocks stay in cache, but each reads all the weights. Weights that come from main
+    // memory need longer ones, and a few squares are best served with no pass over memory at all.
+    let weight_bytes = 4 * panels * POINTS * point_pitch;
+    let blocks = Split::at_most(
+        count,
+        TILE_ROWS,
+        match count {
+            ..=128 if weight_bytes > S::CACHE && panels >= threads => 132,
+            _ if weight_bytes > 12 * S::CACHE => 48,
+            _ => 24,
+        },
+    );
     let blocks = Split::new(
         count,
         TILE_ROWS,
@@ -93,7 +99,6 @@ pub(in crate::contract) fn prepare<S: Simd>(
         transformed_weights,
     })
 }
-use crate::work::tune;
 
 impl<S: Simd> Sweep<S> {
     /// Transforms the weights from `channels` to the columns of `panel`.
@@ -134,7 +139,8 @@ impl<S: Simd> Sweep<S> {
         }
     }
 
-    /// Multiplies `count` transformed squares by one panel of weights.
+    /// Multiplies `count` transformed squares by one panel of weights. Between tiles it calls `fetch`
+    /// with each row of each square.
     unsafe fn multiply(
         &self,
         inputs: Transformed,
@@ -142,6 +148,7 @@ impl<S: Simd> Sweep<S> {
         weights: *const f32,
         vectors: usize,
         products: Transformed,
+        mut fetch: impl FnMut(usize, usize),
     ) {
         let channels = self.squares.images.channels;
         let tiles = count.div_ceil(TILE_ROWS);
@@ -150,6 +157,10 @@ impl<S: Simd> Sweep<S> {
         for point in 0..POINTS {
             let b = weights.wrapping_add(point * self.point_pitch);
             for (number, rows) in chunks(0..count, TILE_ROWS).enumerate() {
+                let call = point * tiles + number;
+                if call / SIDE < count {
+                    fetch(call / SIDE, call % SIDE);
+                }
                 let tile = Tile {
                     a: std::array::from_fn(|r| {
                         inputs.at((rows.start + r).min(count - 1), point, 0).cast_const()
@@ -198,7 +209,7 @@ impl<S: Simd> Sweep<S> {
                         .push(corner + i * self.squares.across.outputs + j);
                 }
             }
-            groups.iter().for_each(|rows| sink.prefetch(rows, panel.clone()));
+
             // SAFETY: the caller's promise, and the regions were sized for this.
             unsafe {
                 s.enable(
@@ -271,12 +282,36 @@ impl<S: Simd> Sweep<S> {
                             task.own(region)
                         }
                     };
+                    // Each panel fetches its share of the next block's channels, and what its own results will touch.
+                    let share = [panel.start, panel.end].map(|column| {
+                        (channels * column / self.columns.total).next_multiple_of(MAX_LANES)
+                    });
+                    let (mut own, mut next) = (self.squares.square(0), self.squares.square(0));
                     self.multiply(
                         inputs,
                         squares.len(),
                         weights,
                         panel.len().div_ceil(S::LANES),
                         products,
+                        |slot, row| {
+                            if row == 0 {
+                                (own, next) = (
+                                    self.squares.square(squares.start + slot),
+                                    self.squares.square(squares.end + slot),
+                                );
+                            }
+                            self.squares
+                                .input_row(next, row, share[0]..share[1].min(channels))
+                                .fetch();
+                            let (corner, height, width) = self.squares.outputs(own);
+                            if row < height {
+                                let first = corner + row * self.squares.across.outputs;
+                                sink.prefetch(
+                                    &Rows::consecutive(first..first + width),
+                                    panel.clone(),
+                                );
+                            }
+                        },
                     );
                     self.emit::<OUT>(task, &sink, squares.clone(), panel, products);
                 }
