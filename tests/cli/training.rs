@@ -153,7 +153,7 @@ fn a_timm_checkpoint_predicts_and_fine_tunes() {
 
     let (summary, said) =
         place.run("train -m timm/resnet18.a1_in1k -d data --image-size 64 -o run");
-    assert_mentions(&said, &["with a new head"]);
+    assert_mentions(&said, &["with a new head", "AdamW at 0.003"]);
     assert!(number(&summary["val_accuracy"]) > 0.9, "{summary}");
     assert_mentions(&place.text("run/config.json"), &["bicubic", "0.485"]);
 }

@@ -1,9 +1,12 @@
 //! The settings that train an image classifier well when the user names none.
 
-use shardwise_data::images::{Augmentation, Dataset, Size};
-use shardwise_nn::{Architecture, Optimizer, OptimizerKind, Schedule};
+use std::path::Path;
 
-use crate::{ScheduleKind, TrainOptions};
+use shardwise_data::images::{Augmentation, Dataset, Size};
+use shardwise_nn::{Architecture, Optimizer, OptimizerKind, Schedule, WeightFile};
+
+use super::ImageModel;
+use crate::{Result, ScheduleKind, TrainOptions};
 
 pub(crate) const EPOCHS: u64 = 6;
 /// `convnet` pools only twice, so its cost and its head grow quickly with the image.
@@ -40,7 +43,7 @@ pub(crate) fn batch_size(size: Size, samples: usize) -> usize {
         4097..=16_384 => 32,
         _ => 16,
     };
-    for_size.min(1 << (samples / 16).max(8).ilog2())
+    for_size.min(if samples < 128 { 8 } else { 1 << (samples / 16).max(16).ilog2() })
 }
 
 /// One thread keeps up with arrays, but photos must be decoded.
@@ -53,11 +56,35 @@ pub(crate) fn print_freq(steps: u64) -> u64 {
     [100, 50, 20, 10, 5, 2].into_iter().find(|freq| steps / freq >= 25).unwrap_or(1)
 }
 
-/// AdamW on one cycle, unless the options say or imply otherwise.
+/// The root mean square of the middle layer's weights in `file`.
+pub(crate) fn weight_scale(model: &ImageModel, file: &Path) -> Result<f64> {
+    let Size { height, width } = model.preprocessing.size;
+    let mut weights = model.classifier.parameters(model.preprocessing.channels, [height, width])?;
+    let file = WeightFile::open(file)?;
+    file.check(&weights, Some(model.classifier.architecture.head()))?;
+    weights.retain(|parameter| parameter.shape.len() > 1);
+    let values = file.read(&weights[weights.len() / 2])?;
+    let squares: f64 = values.iter().map(|&value| f64::from(value).powi(2)).sum();
+    Ok((squares / values.len() as f64).sqrt())
+}
+
+/// Batch norm undoes the size of weights, so only a step's share of it counts. That size differs
+/// tenfold between training recipes, and a fixed rate that suits one barely moves another.
+fn fine_tuning_rates(weight_scale: f64) -> [f64; 2] {
+    match weight_scale {
+        ..0.02 => [3e-3, 1e-4],
+        0.02..0.06 => [1e-2, 3e-4],
+        0.06..0.15 => [3e-2, 1e-3],
+        _ => [5e-2, 3e-3],
+    }
+}
+
+/// AdamW on one cycle, unless the options say or imply otherwise. A run that starts from trained
+/// weights has their [`weight_scale`].
 pub(crate) fn optimizer(
     options: &TrainOptions,
     architecture: Architecture,
-    fine_tuning: bool,
+    weight_scale: Option<f64>,
     steps: u64,
 ) -> Optimizer {
     let implies_sgd = options.momentum.is_some() || options.nesterov;
@@ -66,13 +93,13 @@ pub(crate) fn optimizer(
     } else {
         OptimizerKind::AdamW
     });
-    let [sgd_rate, adam_rate] = match architecture {
+    let [sgd_rate, adam_rate] = match (architecture, weight_scale) {
         // Without batch norm, larger steps kill every ReLU.
-        Architecture::AlexNet | Architecture::Vgg16 if fine_tuning => [1e-3, 3e-5],
-        Architecture::AlexNet | Architecture::Vgg16 => [1e-2, 1e-4],
-        _ if fine_tuning => [1e-2, 5e-4],
-        Architecture::ConvNet => [3e-2, 3e-3],
-        _ => [3e-2, 1e-3],
+        (Architecture::AlexNet | Architecture::Vgg16, Some(_)) => [1e-3, 3e-5],
+        (Architecture::AlexNet | Architecture::Vgg16, None) => [1e-2, 1e-4],
+        (_, Some(scale)) => fine_tuning_rates(scale),
+        (Architecture::ConvNet, None) => [3e-2, 3e-3],
+        (_, None) => [3e-2, 1e-3],
     };
     let (rate, weight_decay) = match kind {
         OptimizerKind::Sgd => (sgd_rate, 5e-4),
@@ -127,7 +154,7 @@ mod tests {
     #[test]
     fn a_momentum_that_the_user_gives_is_the_one_in_use() {
         let options = TrainOptions { momentum: Some(0.5), ..TrainOptions::default() };
-        let optimizer = optimizer(&options, Architecture::ConvNet, false, 100);
+        let optimizer = optimizer(&options, Architecture::ConvNet, None, 100);
         assert_eq!((optimizer.kind, optimizer.nesterov), (OptimizerKind::Sgd, false));
         assert!((0..100).all(|step| optimizer.step_inputs(step, 100, 0).momentum == 0.5));
     }

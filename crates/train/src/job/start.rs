@@ -112,18 +112,15 @@ fn choose_settings(
     let limits = options.steps.into_iter().chain(options.epochs.map(steps_of));
     let steps = limits.min().unwrap_or(steps_of(defaults::EPOCHS));
 
+    let weight_scale =
+        origin.as_ref().map(|it| defaults::weight_scale(model, &it.weights)).transpose()?;
     let mut wanted = EngineOptions::default();
     wanted.threads = options.threads;
     let engine = Engine::new(wanted)?;
     Ok(Settings {
         steps,
         batch_size,
-        optimizer: defaults::optimizer(
-            options,
-            model.classifier.architecture,
-            origin.is_some(),
-            steps,
-        ),
+        optimizer: defaults::optimizer(options, model.classifier.architecture, weight_scale, steps),
         augment: options.augment.unwrap_or(dataset.suggested_augmentation()),
         seed: options.seed,
         shuffle: !options.no_shuffle,
