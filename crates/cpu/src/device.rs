@@ -65,12 +65,23 @@ impl Cpu {
         Kernel { scratch: work.scratch(), work }
     }
 
+    /// The scratch memory that `kernels` need, over all threads.
+    pub fn scratch_bytes(&self, kernels: &[Kernel]) -> usize {
+        self.bytes_for(
+            kernels.iter().fold(Scratch::default(), |sizes, kernel| sizes.max(kernel.scratch)),
+        )
+    }
+
+    fn bytes_for(&self, sizes: Scratch) -> usize {
+        size_of::<f32>() * (sizes.shared + self.threads() * sizes.per_thread)
+    }
+
     /// Makes the scratch memory large enough for `kernels`.
     pub fn reserve(&mut self, kernels: &[Kernel]) -> Result<(), CpuError> {
         let sizes =
             kernels.iter().fold(self.scratch_sizes, |sizes, kernel| sizes.max(kernel.scratch));
         if sizes != self.scratch_sizes {
-            self.scratch = Buffer::zeroed(4 * (sizes.shared + self.threads() * sizes.per_thread))?;
+            self.scratch = Buffer::zeroed(self.bytes_for(sizes))?;
             self.scratch_sizes = sizes;
         }
         Ok(())

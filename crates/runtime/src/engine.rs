@@ -55,7 +55,7 @@ impl Engine {
     /// Fuses `graph` and plans its memory. Nothing large is allocated before the first run, so the
     /// plan's sizes can be checked first.
     pub fn compile(&self, graph: &Graph, precision: Precision) -> Result<Plan, EngineError> {
-        Ok(Plan::new(shardwise_plan::Plan::new(&graph.finish()?, precision), precision))
+        Ok(Plan::new(shardwise_plan::Plan::new(&graph.finish()?, precision), precision, &self.cpu))
     }
 
     /// Runs `plan` on `inputs`, which name each of its inputs once. A state that was never set

@@ -9,6 +9,7 @@ use shardwise_plan::{Memory, Slot};
 pub struct Plan {
     pub(crate) layout: shardwise_plan::Plan,
     precision: Precision,
+    scratch_bytes: usize,
     binding: Binding,
     kernels: Vec<Kernel>,
     timings: Option<Timings>,
@@ -47,8 +48,29 @@ pub struct StepProfile {
 }
 
 impl Plan {
-    pub(crate) fn new(layout: shardwise_plan::Plan, precision: Precision) -> Self {
-        Self { layout, precision, binding: Binding::default(), kernels: Vec::new(), timings: None }
+    pub(crate) fn new(layout: shardwise_plan::Plan, precision: Precision, cpu: &Cpu) -> Self {
+        /// A larger plan never runs, and its sizes could overflow the kernels' arithmetic.
+        const LARGEST_ARENA: usize = 1 << 42;
+        let binding =
+            Binding { states: vec![Address::default(); layout.states.len()], ..Binding::default() };
+        let mut plan = Self {
+            layout,
+            precision,
+            scratch_bytes: 0,
+            binding,
+            kernels: Vec::new(),
+            timings: None,
+        };
+        if plan.arena_bytes() <= LARGEST_ARENA {
+            // With no memory bound yet, these kernels serve only to be measured.
+            plan.scratch_bytes = cpu.scratch_bytes(&plan.prepare(cpu));
+        }
+        plan
+    }
+
+    /// All the memory that a run takes: states, arena, and the kernels' scratch memory.
+    pub fn memory_bytes(&self) -> usize {
+        self.state_bytes() + self.arena_bytes() + self.scratch_bytes
     }
 
     /// The memory for inputs, activations and gradients. All plans of an engine share one arena.
@@ -95,14 +117,17 @@ impl Plan {
     /// Prepares every step's kernel for the memory in `binding`.
     pub(crate) fn bind(&mut self, cpu: &Cpu, binding: Binding) {
         self.binding = binding;
+        self.kernels = self.prepare(cpu);
+    }
+
+    fn prepare(&self, cpu: &Cpu) -> Vec<Kernel> {
         let tensor = |slot: &Slot, _| Tensor {
             ty: slot.ty.clone(),
             data: Address(self.address(slot)),
             pitch: slot.pitch,
         };
         let steps = self.layout.steps.iter();
-        self.kernels =
-            steps.map(|step| cpu.prepare(&step.work.map(tensor), self.precision)).collect();
+        steps.map(|step| cpu.prepare(&step.work.map(tensor), self.precision)).collect()
     }
 
     pub(crate) fn kernels(&self) -> &[Kernel] {

@@ -30,6 +30,28 @@ pub(super) struct Resizer {
 }
 
 impl Resizer {
+    /// Resizes across and then down, as Pillow does. Bytes are rounded and clipped between the two,
+    /// so the faster order of [`resize`](Self::resize) can differ by a dozen levels at an edge, which
+    /// is enough to change a pretrained model's answer in a close call.
+    pub fn resize_like_pillow<'a>(
+        [first, second]: &'a mut [Self; 2],
+        picture: Picture<'a>,
+        window: Window,
+        size: Size,
+        interpolation: Interpolation,
+    ) -> Picture<'a> {
+        let narrowed = Size::new(picture.size.height, size.width);
+        let across =
+            Window { left: window.left, width: window.width, ..Window::whole(picture.size) };
+        let down = Window { top: window.top, height: window.height, ..Window::whole(narrowed) };
+        second.resize(
+            first.resize(picture, across, narrowed, interpolation),
+            down,
+            size,
+            interpolation,
+        )
+    }
+
     /// A whole picture that already has the size comes back untouched.
     pub fn resize<'a>(
         &'a mut self,

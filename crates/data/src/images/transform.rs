@@ -8,7 +8,7 @@ use crate::random::Random;
 pub(super) struct Transform {
     preprocessing: Preprocessing,
     augmentation: Augmentation,
-    resizer: Resizer,
+    resizers: [Resizer; 2],
     converted: Vec<u8>,
     // These three are as long as a row, so that loops over them vectorise for any channel count.
     scale: Vec<f32>,
@@ -25,7 +25,7 @@ impl Transform {
         Self {
             preprocessing: preprocessing.clone(),
             augmentation,
-            resizer: Resizer::default(),
+            resizers: Default::default(),
             converted: Vec::new(),
             scale: scale.repeat(size.width),
             offset: offset.repeat(size.width),
@@ -36,9 +36,19 @@ impl Transform {
     /// Writes the model's input for a picture whose channels the preprocessing accepts.
     pub fn apply(&mut self, picture: Picture<'_>, mut random: Random, out: &mut [f32]) {
         let Preprocessing { size, channels, interpolation, .. } = self.preprocessing;
-        let window = self.augmentation.crop(picture.size, size, &mut random);
-        let window = window.unwrap_or_else(|| self.preprocessing.centre(picture.size));
-        let picture = self.resizer.resize(picture, window, size, interpolation);
+        let picture = match self.augmentation.crop(picture.size, size, &mut random) {
+            Some(window) => self.resizers[0].resize(picture, window, size, interpolation),
+            None => {
+                let window = self.preprocessing.centre(picture.size);
+                Resizer::resize_like_pillow(
+                    &mut self.resizers,
+                    picture,
+                    window,
+                    size,
+                    interpolation,
+                )
+            }
+        };
 
         let black = match picture.pixels {
             Pixels::Bytes(mut bytes) => {

@@ -178,7 +178,7 @@ fn load(
     let mut learner = model.learner(setting)?;
     memory::check_batch(batch_size, memory::available_bytes(), |size| {
         let plan = learner.inference_plan(size)?;
-        Ok(2 * model.batch_bytes(size) + plan.state_bytes() as u64 + plan.arena_bytes() as u64)
+        Ok(2 * model.batch_bytes(size) + plan.memory_bytes() as u64)
     })?;
     learner.load_weights(weights, None)?;
     note_slow_bf16(&learner, monitor);

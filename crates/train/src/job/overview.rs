@@ -30,7 +30,7 @@ impl Proposal<'_> {
                 return Ok(outside);
             }
             let plan = learner.step_plan(size)?;
-            Ok(outside + plan.state_bytes() as u64 + plan.arena_bytes() as u64)
+            Ok(outside + plan.memory_bytes() as u64)
         })?;
         let plan = learner.step_plan(batch_size)?;
         let (state_bytes, activation_bytes) =
