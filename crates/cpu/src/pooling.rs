@@ -251,7 +251,7 @@ impl<S: Simd> Work for Backward<S> {
                 with_element!(pooled.dtype, E => self.s.enable(
                     #[inline(always)]
                     || for rows in chunks(pixels, TILE_ROWS) {
-                        sink.prefetch(&Rows::consecutive(rows.end..rows.end + TILE_ROWS), 0..*channels);
+                        sink.prefetch_rows(rows.end..rows.end + TILE_ROWS, 0..*channels);
                         for to in (0..rows.len()).map(|r| tile.add(r * pitch)) {
                             for_vector_groups!(S, 0..*channels, |column, VECTORS, lanes| {
                                 self.pixel::<E, VECTORS>(at, column, lanes, to)

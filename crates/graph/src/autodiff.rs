@@ -38,6 +38,10 @@ impl Graph {
             let cause = format!("the loss has shape {:?}; take its mean or sum", loss.shape());
             return vec![Some(self.fail("gradients", cause)); variables.len()];
         }
+        if ids.iter().any(|id| self.0.borrow().bypassed.contains(id)) {
+            let cause = "a variable is a transpose in a product, or a concat whose moments were taken; ask for the gradients of its operands, or multiply it by 1 before its use";
+            return vec![Some(self.fail("gradients", cause)); variables.len()];
+        }
         let varies = self.dependents_of(&ids);
         let mut sums: Vec<Option<Expr>> = vec![None; varies.len()];
         sums[loss_id.0] = varies[loss_id.0].then(|| self.constant(loss.shape(), &[1.0]));

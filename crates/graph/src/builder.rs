@@ -1,5 +1,5 @@
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use crate::ops::{Op, Source};
@@ -22,6 +22,8 @@ pub(crate) struct Recording {
     pub origin: Origin,
     /// The mean and variance of each tensor that they were asked of.
     pub moments: HashMap<ValueId, [ValueId; 2]>,
+    /// Values whose operands some op reads in their place, so that gradients pass them by.
+    pub bypassed: HashSet<ValueId>,
     pub random_streams: u64,
     /// Inputs and states, keyed by whether they are a state and by name.
     named: HashMap<(bool, String), ValueId>,

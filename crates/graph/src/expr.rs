@@ -39,6 +39,11 @@ impl Expr {
         self.id.is_none_or(|id| self.graph.0.borrow().program.ty(id).dtype == DType::F32)
     }
 
+    /// Notes that an op reads this expression's operands in its place.
+    pub(crate) fn bypass(&self) {
+        self.graph.0.borrow_mut().bypassed.extend(self.id);
+    }
+
     pub(crate) fn producer(&self) -> Option<Node> {
         self.id.map(|id| self.graph.0.borrow().program.producer(id).clone())
     }

@@ -50,7 +50,8 @@ pub(crate) fn conv<S: Simd>(
         [0, 1].map(|axis| Slide {
             size: [height, width][axis],
             kernel: kernel[axis],
-            stride: stride[axis],
+            // A single window has no use for its stride, which would only enlarge the band.
+            stride: if outputs[1 + axis] == 1 { 1 } else { stride[axis] },
             origin: -(padding[axis] as isize),
             outputs: outputs[1 + axis],
         })

@@ -182,9 +182,14 @@ impl Sink<'_> {
     /// are being computed.
     #[inline(always)]
     pub fn prefetch(&self, rows: &Rows, columns: Range<usize>) {
+        self.prefetch_rows(rows.index[..rows.count].iter().copied(), columns);
+    }
+
+    #[inline(always)]
+    pub fn prefetch_rows(&self, rows: impl Iterator<Item = usize> + Clone, columns: Range<usize>) {
         for stream in &self.epilogue.streams {
             let bytes = columns.len() * stream.dtype.size();
-            for &row in &rows.index[..rows.count] {
+            for row in rows.clone() {
                 let first = stream.from(row, columns.start).data.0;
                 (0..bytes.div_ceil(64)).for_each(|line| prefetch(first.wrapping_add(64 * line)));
             }

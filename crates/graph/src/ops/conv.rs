@@ -20,13 +20,25 @@ impl Window {
         if kernel.contains(&0) || stride.contains(&0) {
             return Err(format!("kernel {kernel:?} and stride {stride:?} must be positive"));
         }
+        within_side_limit(&[input, *kernel, *stride, *padding].concat())?;
         let along = |axis: usize| {
-            let padded = input[axis].checked_add(padding[axis].checked_mul(2)?)?;
+            let padded = input[axis] + 2 * padding[axis];
             Some(padded.checked_sub(kernel[axis])? / stride[axis] + 1)
         };
         along(0).zip(along(1)).map(<[usize; 2]>::from).ok_or_else(|| {
             format!("an image of {input:?} with padding {padding:?} is smaller than the kernel {kernel:?}")
         })
+    }
+}
+
+/// Kernels keep tables along an image's sides, so these have a limit of their own.
+pub(super) fn within_side_limit(sizes: &[usize]) -> Result<(), String> {
+    const MAX_SIDE: usize = 1 << 20;
+    match sizes.iter().find(|&&size| size > MAX_SIDE) {
+        Some(size) => {
+            Err(format!("{size} is past the limit of {MAX_SIDE} for a side, a stride or padding"))
+        }
+        None => Ok(()),
     }
 }
 
@@ -77,6 +89,14 @@ impl Rules for Conv {
             }
             Pass::Forward => {
                 let [out_h, out_w] = self.window.positions([h, w])?;
+                // Offsets within a window are 32-bit.
+                let row = (w + 2 * self.window.padding[1]).saturating_mul(from.max(to));
+                if row.saturating_mul(kernel_h) > 1 << 30 {
+                    return Err(format!(
+                        "the rows of {:?} under one window are past 2^30 elements",
+                        inputs[0].shape
+                    ));
+                }
                 [n, out_h, out_w, to]
             }
             Pass::InputGradient { size } => [n, size[0], size[1], from],

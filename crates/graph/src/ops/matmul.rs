@@ -91,8 +91,12 @@ impl Expr {
             return stretched(self, matrix_a).matmul(&stretched(other, matrix_b));
         }
         match (self.untransposed(), other.untransposed()) {
-            (_, Some(right)) => self.graph.apply(MatMul::RightTransposed, &[self, &right]),
+            (_, Some(right)) => {
+                other.bypass();
+                self.graph.apply(MatMul::RightTransposed, &[self, &right])
+            }
             (Some(left), None) if batch_a == batch_b => {
+                self.bypass();
                 self.graph.apply(MatMul::LeftTransposed, &[&left, other])
             }
             _ => self.graph.apply(MatMul::Plain, &[self, other]),

@@ -108,6 +108,7 @@ impl Expr {
         let Some(node) = self.producer().filter(|node| node.op == by_channel) else {
             return self.graph.apply_many(Moments, &[self]);
         };
+        self.bypass();
         let parts = node.inputs.iter().map(|&part| self.graph.expr(part).moments());
         let (means, variances): (Vec<_>, Vec<_>) = parts.unzip();
         [self.graph.concat(&means, 0), self.graph.concat(&variances, 0)]

@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use super::conv::within_side_limit;
 use super::{Inferred, Rules, Window, image_axes, require_real};
 use crate::autodiff::{Backward, Gradients};
 use crate::{DType, Expr, TensorType};
@@ -83,7 +84,10 @@ impl Rules for Pool {
                 }
                 (window.positions([h, w])?, kernel[0].min(h) * kernel[1].min(w))
             }
-            Regions::Adaptive(count) => (count, h * w),
+            Regions::Adaptive(count) => {
+                within_side_limit(&[h, w, count[0], count[1]])?;
+                (count, h * w)
+            }
         };
         let pooled = TensorType::f32([n, out_h, out_w, c]);
         let dtype = if area <= 256 { DType::U8 } else { DType::I32 };

@@ -90,7 +90,11 @@ impl Graph {
         moments: &[Expr],
     ) {
         let UpdateInputs { gradient_scale, learning_rate, momentum, step } = scalars;
-        let mut inputs = vec![gradient, gradient_scale, learning_rate, momentum, step, parameter];
+        // An image of one element could be stored as bf16, but a scalar never is.
+        let scalars = [gradient_scale, learning_rate, momentum, step]
+            .map(|x| if x.elements() == 1 { x.reshape([]) } else { x.clone() });
+        let mut inputs: Vec<_> =
+            [gradient].into_iter().chain(&scalars).chain([parameter]).collect();
         inputs.extend(moments);
         let origin = gradient.producer().map(|node| node.origin).unwrap_or_default();
         let next: [Expr; 3] = self.with_origin(origin, || self.apply_many(rule, &inputs));

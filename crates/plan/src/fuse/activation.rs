@@ -3,7 +3,7 @@
 //! Training keeps `x` for the backward pass anyway. Convolutions and pools apply the activation as
 //! they load, and so does ReLU's gradient, which halves the memory of such a layer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use shardwise_graph::fused::Norm;
 use shardwise_graph::ops::{Binary, Op, Pass, Unary};
@@ -19,7 +19,10 @@ pub(super) struct Activation {
     folded: Option<[usize; 2]>,
 }
 
-pub(super) struct Activations(HashMap<ValueId, Activation>);
+pub(super) struct Activations {
+    all: HashMap<ValueId, Activation>,
+    bases: HashSet<ValueId>,
+}
 
 impl Activations {
     pub fn find(program: &Program, uses: &Uses) -> Self {
@@ -44,12 +47,18 @@ impl Activations {
                 },
             ))
         });
-        Self(found.collect())
+        let all: HashMap<_, Activation> = found.collect();
+        Self { bases: all.values().map(|activation| activation.x).collect(), all }
+    }
+
+    /// Whether an activation may be recomputed from `value`, which must then be stored.
+    pub fn is_base(&self, value: ValueId) -> bool {
+        self.bases.contains(&value)
     }
 
     /// How to recompute `value`, if it is an activation.
     pub fn of(&self, value: ValueId) -> Option<Activation> {
-        self.0.get(&value).copied()
+        self.all.get(&value).copied()
     }
 
     /// How to recompute `value`, if it is never stored.
@@ -58,7 +67,7 @@ impl Activations {
     }
 
     pub fn folded_nodes(&self) -> impl Iterator<Item = usize> {
-        self.0.values().filter_map(|activation| activation.folded).flatten()
+        self.all.values().filter_map(|activation| activation.folded).flatten()
     }
 }
 

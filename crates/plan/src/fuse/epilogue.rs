@@ -63,7 +63,8 @@ impl Fuser<'_> {
     fn grow(&mut self, head: usize, mut value: ValueId, stages: &mut Vec<Stage<ValueId>>) {
         loop {
             let mut onward = Vec::new();
-            let mut others = usize::from(self.uses.is_result(value));
+            let mut others =
+                usize::from(self.uses.is_result(value) || self.activations.is_base(value));
             for reader in self.uses.readers(value).to_vec() {
                 match self.joinable(head, reader, value).filter(|_| stages.len() < MAX_STAGES) {
                     Some(found) if is_reduction(&found.stage) => {

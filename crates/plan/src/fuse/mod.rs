@@ -95,8 +95,14 @@ impl Fuser<'_> {
 
     fn emit(&mut self, index: usize, writers: &[Option<usize>], steps: &mut Vec<Step<ValueId>>) {
         let Some(work) = self.units[index].take() else { return };
-        for writer in work.accesses().iter().filter_map(|(value, _)| writers[value.0]) {
-            self.emit(writer, writers, steps);
+        for (value, _) in work.accesses() {
+            match writers[value.0] {
+                Some(writer) => self.emit(writer, writers, steps),
+                None => assert!(
+                    matches!(self.program.producer(value).op, Op::Source(_)),
+                    "a step reads a value that none stores"
+                ),
+            }
         }
         let node = &self.program.nodes[index];
         steps.push(Step { work, origin: node.origin.clone(), flops: self.program.flops(node) });

@@ -112,6 +112,9 @@ fn winograd_shapes_with_many_channels() {
         ([2, 8, 7, 70], 260, 1),
         ([3, 8, 8, 128], 64, 1),
         ([2, 9, 6, 130], 48, 0),
+        // In bf16 these pair an odd number of channels, and an odd number of squares.
+        ([3, 10, 10, 131], 129, 1),
+        ([5, 13, 13, 97], 112, 1),
     ];
     check_convolutions(
         table.map(|(images, to, padding)| (images, to, [3, 3], [1, 1], [padding; 2])),

@@ -143,3 +143,46 @@ fn a_mistake_in_the_graph_is_reported_when_compiling() {
     let message = default_engine().compile(&graph, Precision::F32).unwrap_err().to_string();
     assert!(["`fc`", "[2, 3]", "[4, 5]"].iter().all(|part| message.contains(part)), "{message}");
 }
+
+#[test]
+fn a_relu_gradient_finds_a_tensor_that_only_statistics_also_read() {
+    let graph = Graph::new();
+    let weight = graph.constant([1, 1, 1, 1], &[2.0]);
+    let x = graph.input("x", [1, 2, 2, 1]).conv2d(&weight, [1, 1], [0, 0]);
+    graph.output("mean", &x.moments().0);
+    let [mean, scale, shift] = [1.0, 3.0, 0.0].map(|value| graph.constant([1], &[value]));
+    let loss = x.normalize(&mean, &scale, &shift).relu().sum();
+    graph.output("slope", graph.gradients(&loss, &[weight])[0].as_ref().unwrap());
+    let mut engine = default_engine();
+    let mut plan = engine.compile(&graph, Precision::F32).unwrap();
+    let outputs = engine.run(&mut plan, &[("x", Input::F32(&[-1.0, 0.25, 1.0, 4.0]))]).unwrap();
+    assert_eq!(outputs.get("slope").unwrap(), [3.0 * (1.0 + 4.0)]);
+}
+
+#[test]
+fn a_gradient_that_would_miss_a_path_is_refused() {
+    let refusal = |graph: &Graph| graph.finish().unwrap_err().to_string();
+    let graph = Graph::new();
+    let transposed = graph.state("w", [2, 3]).transpose();
+    graph.gradients(&graph.input("x", [4, 3]).matmul(&transposed).sum(), &[transposed]);
+    assert!(refusal(&graph).contains("transpose in a product"));
+
+    let graph = Graph::new();
+    let joined = graph.concat(&[graph.input("a", [4, 3]), graph.input("b", [4, 2])], 1);
+    graph.gradients(&joined.moments().1.sum(), &[joined]);
+    assert!(refusal(&graph).contains("concat whose moments"));
+}
+
+#[test]
+fn extreme_geometry_is_refused_or_takes_little_memory() {
+    let compile = |width: usize, stride: usize| {
+        let graph = Graph::new();
+        let weight = graph.state("w", [3, 3, 1, 1]);
+        graph.output("y", &graph.input("x", [1, 3, width, 1]).conv2d(&weight, [stride; 2], [0, 0]));
+        default_engine().compile(&graph, Precision::F32)
+    };
+    assert!(compile(3, 1 << 20).unwrap().memory_bytes() < 64 << 20);
+    for (width, stride) in [(3, 1 << 32), (1 << 31, 1)] {
+        assert!(compile(width, stride).unwrap_err().to_string().contains("past the limit"));
+    }
+}

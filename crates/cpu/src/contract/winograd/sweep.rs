@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use shardwise_graph::fused::Stage;
 
-use super::transform::{POINTS, SIDE, evaluate, gather, transform_square};
-use super::{Squares, Transformed};
+use super::squares::{RowCursor, Squares, Sum};
+use super::transform::{evaluate, gather, transform_square};
+use super::transformed::{Pairing, Transformed};
 use crate::Tensor;
 use crate::contract::panels::Panels;
 use crate::contract::tile::{Ahead, Tile, panel_width};
@@ -26,6 +27,8 @@ struct Sweep<S> {
     weights: Weights,
     blocks: Split,
     columns: Split,
+    /// The words that the input channels make.
+    depth: usize,
     panel_width: usize,
     /// Words from one point's transformed weights to the next's.
     point_pitch: usize,
@@ -55,38 +58,37 @@ pub(in crate::contract) fn prepare<S: Simd>(
     stages: &[Stage<Tensor>],
     threads: usize,
 ) -> Box<dyn Work> {
-    let (channels, count, panel_width) =
-        (squares.images.channels, squares.count(), panel_width::<S>(columns));
-    let (panels, point_pitch) = (columns.div_ceil(panel_width), channels * panel_width + MAX_LANES);
+    let (side, count, per_word) = (squares.side, squares.count(), squares.per_word());
+    let (depth, panel_width) =
+        (squares.images.channels.div_ceil(per_word), panel_width::<S>(columns));
+    let (panels, point_pitch) = (columns.div_ceil(panel_width), depth * panel_width + MAX_LANES);
+    let panel_size = side * side * point_pitch;
     // Short blocks stay in cache, but each reads all the weights. Weights that come from main
     // memory need longer ones, and a few squares are best served with no pass over memory at all.
-    let weight_bytes = 4 * panels * POINTS * point_pitch;
-    let blocks = Split::at_most(
-        count,
-        TILE_ROWS,
-        match count {
-            ..=128 if weight_bytes > S::CACHE && panels >= threads => 132,
-            _ if weight_bytes > 12 * S::CACHE => 48,
+    let longest = per_word
+        * match 4 * panels * panel_size {
+            bytes if bytes > S::CACHE && count <= 132 * per_word && panels >= threads => 132,
+            bytes if bytes > 12 * S::CACHE => 48,
             _ => 24,
-        },
-    );
+        };
+    let parts = count.div_ceil(longest);
     let blocks = Split::new(
         count,
         TILE_ROWS,
-        if blocks.parts > threads { blocks.parts.next_multiple_of(threads) } else { blocks.parts },
+        if parts > threads { parts.next_multiple_of(threads) } else { parts },
     );
     let columns = Split::new(columns, panel_width, (4 * threads).div_ceil(blocks.parts));
     let mut scratch = Scratch::default();
     let transformed_weights = match blocks.parts {
-        1 => Place::Own(scratch.per_thread(POINTS * point_pitch)),
-        _ => Place::Shared(scratch.shared(panels * POINTS * point_pitch)),
+        1 => Place::Own(scratch.per_thread(panel_size)),
+        _ => Place::Shared(scratch.shared(panels * panel_size)),
     };
-    let longest = blocks.longest().next_multiple_of(TILE_ROWS);
+    let rows = blocks.longest().next_multiple_of(TILE_ROWS);
     Box::new(Sweep {
         packed_weights: scratch.per_thread(squares.down.kernel.pow(2) * WEIGHT_ROWS * panel_width),
-        inputs: scratch.per_thread(longest * Transformed::words(channels)),
-        products: scratch.per_thread(longest * Transformed::words(panel_width)),
-        pixels: scratch.per_thread((squares.side().pow(2) + 1) * panel_width),
+        inputs: scratch.per_thread(rows * Transformed::pitch(side, depth)),
+        products: scratch.per_thread(rows * Transformed::pitch(side, panel_width)),
+        pixels: scratch.per_thread((squares.step().pow(2) + 1) * panel_width),
         epilogue: Epilogue::new(stages, columns.total, blocks.parts, &mut scratch),
         scratch,
         s,
@@ -94,6 +96,7 @@ pub(in crate::contract) fn prepare<S: Simd>(
         weights,
         blocks,
         columns,
+        depth,
         panel_width,
         point_pitch,
         transformed_weights,
@@ -102,7 +105,7 @@ pub(in crate::contract) fn prepare<S: Simd>(
 
 impl<S: Simd> Sweep<S> {
     /// Transforms the weights from `channels` to the columns of `panel`.
-    unsafe fn transform_weights<const KERNEL: usize>(
+    unsafe fn transform_weights<const SIDE: usize, const KERNEL: usize>(
         &self,
         task: &Task<'_>,
         channels: Range<usize>,
@@ -112,25 +115,22 @@ impl<S: Simd> Sweep<S> {
         let (s, width, point_pitch) = (self.s, self.panel_width, self.point_pitch);
         for channels in chunks(channels, WEIGHT_ROWS) {
             let packed = Panels { first: task.own(self.packed_weights), width, depth: 0 };
-            let (tap, vectors) = (channels.len() * width, panel.len().div_ceil(S::LANES));
+            let (tap, columns) = (channels.len() * width, panel.len());
+            let part = [0..KERNEL, 0..KERNEL, channels.clone()];
             // SAFETY: the caller's promise, and the regions were sized for this.
             unsafe {
-                self.weights.pack(
-                    s,
-                    [0..KERNEL, 0..KERNEL, channels.clone()],
-                    panel.clone(),
-                    false,
-                    packed,
-                );
-                let to = to.add(channels.start * width);
+                self.weights.pack(s, part, panel.clone(), false, packed);
                 s.enable(
                     #[inline(always)]
                     move || {
-                        for row in 0..channels.len() {
-                            for at in (0..vectors).map(|vector| row * width + vector * S::LANES) {
-                                transform_square!(s, KERNEL => SIDE, evaluate::<S, KERNEL, true>,
-                                    |y, x| s.load(packed.first.add((y * KERNEL + x) * tap + at), S::LANES),
-                                    |i, j, v| s.store(to.add((i * SIDE + j) * point_pitch + at), v, S::LANES));
+                        for channel in channels.clone() {
+                            let (row, pairing) = Pairing::of(channel, channels.end, SIDE == 4);
+                            for column in (0..columns).step_by(S::LANES) {
+                                let from = packed.first.add((channel - channels.start) * width + column);
+                                let to = to.add(row * width + column);
+                                transform_square!(s, KERNEL => SIDE, evaluate::<S, SIDE, KERNEL, true>,
+                                    |y, x| s.load(from.add((y * KERNEL + x) * tap), S::LANES),
+                                    |i, j, v| pairing.store(s, to.add((i * SIDE + j) * point_pitch), v));
                             }
                         }
                     },
@@ -139,45 +139,51 @@ impl<S: Simd> Sweep<S> {
         }
     }
 
-    /// Multiplies `count` transformed squares by one panel of weights. Between tiles it calls `fetch`
-    /// with each row of each square.
+    /// Multiplies the transformed `squares` by the weights of one `panel`.
     unsafe fn multiply(
         &self,
-        inputs: Transformed,
-        count: usize,
+        sink: &Sink<'_>,
+        squares: Range<usize>,
+        panel: Range<usize>,
         weights: *const f32,
-        vectors: usize,
-        products: Transformed,
-        mut fetch: impl FnMut(usize, usize),
+        [inputs, products]: [Transformed; 2],
     ) {
-        let channels = self.squares.images.channels;
+        let (all, count, points) = (&self.squares, squares.len(), self.squares.side.pow(2));
         let tiles = count.div_ceil(TILE_ROWS);
+        // Meanwhile it fetches what its results will touch, and its share of the next block's channels.
+        let mut own = RowCursor::new(all, squares.clone(), points * tiles);
+        let mut next = RowCursor::new(all, squares.end..squares.end + count, points * tiles);
+        let [first, end] = [panel.start, panel.end].map(|column| {
+            (all.images.channels * column / self.columns.total)
+                .next_multiple_of(2 * MAX_LANES)
+                .min(all.images.channels)
+        });
         // Between them, the tiles of one point fetch the weights of the next.
         let step = self.panel_width.div_ceil(tiles);
-        for point in 0..POINTS {
+        for point in 0..points {
             let b = weights.wrapping_add(point * self.point_pitch);
             for (number, rows) in chunks(0..count, TILE_ROWS).enumerate() {
-                let call = point * tiles + number;
-                if call / SIDE < count {
-                    fetch(call / SIDE, call % SIDE);
-                }
+                own.tick(all, |square, row| {
+                    sink.prefetch_rows(all.output_row(square, row), panel.clone())
+                });
+                next.tick(all, |square, row| all.input_row(square, row, first..end).fetch());
                 let tile = Tile {
                     a: std::array::from_fn(|r| {
                         inputs.at((rows.start + r).min(count - 1), point, 0).cast_const()
                     }),
                     runs: &[0],
-                    run_length: channels,
+                    run_length: self.depth,
                     a_step: 1,
                     b,
                     b_pitch: self.panel_width,
                     c: products.at(rows.start, point, 0),
-                    c_pitch: products.square,
+                    c_pitch: products.pitch,
                     accumulate: false,
                     rows: rows.len(),
-                    vectors,
-                    pairs: false,
+                    vectors: panel.len().div_ceil(S::LANES),
+                    pairs: all.pairs(),
                     ahead: Some(Ahead {
-                        first: b.wrapping_add(self.point_pitch + number * step * channels),
+                        first: b.wrapping_add(self.point_pitch + number * step * self.depth),
                         step,
                     }),
                 };
@@ -188,7 +194,7 @@ impl<S: Simd> Sweep<S> {
     }
 
     /// Turns the products of `squares` back into pixels, and passes them on.
-    unsafe fn emit<const OUT: usize>(
+    unsafe fn emit<const SIDE: usize, const OUT: usize>(
         &self,
         task: &Task<'_>,
         sink: &Sink<'_>,
@@ -197,8 +203,8 @@ impl<S: Simd> Sweep<S> {
         products: Transformed,
     ) {
         let (s, pitch, pixels) = (self.s, self.panel_width, task.own(self.pixels));
-        for (slot, index) in squares.enumerate() {
-            let (corner, height, width) = self.squares.outputs(self.squares.square(index));
+        for (slot, square) in self.squares.walk(squares) {
+            let (corner, height, width) = self.squares.outputs(square);
             // Pixels that exist lie side by side. The others all go to one place after them.
             let mut places = [[pixels.wrapping_add(OUT * OUT * pitch); OUT]; OUT];
             let mut groups = [Rows::default(); 3];
@@ -209,7 +215,6 @@ impl<S: Simd> Sweep<S> {
                         .push(corner + i * self.squares.across.outputs + j);
                 }
             }
-
             // SAFETY: the caller's promise, and the regions were sized for this.
             unsafe {
                 s.enable(
@@ -217,7 +222,7 @@ impl<S: Simd> Sweep<S> {
                     || {
                         for column in (0..panel.len()).step_by(S::LANES) {
                             let from = products.at(slot, 0, column);
-                            transform_square!(s, SIDE => OUT, gather::<S, OUT, false>,
+                            transform_square!(s, SIDE => OUT, gather::<S, SIDE, OUT, false>,
                                 |y, x| s.load(from.add((y * SIDE + x) * products.point), S::LANES),
                                 |i, j, v| s.store(places[i][j].add(column), v, S::LANES));
                         }
@@ -235,8 +240,11 @@ impl<S: Simd> Sweep<S> {
         }
     }
 
-    unsafe fn run_sized<const KERNEL: usize, const OUT: usize>(&self, context: &mut Context<'_>) {
-        let (channels, panel_size) = (self.squares.images.channels, POINTS * self.point_pitch);
+    unsafe fn run_scheme<const SIDE: usize, const KERNEL: usize, const OUT: usize>(
+        &self,
+        context: &mut Context<'_>,
+    ) {
+        let (channels, panel_size) = (self.squares.images.channels, SIDE * SIDE * self.point_pitch);
         let shared_panel = |task: &Task<'_>, region, panel: &Range<usize>| {
             task.shared(region).wrapping_add(panel.start / self.panel_width * panel_size)
         };
@@ -248,7 +256,7 @@ impl<S: Simd> Sweep<S> {
                 context.parallel(panels.parts * parts.parts, |task| {
                     let panel = panels.part(task.index / parts.parts);
                     let to = shared_panel(task, region, &panel);
-                    self.transform_weights::<KERNEL>(
+                    self.transform_weights::<SIDE, KERNEL>(
                         task,
                         parts.part(task.index % parts.parts),
                         panel,
@@ -263,17 +271,23 @@ impl<S: Simd> Sweep<S> {
                     self.columns.part(task.index % self.columns.parts),
                 );
                 let squares = self.blocks.part(block);
-                let inputs = Transformed::new(task.own(self.inputs), channels);
-                let products = Transformed::new(task.own(self.products), self.panel_width);
+                let inputs = Transformed::new(task.own(self.inputs), SIDE, self.depth);
+                let products = Transformed::new(task.own(self.products), SIDE, self.panel_width);
                 if task.worker.must_fill(0, block) {
-                    self.squares.transform_inputs(self.s, squares.clone(), 0..channels, inputs);
+                    self.squares.transform_inputs::<S, SIDE>(
+                        self.s,
+                        squares.clone(),
+                        0..channels,
+                        Sum::OverChannels,
+                        inputs,
+                    );
                 }
                 let sink = self.epilogue.sink(task, block, columns.clone());
                 for panel in chunks(columns, self.panel_width) {
                     let weights = match self.transformed_weights {
                         Place::Shared(region) => shared_panel(task, region, &panel),
                         Place::Own(region) => {
-                            self.transform_weights::<KERNEL>(
+                            self.transform_weights::<SIDE, KERNEL>(
                                 task,
                                 0..channels,
                                 panel.clone(),
@@ -282,38 +296,14 @@ impl<S: Simd> Sweep<S> {
                             task.own(region)
                         }
                     };
-                    // Each panel fetches its share of the next block's channels, and what its own results will touch.
-                    let share = [panel.start, panel.end].map(|column| {
-                        (channels * column / self.columns.total).next_multiple_of(MAX_LANES)
-                    });
-                    let (mut own, mut next) = (self.squares.square(0), self.squares.square(0));
                     self.multiply(
-                        inputs,
-                        squares.len(),
+                        &sink,
+                        squares.clone(),
+                        panel.clone(),
                         weights,
-                        panel.len().div_ceil(S::LANES),
-                        products,
-                        |slot, row| {
-                            if row == 0 {
-                                (own, next) = (
-                                    self.squares.square(squares.start + slot),
-                                    self.squares.square(squares.end + slot),
-                                );
-                            }
-                            self.squares
-                                .input_row(next, row, share[0]..share[1].min(channels))
-                                .fetch();
-                            let (corner, height, width) = self.squares.outputs(own);
-                            if row < height {
-                                let first = corner + row * self.squares.across.outputs;
-                                sink.prefetch(
-                                    &Rows::consecutive(first..first + width),
-                                    panel.clone(),
-                                );
-                            }
-                        },
+                        [inputs, products],
                     );
-                    self.emit::<OUT>(task, &sink, squares.clone(), panel, products);
+                    self.emit::<SIDE, OUT>(task, &sink, squares.clone(), panel, products);
                 }
             });
             self.epilogue.finish(self.s, context);
@@ -328,11 +318,6 @@ impl<S: Simd> Work for Sweep<S> {
 
     unsafe fn run(&self, context: &mut Context<'_>) {
         // SAFETY: the caller's promise.
-        unsafe {
-            match self.squares.down.kernel {
-                3 => self.run_sized::<3, 4>(context),
-                _ => self.run_sized::<5, 2>(context),
-            }
-        }
+        unsafe { with_scheme!(S, self.squares, self.run_scheme(context)) }
     }
 }

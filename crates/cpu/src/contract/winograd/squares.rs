@@ -1,0 +1,258 @@
+//! How squares cover a convolution, and the transform of the pixels under them.
+
+use std::ops::Range;
+
+use super::transform::{spread, transform_square};
+use super::transformed::{Pairing, Transformed};
+use crate::contract::band::{Images, Slide};
+use crate::contract::lookahead::Patch;
+use crate::simd::{Bf16, Element, Simd};
+use crate::work::chunks;
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::contract) struct Squares {
+    pub(super) images: Images,
+    pub(super) down: Slide,
+    pub(super) across: Slide,
+    /// The input pixels along one side of a square.
+    pub(super) side: usize,
+}
+
+/// Where a square is: its image, and its first output pixel there.
+#[derive(Clone, Copy)]
+pub(super) struct Square {
+    image: usize,
+    y: usize,
+    x: usize,
+}
+
+/// What a sum runs over, and so what is paired.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sum {
+    OverChannels,
+    OverSquares,
+}
+
+impl Squares {
+    /// The squares of a convolution to `columns` channels, if any are faster than the direct way.
+    pub fn if_faster<S: Simd>(
+        images: Images,
+        down: Slide,
+        across: Slide,
+        columns: usize,
+        pairs: bool,
+    ) -> Option<Self> {
+        /// Past this, the transformed weights alone would take over 150 MB.
+        const MOST_WEIGHTS: usize = 1 << 20;
+        let suits = |slide: Slide| slide.stride == 1 && slide.kernel == down.kernel;
+        if !(suits(down) && suits(across) && matches!(down.kernel, 3 | 5))
+            || images.channels * columns > MOST_WEIGHTS
+        {
+            return None;
+        }
+        // Times are in vector multiply-adds. A transform was measured at about ten for each point.
+        let [from, to] = [images.channels, columns].map(|channels| channels.div_ceil(S::LANES));
+        let products = images.channels * to;
+        let time = |squares: &Self| {
+            let (points, per_word) = (squares.side * squares.side, squares.per_word());
+            points
+                * (squares.count() * (products * 9 / 8 / per_word + 10 * (from + to))
+                    + 10 * products / per_word)
+        };
+        let direct =
+            images.count * down.outputs * across.outputs * down.kernel * across.kernel * products;
+        let sides = if pairs && down.kernel == 3 { &[4, 6][..] } else { &[6] };
+        let best =
+            sides.iter().map(|&side| Self { images, down, across, side }).min_by_key(time)?;
+        // Pairs halve the direct time. They also need less memory traffic, which earns them a margin.
+        (time(&best) < if pairs { direct * 9 / 20 } else { direct }).then_some(best)
+    }
+
+    pub(super) fn pairs(&self) -> bool {
+        self.side == 4
+    }
+
+    pub(super) fn per_word(&self) -> usize {
+        1 + usize::from(self.pairs())
+    }
+
+    /// The output pixels along one side of a square.
+    #[inline(always)]
+    pub(super) fn step(&self) -> usize {
+        self.side + 1 - self.down.kernel
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.images.count
+            * self.down.outputs.div_ceil(self.step())
+            * self.across.outputs.div_ceil(self.step())
+    }
+
+    pub(super) fn square(&self, index: usize) -> Square {
+        let step = self.step();
+        let (down, across) = (self.down.outputs.div_ceil(step), self.across.outputs.div_ceil(step));
+        Square {
+            image: index / across / down,
+            y: index / across % down * step,
+            x: index % across * step,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn after(&self, Square { image, y, x }: Square) -> Square {
+        if x + self.step() < self.across.outputs {
+            Square { image, y, x: x + self.step() }
+        } else if y + self.step() < self.down.outputs {
+            Square { image, y: y + self.step(), x: 0 }
+        } else {
+            Square { image: image + 1, y: 0, x: 0 }
+        }
+    }
+
+    /// Each of `squares`, with its place among them.
+    #[inline(always)]
+    pub(super) fn walk(&self, squares: Range<usize>) -> impl Iterator<Item = (usize, Square)> {
+        let mut next = self.square(squares.start);
+        (0..squares.len()).map(move |slot| {
+            let square = next;
+            next = self.after(square);
+            (slot, square)
+        })
+    }
+
+    /// The first output pixel of `square` among all, and how many of its rows and columns exist.
+    #[inline(always)]
+    pub(super) fn outputs(&self, Square { image, y, x }: Square) -> (usize, usize, usize) {
+        let (height, width) = (self.down.outputs, self.across.outputs);
+        ((image * height + y) * width + x, self.step().min(height - y), self.step().min(width - x))
+    }
+
+    /// The output pixels in one row of `square`.
+    #[inline(always)]
+    pub(super) fn output_row(&self, square: Square, row: usize) -> Range<usize> {
+        let (corner, height, width) = self.outputs(square);
+        let first = corner + row * self.across.outputs;
+        first..first + if row < height && square.image < self.images.count { width } else { 0 }
+    }
+
+    /// One row of the pixels that a square adds to those of its left neighbour, if it exists.
+    #[inline(always)]
+    pub(super) fn input_row(&self, square: Square, row: usize, channels: Range<usize>) -> Patch {
+        let Self { images, down, across, side } = self;
+        let y = (square.y + row).wrapping_add_signed(down.origin);
+        if y >= down.size || square.image >= images.count {
+            return Patch::default();
+        }
+        let line = (square.image * down.size + y) * across.size;
+        let end = across.size.min((square.x + side).saturating_add_signed(across.origin));
+        let start = if square.x == 0 { 0 } else { end.saturating_sub(self.step()) };
+        Patch::new(images.matrix, line + start..line + end, channels)
+    }
+
+    /// Transforms `channels` of the pixels under `squares`.
+    ///
+    /// # Safety
+    /// The images exist, and `to` has room.
+    pub(super) unsafe fn transform_inputs<S: Simd, const SIDE: usize>(
+        &self,
+        s: S,
+        squares: Range<usize>,
+        channels: Range<usize>,
+        sum: Sum,
+        to: Transformed,
+    ) {
+        // SAFETY: the caller's promise.
+        with_element!(self.images.matrix.dtype, E => unsafe {
+            match self.images.activation {
+                Some(_) => s.enable(#[inline(always)] || self.inputs::<S, E, SIDE, true>(s, squares, channels, sum, to)),
+                None => s.enable(#[inline(always)] || self.inputs::<S, E, SIDE, false>(s, squares, channels, sum, to)),
+            }
+        });
+    }
+
+    #[inline(always)]
+    unsafe fn inputs<S: Simd, E: Element, const SIDE: usize, const ACTIVATE: bool>(
+        &self,
+        s: S,
+        squares: Range<usize>,
+        channels: Range<usize>,
+        sum: Sum,
+        to: Transformed,
+    ) {
+        let Self { images, down, across, .. } = *self;
+        let (pixel_pitch, row_pitch) = (images.matrix.pitch, across.size * images.matrix.pitch);
+        let (count, narrow) = (squares.len(), SIDE == 4 && sum == Sum::OverChannels);
+        for (slot, square) in self.walk(squares) {
+            let (row, pairing) = Pairing::of(slot, count, SIDE == 4 && !narrow);
+            // Positions in the padding wrap around, and so compare as outside.
+            let (top, left) = (
+                square.y.wrapping_add_signed(down.origin),
+                square.x.wrapping_add_signed(across.origin),
+            );
+            let offset = top.wrapping_mul(row_pitch).wrapping_add(left.wrapping_mul(pixel_pitch));
+            let corner = images
+                .matrix
+                .at::<E>(square.image * down.size * across.size, 0)
+                .wrapping_add(offset);
+            for vector in chunks(channels.clone(), S::LANES) {
+                let (from, lanes) = (corner.wrapping_add(vector.start), vector.end - vector.start);
+                let first = to.at(row, 0, (vector.start - channels.start) >> usize::from(narrow));
+                // SAFETY: only pixels inside the image are read.
+                unsafe {
+                    let norm = match &images.activation {
+                        Some(norm) if ACTIVATE => Some(norm.load(s, vector.start, lanes)),
+                        _ => None,
+                    };
+                    transform_square!(s, SIDE => SIDE, spread::<S, SIDE>,
+                    |y, x| if top.wrapping_add(y) < down.size && left.wrapping_add(x) < across.size {
+                        let v = E::load(s, from.wrapping_add(y * row_pitch + x * pixel_pitch), lanes);
+                        match &norm {
+                            Some(norm) => s.relu(norm.apply(s, v)),
+                            None => v,
+                        }
+                    } else {
+                        s.zero()
+                    },
+                    |i, j, v| match first.add((i * SIDE + j) * to.point) {
+                        place if const { SIDE == 6 } => s.store(place, v, S::LANES),
+                        place if narrow => Bf16::store(s, place.cast(), v, S::LANES),
+                        place => pairing.store(s, place, v),
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Visits the rows of some squares evenly over a number of ticks, to fetch them between tiles.
+pub(super) struct RowCursor {
+    square: Square,
+    row: usize,
+    rows: usize,
+    ticks: usize,
+    credit: usize,
+}
+
+impl RowCursor {
+    pub fn new(all: &Squares, squares: Range<usize>, ticks: usize) -> Self {
+        Self {
+            square: all.square(squares.start),
+            row: 0,
+            rows: squares.len() * all.side,
+            ticks,
+            credit: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn tick(&mut self, all: &Squares, mut visit: impl FnMut(Square, usize)) {
+        self.credit += self.rows;
+        while self.credit >= self.ticks {
+            visit(self.square, self.row);
+            (self.row, self.credit) = (self.row + 1, self.credit - self.ticks);
+            if self.row == all.side {
+                (self.square, self.row) = (all.after(self.square), 0);
+            }
+        }
+    }
+}
