@@ -23,7 +23,7 @@ fn main() -> Result<()> {
     (options.epochs, options.threads) = (Some(3), 0);
     let mut loader = Loader::new(&data, &preprocessing, augmentation, &options)?;
     let (mut start, mut times) = (Instant::now(), Vec::new());
-    while let Some(batch) = loader.next_batch() {
+    while let Some(batch) = loader.next_batch()? {
         times.push(start.elapsed() / batch.global_len as u32);
         batch.skipped.iter().for_each(|skipped| println!("left out {skipped}"));
         start = Instant::now();

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use half::f16;
 
 use super::picture::{Canvas, MAX_CHANNELS, MAX_PIXELS, Picture, Pixels, Size, room};
-use super::source::{Contents, Kind, Labelled, MAX_CLASSES, Source, Traits, numbered_classes};
+use super::source::{
+    Contents, Fault, Kind, Labelled, MAX_CLASSES, Source, Traits, numbered_classes,
+};
 use crate::error::{Cause, fail};
 use crate::storage::Bytes;
 
@@ -272,7 +274,7 @@ fn channels_first(first: usize, last: usize) -> bool {
 }
 
 impl Source for ImageArray {
-    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause> {
+    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Fault> {
         let Traits { kind, size, channels, .. } = self.traits;
         let len = size.area() * channels;
         let pixels = if kind == Kind::Floats {

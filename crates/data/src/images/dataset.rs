@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::picture::{Canvas, Picture, Size};
-use super::source::{Contents, Kind, Labelled, Source, Traits};
-use super::{Augmentation, Synthetic, embedded, folder, idx, npz};
+use super::source::{Contents, Fault, Kind, Labelled, Source, Traits};
+use super::{Augmentation, Preprocessing, Synthetic, embedded, folder, idx, npz};
 use crate::error::excerpt;
 use crate::order::hold_out;
 use crate::random::Digest;
@@ -175,6 +175,11 @@ impl Dataset {
         Err(Error::file(&self.origin, cause))
     }
 
+    /// Checks that `preprocessing` can convert the images' channels to its own.
+    pub fn check_channels(&self, preprocessing: &Preprocessing) -> Result<()> {
+        preprocessing.accepts(self.channels()).map_err(|cause| Error::file(&self.origin, cause))
+    }
+
     /// Labels the samples as a model with these `classes` numbers them. Classes are matched by
     /// name; where that fails, the labels of arrays keep their numbers.
     pub fn with_classes(mut self, classes: &[String]) -> Result<Self> {
@@ -226,15 +231,23 @@ impl Dataset {
         kind == Kind::Files && size.height.min(size.width) > LARGEST_ICON
     }
 
+    /// A damaged image can be skipped. One that is out of reach is an error, as skipping it would
+    /// make the result depend on when it went.
     pub(super) fn read<'a>(
         &'a self,
         split: Split,
         index: usize,
         canvas: &'a mut Canvas,
-    ) -> Result<Picture<'a>, Skipped> {
+    ) -> Result<Result<Picture<'a>, Skipped>> {
         let Part { source, samples } = self.part(split);
         let image = samples[index].image;
-        source.read(image, canvas).map_err(|cause| Skipped::new(source.path(image), cause))
+        match source.read(image, canvas) {
+            Ok(picture) => Ok(Ok(picture)),
+            Err(Fault::Damaged(cause)) => Ok(Err(Skipped::new(source.path(image), cause))),
+            Err(Fault::Unavailable(cause)) => {
+                Err(Error::file(source.path(image), format!("it can no longer be read: {cause}")))
+            }
+        }
     }
 
     fn part(&self, split: Split) -> &Part {

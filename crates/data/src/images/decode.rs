@@ -58,11 +58,18 @@ pub(super) fn probe(path: &Path) -> Result<Probe, Cause> {
 }
 
 pub(super) fn decode<'a>(path: &Path, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause> {
-    let Canvas { file, bytes, .. } = canvas;
+    decode_bytes(read(path, &mut canvas.file)?, &mut canvas.bytes)
+}
+
+pub(super) fn read<'a>(path: &Path, buffer: &'a mut Vec<u8>) -> Result<&'a [u8], Cause> {
     let (mut reader, file_len) = open(path)?;
-    let file = room(file, file_len as usize);
+    let file = room(buffer, file_len as usize);
     reader.read_exact(file)?;
-    let header = match format_of(file, file_len)? {
+    Ok(file)
+}
+
+pub(super) fn decode_bytes<'a>(file: &[u8], bytes: &'a mut Vec<u8>) -> Result<Picture<'a>, Cause> {
+    let header = match format_of(file, file.len() as u64)? {
         ImageFormat::Jpeg => guarded(|| decode_jpeg(file, bytes))?,
         format => guarded(|| decode_other(file, format, bytes))?,
     };

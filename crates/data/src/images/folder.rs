@@ -9,7 +9,7 @@ use super::decode::{self, Probe};
 use super::idx;
 use super::layout::{Groups, Layout};
 use super::picture::{Canvas, Picture};
-use super::source::{Contents, Kind, Labelled, Source, Traits};
+use super::source::{Contents, Fault, Kind, Labelled, Source, Traits};
 use super::walk::{Found, text, walk};
 use crate::error::Cause;
 use crate::random::Digest;
@@ -108,8 +108,12 @@ struct Files {
 }
 
 impl Source for Files {
-    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause> {
-        decode::decode(&self.path(index), canvas)
+    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Fault> {
+        let file = decode::read(&self.path(index), &mut canvas.file).map_err(Fault::Unavailable)?;
+        if file.len() as u64 != self.files[index].1 {
+            return Err(Fault::Unavailable(Cause("its length has changed".into())));
+        }
+        decode::decode_bytes(file, &mut canvas.bytes).map_err(Fault::Damaged)
     }
 
     fn name(&self, index: usize) -> String {

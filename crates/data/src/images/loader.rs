@@ -11,7 +11,7 @@ use super::{Augmentation, Dataset, Preprocessing};
 use crate::order::Order;
 use crate::prefetch::{Filler, Prefetcher};
 use crate::random::{Purpose, Random};
-use crate::{LoaderOptions, Position, Result, Skipped};
+use crate::{Error, LoaderOptions, Position, Result, Skipped};
 
 /// Samples that a step takes together. An image that fails to decode is left out, so a batch can
 /// be shorter than planned, or even empty.
@@ -62,7 +62,7 @@ impl Loader {
         options: &LoaderOptions,
     ) -> Result<Self> {
         preprocessing.check()?;
-        preprocessing.accepts(dataset.channels())?;
+        dataset.check_channels(preprocessing)?;
         let order = Arc::new(Order::new(dataset.len(options.split), options)?);
         let filler = || BatchFiller {
             dataset: dataset.clone(),
@@ -81,10 +81,15 @@ impl Loader {
     }
 
     /// Waits for the next batch, and recycles the one before. `None` follows the last epoch.
-    pub fn next_batch(&mut self) -> Option<&Batch> {
-        let batch = self.prefetcher.advance()?;
+    ///
+    /// It fails if one of the batch's files has vanished or changed since the data was opened.
+    pub fn next_batch(&mut self) -> Result<Option<&Batch>> {
+        let Some((batch, failure)) = self.prefetcher.advance() else { return Ok(None) };
+        if let Some(error) = failure.take() {
+            return Err(error);
+        }
         batch.skipped.retain(|skipped| self.named.insert(skipped.path.clone()));
-        Some(batch)
+        Ok(Some(batch))
     }
 }
 
@@ -97,9 +102,9 @@ struct BatchFiller {
 }
 
 impl Filler for BatchFiller {
-    type Buffer = Batch;
+    type Buffer = (Batch, Option<Error>);
 
-    fn fill(&mut self, number: u64, batch: &mut Batch, stop: &AtomicBool) {
+    fn fill(&mut self, number: u64, (batch, failure): &mut Self::Buffer, stop: &AtomicBool) {
         let LoaderOptions { split, seed, .. } = self.order.options;
         let position = self.order.position(number);
         let samples = self.order.samples(position);
@@ -115,7 +120,7 @@ impl Filler for BatchFiller {
 
         for index in samples.take_while(|_| !stop.load(Ordering::Relaxed)) {
             match self.dataset.read(split, index, &mut self.canvas) {
-                Ok(picture) => {
+                Ok(Ok(picture)) => {
                     let key = [seed, position.epoch, index as u64];
                     let start = batch.len() * self.image_len;
                     let out = &mut batch.images[start..start + self.image_len];
@@ -123,7 +128,11 @@ impl Filler for BatchFiller {
                     batch.labels.push(self.dataset.label(split, index));
                     batch.indices.push(index);
                 }
-                Err(skipped) => batch.skipped.push(skipped),
+                Ok(Err(skipped)) => batch.skipped.push(skipped),
+                Err(error) => {
+                    *failure = Some(error);
+                    break;
+                }
             }
         }
         batch.images.truncate(batch.len() * self.image_len);

@@ -11,7 +11,7 @@
 //!
 //! let mut loader = Loader::new(&data, &preprocessing, Augmentation::Flip, &options)?;
 //! let mut seen = 0;
-//! while let Some(batch) = loader.next_batch() {
+//! while let Some(batch) = loader.next_batch()? {
 //!     assert_eq!(batch.images.len(), batch.len() * 28 * 28);
 //!     seen += batch.len();
 //! }

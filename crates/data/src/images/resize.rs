@@ -40,6 +40,7 @@ impl Resizer {
         size: Size,
         interpolation: Interpolation,
     ) -> Picture<'a> {
+        let (picture, window) = rows_in_reach(picture, window, size.height);
         let narrowed = Size::new(picture.size.height, size.width);
         let across =
             Window { left: window.left, width: window.width, ..Window::whole(picture.size) };
@@ -84,6 +85,22 @@ impl Resizer {
         };
         Picture { size, channels, pixels }
     }
+}
+
+/// Cuts off the rows that no filter reads in making `rows` rows of `window`.
+fn rows_in_reach(picture: Picture<'_>, window: Window, rows: usize) -> (Picture<'_>, Window) {
+    /// Lanczos reaches furthest, and one more covers rounding.
+    const REACH: f64 = 4.0;
+    let margin = REACH * (window.height / rows as f64).max(1.0);
+    let first = (window.top - margin).max(0.0) as usize;
+    let end = ((window.top + window.height + margin).ceil() as usize).min(picture.size.height);
+    let row = picture.size.width * picture.channels;
+    let pixels = match picture.pixels {
+        Pixels::Bytes(bytes) => Pixels::Bytes(&bytes[first * row..end * row]),
+        Pixels::Floats(floats) => Pixels::Floats(&floats[first * row..end * row]),
+    };
+    let size = Size::new(end - first, picture.size.width);
+    (Picture { size, pixels, ..picture }, Window { top: window.top - first as f64, ..window })
 }
 
 fn options(source: Size, window: Window, interpolation: Interpolation) -> ResizeOptions {
@@ -137,6 +154,41 @@ impl Job<'_> {
             plane.iter_mut().zip(source.chunks_exact(channels)).for_each(|(v, p)| *v = p[channel]);
             self.run::<P, T>(plane, resized);
             out.chunks_exact_mut(channels).zip(&*resized).for_each(|(p, v)| p[channel] = *v);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bytes_of(picture: Picture<'_>) -> Vec<u8> {
+        let Pixels::Bytes(bytes) = picture.pixels else { panic!("bytes became floats") };
+        bytes.into()
+    }
+
+    #[test]
+    fn rows_out_of_reach_cost_nothing_and_change_nothing() {
+        use Interpolation::{Bicubic, Bilinear, Lanczos, Nearest};
+        let noise: Vec<_> =
+            (0..20_000u32).map(|i| (i.pow(2).wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
+        let tall =
+            Picture { size: Size::new(1000, 20), channels: 1, pixels: Pixels::Bytes(&noise) };
+        for interpolation in [Nearest, Bilinear, Bicubic, Lanczos] {
+            for (side, top) in [(3, 490.3), (7, 0.0), (47, 979.9), (47, 311.7)] {
+                let (size, narrowed) = (Size::square(side), Size::new(1000, side));
+                let [mut first, mut second] = <[Resizer; 2]>::default();
+                let all_rows =
+                    first.resize(tall, Window::whole(tall.size), narrowed, interpolation);
+                let down = Window { top, height: 20.0, ..Window::whole(narrowed) };
+                let expected = bytes_of(second.resize(all_rows, down, size, interpolation));
+
+                let (mut resizers, window) = (Default::default(), Window { width: 20.0, ..down });
+                let ours =
+                    Resizer::resize_like_pillow(&mut resizers, tall, window, size, interpolation);
+                assert_eq!(bytes_of(ours), expected, "{interpolation:?} to {side} from {top}");
+                assert!(resizers[0].out.bytes.len() < 80 * side);
+            }
         }
     }
 }

@@ -9,9 +9,17 @@ use crate::error::Cause;
 
 pub(super) const MAX_CLASSES: usize = 1_000_000;
 
+/// Why an image that was there at opening cannot be read.
+pub(super) enum Fault {
+    /// Its content is bad, as it will be each time.
+    Damaged(Cause),
+    /// Its content is out of reach, and may come back.
+    Unavailable(Cause),
+}
+
 /// Numbered images that any thread can read.
 pub(super) trait Source: Send + Sync {
-    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause>;
+    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Fault>;
 
     /// What a person would call an image.
     fn name(&self, index: usize) -> String;

@@ -43,7 +43,7 @@ impl Dataset {
                     moments.squares += f64::from(value).powi(2);
                 }
             }
-        });
+        })?;
         if moments[0].count == 0.0 {
             return Err(Error::file(self.origin(), "it has no training image that can be read"));
         }
@@ -55,7 +55,11 @@ impl Dataset {
         Ok(preprocessing)
     }
 
-    fn visit_sample(&self, preprocessing: &Preprocessing, mut visit: impl FnMut(&[f32])) {
+    fn visit_sample(
+        &self,
+        preprocessing: &Preprocessing,
+        mut visit: impl FnMut(&[f32]),
+    ) -> Result<()> {
         let len = self.len(Split::Train);
         let pixels = self.traits().size.area().max(preprocessing.size.area());
         let shuffled = Permutation::new(len, Random::new(Purpose::Statistics, &[]));
@@ -64,7 +68,7 @@ impl Dataset {
         let mut wanted = (PIXEL_BUDGET / pixels).clamp(16, 2048);
         for place in 0..len {
             // The loader names an unreadable image when its turn comes.
-            let Ok(picture) = self.read(Split::Train, shuffled.at(place), &mut canvas) else {
+            let Ok(picture) = self.read(Split::Train, shuffled.at(place), &mut canvas)? else {
                 continue;
             };
             transform.apply(picture, Random::new(Purpose::Augmentation, &[]), &mut image);
@@ -74,6 +78,7 @@ impl Dataset {
                 break;
             }
         }
+        Ok(())
     }
 }
 

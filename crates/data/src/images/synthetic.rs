@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::picture::{Canvas, Picture, Pixels, Size, room};
-use super::source::{Contents, Kind, Labelled, MAX_CLASSES, Source, Traits, numbered_classes};
-use crate::error::Cause;
+use super::source::{
+    Contents, Fault, Kind, Labelled, MAX_CLASSES, Source, Traits, numbered_classes,
+};
 use crate::random::{Digest, Purpose, Random};
 use crate::{Error, Result};
 
@@ -63,7 +64,7 @@ struct Generator {
 }
 
 impl Source for Generator {
-    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause> {
+    fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Fault> {
         let Synthetic { size, channels, classes, .. } = self.shape;
         let (len, row_len) = (size.area() * channels, size.width * channels);
         let out = room(&mut canvas.bytes, len.next_multiple_of(8));

@@ -18,7 +18,7 @@ impl Dataset {
     /// If the part has no such sample.
     pub fn thumbnail(&self, split: Split, index: usize, max_side: usize) -> Result<Vec<u8>> {
         let mut canvas = Canvas::default();
-        let picture = self.read(split, index, &mut canvas);
+        let picture = self.read(split, index, &mut canvas)?;
         let picture = picture.map_err(|skipped| Error::file(skipped.path, skipped.reason))?;
 
         let Size { height, width } = picture.size;

@@ -133,7 +133,7 @@ fn bad_options_are_refused_and_an_endless_loader_can_be_dropped() {
     let data = Dataset::synthetic(&Synthetic::new(SIZE, 3, 2)).unwrap();
     let start = |channels, options: &LoaderOptions| {
         let mut loader = Loader::new(&data, &plain(SIZE, channels), Augmentation::None, options)?;
-        Ok(loader.next_batch().map(Batch::len))
+        Ok(loader.next_batch()?.map(Batch::len))
     };
     let mut options = LoaderOptions::train(4, 0);
     options.threads = 3;

@@ -144,6 +144,6 @@ fn preprocessing_matches_timm() {
         println!(
             "{photo} {height}x{width} {interpolation}: mean {mean:.2}, largest {most:.1} levels"
         );
-        assert!(mean < 0.4 && most < 16.0);
+        assert!(mean < 0.03 && most < 2.5);
     }
 }

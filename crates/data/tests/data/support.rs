@@ -60,7 +60,7 @@ pub fn batches(
     options: &LoaderOptions,
 ) -> Vec<Batch> {
     let mut loader = Loader::new(data, preprocessing, augmentation, options).unwrap();
-    std::iter::from_fn(|| loader.next_batch().cloned()).collect()
+    std::iter::from_fn(|| loader.next_batch().unwrap().cloned()).collect()
 }
 
 /// A whole part in file order, at its own size.
