@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use ureq::{AgentBuilder, RedirectAuthHeaders, Response};
+use ureq::{AgentBuilder, Proxy, Response};
+use url::Url;
 
 const MAX_REDIRECTS: u32 = 5;
 /// How long a connection may stay silent. A mirror may first have to fetch the file itself.
@@ -31,7 +32,8 @@ pub(crate) struct Hub {
     /// `None` when offline.
     endpoint: Option<String>,
     token: Option<String>,
-    use_proxy: bool,
+    /// The proxy that a URL is reached through, if any.
+    proxy_for: fn(&Url) -> Option<String>,
 }
 
 impl Hub {
@@ -50,17 +52,19 @@ impl Hub {
             cache: cache.ok_or("there is no home folder for the cache; set HF_HOME")?,
             endpoint: (!offline).then_some(endpoint),
             token: token.map(|token| token.trim().into()),
-            use_proxy: true,
+            proxy_for: |url| env_proxy::for_url(url).raw_value().filter(|it| !it.is_empty()),
         })
     }
 
-    /// The cached copy of `file` of the model `id`, downloaded first if there is none.
+    /// The copy of `file` of the model `id` that the cache holds.
+    pub fn cached(&self, id: &str, file: &str) -> Option<PathBuf> {
+        let commit = fs::read_to_string(self.latest(id)).ok()?;
+        Some(self.path_at(id, commit.trim(), file)).filter(|path| path.is_file())
+    }
+
+    /// The cached copy, downloaded first if there is none.
     pub fn fetch(&self, id: &str, file: &str) -> Result<PathBuf, String> {
-        let repository = self.cache.join(format!("models--{}", id.replace('/', "--")));
-        let latest = repository.join("refs/main");
-        let path_at = |commit: &str| repository.join("snapshots").join(commit.trim()).join(file);
-        let cached = fs::read_to_string(&latest).map(|commit| path_at(&commit));
-        if let Some(path) = cached.ok().filter(|path| path.is_file()) {
+        if let Some(path) = self.cached(id, file) {
             return Ok(path);
         }
         let Some(endpoint) = self.endpoint.as_ref().map(|url| url.trim_end_matches('/')) else {
@@ -72,17 +76,30 @@ impl Hub {
 
         let url = format!("{endpoint}/{id}/resolve/main/{file}");
         let commit = self.commit_of(endpoint, &url)?;
-        let response = self.request("GET", &url, MAX_REDIRECTS)?;
+        let response = self.download(&url)?;
         let size = response.header("content-length").and_then(|text| text.parse().ok());
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}");
         let bar =
             size.map_or_else(ProgressBar::hidden, ProgressBar::new).with_message(file.to_owned());
         bar.set_style(style.expect("the template is well formed"));
-        let path = path_at(&commit);
+        let path = self.path_at(id, &commit, file);
         store(&path, bar.wrap_read(response.into_reader()))
-            .and_then(|()| store(&latest, commit.as_bytes()))
+            .and_then(|()| store(&self.latest(id), commit.as_bytes()))
             .map_err(|error| format!("downloading {url} to {} failed: {error}", path.display()))?;
         Ok(path)
+    }
+
+    fn repository(&self, id: &str) -> PathBuf {
+        self.cache.join(format!("models--{}", id.replace('/', "--")))
+    }
+
+    /// The file that names the model's commit.
+    fn latest(&self, id: &str) -> PathBuf {
+        self.repository(id).join("refs/main")
+    }
+
+    fn path_at(&self, id: &str, commit: &str, file: &str) -> PathBuf {
+        self.repository(id).join("snapshots").join(commit).join(file)
     }
 
     /// The hub names the commit before it redirects to where large files are kept. A renamed model
@@ -90,7 +107,7 @@ impl Hub {
     fn commit_of(&self, endpoint: &str, url: &str) -> Result<String, String> {
         let mut next = url.to_owned();
         for _ in 0..MAX_REDIRECTS {
-            let response = self.request("HEAD", &next, 0)?;
+            let response = self.request("HEAD", &next)?;
             // It becomes the name of a folder.
             let is_hash =
                 |text: &&str| !text.is_empty() && text.chars().all(|c| c.is_ascii_hexdigit());
@@ -105,15 +122,37 @@ impl Hub {
         ))
     }
 
-    fn request(&self, method: &str, url: &str, redirects: u32) -> Result<Response, String> {
-        let agent = AgentBuilder::new()
+    /// Follows redirects itself, because each host may have another proxy.
+    fn download(&self, url: &str) -> Result<Response, String> {
+        let mut next = parse(url)?;
+        for _ in 0..=MAX_REDIRECTS {
+            let response = self.request("GET", next.as_str())?;
+            if response.status() < 300 {
+                return Ok(response);
+            }
+            let target = response.header("location").and_then(|place| next.join(place).ok());
+            next = target.ok_or_else(|| format!("{url} redirects to nowhere"))?;
+        }
+        Err(format!("{url} redirects more than {MAX_REDIRECTS} times"))
+    }
+
+    fn request(&self, method: &str, url: &str) -> Result<Response, String> {
+        let target = parse(url)?;
+        let mut agent = AgentBuilder::new()
             .user_agent(concat!("shardwise/", env!("CARGO_PKG_VERSION")))
-            .try_proxy_from_env(self.use_proxy)
             .timeout_read(PATIENCE)
-            .redirects(redirects)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost);
-        let mut request = agent.build().request(method, url);
-        if let Some(token) = &self.token {
+            .redirects(0);
+        if let Some(proxy) = (self.proxy_for)(&target) {
+            // The client's `socks5` already leaves names to the proxy. The text may hold a password.
+            let proxy = Proxy::new(proxy.replacen("socks5h://", "socks5://", 1));
+            agent = agent.proxy(proxy.map_err(|_| {
+                format!("the proxy for {url} is no http:// or socks5:// address; check HTTPS_PROXY and ALL_PROXY")
+            })?);
+        }
+        let mut request = agent.build().request_url(method, &target);
+        let is_hub =
+            |endpoint: &String| parse(endpoint).is_ok_and(|it| it.origin() == target.origin());
+        if let Some(token) = self.token.as_ref().filter(|_| self.endpoint.iter().any(is_hub)) {
             // The client's own complaint about a bad header would print the token.
             if !token.chars().all(|c| c.is_ascii_graphic()) {
                 return Err("the Hugging Face token has stray characters; check HF_TOKEN".into());
@@ -123,12 +162,16 @@ impl Hub {
         request.call().map_err(|error| match error {
             // The hub answers 401 for a model that does not exist, too.
             ureq::Error::Status(status @ (401 | 403 | 404), _) => format!(
-                "there is no such folder, and {url} was refused (HTTP {status}); check the name, \
+                "{url} was refused (HTTP {status}); check the name, \
                  or set HF_TOKEN for a private model"
             ),
-            _ => format!("{error}; check the connection, or name a folder that holds the model"),
+            _ => format!("the download failed: {error}; check the connection, or name a folder that holds the model"),
         })
     }
+}
+
+fn parse(url: &str) -> Result<Url, String> {
+    Url::parse(url).map_err(|error| format!("{url} is no URL ({error}); check HF_ENDPOINT"))
 }
 
 /// The file appears whole or not at all, even if several processes fetch it at once.
@@ -146,6 +189,7 @@ fn store(path: &Path, mut content: impl Read) -> io::Result<()> {
 mod tests {
     use std::io::{BufRead, BufReader, Write};
     use std::net::TcpListener;
+    use std::sync::OnceLock;
     use std::thread::{self, JoinHandle};
 
     use super::*;
@@ -164,8 +208,12 @@ mod tests {
             stream.write_all(format!("HTTP/1.1 {reply}").as_bytes()).unwrap();
             request.join("\n")
         };
-        let hub =
-            Hub { cache: cache.into(), endpoint, token: Some("secret".into()), use_proxy: false };
+        let hub = Hub {
+            cache: cache.into(),
+            endpoint,
+            token: Some("secret".into()),
+            proxy_for: |_| None,
+        };
         (hub, thread::spawn(move || replies.iter().map(answer).collect()))
     }
 
@@ -210,6 +258,21 @@ mod tests {
             let snapshot = fs::read_dir(cache.path().join("models--a--b/snapshots/abc123"));
             assert_eq!(snapshot.into_iter().flatten().count(), 0);
         }
+    }
+
+    #[test]
+    fn a_redirect_elsewhere_gets_its_own_proxy_and_no_token() {
+        let cache = tempfile::tempdir().unwrap();
+        let (proxy, proxied) = serve(cache.path(), &["200 OK\r\ncontent-length: 2\r\n\r\nhi"]);
+        static PROXY: OnceLock<String> = OnceLock::new();
+        let address = PROXY.get_or_init(|| proxy.endpoint.unwrap());
+        let redirect = &*format!("302 Found\r\nlocation: {address}large\r\n\r\n").leak();
+        let (mut hub, _) = serve(cache.path(), vec![COMMIT, redirect].leak());
+        hub.proxy_for = |url| PROXY.get().filter(|_| url.path() == "/large").cloned();
+        assert_eq!(fs::read(hub.fetch("a/b", "f").unwrap()).unwrap(), b"hi");
+        let request = proxied.join().unwrap().remove(0);
+        // Only a proxy is told the whole URL.
+        assert!(request.starts_with("GET http://") && !request.contains("secret"), "{request}");
     }
 
     #[test]

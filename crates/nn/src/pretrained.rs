@@ -75,12 +75,24 @@ impl Pretrained {
         let model = model.as_ref();
         let opened = match model.to_str() {
             _ if model.is_dir() => Self::from_files(|file| Ok(model.join(file))),
-            Some(id) if !model.exists() && hub::is_model_id(id) => {
-                Self::from_files(|file| Hub::from_env()?.fetch(id, file))
-            }
+            Some(id) if !model.exists() && hub::is_model_id(id) => Self::from_hub(id),
             _ => Err("it is neither a folder nor a Hugging Face id like `owner/name`".into()),
         };
         opened.map_err(|cause| PretrainedError { model: model.display().to_string(), cause })
+    }
+
+    fn from_hub(id: &str) -> Result<Self, String> {
+        let no_folder = |cause| format!("there is no such folder, and {cause}");
+        let hub = Hub::from_env().map_err(no_folder)?;
+        // The name of a mistyped run is nothing to send to a server.
+        let owner = id.split('/').next().unwrap_or_default();
+        if Path::new(owner).is_dir() && hub.cached(id, CONFIG).is_none() {
+            return Err(format!(
+                "there is no such folder in `{owner}`; if it is a Hugging Face id, download it \
+                 from a working directory that has no `{owner}`"
+            ));
+        }
+        Self::from_files(|file| hub.fetch(id, file).map_err(no_folder))
     }
 
     /// The weights are asked for last, so that a model that will be refused is not downloaded.

@@ -114,8 +114,10 @@ impl WeightFile {
                 return Err(self.error(cause));
             }
         };
-        if values.iter().any(|value| value.is_nan()) {
-            return Err(self.error(format!("`{name}` holds NaN; use an earlier checkpoint")));
+        if values.iter().any(|value| !value.is_finite()) {
+            return Err(
+                self.error(format!("`{name}` holds NaN or an infinity; use an earlier checkpoint"))
+            );
         }
         Ok(parameter.to_graph_layout(values))
     }

@@ -139,6 +139,8 @@ fn other_faults_are_named() {
         (edited(Tensors::clear), "lacks `conv.weight`, `conv.bias`, `bn.weight` and 5 more"),
         (set_bias(Dtype::I8, vec![0; 2]), "`fc.bias` is I8"),
         (set_bias(Dtype::F32, f32::NAN.to_le_bytes().repeat(2)), "`fc.bias` holds NaN"),
+        (set_bias(Dtype::F32, f32::NEG_INFINITY.to_le_bytes().repeat(2)), "an infinity"),
+        (set_bias(Dtype::F64, 1e300f64.to_le_bytes().repeat(2)), "an infinity"),
     ] {
         assert_mentions(load(&bytes, None).unwrap_err(), &["given.safetensors", cause]);
     }
