@@ -33,7 +33,7 @@ fn main() -> Result<()> {
     let mut learner = Learner::new(forward, loss, BATCH, LearnerOptions::new(optimizer, STEPS))?;
 
     let mut training = load(LoaderOptions::train(BATCH, 0))?;
-    while let Some(batch) = training.next_batch().filter(|_| learner.steps() < STEPS) {
+    while let Some(batch) = training.next_batch()?.filter(|_| learner.steps() < STEPS) {
         let inputs = [("images", Input::F32(&batch.images)), ("labels", Input::I32(&batch.labels))];
         let loss = learner.step(batch.len(), &inputs)?.get("loss")?[0];
         if batch.ends_epoch {
@@ -42,7 +42,7 @@ fn main() -> Result<()> {
     }
 
     let mut validation = load(LoaderOptions::validation(1000))?;
-    let all = validation.next_batch().expect("the sample has 1,000 validation images");
+    let all = validation.next_batch()?.expect("the sample has 1,000 validation images");
     let inputs = [("images", Input::F32(&all.images)), ("labels", Input::I32(&all.labels))];
     let error_rate = learner.evaluate(all.len(), &inputs)?.get("error rate")?[0];
     println!("validation accuracy {:.1}%", 100.0 * (1.0 - error_rate));

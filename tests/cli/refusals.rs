@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::Place;
+use crate::support::{Place, assert_mentions, messages};
 
 #[test]
 fn flags_out_of_range_or_at_odds_are_usage_errors() {
@@ -110,4 +110,27 @@ fn bad_files_are_named_with_their_cause() {
         fs::write(place.path("run/config.json"), edited).unwrap();
         place.refuses("eval run", 1, &["run/config.json", cause]);
     }
+}
+
+#[test]
+fn a_mistyped_run_is_not_taken_for_a_hugging_face_id() {
+    let place = Place::new();
+    fs::create_dir(place.path("runs")).unwrap();
+    for (name, cause) in [("runs/convnet-7", "in `runs`"), ("rnus/convnet-7", "HF_HUB_OFFLINE")] {
+        let mut command = place.command(&format!("eval {name}"));
+        command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", place.path("cache"));
+        assert_mentions(&messages(&command.output().unwrap()), &["no such folder", cause]);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_data_path_that_is_not_utf8_is_named_before_a_run_is_made() {
+    use std::os::unix::ffi::OsStrExt;
+    let place = Place::new();
+    let name = std::ffi::OsStr::from_bytes(b"caf\xe9");
+    fs::rename(place.path("data"), place.path("").join(name)).unwrap();
+    let output = place.command("train -d").arg(name).output().unwrap();
+    assert_mentions(&messages(&output), &["caf", "not UTF-8"]);
+    assert!(!place.path("runs").exists());
 }

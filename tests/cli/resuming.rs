@@ -2,9 +2,12 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
-use std::process::{Child, ChildStderr, Command};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
 
 use serde_json::Value;
+use socket2::Socket;
 
 use crate::support::{BINARY, Place, assert_mentions, messages};
 
@@ -12,16 +15,24 @@ use crate::support::{BINARY, Place, assert_mentions, messages};
 /// running sums that span checkpoints.
 const RUN: &str = "train -d data -e 100 -p 4 --augment shift --dropout 0.1 --threads 2";
 
+/// A command whose standard error holds only a few lines. It waits there for the test to read on,
+/// so however fast it is, it cannot finish before the test has acted.
 struct Running {
     child: Child,
-    said: BufReader<ChildStderr>,
+    said: BufReader<Socket>,
 }
 
 impl Running {
     /// Starts a command, and returns once it has said a line that starts with `cue`.
     fn until(place: &Place, line: &str, cue: &str) -> Self {
-        let mut child = place.command(line).spawn().unwrap();
-        let mut said = BufReader::new(child.stderr.take().unwrap());
+        // Unlike a pipe's, a socket's buffer can be made small on every Unix.
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let (ours, theirs) =
+            (Socket::from(OwnedFd::from(ours)), Socket::from(OwnedFd::from(theirs)));
+        ours.set_recv_buffer_size(256).unwrap();
+        theirs.set_send_buffer_size(256).unwrap();
+        let child = place.command(line).stderr(OwnedFd::from(theirs)).spawn().unwrap();
+        let mut said = BufReader::with_capacity(1, ours);
         let mut heard = String::new();
         while !heard.lines().any(|line| line.starts_with(cue)) {
             assert!(
@@ -33,9 +44,14 @@ impl Running {
     }
 
     /// Sends a signal, and returns the exit code and the rest of the messages.
-    fn end(mut self, signal: &str) -> (Option<i32>, String) {
+    fn end(self, signal: &str) -> (Option<i32>, String) {
         let kill = format!("kill -s {signal} {}", self.child.id());
         Command::new("sh").args(["-c", &kill]).status().unwrap();
+        self.wait()
+    }
+
+    /// Lets the command run on, and returns the same.
+    fn wait(mut self) -> (Option<i32>, String) {
         let mut rest = String::new();
         self.said.read_to_string(&mut rest).unwrap();
         (self.child.wait().unwrap().code(), rest)
@@ -171,6 +187,13 @@ fn divergence_keeps_the_last_good_checkpoint() {
     );
     assert_mentions(&place.text("run/report.html"), &["diverged at step"]);
 
+    // The kept weights gave a finite loss: a resumed run gets past them before it diverges again.
+    let kept = place.read("run/checkpoint/progress.json");
+    let step = serde_json::from_slice::<Value>(&kept).unwrap()["step"].as_u64().unwrap();
+    let cues = [format!("step {}/", step + 1), format!("checkpoint, of step {step},")];
+    place.refuses("train --resume run", 1, &[&cues[0], &cues[1]]);
+    assert!(place.read("run/model.safetensors") == weights);
+
     // No loss ever sees the update of a last step.
     place.refuses(
         "train -d data --steps 1 --lr 1e39 --schedule constant -o short",
@@ -178,4 +201,59 @@ fn divergence_keeps_the_last_good_checkpoint() {
         &["diverged"],
     );
     assert!(!place.path("short/model.safetensors").exists());
+}
+
+#[test]
+fn finite_weights_that_give_no_finite_loss_are_not_kept() {
+    let place = Place::new();
+    let line = "train -d data --optimizer sgd --lr 1e30 --schedule constant --checkpoint-every 1";
+    place.refuses(&format!("{line} -o run"), 1, &["step 2", "No good checkpoint"]);
+    assert!(!place.path("run/model.safetensors").exists());
+}
+
+#[test]
+fn data_that_vanishes_stops_the_run_until_it_is_back() {
+    let place = Place::new();
+    place.run(&format!("{RUN} -o unbroken"));
+    for (part, run) in [("data/train", "a"), ("data/val", "b")] {
+        let running = Running::until(&place, &format!("{RUN} -o {run}"), "step 4/");
+        fs::rename(place.path(part), place.path("away")).unwrap();
+        let (code, said) = running.wait();
+        assert_eq!(code, Some(1), "{said}");
+        assert_mentions(&said, &[part, ".png: it can no longer be read", "--resume"]);
+        assert!(!said.contains("left out") && !said.contains("as of step 0"), "{said}");
+        fs::rename(place.path("away"), place.path(part)).unwrap();
+        fs::remove_file(place.path(run).join("timing.jsonl")).unwrap();
+        place.run(&format!("train --resume {run}"));
+        place.assert_same_runs("unbroken", run);
+    }
+}
+
+#[test]
+fn weights_without_a_checkpoint_are_not_overwritten() {
+    let place = Place::new();
+    place.run("train -d data -e 1 -o run");
+    fs::remove_file(place.path("run/summary.json")).unwrap();
+    place.refuses("train --resume run", 1, &["no checkpoint", "--model run"]);
+    assert!(place.text("run/metrics.jsonl").contains("val_loss"));
+
+    // A run that got as far as its last weights with no checkpoint is another matter.
+    drop(Running::until(&place, &format!("{RUN} -o short --checkpoint-every 1000"), "run "));
+    fs::create_dir(place.path("short/summary.json.partial")).unwrap();
+    place.refuses("train --resume short", 1, &["summary.json"]);
+    fs::remove_dir(place.path("short/summary.json.partial")).unwrap();
+    assert_eq!(place.run("train --resume short").0["steps"], 600);
+}
+
+#[test]
+fn the_starting_weights_may_not_change_before_the_first_checkpoint() {
+    let place = Place::new();
+    place.run("train -d data --steps 1 -o a");
+    place.run("train -d data --steps 2 -o b");
+    drop(Running::until(&place, &format!("{RUN} -m a -o run --checkpoint-every 1000"), "run "));
+    let original = place.read("a/model.safetensors");
+    fs::write(place.path("a/model.safetensors"), place.read("b/model.safetensors")).unwrap();
+    place.refuses("train --resume run", 1, &["a/model.safetensors", "has changed"]);
+    fs::write(place.path("a/model.safetensors"), original).unwrap();
+    Running::until(&place, "train --resume run", "step 4/");
 }

@@ -108,8 +108,16 @@ fn unreadable_images_are_named_once_and_left_out() {
     for cut in ["data/train/rows/cut-train.png", "data/val/rows/cut-val.png"] {
         fs::write(place.path(cut), &place.read("data/train/rows/0.png")[..70]).unwrap();
     }
-    let (_, said) = place.run("train -d data -e 2 -b 1 -o run");
-    for name in ["empty.png", "cut-train.png", "cut-val.png"] {
+    // These look whole at both ends, so they count as samples until they are decoded.
+    let mut damaged = place.read("data/train/rows/0.png");
+    let pixels = damaged.windows(4).position(|name| name == b"IDAT").unwrap() + 4;
+    damaged[pixels..pixels + 16].fill(0xff);
+    for path in ["data/train/rows/bad-train.png", "data/val/rows/bad-val.png"] {
+        fs::write(place.path(path), &damaged).unwrap();
+    }
+    let (summary, said) = place.run("train -d data -e 2 -b 1 -o run");
+    assert_eq!((&summary["train_samples"], &summary["val_samples"]), (&json!(46), &json!(16)));
+    for name in ["empty.png", "cut-train.png", "cut-val.png", "bad-train.png", "bad-val.png"] {
         assert_eq!(said.matches(name).count(), 1, "{name} in {said}");
     }
 
@@ -119,6 +127,11 @@ fn unreadable_images_are_named_once_and_left_out() {
     assert_mentions(&messages(&output), &["cut-val.png", "absent.png", "2 of 3"]);
     let result: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(result["predictions"][0]["file"], "data/val/rows/15.png");
+
+    fs::remove_dir_all(place.path("data/val")).unwrap();
+    fs::create_dir_all(place.path("data/val/rows")).unwrap();
+    fs::write(place.path("data/val/rows/bad.png"), &damaged).unwrap();
+    place.refuses("train -d data -e 1", 1, &["data: it has no validation image"]);
 }
 
 #[test]

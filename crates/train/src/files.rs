@@ -1,7 +1,7 @@
 //! Writing files so that a crash or a full disk leaves the old one or the new one, never a part.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufRead, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -40,9 +40,28 @@ pub(crate) fn draft_of(path: &Path) -> PathBuf {
 /// Makes the name `path` survive a power cut.
 pub(crate) fn sync_folder_of(path: &Path) -> io::Result<()> {
     match std::path::absolute(path)?.parent() {
-        Some(folder) if cfg!(unix) => File::open(folder)?.sync_all(),
+        Some(folder) if cfg!(unix) => match File::open(folder) {
+            // A folder may let a user write in it but not list it, and then cannot be synced.
+            Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+            opened => opened?.sync_all(),
+        },
         _ => Ok(()),
     }
+}
+
+/// Text that changes when the file's bytes do.
+pub(crate) fn digest(path: &Path) -> Result<String> {
+    let attempt = || -> io::Result<String> {
+        let mut reader = io::BufReader::with_capacity(1 << 18, File::open(path)?);
+        let mut hasher = crc32fast::Hasher::new();
+        while let bytes @ [_, ..] = reader.fill_buf()? {
+            hasher.update(bytes);
+            let len = bytes.len();
+            reader.consume(len);
+        }
+        Ok(format!("crc32:{:08x}", hasher.finalize()))
+    };
+    attempt().map_err(|cause| Error::file(path, cause))
 }
 
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
@@ -11,15 +12,17 @@ use signal_hook::low_level::emulate_default_handler;
 /// Launchers such as `timeout` pass one signal on twice, which is not a user insisting.
 const ECHO: Duration = Duration::from_secs(1);
 
-static STOP: AtomicBool = AtomicBool::new(false);
+static STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// From now on Ctrl-C and SIGTERM ask to stop, and a second Ctrl-C ends the process at once.
 pub fn catch_interrupts() -> io::Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&STOP))?;
+    }
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let watch = move || {
         let mut first = None;
         for signal in signals.forever() {
-            STOP.store(true, Ordering::Relaxed);
             if first.get_or_insert_with(Instant::now).elapsed() > ECHO && signal == SIGINT {
                 let _ = emulate_default_handler(signal);
             }

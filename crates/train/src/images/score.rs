@@ -66,7 +66,7 @@ impl Score {
         options.threads = loaders;
         let mut loader = Loader::new(dataset, &model.preprocessing, Augmentation::None, &options)?;
         let (mut score, mut done) = (Self::default(), 0);
-        while let Some(batch) = loader.next_batch() {
+        while let Some(batch) = loader.next_batch()? {
             if monitor.should_stop() {
                 return Err(Error::Interrupted);
             }

@@ -51,6 +51,7 @@ impl Setup {
             Err(_) => Self::fine_tuned(name, source, options, monitor)?,
         };
         setup.dataset.check_trainable()?;
+        setup.dataset.check_channels(&setup.model.preprocessing)?;
 
         let classifier = &mut setup.model.classifier;
         let usual_dropout = if purpose == Purpose::Timing { 0.0 } else { classifier.dropout };
@@ -126,7 +127,7 @@ impl Setup {
 
 fn origin(name: &Path, weights: &Path, new_head: bool) -> Result<Origin> {
     let weights = std::path::absolute(weights).map_err(|cause| Error::file(weights, cause))?;
-    Ok(Origin { name: name.display().to_string(), weights, new_head })
+    Ok(Origin { name: name.display().to_string(), weights, new_head, digest: None })
 }
 
 fn sorted(names: &[String]) -> Vec<&String> {

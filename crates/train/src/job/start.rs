@@ -8,8 +8,9 @@ use shardwise_runtime::{Engine, EngineOptions};
 
 use super::overview::{Proposal, first_weights};
 use super::training::Training;
+use crate::error::shell_word;
 use crate::images::{DataSource, Purpose, Setup, defaults};
-use crate::run::{Config, Progress, RunFolder, Settings, WritableRun};
+use crate::run::{Checkpoints, Config, Origin, RunFolder, Settings, WritableRun};
 use crate::{
     Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, ScheduleKind, Summary,
     TrainOptions, files, units,
@@ -27,14 +28,18 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
     let setup = Setup::new(options, Purpose::Training, monitor)?;
     let settings = choose_settings(options, &setup, monitor)?;
     let Setup { model, origin, source, dataset } = setup;
-    let config = Config::new(settings, source, dataset.fingerprint(), origin, model);
+    let mut config = Config::new(settings, source, dataset.fingerprint(), origin, model);
+    config.check_storable()?;
 
     let (mut learner, overview) = plan(&config, &dataset, monitor)?;
     first_weights(&mut learner, &config.model, config.origin.as_ref())?;
+    if let Some(origin) = &mut config.origin {
+        origin.digest = Some(files::digest(&origin.weights)?);
+    }
     let run =
         WritableRun::create(options.out.as_deref(), config.model.classifier.architecture.name())?;
     files::write_json(&run.config(), &config)?;
-    Training::new(run, config, dataset, learner, overview, Progress::default())?
+    Training::new(run, config, dataset, learner, overview, Checkpoints::default())?
         .run(options.profile, monitor)
 }
 
@@ -61,28 +66,55 @@ pub fn resume(
         monitor.observe(Event::Notice("this run is finished, so there is nothing to do"));
         return Ok(Summary { out: folder.0, ..summary });
     };
+    run.check_resumable()?;
 
     let settings = &mut config.settings;
     settings.loaders = options.loaders.unwrap_or(settings.loaders);
     settings.checkpoint_every = options.checkpoint_every.or(settings.checkpoint_every);
     if options.dataset.is_some() {
         config.dataset = DataSource::named(options.dataset.as_deref())?;
+        config.check_storable()?;
     }
     let dataset = reopen_data(&config, &run, monitor)?;
-    let (mut learner, overview) = plan(&config, &dataset, monitor)?;
+    let (mut learner, overview) =
+        plan(&config, &dataset, monitor).map_err(|it| advise_on_resuming(it, &run))?;
     let (then, now) = (&config.settings.isa, learner.engine().isa().to_string());
     if *then != now {
         let note =
             format!("the run began on {then} and goes on with {now}, which rounds differently");
         monitor.observe(Event::Notice(&note));
     }
-    let progress = run.load_checkpoint(&mut learner)?;
-    if progress.is_none() {
+    let checkpoints = Checkpoints::load(&run, &mut learner)?;
+    if checkpoints.newest().is_none() {
+        config.origin.iter().try_for_each(check_unchanged)?;
         first_weights(&mut learner, &config.model, config.origin.as_ref())?;
     }
     files::write_json(&run.config(), &config)?;
-    Training::new(run, config, dataset, learner, overview, progress.unwrap_or_default())?
+    Training::new(run, config, dataset, learner, overview, checkpoints)?
         .run(options.profile, monitor)
+}
+
+/// The usual advice of a smaller batch does not help a run that keeps its settings.
+fn advise_on_resuming(error: Error, run: &RunFolder) -> Error {
+    let Error::OutOfMemory { needed, available, .. } = error else { return error };
+    let cause = format!(
+        "it needs at least {} of memory, and {} is available; free some, lower --loaders, or \
+         start a new run with --model {} and a smaller batch",
+        units::bytes(needed),
+        units::bytes(available),
+        shell_word(&run.0)
+    );
+    Error::file(&run.0, cause)
+}
+
+fn check_unchanged(Origin { weights, digest, .. }: &Origin) -> Result<()> {
+    match digest {
+        Some(then) if *then != files::digest(weights)? => Err(Error::file(
+            weights,
+            "it has changed since the run began from it; restore it, or start a new run",
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn choose_settings(

@@ -14,7 +14,7 @@ pub struct Summary {
     pub seconds: f64,
     /// The mean loss over the last epoch.
     pub train_loss: f64,
-    /// The loss of the saved weights on the validation part, if any of it could be read.
+    /// The loss of the saved weights on the validation part, unless that is empty.
     pub val_loss: Option<f64>,
     /// Their accuracy there, as a fraction.
     pub val_accuracy: Option<f64>,

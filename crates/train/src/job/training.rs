@@ -1,7 +1,7 @@
 //! The training loop.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use shardwise_data::images::{Batch, Dataset, Loader};
@@ -9,7 +9,7 @@ use shardwise_data::{LoaderOptions, Position, Split};
 
 use crate::images::Score;
 use crate::report::Report;
-use crate::run::{Config, Log, Progress, Tally, Timing, WritableRun};
+use crate::run::{Checkpoints, Config, Log, Progress, Tally, Timing, WritableRun};
 use crate::{Error, Event, Learner, Metrics, Monitor, Overview, Result, Summary, files};
 
 /// Without `--checkpoint-every`, one is saved this often and after each epoch...
@@ -29,6 +29,7 @@ pub(super) struct Training {
     steps_per_epoch: u64,
     /// That of the last validation in this sitting.
     score: Option<Score>,
+    checkpoints: Checkpoints,
     saved: Saved,
     /// When `progress.seconds` was last brought up to date.
     clock: Instant,
@@ -36,9 +37,8 @@ pub(super) struct Training {
     pace: (u64, Duration),
 }
 
-/// The last checkpoint.
+/// When the last checkpoint was saved.
 struct Saved {
-    step: u64,
     at: Instant,
     took: Duration,
 }
@@ -50,14 +50,15 @@ impl Training {
         dataset: Dataset,
         learner: Learner,
         overview: Overview,
-        progress: Progress,
+        checkpoints: Checkpoints,
     ) -> Result<Self> {
+        let progress = checkpoints.newest().cloned().unwrap_or_default();
         Ok(Self {
             metrics: Log::open(run.metrics(), progress.metrics_bytes)?,
-            timing: Log::open(run.timing(), progress.timing_bytes)?,
+            timing: Log::open_at_step(run.timing(), progress.step)?,
             steps_per_epoch: dataset.len(Split::Train).div_ceil(config.settings.batch_size) as u64,
             score: None,
-            saved: Saved { step: progress.step, at: Instant::now(), took: Duration::ZERO },
+            saved: Saved { at: Instant::now(), took: Duration::ZERO },
             clock: Instant::now(),
             pace: Default::default(),
             run,
@@ -66,6 +67,7 @@ impl Training {
             learner,
             overview,
             progress,
+            checkpoints,
         })
     }
 
@@ -77,7 +79,10 @@ impl Training {
 
         let ended = match self.take_steps(profile, monitor) {
             Ok(()) => self.finish(),
-            Err(Error::Interrupted) => self.save(monitor).and(Err(Error::Interrupted)),
+            // These come between steps, so all the work so far can be kept.
+            Err(cause @ (Error::Interrupted | Error::Data(_) | Error::File { .. })) => {
+                self.save(monitor).and(Err(cause))
+            }
             Err(other) => Err(other),
         };
         ended.map_err(|cause| match cause {
@@ -88,7 +93,7 @@ impl Training {
             }
             _ => Error::Stopped {
                 run: self.run.0.clone(),
-                step: self.saved.step,
+                step: self.checkpoints.step(),
                 cause: cause.into(),
             },
         })
@@ -120,7 +125,7 @@ impl Training {
             } else if ends_epoch && !validated {
                 self.validate(monitor)?;
             }
-            if step > self.saved.step && self.is_checkpoint_due(ends_epoch) {
+            if step > self.checkpoints.step() && self.is_checkpoint_due(ends_epoch) {
                 self.save(monitor)?;
             }
             if monitor.should_stop() {
@@ -131,7 +136,7 @@ impl Training {
                 self.learner.start_profile(settings.batch_size)?;
             }
             let began = Instant::now();
-            let batch = loader.next_batch().expect("the training loader has no last epoch");
+            let batch = loader.next_batch()?.expect("the training loader has no last epoch");
             self.step(batch, began, monitor)?;
         }
     }
@@ -147,6 +152,9 @@ impl Training {
         self.progress.step += 1;
         if !tally.loss_sum.is_finite() {
             return Err(self.diverged(&format!("the loss is {}", tally.loss_sum)));
+        }
+        if tally.samples > 0 {
+            self.checkpoints.pass_trial(&self.run);
         }
         self.progress.window.add(tally);
         self.progress.epoch.add(tally);
@@ -196,6 +204,13 @@ impl Training {
         if !score.tally.loss_sum.is_finite() {
             return Err(self.diverged(&format!("the validation loss is {}", score.tally.loss_sum)));
         }
+        if score.tally.samples == 0 && self.dataset.len(Split::Validation) > 0 {
+            let data = self.config.dataset.to_string();
+            return Err(Error::file(
+                Path::new(&data),
+                "it has no validation image that can be read",
+            ));
+        }
         let earlier =
             || Some(Metrics { step: self.progress.step, ..self.progress.validated.clone()? });
         let row = self.row(self.progress.epoch).or_else(earlier).ok_or_else(|| {
@@ -222,14 +237,13 @@ impl Training {
         let began = Instant::now();
         self.check_finite()?;
         self.seconds();
-        (self.progress.metrics_bytes, self.progress.timing_bytes) =
-            (self.metrics.sync()?, self.timing.sync()?);
-        self.run.save_checkpoint(&self.learner, &self.progress)?;
-        self.saved.step = self.progress.step;
+        self.progress.metrics_bytes = self.metrics.sync()?;
+        self.timing.sync()?;
+        self.checkpoints.save(&self.run, &self.learner, &self.progress)?;
         self.learner.save_weights(self.run.weights())?;
         self.write_report("unfinished")?;
         (self.saved.at, self.saved.took) = (Instant::now(), began.elapsed());
-        monitor.observe(Event::Saved { step: self.saved.step });
+        monitor.observe(Event::Saved { step: self.progress.step });
         Ok(())
     }
 
@@ -237,6 +251,7 @@ impl Training {
         self.check_finite()?;
         self.metrics.sync()?;
         self.timing.sync()?;
+        self.checkpoints.prepare_ending(&self.run)?;
         self.learner.save_weights(self.run.weights())?;
         self.write_report("finished")?;
         let last = self.progress.validated.clone().expect("a run ends with a validation");
@@ -281,16 +296,20 @@ impl Training {
     }
 
     /// A ReLU can hide a NaN from the loss, and the last step's update is in no loss at all.
-    fn check_finite(&self) -> Result<()> {
-        self.learner
-            .first_non_finite()
-            .map_or(Ok(()), |name| Err(self.diverged(&format!("`{name}` is no longer finite"))))
+    fn check_finite(&mut self) -> Result<()> {
+        let symptom =
+            self.learner.first_non_finite().map(|it| format!("`{it}` is no longer finite"));
+        symptom.map_or(Ok(()), |symptom| Err(self.diverged(&symptom)))
     }
 
-    fn diverged(&self, symptom: &str) -> Error {
+    /// Leaves only a checkpoint whose weights gave a finite loss, and says what happened.
+    fn diverged(&mut self, symptom: &str) -> Error {
+        if let Err(failure) = self.checkpoints.fall_back(&self.run, &mut self.learner) {
+            return failure;
+        }
         let optimizer = &self.config.settings.optimizer;
-        let kept = match self.saved.step {
-            0 => "No checkpoint had been saved yet.".into(),
+        let kept = match self.checkpoints.step() {
+            0 => "No good checkpoint had been saved yet.".into(),
             step => format!(
                 "The last good checkpoint, of step {step}, is kept in {}.",
                 self.run.0.display()

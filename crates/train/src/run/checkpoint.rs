@@ -1,5 +1,8 @@
 //! Checkpoints. One is the tensors in `step-N.safetensors`, and a `progress.json` that names the
 //! step. Replacing that small file commits it, so a crash leaves the old or the new one whole.
+//!
+//! Finite weights may still give a loss that is not. So a checkpoint is on trial until a step from
+//! it has had a finite loss, and meanwhile the last one that passed is kept to fall back on.
 
 use std::fs;
 use std::path::PathBuf;
@@ -7,6 +10,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::{Metrics, RunFolder, WritableRun};
+use crate::error::shell_word;
 use crate::{Error, Learner, Result, files};
 
 const FORMAT: u64 = 1;
@@ -23,8 +27,9 @@ pub(crate) struct Progress {
     /// The row of the last validation.
     pub validated: Option<Metrics>,
     pub metrics_bytes: u64,
-    pub timing_bytes: u64,
     pub seconds: f64,
+    /// The checkpoint to fall back on. Its tensors are removed once this one has passed its trial.
+    fallback: Option<Box<Progress>>,
 }
 
 /// Running sums over samples.
@@ -60,52 +65,142 @@ impl RunFolder {
         self.checkpoint().join(format!("step-{step}.safetensors"))
     }
 
+    /// Marks weights as those of a run that was ending before it had any checkpoint.
+    fn ending(&self) -> PathBuf {
+        self.checkpoint().join("ending")
+    }
+
+    /// Refuses a run that could only start over, and would overwrite its weights in doing so.
+    pub fn check_resumable(&self) -> Result<()> {
+        if !self.weights().exists() || self.progress().exists() || self.ending().exists() {
+            return Ok(());
+        }
+        let cause = format!(
+            "it has weights but no checkpoint to go on from; to train them further, start a new \
+             run with --model {}",
+            shell_word(&self.0)
+        );
+        Err(Error::file(&self.0, cause))
+    }
+
     /// A finished run needs none. A failure here loses nothing.
     pub fn remove_checkpoint(&self) {
         let _ = fs::remove_dir_all(self.checkpoint());
     }
 }
 
-impl WritableRun {
-    /// The logs must be durable up to the lengths in `progress`.
-    pub fn save_checkpoint(&self, learner: &Learner, progress: &Progress) -> Result<()> {
-        let folder = self.checkpoint();
-        let made = fs::create_dir_all(&folder).and_then(|()| files::sync_folder_of(&folder));
-        made.map_err(|cause| Error::write(&folder, cause))?;
-        learner.save_state(self.tensors(progress.step))?;
-        files::write_json(&self.progress(), &Progress { format: FORMAT, ..progress.clone() })?;
-        self.sweep_checkpoints(progress.step);
+/// The checkpoints that a run has on disk.
+#[derive(Default)]
+pub(crate) struct Checkpoints {
+    /// The newest, unless it has passed its trial.
+    on_trial: Option<Progress>,
+    passed: Option<Progress>,
+}
+
+impl Checkpoints {
+    /// Loads the newest checkpoint into `learner`, if there is one.
+    pub fn load(run: &WritableRun, learner: &mut Learner) -> Result<Self> {
+        let (path, mut found) = (run.progress(), Self::default());
+        if path.try_exists().map_err(|cause| Error::file(&path, cause))? {
+            let mut progress: Progress = files::read_json(&path)?;
+            if progress.format != FORMAT {
+                let cause = format!(
+                    "it has format {}, and this shardwise reads {FORMAT}; update shardwise",
+                    progress.format
+                );
+                return Err(Error::file(&path, cause));
+            }
+            learner.load_state(run.tensors(progress.step), progress.step)?;
+            found = match progress.fallback.take() {
+                Some(older) if !run.tensors(older.step).exists() => {
+                    Self { on_trial: None, passed: Some(progress) }
+                }
+                older => Self { on_trial: Some(progress), passed: older.map(|it| *it) },
+            };
+        }
+        found.sweep(run);
+        Ok(found)
+    }
+
+    /// The one that resuming would go on from.
+    pub fn newest(&self) -> Option<&Progress> {
+        self.on_trial.as_ref().or(self.passed.as_ref())
+    }
+
+    /// Its step, or 0 where there is none.
+    pub fn step(&self) -> u64 {
+        self.newest().map_or(0, |progress| progress.step)
+    }
+
+    /// The logs must be durable up to `progress`.
+    pub fn save(
+        &mut self,
+        run: &WritableRun,
+        learner: &Learner,
+        progress: &Progress,
+    ) -> Result<()> {
+        make_folder(run)?;
+        learner.save_state(run.tensors(progress.step))?;
+        let progress = Progress { format: FORMAT, ..progress.clone() };
+        let fallback = self.passed.clone().map(Box::new);
+        files::write_json(&run.progress(), &Progress { fallback, ..progress.clone() })?;
+        self.on_trial = Some(progress);
+        self.sweep(run);
         Ok(())
     }
 
-    /// Loads the last checkpoint into `learner`, if there is one.
-    pub fn load_checkpoint(&self, learner: &mut Learner) -> Result<Option<Progress>> {
-        let path = self.progress();
-        if !path.try_exists().map_err(|cause| Error::file(&path, cause))? {
-            self.remove_checkpoint();
-            return Ok(None);
+    /// To be called after each step with a finite loss.
+    pub fn pass_trial(&mut self, run: &WritableRun) {
+        if let Some(progress) = self.on_trial.take() {
+            self.passed = Some(progress);
+            self.sweep(run);
         }
-        let progress: Progress = files::read_json(&path)?;
-        if progress.format != FORMAT {
-            let found = progress.format;
-            let cause = format!(
-                "it has format {found}, and this shardwise reads {FORMAT}; update shardwise"
-            );
-            return Err(Error::file(&path, cause));
+    }
+
+    /// Drops a checkpoint that is on trial, and puts the run's weights back as they were before it.
+    pub fn fall_back(&mut self, run: &WritableRun, learner: &mut Learner) -> Result<()> {
+        if self.on_trial.is_none() {
+            return Ok(());
         }
-        learner.load_state(self.tensors(progress.step), progress.step)?;
-        self.sweep_checkpoints(progress.step);
-        Ok(Some(progress))
+        if let Some(passed) = &self.passed {
+            learner.load_state(run.tensors(passed.step), passed.step)?;
+            learner.save_weights(run.weights())?;
+            files::write_json(&run.progress(), passed)?;
+        } else {
+            for path in [run.weights(), run.progress()].iter().filter(|path| path.exists()) {
+                fs::remove_file(path).map_err(|cause| Error::write(path, cause))?;
+            }
+        }
+        self.on_trial = None;
+        self.sweep(run);
+        Ok(())
+    }
+
+    /// Keeps the run resumable between the writing of its last weights and of its summary.
+    pub fn prepare_ending(&self, run: &WritableRun) -> Result<()> {
+        if self.newest().is_some() {
+            return Ok(());
+        }
+        make_folder(run)?;
+        files::replace(&run.ending(), |_| Ok(()))
     }
 
     /// Frees the space of older tensors, and of newer ones that were never committed.
-    fn sweep_checkpoints(&self, step: u64) {
-        for entry in fs::read_dir(self.checkpoint()).into_iter().flatten().flatten() {
+    fn sweep(&self, run: &WritableRun) {
+        let kept: Vec<_> =
+            self.on_trial.iter().chain(&self.passed).map(|it| run.tensors(it.step)).collect();
+        for entry in fs::read_dir(run.checkpoint()).into_iter().flatten().flatten() {
             let is_tensors = entry.file_name().as_encoded_bytes().starts_with(b"step-");
-            if is_tensors && entry.path() != self.tensors(step) {
+            if is_tensors && !kept.contains(&entry.path()) {
                 // What stays is swept the next time.
                 let _ = fs::remove_file(entry.path());
             }
         }
     }
+}
+
+fn make_folder(run: &WritableRun) -> Result<()> {
+    let folder = run.checkpoint();
+    let made = fs::create_dir_all(&folder).and_then(|()| files::sync_folder_of(&folder));
+    made.map_err(|cause| Error::write(&folder, cause))
 }

@@ -51,6 +51,8 @@ pub(crate) struct Origin {
     pub weights: PathBuf,
     /// Whether their last layer is replaced.
     pub new_head: bool,
+    /// Tells whether the file is still the same. It is taken when a run starts.
+    pub digest: Option<String>,
 }
 
 impl Config {
@@ -90,6 +92,18 @@ impl Config {
                 ),
             )),
         }
+    }
+
+    /// Refuses paths that JSON cannot hold.
+    pub fn check_storable(&self) -> Result<()> {
+        let data = match &self.dataset {
+            DataSource::Path(path) => Some(path),
+            _ => None,
+        };
+        let mut paths = data.into_iter().chain(self.origin.as_ref().map(|it| &it.weights));
+        paths.find(|path| path.to_str().is_none()).map_or(Ok(()), |path| {
+            Err(Error::file(path, "a run cannot record a path that is not UTF-8; rename it"))
+        })
     }
 
     /// The file may have been edited.

@@ -104,14 +104,12 @@ impl WritableRun {
         let path = folder.lock();
         let lock = File::create(&path).map_err(|cause| Error::write(&path, cause))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { folder, _lock: lock }),
+            // Some file systems of clusters have no locks, and runs must still work there.
+            Ok(()) | Err(TryLockError::Error(_)) => Ok(Self { folder, _lock: lock }),
             Err(TryLockError::WouldBlock) => Err(Error::file(
                 &folder.0,
                 "another process is writing this run; wait for it, or stop it",
             )),
-            Err(TryLockError::Error(cause)) => {
-                Err(Error::file(&path, format!("it cannot be locked: {cause}")))
-            }
         }
     }
 }

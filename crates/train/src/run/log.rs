@@ -1,6 +1,6 @@
 //! The run's logs: files of one JSON object a line, which a resumed run cuts back to its checkpoint.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{BufReader, Write};
 use std::marker::PhantomData;
 use std::path::PathBuf;
@@ -83,6 +83,19 @@ impl<Row: Serialize + DeserializeOwned> Log<Row> {
         let file = File::open(&self.path).map_err(|cause| Error::file(&self.path, cause))?;
         let rows = serde_json::Deserializer::from_reader(BufReader::new(file)).into_iter();
         rows.map(|row| row.map_err(|cause| Error::file(&self.path, cause))).collect()
+    }
+}
+
+impl Log<Timing> {
+    /// Opens the log with what is left of its rows up to `step`. No result depends on them.
+    pub fn open_at_step(path: PathBuf, step: u64) -> Result<Self> {
+        let is_kept = |line: &&[u8]| {
+            line.ends_with(b"\n")
+                && serde_json::from_slice(line).is_ok_and(|row: Timing| row.step <= step)
+        };
+        let text = fs::read(&path).unwrap_or_default();
+        let kept = text.split_inclusive(|&byte| byte == b'\n').take_while(is_kept);
+        Self::open(path, kept.map(|line| line.len() as u64).sum())
     }
 }
 

@@ -5,7 +5,7 @@ mod config;
 mod folder;
 mod log;
 
-pub(crate) use checkpoint::{Progress, Tally};
+pub(crate) use checkpoint::{Checkpoints, Progress, Tally};
 pub(crate) use config::{Config, Origin, Settings, precision_name};
 pub(crate) use folder::{RunFolder, WritableRun};
 pub use log::Metrics;
