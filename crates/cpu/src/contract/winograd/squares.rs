@@ -256,3 +256,30 @@ impl RowCursor {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use shardwise_graph::DType;
+
+    use super::*;
+    use crate::Address;
+    use crate::simd::StandIn;
+    use crate::tensor::Matrix;
+
+    /// The op tests have these shapes, and would pass just as well without ever meeting a scheme.
+    #[test]
+    fn each_scheme_is_chosen_for_some_tested_shape() {
+        let side = |[count, size, channels, columns, kernel]: [usize; 5], pairs: bool| {
+            let matrix = Matrix { data: Address::default(), pitch: channels, dtype: DType::F32 };
+            let images = Images { matrix, count, channels, activation: None };
+            let slide =
+                Slide { size, kernel, stride: 1, origin: -(kernel as isize / 2), outputs: size };
+            Squares::if_faster::<StandIn>(images, slide, slide, columns, pairs).map(|it| it.side)
+        };
+        assert_eq!(side([2, 14, 64, 64, 3], false), Some(6));
+        assert_eq!(side([1, 13, 48, 64, 5], false), Some(6));
+        assert_eq!(side([3, 10, 131, 129, 3], true), Some(4));
+        assert_eq!(side([5, 13, 97, 112, 3], true), Some(4));
+        assert_eq!(side([2, 14, 3, 64, 3], false), None);
+    }
+}

@@ -8,7 +8,7 @@
 //! | --- | --- | --- |
 //! | Arithmetic, relative to the result | 2⁻²² | the same; 2⁻⁸ for images |
 //! | A sum, relative to the root of its terms' squares | 2⁻¹⁹ | the same |
-//! | A matrix product or convolution, likewise | 2⁻¹⁹, more past 1,000 terms; 2⁻¹⁶ for Winograd's shapes | the same, and 2⁻⁸ of each operand |
+//! | A matrix product or convolution, likewise | 2⁻¹⁹, more past 1,000 terms; 2⁻¹⁶ for Winograd's shapes | the same, and 2⁻⁸ of each operand; 5/3 of that for 3×3 at stride 1 |
 //!
 //! Each ReLU and max pool whose choice such errors could change also chooses the other way. The
 //! engine may be [`SLACK`] times as far from the exact result as that, both in its worst element
@@ -62,15 +62,9 @@ pub fn allowances(
     precision: Precision,
 ) -> Vec<Distance> {
     // One draw of errors can be small by chance where a result has few elements.
-    let flops: u64 = program.nodes.iter().map(|node| program.flops(node)).sum();
+
     let fewest = program.results().map(|id| exact[id.0].len()).min().unwrap();
-    let draws = if fewest > 40 {
-        1
-    } else if flops > 10_000_000 {
-        2
-    } else {
-        4
-    };
+    let draws = if fewest > 40 { 1 } else { 5 };
     let mut allowed = vec![Distance::default(); exact.len()];
     for seed in 1..=draws {
         let rough = Rough { program, data, exact, precision, random: Random::new(seed) };
@@ -136,8 +130,17 @@ impl Rough<'_> {
                 twin::pool(pool, x[0], input, output, pick)
             }
             Op::Conv(_) | Op::MatMul(_) if self.precision == Precision::Bf16 => {
-                let rounded =
-                    |x: &[f64]| x.iter().map(|x| x * (1.0 + BF16 * self.error())).collect();
+                // F(2×2, 3×3) sums terms whose variances total 25, where the direct way's total 9.
+                let growth = match &node.op {
+                    Op::Conv(Conv {
+                        window: Window { kernel: [3, 3], stride: [1, 1], .. },
+                        ..
+                    }) => 5.0 / 3.0,
+                    _ => 1.0,
+                };
+                let rounded = |x: &[f64]| {
+                    x.iter().map(|x| x * (1.0 + growth * BF16 * self.error())).collect()
+                };
                 let [a, b]: [Vec<f64>; 2] = [rounded(x[0]), rounded(x[1])];
                 twin::evaluate(self.program, self.data, node, &[&a, &b])
             }

@@ -1,0 +1,76 @@
+//! The fusions that speed and memory rest on. The runtime's tests check that results stay right.
+
+use shardwise_graph::ops::{Update, UpdateInputs};
+use shardwise_graph::{Expr, Graph, Precision};
+use shardwise_plan::Plan;
+
+const IMAGES: [usize; 4] = [4, 16, 16, 32];
+
+fn conv(x: &Expr, name: &str, channels: usize) -> Expr {
+    x.conv2d(&x.graph().state(name, [3, 3, x.channels(), channels]), [1, 1], [1, 1])
+}
+
+fn batch_norm(x: &Expr) -> Expr {
+    let (mean, variance) = x.moments();
+    x.normalize(&mean, &(variance + 1e-5).rsqrt(), &(&mean * 0.0))
+}
+
+fn plan(graph: &Graph) -> Plan {
+    Plan::new(&graph.finish().unwrap(), Precision::F32)
+}
+
+/// The steps that pass over a tensor of four axes.
+fn passes(plan: &Plan) -> Vec<String> {
+    let large = plan.steps.iter().filter(|step| step.work.shape.len() == 4);
+    large.map(|step| step.work.describe()).collect()
+}
+
+#[test]
+fn training_two_normalised_layers_takes_few_passes() {
+    let graph = Graph::new();
+    let hidden = batch_norm(&conv(&graph.input("x", IMAGES), "first", 32)).relu();
+    let loss = conv(&hidden, "second", 32).square().sum();
+    let [gradient_scale, learning_rate, momentum] = [1.0, 0.1, 0.0].map(|x| graph.scalar(x));
+    let step = graph.integer_input("step", []);
+    let scalars = UpdateInputs { gradient_scale, learning_rate, momentum, step };
+    let rule = Update::Sgd { momentum: false, nesterov: false, weight_decay: 0.0 };
+    let weights = ["first", "second"].map(|name| graph.state(name, [3, 3, 32, 32]));
+    for (weight, gradient) in weights.iter().zip(graph.gradients(&loss, &weights)) {
+        graph.update(rule, &scalars, weight, &gradient.unwrap(), &[]);
+    }
+    let passes = passes(&plan(&graph));
+    assert_eq!(passes[..2], ["conv + moments", "normalize + relu + conv"]);
+    let backward = [
+        "conv input gradient + gate + centered sums + scale",
+        "normalize + relu + conv weight gradient + update",
+        "normalize + add",
+        "conv weight gradient + update",
+    ];
+    assert_eq!(passes[passes.len() - 4..], backward);
+}
+
+#[test]
+fn a_dense_block_copies_no_image_and_sums_each_channel_once() {
+    let graph = Graph::new();
+    let mut x = conv(&graph.input("x", IMAGES), "stem", 32);
+    for name in ["a", "b", "c"] {
+        let new = conv(&batch_norm(&x).relu(), name, 16);
+        x = graph.concat(&[x, new], 3);
+    }
+    graph.output("y", &x);
+    let grows = "normalize + relu + conv + moments";
+    assert_eq!(passes(&plan(&graph)), ["conv + moments", grows, grows, "normalize + relu + conv"]);
+}
+
+#[test]
+fn inference_of_any_depth_needs_two_images_of_memory() {
+    let graph = Graph::new();
+    let mut x = graph.input("x", IMAGES);
+    for layer in 0..20 {
+        x = (conv(&x, &format!("w{layer}"), 32) + graph.state(&format!("b{layer}"), [32])).relu();
+    }
+    graph.output("y", &x);
+    let plan = plan(&graph);
+    assert_eq!(passes(&plan), ["conv + bias + relu"; 20]);
+    assert_eq!(plan.arena_bytes, 2 * 4 * IMAGES.iter().product::<usize>());
+}
