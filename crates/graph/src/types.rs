@@ -31,8 +31,8 @@ pub enum Precision {
     /// f32 throughout.
     #[default]
     F32,
-    /// Convolutions and matrix products multiply bf16 operands, and images between layers are
-    /// stored as bf16. Sums, losses, weights and optimiser state stay f32.
+    /// Images between layers are stored as bf16, and convolutions and matrix products multiply bf16
+    /// operands where that is faster. Reductions, weights and optimiser state stay f32.
     Bf16,
 }
 

@@ -8,7 +8,7 @@
 //! | F(2×2, 5×5) | 6 | f32 | 2.8× |
 //! | F(2×2, 3×3) | 4 | bf16 pairs | 2.25× |
 //!
-//! Only the last suits bf16: it enlarges rounding errors about 1.7 times, and the others tenfold.
+//! Only the last suits bf16: it enlarges rounding errors about 1.7 times, and the others far more.
 
 /// Calls a method with the constants of the squares' scheme: its side, kernel and outputs.
 macro_rules! with_scheme {

@@ -50,7 +50,7 @@ impl Squares {
         {
             return None;
         }
-        // Times are in vector multiply-adds. A transform was measured at about ten for each point.
+        // Times are in vector multiply-adds. A transform costs about ten for each point.
         let [from, to] = [images.channels, columns].map(|channels| channels.div_ceil(S::LANES));
         let products = images.channels * to;
         let time = |squares: &Self| {
