@@ -144,6 +144,14 @@ fn select<S: Simd>(
         Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
             formula::rearrange(s, op, work, threads)
         }
+        Op::Lookup(_)
+        | Op::LookupGradient(_)
+        | Op::LayerNorm(_)
+        | Op::LayerNormGradient(_)
+        | Op::Attention(_)
+        | Op::AttentionGradient(_)
+        | Op::CachedAttention(_)
+        | Op::OutputLoss(_) => unimplemented!("{} on the CPU", op.name()),
         Op::Source(_)
         | Op::Unary(_)
         | Op::Binary(_)

@@ -217,6 +217,7 @@ fn unary(function: Unary, a: &[f32], out: &mut [f32]) {
         Unary::Rsqrt => each!(|x| 1.0 / x.sqrt()),
         Unary::Tanh => each!(|x| math::tanh(x)),
         Unary::Sigmoid => each!(|x| 1.0 / (1.0 + math::exp(-x))),
+        Unary::Gelu => unimplemented!("GELU on the CPU"),
         Unary::Relu => each!(|x| if x < 0.0 { 0.0 } else { x }),
     }
 }
@@ -238,6 +239,7 @@ fn binary(function: Binary, a: &[f32], b: &[f32], out: &mut [f32]) {
         Binary::Max => each!(|x, y| math::max(x, y)),
         Binary::Equal => each!(|x, y| if x == y { 1.0 } else { 0.0 }),
         Binary::Greater => each!(|x, y| if x > y { 1.0 } else { 0.0 }),
+        Binary::GeluGradient => unimplemented!("GELU on the CPU"),
         Binary::Gate => each!(|x, y| if y > 0.0 { x } else { 0.0 }),
     }
 }

@@ -3,7 +3,7 @@
 //! The types are generic over how they refer to a tensor: a planner uses value ids, and a back end
 //! addresses.
 
-use crate::ops::{Binary, Op, Unary, Update};
+use crate::ops::{Binary, CachedAttention, Op, Unary, Update};
 
 /// A head that computes a tensor, and the stages that each piece of it passes through while it is
 /// still in cache.
@@ -72,6 +72,10 @@ pub enum Stage<T> {
     Relu,
     /// `v = 0` wherever the tensor, normalised first if so given, is not positive.
     Gate(T, Option<Norm<T>>),
+    /// `v = gelu(v)`
+    Gelu,
+    /// `v = v · gelu′(tensor)`
+    GeluGradient(T),
     /// Writes `v`.
     Store(T),
     /// Writes each channel's `Σ v`.
@@ -122,6 +126,8 @@ impl<T> Stage<T> {
             Self::Add(..) => "add",
             Self::Relu => "relu",
             Self::Gate(..) => "gate",
+            Self::Gelu => "gelu",
+            Self::GeluGradient(_) => "gelu gradient",
             Self::Store(_) => "store",
             Self::Sum(_) => "sum",
             Self::Moments(_) => "moments",
@@ -156,6 +162,8 @@ impl<T> Stage<T> {
                 let tensor = f(tensor, ReadInStep);
                 Stage::Gate(tensor, norm.as_ref().map(|norm| norm.each_ref().map(|t| f(t, Read))))
             }
+            Self::Gelu => Stage::Gelu,
+            Self::GeluGradient(tensor) => Stage::GeluGradient(f(tensor, ReadInStep)),
             Self::Store(tensor) => Stage::Store(f(tensor, Write)),
             Self::Sum(sum) => Stage::Sum(f(sum, Write)),
             Self::Moments(moments) => Stage::Moments(moments.each_ref().map(|t| f(t, Write))),
@@ -177,10 +185,16 @@ impl<T> Stage<T> {
 impl<T> Fused<T> {
     /// The same unit with each tensor replaced. `f` sees them in the order of their use.
     pub fn map<U>(&self, mut f: impl FnMut(&T, Access) -> U) -> Fused<U> {
-        let read = if matches!(self.head, Head::Op(_)) { Access::Read } else { Access::ReadInStep };
+        let read = |input: usize| match self.head {
+            Head::Op(Op::CachedAttention(_)) if input == CachedAttention::CACHE => {
+                Access::ReadInStep
+            }
+            Head::Op(_) => Access::Read,
+            Head::Read | Head::Formula(_) => Access::ReadInStep,
+        };
         Fused {
             head: self.head.clone(),
-            inputs: self.inputs.iter().map(|t| f(t, read)).collect(),
+            inputs: self.inputs.iter().enumerate().map(|(i, t)| f(t, read(i))).collect(),
             activation: self.activation.as_ref().map(|n| n.each_ref().map(|t| f(t, Access::Read))),
             outputs: self.outputs.iter().map(|t| f(t, Access::Write)).collect(),
             shape: self.shape.clone(),

@@ -70,7 +70,7 @@ impl Program {
     }
 
     /// Multiplications and additions in `node`, counted for the direct algorithm. Only
-    /// convolutions and matrix products count.
+    /// convolutions and matrix products count, those in attention and output layers included.
     pub fn flops(&self, node: &Node) -> u64 {
         let inputs: Vec<_> = node.inputs.iter().map(|&input| self.ty(input)).collect();
         node.op.rules().flops(&inputs, self.ty(node.outputs[0]))

@@ -114,6 +114,7 @@ impl Epilogue {
                 Stage::Add(tensor, None) => Action::Add(stream(tensor)),
                 Stage::Add(tensor, Some(scale)) => Action::AddScaled(stream(tensor), scale.data),
                 Stage::Relu => Action::Relu,
+                Stage::Gelu | Stage::GeluGradient(_) => unimplemented!("GELU on the CPU"),
                 Stage::Gate(tensor, None) => Action::Gate(stream(tensor)),
                 Stage::Gate(tensor, Some(norm)) => {
                     Action::GateNormalized(stream(tensor), Normalizer::new(norm))

@@ -25,6 +25,8 @@ pub enum Unary {
     Sigmoid,
     /// max(x, 0), keeping NaN.
     Relu,
+    /// x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³)))
+    Gelu,
 }
 
 /// A function of two elements, with NumPy's broadcasting. Integers are converted, and the result
@@ -47,6 +49,8 @@ pub enum Binary {
     Greater,
     /// a where b > 0, else 0: the gradient of ReLU.
     Gate,
+    /// a · gelu′(b)
+    GeluGradient,
 }
 
 impl Rules for Unary {
@@ -62,6 +66,7 @@ impl Rules for Unary {
             Self::Tanh => "tanh",
             Self::Sigmoid => "sigmoid",
             Self::Relu => "relu",
+            Self::Gelu => "gelu",
         }
     }
 
@@ -82,6 +87,7 @@ impl Rules for Unary {
             Self::Tanh => dy * (1.0 - y * y),
             Self::Sigmoid => dy * y * (1.0 - y),
             Self::Relu => dy.where_positive(y),
+            Self::Gelu => dy.graph.apply(Binary::GeluGradient, &[dy, x]),
         })])
     }
 }
@@ -97,6 +103,7 @@ impl Rules for Binary {
             Self::Equal => "equal",
             Self::Greater => "greater",
             Self::Gate => "gate",
+            Self::GeluGradient => "gelu gradient",
         }
     }
 
@@ -118,6 +125,7 @@ impl Rules for Binary {
             Self::Max => vec![for_a(&|| share(a, b)), for_b(&|| share(b, a))],
             Self::Gate => vec![for_a(&|| dy.where_positive(b)), None],
             Self::Equal | Self::Greater => vec![None, None],
+            Self::GeluGradient => return Err("gradients cannot be differentiated again".into()),
         })
     }
 }
@@ -165,6 +173,8 @@ unary_methods! {
     sigmoid => Sigmoid,
     /// Negative elements become zero.
     relu => Relu,
+    /// The Gaussian error linear unit, in its form with tanh.
+    gelu => Gelu,
 }
 
 impl Expr {

@@ -1,22 +1,30 @@
 //! The ops. Each file holds a family: its shape rules, its gradients, and the methods of
 //! [`Expr`](crate::Expr) that record it.
 
+mod attention;
 mod conv;
 mod elementwise;
+mod layer_norm;
+mod lookup;
 mod matmul;
 mod movement;
 mod norm;
+mod output_loss;
 mod pool;
 mod random;
 mod reduce;
 mod source;
 mod update;
 
+pub use attention::{Attention, AttentionGradient, CachedAttention};
 pub use conv::{Conv, Pass, Window};
 pub use elementwise::{Binary, Unary};
+pub use layer_norm::{LayerNorm, LayerNormGradient};
+pub use lookup::{Lookup, LookupGradient};
 pub use matmul::MatMul;
 pub use movement::{Broadcast, Concat, Permute, Reshape, Slice};
 pub use norm::{CenteredSums, Moments, Normalize};
+pub use output_loss::OutputLoss;
 pub use pool::{Pool, PoolGradient, PoolKind, Regions};
 pub use random::Uniform;
 pub use reduce::{Reduce, ReduceKind};
@@ -85,6 +93,14 @@ ops!(
     Moments,
     Normalize,
     CenteredSums,
+    Lookup,
+    LookupGradient,
+    LayerNorm,
+    LayerNormGradient,
+    Attention,
+    AttentionGradient,
+    CachedAttention,
+    OutputLoss,
     Uniform,
     Update
 );

@@ -63,6 +63,17 @@ impl Expr {
         self.sum() / self.elements() as f32
     }
 
+    /// The total of all elements' squares. The squares of a matrix are never stored: its moments
+    /// give their total, and those are summed while it is being computed.
+    pub fn sum_of_squares(&self) -> Expr {
+        let rows = self.elements() / self.channels();
+        if rows == 1 {
+            return self.square().sum();
+        }
+        let (mean, variance) = self.real().moments();
+        ((variance + mean.square()) * rows as f32).sum()
+    }
+
     /// Totals along `axes`, which the result lacks.
     pub fn sum_over(&self, axes: &[usize]) -> Expr {
         self.reduce(ReduceKind::Sum, axes)

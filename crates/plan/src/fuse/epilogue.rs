@@ -27,10 +27,17 @@ impl Fuser<'_> {
     /// Makes node `head` the start of a unit with an epilogue, if it is of a kind that has one.
     pub(super) fn start_epilogue(&mut self, head: usize) {
         let node = &self.program.nodes[head];
-        if let Op::Conv(_) | Op::MatMul(_) | Op::PoolGradient(_) = node.op {
+        if let Op::Conv(_) | Op::MatMul(_) | Op::PoolGradient(_) | Op::LayerNormGradient(_) =
+            node.op
+        {
             let mut unit = self.alone(head);
             self.fates[head] = Fate::Joined(head);
-            self.grow(head, unit.outputs.remove(0), &mut unit.stages);
+            let first = unit.outputs.remove(0);
+            self.grow(head, first, &mut unit.stages);
+            if unit.stages.is_empty() {
+                // Only its other results are read, but a back end may count on a stage.
+                unit.stages.push(Stage::Store(first));
+            }
             self.units[head] = Some(unit);
         } else if self.wants_own_pass(node) {
             let matched = |&value: &ValueId| Some((value, self.as_stage(head, value)?));
@@ -141,6 +148,10 @@ impl Fuser<'_> {
         };
         let stage = match (op, other) {
             (Op::Unary(Unary::Relu), _) => Stage::Relu,
+            (Op::Unary(Unary::Gelu), _) => Stage::Gelu,
+            (Op::Binary(Binary::GeluGradient), Some(other)) if is_like(other) => {
+                Stage::GeluGradient(other)
+            }
             (Op::Normalize(_), _) => Stage::Normalize([inputs[1], inputs[2], inputs[3]]),
             (Op::Binary(Binary::Add), Some(other)) if is_like(other) => {
                 match self.scaled_tensor(other).filter(|_| other != value) {

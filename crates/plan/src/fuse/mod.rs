@@ -68,11 +68,17 @@ impl Fuser<'_> {
             inputs[0] = activation.x;
             activation.norm
         });
+        let mut outputs = node.outputs.clone();
+        if matches!(node.op, Op::OutputLoss(_))
+            && !outputs[1..].iter().any(|&gradient| self.uses.is_needed(gradient))
+        {
+            outputs.truncate(1);
+        }
         Fused {
             head: Head::Op(node.op.clone()),
             inputs,
             activation,
-            outputs: node.outputs.clone(),
+            outputs,
             shape: self.program.ty(node.outputs[0]).shape.clone(),
             stages: Vec::new(),
         }
@@ -105,6 +111,10 @@ impl Fuser<'_> {
             }
         }
         let node = &self.program.nodes[index];
-        steps.push(Step { work, origin: node.origin.clone(), flops: self.program.flops(node) });
+        let flops = match node.op {
+            Op::OutputLoss(_) => self.program.flops(node) / 3 * work.outputs.len() as u64,
+            _ => self.program.flops(node),
+        };
+        steps.push(Step { work, origin: node.origin.clone(), flops });
     }
 }

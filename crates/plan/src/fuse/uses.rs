@@ -17,9 +17,7 @@ impl Uses {
         };
         program.results().for_each(|result| uses.is_result[result.0] = true);
         for (index, node) in program.nodes.iter().enumerate().rev() {
-            let needed =
-                |&value: &ValueId| uses.is_result(value) || !uses.readers(value).is_empty();
-            if node.outputs.iter().any(needed) {
+            if node.outputs.iter().any(|&value| uses.is_needed(value)) {
                 uses.live[index] = true;
                 node.inputs.iter().for_each(|input| uses.readers[input.0].push(index));
             }
@@ -39,6 +37,11 @@ impl Uses {
     /// Whether `value` must exist when the run ends.
     pub fn is_result(&self, value: ValueId) -> bool {
         self.is_result[value.0]
+    }
+
+    /// Whether anything needs `value`.
+    pub fn is_needed(&self, value: ValueId) -> bool {
+        self.is_result(value) || !self.readers(value).is_empty()
     }
 
     /// The one node that needs `value`, if nothing else does.

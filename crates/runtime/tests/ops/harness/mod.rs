@@ -7,6 +7,7 @@
 mod case;
 mod device;
 mod rounding;
+mod sequence_twin;
 mod twin;
 
 use std::fmt::Debug;

@@ -9,6 +9,7 @@ use shardwise_graph::ops::{
 use shardwise_graph::{Node, Program};
 
 use super::case::Data;
+use super::sequence_twin as sequences;
 
 /// The elements of each value of a program, by id.
 pub type Values = Vec<Vec<f64>>;
@@ -81,6 +82,16 @@ pub fn evaluate(program: &Program, data: &Data, node: &Node, x: &[&[f64]]) -> Va
                 channel_sums(x[0].len(), result[0], |i, c| x[0][i] * (x[1][i] - x[2][c])),
             ];
         }
+        Op::Lookup(_) => {
+            x[1].iter().flat_map(|&id| row(x[0], id as usize, shape(0)[1])).copied().collect()
+        }
+        Op::LookupGradient(_) => sequences::lookup_gradient(x, result),
+        Op::LayerNorm(op) => sequences::layer_norm(op.epsilon, x),
+        Op::LayerNormGradient(op) => return sequences::layer_norm_gradient(op.epsilon, x),
+        Op::Attention(op) => return sequences::attention(op.heads, x[0], result),
+        Op::AttentionGradient(op) => sequences::attention_gradient(op.heads, x, shape(0)),
+        Op::CachedAttention(op) => return sequences::cached_attention(op.heads, x, result),
+        Op::OutputLoss(_) => return sequences::output_loss(x, shape(1)[1]),
         Op::Uniform(op) => {
             let key = op.key(&x[0].iter().map(|&word| word as i32).collect::<Vec<_>>());
             (0..elements(result)).map(|i| Uniform::draw(key, i as u64).into()).collect()
@@ -101,7 +112,14 @@ fn unary(op: Unary, x: f64) -> f64 {
         Unary::Tanh => x.tanh(),
         Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Unary::Relu => binary(Binary::Max, x, 0.0),
+        Unary::Gelu => 0.5 * x * (1.0 + gelu_argument(x).0.tanh()),
     }
+}
+
+/// What GELU takes the tanh of, and its derivative.
+fn gelu_argument(x: f64) -> (f64, f64) {
+    let factor = std::f64::consts::FRAC_2_PI.sqrt();
+    (factor * (x + 0.044715 * x.powi(3)), factor * (1.0 + 3.0 * 0.044715 * x * x))
 }
 
 fn binary(op: Binary, a: f64, b: f64) -> f64 {
@@ -116,6 +134,10 @@ fn binary(op: Binary, a: f64, b: f64) -> f64 {
         Binary::Greater => f64::from(a > b),
         Binary::Gate if b > 0.0 => a,
         Binary::Gate => 0.0,
+        Binary::GeluGradient => {
+            let (argument, slope) = gelu_argument(b);
+            a * 0.5 * (1.0 + argument.tanh() + b * slope / argument.cosh().powi(2))
+        }
     }
 }
 
@@ -127,7 +149,7 @@ fn strides(shape: &[usize]) -> Vec<usize> {
     (0..shape.len()).map(|axis| elements(&shape[axis + 1..])).collect()
 }
 
-fn row(values: &[f64], index: usize, length: usize) -> &[f64] {
+pub fn row(values: &[f64], index: usize, length: usize) -> &[f64] {
     &values[index * length..][..length]
 }
 
@@ -161,11 +183,11 @@ fn channel_sums(length: usize, channels: usize, term: impl Fn(usize, usize) -> f
     (0..channels).map(|c| (c..length).step_by(channels).map(|i| term(i, c)).sum()).collect()
 }
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-fn add_multiple(sums: &mut [f64], factor: f64, terms: &[f64]) {
+pub fn add_multiple(sums: &mut [f64], factor: f64, terms: &[f64]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
 }
 

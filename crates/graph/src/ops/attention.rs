@@ -1,0 +1,152 @@
+//! Causal multi-head attention.
+//!
+//! Queries, keys and values come side by side as `[n, t, 3c]`, and each of the three is `heads`
+//! runs of `c / heads` channels. A score is a query times a key, over the root of that width.
+
+use super::{Inferred, Rules, require_real};
+use crate::autodiff::{Backward, Gradients};
+use crate::{DType, Expr, TensorType};
+
+/// From `qkv`, the result `[n, t, c]` and the natural logarithm of each query's sum of
+/// exponentiated scores, `[n, heads, t]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attention {
+    /// The number of heads.
+    pub heads: usize,
+}
+
+/// From `dy`, `qkv` and both results of an [`Attention`], the gradient for `qkv`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttentionGradient {
+    /// The number of heads.
+    pub heads: usize,
+}
+
+/// Attention of new tokens to themselves and to those before them.
+///
+/// The operands are `qkv`, a cache `[n, capacity, 2c]` of keys beside values, and the number of
+/// tokens that it holds. The results are `[n, t, c]`, and the cache with the new keys and values
+/// from that position on. The next cache has the old one's memory, unless a later step still reads
+/// the old one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CachedAttention {
+    /// The number of heads.
+    pub heads: usize,
+}
+
+impl Attention {
+    /// The most channels in one head.
+    pub const MAX_WIDTH: usize = 256;
+}
+
+impl CachedAttention {
+    /// The index of the cache among the operands, and of the next cache among the results.
+    pub const CACHE: usize = 1;
+}
+
+/// `[n, t, c]`
+fn sequence_axes(qkv: &TensorType, heads: usize) -> Result<[usize; 3], String> {
+    require_real(&[qkv])?;
+    let [n, t, channels] = qkv.shape[..] else {
+        return Err(format!("needs sequences [n, t, 3c], not the shape {:?}", qkv.shape));
+    };
+    if channels % 3 != 0 || heads == 0 || (channels / 3) % heads != 0 {
+        return Err(format!(
+            "{channels} channels are not queries, keys and values of {heads} equal heads"
+        ));
+    }
+    match channels / 3 / heads {
+        width @ 0..=Attention::MAX_WIDTH => Ok([n, t, heads * width]),
+        width => Err(format!("a head has at most {} channels, not {width}", Attention::MAX_WIDTH)),
+    }
+}
+
+/// Two products for each query and each key up to it.
+fn causal_flops(qkv: &TensorType) -> u64 {
+    (qkv.elements() as u64 / 3).saturating_mul(2 * (qkv.shape[1] as u64 + 1))
+}
+
+impl Rules for Attention {
+    fn name(&self) -> &'static str {
+        "attention"
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Inferred {
+        let [n, t, c] = sequence_axes(inputs[0], self.heads)?;
+        Ok(vec![TensorType::f32([n, t, c]), TensorType::f32([n, self.heads, t])])
+    }
+
+    fn gradient(&self, node: &Backward) -> Gradients {
+        let inputs = [node.dy(), &node.inputs[0], &node.outputs[0], &node.outputs[1]];
+        Ok(vec![Some(node.dy().graph.apply(AttentionGradient { heads: self.heads }, &inputs))])
+    }
+
+    fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
+        causal_flops(inputs[0])
+    }
+}
+
+impl Rules for AttentionGradient {
+    fn name(&self) -> &'static str {
+        "attention gradient"
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Inferred {
+        Ok(vec![inputs[1].clone()])
+    }
+
+    fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
+        causal_flops(inputs[1]).saturating_mul(2)
+    }
+}
+
+impl Rules for CachedAttention {
+    fn name(&self) -> &'static str {
+        "cached attention"
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Inferred {
+        let [n, t, c] = sequence_axes(inputs[0], self.heads)?;
+        let (cache, position) = (inputs[Self::CACHE], inputs[2]);
+        require_real(&[cache])?;
+        if !matches!(cache.shape[..], [rows, room, both] if rows == n && room >= t && both == 2 * c)
+        {
+            return Err(format!("needs a cache [{n}, {t} or more, {}], not {cache}", 2 * c));
+        }
+        if position.elements() != 1 || position.dtype != DType::I32 {
+            return Err(format!("needs one integer as the position, not {position}"));
+        }
+        Ok(vec![TensorType::f32([n, t, c]), cache.clone()])
+    }
+
+    fn gradient(&self, _: &Backward) -> Gradients {
+        Err("it has no gradient: train with `causal_attention`".into())
+    }
+
+    /// As for an empty cache, since only a run knows the position.
+    fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
+        causal_flops(inputs[0])
+    }
+}
+
+impl Expr {
+    /// Multi-head attention of each position to itself and those before it. This expression is
+    /// `[n, t, 3c]`: queries, keys and values side by side. The result is `[n, t, c]`. A head has at
+    /// most 256 channels.
+    pub fn causal_attention(&self, heads: usize) -> Expr {
+        self.graph.apply(Attention { heads }, &[self])
+    }
+
+    /// As [`causal_attention`](Self::causal_attention), for tokens that follow those whose keys and
+    /// values are in the state `cache`, `[n, capacity, 2c]`. The integer input `position` says how
+    /// many it holds, and the new ones are stored behind them. A run refuses a position that leaves
+    /// no room for them.
+    pub fn cached_attention(&self, heads: usize, cache: &Expr, position: &Expr) -> Expr {
+        let [y, next] = self.graph.apply_many(CachedAttention { heads }, &[self, cache, position]);
+        if y.id.is_some() {
+            position.limit_to_classes(cache.shape()[1] - self.shape()[1] + 1);
+            self.graph.assign(cache, &next);
+        }
+        y
+    }
+}
