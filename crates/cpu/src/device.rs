@@ -5,12 +5,14 @@ use shardwise_graph::Precision;
 use shardwise_graph::fused::{Fused, Head};
 use shardwise_graph::ops::Op;
 
+use crate::contract::attention;
 use crate::isa::with_simd;
 use crate::simd::Simd;
 use crate::threads::Pool;
 use crate::work::{Context, Scratch, Split, Work, task_count};
 use crate::{
-    Address, Buffer, CpuError, Isa, Tensor, contract, epilogue, formula, pooling, random, reduce,
+    Address, Buffer, CpuError, Isa, Tensor, contract, epilogue, formula, layer_norm, lookup,
+    output_loss, pooling, random, reduce,
 };
 
 /// The CPU as a device: an instruction set, threads, and their scratch memory.
@@ -144,14 +146,14 @@ fn select<S: Simd>(
         Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
             formula::rearrange(s, op, work, threads)
         }
-        Op::Lookup(_)
-        | Op::LookupGradient(_)
-        | Op::LayerNorm(_)
-        | Op::LayerNormGradient(_)
-        | Op::Attention(_)
-        | Op::AttentionGradient(_)
-        | Op::CachedAttention(_)
-        | Op::OutputLoss(_) => unimplemented!("{} on the CPU", op.name()),
+        Op::Lookup(_) => lookup::prepare(s, false, work, threads),
+        Op::LookupGradient(_) => lookup::prepare(s, true, work, threads),
+        Op::LayerNorm(op) => layer_norm::forward(s, op.epsilon, work, threads),
+        Op::LayerNormGradient(op) => layer_norm::backward(s, op.epsilon, work, threads),
+        Op::Attention(op) => attention::forward(s, op.heads, work),
+        Op::AttentionGradient(op) => attention::backward(s, op.heads, work),
+        Op::CachedAttention(op) => attention::cached(s, op.heads, work, threads),
+        Op::OutputLoss(_) => output_loss::prepare(s, work, precision, threads),
         Op::Source(_)
         | Op::Unary(_)
         | Op::Binary(_)

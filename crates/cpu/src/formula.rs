@@ -8,6 +8,7 @@ use shardwise_graph::ops::{Binary, Op, Unary};
 
 use crate::simd::Simd;
 use crate::tensor::Matrix;
+use crate::vector_math::{gelu, gelu_slope};
 use crate::work::{Context, Scratch, Split, ThreadRegion, Work, task_count};
 use crate::{Tensor, math};
 
@@ -132,7 +133,7 @@ impl Formula {
     }
 
     #[inline(always)]
-    unsafe fn run_part(&self, part: usize, lines: &mut [[f32; CHUNK]]) {
+    unsafe fn run_part<S: Simd>(&self, s: S, part: usize, lines: &mut [[f32; CHUNK]]) {
         let (inner, part) = (self.shape.len() - 1, self.elements.part(part));
         let mut position = [0; 8];
         let mut rest = part.start;
@@ -155,9 +156,9 @@ impl Formula {
                         unsafe { input.matrix.read(start(input), input.strides[inner], line) }
                     }
                     Term::Constant(value) => line.fill(value),
-                    Term::Unary(function, a) => unary(function, &earlier[a], line),
+                    Term::Unary(function, a) => unary(s, function, &earlier[a], line),
                     Term::Binary(function, a, b) => {
-                        binary(function, &earlier[a], &earlier[b], line)
+                        binary(s, function, &earlier[a], &earlier[b], line)
                     }
                 }
             }
@@ -191,7 +192,7 @@ impl<S: Simd> Work for Formulas<S> {
                 self.s.enable(
                     #[inline(always)]
                     // SAFETY: the caller's promise, and the parts are disjoint.
-                    || unsafe { formula.run_part(task.index, lines) },
+                    || unsafe { formula.run_part(self.s, task.index, lines) },
                 );
             });
         }
@@ -199,7 +200,20 @@ impl<S: Simd> Work for Formulas<S> {
 }
 
 #[inline(always)]
-fn unary(function: Unary, a: &[f32], out: &mut [f32]) {
+fn by_vectors<S: Simd>(
+    s: S,
+    a: &[f32],
+    out: &mut [f32],
+    function: impl Fn(S::Vector) -> S::Vector,
+) {
+    for (a, out) in a[..out.len()].chunks(S::LANES).zip(out.chunks_mut(S::LANES)) {
+        // SAFETY: both parts have this length.
+        unsafe { s.store(out.as_mut_ptr(), function(s.load(a.as_ptr(), a.len())), a.len()) };
+    }
+}
+
+#[inline(always)]
+fn unary<S: Simd>(s: S, function: Unary, a: &[f32], out: &mut [f32]) {
     macro_rules! each {
         (|$x:ident| $value:expr) => {
             for (out, &$x) in out.iter_mut().zip(a) {
@@ -217,13 +231,19 @@ fn unary(function: Unary, a: &[f32], out: &mut [f32]) {
         Unary::Rsqrt => each!(|x| 1.0 / x.sqrt()),
         Unary::Tanh => each!(|x| math::tanh(x)),
         Unary::Sigmoid => each!(|x| 1.0 / (1.0 + math::exp(-x))),
-        Unary::Gelu => unimplemented!("GELU on the CPU"),
+        Unary::Gelu => by_vectors(
+            s,
+            a,
+            out,
+            #[inline(always)]
+            |x| gelu(s, x),
+        ),
         Unary::Relu => each!(|x| if x < 0.0 { 0.0 } else { x }),
     }
 }
 
 #[inline(always)]
-fn binary(function: Binary, a: &[f32], b: &[f32], out: &mut [f32]) {
+fn binary<S: Simd>(s: S, function: Binary, a: &[f32], b: &[f32], out: &mut [f32]) {
     macro_rules! each {
         (|$x:ident, $y:ident| $value:expr) => {
             for ((out, &$x), &$y) in out.iter_mut().zip(a).zip(b) {
@@ -239,7 +259,16 @@ fn binary(function: Binary, a: &[f32], b: &[f32], out: &mut [f32]) {
         Binary::Max => each!(|x, y| math::max(x, y)),
         Binary::Equal => each!(|x, y| if x == y { 1.0 } else { 0.0 }),
         Binary::Greater => each!(|x, y| if x > y { 1.0 } else { 0.0 }),
-        Binary::GeluGradient => unimplemented!("GELU on the CPU"),
+        Binary::GeluGradient => {
+            by_vectors(
+                s,
+                b,
+                out,
+                #[inline(always)]
+                |x| gelu_slope(s, x),
+            );
+            out.iter_mut().zip(a).for_each(|(slope, x)| *slope *= x);
+        }
         Binary::Gate => each!(|x, y| if y > 0.0 { x } else { 0.0 }),
     }
 }

@@ -17,12 +17,16 @@ mod epilogue;
 mod error;
 mod formula;
 mod isa;
+mod layer_norm;
+mod lookup;
 mod math;
+mod output_loss;
 mod pooling;
 mod random;
 mod reduce;
 mod tensor;
 mod threads;
+mod vector_math;
 mod work;
 
 pub use buffer::Buffer;

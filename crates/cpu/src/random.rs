@@ -26,10 +26,8 @@ pub(crate) fn prepare<S: Simd>(
 
 impl<S: Simd> Work for Draw<S> {
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: integers are always dense.
-        let counter = unsafe {
-            std::slice::from_raw_parts(self.counter.data.0.cast(), self.counter.ty.elements())
-        };
+        // SAFETY: the graph has checked that the counter is integers.
+        let counter = unsafe { self.counter.integers() };
         let (key, output, columns) =
             (self.op.key(counter), self.output.matrix(), self.output.ty.columns());
         context.parallel(self.rows.parts, |task| {

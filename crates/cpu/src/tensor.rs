@@ -41,6 +41,15 @@ impl Tensor {
         Matrix { data: self.data, pitch: self.pitch, dtype: self.ty.dtype }
     }
 
+    /// The elements of an integer tensor, which is always dense.
+    ///
+    /// # Safety
+    /// It is one, and alive.
+    pub(crate) unsafe fn integers(&self) -> &[i32] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.data.0.cast(), self.ty.elements()) }
+    }
+
     /// `[n, h, w, c]`, which the graph has checked.
     pub(crate) fn image_axes(&self) -> [usize; 4] {
         std::array::from_fn(|axis| self.ty.shape[axis])
@@ -77,6 +86,30 @@ impl Matrix {
     pub fn from(&self, row: usize, column: usize) -> Self {
         let bytes = (row * self.pitch + column) * self.dtype.size();
         Self { data: Address(self.data.0.wrapping_add(bytes)), ..*self }
+    }
+
+    /// The first `columns` of a row of f32.
+    ///
+    /// # Safety
+    /// They are inside the tensor, and nothing else refers to them.
+    #[inline(always)]
+    pub unsafe fn row<'a>(&self, row: usize, columns: usize) -> &'a mut [f32] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.at(row, 0), columns) }
+    }
+
+    /// As [`read`](Self::read), from the start of a row.
+    #[inline(always)]
+    pub unsafe fn read_row(&self, row: usize, out: &mut [f32]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.read(row * self.pitch, 1, out) }
+    }
+
+    /// As [`write`](Self::write), from the start of a row.
+    #[inline(always)]
+    pub unsafe fn write_row(&self, row: usize, values: &[f32]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.write(row * self.pitch, 1, values) }
     }
 
     /// Reads `out.len()` elements that lie `stride` apart, from element `start` on.

@@ -133,7 +133,7 @@ impl Optimizer {
             return one;
         }
         graph.in_layer("clip", || {
-            let squares = gradients.iter().flatten().map(|gradient| gradient.square().sum());
+            let squares = gradients.iter().flatten().map(Expr::sum_of_squares);
             match squares.reduce(|total, part| total + part) {
                 Some(total) => (self.clip as f32 / (total.sqrt() + 1e-6)).minimum(&one),
                 None => one,

@@ -52,7 +52,12 @@ fn training_step() -> Graph {
     let logits =
         x.dropout(0.5, &step).matmul(&parameter(&[10, 100]).transpose()) + parameter(&[10]);
     let loss = logits.cross_entropy(&graph.integer_input("labels", [4]), Reduction::Mean);
+    let (ids, table) = (graph.integer_input("ids", [2, 9]), parameter(&[7, 16]));
+    let x = table.lookup(&ids).layer_norm(&parameter(&[16]), &parameter(&[16]), 1e-5);
+    let qkv = x.matmul(&parameter(&[16, 48])).gelu();
+    let loss = loss + qkv.causal_attention(2).output_loss(&table, &ids, Reduction::Mean);
     graph.output("loss", &loss);
+    graph.output("next", &qkv.cached_attention(2, &graph.state("cache", [2, 10, 32]), &step));
 
     let rule = Update::Adam { beta2: 0.999, epsilon: 1e-8, weight_decay: 0.01, decoupled: true };
     let [gradient_scale, learning_rate, momentum] =
@@ -73,6 +78,7 @@ fn warm_allocations(isa: Isa, threads: usize, precision: Precision) -> usize {
     let inputs = [
         ("images", Input::F32(&images)),
         ("labels", Input::I32(&[0, 1, 2, 3])),
+        ("ids", Input::I32(&[3; 18])),
         ("step", Input::I32(&[1])),
     ];
     let mut options = EngineOptions::default();

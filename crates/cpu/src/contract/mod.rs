@@ -1,22 +1,26 @@
 //! Convolutions and matrix products, as loops around one micro-kernel.
 //!
 //! A matrix product is a convolution with a window of one, so two loop nests serve all six cases:
-//! [`sweep`] sums over channels, and [`outer`] over pixels.
+//! [`sweep`] sums over channels, and [`outer`] over pixels. A product of only a few rows is a
+//! [`stream`], which needs no tile.
 
+pub(crate) mod attention;
 mod band;
 mod blocks;
 mod lookahead;
 mod outer;
 mod panels;
 mod peak;
+mod plain;
+mod stream;
 mod sweep;
 mod tile;
 mod weights;
 mod winograd;
 
-use shardwise_graph::Precision;
 use shardwise_graph::fused::Fused;
 use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
+use shardwise_graph::{DType, Precision};
 
 use self::band::{Images, Slide};
 use self::outer::Outer;
@@ -30,7 +34,7 @@ use crate::tensor::Normalizer;
 use crate::work::Work;
 
 /// Without instructions for pairs, bf16 is only a way to store images, and products are f32.
-fn uses_pairs<S: Simd>(precision: Precision) -> bool {
+pub(crate) fn uses_pairs<S: Simd>(precision: Precision) -> bool {
     S::HAS_PAIRS && precision == Precision::Bf16
 }
 
@@ -156,6 +160,9 @@ pub(crate) fn matmul<S: Simd>(
     if form == MatMul::LeftTransposed {
         let outer = Outer { images, down, across, gradient: b.matrix(), columns, batches };
         return outer::prepare(s, outer, &work.stages, pairs, threads);
+    }
+    if rows <= stream::MOST_ROWS && batches == 1 && b.ty.dtype == DType::F32 {
+        return stream::prepare(s, form == MatMul::RightTransposed, work, threads);
     }
     let sweep = |batch: usize| Sweep {
         images: Images { matrix: images.matrix.from(batch * rows, 0), ..images },

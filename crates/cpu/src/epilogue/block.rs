@@ -4,6 +4,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::gelu::Spilled;
 use super::{Action, Rows, Sink, TILE_ROWS, Values};
 use crate::simd::{Element, Simd};
 
@@ -113,6 +114,13 @@ unsafe fn block<S: Simd, const VECTORS: usize>(
                             v[r][j] = s.select(open, v[r][j], zero);
                         });
                     }))
+                }
+                Action::Gelu(x) => {
+                    let mut spilled = v;
+                    let first = spilled.as_mut_ptr().cast();
+                    let x = x.map(|x| x.from(0, column));
+                    Spilled { first, vectors: VECTORS, lanes }.gelu(s, rows, x);
+                    v = spilled;
                 }
                 Action::Sum(first) => unroll!(j < VECTORS => {
                     let mut sum = zero;

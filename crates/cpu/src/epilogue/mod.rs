@@ -4,6 +4,7 @@
 //! convolutions, matrix products, pooling and passes of its own.
 
 mod block;
+mod gelu;
 mod standalone;
 mod sums;
 mod update;
@@ -64,6 +65,8 @@ enum Action {
     Relu,
     Gate(Matrix),
     GateNormalized(Matrix, Normalizer),
+    /// With a matrix, the gradient at its values.
+    Gelu(Option<Matrix>),
     Store(Matrix),
     /// These three hold the first of their accumulators in [`Sums`].
     Sum(usize),
@@ -114,7 +117,8 @@ impl Epilogue {
                 Stage::Add(tensor, None) => Action::Add(stream(tensor)),
                 Stage::Add(tensor, Some(scale)) => Action::AddScaled(stream(tensor), scale.data),
                 Stage::Relu => Action::Relu,
-                Stage::Gelu | Stage::GeluGradient(_) => unimplemented!("GELU on the CPU"),
+                Stage::Gelu => Action::Gelu(None),
+                Stage::GeluGradient(x) => Action::Gelu(Some(stream(x))),
                 Stage::Gate(tensor, None) => Action::Gate(stream(tensor)),
                 Stage::Gate(tensor, Some(norm)) => {
                     Action::GateNormalized(stream(tensor), Normalizer::new(norm))

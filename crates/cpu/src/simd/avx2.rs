@@ -45,6 +45,9 @@ impl Simd for Avx2 {
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         // The instruction returns its second operand if either is NaN.
         fn relu(a: __m256) -> __m256 { _mm256_max_ps(_mm256_setzero_ps(), a) }
+        fn low_bits_as_exponent(a: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
+        }
         fn greater(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_GT_OQ>(a, b) }
         fn equal(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b) }
         fn beats(a: __m256, b: __m256) -> __m256 {

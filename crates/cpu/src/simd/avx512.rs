@@ -72,6 +72,9 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         // The instruction returns its second operand if either is NaN.
         fn relu(a: __m512) -> __m512 { _mm512_max_ps(_mm512_setzero_ps(), a) }
+        fn low_bits_as_exponent(a: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)))
+        }
         fn greater(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) }
         fn equal(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
         fn beats(a: __m512, b: __m512) -> __mmask16 {

@@ -152,6 +152,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// `max(a, 0)`, keeping NaN.
     fn relu(self, a: Self::Vector) -> Self::Vector;
+    /// The power of two whose biased exponent is the lowest bits of `a`.
+    fn low_bits_as_exponent(self, a: Self::Vector) -> Self::Vector;
 
     fn greater(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;

@@ -1,6 +1,6 @@
 //! The vectors that every CPU of the target has: NEON on 64-bit Arm, and SSE2 on x86-64.
 
-use wide::f32x8;
+use wide::{f32x8, u32x8};
 
 use super::element::{load_each, store_each};
 use super::{MAX_LANES, Simd};
@@ -45,6 +45,7 @@ impl Simd for Portable {
         sqrt(a) = a.sqrt();
         mul_add(a, b, c) = a.mul_add(b, c);
         relu(a) = a & !a.simd_lt(f32x8::ZERO);
+        low_bits_as_exponent(a) = bytemuck::cast(bytemuck::cast::<_, u32x8>(a) << 23u32);
         greater(a, b) = a.simd_gt(b);
         equal(a, b) = a.simd_eq(b);
         beats(a, b) = a.simd_gt(b) | a.is_nan();

@@ -50,6 +50,7 @@ impl Simd for StandIn {
         sqrt(a) -> Vector = a.sqrt();
         mul_add(a, b, c) -> Vector = a * b + c;
         relu(a) -> Vector = if a < 0.0 { 0.0 } else { a };
+        low_bits_as_exponent(a) -> Vector = f32::from_bits(a.to_bits() << 23);
         greater(a, b) -> Mask = a > b;
         equal(a, b) -> Mask = a == b;
         beats(a, b) -> Mask = (a > b) | a.is_nan();

@@ -5,7 +5,7 @@ use crate::harness::{CHANNELS, Named, check, check_graph, pairs};
 type Unary = Named<fn(&Expr) -> Expr>;
 type Binary = Named<fn(&Expr, &Expr) -> Expr>;
 
-const ANY_SIGN: [Unary; 7] = [
+const ANY_SIGN: [Unary; 8] = [
     Named("neg", |x| -x),
     Named("abs", Expr::abs),
     Named("exp", Expr::exp),
@@ -13,6 +13,7 @@ const ANY_SIGN: [Unary; 7] = [
     Named("sigmoid", Expr::sigmoid),
     Named("relu", Expr::relu),
     Named("square", Expr::square),
+    Named("gelu", Expr::gelu),
 ];
 const POSITIVE: [Unary; 3] =
     [Named("log", Expr::log), Named("sqrt", Expr::sqrt), Named("rsqrt", Expr::rsqrt)];

@@ -3,6 +3,7 @@
 //!
 //! `harness/mod.rs` says how a case is checked, and `harness/rounding.rs` states the error bounds.
 
+mod attention;
 mod chains;
 mod conv;
 mod elementwise;
@@ -14,3 +15,4 @@ mod pool;
 mod random_graphs;
 mod reduce;
 mod training;
+mod transformer;

@@ -34,6 +34,15 @@ fn several_blocks_and_tasks() {
 }
 
 #[test]
+fn a_few_rows() {
+    check_products([[1, 768, 300], [2, 301, 771], [3, 2050, 67], [4, 67, 4200], [1, 5, 9001]]);
+    check([[1, 1, 130], [2, 2, 770]], |case, shape| {
+        let x = case.input(shape);
+        &x + case.projection(&case.projection(&x, 200).gelu(), shape[2])
+    });
+}
+
+#[test]
 fn batches() {
     let batches: [[&[usize]; 2]; 6] = [
         [&[3], &[3]],

@@ -19,7 +19,7 @@ pub const RULES: [Update; 5] = [
 pub fn descend(case: &Case, loss: &Expr, rule: Update, clip: bool) {
     let (graph, parameters) = (&case.graph, case.states());
     let gradients = graph.gradients(loss, &parameters);
-    let squares = gradients.iter().flatten().map(|gradient| gradient.square().sum());
+    let squares = gradients.iter().flatten().map(Expr::sum_of_squares);
     let gradient_scale = match clip {
         true => 0.5 / (squares.fold(graph.scalar(0.01), |total, part| total + part).sqrt()),
         false => graph.scalar(1.0),

@@ -117,6 +117,12 @@ impl Case {
         &y + self.bias(&y)
     }
 
+    /// A linear layer whose weight is `[in, out]`, as in GPT-2.
+    pub fn projection(&self, x: &Expr, outputs: usize) -> Expr {
+        let y = x.matmul(&self.weight(&[x.channels(), outputs], x.channels()));
+        &y + self.bias(&y)
+    }
+
     /// Batch norm as in training, with a running mean and variance that it assigns.
     pub fn batch_norm(&self, x: &Expr) -> Expr {
         let (mean, variance) = x.moments();

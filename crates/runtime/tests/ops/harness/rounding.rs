@@ -6,16 +6,18 @@
 //!
 //! | Error | f32 | bf16 |
 //! | --- | --- | --- |
-//! | Arithmetic, relative to the result | 2⁻²² | the same; 2⁻⁸ for images |
+//! | Arithmetic, relative to the result | 2⁻²² | the same; 2⁻⁸ for images, and for sequences outside the residual stream |
 //! | A sum, relative to the root of its terms' squares | 2⁻¹⁹ | the same |
 //! | A matrix product or convolution, likewise | 2⁻¹⁹, more past 1,000 terms; 2⁻¹⁶ for Winograd's shapes | the same, and 2⁻⁸ of each operand; 5/3 of that for 3×3 at stride 1 |
+//! | Attention and an output loss, relative to each operand | 2⁻¹⁹ | 2⁻⁸ |
+//! | Layer norm and a lookup's gradient, likewise | 2⁻¹⁹ | the same |
 //!
 //! Each ReLU and max pool whose choice such errors could change also chooses the other way. The
 //! engine may be [`SLACK`] times as far from the exact result as that, both in its worst element
 //! and in the mean square.
 
 use shardwise_graph::ops::{Binary, Conv, Op, PoolKind, ReduceKind, Source, Unary, Window};
-use shardwise_graph::{DType, Node, Precision, Program, TensorType};
+use shardwise_graph::{DType, Node, Precision, Program, TensorType, ValueId};
 
 use super::case::{Data, Random};
 use super::twin::{self, Values};
@@ -93,10 +95,36 @@ impl Rough<'_> {
     fn evaluate(&self, node: &Node, x: Vec<&[f64]>) -> Values {
         let mut results = self.with_rough_operands(node, &x);
         let (relative, absolute) = (self.relative_error(node), self.absolute_error(node, &x));
-        for value in results.iter_mut().flatten().filter(|value| value.is_finite()) {
-            *value = *value * (1.0 + relative * self.error()) + absolute * self.error();
+        let narrow = self.precision == Precision::Bf16 && self.is_narrow_sequence(node);
+        for (index, result) in results.iter_mut().enumerate() {
+            let relative = if narrow && index == 0 { BF16 } else { relative };
+            for value in result.iter_mut().filter(|value| value.is_finite()) {
+                *value = *value * (1.0 + relative * self.error()) + absolute * self.error();
+            }
         }
         results
+    }
+
+    /// Whether mixed precision may store the first result of `node` narrow, as part of a sequence.
+    fn is_narrow_sequence(&self, node: &Node) -> bool {
+        let rank = |id: &ValueId| self.program.ty(*id).shape.len();
+        let narrows = match node.op {
+            Op::MatMul(_) => rank(&node.inputs[1]) == 2,
+            Op::Binary(Binary::Add) => node.inputs.iter().any(|input| rank(input) == 1),
+            Op::Unary(Unary::Gelu) | Op::Binary(Binary::GeluGradient) | Op::LayerNorm(_) => true,
+            Op::Attention(_) | Op::AttentionGradient(_) | Op::CachedAttention(_) => true,
+            _ => false,
+        };
+        narrows && rank(&node.outputs[0]) == 3
+    }
+
+    /// Evaluates `node` with this relative error in its first `count` operands.
+    fn with_errors(&self, node: &Node, x: &[&[f64]], count: usize, relative: f64) -> Values {
+        let rough = |x: &&[f64]| x.iter().map(|x| x * (1.0 + relative * self.error())).collect();
+        let rough: Values = x[..count].iter().map(rough).collect();
+        let operands: Vec<_> =
+            rough.iter().map(Vec::as_slice).chain(x[count..].iter().copied()).collect();
+        twin::evaluate(self.program, self.data, node, &operands)
     }
 
     /// Never near zero, so that a single element is sure to move.
@@ -108,6 +136,7 @@ impl Rough<'_> {
     fn with_rough_operands(&self, node: &Node, x: &[&[f64]]) -> Values {
         let exact = || &self.exact[node.inputs[0].0][..];
         let doubt = || 2.0 * Distance::between(x[0].iter().copied(), exact()).root_mean_square;
+        let multiplied = if self.precision == Precision::Bf16 { BF16 } else { F32_SUM };
         match &node.op {
             Op::Unary(Unary::Relu) => {
                 let doubt = doubt();
@@ -138,12 +167,13 @@ impl Rough<'_> {
                     }) => 5.0 / 3.0,
                     _ => 1.0,
                 };
-                let rounded = |x: &[f64]| {
-                    x.iter().map(|x| x * (1.0 + growth * BF16 * self.error())).collect()
-                };
-                let [a, b]: [Vec<f64>; 2] = [rounded(x[0]), rounded(x[1])];
-                twin::evaluate(self.program, self.data, node, &[&a, &b])
+                self.with_errors(node, x, 2, growth * BF16)
             }
+            Op::Attention(_) => self.with_errors(node, x, 1, multiplied),
+            Op::AttentionGradient(_) => self.with_errors(node, x, 3, multiplied),
+            Op::CachedAttention(_) | Op::OutputLoss(_) => self.with_errors(node, x, 2, multiplied),
+            Op::LayerNorm(_) | Op::LookupGradient(_) => self.with_errors(node, x, 1, F32_SUM),
+            Op::LayerNormGradient(_) => self.with_errors(node, x, 2, F32_SUM),
             _ => twin::evaluate(self.program, self.data, node, x),
         }
     }
@@ -159,7 +189,7 @@ impl Rough<'_> {
                 stored
             }
             // These only select, so they are exact.
-            Op::Source(_) | Op::Uniform(_) => 0.0,
+            Op::Source(_) | Op::Uniform(_) | Op::Lookup(_) => 0.0,
             Op::Reshape(_) | Op::Broadcast(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
                 0.0
             }
@@ -170,6 +200,7 @@ impl Rough<'_> {
             Op::Reduce(_) | Op::Moments(_) | Op::CenteredSums(_) | Op::Conv(_) | Op::MatMul(_) => {
                 stored.max(F32_SUM)
             }
+            Op::OutputLoss(_) => F32_SUM,
             Op::Update(_) => F32,
             _ => stored.max(F32),
         }
@@ -193,6 +224,8 @@ impl Rough<'_> {
             Op::CenteredSums(_) => F32_SUM * size(x[0]) * size(x[1]).max(1.0) * terms(),
             Op::Moments(_) | Op::PoolGradient(_) => F32 * size(x[0]),
             Op::Pool(pool) if pool.kind == PoolKind::Average => F32 * size(x[0]),
+            Op::Unary(Unary::Gelu) | Op::Binary(Binary::GeluGradient) => F32 * size(x[0]),
+            Op::LayerNormGradient(_) => F32 * size(x[0]) * size(x[2]),
             Op::Normalize(_) => F32 * size(x[0]) * size(x[2]),
             _ => 0.0,
         }

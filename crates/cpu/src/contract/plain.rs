@@ -1,0 +1,111 @@
+//! Small f32 matrices in a thread's cache, and their products.
+
+use super::panels::{Panels, RowChoice};
+use super::tile::Tile;
+use crate::epilogue::TILE_ROWS;
+use crate::simd::Simd;
+use crate::tensor::Matrix;
+use crate::work::chunks;
+
+/// A matrix in scratch memory, with room for whole vectors and for an even number of rows.
+///
+/// Its unsafe methods require that the rows and columns that they are given exist.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plain {
+    pub first: *mut f32,
+    pub pitch: usize,
+}
+
+/// The left operand of a product.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Left {
+    Rows(Plain),
+    Transposed(Plain),
+}
+
+impl Plain {
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> *mut f32 {
+        self.first.wrapping_add(row * self.pitch + column)
+    }
+
+    /// The matrix that starts at an element of this one.
+    #[inline(always)]
+    pub fn from(self, row: usize, column: usize) -> Self {
+        Self { first: self.at(row, column), ..self }
+    }
+
+    #[inline(always)]
+    pub unsafe fn row<'a>(self, row: usize, columns: usize) -> &'a mut [f32] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.at(row, 0), columns) }
+    }
+
+    /// As one panel, as wide as the pitch.
+    fn panel(self) -> Panels {
+        Panels { first: self.first, width: self.pitch, depth: 0 }
+    }
+
+    pub unsafe fn load<S: Simd>(self, s: S, from: Matrix, [rows, columns]: [usize; 2]) {
+        let rows = RowChoice { count: rows, step: 1, partners: None };
+        // SAFETY: the caller's promise.
+        unsafe { self.panel().pack_rows(s, from, rows, columns) }
+    }
+
+    /// The rows of `from` become columns.
+    pub unsafe fn load_transposed<S: Simd>(self, s: S, from: Matrix, [rows, columns]: [usize; 2]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.panel().pack_transposed(s, from, columns, rows, false) }
+    }
+
+    pub unsafe fn store<S: Simd>(self, s: S, to: Matrix, [rows, columns]: [usize; 2]) {
+        s.enable(
+            #[inline(always)]
+            || {
+                for row in 0..rows {
+                    // SAFETY: the caller's promise.
+                    unsafe { to.write_row(row, self.row(row, columns)) };
+                }
+            },
+        );
+    }
+
+    /// Becomes `a · b`, or with `accumulate` grows by it.
+    #[inline(never)]
+    pub unsafe fn multiply<S: Simd>(
+        self,
+        s: S,
+        a: Left,
+        b: Self,
+        [rows, depth, columns]: [usize; 3],
+        accumulate: bool,
+    ) {
+        let (first, row_step, a_step) = match a {
+            Left::Rows(a) => (a.first, a.pitch, 1),
+            Left::Transposed(a) => (a.first, 1, a.pitch),
+        };
+        for columns in chunks(0..columns, S::TILE_VECTORS * S::LANES) {
+            for rows in chunks(0..rows, TILE_ROWS) {
+                let row =
+                    |r: usize| first.wrapping_add((rows.start + r).min(rows.end - 1) * row_step);
+                let tile = Tile {
+                    a: std::array::from_fn(|r| row(r).cast_const()),
+                    runs: &[0],
+                    run_length: depth,
+                    a_step,
+                    b: b.at(0, columns.start),
+                    b_pitch: b.pitch,
+                    c: self.at(rows.start, columns.start),
+                    c_pitch: self.pitch,
+                    accumulate,
+                    rows: rows.len(),
+                    vectors: columns.len().div_ceil(S::LANES),
+                    pairs: false,
+                    ahead: None,
+                };
+                // SAFETY: the caller's promise.
+                unsafe { tile.run(s) };
+            }
+        }
+    }
+}

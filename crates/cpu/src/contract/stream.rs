@@ -1,0 +1,227 @@
+//! `a · b` and `a · bᵀ` where `a` has a few rows, as in generating text.
+//!
+//! Reading `b` takes all the time, so each task reads one unbroken stretch of it, where it lies.
+
+use shardwise_graph::fused::Fused;
+
+use super::plain::Plain;
+use crate::Tensor;
+use crate::epilogue::{Epilogue, Rows, Values};
+use crate::simd::{MAX_LANES, Simd, prefetch};
+use crate::tensor::Matrix;
+use crate::vector_math::total;
+use crate::work::{Context, Scratch, SharedRegion, Split, Task, Work, task_count};
+
+/// With more rows of `a` than this, packing `b` for the tile pays.
+pub(super) const MOST_ROWS: usize = 4;
+/// The rows of `b` that are read side by side.
+const GROUP: usize = 4;
+
+struct Stream<S> {
+    s: S,
+    a: Matrix,
+    b: Matrix,
+    transposed: bool,
+    rows: usize,
+    /// Each part of the depth has its own sums, which are then added in order.
+    depth: Split,
+    columns: Split,
+    /// The columns of each task that adds the sums and passes them on.
+    finishers: Split,
+    widened: SharedRegion,
+    sums: SharedRegion,
+    epilogue: Epilogue,
+    scratch: Scratch,
+}
+
+/// `b` is one matrix of f32.
+pub(super) fn prepare<S: Simd>(
+    s: S,
+    transposed: bool,
+    work: &Fused<Tensor>,
+    threads: usize,
+) -> Box<dyn Work> {
+    const SHALLOWEST: usize = 64;
+    const WIDEST: usize = 4096;
+    let (a, b) = (&work.inputs[0], &work.inputs[1]);
+    let (rows, depth, columns) = (a.ty.rows(), a.ty.columns(), work.shape[work.shape.len() - 1]);
+    let tasks = task_count(b.ty.elements() / 2, threads).min(4 * threads);
+    let narrowest = if transposed { tasks } else { columns.div_ceil(WIDEST) };
+    let depth = Split::new(depth, GROUP, (tasks / narrowest).min(depth / SHALLOWEST));
+    let columns = Split::new(columns, MAX_LANES, narrowest.max(tasks / depth.parts));
+    let sums = depth.parts * rows * columns.total.next_multiple_of(MAX_LANES);
+    let mut scratch = Scratch::default();
+    Box::new(Stream {
+        s,
+        a: a.matrix(),
+        b: b.matrix(),
+        transposed,
+        rows,
+        depth,
+        columns,
+        finishers: Split::new(columns.total, MAX_LANES, task_count(sums / 2, threads)),
+        widened: scratch.shared(rows * depth.total),
+        sums: scratch.shared(sums),
+        epilogue: Epilogue::new(&work.stages, columns.total, 1, &mut scratch),
+        scratch,
+    })
+}
+
+/// Runs `$body` for the `$count` rows of a matrix, `$size` at a time from `$first` on.
+macro_rules! for_groups {
+    ($count:expr, |$first:ident, $size:ident| $body:expr) => {{
+        let whole = $count - $count % GROUP;
+        for $first in (0..whole).step_by(GROUP) {
+            const $size: usize = GROUP;
+            $body;
+        }
+        for $first in whole..$count {
+            const $size: usize = 1;
+            $body;
+        }
+    }};
+}
+
+/// Runs `$body` for each vector of a row, with a constant number of `$lanes` in all but the last.
+macro_rules! for_vectors {
+    ($simd:ty, $length:expr, |$at:ident, $lanes:ident| $body:expr) => {{
+        let mut $at = 0;
+        while $at + <$simd>::LANES <= $length {
+            let $lanes = <$simd>::LANES;
+            $body;
+            $at += $lanes;
+        }
+        if $at < $length {
+            let $lanes = $length - $at;
+            $body;
+        }
+    }};
+}
+
+/// Loads from `b`, and asks for the same place in the next group of rows.
+#[inline(always)]
+unsafe fn fetch<S: Simd>(s: S, b: Matrix, row: usize, column: usize, lanes: usize) -> S::Vector {
+    prefetch(b.at::<f32>(row + GROUP, column).cast());
+    // SAFETY: the caller's promise.
+    unsafe { s.load(b.at(row, column), lanes) }
+}
+
+/// `out = a · bᵀ`, where `b` is f32.
+///
+/// # Safety
+/// The matrices have these sizes.
+pub(super) unsafe fn dots<S: Simd>(
+    s: S,
+    a: Plain,
+    b: Matrix,
+    out: Plain,
+    [rows, depth, columns]: [usize; 3],
+) {
+    // SAFETY: the caller's promise.
+    s.enable(#[inline(always)] move || unsafe {
+        for_groups!(columns, |first, SIZE| for row in 0..rows {
+            let mut sums = [s.zero(); SIZE];
+            for_vectors!(S, depth, |at, lanes| {
+                let x = s.load(a.at(row, at), lanes);
+                unroll!(i < SIZE => sums[i] = s.mul_add(x, fetch(s, b, first + i, at, lanes), sums[i]));
+            });
+            unroll!(i < SIZE => *out.at(row, first + i) = total(s, sums[i]));
+        });
+    });
+}
+
+/// `out = a · b`, where `b` is f32.
+///
+/// # Safety
+/// The matrices have these sizes.
+pub(super) unsafe fn multiples<S: Simd>(
+    s: S,
+    a: Plain,
+    b: Matrix,
+    out: Plain,
+    [rows, depth, columns]: [usize; 3],
+) {
+    // SAFETY: the caller's promise.
+    s.enable(#[inline(always)] move || unsafe {
+        (0..rows).for_each(|row| out.row(row, columns.next_multiple_of(S::LANES)).fill(0.0));
+        for_groups!(depth, |first, SIZE| for row in 0..rows {
+            let mut factors = [s.zero(); SIZE];
+            unroll!(i < SIZE => factors[i] = s.splat(*a.at(row, first + i)));
+            for_vectors!(S, columns, |at, lanes| {
+                let mut sum = s.load(out.at(row, at), S::LANES);
+                unroll!(i < SIZE => sum = s.mul_add(factors[i], fetch(s, b, first + i, at, lanes), sum));
+                s.store(out.at(row, at), sum, S::LANES);
+            });
+        });
+    });
+}
+
+impl<S: Simd> Stream<S> {
+    fn sums(&self, task: &Task<'_>, part: usize) -> Plain {
+        let pitch = self.columns.total.next_multiple_of(MAX_LANES);
+        Plain { first: task.shared(self.sums), pitch }.from(part * self.rows, 0)
+    }
+
+    unsafe fn multiply(&self, task: &Task<'_>) {
+        let part = task.index / self.columns.parts;
+        let (depth, columns) =
+            (self.depth.part(part), self.columns.part(task.index % self.columns.parts));
+        let a = Plain { first: task.shared(self.widened), pitch: self.depth.total }
+            .from(0, depth.start);
+        let (out, sizes) =
+            (self.sums(task, part).from(0, columns.start), [self.rows, depth.len(), columns.len()]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.transposed {
+                true => dots(self.s, a, self.b.from(columns.start, depth.start), out, sizes),
+                false => multiples(self.s, a, self.b.from(depth.start, columns.start), out, sizes),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish(&self, task: &Task<'_>) {
+        let (columns, rows) = (self.finishers.part(task.index), Rows::consecutive(0..self.rows));
+        let sums = |part: usize| self.sums(task, part).from(0, columns.start);
+        // SAFETY: the caller's promise, and every part has been written.
+        unsafe {
+            for part in 1..self.depth.parts {
+                for row in 0..self.rows {
+                    let [total, terms] = [0, part].map(|it| sums(it).row(row, columns.len()));
+                    total.iter_mut().zip(terms).for_each(|(total, term)| *total += *term);
+                }
+            }
+            let values = Values { first: sums(0).first, pitch: sums(0).pitch };
+            self.epilogue.sink(task, 0, columns.clone()).put(
+                self.s,
+                values,
+                &rows,
+                columns.clone(),
+            );
+        }
+    }
+}
+
+impl<S: Simd> Work for Stream<S> {
+    fn scratch(&self) -> Scratch {
+        self.scratch
+    }
+
+    unsafe fn run(&self, context: &mut Context<'_>) {
+        let (s, a) =
+            (self.s, Plain { first: context.shared(self.widened), pitch: self.depth.total });
+        // SAFETY: the caller's promise, and each task has its own part of the sums.
+        unsafe {
+            self.epilogue.start();
+            (0..self.rows).for_each(|row| self.a.read_row(row, a.row(row, a.pitch)));
+            context.parallel(self.depth.parts * self.columns.parts, |task| self.multiply(task));
+            context.parallel(self.finishers.parts, |task| {
+                s.enable(
+                    #[inline(always)]
+                    || self.finish(task),
+                )
+            });
+            self.epilogue.finish(s, context);
+        }
+    }
+}
