@@ -13,6 +13,7 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <vector>
 
 #define STAND_IN_LIBRARY
 #include "stand_in.h"
@@ -103,7 +104,8 @@ class Fenced {
 
 public:
     Fenced() {
-        void* pages = mmap(nullptr, BYTES + 2 * FENCE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        void* pages =
+            mmap(nullptr, BYTES + 2 * FENCE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         mapping = static_cast<unsigned char*>(pages);
         if (pages == MAP_FAILED || mprotect(mapping + FENCE, BYTES, PROT_READ | PROT_WRITE) != 0) {
             std::perror("the stand-in cannot map memory");
@@ -124,6 +126,12 @@ struct Thread {
     void* operands;
 };
 
+// A thread's unfinished tasks, each with the number of its group.
+struct Backlog {
+    std::vector<std::pair<unsigned, Task>> tasks;
+    unsigned committed = 0;
+};
+
 // Sets of lanes.
 struct Warp {
     unsigned live, waiting;
@@ -142,6 +150,7 @@ struct Block {
     bool backwards;
 
     Thread threads[MOST_THREADS];
+    Backlog backlogs[MOST_THREADS][2];
     Warp warps[MOST_THREADS / LANES];
     unsigned started, live, at_barrier, current;
     // The threads that may go on, the next one last.
@@ -169,7 +178,9 @@ struct Block {
     }
 
     // The one that takes the given turn among `count`.
-    unsigned in_turn(unsigned turn, unsigned count) const { return backwards ? count - 1 - turn : turn; }
+    unsigned in_turn(unsigned turn, unsigned count) const {
+        return backwards ? count - 1 - turn : turn;
+    }
 
     [[noreturn]] void end(Outcome how) {
         void* abandoned;
@@ -198,6 +209,7 @@ struct Block {
     void start_threads() {
         while (started < size && ready_count == 0) {
             threadIdx.x = current = in_turn(started++, size);
+            for (Backlog& backlog : backlogs[current]) backlog.tasks.clear();
             run(kernel);
             retire();
         }
@@ -323,6 +335,22 @@ unsigned char* shared_at(unsigned offset, unsigned bytes) {
     Block& block = *running;
     if (offset % bytes != 0 || size_t(offset) + bytes > block.shared_bytes) block.end(BAD_ADDRESS);
     return block.shared + offset;
+}
+
+void enqueue(Queue queue, const Task& task) {
+    Backlog& backlog = running->backlogs[running->current][queue];
+    backlog.tasks.emplace_back(backlog.committed, task);
+}
+
+void commit(Queue queue) { running->backlogs[running->current][queue].committed++; }
+
+void complete(Queue queue, unsigned pending) {
+    auto& [tasks, committed] = running->backlogs[running->current][queue];
+    auto next = tasks.begin();
+    for (; next != tasks.end() && committed - next->first > pending; ++next) {
+        next->second.run(next->second);
+    }
+    tasks.erase(tasks.begin(), next);
 }
 
 }  // namespace stand_in

@@ -54,6 +54,27 @@ unsigned shuffle(unsigned mask, unsigned bits, unsigned source);
 // The `bytes` at an offset into the dynamic shared memory, which is a multiple of `bytes`.
 unsigned char* shared_at(unsigned offset, unsigned bytes);
 
+// Asynchronous work is committed in groups, and happens as late as it may: when its thread waits
+// for it. Each thread has one queue for its copies and one for its products.
+enum Queue { COPIES, PRODUCTS };
+
+struct Task {
+    void (*run)(Task&);
+    alignas(8) unsigned char operands[56];
+};
+
+void enqueue(Queue queue, const Task& task);
+void commit(Queue queue);
+// Runs every group but the latest `pending`.
+void complete(Queue queue, unsigned pending);
+
+template <class Work> void defer(Queue queue, const Work& work) {
+    static_assert(sizeof work <= sizeof Task::operands);
+    Task task{[](Task& self) { reinterpret_cast<Work*>(self.operands)->run(); }, {}};
+    __builtin_memcpy(task.operands, &work, sizeof work);
+    enqueue(queue, task);
+}
+
 }  // namespace stand_in
 
 extern __thread stand_in::Index threadIdx, blockIdx, blockDim, gridDim;
@@ -66,7 +87,8 @@ unsigned __ballot_sync(unsigned mask, int predicate);
 
 template <class T> T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
     unsigned lane = (threadIdx.x & 31 & -width) | (source & (width - 1));
-    return __builtin_bit_cast(T, stand_in::shuffle(mask, __builtin_bit_cast(unsigned, value), lane));
+    unsigned bits = stand_in::shuffle(mask, __builtin_bit_cast(unsigned, value), lane);
+    return __builtin_bit_cast(T, bits);
 }
 
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip) {
