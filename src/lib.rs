@@ -12,7 +12,7 @@
 
 pub use shardwise_graph::{Expr, Graph, GraphError, Precision, Reduction};
 pub use shardwise_nn::Net;
-pub use shardwise_runtime::{Input, Outputs};
+pub use shardwise_runtime::{Device, Input, Outputs, Upload};
 pub use shardwise_train::{Error, Learner, LearnerOptions, Profile, ProfileRow, Result};
 #[doc(inline)]
 pub use {shardwise_data as data, shardwise_nn as nn};

@@ -12,8 +12,25 @@ use std::sync::Arc;
 use shardwise_graph::fused::Fused;
 use shardwise_graph::{Origin, Precision, Program, TensorType};
 
-/// Buffers in the arena start at multiples of this: a cache line.
-pub const ALIGNMENT: usize = 64;
+pub use place::arena::{Lifetime, lay_out};
+
+/// Buffers in the arena start at multiples of this: a GPU's cache line, and two of a CPU's.
+pub const ALIGNMENT: usize = 128;
+
+/// What the planner needs to know of a back end.
+#[derive(Clone, Copy, Debug)]
+pub struct Backend {
+    /// Whether a convolution can apply an activation to the images as it loads them.
+    pub activates_convolutions: bool,
+    /// For how many steps after its last use a buffer is left alone. Steps that run side by side
+    /// then need not wait for each other's memory.
+    pub overlap: usize,
+}
+
+impl Backend {
+    /// One step after another, in kernels that fuse everything.
+    pub const CPU: Self = Self { activates_convolutions: true, overlap: 0 };
+}
 
 /// A program as a list of steps over fixed memory.
 #[derive(Clone, Debug)]
@@ -82,8 +99,9 @@ pub struct Slot {
 
 impl Plan {
     /// Fuses, orders and places `program`.
-    pub fn new(program: &Program, precision: Precision) -> Self {
-        place::place(program, storage::types(program, precision), fuse::fuse(program))
+    pub fn new(program: &Program, precision: Precision, backend: Backend) -> Self {
+        let steps = fuse::fuse(program, backend);
+        place::place(program, storage::types(program, precision), steps, backend.overlap)
     }
 
     /// The operations in one run.

@@ -16,7 +16,7 @@ fn batch_norm(x: &Expr) -> Expr {
 }
 
 fn plan(graph: &Graph) -> Plan {
-    Plan::new(&graph.finish().unwrap(), Precision::F32)
+    Plan::new(&graph.finish().unwrap(), Precision::F32, shardwise_plan::Backend::CPU)
 }
 
 /// The steps that pass over a tensor of four axes.

@@ -46,7 +46,7 @@ impl Model {
     }
 
     fn plan(&self) -> Plan {
-        Plan::new(&self.graph.finish().unwrap(), Precision::Bf16)
+        Plan::new(&self.graph.finish().unwrap(), Precision::Bf16, shardwise_plan::Backend::CPU)
     }
 }
 

@@ -1,89 +1,120 @@
-use std::collections::BTreeMap;
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use shardwise_cpu::{Address, Buffer, Cpu, Isa};
+use shardwise_cpu::{Cpu, Isa};
+use shardwise_cuda::{Cuda, Tuning};
 use shardwise_graph::{Graph, Precision};
 
-use crate::plan::Binding;
-use crate::{EngineError, Input, Outputs, Plan};
+use crate::io::check_inputs;
+use crate::on_cpu::OnCpu;
+use crate::on_cuda::OnCuda;
+use crate::plan::Executable;
+use crate::states::elements;
+use crate::{Device, EngineError, Input, Outputs, Plan, Upload};
 
 /// How to set up an [`Engine`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct EngineOptions {
+    /// Where to compute.
+    pub device: Device,
     /// The number of threads. By default, as many as affinity and cgroup limits allow.
     pub threads: Option<usize>,
     /// The instruction set. By default the one that `SHARDWISE_ISA` names, or else the best that
     /// this CPU has.
     pub isa: Option<Isa>,
+    /// An earlier engine's [`tuning`](Engine::tuning), with which this one gives the same bytes.
+    pub tuning: Tuning,
 }
 
 /// Compiles graphs and runs them. It owns the states that they share by name, the arena, and the
 /// threads.
 pub struct Engine {
+    device: Device,
     cpu: Cpu,
-    /// A state is never removed or moved: plans point into it.
-    states: BTreeMap<String, State>,
-    arena: Buffer,
-    generation: u64,
+    backend: Backend,
 }
 
-struct State {
-    shape: Vec<usize>,
-    values: Buffer,
+enum Backend {
+    Cpu(OnCpu),
+    Cuda(OnCuda),
 }
 
-fn next_generation() -> u64 {
+/// Names one engine for as long as its arena stays where it is. Never 0.
+pub(crate) fn next_generation() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
     LAST.fetch_add(1, Ordering::Relaxed) + 1
 }
 
 impl Engine {
-    /// Starts an engine on the CPU.
+    /// Starts an engine.
     pub fn new(options: EngineOptions) -> Result<Self, EngineError> {
         let cpu = Cpu::new(options.isa, options.threads)?;
-        Ok(Self {
-            cpu,
-            states: BTreeMap::new(),
-            arena: Buffer::default(),
-            generation: next_generation(),
-        })
+        let backend = match options.device {
+            Device::Cpu => Backend::Cpu(OnCpu::new()),
+            Device::Cuda => Backend::Cuda(OnCuda::new(Cuda::open(options.tuning)?)),
+            Device::CudaStandIn => Backend::Cuda(OnCuda::new(Cuda::stand_in())),
+        };
+        Ok(Self { device: options.device, cpu, backend })
     }
 
     /// Fuses `graph` and plans its memory. Nothing large is allocated before the first run, so the
     /// plan's sizes can be checked first.
     pub fn compile(&self, graph: &Graph, precision: Precision) -> Result<Plan, EngineError> {
-        Ok(Plan::new(shardwise_plan::Plan::new(&graph.finish()?, precision), precision, &self.cpu))
+        let program = graph.finish()?;
+        Ok(match &self.backend {
+            Backend::Cpu(_) => OnCpu::compile(&self.cpu, &program, precision),
+            Backend::Cuda(backend) => backend.compile(&program, precision),
+        })
     }
 
     /// Runs `plan` on `inputs`, which name each of its inputs once. A state that was never set
     /// starts at zero. Only a plan's first run allocates, or the first after a larger plan's.
+    ///
+    /// On a GPU this returns once the work has started, and reading an output or a state waits.
     pub fn run<'a>(
         &'a mut self,
         plan: &'a mut Plan,
         inputs: &[(&str, Input<'_>)],
     ) -> Result<Outputs<'a>, EngineError> {
-        if plan.generation() != self.generation {
-            self.bind(plan)?;
+        let Plan { layout, executable, timings } = plan;
+        check_inputs(&layout.inputs, inputs)?;
+        let seconds = timings.as_mut().map(|timings| timings.next_run());
+        match (&mut self.backend, executable) {
+            (Backend::Cpu(backend), Executable::Cpu(kernels)) => {
+                backend.run(&mut self.cpu, layout, kernels, inputs, seconds)
+            }
+            (Backend::Cuda(backend), Executable::Cuda(launches)) => {
+                backend.run(layout, launches, inputs, seconds)
+            }
+            _ => Err(EngineError::ForeignPlan),
         }
-        self.cpu.reserve(plan.kernels())?;
-        self.feed(plan, inputs)?;
-        // SAFETY: the generations agree, so the plan points into this engine's arena and states,
-        // which are borrowed mutably.
-        unsafe { plan.replay(&mut self.cpu) };
-        Ok(Outputs { plan, engine: PhantomData })
     }
 
-    /// The values of the state `name`, if it has been set or used.
-    pub fn state(&self, name: &str) -> Option<&[f32]> {
-        self.states.get(name).map(|state| bytemuck::cast_slice(state.values.bytes()))
+    /// Whether the state `name` has been set or used.
+    pub fn has_state(&self, name: &str) -> bool {
+        match &self.backend {
+            Backend::Cpu(backend) => backend.states.contains(name),
+            Backend::Cuda(backend) => backend.states.contains(name),
+        }
+    }
+
+    /// The values of the state `name`. From a GPU they are copied, and kept until the next run.
+    pub fn state(&self, name: &str) -> Result<&[f32], EngineError> {
+        Ok(match &self.backend {
+            Backend::Cpu(backend) => bytemuck::cast_slice(backend.states.get(name)?.bytes()),
+            Backend::Cuda(backend) => backend.states.get(name)?.values()?,
+        })
     }
 
     /// The values of the state `name`, to be changed. A new state starts at zero.
     pub fn state_mut(&mut self, name: &str, shape: &[usize]) -> Result<&mut [f32], EngineError> {
-        Ok(bytemuck::cast_slice_mut(self.ensure_state(name, shape)?.bytes_mut()))
+        Ok(match &mut self.backend {
+            Backend::Cpu(backend) => {
+                bytemuck::cast_slice_mut(backend.state(name, shape)?.bytes_mut())
+            }
+            Backend::Cuda(backend) => backend.state(name, shape)?.values_mut()?,
+        })
     }
 
     /// Sets the state `name`, whose shape stays the one that it was first given.
@@ -97,21 +128,47 @@ impl Engine {
             let cause = format!("{} values do not fill the shape {shape:?}", values.len());
             return Err(EngineError::State { name: name.into(), cause });
         }
-        self.state_mut(name, shape)?.copy_from_slice(values);
+        match &mut self.backend {
+            Backend::Cpu(_) => self.state_mut(name, shape)?.copy_from_slice(values),
+            Backend::Cuda(backend) => backend.state(name, shape)?.set(values)?,
+        }
         Ok(())
     }
 
-    /// The name and shape of every state, sorted by name.
-    pub fn states(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.states.iter().map(|(name, state)| (&name[..], &state.shape[..]))
+    /// A way to send an input ahead while a run is under way. The CPU needs none.
+    pub fn upload(&self) -> Option<Upload> {
+        self.cuda().map(|cuda| Upload(cuda.upload(self.threads())))
     }
 
-    /// The number of threads that run kernels.
+    /// Where this engine computes.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The device in words: `cpu (avx2), threads 8` or `cuda (NVIDIA H100 80GB HBM3)`.
+    pub fn describe(&self) -> String {
+        match self.cuda() {
+            None => format!("{} ({}), threads {}", self.device, self.isa(), self.threads()),
+            Some(cuda) => format!("{} ({})", self.device, cuda.name()),
+        }
+    }
+
+    /// The memory that is free on a device that has its own, which the CPU has not.
+    pub fn free_device_bytes(&self) -> Option<u64> {
+        self.cuda().map(Cuda::free_bytes)
+    }
+
+    /// The algorithms that a GPU has chosen by timing them. The CPU chooses none that way.
+    pub fn tuning(&self) -> Tuning {
+        self.cuda().map(Cuda::tuning).unwrap_or_default()
+    }
+
+    /// The number of the host's threads that work.
     pub fn threads(&self) -> usize {
         self.cpu.threads()
     }
 
-    /// The instruction set of the kernels.
+    /// The instruction set of the CPU's kernels.
     pub fn isa(&self) -> Isa {
         self.cpu.isa()
     }
@@ -119,83 +176,28 @@ impl Engine {
     /// Whether [`Precision::Bf16`] has instructions of its own here. Without them it saves memory
     /// and little time.
     pub fn has_fast_bf16(&self) -> bool {
-        self.isa() == Isa::Avx512Bf16
+        self.cuda().is_some() || self.isa() == Isa::Avx512Bf16
     }
 
-    /// Times the innermost kernel on all threads, with its operands in cache, for a tenth of a
-    /// second.
+    /// The rate of the CPU's innermost kernel on all threads, with its operands in cache, or of one
+    /// large matrix product on a GPU. It is NaN if the GPU has no room left for that.
     pub fn measure_peak_gflops(&mut self, precision: Precision) -> f64 {
-        self.cpu.measure_peak_gflops(precision)
+        match self.cuda() {
+            None => self.cpu.measure_peak_gflops(precision),
+            Some(cuda) => cuda.measure_peak_gflops(precision).unwrap_or(f64::NAN),
+        }
     }
 
-    fn ensure_state(&mut self, name: &str, shape: &[usize]) -> Result<&mut Buffer, EngineError> {
-        use std::collections::btree_map::Entry;
-        let state = match self.states.entry(name.into()) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let values = Buffer::zeroed(elements(shape).saturating_mul(size_of::<f32>()))?;
-                new.insert(State { shape: shape.into(), values })
-            }
-        };
-        if state.shape != shape {
-            let cause = format!("it has the shape {:?}, not {shape:?}", state.shape);
-            return Err(EngineError::State { name: name.into(), cause });
+    fn cuda(&self) -> Option<&Cuda> {
+        match &self.backend {
+            Backend::Cpu(_) => None,
+            Backend::Cuda(backend) => Some(&backend.cuda),
         }
-        Ok(&mut state.values)
     }
-
-    fn bind(&mut self, plan: &mut Plan) -> Result<(), EngineError> {
-        let states = plan.layout.states.iter();
-        let states = states
-            .map(|(name, ty)| Ok(self.ensure_state(name, &ty.shape)?.address()))
-            .collect::<Result<Vec<Address>, EngineError>>()?;
-        if self.arena.len() < plan.arena_bytes() {
-            // The old arena goes first, so that the two never count together.
-            (self.arena, self.generation) = (Buffer::default(), next_generation());
-            self.arena = Buffer::zeroed(plan.arena_bytes())?;
-        }
-        plan.bind(
-            &self.cpu,
-            Binding { generation: self.generation, arena: self.arena.address(), states },
-        );
-        Ok(())
-    }
-
-    fn feed(&mut self, plan: &Plan, inputs: &[(&str, Input<'_>)]) -> Result<(), EngineError> {
-        let refuse = |name: &str, cause: String| EngineError::Input { name: name.into(), cause };
-        let wanted = &plan.layout.inputs;
-        if let Some((name, _)) =
-            inputs.iter().find(|(name, _)| wanted.iter().all(|it| it.name != *name))
-        {
-            let known: Vec<_> = wanted.iter().map(|input| &input.name).collect();
-            return Err(refuse(name, format!("the graph has no such input, only {known:?}")));
-        }
-        for input in wanted {
-            let mut given = inputs.iter().filter(|(name, _)| *name == input.name);
-            let checked = match (given.next(), given.next()) {
-                (Some((_, values)), None) => values.checked(input),
-                (Some(_), Some(_)) => Err("it was given twice".into()),
-                (None, _) => Err("it was not given".into()),
-            };
-            let bytes = checked.map_err(|cause| refuse(&input.name, cause))?;
-            self.cpu.copy(bytes, &mut self.arena.bytes_mut()[input.slot.offset..][..bytes.len()]);
-        }
-        Ok(())
-    }
-}
-
-fn elements(shape: &[usize]) -> usize {
-    shape.iter().fold(1, |product, &size| product.saturating_mul(size))
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Engine with {} states on {} threads of {}",
-            self.states.len(),
-            self.threads(),
-            self.isa()
-        )
+        write!(f, "Engine on {}", self.describe())
     }
 }

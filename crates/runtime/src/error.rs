@@ -1,4 +1,5 @@
 use shardwise_cpu::CpuError;
+use shardwise_cuda::CudaError;
 use shardwise_graph::GraphError;
 
 /// Why an [`Engine`](crate::Engine) refused a call. A refused run changes no state.
@@ -8,9 +9,15 @@ pub enum EngineError {
     /// A mistake was made while building the graph.
     #[error(transparent)]
     Graph(#[from] GraphError),
-    /// The device cannot do what was asked.
+    /// The CPU cannot do what was asked.
     #[error(transparent)]
-    Device(#[from] CpuError),
+    Cpu(#[from] CpuError),
+    /// The GPU cannot do what was asked, or there is none.
+    #[error(transparent)]
+    Cuda(#[from] CudaError),
+    /// The plan is for another kind of device.
+    #[error("this plan was compiled for another kind of device; compile its graph again")]
+    ForeignPlan,
     /// An input is missing, unknown, or has the wrong size or values.
     #[error("input `{name}`: {cause}")]
     #[non_exhaustive]

@@ -18,13 +18,19 @@
 //! # Ok::<(), shardwise_runtime::EngineError>(())
 //! ```
 
+mod device;
 mod engine;
 mod error;
 mod io;
+mod on_cpu;
+mod on_cuda;
 mod plan;
+mod states;
 
+pub use device::Device;
 pub use engine::{Engine, EngineOptions};
 pub use error::EngineError;
-pub use io::{Input, Outputs};
+pub use io::{Input, Outputs, Upload};
 pub use plan::{Plan, StepProfile};
 pub use shardwise_cpu::Isa;
+pub use shardwise_cuda::{CudaReport, GpuReport, LibraryReport, Tuning, cuda_report};

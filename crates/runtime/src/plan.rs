@@ -1,32 +1,31 @@
 use std::fmt;
-use std::time::Instant;
 
-use shardwise_cpu::{Address, Cpu, Kernel, Tensor};
-use shardwise_graph::Precision;
-use shardwise_plan::{Memory, Slot};
+use crate::on_cpu::Kernels;
+use crate::on_cuda::Launches;
 
 /// A compiled graph, for [`Engine::run`](crate::Engine::run).
 pub struct Plan {
     pub(crate) layout: shardwise_plan::Plan,
-    precision: Precision,
-    scratch_bytes: usize,
-    binding: Binding,
-    kernels: Vec<Kernel>,
-    timings: Option<Timings>,
+    pub(crate) executable: Executable,
+    pub(crate) timings: Option<Timings>,
 }
 
-/// The memory that a plan's kernels point into.
-#[derive(Default)]
-pub(crate) struct Binding {
-    /// Names one engine for as long as its arena stays where it is. Never 0 once bound.
-    pub generation: u64,
-    pub arena: Address,
-    pub states: Vec<Address>,
+pub(crate) enum Executable {
+    Cpu(Kernels),
+    Cuda(Launches),
 }
 
-struct Timings {
+pub(crate) struct Timings {
     runs: usize,
     seconds: Vec<f64>,
+}
+
+impl Timings {
+    /// Counts a run, and returns each step's total for it to add to.
+    pub fn next_run(&mut self) -> &mut [f64] {
+        self.runs += 1;
+        &mut self.seconds
+    }
 }
 
 /// The cost of one unit of fused work.
@@ -48,34 +47,25 @@ pub struct StepProfile {
 }
 
 impl Plan {
-    pub(crate) fn new(layout: shardwise_plan::Plan, precision: Precision, cpu: &Cpu) -> Self {
-        /// A larger plan never runs, and its sizes could overflow the kernels' arithmetic.
-        const LARGEST_ARENA: usize = 1 << 42;
-        let binding =
-            Binding { states: vec![Address::default(); layout.states.len()], ..Binding::default() };
-        let mut plan = Self {
-            layout,
-            precision,
-            scratch_bytes: 0,
-            binding,
-            kernels: Vec::new(),
-            timings: None,
-        };
-        if plan.arena_bytes() <= LARGEST_ARENA {
-            // With no memory bound yet, these kernels serve only to be measured.
-            plan.scratch_bytes = cpu.scratch_bytes(&plan.prepare(cpu));
-        }
-        plan
+    pub(crate) fn new(layout: shardwise_plan::Plan, executable: Executable) -> Self {
+        Self { layout, executable, timings: None }
     }
 
-    /// All the memory that a run takes: states, arena, and the kernels' scratch memory.
+    /// All the device's memory that a run takes: states, arena, and the kernels' scratch memory.
     pub fn memory_bytes(&self) -> usize {
-        self.state_bytes() + self.arena_bytes() + self.scratch_bytes
+        let scratch = match &self.executable {
+            Executable::Cpu(kernels) => kernels.scratch_bytes,
+            Executable::Cuda(_) => 0,
+        };
+        self.state_bytes() + self.arena_bytes() + scratch
     }
 
     /// The memory for inputs, activations and gradients. All plans of an engine share one arena.
     pub fn arena_bytes(&self) -> usize {
-        self.layout.arena_bytes
+        match &self.executable {
+            Executable::Cpu(_) => self.layout.arena_bytes,
+            Executable::Cuda(launches) => launches.schedule.arena_bytes(),
+        }
     }
 
     /// The memory of the states that the graph names.
@@ -108,57 +98,6 @@ impl Plan {
                 seconds: seconds / timings.runs.max(1) as f64,
             })
             .collect()
-    }
-
-    pub(crate) fn generation(&self) -> u64 {
-        self.binding.generation
-    }
-
-    /// Prepares every step's kernel for the memory in `binding`.
-    pub(crate) fn bind(&mut self, cpu: &Cpu, binding: Binding) {
-        self.binding = binding;
-        self.kernels = self.prepare(cpu);
-    }
-
-    fn prepare(&self, cpu: &Cpu) -> Vec<Kernel> {
-        let tensor = |slot: &Slot, _| Tensor {
-            ty: slot.ty.clone(),
-            data: Address(self.address(slot)),
-            pitch: slot.pitch,
-        };
-        let steps = self.layout.steps.iter();
-        steps.map(|step| cpu.prepare(&step.work.map(tensor), self.precision)).collect()
-    }
-
-    pub(crate) fn kernels(&self) -> &[Kernel] {
-        &self.kernels
-    }
-
-    pub(crate) fn address(&self, slot: &Slot) -> *mut u8 {
-        let base = match slot.memory {
-            Memory::Arena => self.binding.arena.0,
-            Memory::State(index) => self.binding.states[index].0,
-            Memory::Constant(index) => self.layout.constants[index].as_ptr().cast_mut().cast(),
-        };
-        base.wrapping_add(slot.offset)
-    }
-
-    /// Runs every kernel.
-    ///
-    /// # Safety
-    /// The memory that the plan was bound to is alive, and nothing else uses it.
-    pub(crate) unsafe fn replay(&mut self, cpu: &mut Cpu) {
-        for (index, kernel) in self.kernels.iter().enumerate() {
-            let start = self.timings.is_some().then(Instant::now);
-            // SAFETY: the caller vouches for the memory, and the planner for the places in it.
-            unsafe { cpu.run(kernel) };
-            if let (Some(timings), Some(start)) = (&mut self.timings, start) {
-                timings.seconds[index] += start.elapsed().as_secs_f64();
-            }
-        }
-        if let Some(timings) = &mut self.timings {
-            timings.runs += 1;
-        }
     }
 }
 

@@ -10,6 +10,7 @@ use shardwise_graph::ops::{Binary, Op, Pass, Unary};
 use shardwise_graph::{Node, Program, ValueId};
 
 use super::uses::Uses;
+use crate::Backend;
 
 #[derive(Clone, Copy)]
 pub(super) struct Activation {
@@ -25,7 +26,7 @@ pub(super) struct Activations {
 }
 
 impl Activations {
-    pub fn find(program: &Program, uses: &Uses) -> Self {
+    pub fn find(program: &Program, uses: &Uses, backend: Backend) -> Self {
         let found = program.nodes.iter().enumerate().filter_map(|(index, node)| {
             let (Op::Normalize(_), &[x, mean, scale, shift]) = (&node.op, &node.inputs[..]) else {
                 return None;
@@ -36,7 +37,8 @@ impl Activations {
                 return None;
             }
             let y = program.nodes[relu].outputs[0];
-            let recomputes = |&reader: &usize| can_recompute(program, &program.nodes[reader], y);
+            let recomputes =
+                |&reader: &usize| can_recompute(program, &program.nodes[reader], y, backend);
             let folds = !uses.is_result(y) && uses.readers(y).iter().all(recomputes);
             Some((
                 y,
@@ -71,10 +73,10 @@ impl Activations {
     }
 }
 
-fn can_recompute(program: &Program, reader: &Node, y: ValueId) -> bool {
+fn can_recompute(program: &Program, reader: &Node, y: ValueId, backend: Backend) -> bool {
     match (&reader.op, &reader.inputs[..]) {
         (Op::Pool(_), _) => true,
-        (Op::Conv(conv), &[_, second]) => {
+        (Op::Conv(conv), &[_, second]) if backend.activates_convolutions => {
             second != y && !matches!(conv.pass, Pass::InputGradient { .. })
         }
         (Op::Binary(Binary::Gate), &[first, _]) => first != y && program.ty(first) == program.ty(y),

@@ -11,7 +11,7 @@ use shardwise_graph::{Program, ValueId};
 
 use self::activation::Activations;
 use self::uses::Uses;
-use crate::Step;
+use crate::{Backend, Step};
 
 /// What has become of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,9 +36,9 @@ struct Fuser<'a> {
 }
 
 /// The steps of `program`, each after those that it reads from.
-pub(crate) fn fuse(program: &Program) -> Vec<Step<ValueId>> {
+pub(crate) fn fuse(program: &Program, backend: Backend) -> Vec<Step<ValueId>> {
     let uses = Uses::of(program);
-    let activations = Activations::find(program, &uses);
+    let activations = Activations::find(program, &uses, backend);
     let mut fates: Vec<_> =
         uses.live.iter().map(|&live| if live { Fate::Open } else { Fate::Gone }).collect();
     activations.folded_nodes().for_each(|node| fates[node] = Fate::Gone);

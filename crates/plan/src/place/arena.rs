@@ -10,14 +10,17 @@ const SMALL: usize = 32 << 10;
 
 /// A buffer's size, and the first and last steps that touch it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Lifetime {
+pub struct Lifetime {
+    /// Its size.
     pub bytes: usize,
+    /// The first step.
     pub first: usize,
+    /// The last step.
     pub last: usize,
 }
 
 /// The offset of each buffer, and the size of the arena.
-pub(super) fn lay_out(lifetimes: &[Option<Lifetime>]) -> (Vec<usize>, usize) {
+pub fn lay_out(lifetimes: &[Option<Lifetime>]) -> (Vec<usize>, usize) {
     let mut offsets = vec![0; lifetimes.len()];
     let mut end = 0;
     for small in [true, false] {

@@ -1,6 +1,6 @@
 //! Gives every tensor its place: first which tensors share a buffer, then where each buffer lies.
 
-mod arena;
+pub(crate) mod arena;
 mod sharing;
 
 use shardwise_graph::fused::{Fused, Head, Stage};
@@ -15,6 +15,7 @@ pub(crate) fn place(
     program: &Program,
     mut types: Vec<TensorType>,
     mut steps: Vec<Step<ValueId>>,
+    overlap: usize,
 ) -> Plan {
     // A result that merely names a state would change when that state is assigned.
     let mut settled = |mut value: ValueId| {
@@ -74,6 +75,7 @@ pub(crate) fn place(
             Source::Constant { .. } => {}
         }
     }
+    lifetimes.iter_mut().flatten().for_each(|it| it.last = it.last.saturating_add(overlap));
     let (offsets, arena_bytes) = arena::lay_out(&lifetimes);
 
     let slot = |value: ValueId| {

@@ -158,8 +158,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// The second half of a [`step`](Self::step): clips and applies the gradients that were last
     /// computed or set.
     pub fn apply_gradients(&mut self) -> Result<()> {
-        let with_gradient =
-            self.parameters.iter().filter(|it| self.gradient(&it.name).is_ok()).count();
+        let with_gradient = self.parameters.iter().filter(|it| self.has_gradient(&it.name)).count();
         self.run(Pass::Apply { with_gradient }, &[]).map(drop)
     }
 

@@ -89,7 +89,7 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// The sum of each parameter times its kept gradient, whose derivatives are those gradients.
     fn loss_with_kept_gradients(&self, graph: &Graph) -> Result<Expr> {
-        let kept = self.parameters.iter().filter(|it| self.gradient(&it.name).is_ok());
+        let kept = self.parameters.iter().filter(|it| self.has_gradient(&it.name));
         let terms = kept.map(|it| (it.state(graph) * gradient_state(it, graph)).sum());
         terms.reduce(|sum, term| sum + term).ok_or_else(|| {
             Error::Usage("there are no gradients to apply; compute or set them first".into())

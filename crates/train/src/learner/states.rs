@@ -19,7 +19,7 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// The values of a parameter or buffer, in the graph's layout.
     pub fn parameter(&self, name: &str) -> Result<&[f32]> {
-        self.engine.state(name).ok_or_else(|| unknown(name))
+        if self.engine.has_state(name) { Ok(self.engine.state(name)?) } else { Err(unknown(name)) }
     }
 
     /// Replaces the values of a parameter or buffer.
@@ -32,9 +32,15 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// A parameter's gradient from the last [`compute_gradients`](Self::compute_gradients), in
     /// the parameter's layout. A [`step`](Self::step) keeps none.
     pub fn gradient(&self, name: &str) -> Result<&[f32]> {
-        self.engine.state(&gradient_name(name)).ok_or_else(|| {
-            Error::Usage(format!("`{name}` has no gradient: none was computed or set for it"))
-        })
+        if !self.has_gradient(name) {
+            let cause = format!("`{name}` has no gradient: none was computed or set for it");
+            return Err(Error::Usage(cause));
+        }
+        Ok(self.engine.state(&gradient_name(name))?)
+    }
+
+    pub(super) fn has_gradient(&self, name: &str) -> bool {
+        self.engine.has_state(&gradient_name(name))
     }
 
     /// Replaces the gradient that [`apply_gradients`](Self::apply_gradients) will use.
@@ -73,7 +79,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// As [`save_weights`](Self::save_weights), with the optimiser's state too. That and
     /// [`steps`](Self::steps) are all that it takes to go on exactly.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<()> {
-        let started = self.moments.iter().filter(|it| self.engine.state(&it.name).is_some());
+        let started = self.moments.iter().filter(|it| self.engine.has_state(&it.name));
         self.save(
             path.as_ref(),
             &self.parameters.iter().chain(started).cloned().collect::<Vec<_>>(),
@@ -100,13 +106,13 @@ impl<S: Copy + PartialEq> Learner<S> {
         let finite =
             |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
         let mut names = self.parameters.iter().chain(&self.moments).map(|it| &it.name[..]);
-        names.find(|name| !self.engine.state(name).is_none_or(finite))
+        names.find(|name| !self.engine.state(name).ok().is_none_or(finite))
     }
 
     /// Draws the parameters that have no values yet.
     pub(crate) fn initialise(&mut self) -> Result<()> {
         for parameter in &self.parameters[self.initialised..] {
-            if self.engine.state(&parameter.name).is_none() {
+            if !self.engine.has_state(&parameter.name) {
                 let values = parameter.initial_values(&mut self.generator);
                 self.engine.set_state(&parameter.name, &parameter.shape, &values)?;
             }
@@ -121,8 +127,10 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     fn save(&self, path: &Path, tensors: &[Parameter]) -> Result<()> {
+        // A GPU's fault is no fault of the file, so it is met first.
+        tensors.iter().try_for_each(|tensor| self.engine.state(&tensor.name).map(drop))?;
         files::replace(path, |writer| {
-            write_weights(writer, tensors, |name| self.engine.state(name))
+            write_weights(writer, tensors, |name| self.engine.state(name).ok())
         })
     }
 

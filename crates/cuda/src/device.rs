@@ -1,0 +1,98 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shardwise_graph::Precision;
+use shardwise_plan::Plan;
+
+use crate::driver::{Driver, Place};
+use crate::gpu::Gpu;
+use crate::launch::Addresses;
+use crate::stand_in::StandIn;
+use crate::{Allocation, Replay, Result, Schedule, State, Target, Upload};
+
+/// The choices that were made by timing: for each call of a library, on one kind of GPU and one
+/// version of the library, the rank of the fastest algorithm among those that it proposes.
+pub type Tuning = BTreeMap<String, usize>;
+
+/// One GPU as a device.
+pub struct Cuda {
+    driver: Arc<dyn Driver>,
+}
+
+impl Cuda {
+    /// Loads the driver and the libraries, and opens the first visible GPU.
+    pub fn open(tuning: Tuning) -> Result<Self> {
+        Ok(Self { driver: Arc::new(Gpu::open(tuning)?) })
+    }
+
+    /// A device that compiles the kernels for the host, and runs library calls through plain loops.
+    pub fn stand_in() -> Self {
+        Self { driver: Arc::new(StandIn::default()) }
+    }
+
+    /// The GPU's name.
+    pub fn name(&self) -> &str {
+        self.driver.name()
+    }
+
+    /// What its schedules are made for.
+    pub fn target(&self) -> Target {
+        self.driver.target()
+    }
+
+    /// The memory that plans can still take.
+    pub fn free_bytes(&self) -> u64 {
+        self.driver.free_bytes()
+    }
+
+    /// The choices that it was opened with, and those made since.
+    pub fn tuning(&self) -> Tuning {
+        self.driver.tuning()
+    }
+
+    /// Memory for an arena.
+    pub fn allocate(&self, bytes: usize) -> Result<Allocation> {
+        Allocation::new(&self.driver, Place::Device, bytes)
+    }
+
+    /// A state of zeros.
+    pub fn state(&self, bytes: usize) -> Result<State> {
+        self.allocate(bytes).map(State::new)
+    }
+
+    /// An empty upload, which copies with up to `threads` threads.
+    pub fn upload(&self, threads: usize) -> Upload {
+        Upload::new(self.driver.clone(), threads)
+    }
+
+    /// Records `schedule`, which was made from `plan`, for this memory.
+    ///
+    /// # Safety
+    /// `states` are the addresses of the plan's states. The arena holds nothing of value.
+    pub unsafe fn record(
+        &self,
+        plan: &Plan,
+        schedule: &Schedule,
+        arena: &Allocation,
+        states: Vec<u64>,
+    ) -> Result<Replay> {
+        assert!(arena.bytes() >= schedule.arena_bytes(), "the arena is too small");
+        // SAFETY: the caller's promise, and the assertion.
+        unsafe { Replay::new(&self.driver, plan, schedule, arena.address(), states) }
+    }
+
+    /// The rate of one large product of random matrices.
+    pub fn measure_peak_gflops(&self, precision: Precision) -> Result<f64> {
+        let (schedule, flops) = Schedule::large_product(precision, self.target());
+        let arena = self.allocate(schedule.arena_bytes())?;
+        let addresses = Addresses::new(&schedule, arena.address(), Vec::new(), Vec::new());
+        // SAFETY: the schedule uses only the arena, which outlives the graph.
+        let mut graph = unsafe { self.driver.record(&schedule, addresses) }?;
+        let mut fastest = f64::INFINITY;
+        for _ in 0..5 {
+            // SAFETY: as above.
+            fastest = fastest.min(unsafe { graph.time() }?.pop().unwrap_or(f64::NAN));
+        }
+        Ok(flops / fastest / 1e9)
+    }
+}

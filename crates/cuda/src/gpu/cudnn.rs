@@ -1,0 +1,311 @@
+//! Convolutions through cuDNN's graph interface.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
+use cudarc::cudnn::sys::cudnnBackendAttributeType_t::*;
+use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
+use cudarc::cudnn::sys::cudnnBackendHeurMode_t::{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK};
+use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::*;
+use cudarc::cudnn::sys::{cudnnConvolutionMode_t, cudnnDataType_t, cudnnHandle_t};
+use shardwise_graph::DType;
+use shardwise_graph::ops::{Pass, Window};
+
+use super::choose::{Chooser, Proposals};
+use super::descriptor::Descriptor;
+use super::libraries::Part;
+use super::libraries::cudnn::*;
+use super::status::{call, get};
+use super::stream::Stream;
+use crate::launch::{Addresses, Convolution, Tensor};
+use crate::{CudaError, Result};
+
+/// The ids of `x`, the filter and `y`.
+const IDS: [usize; 3] = [1, 2, 3];
+
+pub(super) struct Cudnn {
+    handle: cudnnHandle_t,
+}
+
+pub(super) struct ConvolutionCall {
+    plan: Arc<Descriptor>,
+    pointers: Arc<Descriptor>,
+}
+
+/// The execution plans that were chosen for one schedule, by the description of their call.
+pub(super) type Chosen = HashMap<String, Arc<Descriptor>>;
+
+struct Heuristics<'a> {
+    cudnn: &'a Cudnn,
+    convolution: &'a Convolution,
+    pointers: &'a Descriptor,
+    configurations: Vec<Arc<Descriptor>>,
+}
+
+impl Cudnn {
+    pub fn new() -> Result<Self> {
+        // SAFETY: the library is loaded, and a context is current.
+        Ok(Self { handle: unsafe { get!(cudnnCreate()) }? })
+    }
+
+    /// # Safety
+    /// The convolution's memory is alive at `addresses`, and its result may be overwritten.
+    pub unsafe fn prepare(
+        &self,
+        convolution: &Convolution,
+        addresses: &Addresses,
+        chooser: &mut Chooser,
+        chosen: &mut Chosen,
+    ) -> Result<ConvolutionCall> {
+        let (pointers, call) = (pointers(convolution, addresses)?, describe(convolution)?);
+        let plan = match chosen.get(&call) {
+            Some(plan) => plan.clone(),
+            None => {
+                let configurations = self.propose(convolution)?;
+                let flops =
+                    2.0 * convolution.y.rows() as f64 * convolution.filter.elements() as f64;
+                let heuristics =
+                    Heuristics { cudnn: self, convolution, pointers: &pointers, configurations };
+                let plan = chooser.choose(&call, flops, &heuristics)?;
+                chosen.entry(call).or_insert(plan).clone()
+            }
+        };
+        Ok(ConvolutionCall { plan, pointers })
+    }
+
+    /// # Safety
+    /// The memory that `call` was prepared for is alive until `stream` has been waited for.
+    pub unsafe fn queue(&self, call: &ConvolutionCall, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.execute(&call.plan, &call.pointers, stream) }
+    }
+
+    /// Points the handle at `stream`, which must not be capturing yet.
+    pub fn follow(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { call!(cudnnSetStream(self.handle, stream.raw().cast())) }
+    }
+
+    unsafe fn execute(
+        &self,
+        plan: &Descriptor,
+        pointers: &Descriptor,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.follow(stream)?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(cudnnBackendExecute(self.handle, plan.raw(), pointers.raw())) }
+    }
+
+    /// The engines' configurations that the heuristics favour, and then those that always work.
+    fn propose(&self, convolution: &Convolution) -> Result<Vec<Arc<Descriptor>>> {
+        let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
+            .part(CUDNN_ATTR_OPERATIONGRAPH_OPS, &operation(convolution)?)?;
+        // SAFETY: the types agree.
+        let graph = unsafe {
+            graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, &[self.handle])
+        };
+        let graph = graph?.finish()?;
+        // SAFETY: the types agree.
+        let ask = |mode| unsafe {
+            let answer = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)?
+                .part(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, &graph)?
+                .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, &[mode])?
+                .finish()?;
+            let results = CUDNN_ATTR_ENGINEHEUR_RESULTS;
+            match answer.get::<usize>(results, CUDNN_TYPE_BACKEND_DESCRIPTOR, &mut [])? {
+                0 => Ok(Vec::new()),
+                count => answer.get_parts(results, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count),
+            }
+        };
+        match [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK].map(ask) {
+            [Err(cause), Err(_)] => Err(cause),
+            answers => Ok(answers.into_iter().flatten().flatten().collect()),
+        }
+    }
+}
+
+impl Proposals for Heuristics<'_> {
+    type Algorithm = Arc<Descriptor>;
+
+    fn count(&self) -> usize {
+        self.configurations.len()
+    }
+
+    fn build(&self, rank: usize) -> Result<Self::Algorithm> {
+        let configuration = &self.configurations[rank];
+        let refuse = |cause: &str| Err(CudaError::Unsupported(cause.into()));
+        if !is_exact_enough(configuration, self.convolution.x.dtype)? {
+            return refuse("an engine is not exact enough");
+        }
+        // SAFETY: the types agree.
+        unsafe {
+            let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?
+                .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &[self.cudnn.handle])?
+                .part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration)?
+                .finish()?;
+            let mut needed = [0i64];
+            plan.get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &mut needed)?;
+            match needed[0] as usize <= self.convolution.workspace.bytes {
+                true => Ok(plan),
+                false => {
+                    if std::env::var_os("SW_TRACE").is_some() {
+                        // EXPERIMENT
+                        eprintln!("rank {rank} needs {}", needed[0]);
+                    }
+                    refuse("an engine needs too large a workspace")
+                }
+            }
+        }
+    }
+
+    fn queue(&self, plan: &Self::Algorithm, stream: &Stream) -> Result<()> {
+        // SAFETY: the promise made to `prepare`, which alone makes these.
+        unsafe { self.cudnn.execute(plan, self.pointers, stream) }
+    }
+}
+
+/// Whether an engine gives the same bytes every time, with no rounding beyond the precision's own.
+fn is_exact_enough(configuration: &Arc<Descriptor>, dtype: DType) -> Result<bool> {
+    let mut refused = vec![
+        CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
+        CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
+        CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
+        CUDNN_NUMERICAL_NOTE_FFT,
+        CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13,
+    ];
+    // In f32, tensor cores mean TF32.
+    refused.push(if dtype == DType::F32 {
+        CUDNN_NUMERICAL_NOTE_TENSOR_CORE
+    } else {
+        CUDNN_NUMERICAL_NOTE_WINOGRAD
+    });
+    let engines =
+        configuration.get_parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)?;
+    // Read as numbers, as a newer library may have more notes.
+    let mut notes = [u32::MAX; 32];
+    for engine in engines {
+        // SAFETY: a note is a C enum.
+        unsafe {
+            engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, &mut notes)
+        }?;
+    }
+    Ok(refused.into_iter().all(|note| !notes.contains(&(note as u32))))
+}
+
+/// This needs the library, but no GPU.
+pub(super) fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
+    let Convolution { pass, window: Window { stride, padding, .. }, x, filter, y, .. } =
+        convolution;
+    // The attributes that take `x`, the filter, `y`, the window, alpha and beta.
+    let (kind, names) = match pass {
+        Pass::Forward => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+            ],
+        ),
+        Pass::InputGradient { .. } => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+            ],
+        ),
+        Pass::WeightGradient => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+            ],
+        ),
+    };
+    let (sums, mode) =
+        (cudnnDataType_t::CUDNN_DATA_FLOAT, cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION);
+    // SAFETY: the types agree.
+    unsafe {
+        let window = Descriptor::new(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?
+            .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, &[sums])?
+            .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, &[mode])?
+            .integers(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &[2])?
+            .integers(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, padding)?
+            .integers(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, padding)?
+            .integers(CUDNN_ATTR_CONVOLUTION_DILATIONS, &[1, 1])?
+            .integers(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, stride)?
+            .finish()?;
+        Descriptor::new(kind)?
+            .part(names[0], &tensor(x, IDS[0])?)?
+            .part(names[1], &tensor(filter, IDS[1])?)?
+            .part(names[2], &tensor(y, IDS[2])?)?
+            .part(names[3], &window)?
+            .set(names[4], CUDNN_TYPE_FLOAT, &[1f32])?
+            .set(names[5], CUDNN_TYPE_FLOAT, &[0f32])?
+            .finish()
+    }
+}
+
+fn tensor(tensor: &Tensor, id: usize) -> Result<Arc<Descriptor>> {
+    let dtype = match tensor.dtype {
+        DType::BF16 => cudnnDataType_t::CUDNN_DATA_BFLOAT16,
+        _ => cudnnDataType_t::CUDNN_DATA_FLOAT,
+    };
+    // cuDNN names the channels second, wherever they lie.
+    let reordered = |axes: &[usize]| [axes[0], axes[3], axes[1], axes[2]];
+    let descriptor = Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?;
+    // SAFETY: the types agree.
+    unsafe { descriptor.set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, &[dtype]) }?
+        .integers(CUDNN_ATTR_TENSOR_DIMENSIONS, &reordered(&tensor.shape))?
+        .integers(CUDNN_ATTR_TENSOR_STRIDES, &reordered(&tensor.strides()))?
+        .integers(CUDNN_ATTR_TENSOR_UNIQUE_ID, &[id])?
+        .integers(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &[16])?
+        .finish()
+}
+
+fn pointers(convolution: &Convolution, addresses: &Addresses) -> Result<Arc<Descriptor>> {
+    let Convolution { x, filter, y, workspace, .. } = convolution;
+    let tensors = [x, filter, y].map(|tensor| addresses.of(&tensor.region()));
+    // SAFETY: an address has the size of a pointer.
+    unsafe {
+        Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
+            .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, &tensors)?
+            .integers(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &IDS)?
+            .set(
+                CUDNN_ATTR_VARIANT_PACK_WORKSPACE,
+                CUDNN_TYPE_VOID_PTR,
+                &[addresses.of(workspace)],
+            )?
+            .finish()
+    }
+}
+
+fn describe(convolution: &Convolution) -> Result<String> {
+    let Convolution { pass, window: Window { stride, padding, .. }, x, filter, workspace, .. } =
+        convolution;
+    let pass = match pass {
+        Pass::Forward => "forward",
+        Pass::InputGradient { .. } => "input gradient",
+        Pass::WeightGradient => "weight gradient",
+    };
+    Ok(format!(
+        "cuDNN {}, {pass} of {}{:?} * {:?} by {stride:?} with {padding:?} in {}",
+        Part::Cudnn.load()?.release,
+        x.element(),
+        x.shape,
+        filter.shape,
+        workspace.bytes,
+    ))
+}

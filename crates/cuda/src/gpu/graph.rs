@@ -1,0 +1,216 @@
+//! Records a schedule as a CUDA graph.
+//!
+//! The launches are captured from one stream. Before each, the stream's dependencies are replaced
+//! by those that the schedule found, so that the graph keeps only the order that is needed.
+
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{
+    CUfunction, CUgraphExec, CUgraphNode, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUstreamUpdateCaptureDependencies_flags,
+};
+
+use super::choose::Chooser;
+use super::context::{Context, Loaded};
+use super::cublas::ProductCall;
+use super::cudnn::ConvolutionCall;
+use super::libraries::driver::*;
+use super::status::{Owned, call, get};
+use super::stream::Stream;
+use crate::driver::Graph;
+use crate::launch::{Addresses, Launch};
+use crate::{Result, Schedule, Tuning};
+
+pub(super) struct Recording {
+    context: &'static Context,
+    stream: Arc<Stream>,
+    calls: Vec<Call>,
+    graph: Option<Owned<CUgraphExec, CUresult>>,
+}
+
+/// A launch with its addresses and its algorithm.
+enum Call {
+    Kernel {
+        function: CUfunction,
+        grid: [u32; 3],
+        threads: u32,
+        shared_bytes: u32,
+        arguments: Vec<u64>,
+    },
+    Product(Box<ProductCall>),
+    Convolution(ConvolutionCall),
+}
+
+// SAFETY: a function belongs to the context, and is never unloaded.
+unsafe impl Send for Call {}
+// SAFETY: as above.
+unsafe impl Sync for Call {}
+
+impl Recording {
+    /// # Safety
+    /// As for [`Driver::record`](crate::driver::Driver::record).
+    pub unsafe fn new(
+        context: &'static Context,
+        stream: &Arc<Stream>,
+        tuning: &mut Tuning,
+        schedule: &Schedule,
+        addresses: &Addresses,
+    ) -> Result<Self> {
+        context.load_kernels(schedule)?;
+        let loaded = &mut *context.lock()?;
+        let chooser = &mut Chooser { gpu: &context.gpu.name, stream, tuning };
+        let (mut products, mut convolutions) = Default::default();
+        let prepare = |launch: &Launch| {
+            Ok(match launch {
+                Launch::Kernel(kernel) => Call::Kernel {
+                    function: loaded.function(kernel)?,
+                    // The driver refuses a size that does not fit.
+                    grid: kernel.grid.map(|size| size.try_into().unwrap_or(u32::MAX)),
+                    threads: kernel.threads as u32,
+                    shared_bytes: kernel.shared_bytes as u32,
+                    arguments: addresses.arguments(kernel),
+                },
+                // SAFETY: the caller's promise. A library writes only to the arena.
+                Launch::Product(product) => Call::Product(Box::new(unsafe {
+                    loaded.cublas.prepare(product, addresses, chooser, &mut products)?
+                })),
+                // SAFETY: as above.
+                Launch::Convolution(convolution) => Call::Convolution(unsafe {
+                    loaded.cudnn.prepare(convolution, addresses, chooser, &mut convolutions)?
+                }),
+            })
+        };
+        let calls = schedule.launches.iter().map(prepare).collect::<Result<Vec<_>>>()?;
+        stream.wait()?;
+        let mut recording = Self { context, stream: stream.clone(), calls, graph: None };
+        recording.graph = Some(recording.capture(loaded, &schedule.waits)?);
+        Ok(recording)
+    }
+
+    fn capture(
+        &self,
+        loaded: &Loaded,
+        waits: &[Vec<usize>],
+    ) -> Result<Owned<CUgraphExec, CUresult>> {
+        let stream = self.stream.raw();
+        loaded.cudnn.follow(&self.stream)?;
+        // SAFETY: nothing runs during a capture, and the nodes that the driver lists are copied
+        // before the next call on the stream.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(
+                stream,
+                CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED
+            ))?;
+            let replace =
+                CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
+            // A library's call may be several nodes. These are the last ones of each launch.
+            let mut ends: Vec<Vec<CUgraphNode>> = Vec::with_capacity(self.calls.len());
+            let linear = std::env::var_os("SW_LINEAR").is_some(); // EXPERIMENT
+            let captured = self.calls.iter().zip(waits).try_for_each(|(launch, waits)| {
+                let mut before: Vec<_> =
+                    waits.iter().flat_map(|&wait| &ends[wait]).copied().collect();
+                let first = if before.is_empty() { null_mut() } else { before.as_mut_ptr() };
+                if !linear {
+                    call!(cuStreamUpdateCaptureDependencies_v2(
+                        stream,
+                        first,
+                        null(),
+                        before.len(),
+                        replace
+                    ))?;
+                }
+                launch.queue(loaded, &self.stream)?;
+                let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+                let (mut nodes, mut edges, mut count) = (null(), null(), 0);
+                call!(cuStreamGetCaptureInfo_v3(
+                    stream,
+                    &mut status,
+                    null_mut(),
+                    null_mut(),
+                    &mut nodes,
+                    &mut edges,
+                    &mut count
+                ))?;
+                ends.push((0..count).map(|index| *nodes.add(index)).collect());
+                Ok(())
+            });
+            // A capture ends only once the stream has joined all its branches.
+            let mut is_leaf = vec![true; ends.len()];
+            waits[..ends.len()].iter().flatten().for_each(|&wait| is_leaf[wait] = false);
+            let mut leaves: Vec<_> = ends
+                .iter()
+                .zip(is_leaf)
+                .filter(|(_, is_leaf)| *is_leaf)
+                .flat_map(|(nodes, _)| nodes)
+                .copied()
+                .collect();
+            let joined = match leaves.len() {
+                0 => Ok(()),
+                count => call!(cuStreamUpdateCaptureDependencies_v2(
+                    stream,
+                    leaves.as_mut_ptr(),
+                    null(),
+                    count,
+                    replace
+                )),
+            };
+            let mut graph = null_mut();
+            let ended = call!(cuStreamEndCapture(stream, &mut graph))
+                .map(|()| Owned::new(graph, cuGraphDestroy));
+            let graph = captured.and(joined).and(ended)?;
+            Ok(Owned::new(get!(cuGraphInstantiateWithFlags(graph.raw, 0))?, cuGraphExecDestroy))
+        }
+    }
+}
+
+impl Call {
+    unsafe fn queue(&self, loaded: &Loaded, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the memory. A kernel's one parameter is a struct of its
+        // arguments, which the driver copies.
+        unsafe {
+            match self {
+                Self::Kernel { function, grid: [x, y, z], threads, shared_bytes, arguments } => {
+                    let mut parameters = [arguments.as_ptr().cast_mut().cast()];
+                    call!(cuLaunchKernel(
+                        *function,
+                        *x,
+                        *y,
+                        *z,
+                        *threads,
+                        1,
+                        1,
+                        *shared_bytes,
+                        stream.raw(),
+                        parameters.as_mut_ptr(),
+                        null_mut()
+                    ))
+                }
+                Self::Product(call) => loaded.cublas.queue(call, stream),
+                Self::Convolution(call) => loaded.cudnn.queue(call, stream),
+            }
+        }
+    }
+}
+
+impl Graph for Recording {
+    unsafe fn start(&mut self) -> Result<()> {
+        self.context.enter()?;
+        let graph = self.graph.as_ref().expect("`new` has captured it");
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuGraphLaunch(graph.raw, self.stream.raw())) }
+    }
+
+    unsafe fn time(&mut self) -> Result<Vec<f64>> {
+        let (loaded, stream) = (self.context.lock()?, &self.stream);
+        // SAFETY: the caller's promise.
+        stream.time(self.calls.len(), |index| unsafe { self.calls[index].queue(&loaded, stream) })
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // A run may still be using the code of cuDNN's plans. A fault shows at the next wait.
+        let _ = self.context.enter().and_then(|()| self.stream.wait());
+    }
+}

@@ -1,0 +1,146 @@
+//! The real device: NVIDIA's driver, NVRTC, cuBLASLt and cuDNN, all loaded at run time.
+
+mod choose;
+mod context;
+mod cublas;
+mod cudnn;
+mod descriptor;
+mod graph;
+mod libraries;
+mod nvrtc;
+mod report;
+mod status;
+mod stream;
+
+use std::panic::RefUnwindSafe;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::driver::sys::{CUevent_flags, CUresult};
+
+pub use self::context::GpuReport;
+pub use self::report::{CudaReport, LibraryReport, cuda_report};
+
+use self::context::Context;
+use self::graph::Recording;
+use self::libraries::driver::*;
+use self::status::{Status, call};
+use self::stream::{Event, Stream};
+use crate::driver::{Driver, Graph, Place, Queue};
+use crate::launch::Addresses;
+use crate::{CudaError, Result, Schedule, Target, Tuning};
+
+/// What the graph and the libraries' kernels take as they load.
+const RESERVED_BYTES: u64 = 512 << 20;
+
+/// One engine's streams on the GPU.
+pub(crate) struct Gpu {
+    context: &'static Context,
+    /// One for each [`Queue`].
+    streams: [Arc<Stream>; 2],
+    event: Event,
+    tuning: Mutex<Tuning>,
+}
+
+impl RefUnwindSafe for Gpu {}
+
+impl Gpu {
+    pub fn open(tuning: Tuning) -> Result<Self> {
+        let context = Context::shared()?;
+        context.enter()?;
+        Ok(Self {
+            context,
+            streams: [Stream::new()?, Stream::new()?].map(Arc::new),
+            event: Event::new(CUevent_flags::CU_EVENT_DISABLE_TIMING)?,
+            tuning: Mutex::new(tuning),
+        })
+    }
+
+    fn stream(&self, queue: Queue) -> Result<&Arc<Stream>> {
+        self.context.enter().map(|()| &self.streams[queue as usize])
+    }
+}
+
+impl Driver for Gpu {
+    fn name(&self) -> &str {
+        &self.context.gpu.name
+    }
+
+    fn target(&self) -> Target {
+        self.context.target()
+    }
+
+    fn free_bytes(&self) -> u64 {
+        let (mut free, mut all) = (0, 0);
+        // SAFETY: this only writes the two sizes. A GPU that fails to answer has nothing free.
+        let _ = self
+            .context
+            .enter()
+            .and_then(|()| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut all)) });
+        (free as u64).saturating_sub(RESERVED_BYTES)
+    }
+
+    fn tuning(&self) -> Tuning {
+        self.tuning.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn allocate(&self, place: Place, bytes: usize) -> Result<u64> {
+        let (_lock, stream) = (self.context.lock()?, self.stream(Queue::Steps)?);
+        let (mut on_device, mut on_host) = (0, std::ptr::null_mut());
+        // SAFETY: the memory is new, and has `bytes` bytes.
+        unsafe {
+            match place {
+                Place::Device => {
+                    let status = cuMemAlloc_v2(&mut on_device, bytes);
+                    if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+                        return Err(CudaError::Memory(bytes));
+                    } else if let Some(cause) = status.failure() {
+                        return Err(CudaError::Call { function: "cuMemAlloc", cause });
+                    }
+                    call!(cuMemsetD8Async(on_device, 0, bytes, stream.raw()))?;
+                    // The other queue may be the first to use it.
+                    stream.wait().map(|()| on_device)
+                }
+                Place::Pinned => {
+                    call!(cuMemHostAlloc(&mut on_host, bytes, 0))?;
+                    on_host.write_bytes(0, bytes);
+                    Ok(on_host as u64)
+                }
+            }
+        }
+    }
+
+    unsafe fn free(&self, place: Place, address: u64) {
+        let _lock = self.context.lock();
+        // After a fault nothing runs any more, and nothing can be freed.
+        let _ = self.streams.iter().try_for_each(|stream| stream.wait());
+        // SAFETY: the caller's promise, and the wait.
+        let _ = unsafe {
+            match place {
+                Place::Device => cuMemFree_v2(address),
+                Place::Pinned => cuMemFreeHost(address as *mut _),
+            }
+        };
+    }
+
+    unsafe fn copy(&self, queue: Queue, from: u64, to: u64, bytes: usize) -> Result<()> {
+        let stream = self.stream(queue)?.raw();
+        // SAFETY: the caller's promise. The driver tells from an address whose memory it is.
+        if bytes == 0 { Ok(()) } else { unsafe { call!(cuMemcpyAsync(to, from, bytes, stream)) } }
+    }
+
+    fn wait(&self, queue: Queue) -> Result<()> {
+        self.stream(queue)?.wait()
+    }
+
+    fn put_first(&self, queue: Queue) -> Result<()> {
+        self.stream(queue)?.mark(&self.event)?;
+        self.streams[1 - queue as usize].follow(&self.event)
+    }
+
+    unsafe fn record(&self, schedule: &Schedule, addresses: Addresses) -> Result<Box<dyn Graph>> {
+        let tuning = &mut self.tuning.lock().unwrap_or_else(PoisonError::into_inner);
+        let stream = self.stream(Queue::Steps)?;
+        // SAFETY: the caller's promise.
+        Ok(Box::new(unsafe { Recording::new(self.context, stream, tuning, schedule, &addresses) }?))
+    }
+}

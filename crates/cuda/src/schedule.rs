@@ -1,0 +1,148 @@
+//! A plan as launches: where their temporaries lie, and which must wait for which.
+
+use std::collections::HashMap;
+
+use shardwise_graph::Precision;
+use shardwise_plan::{Backend, Lifetime, Plan, lay_out};
+
+use crate::launch::{Launch, Memory, Region};
+use crate::lower::Lowering;
+
+/// A multiple of what cuBLASLt asks of a workspace.
+const TEMPORARY_ALIGNMENT: usize = 512;
+/// As [`Backend::overlap`], in launches: about one layer's backward pass.
+const TEMPORARY_OVERLAP: usize = 12;
+
+/// What the lowering needs to know of a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// Its compute capability: 80 for an A100, 90 for an H100.
+    pub(crate) capability: u32,
+    pub(crate) multiprocessors: usize,
+}
+
+/// Everything that a GPU does in one run of a plan.
+pub struct Schedule {
+    /// In an order in which they may run.
+    pub(crate) launches: Vec<Launch>,
+    /// The plan's step that each launch belongs to.
+    pub(crate) steps: Vec<usize>,
+    /// The earlier launches that each must wait for. Others may run beside it.
+    pub(crate) waits: Vec<Vec<usize>>,
+    /// Each temporary's place in the arena.
+    pub(crate) temporaries: Vec<Region>,
+    arena_bytes: usize,
+    target: Target,
+}
+
+impl Schedule {
+    /// What a plan must be made for.
+    pub const BACKEND: Backend = Backend { activates_convolutions: false, overlap: 12 };
+
+    /// Lowers `plan`.
+    pub fn new(plan: &Plan, precision: Precision, target: Target) -> Self {
+        let mut lowering = Lowering::new(precision, target);
+        lowering.plan(plan);
+        Self::from_lowering(lowering, plan.arena_bytes)
+    }
+
+    /// A schedule that ends in a product of two large random matrices, and its operations.
+    pub(crate) fn large_product(precision: Precision, target: Target) -> (Self, f64) {
+        let mut lowering = Lowering::new(precision, target);
+        let flops = lowering.large_product();
+        (Self::from_lowering(lowering, 0), flops)
+    }
+
+    /// The size of the plan's arena with the temporaries behind it.
+    pub fn arena_bytes(&self) -> usize {
+        self.arena_bytes
+    }
+
+    /// The GPU that it is for.
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    fn from_lowering(lowering: Lowering, plan_bytes: usize) -> Self {
+        let Lowering { launches, steps, temporaries: sizes, target, .. } = lowering;
+        let mut lifetimes = vec![None; sizes.len()];
+        for (index, launch) in launches.iter().enumerate() {
+            for (region, _) in launch.accesses() {
+                let Memory::Temporary(id) = region.memory else { continue };
+                let bytes = sizes[id].next_multiple_of(TEMPORARY_ALIGNMENT);
+                let lifetime = Lifetime { bytes, first: index, last: index };
+                lifetimes[id].get_or_insert(lifetime).last = index + TEMPORARY_OVERLAP;
+            }
+        }
+        let (offsets, bytes) = lay_out(&lifetimes);
+        let start = plan_bytes.next_multiple_of(TEMPORARY_ALIGNMENT);
+        let temporaries = (offsets.into_iter().zip(sizes))
+            .map(|(offset, bytes)| Region { memory: Memory::Arena, offset: start + offset, bytes })
+            .collect();
+        let (waits, arena_bytes) = (Vec::new(), start + bytes);
+        let mut schedule = Self { launches, steps, waits, temporaries, arena_bytes, target };
+        schedule.waits = schedule.find_waits();
+        schedule
+    }
+
+    /// `region`, in the arena if it is a temporary's.
+    pub(crate) fn placed(&self, region: Region) -> Region {
+        let Memory::Temporary(id) = region.memory else { return region };
+        Region {
+            memory: Memory::Arena,
+            offset: self.temporaries[id].offset + region.offset,
+            ..region
+        }
+    }
+
+    /// A launch waits for each earlier one that touches the same memory, unless both only read it.
+    fn find_waits(&self) -> Vec<Vec<usize>> {
+        // For each block of memory, the reads and the writes that no write has since covered.
+        let mut open = HashMap::<Memory, [Vec<(Region, usize)>; 2]>::new();
+        let mut waits: Vec<Vec<usize>> = Vec::with_capacity(self.launches.len());
+        let mut reached = vec![usize::MAX; self.launches.len()];
+        for (index, launch) in self.launches.iter().enumerate() {
+            let mut conflicts = Vec::new();
+            for (region, writes) in launch.accesses() {
+                let region = self.placed(region);
+                let open = open.entry(region.memory).or_default();
+                for earlier in &mut open[usize::from(!writes)..] {
+                    earlier.retain(|(other, launch)| {
+                        conflicts.extend(
+                            (region.overlaps(other) && *launch != index).then_some(*launch),
+                        );
+                        !(writes && region.offset <= other.offset && other.end() <= region.end())
+                    });
+                }
+                open[usize::from(writes)].push((region, index));
+            }
+            waits.push(without_implied(conflicts, &waits, &mut reached));
+        }
+        waits
+    }
+}
+
+/// Drops those of `conflicts` that a later one already waits for. `reached` is scratch memory.
+fn without_implied(
+    mut conflicts: Vec<usize>,
+    waits: &[Vec<usize>],
+    reached: &mut [usize],
+) -> Vec<usize> {
+    /// Bounds the time. A wait that stays needlessly does no harm.
+    const MAX_VISITS: usize = 4096;
+    conflicts.sort_unstable_by(|a, b| b.cmp(a));
+    let (search, earliest) = (waits.len(), conflicts.last().copied().unwrap_or(0));
+    let (mut visits, mut pending) = (0, Vec::new());
+    conflicts.retain(|&conflict| {
+        let needed = reached[conflict] != search;
+        pending.push(conflict);
+        while let Some(launch) = pending.pop() {
+            if launch >= earliest && std::mem::replace(&mut reached[launch], search) != search {
+                visits += 1;
+                pending.extend(waits[launch].iter().filter(|_| visits < MAX_VISITS));
+            }
+        }
+        needed
+    });
+    conflicts
+}
