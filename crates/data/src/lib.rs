@@ -1,7 +1,7 @@
 //! Turns data sets into batches for shardwise.
 //!
 //! What a batch holds depends only on the data, the seed and the batch's [`Position`]: not on the
-//! number of threads, nor on where loading began. See [`images`] for an example.
+//! number of threads, nor on where loading began. See [`images`] and [`text`] for examples.
 
 mod error;
 pub mod images;
@@ -9,6 +9,8 @@ mod order;
 mod prefetch;
 mod random;
 mod storage;
+pub mod text;
+mod walk;
 
 pub use error::{Error, Result, Skipped};
 pub use order::{LoaderOptions, Position, Share, Split};

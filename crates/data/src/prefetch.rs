@@ -80,6 +80,11 @@ impl<F: Filler> Prefetcher<F> {
         }
         Some(&mut self.current)
     }
+
+    /// The item that [`advance`](Self::advance) gave last.
+    pub fn current(&self) -> &F::Buffer {
+        &self.current
+    }
 }
 
 impl<F: Filler> Drop for Prefetcher<F> {

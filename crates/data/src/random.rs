@@ -9,6 +9,8 @@ pub(crate) enum Purpose {
     Statistics = 4,
     Pattern = 5,
     Noise = 6,
+    WindowShift = 7,
+    Tokens = 8,
 }
 
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;

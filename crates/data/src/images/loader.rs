@@ -91,6 +91,11 @@ impl Loader {
         batch.skipped.retain(|skipped| self.named.insert(skipped.path.clone()));
         Ok(Some(batch))
     }
+
+    /// The batch that [`next_batch`](Self::next_batch) gave last. Before the first it is empty.
+    pub fn batch(&self) -> &Batch {
+        &self.prefetcher.current().0
+    }
 }
 
 struct BatchFiller {

@@ -6,3 +6,4 @@ mod formats;
 mod loading;
 mod preprocessing;
 mod support;
+mod text;

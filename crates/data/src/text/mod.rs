@@ -1,0 +1,24 @@
+//! Text for language models: text files, llm.c's token files, and folders of either.
+//!
+//! ```
+//! use shardwise_data::LoaderOptions;
+//! use shardwise_data::text::{Corpus, Loader};
+//!
+//! let corpus = Corpus::synthetic(256);
+//! let mut loader = Loader::new(&corpus, 64, &LoaderOptions::train(8, 7))?;
+//! let batch = loader.next_batch()?.expect("training has no last epoch");
+//! assert_eq!(batch.tokens.len(), 8 * 64);
+//! assert_eq!(batch.tokens[1..64], batch.targets[..63]);
+//! # Ok::<(), shardwise_data::Error>(())
+//! ```
+
+mod corpus;
+mod documents;
+mod loader;
+mod token_file;
+mod tokenizer;
+mod tokens;
+
+pub use corpus::Corpus;
+pub use loader::{Batch, Loader};
+pub use tokenizer::{TextStream, Tokenizer};
