@@ -78,12 +78,19 @@ pub struct Linear {
     outputs: usize,
     weight: Init,
     bias: Option<Init>,
+    inputs_first: bool,
 }
 
 impl Linear {
     /// A layer with this many outputs and a bias.
     pub fn new(outputs: usize) -> Self {
-        Self { outputs, weight: Init::LayerDefault, bias: Some(Init::LayerDefault) }
+        let (weight, bias) = (Init::LayerDefault, Some(Init::LayerDefault));
+        Self { outputs, weight, bias, inputs_first: false }
+    }
+
+    /// Keeps the weight as `[in, out]`, as GPT-2 does, and starts it as `weight`.
+    pub fn inputs_first(self, weight: Init) -> Self {
+        Self { weight, inputs_first: true, ..self }
     }
 
     /// Sets how the weight starts.
@@ -146,12 +153,15 @@ impl Net<'_> {
         })
     }
 
-    /// A fully connected layer over the last axis. Its weight is `[out, in]`.
+    /// A fully connected layer over the last axis. Its weight is `[out, in]` by default.
     pub fn linear(&self, name: impl AsRef<str>, x: &Expr, linear: impl Into<Linear>) -> Expr {
-        let Linear { outputs, weight, bias } = linear.into();
+        let Linear { outputs, weight, bias, inputs_first } = linear.into();
         self.layer(name, |net| {
-            let weight = net.parameter("weight", [outputs, x.channels()], weight);
-            net.add_bias(x.matmul(&weight.transpose()), bias, x.channels())
+            let weight = match inputs_first {
+                true => net.parameter("weight", [x.channels(), outputs], weight),
+                false => net.parameter("weight", [outputs, x.channels()], weight).transpose(),
+            };
+            net.add_bias(x.matmul(&weight), bias, x.channels())
         })
     }
 

@@ -33,6 +33,7 @@ mod optimizer;
 mod parameter;
 mod pretrained;
 mod schedule;
+mod sequence;
 mod step;
 mod weights;
 mod zoo;
@@ -43,8 +44,11 @@ pub use layers::{BatchNorm, Conv, Linear, Pair};
 pub use net::{Mode, Net};
 pub use optimizer::{Optimizer, OptimizerKind};
 pub use parameter::{Layout, Parameter};
-pub use pretrained::{Preprocessing, Pretrained, PretrainedError, imagenet_classes};
+pub use pretrained::{
+    Preprocessing, Pretrained, PretrainedError, PretrainedGpt2, PretrainedModel, imagenet_classes,
+};
 pub use schedule::Schedule;
+pub use sequence::{Attention, Embedding};
 pub use step::StepInputs;
 pub use weights::{WeightError, WeightFile, write_weights};
-pub use zoo::{Architecture, Classifier, UnknownArchitecture};
+pub use zoo::{Architecture, Classifier, Gpt2, UnknownArchitecture};

@@ -15,6 +15,10 @@ use crate::{Layout, Parameter};
 const LENGTH_BYTES: usize = 8;
 /// What `DataParallel` and `torch.compile` put before every name of the model that they wrap.
 const WRAPPERS: [&str; 4] = ["module._orig_mod.", "_orig_mod.module.", "module.", "_orig_mod."];
+/// transformers saves GPT-2 with this before every name, or without.
+const GPT2_BASE: &str = "transformer.";
+/// What files of GPT-2 may hold besides its weights: masks, and a copy of the tied embedding.
+const GPT2_LEFTOVERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", "lm_head.weight"];
 
 /// A safetensors file with PyTorch's names and layouts, mapped into memory.
 #[derive(Debug)]
@@ -71,11 +75,17 @@ impl WeightFile {
             }
         }
         let known: HashSet<_> = parameters.iter().map(|parameter| &parameter.name[..]).collect();
+        let is_gpt2 = known.contains("transformer.wte.weight");
+        let suits_gpt2 = |name: &str| {
+            known.contains(&format!("{GPT2_BASE}{name}")[..])
+                || GPT2_LEFTOVERS.iter().any(|leftover| name.ends_with(leftover))
+        };
         let extra: Vec<_> = (self.header.offset_keys().iter())
             .map(|name| (name, &name[self.wrapper.len()..]))
             .filter(|(full, name)| {
                 counts(name) && !known.contains(name) && !known.contains(&full[..])
             })
+            .filter(|(_, name)| !(is_gpt2 && suits_gpt2(name)))
             .map(|(_, name)| format!("`{}`", name.escape_debug()))
             .collect();
 
@@ -123,7 +133,10 @@ impl WeightFile {
     }
 
     fn info(&self, name: &str) -> Option<&TensorInfo> {
-        self.header.info(name).or_else(|| self.header.info(&format!("{}{name}", self.wrapper)))
+        let find = |name: &str| {
+            self.header.info(name).or_else(|| self.header.info(&format!("{}{name}", self.wrapper)))
+        };
+        find(name).or_else(|| find(name.strip_prefix(GPT2_BASE)?))
     }
 
     fn error(&self, cause: String) -> WeightError {

@@ -1,8 +1,9 @@
-//! The image classifiers, with the names, shapes and initial distributions of torchvision's.
+//! The models, with the names, shapes and initial distributions of torchvision's and transformers'.
 
 mod alexnet;
 mod convnet;
 mod densenet;
+mod gpt2;
 mod inception;
 mod resnet;
 mod vgg;
@@ -13,9 +14,10 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use shardwise_graph::{Expr, Graph, GraphError};
 
+pub use self::gpt2::Gpt2;
 use crate::{Mode, Net, Parameter};
 
-/// A model of the zoo. It parses from, and prints as, its name: `resnet18`.
+/// An image classifier of the zoo. It parses from, and prints as, its name: `resnet18`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

@@ -1,5 +1,6 @@
 //! The crate against PyTorch, whose values `fixtures/generate.py` recorded.
 
+mod gpt2;
 mod initialisers;
 mod layers;
 mod optimisers;

@@ -1,18 +1,13 @@
 //! timm's checkpoints: a `config.json` and a `model.safetensors`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::hub::{self, Hub};
+use super::{Files, PretrainedError, WEIGHTS};
 use crate::{Architecture, Classifier, zoo};
 
-const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
-/// Far above a config that names each of ImageNet's 21,843 classes.
-const MAX_CONFIG_BYTES: u64 = 64 << 20;
 /// The architectures whose timm version has the same layers and names as the zoo's.
 const SUPPORTED: &[Architecture] =
     &[Architecture::ResNet18, Architecture::ResNet50, Architecture::ResNet101];
@@ -57,54 +52,22 @@ pub struct Preprocessing {
     pub std: Vec<f32>,
 }
 
-/// Why a checkpoint cannot be used.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("cannot load the model `{model}`: {cause}")]
-#[non_exhaustive]
-pub struct PretrainedError {
-    /// The folder or the Hugging Face id.
-    pub model: String,
-    /// What went wrong.
-    pub cause: String,
-}
-
 impl Pretrained {
     /// Opens the folder `model` or, if there is none, the Hugging Face model with that id, such
     /// as `timm/resnet18.a1_in1k`. What the standard cache lacks is downloaded into it.
     pub fn open(model: impl AsRef<Path>) -> Result<Self, PretrainedError> {
-        let model = model.as_ref();
-        let opened = match model.to_str() {
-            _ if model.is_dir() => Self::from_files(|file| Ok(model.join(file))),
-            Some(id) if !model.exists() && hub::is_model_id(id) => Self::from_hub(id),
-            _ => Err("it is neither a folder nor a Hugging Face id like `owner/name`".into()),
-        };
-        opened.map_err(|cause| PretrainedError { model: model.display().to_string(), cause })
-    }
-
-    fn from_hub(id: &str) -> Result<Self, String> {
-        let no_folder = |cause| format!("there is no such folder, and {cause}");
-        let hub = Hub::from_env().map_err(no_folder)?;
-        // The name of a mistyped run is nothing to send to a server.
-        let owner = id.split('/').next().unwrap_or_default();
-        if Path::new(owner).is_dir() && hub.cached(id, CONFIG).is_none() {
-            return Err(format!(
-                "there is no such folder in `{owner}`; if it is a Hugging Face id, download it \
-                 from a working directory that has no `{owner}`"
-            ));
-        }
-        Self::from_files(|file| hub.fetch(id, file).map_err(no_folder))
+        super::open(model.as_ref(), Self::from_files)
     }
 
     /// The weights are asked for last, so that a model that will be refused is not downloaded.
-    fn from_files(locate: impl Fn(&str) -> Result<PathBuf, String>) -> Result<Self, String> {
-        let path = locate(CONFIG)?;
-        let in_config = |cause: String| format!("{}: {cause}", path.display());
-        let config = Config::read(&path).map_err(in_config)?;
+    pub(super) fn from_files(files: &Files, json: &Value) -> Result<Self, String> {
+        let in_config = |cause| files.in_config(cause);
+        let config = Config::parse(json).map_err(in_config)?;
         let architecture = config.architecture().map_err(in_config)?;
         let preprocessing = config.pretrained_cfg.preprocessing().map_err(in_config)?;
         let class_names = config.class_names().map_err(in_config)?;
         let classifier = Classifier::new(architecture, class_names.len());
-        Ok(Self { classifier, class_names, preprocessing, weights: locate(WEIGHTS)? })
+        Ok(Self { classifier, class_names, preprocessing, weights: files.locate(WEIGHTS)? })
     }
 }
 
@@ -130,19 +93,12 @@ struct PretrainedCfg {
 }
 
 impl Config {
-    fn read(path: &Path) -> Result<Self, String> {
-        let file = fs::metadata(path).map_err(|error| error.to_string())?;
-        if !file.is_file() || file.len() > MAX_CONFIG_BYTES {
-            return Err(format!("it is not a file of at most {} MB", MAX_CONFIG_BYTES >> 20));
-        }
-        let text = fs::read_to_string(path).map_err(|error| error.to_string())?;
-        let text = text.trim_start_matches('\u{feff}');
-        serde_json::from_str(text).map_err(|error| {
-            // The configs of `transformers` name their model in another way.
-            let json = serde_json::from_str::<Value>(text).unwrap_or_default();
-            match json["architectures"][0].as_str() {
+    fn parse(json: &Value) -> Result<Self, String> {
+        Self::deserialize(json).map_err(|error| {
+            // The configs of `transformers` name their model in other ways.
+            match json["architectures"][0].as_str().or(json["model_type"].as_str()) {
                 Some(name) => unsupported(name),
-                None => format!("it is not the config of a timm model: {error}"),
+                None => format!("it is not the config of a timm model or of GPT-2: {error}"),
             }
         })
     }
@@ -198,7 +154,9 @@ impl PretrainedCfg {
     }
 }
 
-fn unsupported(name: &str) -> String {
+pub(super) fn unsupported(name: &str) -> String {
     let (name, supported) = (name.escape_debug(), zoo::names(SUPPORTED));
-    format!("the architecture `{name}` is not supported; use a timm checkpoint of {supported}")
+    format!(
+        "the architecture `{name}` is not supported; use GPT-2, or a timm checkpoint of {supported}"
+    )
 }

@@ -1,0 +1,81 @@
+//! GPT-2's sizes, and its configs and weight files as transformers writes them.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use shardwise_graph::Graph;
+use shardwise_nn::{Gpt2, Mode, Net, Parameter, PretrainedModel, WeightFile, write_weights};
+
+use crate::assert_mentions;
+
+fn parameters(model: &Gpt2) -> Vec<Parameter> {
+    let graph = Graph::new();
+    let tokens = graph.integer_input("tokens", [1, 2]);
+    Net::build(&graph, Mode::Inference, |net| model.logits(net, &model.forward(net, &tokens))).1
+}
+
+fn open(config: &Value) -> Result<Gpt2, String> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    match PretrainedModel::open(folder.path()).map_err(|error| error.to_string())? {
+        PretrainedModel::Gpt2(pretrained) => Ok(pretrained.model),
+        other => panic!("{other:?} is no GPT-2"),
+    }
+}
+
+#[test]
+fn the_small_model_has_its_published_size_and_a_tied_head() {
+    let count = |model| parameters(model).iter().map(Parameter::elements).sum::<usize>();
+    assert_eq!(count(&Gpt2::SMALL), 124_439_808);
+    let mut untied = Gpt2::SMALL;
+    untied.tied = false;
+    assert_eq!(count(&untied), 124_439_808 + 50_257 * 768);
+}
+
+#[test]
+fn a_config_comes_back_and_what_it_leaves_out_has_its_default() {
+    for (_, model) in Gpt2::NAMED {
+        assert_eq!(open(&model.transformers_config()), Ok(*model));
+    }
+    let model = open(&json!({ "model_type": "gpt2", "vocab_size": 99, "n_embd": 24 })).unwrap();
+    assert_eq!((model.inner_width, model.layers, model.end_of_text), (96, 12, None));
+    let listed = open(&json!({ "model_type": "gpt2", "eos_token_id": [7, 8] })).unwrap();
+    assert_eq!(listed.end_of_text, Some(7));
+}
+
+#[test]
+fn what_is_not_gpt2_is_refused_by_name() {
+    for (key, value, cause) in [
+        ("architectures", json!(["GPT2ForSequenceClassification"]), "`GPT2ForSequenceClass"),
+        ("model_type", json!("gpt_neo"), "`gpt_neo` is not supported"),
+        ("activation_function", json!("relu"), "\"relu\""),
+        ("scale_attn_by_inverse_layer_idx", json!(true), "scale_attn_by_inverse_layer_idx"),
+        ("n_head", json!(7), "7 heads"),
+        ("n_layer", json!(u64::MAX), "layers"),
+        ("n_embd", json!("wide"), "`n_embd`"),
+    ] {
+        let mut config = json!({ "model_type": "gpt2" });
+        config[key] = value;
+        assert_mentions(open(&config).unwrap_err(), &["config.json", cause]);
+    }
+}
+
+#[test]
+fn a_file_without_the_prefix_and_with_masks_fits() {
+    let parameters = parameters(&Gpt2::TINY);
+    let mut older = parameters.clone();
+    older.iter_mut().for_each(|it| it.name = it.name.replace("transformer.", ""));
+    let values = vec![0.5; 1 << 16];
+    let check = |extra: &str| {
+        let mut tensors = older.clone();
+        tensors.insert(0, older[0].clone());
+        tensors[0].name = extra.into();
+        let size = |name: &str| tensors.iter().find(|it| it.name == name).unwrap().elements();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        write_weights(&file, &tensors, |name| Some(&values[..size(name)])).unwrap();
+        let file = WeightFile::open(file.path()).unwrap();
+        file.check(&parameters, None).and_then(|()| file.read(&parameters[3]))
+    };
+    assert_eq!(check("h.0.attn.bias").unwrap(), [0.5; 128]);
+    assert_mentions(check("h.4.attn.c_attn.bias").unwrap_err(), &["h.4.attn.c_attn.bias"]);
+}
