@@ -1,7 +1,9 @@
 //! The real binary, on data small enough that a run takes a moment.
 
 mod bench;
+mod devices;
 mod refusals;
 mod resuming;
 mod support;
+mod text;
 mod training;

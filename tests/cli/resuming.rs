@@ -10,6 +10,7 @@ use serde_json::Value;
 use socket2::Socket;
 
 use crate::support::{BINARY, Place, assert_mentions, messages};
+use crate::text::place_with_text;
 
 /// Everything that a checkpoint must hold is in play: two moments, a schedule, random draws, and
 /// running sums that span checkpoints.
@@ -256,4 +257,14 @@ fn the_starting_weights_may_not_change_before_the_first_checkpoint() {
     place.refuses("train --resume run", 1, &["a/model.safetensors", "has changed"]);
     fs::write(place.path("a/model.safetensors"), original).unwrap();
     Running::until(&place, "train --resume run", "step 4/");
+}
+
+#[test]
+fn a_text_run_that_is_killed_ends_as_an_unbroken_one() {
+    const RUN: &str = "train -d verse.txt --seq-len 8 -b 8 --steps 70 -p 1 --dropout 0.1";
+    let place = place_with_text();
+    place.run(&format!("{RUN} -o unbroken"));
+    drop(Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 11"), "step 35/"));
+    assert_mentions(&place.run("train --resume broken").1, &["from step"]);
+    place.assert_same_runs("unbroken", "broken");
 }

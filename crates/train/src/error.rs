@@ -53,8 +53,8 @@ pub enum Error {
     },
     /// The job was refused before it began, as it would not fit in memory.
     #[error(
-        "a batch of {batch_size} needs at least {} of memory, and {} is available; {}",
-        units::bytes(*needed), units::bytes(*available), smaller_batch(*fits)
+        "a batch of {batch_size} needs at least {} of {}, and {} is available; {}",
+        units::bytes(*needed), memory_name(*on_gpu), units::bytes(*available), smaller_batch(*fits)
     )]
     #[non_exhaustive]
     OutOfMemory {
@@ -66,6 +66,8 @@ pub enum Error {
         available: u64,
         /// The largest batch size that fits, if any does.
         fits: Option<usize>,
+        /// Whether it is a GPU's memory that is short.
+        on_gpu: bool,
     },
     /// The loss or a weight is no longer a finite number.
     #[error("training diverged at step {step}: {advice}")]
@@ -106,10 +108,14 @@ impl Error {
     }
 }
 
+pub(crate) fn memory_name(on_gpu: bool) -> &'static str {
+    if on_gpu { "the GPU's memory" } else { "memory" }
+}
+
 fn smaller_batch(fits: Option<usize>) -> String {
     match fits {
         Some(size) => format!("--batch-size {size} fits"),
-        None => "no batch size fits: choose a smaller model or image size".into(),
+        None => "no batch size fits: choose a smaller model, image size or --seq-len".into(),
     }
 }
 

@@ -1,5 +1,5 @@
 use serde::Serialize;
-use shardwise_runtime::{Engine, EngineOptions};
+use shardwise_runtime::{CudaReport, Engine, EngineOptions, cuda_report};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use crate::{Result, memory};
@@ -18,6 +18,8 @@ pub struct Hardware {
     pub fast_bf16: bool,
     /// The memory that is free, within any cgroup limit.
     pub available_memory_bytes: u64,
+    /// The NVIDIA GPUs and libraries.
+    pub cuda: CudaReport,
 }
 
 impl Hardware {
@@ -32,6 +34,7 @@ impl Hardware {
             isa: engine.isa().to_string(),
             fast_bf16: engine.has_fast_bf16(),
             available_memory_bytes: memory::available_bytes(),
+            cuda: cuda_report(),
         })
     }
 }

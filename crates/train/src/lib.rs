@@ -16,6 +16,8 @@ mod options;
 mod profile;
 mod report;
 mod run;
+mod task;
+mod text;
 pub mod units;
 
 pub use error::{Error, Result};

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use sysinfo::{MemoryRefreshKind, System};
 
-use crate::{Error, Result};
+use crate::task::Model;
+use crate::{Error, Learner, Result};
 
 /// Code, stacks, plans and the buffers of files.
 const PROCESS_BYTES: u64 = 48 << 20;
@@ -64,10 +65,35 @@ pub(crate) fn peak_bytes() -> Option<u64> {
     None
 }
 
-/// The memory that a job takes with `batch_size`, or an error with the largest size that fits.
-pub(crate) fn check_batch(
+/// The memory that a job takes on its device, or an error with the largest batch size that fits.
+/// The host holds `buffers` batches, and `engine_bytes` is what the engine needs for a batch size.
+pub(crate) fn check_job(
+    model: &Model,
+    learner: &mut Learner,
+    (batch_size, buffers): (usize, usize),
+    engine_bytes: impl Fn(&mut Learner, usize) -> Result<usize>,
+) -> Result<u64> {
+    let batches = |size, count: usize| model.batch_bytes(size).saturating_mul(count as u64);
+    let free_on_gpu = learner.engine().free_device_bytes();
+    let available = free_on_gpu.unwrap_or_else(available_bytes);
+    // A GPU holds the batch that it is being sent.
+    let beside_engine = if free_on_gpu.is_some() { 1 } else { buffers };
+    let needed = check_batch(batch_size, (available, free_on_gpu.is_some()), |size| {
+        match batches(size, beside_engine) {
+            // Such a batch may be too large even to plan.
+            outside if outside > available => Ok(outside),
+            outside => Ok(outside + engine_bytes(learner, size)? as u64),
+        }
+    })?;
+    if free_on_gpu.is_some() {
+        check_batch(batch_size, (available_bytes(), false), |size| Ok(batches(size, buffers + 1)))?;
+    }
+    Ok(needed)
+}
+
+fn check_batch(
     batch_size: usize,
-    available: u64,
+    (available, on_gpu): (u64, bool),
     mut bytes_for: impl FnMut(usize) -> Result<u64>,
 ) -> Result<u64> {
     let needed = bytes_for(batch_size)?.saturating_add(PROCESS_BYTES);
@@ -85,7 +111,13 @@ pub(crate) fn check_batch(
             too_large = middle;
         }
     }
-    Err(Error::OutOfMemory { batch_size, needed, available, fits: (fits > 0).then_some(fits) })
+    Err(Error::OutOfMemory {
+        batch_size,
+        needed,
+        available,
+        fits: (fits > 0).then_some(fits),
+        on_gpu,
+    })
 }
 
 #[cfg(test)]
@@ -94,13 +126,14 @@ mod tests {
 
     #[test]
     fn advises_the_largest_batch_that_fits_with_room_to_spare() {
-        let advice =
-            |batch_size, mebibytes: u64| match check_batch(batch_size, mebibytes << 20, |size| {
-                Ok((size as u64 * 10) << 20)
-            }) {
-                Err(Error::OutOfMemory { fits, .. }) => Err(fits),
-                other => Ok(other.unwrap() >> 20),
-            };
+        let advice = |batch_size, mebibytes: u64| match check_batch(
+            batch_size,
+            (mebibytes << 20, false),
+            |size| Ok((size as u64 * 10) << 20),
+        ) {
+            Err(Error::OutOfMemory { fits, .. }) => Err(fits),
+            other => Ok(other.unwrap() >> 20),
+        };
         assert_eq!(advice(95, 1000), Ok(998));
         assert_eq!(advice(96, 1000), Err(Some(85)));
         assert_eq!(advice(96, 50), Err(None));

@@ -84,8 +84,10 @@ pub struct Overview {
     pub state_bytes: u64,
     /// The memory of activations and gradients.
     pub activation_bytes: u64,
-    /// The memory of the whole job, apart from a data set that is held in memory.
+    /// The memory of the whole job on its device, apart from a data set that is held in memory.
     pub memory_bytes: u64,
+    /// The tokens in a sample, for a model of text.
+    pub tokens_per_sample: Option<usize>,
     pub(crate) model: String,
     pub(crate) data: String,
     pub(crate) training: String,

@@ -6,11 +6,13 @@ use std::path::PathBuf;
 
 use shardwise_data::images::{Augmentation, Size};
 use shardwise_graph::Precision;
-use shardwise_nn::OptimizerKind;
+use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
+use shardwise_runtime::Device;
 
 use crate::{Error, Result};
 
 const MAX_THREADS: usize = 1024;
+const MAX_SEQ_LEN: usize = 1 << 20;
 const MAX_LOADERS: usize = 256;
 /// With these, no count of steps or samples overflows.
 const MAX_STEPS: u64 = 1_000_000_000_000;
@@ -73,6 +75,8 @@ pub struct TrainOptions {
     pub augment: Option<Augmentation>,
     /// The size that images are brought to.
     pub image_size: Option<Size>,
+    /// The tokens in a window of text.
+    pub seq_len: Option<usize>,
     /// Decides the first weights, the order of samples, augmentation and dropout.
     pub seed: u64,
     /// Whether samples come in file order.
@@ -85,14 +89,19 @@ pub struct TrainOptions {
     pub profile: bool,
     /// The arithmetic.
     pub precision: Precision,
+    /// Where to compute.
+    pub device: Device,
     /// The threads that compute.
     pub threads: Option<usize>,
 }
 
-/// What can be changed when a run is resumed: nothing that its result depends on.
+/// What can be changed when a run is resumed: nothing that its result depends on, apart from a
+/// device's rounding.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ResumeOptions {
+    /// Where to compute. By default, where the run last did.
+    pub device: Option<Device>,
     /// Where the run's data is now, if it has moved.
     pub dataset: Option<PathBuf>,
     /// The steps between checkpoints.
@@ -111,11 +120,41 @@ pub struct InferenceOptions {
     pub batch_size: Option<usize>,
     /// The arithmetic. By default, that of the run.
     pub precision: Option<Precision>,
+    /// The tokens in a window of text. By default the run's own, or else the model's context.
+    pub seq_len: Option<usize>,
+    /// Where to compute.
+    pub device: Device,
     /// The threads that compute.
     pub threads: Option<usize>,
 }
 
 impl TrainOptions {
+    /// The optimiser that is named, or whose own flags are given.
+    pub(crate) fn implied_optimizer(&self) -> Option<OptimizerKind> {
+        let for_sgd = (self.momentum.is_some() || self.nesterov).then_some(OptimizerKind::Sgd);
+        self.optimizer.or(for_sgd).or(self.betas.map(|_| OptimizerKind::AdamW))
+    }
+
+    /// `optimizer` with whatever these options set.
+    pub(crate) fn adjust(&self, mut optimizer: Optimizer) -> Optimizer {
+        optimizer.learning_rate = self.learning_rate.unwrap_or(optimizer.learning_rate);
+        optimizer.weight_decay = self.weight_decay.unwrap_or(optimizer.weight_decay);
+        optimizer.momentum = self.momentum.unwrap_or(optimizer.momentum);
+        optimizer.nesterov = self.nesterov;
+        optimizer.clip = self.clip.unwrap_or(optimizer.clip);
+        if let Some(betas) = self.betas {
+            [optimizer.momentum, optimizer.beta2] = betas;
+        }
+        optimizer.schedule = match (self.schedule, self.warmup) {
+            (_, Some(warmup_steps)) => Schedule::Cosine { warmup_steps },
+            (Some(ScheduleKind::Cosine), _) => Schedule::Cosine { warmup_steps: 0 },
+            (Some(ScheduleKind::Constant), _) => Schedule::Constant,
+            (Some(ScheduleKind::OneCycle), _) => Schedule::OneCycle,
+            (None, _) => optimizer.schedule,
+        };
+        optimizer
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         within("--checkpoint-every", self.checkpoint_every, 1..=MAX_STEPS)?;
         within("--epochs", self.epochs, 1..=MAX_EPOCHS)?;
@@ -123,7 +162,7 @@ impl TrainOptions {
         within("--warmup", self.warmup, 0..=MAX_STEPS)?;
         within("--print-freq", self.print_freq, 1..=MAX_STEPS)?;
         within("--loaders", self.loaders, 0..=MAX_LOADERS)?;
-        check_compute(self.batch_size, self.threads)?;
+        check_compute(self.batch_size, self.seq_len, self.threads)?;
         below("--lr", self.learning_rate, f64::INFINITY)?;
         below("--wd", self.weight_decay, f64::INFINITY)?;
         below("--clip", self.clip, f64::INFINITY)?;
@@ -159,11 +198,16 @@ impl ResumeOptions {
 
 impl InferenceOptions {
     pub(crate) fn check(&self) -> Result<()> {
-        check_compute(self.batch_size, self.threads)
+        check_compute(self.batch_size, self.seq_len, self.threads)
     }
 }
 
-fn check_compute(batch_size: Option<usize>, threads: Option<usize>) -> Result<()> {
+fn check_compute(
+    batch_size: Option<usize>,
+    seq_len: Option<usize>,
+    threads: Option<usize>,
+) -> Result<()> {
+    within("--seq-len", seq_len, 1..=MAX_SEQ_LEN)?;
     within("--batch-size", batch_size, 1..=u32::MAX as usize)?;
     within("--threads", threads, 1..=MAX_THREADS)
 }

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use shardwise::Precision;
 use shardwise::data::images::{Augmentation, Size};
 use shardwise::jobs::{InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
 use shardwise::nn::OptimizerKind;
+use shardwise::{Device, Precision};
 
 const OPTIMIZERS: &[(&str, OptimizerKind)] =
     &[("sgd", OptimizerKind::Sgd), ("adam", OptimizerKind::Adam), ("adamw", OptimizerKind::AdamW)];
@@ -63,7 +63,7 @@ pub enum Command {
     /// Time training steps on random data
     ///
     /// Takes the flags of `train` and runs the same plan, but writes nothing. Its own defaults are 10
-    /// steps of SGD with momentum, no dropout, and 1,000 classes (convnet: 10).
+    /// steps of SGD with momentum (text: AdamW), no dropout, no clipping, and 1,000 classes (convnet: 10).
     #[command(allow_negative_numbers = true)]
     Bench(TrainFlags),
     /// List the hardware found
@@ -72,7 +72,8 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct TrainFlags {
-    /// A folder of classes or of IDX files, an .npz file, or `synthetic`
+    /// A folder of classes or of IDX files, an .npz file; a text file, a token .bin or a folder
+    /// of either; or `synthetic`
     #[arg(short, long)]
     dataset: Option<PathBuf>,
     /// Save a checkpoint this often [default: each epoch and each minute]
@@ -84,9 +85,9 @@ pub struct TrainFlags {
     /// Print the time and GFLOP/s of each layer
     #[arg(long)]
     profile: bool,
-    /// Where to compute
-    #[arg(long, value_parser = ["cpu"])]
-    device: Option<String>,
+    /// Where to compute [default: cpu, or where a resumed run last did]
+    #[arg(long, value_parser = device())]
+    device: Option<Device>,
     #[command(flatten)]
     settings: Settings,
 }
@@ -95,8 +96,9 @@ pub struct TrainFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Settings, which a resumed run keeps")]
 struct Settings {
-    /// convnet (the default), alexnet, vgg16, inception_v3, densenet121, resnet18, resnet50 or
-    /// resnet101; or a folder or Hugging Face id to fine-tune, such as timm/resnet18.a1_in1k
+    /// convnet (the default), alexnet, vgg16, inception_v3, densenet121, resnet18, resnet50,
+    /// resnet101, gpt2 or gpt2-tiny; or a folder or Hugging Face id to fine-tune, such as
+    /// timm/resnet18.a1_in1k or openai-community/gpt2
     #[arg(short, long)]
     model: Option<PathBuf>,
     /// Start from these safetensors weights
@@ -105,13 +107,13 @@ struct Settings {
     /// A new or empty folder for the run [default: runs/MODEL-N]
     #[arg(short, long, value_name = "RUN")]
     out: Option<PathBuf>,
-    /// Passes over the data [default: 6]
+    /// Passes over the data [default: images 6, text 1, a fresh gpt2-tiny 3]
     #[arg(short, long, value_name = "N")]
     epochs: Option<u64>,
     /// Stop after this many steps
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
-    /// Samples in a step [default: 8 to 64, by the size of the images and the data set]
+    /// Samples in a step [default: 8 to 64 images, or windows that make 1,024 tokens]
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
     /// The optimiser [default: adamw]
@@ -132,10 +134,11 @@ struct Settings {
     /// Adam's betas
     #[arg(long, value_name = "B1,B2", value_parser = pair)]
     betas: Option<[f64; 2]>,
-    /// Limit the gradient's norm; 0, the default, turns clipping off
+    /// Limit the gradient's norm; 0 turns clipping off [default: images 0, text 1]
     #[arg(long, value_name = "NORM")]
     clip: Option<f64>,
-    /// How the rate changes [default: one-cycle, or cosine with --momentum, --betas or --warmup]
+    /// How the rate changes [default: cosine for text or with --momentum, --betas or --warmup;
+    /// else one-cycle]
     #[arg(long, value_name = "NAME", value_parser = one_of(SCHEDULES))]
     schedule: Option<ScheduleKind>,
     /// Steps over which a cosine schedule first rises
@@ -150,6 +153,9 @@ struct Settings {
     /// The size that images are brought to [default: by data and model]
     #[arg(long, value_name = "N|HxW")]
     image_size: Option<Size>,
+    /// Tokens in a window of text [default: gpt2-tiny 64, gpt2 256]
+    #[arg(long, value_name = "N")]
+    seq_len: Option<usize>,
     /// Decides the first weights, the order of samples, augmentation and dropout [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -172,15 +178,18 @@ pub struct InferenceFlags {
     /// Samples that are computed together [default: the run's own]
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
+    /// Tokens in a window of text [default: the run's own, or the model's context]
+    #[arg(long, value_name = "N")]
+    seq_len: Option<usize>,
     /// The arithmetic [default: the run's own]
     #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
     precision: Option<Precision>,
     /// Threads that compute [default: every core allowed]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Where to compute
-    #[arg(long, value_parser = ["cpu"])]
-    device: Option<String>,
+    /// Where to compute [default: cpu]
+    #[arg(long, value_parser = device())]
+    device: Option<Device>,
 }
 
 impl From<TrainFlags> for TrainOptions {
@@ -190,6 +199,7 @@ impl From<TrainFlags> for TrainOptions {
         options.checkpoint_every = flags.checkpoint_every;
         options.loaders = flags.loaders;
         options.profile = flags.profile;
+        options.device = flags.device.unwrap_or_default();
         options.model = settings.model;
         options.init = settings.init;
         options.out = settings.out;
@@ -208,6 +218,7 @@ impl From<TrainFlags> for TrainOptions {
         options.dropout = settings.dropout;
         options.augment = settings.augment;
         options.image_size = settings.image_size;
+        options.seq_len = settings.seq_len;
         options.seed = settings.seed.unwrap_or_default();
         options.no_shuffle = settings.no_shuffle;
         options.print_freq = settings.print_freq;
@@ -224,6 +235,7 @@ impl From<TrainFlags> for ResumeOptions {
         options.checkpoint_every = flags.checkpoint_every;
         options.loaders = flags.loaders;
         options.profile = flags.profile;
+        options.device = flags.device;
         options
     }
 }
@@ -233,6 +245,8 @@ impl From<InferenceFlags> for InferenceOptions {
         let mut options = Self::default();
         options.batch_size = flags.batch_size;
         options.precision = flags.precision;
+        options.seq_len = flags.seq_len;
+        options.device = flags.device.unwrap_or_default();
         options.threads = flags.threads;
         options
     }
@@ -244,6 +258,12 @@ fn one_of<T: Copy + Send + Sync>(
     PossibleValuesParser::new(choices.iter().map(|(name, _)| *name)).map(|chosen| {
         choices.iter().find(|(name, _)| *name == chosen).expect("clap has checked the name").1
     })
+}
+
+fn device() -> impl TypedValueParser<Value = Device> {
+    let choice = |name| PossibleValue::new(name).hide(name == "cuda-stand-in");
+    PossibleValuesParser::new(["cpu", "cuda", "cuda-stand-in"].map(choice))
+        .try_map(|name| name.parse::<Device>())
 }
 
 fn pair(text: &str) -> Result<[f64; 2], &'static str> {

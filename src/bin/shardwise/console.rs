@@ -15,6 +15,7 @@ pub struct Console {
     /// The steps and epochs of the run, once it has started.
     length: Option<(u64, u64)>,
     samples_per_second: f64,
+    tokens_per_sample: Option<usize>,
 }
 
 impl Console {
@@ -43,6 +44,13 @@ impl Console {
         })
     }
 
+    fn speed(&self) -> String {
+        match self.tokens_per_sample {
+            Some(tokens) => format!("{:.0} tokens/s", self.samples_per_second * tokens as f64),
+            None => format!("{:.1} samples/s", self.samples_per_second),
+        }
+    }
+
     fn show(&self, row: &Metrics) {
         let (steps, epochs) = self.length.unwrap_or_default();
         let accuracy = |it: Option<f64>| {
@@ -50,14 +58,16 @@ impl Console {
         };
         let training = format!("loss {:.4}{}", row.train_loss, accuracy(row.train_accuracy));
         if let Some(loss) = row.val_loss {
-            let validation = format!("loss {loss:.4}{}", accuracy(row.val_accuracy));
+            let mut validation = format!("loss {loss:.4}{}", accuracy(row.val_accuracy));
+            validation
+                .extend(self.tokens_per_sample.map(|_| format!(", perplexity {:.2}", loss.exp())));
             self.say(format_args!(
                 "epoch {}/{epochs}  training {training}  validation {validation}",
                 row.epoch
             ));
         } else if self.bar.as_ref().is_none_or(ProgressBar::is_hidden) {
-            let speed = self.samples_per_second;
-            self.say(format_args!("step {}/{steps}  {training}  {speed:.1} samples/s", row.step));
+            let speed = self.speed();
+            self.say(format_args!("step {}/{steps}  {training}  {speed}", row.step));
         }
     }
 }
@@ -67,7 +77,10 @@ impl Monitor for Console {
         match event {
             Event::Notice(text) => self.say(format_args!("note: {text}")),
             Event::Skipped(skipped) => self.say(format_args!("left out {skipped}")),
-            Event::Planned(overview) => self.say(overview),
+            Event::Planned(overview) => {
+                self.tokens_per_sample = overview.tokens_per_sample;
+                self.say(overview);
+            }
             Event::Started { run, step, steps, epochs, .. } => {
                 // Until now there was nothing to save, and a signal could end the process.
                 if let Err(cause) = signals::catch_interrupts() {
@@ -81,9 +94,10 @@ impl Monitor for Console {
             Event::Step { step, epoch, loss, samples_per_second, .. } => {
                 self.samples_per_second = samples_per_second;
                 let (steps, epochs) = self.length.unwrap_or_default();
+                let speed = self.speed();
                 let bar = self.bar(step, steps);
                 bar.set_prefix(format!("epoch {epoch}/{epochs} "));
-                bar.set_message(format!("loss {loss:.4}  {samples_per_second:.0} samples/s"));
+                bar.set_message(format!("loss {loss:.4}  {speed}"));
                 bar.set_position(step);
             }
             Event::Scored { done, total, .. } => match self.length {

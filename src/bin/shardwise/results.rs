@@ -15,7 +15,13 @@ pub fn summary(summary: &Summary) -> String {
 pub fn evaluation(evaluation: &Evaluation) -> String {
     let accuracy =
         evaluation.accuracy.map(|it| format!(", accuracy {}", percent(it))).unwrap_or_default();
-    format!("loss {:.4}{accuracy} on {} samples\n", evaluation.loss, count(evaluation.samples))
+    let (loss, samples) = (evaluation.loss, count(evaluation.samples));
+    match evaluation.perplexity {
+        Some(perplexity) => {
+            format!("loss {loss:.4}, perplexity {perplexity:.2} on {samples} windows\n")
+        }
+        None => format!("loss {loss:.4}{accuracy} on {samples} samples\n"),
+    }
 }
 
 pub fn predictions(all: &Predictions) -> String {
@@ -29,9 +35,13 @@ pub fn predictions(all: &Predictions) -> String {
 
 pub fn benchmark(benchmark: &Benchmark) -> String {
     let Benchmark { step_seconds, samples_per_second, gflops, peak_gflops, .. } = benchmark;
+    let speed = match benchmark.tokens_per_second {
+        Some(tokens) => format!("{tokens:.0} tokens/s"),
+        None => format!("{samples_per_second:.1} samples/s"),
+    };
     let memory = benchmark.peak_memory_bytes.map(|peak| format!(", peak memory {}", bytes(peak)));
     format!(
-        "{:.2} ms a step, {samples_per_second:.1} samples/s, {gflops:.0} GFLOP/s ({} of the peak, {peak_gflops:.0}){}\n",
+        "{:.2} ms a step, {speed}, {gflops:.0} GFLOP/s ({} of the peak, {peak_gflops:.0}){}\n",
         step_seconds * 1e3,
         percent(gflops / peak_gflops),
         memory.unwrap_or_default(),
@@ -39,15 +49,16 @@ pub fn benchmark(benchmark: &Benchmark) -> String {
 }
 
 pub fn hardware(hardware: &Hardware) -> String {
-    let Hardware { cpu, threads, isa, .. } = hardware;
+    let Hardware { cpu, threads, isa, cuda, .. } = hardware;
     let bf16 = if hardware.fast_bf16 {
         "has instructions of its own"
     } else {
         "works, but brings no speed"
     };
     let (version, memory) = (env!("CARGO_PKG_VERSION"), bytes(hardware.available_memory_bytes));
+    let cuda = cuda.to_string().trim_end().replace('\n', "\n           ");
     format!(
         "shardwise  {version}\ncpu        {cpu}\nthreads    {threads}\nkernels    {isa}\n\
-         bf16       {bf16}\nmemory     {memory} available\n"
+         bf16       {bf16}\nmemory     {memory} available\ncuda       {cuda}\n"
     )
 }

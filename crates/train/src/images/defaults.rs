@@ -6,7 +6,7 @@ use shardwise_data::images::{Augmentation, Dataset, Size};
 use shardwise_nn::{Architecture, Optimizer, OptimizerKind, Schedule, WeightFile};
 
 use super::ImageModel;
-use crate::{Result, ScheduleKind, TrainOptions};
+use crate::{Result, TrainOptions};
 
 pub(crate) const EPOCHS: u64 = 6;
 /// `convnet` pools only twice, so its cost and its head grow quickly with the image.
@@ -51,11 +51,6 @@ pub(crate) fn loaders(dataset: &Dataset, threads: usize) -> usize {
     if has_photos(dataset) { threads.div_ceil(2).min(16) } else { 1 }
 }
 
-/// About fifty rows of metrics for a short run, at a round interval.
-pub(crate) fn print_freq(steps: u64) -> u64 {
-    [100, 50, 20, 10, 5, 2].into_iter().find(|freq| steps / freq >= 25).unwrap_or(1)
-}
-
 /// The root mean square of the middle layer's weights in `file`.
 pub(crate) fn weight_scale(model: &ImageModel, file: &Path) -> Result<f64> {
     let Size { height, width } = model.preprocessing.size;
@@ -87,12 +82,7 @@ pub(crate) fn optimizer(
     weight_scale: Option<f64>,
     steps: u64,
 ) -> Optimizer {
-    let implies_sgd = options.momentum.is_some() || options.nesterov;
-    let kind = options.optimizer.unwrap_or(if implies_sgd {
-        OptimizerKind::Sgd
-    } else {
-        OptimizerKind::AdamW
-    });
+    let kind = options.implied_optimizer().unwrap_or(OptimizerKind::AdamW);
     let [sgd_rate, adam_rate] = match (architecture, weight_scale) {
         // Without batch norm, larger steps kill every ReLU.
         (Architecture::AlexNet | Architecture::Vgg16, Some(_)) => [1e-3, 3e-5],
@@ -115,36 +105,7 @@ pub(crate) fn optimizer(
         true => Schedule::Cosine { warmup_steps: steps / 20 },
         false => Schedule::OneCycle,
     };
-    with_options(optimizer, options)
-}
-
-/// SGD with momentum, at a rate that keeps any model finite on random data.
-pub(crate) fn bench_optimizer(options: &TrainOptions) -> Optimizer {
-    let implied = if options.betas.is_some() { OptimizerKind::AdamW } else { OptimizerKind::Sgd };
-    let kind = options.optimizer.unwrap_or(implied);
-    with_options(
-        Optimizer::new(kind, if kind == OptimizerKind::Sgd { 1e-3 } else { 1e-4 }),
-        options,
-    )
-}
-
-fn with_options(mut optimizer: Optimizer, options: &TrainOptions) -> Optimizer {
-    optimizer.learning_rate = options.learning_rate.unwrap_or(optimizer.learning_rate);
-    optimizer.weight_decay = options.weight_decay.unwrap_or(optimizer.weight_decay);
-    optimizer.momentum = options.momentum.unwrap_or(optimizer.momentum);
-    optimizer.nesterov = options.nesterov;
-    optimizer.clip = options.clip.unwrap_or(optimizer.clip);
-    if let Some(betas) = options.betas {
-        [optimizer.momentum, optimizer.beta2] = betas;
-    }
-    optimizer.schedule = match (options.schedule, options.warmup) {
-        (_, Some(warmup_steps)) => Schedule::Cosine { warmup_steps },
-        (Some(ScheduleKind::Cosine), _) => Schedule::Cosine { warmup_steps: 0 },
-        (Some(ScheduleKind::Constant), _) => Schedule::Constant,
-        (Some(ScheduleKind::OneCycle), _) => Schedule::OneCycle,
-        (None, _) => optimizer.schedule,
-    };
-    optimizer
+    options.adjust(optimizer)
 }
 
 #[cfg(test)]

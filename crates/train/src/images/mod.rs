@@ -1,13 +1,12 @@
 //! What the jobs need to know about classifying images: the model, the data, the scores and the
 //! defaults.
 
-mod data;
 pub(crate) mod defaults;
 mod model;
 mod score;
 mod setup;
+mod task;
 
-pub(crate) use data::DataSource;
-pub(crate) use model::{ImageModel, Trained};
+pub(crate) use model::ImageModel;
 pub(crate) use score::{Guess, Score};
-pub(crate) use setup::{Purpose, Setup};
+pub(crate) use task::ImageTask;

@@ -30,7 +30,7 @@ impl Guess {
     }
 
     /// The first of the largest, as in PyTorch.
-    pub fn class_of(logits: &[f32]) -> usize {
+    fn class_of(logits: &[f32]) -> usize {
         (1..logits.len())
             .fold(0, |best, class| if logits[class] > logits[best] { class } else { best })
     }
@@ -59,12 +59,10 @@ impl Score {
         model: &ImageModel,
         learner: &mut Learner,
         dataset: &Dataset,
-        (batch_size, loaders): (usize, usize),
+        options: &LoaderOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
-        let mut options = LoaderOptions::validation(batch_size);
-        options.threads = loaders;
-        let mut loader = Loader::new(dataset, &model.preprocessing, Augmentation::None, &options)?;
+        let mut loader = Loader::new(dataset, &model.preprocessing, Augmentation::None, options)?;
         let (mut score, mut done) = (Self::default(), 0);
         while let Some(batch) = loader.next_batch()? {
             if monitor.should_stop() {
@@ -90,7 +88,7 @@ impl Score {
         let loss = guess.log_total - f64::from(logits[truth]);
         self.tally.add(Tally {
             samples: 1,
-            correct: u64::from(guess.class == truth),
+            correct: Some(u64::from(guess.class == truth)),
             loss_sum: loss,
         });
         *self.confusion.entry((truth, guess.class)).or_default() += 1;
@@ -114,7 +112,7 @@ mod tests {
             score.add(sample, truth, &logits);
         }
         assert!((score.tally.loss_sum + (0.1f64 * 0.2 * 0.7).ln()).abs() < 1e-3);
-        assert_eq!(score.tally.correct, 1);
+        assert_eq!(score.tally.correct, Some(1));
         assert_eq!(score.mistakes.iter().map(|it| it.sample).collect::<Vec<_>>(), [2, 0]);
         assert!((score.mistakes[0].guess.probability - 0.7).abs() < 1e-3);
         assert_eq!(score.confusion[&(0, 2)], 1);

@@ -1,79 +1,32 @@
-//! From `--model`, `--init` and `--dataset` to a model that fits its data.
-
-use std::path::Path;
+//! From an image classifier and the name of a data set to a task.
 
 use shardwise_data::images::{Dataset, Preprocessing, Size, Synthetic};
 use shardwise_nn::{Architecture, Classifier};
 
-use super::{DataSource, ImageModel, Trained, defaults};
-use crate::run::Origin;
-use crate::{Error, Monitor, Result, TrainOptions};
+use super::{ImageModel, ImageTask, defaults};
+use crate::run::{Config, Origin};
+use crate::task::{DataSource, Purpose};
+use crate::{Error, Event, Monitor, Result, TrainOptions};
 
 /// Colours are measured before the memory is checked, so not on images of any size.
 const MAX_SAMPLED_SIDE: usize = 1024;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
-    Training,
-    /// Only shapes matter, and by default they are those that the model was designed for.
-    Timing,
-}
-
-pub(crate) struct Setup {
-    pub model: ImageModel,
-    pub origin: Option<Origin>,
-    pub source: DataSource,
-    pub dataset: Dataset,
-}
-
-impl Setup {
-    pub fn new(
-        options: &TrainOptions,
-        purpose: Purpose,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Self> {
-        let source = match (purpose, &options.dataset) {
-            (Purpose::Timing, None) => DataSource::Synthetic,
-            (_, dataset) => DataSource::named(dataset.as_deref())?,
-        };
-        let name = options.model.as_deref().unwrap_or(Path::new(Architecture::ConvNet.name()));
-        let mut setup = match name.to_string_lossy().parse::<Architecture>() {
-            Ok(architecture) => Self::fresh(architecture, source, options, purpose, monitor)?,
-            Err(unknown) if name.components().count() < 2 && !name.exists() => {
-                return Err(Error::Usage(format!(
-                    "{unknown}; or name a folder or a Hugging Face id"
-                )));
-            }
-            Err(_) if options.init.is_some() => {
-                let cause = "--model brings weights of its own; with --init, name an architecture";
-                return Err(Error::Usage(cause.into()));
-            }
-            Err(_) => Self::fine_tuned(name, source, options, monitor)?,
-        };
-        setup.dataset.check_trainable()?;
-        setup.dataset.check_channels(&setup.model.preprocessing)?;
-
-        let classifier = &mut setup.model.classifier;
-        let usual_dropout = if purpose == Purpose::Timing { 0.0 } else { classifier.dropout };
-        classifier.dropout = options.dropout.unwrap_or(usual_dropout);
-        setup.model.check().map_err(|cause| Error::Usage(format!("--image-size: {cause}")))?;
-        Ok(setup)
-    }
-
-    fn fresh(
+impl ImageTask {
+    pub fn fresh(
         architecture: Architecture,
-        source: DataSource,
+        source: &DataSource,
         options: &TrainOptions,
         purpose: Purpose,
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
+        Self::check_flags(options.seq_len)?;
         let size = options.image_size.unwrap_or(defaults::designed_size(architecture));
         let classes = match (purpose, architecture) {
             (Purpose::Training, _) | (_, Architecture::ConvNet) => 10,
             (Purpose::Timing, _) => 1000,
         };
         let synthetic = Synthetic::new(size, defaults::channels(architecture, 1), classes);
-        let dataset = source.open(options.seed, &synthetic, monitor)?;
+        let dataset = open(source, options.seed, &synthetic, monitor)?;
         dataset.check_trainable()?;
 
         let size =
@@ -94,22 +47,24 @@ impl Setup {
         };
         let classifier = Classifier::new(architecture, dataset.classes().len());
         let model = ImageModel { classifier, preprocessing, class_names: dataset.classes().into() };
-        let origin = options.init.as_deref().map(|file| origin(file, file, false)).transpose()?;
-        Ok(Self { model, origin, source, dataset })
+        Self::for_training(model, dataset, options, purpose)
     }
 
-    fn fine_tuned(
-        name: &Path,
-        source: DataSource,
+    /// Tells `origin`, where `model` comes from, whether its head is replaced.
+    pub fn fine_tuned(
+        mut model: ImageModel,
+        origin: &mut Origin,
+        source: &DataSource,
         options: &TrainOptions,
+        purpose: Purpose,
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
-        let Trained { mut model, weights, .. } = Trained::open(name)?;
+        Self::check_flags(options.seq_len)?;
         let own_size = model.preprocessing.size;
         model.preprocessing.size = options.image_size.unwrap_or(own_size);
-        let mut dataset = source.open(options.seed, &model.synthetic(), monitor)?;
+        let mut dataset = open(source, options.seed, &model.synthetic(), monitor)?;
 
-        let same_classes = source == DataSource::Synthetic
+        let same_classes = *source == DataSource::Synthetic
             || sorted(dataset.classes()) == sorted(&model.class_names);
         if same_classes {
             dataset = dataset.with_classes(&model.class_names)?;
@@ -120,14 +75,84 @@ impl Setup {
         // Only this head sees the pixels unpooled.
         let head_resized = model.classifier.architecture == Architecture::ConvNet
             && model.preprocessing.size != own_size;
-        let origin = origin(name, &weights, !same_classes || head_resized)?;
-        Ok(Self { model, origin: Some(origin), source, dataset })
+        origin.new_head = !same_classes || head_resized;
+        Self::for_training(model, dataset, options, purpose)
+    }
+
+    /// The task of a run that has begun. `None` if the data has other classes now.
+    pub fn reopen(
+        model: ImageModel,
+        source: &DataSource,
+        seed: u64,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Option<Self>> {
+        let dataset =
+            open(source, seed, &model.synthetic(), monitor)?.with_classes(&model.class_names);
+        Ok(dataset.ok().map(|dataset| Self { model, dataset, score: None }))
+    }
+
+    /// Data that has no validation part is scored whole, unless the run of `config` trained on it.
+    pub fn scoring(
+        model: ImageModel,
+        config: Option<&Config>,
+        source: &DataSource,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Self> {
+        let seed = config.map_or(0, |config| config.settings.seed);
+        let dataset =
+            open(source, seed, &model.synthetic(), monitor)?.with_classes(&model.class_names)?;
+        let dataset = match config {
+            _ if !dataset.is_held_out() => dataset,
+            Some(config) if config.data_fingerprint == dataset.fingerprint() => dataset,
+            Some(config) if config.dataset == *source => {
+                monitor.observe(Event::Notice(
+                    "the data has changed since the run, so its held-out tenth may hold images that were trained on",
+                ));
+                dataset
+            }
+            _ => {
+                let note = "the data has no validation part, so all of it is scored";
+                monitor.observe(Event::Notice(note));
+                dataset.all_for_validation()
+            }
+        };
+        Ok(Self { model, dataset, score: None })
+    }
+
+    pub fn check_flags(seq_len: Option<usize>) -> Result<()> {
+        let mistake = "--seq-len belongs to models of text, such as --model gpt2-tiny";
+        seq_len.map_or(Ok(()), |_| Err(Error::Usage(mistake.into())))
+    }
+
+    fn for_training(
+        mut model: ImageModel,
+        dataset: Dataset,
+        options: &TrainOptions,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        dataset.check_trainable()?;
+        dataset.check_channels(&model.preprocessing)?;
+        let usual_dropout = if purpose == Purpose::Timing { 0.0 } else { model.classifier.dropout };
+        model.classifier.dropout = options.dropout.unwrap_or(usual_dropout);
+        model.check().map_err(|cause| Error::Usage(format!("--image-size: {cause}")))?;
+        Ok(Self { model, dataset, score: None })
     }
 }
 
-fn origin(name: &Path, weights: &Path, new_head: bool) -> Result<Origin> {
-    let weights = std::path::absolute(weights).map_err(|cause| Error::file(weights, cause))?;
-    Ok(Origin { name: name.display().to_string(), weights, new_head, digest: None })
+/// `seed` chooses a held-out part, and `shape` is that of synthetic images.
+fn open(
+    source: &DataSource,
+    seed: u64,
+    shape: &Synthetic,
+    monitor: &mut dyn Monitor,
+) -> Result<Dataset> {
+    let dataset = match source {
+        DataSource::Embedded => Dataset::embedded(),
+        DataSource::Synthetic => Dataset::synthetic(shape)?,
+        DataSource::Path(path) => Dataset::open(path, seed)?,
+    };
+    dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+    Ok(dataset)
 }
 
 fn sorted(names: &[String]) -> Vec<&String> {

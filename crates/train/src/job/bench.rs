@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use shardwise_data::Split;
-use shardwise_data::images::Batch;
-use shardwise_nn::Generator;
+use shardwise_nn::{Optimizer, OptimizerKind};
+use shardwise_runtime::Device;
 
 use super::overview::{Proposal, first_weights};
-use crate::images::{Purpose, Setup, defaults};
+use crate::task::{Feed, Model, Purpose, Setup};
 use crate::{Error, Learner, LearnerOptions, Monitor, Profile, Result, TrainOptions, memory};
 
 const DEFAULT_STEPS: u64 = 10;
@@ -47,38 +46,32 @@ pub struct Benchmark {
 /// Times the step that [`train`](crate::train) would take with these options, on random data.
 ///
 /// A data set only lends its shapes, and nothing is written. The defaults differ from training's:
-/// SGD with momentum, no dropout, and 1,000 classes (10 for `convnet`).
+/// SGD with momentum for images, no dropout, no clipping, and 1,000 classes (10 for `convnet`).
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
     options.check()?;
-    let Setup { model, origin, dataset, .. } = Setup::new(options, Purpose::Timing, monitor)?;
-    let usual_batch = defaults::batch_size(model.preprocessing.size, dataset.len(Split::Train));
-    drop(dataset);
+    let Setup { task, origin, .. } = Setup::new(options, Purpose::Timing, monitor)?;
+    let (model, usual_batch) = (task.model(), task.defaults(origin.as_ref(), 1).batch_size);
+    drop(task);
     let (batch_size, steps) =
         (options.batch_size.unwrap_or(usual_batch), options.steps.unwrap_or(DEFAULT_STEPS));
 
-    let mut setting = LearnerOptions::new(defaults::bench_optimizer(options), steps);
-    (setting.seed, setting.precision, setting.engine.threads) =
-        (options.seed, options.precision, options.threads);
+    let mut setting = LearnerOptions::new(optimizer(options, &model), steps);
+    (setting.seed, setting.precision) = (options.seed, options.precision);
+    (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
     let mut learner = model.learner(setting)?;
-    let (data, length) = ("random images".into(), format!("steps {steps}"));
+    let (data, length) = ("random samples".into(), format!("steps {steps}"));
     Proposal { model: &model, origin: origin.as_ref(), batch_size, buffers: 1, data, length }
         .announce(&mut learner, monitor)?;
     first_weights(&mut learner, &model, origin.as_ref())?;
 
-    let (mut batch, mut random) = (Batch::default(), Generator::new(options.seed.wrapping_add(1)));
-    let classes = model.classifier.classes;
-    batch.images = random.uniform(batch_size * model.preprocessing.image_len(), -1.7, 1.7);
-    batch.labels = random
-        .uniform(batch_size, 0.0, classes as f32)
-        .iter()
-        .map(|&it| (it as usize % classes) as i32)
-        .collect();
+    let batches = model.random_batches(batch_size, options.seed.wrapping_add(1));
+    let mut feed = Feed::new(batches, &model, &learner);
     let mut timed_step = |learner: &mut Learner| {
         if monitor.should_stop() {
             return Err(Error::Interrupted);
         }
         let began = Instant::now();
-        match model.step(learner, &batch)?.loss_sum {
+        match feed.step(learner, true, monitor)?.loss_sum {
             loss if loss.is_finite() => Ok(began.elapsed()),
             loss => Err(Error::Diverged {
                 step: learner.steps(),
@@ -88,6 +81,10 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     };
 
     let mut warmed = Duration::ZERO;
+    if options.device != Device::Cpu {
+        // This one also compiles and tunes, which says nothing of how warm the GPU is.
+        timed_step(&mut learner)?;
+    }
     while warmed < WARM_UP {
         warmed += timed_step(&mut learner)?;
     }
@@ -97,17 +94,31 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     let mut times = (0..steps).map(|_| timed_step(&mut learner)).collect::<Result<Vec<_>>>()?;
     times.sort_unstable();
     let step_seconds = (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0;
+    let samples_per_second = batch_size as f64 / step_seconds;
     Ok(Benchmark {
         step_seconds,
-        samples_per_second: batch_size as f64 / step_seconds,
-        tokens_per_second: None,
+        samples_per_second,
+        tokens_per_second: model.tokens_per_sample().map(|it| it as f64 * samples_per_second),
         gflops: learner.step_plan(batch_size)?.flops() as f64 / step_seconds / 1e9,
         peak_gflops: learner.measure_peak_gflops(),
         peak_memory_bytes: memory::peak_bytes(),
         steps,
         batch_size,
         workers: 1,
-        device: "cpu".into(),
+        device: learner.engine().device().to_string(),
         profile: learner.profile(batch_size),
+    })
+}
+
+/// At a rate that keeps any model finite on random data.
+fn optimizer(options: &TrainOptions, model: &Model) -> Optimizer {
+    let usual = match model {
+        Model::Images(_) => OptimizerKind::Sgd,
+        Model::Text(_) => OptimizerKind::AdamW,
+    };
+    options.adjust(match options.implied_optimizer().unwrap_or(usual) {
+        OptimizerKind::Sgd => Optimizer::sgd(1e-3),
+        OptimizerKind::AdamW => Optimizer::adamw(1e-4),
+        other => Optimizer::new(other, 1e-4),
     })
 }

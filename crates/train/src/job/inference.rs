@@ -3,14 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use shardwise_data::Split;
-use shardwise_data::images::Dataset;
+use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 
 use super::overview::note_slow_bf16;
 use super::summary::path_as_text;
-use crate::images::{DataSource, Guess, Score, Trained, defaults};
-use crate::{Error, Event, InferenceOptions, Learner, LearnerOptions, Monitor, Result, memory};
+use crate::images::{Guess, ImageTask, defaults};
+use crate::task::{DataSource, Model, Trained};
+use crate::{
+    Error, Event, InferenceOptions, Learner, LearnerOptions, Monitor, Result, memory, text,
+};
 
 /// A model's score on a data set.
 #[derive(Clone, Debug, Serialize)]
@@ -20,7 +22,10 @@ pub struct Evaluation {
     pub loss: f64,
     /// The share of samples that were classified correctly.
     pub accuracy: Option<f64>,
-    /// The number of samples that were scored.
+    /// The exponential of the loss, for a model of text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub perplexity: Option<f64>,
+    /// The number of samples that were scored. Of a text, a sample is a window.
     pub samples: u64,
 }
 
@@ -50,8 +55,8 @@ pub struct Prediction {
 
 /// Scores `run`, a run's folder or a Hugging Face id, on the validation part of `dataset`.
 ///
-/// With no `dataset`, that is the run's own. Other data that has no validation part is scored
-/// whole, as the model has seen none of it.
+/// With no `dataset`, that is the run's own. Other images that have no validation part are
+/// scored whole, as the model has seen none of them. Of a text it is always the last tenth.
 pub fn evaluate(
     run: impl AsRef<Path>,
     dataset: Option<&Path>,
@@ -69,16 +74,19 @@ pub fn evaluate(
             ));
         }
     };
-    let dataset = validation_data(&trained, &source, monitor)?;
-    let (mut learner, batch_size) =
-        load(&trained, dataset.len(Split::Validation), options, monitor)?;
-    let loaders = defaults::loaders(&dataset, learner.engine().threads());
-    let Score { tally, .. } =
-        Score::measure(&trained.model, &mut learner, &dataset, (batch_size, loaders), monitor)?;
+    let mut task = trained.scoring(&source, options, monitor)?;
+    let (model, samples) = (task.model(), task.len(Split::Validation));
+    let (mut learner, batch_size) = load(&trained, &model, samples, options, monitor)?;
+    let mut loading = LoaderOptions::validation(batch_size);
+    loading.threads = task.defaults(None, learner.engine().threads()).loaders;
+    let tally = task.validate(&mut learner, &loading, monitor)?;
     match tally.loss() {
-        Some(loss) if loss.is_finite() => {
-            Ok(Evaluation { loss, accuracy: tally.accuracy(), samples: tally.samples })
-        }
+        Some(loss) if loss.is_finite() => Ok(Evaluation {
+            loss,
+            accuracy: tally.accuracy(),
+            perplexity: model.tokens_per_sample().map(|_| loss.exp()),
+            samples: tally.samples,
+        }),
         Some(_) => Err(overflowed(&trained)),
         None => Err(Error::file(
             Path::new(&source.to_string()),
@@ -97,8 +105,11 @@ pub fn predict(
 ) -> Result<Predictions> {
     options.check()?;
     let trained = Trained::open(run.as_ref())?;
-    let model = &trained.model;
-    let (mut learner, batch_size) = load(&trained, files.len(), options, monitor)?;
+    let Model::Images(model) = &trained.model else {
+        return Err(Error::file(run.as_ref(), "it is a model of text; use `generate` with it"));
+    };
+    ImageTask::check_flags(options.seq_len)?;
+    let (mut learner, batch_size) = load(&trained, &trained.model, files.len(), options, monitor)?;
     let (mut result, mut done) = (Predictions::default(), 0);
     for batch in files.chunks(batch_size) {
         if monitor.should_stop() {
@@ -130,55 +141,31 @@ pub fn predict(
     Ok(result)
 }
 
-fn validation_data(
-    trained: &Trained,
-    source: &DataSource,
-    monitor: &mut dyn Monitor,
-) -> Result<Dataset> {
-    let Trained { model, config, .. } = trained;
-    let seed = config.as_ref().map_or(0, |config| config.settings.seed);
-    let dataset =
-        source.open(seed, &model.synthetic(), monitor)?.with_classes(&model.class_names)?;
-    match config {
-        _ if !dataset.is_held_out() => Ok(dataset),
-        Some(config) if config.data_fingerprint == dataset.fingerprint() => Ok(dataset),
-        Some(config) if config.dataset == *source => {
-            monitor.observe(Event::Notice(
-                "the data has changed since the run, so its held-out tenth may hold images that were trained on",
-            ));
-            Ok(dataset)
-        }
-        _ => {
-            monitor
-                .observe(Event::Notice("the data has no validation part, so all of it is scored"));
-            Ok(dataset.all_for_validation())
-        }
-    }
-}
-
-/// The model with its weights, and a batch size for `samples` samples that fits in memory.
+/// `model` with the weights of `trained`, and a batch size for `samples` samples that fits in memory.
 fn load(
     trained: &Trained,
+    model: &Model,
     samples: usize,
     options: &InferenceOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<(Learner, usize)> {
-    let Trained { model, weights, config } = trained;
+    let Trained { weights, config, .. } = trained;
     // The run's own settings give the run's own figures.
     let own = config.as_ref().map(|config| &config.settings);
     let batch_size = options.batch_size.or(own.map(|settings| settings.batch_size));
-    let batch_size =
-        batch_size.unwrap_or(defaults::batch_size(model.preprocessing.size, usize::MAX));
+    let batch_size = batch_size.unwrap_or(match model {
+        Model::Images(model) => defaults::batch_size(model.preprocessing.size, usize::MAX),
+        Model::Text(model) => text::defaults::batch_size(model),
+    });
     let batch_size = batch_size.min(samples).max(1);
     let mut setting = LearnerOptions::new(Optimizer::sgd(0.0), 0);
     setting.precision =
         options.precision.or(own.map(|settings| settings.precision)).unwrap_or_default();
-    setting.engine.threads = options.threads;
+    (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
 
     let mut learner = model.learner(setting)?;
-    memory::check_batch(batch_size, memory::available_bytes(), |size| {
-        let plan = learner.inference_plan(size)?;
-        Ok(2 * model.batch_bytes(size) + plan.memory_bytes() as u64)
+    memory::check_job(model, &mut learner, (batch_size, 2), |learner, size| {
+        Ok(model.scoring_plan(learner, size)?.memory_bytes())
     })?;
     learner.load_weights(weights, None)?;
     note_slow_bf16(&learner, monitor);

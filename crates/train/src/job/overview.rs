@@ -2,14 +2,15 @@
 
 use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
+use shardwise_runtime::Device;
 
-use crate::images::ImageModel;
 use crate::run::{Origin, precision_name};
+use crate::task::Model;
 use crate::{Event, Learner, Monitor, Overview, Result, memory};
 
 /// A training job whose learner has no weights yet.
 pub(super) struct Proposal<'a> {
-    pub model: &'a ImageModel,
+    pub model: &'a Model,
     pub origin: Option<&'a Origin>,
     pub batch_size: usize,
     /// The batches that are held outside the engine.
@@ -22,15 +23,8 @@ impl Proposal<'_> {
     /// Refuses a job that is too large for memory, and else tells the monitor what it takes.
     pub fn announce(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
         let Self { model, origin, batch_size, buffers, data, length } = self;
-        let available = memory::available_bytes();
-        let memory_bytes = memory::check_batch(batch_size, available, |size| {
-            let outside = model.batch_bytes(size).saturating_mul(buffers as u64);
-            if outside > available {
-                // Such a batch may be too large even to plan.
-                return Ok(outside);
-            }
-            let plan = learner.step_plan(size)?;
-            Ok(outside + plan.memory_bytes() as u64)
+        let memory_bytes = memory::check_job(model, learner, (batch_size, buffers), |it, size| {
+            Ok(it.step_plan(size)?.memory_bytes())
         })?;
         let plan = learner.step_plan(batch_size)?;
         let (state_bytes, activation_bytes) =
@@ -43,24 +37,19 @@ impl Proposal<'_> {
             Some(Origin { name, new_head: true, .. }) => format!(" from {name}, with a new head"),
             Some(Origin { name, .. }) => format!(" from {name}"),
         };
-        let (input, classes) = (&model.preprocessing, model.classifier.classes);
         let overview = Overview {
             parameters: trainable.map(|parameter| parameter.elements() as u64).sum(),
             state_bytes,
             activation_bytes,
             memory_bytes,
-            model: format!("{}{start}", model.classifier.architecture),
-            data: format!("{data}, {}x{}, {classes} classes", input.size, input.channels),
+            tokens_per_sample: model.tokens_per_sample(),
+            model: format!("{}{start}", model.name()),
+            data: format!("{data}, {}", model.describe_samples()),
             training: format!(
                 "{length}, batch {batch_size}, {}",
                 describe_optimizer(&options.optimizer)
             ),
-            device: format!(
-                "cpu ({}), threads {}, {}",
-                engine.isa(),
-                engine.threads(),
-                precision_name(options.precision)
-            ),
+            device: format!("{}, {}", engine.describe(), precision_name(options.precision)),
         };
         monitor.observe(Event::Planned(&overview));
         note_slow_bf16(learner, monitor);
@@ -69,8 +58,10 @@ impl Proposal<'_> {
 }
 
 pub(super) fn note_slow_bf16(learner: &Learner, monitor: &mut dyn Monitor) {
-    if learner.options().precision == Precision::Bf16 && !learner.engine().has_fast_bf16() {
-        let isa = learner.engine().isa();
+    let engine = learner.engine();
+    let is_slow = engine.device() == Device::Cpu && !engine.has_fast_bf16();
+    if learner.options().precision == Precision::Bf16 && is_slow {
+        let isa = engine.isa();
         monitor.observe(Event::Notice(&format!(
             "the {isa} kernels have no bf16 instructions, so bf16 saves memory here but brings no speed"
         )));
@@ -97,9 +88,9 @@ pub(crate) fn describe_optimizer(optimizer: &Optimizer) -> String {
 /// Gives `learner` the weights that a run starts from.
 pub(super) fn first_weights(
     learner: &mut Learner,
-    model: &ImageModel,
+    model: &Model,
     origin: Option<&Origin>,
 ) -> Result<()> {
     let Some(Origin { weights, new_head, .. }) = origin else { return learner.initialise() };
-    learner.load_weights(weights, new_head.then_some(model.classifier.architecture.head()))
+    learner.load_weights(weights, model.head().filter(|_| *new_head).map(|head| head.0))
 }

@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use shardwise_data::Split;
-use shardwise_data::images::Dataset;
-use shardwise_runtime::{Engine, EngineOptions};
+use shardwise_runtime::{Device, Engine, EngineOptions};
 
 use super::overview::{Proposal, first_weights};
 use super::training::Training;
-use crate::error::shell_word;
-use crate::images::{DataSource, Purpose, Setup, defaults};
+use crate::error::{memory_name, shell_word};
 use crate::run::{Checkpoints, Config, Origin, RunFolder, Settings, WritableRun};
+use crate::task::{DataSource, Purpose, Setup, Task};
 use crate::{
     Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, ScheduleKind, Summary,
     TrainOptions, files, units,
@@ -27,19 +26,21 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
     }
     let setup = Setup::new(options, Purpose::Training, monitor)?;
     let settings = choose_settings(options, &setup, monitor)?;
-    let Setup { model, origin, source, dataset } = setup;
-    let mut config = Config::new(settings, source, dataset.fingerprint(), origin, model);
+    let Setup { task, origin, source } = setup;
+    let mut config = Config::new(settings, source, task.fingerprint(), origin, task.model());
     config.check_storable()?;
 
-    let (mut learner, overview) = plan(&config, &dataset, monitor)?;
+    let (mut learner, overview) = plan(&config, &*task, &Checkpoints::default(), monitor)?;
     first_weights(&mut learner, &config.model, config.origin.as_ref())?;
     if let Some(origin) = &mut config.origin {
         origin.digest = Some(files::digest(&origin.weights)?);
     }
-    let run =
-        WritableRun::create(options.out.as_deref(), config.model.classifier.architecture.name())?;
-    files::write_json(&run.config(), &config)?;
-    Training::new(run, config, dataset, learner, overview, Checkpoints::default())?
+    let run = WritableRun::create(options.out.as_deref(), config.model.name())?;
+    for (name, content) in task.companions() {
+        files::replace(&run.0.join(name), |writer| writer.write_all(content.as_bytes()))?;
+    }
+    config.write(&run)?;
+    Training::new(run, config, task, learner, overview, Checkpoints::default())?
         .run(options.profile, monitor)
 }
 
@@ -69,38 +70,48 @@ pub fn resume(
     run.check_resumable()?;
 
     let settings = &mut config.settings;
+    let began_on = settings.device;
+    settings.device = options.device.unwrap_or(began_on);
     settings.loaders = options.loaders.unwrap_or(settings.loaders);
     settings.checkpoint_every = options.checkpoint_every.or(settings.checkpoint_every);
     if options.dataset.is_some() {
         config.dataset = DataSource::named(options.dataset.as_deref())?;
         config.check_storable()?;
     }
-    let dataset = reopen_data(&config, &run, monitor)?;
+    let task = Setup::reopen(&config, &run, monitor)?;
+    let checkpoints = Checkpoints::find(&run)?;
     let (mut learner, overview) =
-        plan(&config, &dataset, monitor).map_err(|it| advise_on_resuming(it, &run))?;
-    let (then, now) = (&config.settings.isa, learner.engine().isa().to_string());
-    if *then != now {
+        plan(&config, &*task, &checkpoints, monitor).map_err(|it| advise_on_resuming(it, &run))?;
+    let engine = learner.engine();
+    let then = arithmetic(began_on, &config.settings.isa);
+    let now = arithmetic(engine.device(), &engine.isa().to_string());
+    if then != now {
         let note =
             format!("the run began on {then} and goes on with {now}, which rounds differently");
         monitor.observe(Event::Notice(&note));
     }
-    let checkpoints = Checkpoints::load(&run, &mut learner)?;
+    checkpoints.load(&run, &mut learner)?;
     if checkpoints.newest().is_none() {
         config.origin.iter().try_for_each(check_unchanged)?;
         first_weights(&mut learner, &config.model, config.origin.as_ref())?;
     }
-    files::write_json(&run.config(), &config)?;
-    Training::new(run, config, dataset, learner, overview, checkpoints)?
-        .run(options.profile, monitor)
+    config.write(&run)?;
+    Training::new(run, config, task, learner, overview, checkpoints)?.run(options.profile, monitor)
+}
+
+/// Names what decides a run's rounding.
+fn arithmetic(device: Device, isa: &str) -> String {
+    if device == Device::Cpu { isa.into() } else { device.to_string() }
 }
 
 /// The usual advice of a smaller batch does not help a run that keeps its settings.
 fn advise_on_resuming(error: Error, run: &RunFolder) -> Error {
-    let Error::OutOfMemory { needed, available, .. } = error else { return error };
+    let Error::OutOfMemory { needed, available, on_gpu, .. } = error else { return error };
     let cause = format!(
-        "it needs at least {} of memory, and {} is available; free some, lower --loaders, or \
+        "it needs at least {} of {}, and {} is available; free some, lower --loaders, or \
          start a new run with --model {} and a smaller batch",
         units::bytes(needed),
+        memory_name(on_gpu),
         units::bytes(available),
         shell_word(&run.0)
     );
@@ -122,11 +133,12 @@ fn choose_settings(
     setup: &Setup,
     monitor: &mut dyn Monitor,
 ) -> Result<Settings> {
-    let Setup { model, origin, dataset, .. } = setup;
-    let samples = dataset.len(Split::Train);
-    let batch_size = options
-        .batch_size
-        .unwrap_or_else(|| defaults::batch_size(model.preprocessing.size, samples));
+    let (task, origin) = (&setup.task, setup.origin.as_ref());
+    let mut wanted = EngineOptions::default();
+    wanted.threads = options.threads;
+    let host = Engine::new(wanted)?;
+    let (samples, usual) = (task.len(Split::Train), task.defaults(origin, host.threads()));
+    let batch_size = options.batch_size.unwrap_or(usual.batch_size);
     if options.batch_size.is_some() && batch_size > samples {
         monitor.observe(Event::Notice(&format!(
             "the batch is cut to the {samples} training samples that there are"
@@ -142,70 +154,54 @@ fn choose_settings(
     let batch_size = batch_size.min(samples);
     let steps_of = |epochs: u64| epochs * samples.div_ceil(batch_size) as u64;
     let limits = options.steps.into_iter().chain(options.epochs.map(steps_of));
-    let steps = limits.min().unwrap_or(steps_of(defaults::EPOCHS));
-
-    let weight_scale =
-        origin.as_ref().map(|it| defaults::weight_scale(model, &it.weights)).transpose()?;
-    let mut wanted = EngineOptions::default();
-    wanted.threads = options.threads;
-    let engine = Engine::new(wanted)?;
+    let steps = limits.min().unwrap_or(steps_of(usual.epochs));
     Ok(Settings {
         steps,
         batch_size,
-        optimizer: defaults::optimizer(options, model.classifier.architecture, weight_scale, steps),
-        augment: options.augment.unwrap_or(dataset.suggested_augmentation()),
+        optimizer: task.optimizer(options, origin, steps)?,
+        augment: options.augment.unwrap_or(usual.augment),
         seed: options.seed,
         shuffle: !options.no_shuffle,
         precision: options.precision,
-        threads: engine.threads(),
-        isa: engine.isa().to_string(),
-        loaders: options.loaders.unwrap_or(defaults::loaders(dataset, engine.threads())),
-        print_freq: options.print_freq.unwrap_or(defaults::print_freq(steps)),
+        device: options.device,
+        threads: host.threads(),
+        isa: host.isa().to_string(),
+        loaders: options.loaders.unwrap_or(usual.loaders),
+        print_freq: options.print_freq.unwrap_or(print_freq(steps)),
         checkpoint_every: options.checkpoint_every,
     })
 }
 
-fn reopen_data(config: &Config, run: &RunFolder, monitor: &mut dyn Monitor) -> Result<Dataset> {
-    let Config { dataset: source, settings, model, .. } = config;
-    let refuse = |cause: &str| Error::file(&run.0, format!("its data, {source}, {cause}"));
-    if matches!(source, DataSource::Path(path) if !path.exists()) {
-        return Err(refuse("is gone; if it has moved, add --dataset with its new place"));
-    }
-    let dataset =
-        source.open(settings.seed, &model.synthetic(), monitor)?.with_classes(&model.class_names);
-    dataset.ok().filter(|dataset| dataset.fingerprint() == config.data_fingerprint).ok_or_else(|| {
-        refuse("has changed since the run began; restore it, or start a new run with this one as its --model")
-    })
+/// About fifty rows of metrics for a short run, at a round interval.
+fn print_freq(steps: u64) -> u64 {
+    [100, 50, 20, 10, 5, 2].into_iter().find(|freq| steps / freq >= 25).unwrap_or(1)
 }
 
 fn plan(
     config: &Config,
-    dataset: &Dataset,
+    task: &dyn Task,
+    checkpoints: &Checkpoints,
     monitor: &mut dyn Monitor,
 ) -> Result<(Learner, Overview)> {
     let Config { settings, model, origin, .. } = config;
-    let [train, validation] = [Split::Train, Split::Validation].map(|split| dataset.len(split));
-    let epochs = settings.steps as f64 / train.div_ceil(settings.batch_size) as f64;
+    let epochs =
+        settings.steps as f64 / task.len(Split::Train).div_ceil(settings.batch_size) as f64;
     let proposal = Proposal {
         model,
         origin: origin.as_ref(),
         batch_size: settings.batch_size,
         // The training loader keeps its batches while another validates.
         buffers: 2 * (settings.loaders + 1),
-        data: format!(
-            "{}: {} training and {} {} images",
-            config.dataset,
-            units::count(train as u64),
-            units::count(validation as u64),
-            if dataset.is_held_out() { "held-out" } else { "validation" },
-        ),
+        data: format!("{}: {}", config.dataset, task.describe_parts()),
         length: format!(
             "steps {}, epochs {}",
             units::count(settings.steps),
             (epochs * 100.0).round() / 100.0
         ),
     };
-    let mut learner = model.learner(settings.learner_options())?;
+    let mut options = settings.learner_options();
+    options.engine.tuning = checkpoints.newest().map(|it| it.tuning.clone()).unwrap_or_default();
+    let mut learner = model.learner(options)?;
     let overview = proposal.announce(&mut learner, monitor)?;
     Ok((learner, overview))
 }

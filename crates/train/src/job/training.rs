@@ -4,12 +4,11 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use shardwise_data::images::{Batch, Dataset, Loader};
 use shardwise_data::{LoaderOptions, Position, Split};
 
-use crate::images::Score;
 use crate::report::Report;
 use crate::run::{Checkpoints, Config, Log, Progress, Tally, Timing, WritableRun};
+use crate::task::{Feed, Model, Task};
 use crate::{Error, Event, Learner, Metrics, Monitor, Overview, Result, Summary, files};
 
 /// Without `--checkpoint-every`, one is saved this often and after each epoch...
@@ -20,15 +19,13 @@ const WORK_PER_SAVE: u32 = 30;
 pub(super) struct Training {
     run: WritableRun,
     config: Config,
-    dataset: Dataset,
+    task: Box<dyn Task>,
     learner: Learner,
     overview: Overview,
     progress: Progress,
     metrics: Log<Metrics>,
     timing: Log<Timing>,
     steps_per_epoch: u64,
-    /// That of the last validation in this sitting.
-    score: Option<Score>,
     checkpoints: Checkpoints,
     saved: Saved,
     /// When `progress.seconds` was last brought up to date.
@@ -47,7 +44,7 @@ impl Training {
     pub fn new(
         run: WritableRun,
         config: Config,
-        dataset: Dataset,
+        task: Box<dyn Task>,
         learner: Learner,
         overview: Overview,
         checkpoints: Checkpoints,
@@ -56,14 +53,13 @@ impl Training {
         Ok(Self {
             metrics: Log::open(run.metrics(), progress.metrics_bytes)?,
             timing: Log::open_at_step(run.timing(), progress.step)?,
-            steps_per_epoch: dataset.len(Split::Train).div_ceil(config.settings.batch_size) as u64,
-            score: None,
+            steps_per_epoch: task.len(Split::Train).div_ceil(config.settings.batch_size) as u64,
             saved: Saved { at: Instant::now(), took: Duration::ZERO },
             clock: Instant::now(),
             pace: Default::default(),
             run,
             config,
-            dataset,
+            task,
             learner,
             overview,
             progress,
@@ -108,12 +104,8 @@ impl Training {
             batch: (first % self.steps_per_epoch) as usize,
         };
         (options.shuffle, options.threads) = (settings.shuffle, settings.loaders);
-        let mut loader = Loader::new(
-            &self.dataset,
-            &self.config.model.preprocessing,
-            settings.augment,
-            &options,
-        )?;
+        let batches = self.task.batches(&options, settings.augment)?;
+        let mut feed = Feed::new(batches, &self.config.model, &self.learner);
 
         loop {
             let step = self.progress.step;
@@ -135,20 +127,16 @@ impl Training {
             if profile && step == (first + 1).min(settings.steps - 1) {
                 self.learner.start_profile(settings.batch_size)?;
             }
-            let began = Instant::now();
-            let batch = loader.next_batch()?.expect("the training loader has no last epoch");
-            self.step(batch, began, monitor)?;
+            self.step(&mut feed, monitor)?;
         }
     }
 
-    fn step(&mut self, batch: &Batch, began: Instant, monitor: &mut dyn Monitor) -> Result<()> {
-        batch.skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+    fn step(&mut self, feed: &mut Feed, monitor: &mut dyn Monitor) -> Result<()> {
+        let began = Instant::now();
         // A batch of unreadable images takes its place in the schedule, and changes nothing.
         self.learner.set_steps(self.progress.step);
-        let tally = match batch.is_empty() {
-            true => Tally::default(),
-            false => self.config.model.step(&mut self.learner, batch)?,
-        };
+        let more = self.progress.step + 1 < self.config.settings.steps;
+        let tally = feed.step(&mut self.learner, more, monitor)?;
         self.progress.step += 1;
         if !tally.loss_sum.is_finite() {
             return Err(self.diverged(&format!("the loss is {}", tally.loss_sum)));
@@ -165,7 +153,7 @@ impl Training {
         let loss = self.progress.epoch.loss().unwrap_or_default();
         monitor.observe(Event::Step {
             step,
-            epoch: batch.position.epoch + 1,
+            epoch: step.div_ceil(self.steps_per_epoch),
             loss,
             samples_per_second,
         });
@@ -198,13 +186,13 @@ impl Training {
 
     fn validate(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
         let settings = &self.config.settings;
-        let loading = (settings.batch_size, settings.loaders);
-        let score =
-            Score::measure(&self.config.model, &mut self.learner, &self.dataset, loading, monitor)?;
-        if !score.tally.loss_sum.is_finite() {
-            return Err(self.diverged(&format!("the validation loss is {}", score.tally.loss_sum)));
+        let mut loading = LoaderOptions::validation(settings.batch_size);
+        loading.threads = settings.loaders;
+        let tally = self.task.validate(&mut self.learner, &loading, monitor)?;
+        if !tally.loss_sum.is_finite() {
+            return Err(self.diverged(&format!("the validation loss is {}", tally.loss_sum)));
         }
-        if score.tally.samples == 0 && self.dataset.len(Split::Validation) > 0 {
+        if tally.samples == 0 && self.task.len(Split::Validation) > 0 {
             let data = self.config.dataset.to_string();
             return Err(Error::file(
                 Path::new(&data),
@@ -216,12 +204,10 @@ impl Training {
         let row = self.row(self.progress.epoch).or_else(earlier).ok_or_else(|| {
             Error::file(&self.run.0, "none of the training images so far could be read")
         })?;
-        let row =
-            Metrics { val_loss: score.tally.loss(), val_accuracy: score.tally.accuracy(), ..row };
+        let row = Metrics { val_loss: tally.loss(), val_accuracy: tally.accuracy(), ..row };
         self.metrics.append(&row)?;
         monitor.observe(Event::Metrics(&row));
-        (self.progress.epoch, self.progress.validated, self.score) =
-            (Tally::default(), Some(row), Some(score));
+        (self.progress.epoch, self.progress.validated) = (Tally::default(), Some(row));
         Ok(())
     }
 
@@ -261,10 +247,10 @@ impl Training {
             train_loss: last.train_loss,
             val_loss: last.val_loss,
             val_accuracy: last.val_accuracy,
-            train_samples: self.dataset.len(Split::Train),
-            val_samples: self.dataset.len(Split::Validation),
+            train_samples: self.task.len(Split::Train),
+            val_samples: self.task.len(Split::Validation),
             workers: 1,
-            device: "cpu".into(),
+            device: self.learner.engine().device().to_string(),
             bytes_sent: 0,
             out: self.run.0.clone(),
             profile: None,
@@ -281,10 +267,9 @@ impl Training {
             step: self.progress.step,
             config: &self.config,
             overview: &self.overview,
-            dataset: &self.dataset,
             metrics: &self.metrics.rows()?,
             timing: &self.timing.rows()?,
-            score: self.score.as_ref(),
+            findings: self.task.findings(),
         };
         files::replace(&self.run.report(), |writer| writer.write_all(report.html().as_bytes()))
     }
@@ -316,9 +301,12 @@ impl Training {
             ),
         };
         let clip = if optimizer.clip == 0.0 { ", or with --clip 1" } else { "" };
+        let scale = match self.config.model {
+            Model::Images(_) => " If the images are floats, check that they are of ordinary size.",
+            Model::Text(_) => "",
+        };
         let advice = format!(
-            "{symptom}. {kept}\nStart again with a lower learning rate than {:?}, such as --lr {:.0e}{clip}. \
-             If the images are floats, check that they are of ordinary size.",
+            "{symptom}. {kept}\nStart again with a lower learning rate than {:?}, such as --lr {:.0e}{clip}.{scale}",
             optimizer.learning_rate,
             (optimizer.learning_rate / 10.0).min(1e-2),
         );

@@ -26,7 +26,7 @@ pub struct LearnerOptions {
     pub seed: u64,
     /// The arithmetic.
     pub precision: Precision,
-    /// The threads and the instruction set.
+    /// The device, the threads and the instruction set.
     pub engine: EngineOptions,
 }
 
@@ -177,7 +177,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.options.optimizer.learning_rate = learning_rate;
     }
 
-    /// The engine, for its threads and instruction set.
+    /// The engine, for its device, threads and instruction set.
     pub fn engine(&self) -> &Engine {
         &self.engine
     }

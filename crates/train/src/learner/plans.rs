@@ -38,6 +38,11 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.prepare(Pass::Infer(shape)).map(|plan| &*plan)
     }
 
+    /// The plan of inference with the loss, for its sizes.
+    pub(crate) fn evaluation_plan(&mut self, shape: S) -> Result<&Plan> {
+        self.prepare(Pass::Evaluate(shape)).map(|plan| &*plan)
+    }
+
     /// Brings the plan of `pass` to the front.
     pub(super) fn prepare(&mut self, pass: Pass<S>) -> Result<&mut Plan> {
         if let Some(place) = self.plans.iter().position(|(known, _)| *known == pass) {

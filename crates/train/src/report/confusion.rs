@@ -12,7 +12,7 @@ const MAX_PAIRS: usize = 10;
 type Counts = BTreeMap<(usize, usize), usize>;
 
 #[derive(Serialize)]
-pub(super) struct Confusion<'a> {
+pub(crate) struct Confusion<'a> {
     rows: Vec<Row<'a>>,
     /// All classes, of which the rows may be a choice.
     classes: usize,

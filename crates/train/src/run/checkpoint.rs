@@ -8,6 +8,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use shardwise_runtime::Tuning;
 
 use super::{Metrics, RunFolder, WritableRun};
 use crate::error::shell_word;
@@ -28,6 +29,9 @@ pub(crate) struct Progress {
     pub validated: Option<Metrics>,
     pub metrics_bytes: u64,
     pub seconds: f64,
+    /// The choices that a GPU has made by timing, which decide its rounding.
+    #[serde(default)]
+    pub tuning: Tuning,
     /// The checkpoint to fall back on. Its tensors are removed once this one has passed its trial.
     fallback: Option<Box<Progress>>,
 }
@@ -36,14 +40,15 @@ pub(crate) struct Progress {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub samples: u64,
-    pub correct: u64,
+    /// Absent where samples have no class.
+    pub correct: Option<u64>,
     pub loss_sum: f64,
 }
 
 impl Tally {
     pub fn add(&mut self, other: Self) {
         self.samples += other.samples;
-        self.correct += other.correct;
+        self.correct = self.correct.into_iter().chain(other.correct).reduce(|a, b| a + b);
         self.loss_sum += other.loss_sum;
     }
 
@@ -52,7 +57,9 @@ impl Tally {
     }
 
     pub fn accuracy(&self) -> Option<f64> {
-        (self.samples > 0).then(|| self.correct as f64 / self.samples as f64)
+        self.correct
+            .filter(|_| self.samples > 0)
+            .map(|correct| correct as f64 / self.samples as f64)
     }
 }
 
@@ -98,8 +105,8 @@ pub(crate) struct Checkpoints {
 }
 
 impl Checkpoints {
-    /// Loads the newest checkpoint into `learner`, if there is one.
-    pub fn load(run: &WritableRun, learner: &mut Learner) -> Result<Self> {
+    /// Finds the checkpoints of `run`.
+    pub fn find(run: &WritableRun) -> Result<Self> {
         let (path, mut found) = (run.progress(), Self::default());
         if path.try_exists().map_err(|cause| Error::file(&path, cause))? {
             let mut progress: Progress = files::read_json(&path)?;
@@ -110,7 +117,6 @@ impl Checkpoints {
                 );
                 return Err(Error::file(&path, cause));
             }
-            learner.load_state(run.tensors(progress.step), progress.step)?;
             found = match progress.fallback.take() {
                 Some(older) if !run.tensors(older.step).exists() => {
                     Self { on_trial: None, passed: Some(progress) }
@@ -118,8 +124,16 @@ impl Checkpoints {
                 older => Self { on_trial: Some(progress), passed: older.map(|it| *it) },
             };
         }
-        found.sweep(run);
         Ok(found)
+    }
+
+    /// Loads the newest into `learner`, if there is one.
+    pub fn load(&self, run: &WritableRun, learner: &mut Learner) -> Result<()> {
+        if let Some(&Progress { step, .. }) = self.newest() {
+            learner.load_state(run.tensors(step), step)?;
+        }
+        self.sweep(run);
+        Ok(())
     }
 
     /// The one that resuming would go on from.
@@ -141,7 +155,8 @@ impl Checkpoints {
     ) -> Result<()> {
         make_folder(run)?;
         learner.save_state(run.tensors(progress.step))?;
-        let progress = Progress { format: FORMAT, ..progress.clone() };
+        let progress =
+            Progress { format: FORMAT, tuning: learner.engine().tuning(), ..progress.clone() };
         let fallback = self.passed.clone().map(Box::new);
         files::write_json(&run.progress(), &Progress { fallback, ..progress.clone() })?;
         self.on_trial = Some(progress);

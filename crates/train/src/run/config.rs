@@ -1,14 +1,15 @@
 //! `config.json`: everything that decides a run's result, with no default left open.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use shardwise_data::images::Augmentation;
 use shardwise_graph::Precision;
 use shardwise_nn::Optimizer;
+use shardwise_runtime::Device;
 
 use super::RunFolder;
-use crate::images::{DataSource, ImageModel};
+use crate::task::{DataSource, Model};
 use crate::{Error, LearnerOptions, Result, TrainOptions, files};
 
 /// The version of the whole folder's layout, logs included.
@@ -23,7 +24,7 @@ pub(crate) struct Config {
     pub data_fingerprint: String,
     /// Absent for fresh weights.
     pub origin: Option<Origin>,
-    pub model: ImageModel,
+    pub model: Model,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,6 +37,9 @@ pub(crate) struct Settings {
     pub shuffle: bool,
     #[serde(with = "precision_by_name")]
     pub precision: Precision,
+    /// Where the run last computed.
+    #[serde(with = "device_by_name")]
+    pub device: Device,
     pub threads: usize,
     pub isa: String,
     pub loaders: usize,
@@ -55,13 +59,20 @@ pub(crate) struct Origin {
     pub digest: Option<String>,
 }
 
+impl Origin {
+    pub fn new(name: &Path, weights: &Path) -> Result<Self> {
+        let weights = std::path::absolute(weights).map_err(|cause| Error::file(weights, cause))?;
+        Ok(Self { name: name.display().to_string(), weights, new_head: false, digest: None })
+    }
+}
+
 impl Config {
     pub fn new(
         settings: Settings,
         dataset: DataSource,
         data_fingerprint: String,
         origin: Option<Origin>,
-        model: ImageModel,
+        model: Model,
     ) -> Self {
         Self { shardwise_format: FORMAT, settings, dataset, data_fingerprint, origin, model }
     }
@@ -92,6 +103,17 @@ impl Config {
                 ),
             )),
         }
+    }
+
+    pub fn write(&self, run: &RunFolder) -> Result<()> {
+        #[derive(Serialize)]
+        struct Whole<'a> {
+            #[serde(flatten)]
+            own: &'a Config,
+            #[serde(flatten)]
+            foreign: Option<serde_json::Value>,
+        }
+        files::write_json(&run.config(), &Whole { own: self, foreign: self.model.foreign_config() })
     }
 
     /// Refuses paths that JSON cannot hold.
@@ -127,7 +149,7 @@ impl Settings {
     pub fn learner_options(&self) -> LearnerOptions {
         let mut options = LearnerOptions::new(self.optimizer, self.steps);
         (options.seed, options.precision) = (self.seed, self.precision);
-        options.engine.threads = Some(self.threads);
+        (options.engine.device, options.engine.threads) = (self.device, Some(self.threads));
         options
     }
 }
@@ -151,5 +173,18 @@ mod precision_by_name {
             "bf16" => Ok(Precision::Bf16),
             other => Err(de::Error::unknown_variant(other, &["f32", "bf16"])),
         }
+    }
+}
+
+mod device_by_name {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+    use shardwise_runtime::Device;
+
+    pub fn serialize<S: Serializer>(device: &Device, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(device)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Device, D::Error> {
+        String::deserialize(from)?.parse().map_err(de::Error::custom)
     }
 }

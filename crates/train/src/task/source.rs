@@ -2,9 +2,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use shardwise_data::images::{Dataset, Synthetic};
 
-use crate::{Error, Event, Monitor, Result};
+use crate::{Error, Result};
 
 /// Where a data set comes from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,24 +26,13 @@ impl DataSource {
             }
         }
     }
-
-    /// `seed` chooses a held-out part, and `shape` is that of synthetic images.
-    pub fn open(&self, seed: u64, shape: &Synthetic, monitor: &mut dyn Monitor) -> Result<Dataset> {
-        let dataset = match self {
-            Self::Embedded => Dataset::embedded(),
-            Self::Synthetic => Dataset::synthetic(shape)?,
-            Self::Path(path) => Dataset::open(path, seed)?,
-        };
-        dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
-        Ok(dataset)
-    }
 }
 
 impl fmt::Display for DataSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Embedded => f.write_str("the embedded sample of Fashion-MNIST"),
-            Self::Synthetic => f.write_str("synthetic images"),
+            Self::Synthetic => f.write_str("synthetic data"),
             Self::Path(path) => path.display().fmt(f),
         }
     }

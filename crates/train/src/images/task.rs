@@ -1,0 +1,105 @@
+//! Classifying images, as the jobs see it.
+
+use shardwise_data::images::{self, Augmentation, Dataset, Loader};
+use shardwise_data::{LoaderOptions, Split};
+use shardwise_nn::Optimizer;
+use shardwise_runtime::Input;
+
+use super::{ImageModel, Score, defaults};
+use crate::report::Findings;
+use crate::run::{Origin, Tally};
+use crate::task::{Batch, Batches, Defaults, Model, Task};
+use crate::{Learner, Monitor, Result, TrainOptions, units};
+
+pub(crate) struct ImageTask {
+    pub(super) model: ImageModel,
+    pub(super) dataset: Dataset,
+    /// That of the last validation in this sitting.
+    pub(super) score: Option<Score>,
+}
+
+impl Task for ImageTask {
+    fn model(&self) -> Model {
+        Model::Images(self.model.clone())
+    }
+
+    fn len(&self, split: Split) -> usize {
+        self.dataset.len(split)
+    }
+
+    fn fingerprint(&self) -> String {
+        self.dataset.fingerprint()
+    }
+
+    fn describe_parts(&self) -> String {
+        let [train, validation] =
+            [Split::Train, Split::Validation].map(|split| units::count(self.len(split) as u64));
+        let kind = if self.dataset.is_held_out() { "held-out" } else { "validation" };
+        format!("{train} training and {validation} {kind} images")
+    }
+
+    fn defaults(&self, _: Option<&Origin>, threads: usize) -> Defaults {
+        Defaults {
+            batch_size: defaults::batch_size(self.model.preprocessing.size, self.len(Split::Train)),
+            epochs: defaults::EPOCHS,
+            loaders: defaults::loaders(&self.dataset, threads),
+            augment: self.dataset.suggested_augmentation(),
+        }
+    }
+
+    fn optimizer(
+        &self,
+        options: &TrainOptions,
+        origin: Option<&Origin>,
+        steps: u64,
+    ) -> Result<Optimizer> {
+        let scale =
+            origin.map(|it| defaults::weight_scale(&self.model, &it.weights)).transpose()?;
+        Ok(defaults::optimizer(options, self.model.classifier.architecture, scale, steps))
+    }
+
+    fn batches(&self, options: &LoaderOptions, augment: Augmentation) -> Result<Box<dyn Batches>> {
+        Ok(Box::new(Loader::new(&self.dataset, &self.model.preprocessing, augment, options)?))
+    }
+
+    fn validate(
+        &mut self,
+        learner: &mut Learner,
+        options: &LoaderOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Tally> {
+        let score = Score::measure(&self.model, learner, &self.dataset, options, monitor)?;
+        let tally = score.tally;
+        if tally.loss().is_some_and(f64::is_finite) {
+            self.score = Some(score);
+        }
+        Ok(tally)
+    }
+
+    fn findings(&self) -> Findings<'_> {
+        Findings::of_images(&self.model, &self.dataset, self.score.as_ref())
+    }
+}
+
+impl Batches for Loader {
+    fn advance(&mut self) -> Result<()> {
+        self.next_batch()?.expect("the training loader has no last epoch");
+        Ok(())
+    }
+
+    fn current(&self) -> Batch<'_> {
+        self.batch().current()
+    }
+}
+
+/// One batch, again and again.
+impl Batches for images::Batch {
+    fn advance(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn current(&self) -> Batch<'_> {
+        let inputs = Input::F32(&self.images);
+        Batch { len: self.len(), inputs, targets: &self.labels, skipped: &self.skipped }
+    }
+}

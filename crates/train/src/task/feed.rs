@@ -1,0 +1,119 @@
+//! Gives a learner its batches, each fetched while the step before it runs.
+
+use shardwise_data::Skipped;
+use shardwise_runtime::{Input, Upload};
+
+use super::Model;
+use crate::run::Tally;
+use crate::{Event, Learner, Monitor, Result};
+
+/// The names of every model's two inputs.
+pub(crate) const INPUTS: &str = "inputs";
+pub(crate) const TARGETS: &str = "targets";
+
+/// The samples of one step.
+#[derive(Clone, Copy)]
+pub(crate) struct Batch<'a> {
+    pub len: usize,
+    pub inputs: Input<'a>,
+    pub targets: &'a [i32],
+    /// The files that were left out of it.
+    pub skipped: &'a [Skipped],
+}
+
+/// Training batches without end.
+pub(crate) trait Batches {
+    /// Waits for the next one.
+    fn advance(&mut self) -> Result<()>;
+
+    fn current(&self) -> Batch<'_>;
+}
+
+pub(crate) struct Feed {
+    batches: Box<dyn Batches>,
+    /// Takes real inputs to a GPU beside the step. The CPU reads them where they are.
+    upload: Option<Upload>,
+    /// How fetching the current batch ended, if that was done ahead.
+    fetched: Option<Result<()>>,
+    /// The number of logits, for a classifier.
+    classes: Option<usize>,
+    /// Those of the running step, whose batch is gone by the time that its logits come.
+    labels: Vec<i32>,
+}
+
+impl Feed {
+    pub fn new(batches: Box<dyn Batches>, model: &Model, learner: &Learner) -> Self {
+        let (upload, classes) = (learner.engine().upload(), model.head().map(|head| head.1));
+        Self { batches, upload, fetched: None, classes, labels: Vec::new() }
+    }
+
+    /// Takes a step on the next batch. An empty one changes nothing. If `more` steps follow, the
+    /// batch after it is fetched meanwhile, and any failure of that is kept for the next call.
+    pub fn step(
+        &mut self,
+        learner: &mut Learner,
+        more: bool,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Tally> {
+        self.fetched.take().unwrap_or_else(|| self.fetch())?;
+        let Batch { len, inputs, targets, skipped } = self.batches.current();
+        skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+        if len == 0 {
+            return Ok(Tally::default());
+        }
+        let inputs = match (inputs, &self.upload) {
+            (Input::F32(_), Some(upload)) => Input::Uploaded(upload),
+            _ => inputs,
+        };
+        let outputs = learner.step(len, &[(INPUTS, inputs), (TARGETS, Input::I32(targets))])?;
+
+        // A GPU is still at work here, until the outputs are read.
+        if self.classes.is_some() {
+            targets.clone_into(&mut self.labels);
+        }
+        self.fetched = more.then(|| self.fetch());
+        let loss_sum = f64::from(outputs.get("loss")?[0]) * len as f64;
+        let correct = match self.classes {
+            Some(classes) => Some(count_correct(outputs.get("logits")?, classes, &self.labels)),
+            None => None,
+        };
+        Ok(Tally { samples: len as u64, correct, loss_sum })
+    }
+
+    fn fetch(&mut self) -> Result<()> {
+        self.batches.advance()?;
+        if let (Input::F32(values @ [_, ..]), Some(upload)) =
+            (self.batches.current().inputs, &mut self.upload)
+        {
+            upload.send(values)?;
+        }
+        Ok(())
+    }
+}
+
+/// The rows whose first largest logit is at the label. A GPU idles meanwhile, so this compares
+/// whole vectors with the label's logit, and leaves a row as soon as that is beaten.
+fn count_correct(logits: &[f32], classes: usize, labels: &[i32]) -> u64 {
+    fn any(values: &[f32], beats: impl Fn(f32) -> bool) -> bool {
+        values.chunks(128).any(|piece| piece.iter().fold(false, |any, &value| any | beats(value)))
+    }
+    let is_correct = |&(row, &label): &(&[f32], &i32)| {
+        let (before, from_label) = row.split_at(label as usize);
+        let own = from_label[0];
+        !any(before, |logit| logit >= own) && !any(from_label, |logit| logit > own)
+    };
+    logits.chunks_exact(classes).zip(labels).filter(is_correct).count() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_first_of_the_largest_logits_is_correct() {
+        let mut row = vec![0.0; 300];
+        (row[7], row[140], row[299]) = (1.0, 2.0, 2.0);
+        let correct: Vec<_> = (0..300).filter(|&at| count_correct(&row, 300, &[at]) == 1).collect();
+        assert_eq!(correct, [140]);
+    }
+}

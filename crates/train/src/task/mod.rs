@@ -1,0 +1,69 @@
+//! What the jobs need to know of any kind of data and its model. `images` and `text` supply it.
+
+mod feed;
+mod model;
+mod setup;
+mod source;
+
+use shardwise_data::images::Augmentation;
+use shardwise_data::{LoaderOptions, Split};
+use shardwise_nn::Optimizer;
+
+pub(crate) use self::feed::{Batch, Batches, Feed, INPUTS, TARGETS};
+pub(crate) use self::model::Model;
+pub(crate) use self::setup::{Purpose, Setup, Trained};
+pub(crate) use self::source::DataSource;
+use crate::report::Findings;
+use crate::run::{Origin, Tally};
+use crate::{Learner, Monitor, Result, TrainOptions};
+
+/// A data set, with a model that fits it.
+pub(crate) trait Task {
+    fn model(&self) -> Model;
+
+    /// The number of samples in a part.
+    fn len(&self, split: Split) -> usize;
+
+    /// Text that changes when the data does.
+    fn fingerprint(&self) -> String;
+
+    /// The sizes of the two parts, in words.
+    fn describe_parts(&self) -> String;
+
+    /// What suits a job on this many threads, where the user names nothing.
+    fn defaults(&self, origin: Option<&Origin>, threads: usize) -> Defaults;
+
+    /// The optimiser that `options` ask for or imply, for a run of `steps` steps.
+    fn optimizer(
+        &self,
+        options: &TrainOptions,
+        origin: Option<&Origin>,
+        steps: u64,
+    ) -> Result<Optimizer>;
+
+    /// Starts loading training batches.
+    fn batches(&self, options: &LoaderOptions, augment: Augmentation) -> Result<Box<dyn Batches>>;
+
+    /// Scores the batches of `options`, and keeps whatever the report shows of them.
+    fn validate(
+        &mut self,
+        learner: &mut Learner,
+        options: &LoaderOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Tally>;
+
+    /// This kind's own parts of the report.
+    fn findings(&self) -> Findings<'_>;
+
+    /// The names and contents of the files that the model needs beside its config and weights.
+    fn companions(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+}
+
+pub(crate) struct Defaults {
+    pub batch_size: usize,
+    pub epochs: u64,
+    pub loaders: usize,
+    pub augment: Augmentation,
+}

@@ -1,0 +1,155 @@
+//! From the names of a model and a data set to a task.
+
+use std::path::{Path, PathBuf};
+
+use shardwise_nn::{Architecture, Gpt2, PretrainedModel};
+
+use super::{DataSource, Model, Task};
+use crate::images::{ImageModel, ImageTask};
+use crate::run::{Config, Origin, RunFolder};
+use crate::text::{TextModel, TextTask};
+use crate::{Error, InferenceOptions, Monitor, Result, TrainOptions};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Training,
+    /// Only shapes matter, and by default they are those that the model was designed for.
+    Timing,
+}
+
+pub(crate) struct Setup {
+    pub task: Box<dyn Task>,
+    pub origin: Option<Origin>,
+    pub source: DataSource,
+}
+
+impl Setup {
+    /// What `--model`, `--init` and `--dataset` name.
+    pub fn new(
+        options: &TrainOptions,
+        purpose: Purpose,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Self> {
+        let source = match (purpose, &options.dataset) {
+            (Purpose::Timing, None) => DataSource::Synthetic,
+            (_, dataset) => DataSource::named(dataset.as_deref())?,
+        };
+        let name = options.model.as_deref().unwrap_or(default_model(options));
+        let mut origin = options.init.as_deref().map(|it| Origin::new(it, it)).transpose()?;
+        let gpt2 = Gpt2::NAMED.iter().find(|(known, _)| name.as_os_str() == *known);
+        let task: Box<dyn Task> = match (name.to_string_lossy().parse::<Architecture>(), gpt2) {
+            (Ok(architecture), _) => {
+                Box::new(ImageTask::fresh(architecture, &source, options, purpose, monitor)?)
+            }
+            (_, Some(&(_, gpt2))) => {
+                Box::new(TextTask::fresh(gpt2, &source, options, purpose, monitor)?)
+            }
+            (Err(unknown), _) if name.components().count() < 2 && !name.exists() => {
+                let others: String = Gpt2::NAMED.iter().flat_map(|it| [", ", it.0]).collect();
+                return Err(Error::Usage(format!(
+                    "{unknown}{others}; or name a folder or a Hugging Face id"
+                )));
+            }
+            _ if origin.is_some() => {
+                let cause = "--model brings weights of its own; with --init, name an architecture";
+                return Err(Error::Usage(cause.into()));
+            }
+            _ => {
+                let Trained { model, weights, .. } = Trained::open(name)?;
+                let origin = origin.insert(Origin::new(name, &weights)?);
+                match model {
+                    Model::Images(model) => Box::new(ImageTask::fine_tuned(
+                        model, origin, &source, options, purpose, monitor,
+                    )?),
+                    Model::Text(model) => Box::new(TextTask::fine_tuned(
+                        model, name, &source, options, purpose, monitor,
+                    )?),
+                }
+            }
+        };
+        Ok(Self { task, origin, source })
+    }
+
+    /// The task of a run that has begun, if its data is still the same.
+    pub fn reopen(
+        config: &Config,
+        run: &RunFolder,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Box<dyn Task>> {
+        let Config { dataset: source, settings, .. } = config;
+        let refuse = |cause: &str| Error::file(&run.0, format!("its data, {source}, {cause}"));
+        if matches!(source, DataSource::Path(path) if !path.exists()) {
+            return Err(refuse("is gone; if it has moved, add --dataset with its new place"));
+        }
+        let task: Option<Box<dyn Task>> = match config.model.clone() {
+            Model::Images(model) => ImageTask::reopen(model, source, settings.seed, monitor)?
+                .map(|it| Box::new(it) as _),
+            Model::Text(model) => Some(Box::new(TextTask::reopen(model, &run.0, source, monitor)?)),
+        };
+        task.filter(|task| task.fingerprint() == config.data_fingerprint).ok_or_else(|| {
+            refuse("has changed since the run began; restore it, or start a new run with this one as its --model")
+        })
+    }
+}
+
+fn default_model(options: &TrainOptions) -> &'static Path {
+    let extension = options.dataset.as_deref().and_then(Path::extension).unwrap_or_default();
+    let is_text = extension.eq_ignore_ascii_case("txt");
+    Path::new(if is_text { "gpt2-tiny" } else { Architecture::ConvNet.name() })
+}
+
+/// A model with weights on disk.
+pub(crate) struct Trained {
+    /// What the user called it.
+    pub name: PathBuf,
+    pub model: Model,
+    pub weights: PathBuf,
+    /// Present for a run, and absent for a checkpoint from elsewhere.
+    pub config: Option<Config>,
+}
+
+impl Trained {
+    /// Opens a run's folder, a checkpoint's folder or a Hugging Face id.
+    pub fn open(name: &Path) -> Result<Self> {
+        let run = RunFolder(name.into());
+        if let Some(config) = Config::read(&run)? {
+            if !run.weights().exists() && !run.summary().exists() {
+                return Err(Error::file(
+                    name,
+                    "the run has saved no weights yet; go on with --resume",
+                ));
+            }
+            let (model, weights) = (config.model.clone(), run.weights());
+            return Ok(Self { name: name.into(), model, weights, config: Some(config) });
+        }
+        let (model, weights) = match PretrainedModel::open(name)? {
+            PretrainedModel::Classifier(it) => {
+                (Model::Images(ImageModel::of_checkpoint(&it, name)?), it.weights)
+            }
+            PretrainedModel::Gpt2(it) => {
+                (Model::Text(TextModel::of_checkpoint(it.model)), it.weights)
+            }
+            _ => return Err(Error::file(name, "no command takes this kind of model")),
+        };
+        model.check().map_err(|cause| Error::file(name, cause))?;
+        Ok(Self { name: name.into(), model, weights, config: None })
+    }
+
+    /// The task of scoring this model on `source`.
+    pub fn scoring(
+        &self,
+        source: &DataSource,
+        options: &InferenceOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Box<dyn Task>> {
+        Ok(match self.model.clone() {
+            Model::Images(model) => {
+                ImageTask::check_flags(options.seq_len)?;
+                Box::new(ImageTask::scoring(model, self.config.as_ref(), source, monitor)?)
+            }
+            Model::Text(model) => {
+                Box::new(TextTask::scoring(model, &self.name, source, options.seq_len, monitor)?)
+            }
+        })
+    }
+}

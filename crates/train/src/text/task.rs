@@ -1,0 +1,127 @@
+//! Predicting the next token, as the jobs see it. A sample is a window of tokens.
+
+use shardwise_data::images::Augmentation;
+use shardwise_data::text::{self, Corpus, Loader, Tokenizer};
+use shardwise_data::{LoaderOptions, Split};
+use shardwise_nn::Optimizer;
+use shardwise_runtime::Input;
+
+use super::{TextModel, defaults};
+use crate::report::Findings;
+use crate::run::{Origin, Tally};
+use crate::task::{Batch, Batches, Defaults, INPUTS, Model, TARGETS, Task};
+use crate::{Error, Event, Learner, Monitor, Result, TrainOptions, units};
+
+pub(crate) struct TextTask {
+    pub(super) model: TextModel,
+    pub(super) corpus: Corpus,
+    pub(super) tokenizer: Option<Tokenizer>,
+}
+
+impl TextTask {
+    fn count_tokens(&self, split: Split) -> String {
+        units::count(self.corpus.tokens(split) as u64)
+    }
+}
+
+impl Task for TextTask {
+    fn model(&self) -> Model {
+        Model::Text(self.model)
+    }
+
+    fn len(&self, split: Split) -> usize {
+        self.corpus.windows(split, self.model.seq_len)
+    }
+
+    fn fingerprint(&self) -> String {
+        self.corpus.fingerprint()
+    }
+
+    fn describe_parts(&self) -> String {
+        let [train, validation] = [Split::Train, Split::Validation].map(|it| self.count_tokens(it));
+        let kind = if self.corpus.is_held_out() { "held-out" } else { "validation" };
+        format!("{train} training and {validation} {kind} tokens")
+    }
+
+    fn defaults(&self, origin: Option<&Origin>, _: usize) -> Defaults {
+        Defaults {
+            batch_size: defaults::batch_size(&self.model),
+            epochs: defaults::epochs(&self.model.gpt2, origin.is_some()),
+            loaders: 1,
+            augment: Augmentation::None,
+        }
+    }
+
+    fn optimizer(
+        &self,
+        options: &TrainOptions,
+        origin: Option<&Origin>,
+        steps: u64,
+    ) -> Result<Optimizer> {
+        Ok(defaults::optimizer(options, &self.model.gpt2, origin.is_some(), steps))
+    }
+
+    fn batches(&self, options: &LoaderOptions, _: Augmentation) -> Result<Box<dyn Batches>> {
+        Ok(Box::new(Loader::new(&self.corpus, self.model.seq_len, options)?))
+    }
+
+    fn validate(
+        &mut self,
+        learner: &mut Learner,
+        options: &LoaderOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Tally> {
+        let mut loader = Loader::new(&self.corpus, self.model.seq_len, options)?;
+        let (mut tally, total) = (Tally::default(), self.len(Split::Validation));
+        while let Some(text::Batch { tokens, targets, windows, .. }) = loader.next_batch()? {
+            if monitor.should_stop() {
+                return Err(Error::Interrupted);
+            }
+            let inputs = [(INPUTS, Input::I32(tokens)), (TARGETS, Input::I32(targets))];
+            let loss = f64::from(learner.evaluate(*windows, &inputs)?.get("loss")?[0]);
+            let samples = *windows as u64;
+            tally.add(Tally { samples, correct: None, loss_sum: loss * samples as f64 });
+            monitor.observe(Event::Scored { done: tally.samples as usize, total });
+        }
+        Ok(tally)
+    }
+
+    fn findings(&self) -> Findings<'_> {
+        let TextModel { gpt2, seq_len, .. } = self.model;
+        let facts = vec![
+            ("Layers, heads, width", format!("{}, {}, {}", gpt2.layers, gpt2.heads, gpt2.width)),
+            ("Vocabulary", units::count(gpt2.vocabulary as u64)),
+            ("Tokens in a window", units::count(seq_len as u64)),
+            ("Training tokens", self.count_tokens(Split::Train)),
+            ("Validation tokens", self.count_tokens(Split::Validation)),
+        ];
+        Findings { facts, ..Findings::default() }
+    }
+
+    fn companions(&self) -> Vec<(&'static str, String)> {
+        self.tokenizer.iter().flat_map(Tokenizer::files).collect()
+    }
+}
+
+impl Batches for Loader {
+    fn advance(&mut self) -> Result<()> {
+        self.next_batch()?.expect("the training loader has no last epoch");
+        Ok(())
+    }
+
+    fn current(&self) -> Batch<'_> {
+        self.batch().current()
+    }
+}
+
+/// One batch, again and again.
+impl Batches for text::Batch {
+    fn advance(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn current(&self) -> Batch<'_> {
+        let inputs = Input::I32(&self.tokens);
+        Batch { len: self.windows, inputs, targets: &self.targets, skipped: &[] }
+    }
+}
