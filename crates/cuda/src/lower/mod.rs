@@ -1,19 +1,162 @@
+//! Turns each step of a plan into launches.
+
+mod attention;
+mod conv;
+mod copies;
+mod formula;
+mod pool;
+mod product;
+mod reduce;
+mod rows;
+mod sequence;
+mod stages;
+
+use shardwise_graph::fused::{Fused, Head, Stage};
+use shardwise_graph::ops::Op;
+use shardwise_graph::{DType, Precision};
+use shardwise_plan::Plan;
+
+use self::copies::Copies;
 use crate::Target;
-use crate::launch::Launch;
+use crate::launch::{Instance, Kernel, Launch, Memory, Region, Tensor};
+
+/// The block of the project's kernels, unless one says otherwise.
+const THREADS: usize = 256;
+/// Below this, a tensor stays in the cache whichever way a pass goes.
+const LARGE_BYTES: usize = 1 << 16;
+
+pub(crate) fn knob(name: &str, default: usize) -> usize { // EXPERIMENT
+    std::env::var(name).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
+}
+
 pub(crate) struct Lowering {
     pub launches: Vec<Launch>,
+    /// The plan's step that each launch belongs to.
     pub steps: Vec<usize>,
+    /// The size of each [`Memory::Temporary`].
     pub temporaries: Vec<usize>,
     pub target: Target,
+    /// What the libraries multiply.
+    operand_type: DType,
+    step: usize,
+    copies: Copies,
+    /// Whether the last large pass ended at its tensors' first rows.
+    went_backwards: bool,
 }
+
 impl Lowering {
-    pub fn new(_: shardwise_graph::Precision, target: Target) -> Self {
-        Self { launches: Vec::new(), steps: Vec::new(), temporaries: Vec::new(), target }
+    pub fn new(precision: Precision, target: Target) -> Self {
+        Self {
+            launches: Vec::new(),
+            steps: Vec::new(),
+            temporaries: Vec::new(),
+            target,
+            operand_type: if precision == Precision::F32 { DType::F32 } else { DType::BF16 },
+            step: 0,
+            copies: Copies::default(),
+            went_backwards: false,
+        }
     }
-    pub fn plan(&mut self, _: &shardwise_plan::Plan) {
-        unimplemented!("lowering")
+
+    pub fn plan(&mut self, plan: &Plan) {
+        let steps: Vec<_> =
+            plan.steps.iter().map(|step| step.work.map(|slot, _| Tensor::from(slot))).collect();
+        for (index, work) in steps.iter().enumerate() {
+            self.step = index;
+            self.copies.expect(&steps[index + 1..]);
+            self.lower(work);
+        }
     }
-    pub fn large_product(&mut self) -> f64 {
-        unimplemented!("lowering")
+
+    fn lower(&mut self, work: &Fused<Tensor>) {
+        let op = match &work.head {
+            Head::Read => return self.epilogue(&work.inputs[0], &work.stages),
+            Head::Formula(terms) => return self.formula(terms, work),
+            Head::Op(op) => op,
+        };
+        match op {
+            Op::Conv(conv) => self.conv(conv, work),
+            Op::MatMul(form) => self.matmul(*form, work),
+            Op::Pool(pool) => self.pool(pool, work),
+            Op::PoolGradient(gradient) => self.pool_gradient(&gradient.pool, work),
+            Op::Reduce(reduce) => self.reduce(reduce, &work.inputs[0], &work.outputs[0]),
+            Op::Uniform(uniform) => self.uniform(uniform.stream, Some(&work.inputs[0]), &work.outputs[0]),
+            Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => self.rearrange(op, work),
+            Op::Lookup(_) => self.lookup(work),
+            Op::LookupGradient(_) => self.lookup_gradient(work),
+            Op::LayerNorm(norm) => self.layer_norm(norm.epsilon, work),
+            Op::LayerNormGradient(norm) => self.layer_norm_gradient(norm.epsilon, work),
+            Op::Attention(attention) => self.attention(attention.heads, work),
+            Op::AttentionGradient(attention) => self.attention_gradient(attention.heads, work),
+            Op::CachedAttention(attention) => self.cached_attention(attention.heads, work),
+            Op::OutputLoss(_) => self.output_loss(work),
+            Op::Source(_)
+            | Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Broadcast(_)
+            | Op::Moments(_)
+            | Op::Normalize(_)
+            | Op::CenteredSums(_)
+            | Op::Update(_) => unreachable!("{} is never the head of a unit", op.name()),
+        }
     }
+
+    /// Fills `to` with a stream's numbers.
+    fn uniform(&mut self, stream: u64, counter: Option<&Tensor>, to: &Tensor) {
+        let stages = [Stage::Store(to.clone())];
+        let pass = self.pass(&to.shape, &[], &stages);
+        let head = Instance::new(format!("Uniform<{}>", pass.lanes));
+        let head = match counter {
+            Some(counter) => head.reads(counter).integers([counter.elements()]),
+            None => head.integers([0, 0]),
+        };
+        self.run_pass(pass, head.integers([to.columns(), stream as usize]), &stages);
+    }
+
+    fn push(&mut self, launch: Launch) {
+        let written = launch.accesses().into_iter().filter(|(_, writes)| *writes);
+        written.for_each(|(region, _)| self.copies.forget(&region));
+        self.launches.push(launch);
+        self.steps.push(self.step);
+    }
+
+    /// Adds a kernel with blocks of [`THREADS`] and no dynamic shared memory.
+    fn kernel(&mut self, header: &'static str, instance: Instance, [x, y]: [usize; 2]) {
+        let grid = [x, y, 1];
+        self.push(Launch::Kernel(Kernel { header, instance, grid, threads: THREADS, shared_bytes: 0 }));
+    }
+
+    /// Whether a pass over this many elements should start at the last row.
+    fn turn_around(&mut self, elements: usize) -> bool {
+        let is_large = elements * self.operand_type.size() >= LARGE_BYTES * self.target.multiprocessors;
+        self.went_backwards ^= is_large;
+        is_large && self.went_backwards && knob("SW_TURN", 1) == 1
+    }
+
+    fn scratch(&mut self, bytes: usize) -> Region {
+        self.temporaries.push(bytes);
+        Region { memory: Memory::Temporary(self.temporaries.len() - 1), offset: 0, bytes }
+    }
+
+    /// A new dense tensor.
+    fn temporary(&mut self, dtype: DType, shape: &[usize]) -> Tensor {
+        self.pitched_temporary(dtype, shape, 1)
+    }
+
+    /// A new tensor whose pitch is a multiple of `lanes`.
+    fn pitched_temporary(&mut self, dtype: DType, shape: &[usize], lanes: usize) -> Tensor {
+        let pitch = shape.last().unwrap_or(&1).next_multiple_of(lanes);
+        let tensor = Tensor { memory: Memory::Arena, offset: 0, dtype, shape: shape.into(), pitch };
+        Tensor { memory: self.scratch(tensor.rows() * pitch * dtype.size()).memory, ..tensor }
+    }
+}
+
+/// How many of `columns` a thread can take at once from each of `tensors`: 16 bytes of the
+/// narrowest, where they allow it.
+fn lanes(columns: usize, tensors: &[&Tensor]) -> usize {
+    let widest = if tensors.iter().any(|tensor| tensor.dtype.size() == 2) { 8 } else { 4 };
+    let fits = |&lanes: &usize| {
+        columns.is_multiple_of(lanes) && tensors.iter().all(|tensor| tensor.is_aligned(lanes))
+    };
+    [widest, 4].into_iter().find(fits).unwrap_or(1)
 }
