@@ -6,6 +6,8 @@
 //
 // `stand_in.h` defines `STAND_IN`, and its own versions of what only a GPU has.
 
+#pragma once
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;

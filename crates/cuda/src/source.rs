@@ -15,7 +15,30 @@ macro_rules! headers {
 }
 
 /// The name and the text of each header.
-pub(crate) const HEADERS: &[(&str, &str)] = &headers!["prelude.cuh"];
+pub(crate) const HEADERS: &[(&str, &str)] = &headers![
+    "attention.cuh",
+    "attention_cached.cuh",
+    "attention_cores.cuh",
+    "attention_gradient.cuh",
+    "attention_tensor_cores.cuh",
+    "epilogue.cuh",
+    "fold.cuh",
+    "formula.cuh",
+    "functions.cuh",
+    "heads.cuh",
+    "layer_norm.cuh",
+    "lookup_gradient.cuh",
+    "pool.cuh",
+    "prelude.cuh",
+    "reduce.cuh",
+    "rows.cuh",
+    "softmax_loss.cuh",
+    "stages.cuh",
+    "sums.cuh",
+    "tensor_core.cuh",
+    "tensor_core_stand_in.cuh",
+    "update.cuh"
+];
 
 /// Changes with any header.
 pub(crate) static HEADERS_HASH: LazyLock<String> =

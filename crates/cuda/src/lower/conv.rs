@@ -43,8 +43,14 @@ struct Folded {
 impl Lowering {
     pub(super) fn conv(&mut self, &Conv { window, pass }: &Conv, work: &Fused<Tensor>) {
         let (first, second) = (&work.inputs[0], &work.inputs[1]);
-        let mask = match pass { Pass::Forward => 1, Pass::InputGradient { .. } => 2, Pass::WeightGradient => 4 }; // EXPERIMENT
-        if window == (Window { kernel: [1; 2], stride: [1; 2], padding: [0; 2] }) && knob("SW_GEMM", 7) & mask != 0 {
+        let mask = match pass {
+            Pass::Forward => 1,
+            Pass::InputGradient { .. } => 2,
+            Pass::WeightGradient => 4,
+        }; // EXPERIMENT
+        if window == (Window { kernel: [1; 2], stride: [1; 2], padding: [0; 2] })
+            && knob("SW_GEMM", 7) & mask != 0
+        {
             let form = match pass {
                 Pass::Forward => MatMul::Plain,
                 Pass::InputGradient { .. } => MatMul::RightTransposed,
@@ -58,9 +64,12 @@ impl Lowering {
             Pass::InputGradient { .. } => (&work.shape, &first.shape),
             Pass::WeightGradient => (&first.shape, &second.shape),
         };
-        let is_thin = dtype != DType::F32 && x_shape[3] < TENSOR_CORE_LANES && knob("SW_FOLD", 1) > 0;
+        let is_thin =
+            dtype != DType::F32 && x_shape[3] < TENSOR_CORE_LANES && knob("SW_FOLD", 1) > 0;
         let folded = match pass {
-            Pass::Forward | Pass::WeightGradient if is_thin => Folded::thin(window, x_shape[3], y_shape),
+            Pass::Forward | Pass::WeightGradient if is_thin => {
+                Folded::thin(window, x_shape[3], y_shape)
+            }
             _ => Folded::plain(window, x_shape[3]),
         };
         let first = match folded.images {
@@ -71,27 +80,44 @@ impl Lowering {
         let (window, filter) = (folded.window, folded.filter);
         if pass == Pass::WeightGradient {
             let y = self.dense(second, dtype);
-            let gradient = self.temporary(dtype, &[y.columns(), filter.size[0], filter.size[1], filter.channels]);
+            let gradient = self
+                .temporary(dtype, &[y.columns(), filter.size[0], filter.size[1], filter.channels]);
             self.convolution(pass, window, [first, gradient.clone(), y]);
             return self.unfold(&gradient, filter, work);
         }
         let filter = self.folded(second, filter);
-        let suits = |it: &Tensor| it.dtype == dtype && it.pitch == it.columns() && it.offset.is_multiple_of(16);
-        let (result, rest) = match stored_at_once(&work.stages).filter(|(result, _)| suits(result)) {
+        let suits = |it: &Tensor| {
+            it.dtype == dtype && it.pitch == it.columns() && it.offset.is_multiple_of(16)
+        };
+        let (result, rest) = match stored_at_once(&work.stages).filter(|(result, _)| suits(result))
+        {
             Some((result, rest)) => (result.clone(), rest),
             None => (self.temporary(dtype, &work.shape), work.stages.clone()),
         };
-        let (x, y) = if pass == Pass::Forward { (first, result.clone()) } else { (result.clone(), first) };
+        let (x, y) =
+            if pass == Pass::Forward { (first, result.clone()) } else { (result.clone(), first) };
         self.convolution(pass, window, [x, filter, y]);
         self.epilogue(&result, &rest);
     }
 
     fn convolution(&mut self, pass: Pass, window: Window, [x, filter, y]: [Tensor; 3]) {
         // Without tensor cores, or with odd channels, cuDNN first copies the tensors.
-        let is_ready = |it: &Tensor| it.dtype != DType::F32 && it.columns().is_multiple_of(TENSOR_CORE_LANES);
-        let copied = if is_ready(&x) && is_ready(&y) { 0 } else { 2 * (x.region().bytes + y.region().bytes) };
+        let is_ready =
+            |it: &Tensor| it.dtype != DType::F32 && it.columns().is_multiple_of(TENSOR_CORE_LANES);
+        let copied = if is_ready(&x) && is_ready(&y) {
+            0
+        } else {
+            2 * (x.region().bytes + y.region().bytes)
+        };
         let workspace = self.workspace([&x, &filter, &y], MAX_WORKSPACE + copied);
-        self.push(Launch::Convolution(Box::new(Convolution { pass, window, x, filter, y, workspace })));
+        self.push(Launch::Convolution(Box::new(Convolution {
+            pass,
+            window,
+            x,
+            filter,
+            y,
+            workspace,
+        })));
     }
 
     /// Images folded, or a weight as a folded filter, in the operands' type.
@@ -101,13 +127,15 @@ impl Lowering {
         }
         let Folding { span, step, margin, size, channels, is_weight } = folding;
         let order = if is_weight { [3, 0, 1, 2] } else { [0, 1, 2, 3] };
-        let (shape, strides) = (order.map(|axis| tensor.shape[axis]), order.map(|axis| tensor.strides()[axis]));
+        let (shape, strides) =
+            (order.map(|axis| tensor.shape[axis]), order.map(|axis| tensor.strides()[axis]));
         let copy = self.temporary(self.operand_type, &[shape[0], size[0], size[1], channels]);
         let stages = [Stage::Store(copy.clone())];
         let mut pass = self.pass(&copy.shape, &[], &stages);
         // Each lane is a load of its own.
         pass.in_flight = pass.in_flight.min(2);
-        let axis = |at: usize| [size[at], span[at], step[at], margin[at], shape[1 + at], strides[1 + at]];
+        let axis =
+            |at: usize| [size[at], span[at], step[at], margin[at], shape[1 + at], strides[1 + at]];
         let head = Instance::new(format!("Fold<{}, {}>", pass.lanes, tensor.element()))
             .reads(tensor)
             .integers([strides[0], shape[3], strides[3]])
@@ -123,7 +151,13 @@ impl Lowering {
         pass.in_flight = pass.in_flight.min(2);
         let head = Instance::new(format!("Unfold<{}, {}>", pass.lanes, gradient.element()))
             .reads(gradient)
-            .integers([gradient.strides()[0], folding.size[1], folding.channels, work.shape[1], work.shape[2]])
+            .integers([
+                gradient.strides()[0],
+                folding.size[1],
+                folding.channels,
+                work.shape[1],
+                work.shape[2],
+            ])
             .integers(folding.span);
         self.run_pass(pass, head, &work.stages);
     }
@@ -139,13 +173,23 @@ impl Folded {
     fn thin(Window { kernel, stride, padding }: Window, channels: usize, y: &[usize]) -> Self {
         let mut span = [0, 1].map(|axis| stride[axis].min(kernel[axis]));
         let mode = knob("SW_FOLD", 1);
-        if mode >= 2 { span[1] = kernel[1]; }
-        if mode >= 3 { span[0] = kernel[0]; }
+        if mode >= 2 {
+            span[1] = kernel[1];
+        }
+        if mode >= 3 {
+            span[0] = kernel[0];
+        }
         let kernel = [0, 1].map(|axis| kernel[axis].div_ceil(span[axis]));
-        let channels = (span[0] * span[1] * channels).next_multiple_of(knob("SW_FOLDPAD", TENSOR_CORE_LANES));
-        let filter = Folding { span, step: span, margin: [0; 2], size: kernel, channels, is_weight: true };
+        let channels =
+            (span[0] * span[1] * channels).next_multiple_of(knob("SW_FOLDPAD", TENSOR_CORE_LANES));
+        let filter =
+            Folding { span, step: span, margin: [0; 2], size: kernel, channels, is_weight: true };
         let size = [0, 1].map(|axis| y[1 + axis] + kernel[axis] - 1);
         let images = Folding { step: stride, margin: padding, size, is_weight: false, ..filter };
-        Self { window: Window { kernel, stride: [1; 2], padding: [0; 2] }, images: Some(images), filter }
+        Self {
+            window: Window { kernel, stride: [1; 2], padding: [0; 2] },
+            images: Some(images),
+            filter,
+        }
     }
 }

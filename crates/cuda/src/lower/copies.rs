@@ -50,8 +50,10 @@ impl Copies {
     }
 
     pub fn expect(&mut self, next_steps: &[Fused<Tensor>]) {
-        let products =
-            next_steps.iter().take(LOOKAHEAD).filter(|work| matches!(work.head, Head::Op(Op::MatMul(_))));
+        let products = next_steps
+            .iter()
+            .take(LOOKAHEAD)
+            .filter(|work| matches!(work.head, Head::Op(Op::MatMul(_))));
         self.expected = products.flat_map(|work| &work.inputs).map(Tensor::matrix).collect();
     }
 }
@@ -84,7 +86,9 @@ impl Lowering {
     pub(super) fn operand_beside(&mut self, tensor: &Tensor) -> Option<(Form, Tensor)> {
         let (dtype, lanes) = (self.operand_type, TENSOR_CORE_LANES);
         let is_wanted = tensor.dtype != dtype && self.copies.expected.contains(&tensor.matrix());
-        is_wanted.then(|| (Form::Plain(dtype, lanes), self.pitched_temporary(dtype, &tensor.shape, lanes)))
+        is_wanted.then(|| {
+            (Form::Plain(dtype, lanes), self.pitched_temporary(dtype, &tensor.shape, lanes))
+        })
     }
 
     fn converted(&mut self, tensor: &Tensor, dtype: DType, lanes: usize) -> Tensor {

@@ -32,7 +32,8 @@ impl<'a> View<'a> {
 
     /// The elements that it touches, as one row.
     fn extent(&self, shape: &[usize]) -> Tensor {
-        let last: usize = shape.iter().zip(&self.strides).map(|(size, stride)| (size - 1) * stride).sum();
+        let last: usize =
+            shape.iter().zip(&self.strides).map(|(size, stride)| (size - 1) * stride).sum();
         let offset = self.tensor.offset + self.start * self.tensor.dtype.size();
         Tensor { offset, shape: vec![last + 1], pitch: last + 1, ..self.tensor.clone() }
     }
@@ -75,7 +76,10 @@ impl Lowering {
             }
             _ => {
                 assert!(to.is_dense(), "a reshape that is no view has a buffer of its own");
-                self.copy(from, &Tensor { shape: from.shape.clone(), pitch: from.columns(), ..to.clone() });
+                self.copy(
+                    from,
+                    &Tensor { shape: from.shape.clone(), pitch: from.columns(), ..to.clone() },
+                );
             }
         }
     }
@@ -93,7 +97,13 @@ impl Lowering {
         self.evaluate(&[Term::Input(0)], shape, vec![from], to);
     }
 
-    fn evaluate<'a>(&mut self, terms: &[Term], shape: &[usize], mut views: Vec<View<'a>>, to: View<'a>) {
+    fn evaluate<'a>(
+        &mut self,
+        terms: &[Term],
+        shape: &[usize],
+        mut views: Vec<View<'a>>,
+        to: View<'a>,
+    ) {
         views.push(to);
         let shape = merge_axes(shape, &mut views);
         let (rank, elements) = (shape.len(), shape.iter().product::<usize>());
@@ -109,24 +119,31 @@ impl Lowering {
         let line = |term: &Term| match *term {
             Term::Input(index) => {
                 let view = &views[index];
-                let kind = if lanes > 1 && view.strides[rank - 1] == 0 { "Stretched" } else { "Operand" };
+                let kind =
+                    if lanes > 1 && view.strides[rank - 1] == 0 { "Stretched" } else { "Operand" };
                 Instance::new(format!("{kind}<{}, {rank}>", view.tensor.element()))
                     .reads(&view.extent(&shape))
                     .integers(view.strides.iter().copied())
             }
             Term::Constant(value) => Instance::new("Number").real(value),
-            Term::Unary(function, a) => Instance::new(format!("Apply<{function:?}, {a}>")).integers([0]),
-            Term::Binary(function, a, b) => Instance::new(format!("Apply<{function:?}, {a}, {b}>")).integers([0]),
+            Term::Unary(function, a) => {
+                Instance::new(format!("Apply<{function:?}, {a}>")).integers([0])
+            }
+            Term::Binary(function, a, b) => {
+                Instance::new(format!("Apply<{function:?}, {a}, {b}>")).integers([0])
+            }
         };
         let to = views.last().expect("the result was added");
-        let result = Instance::new(format!("Result<{}, {rank}, {}>", to.tensor.element(), terms.len() - 1))
-            .writes(&to.extent(&shape))
-            .integers(to.strides.iter().copied());
+        let result =
+            Instance::new(format!("Result<{}, {rank}, {}>", to.tensor.element(), terms.len() - 1))
+                .writes(&to.extent(&shape))
+                .integers(to.strides.iter().copied());
         let lines: Vec<_> = terms.iter().map(line).chain([result]).collect();
-        let instance = Instance::new(format!("Formula<{lanes}, {rank}, {}>", Instance::types(&lines)))
-            .integers([elements])
-            .integers(shape)
-            .holding(&lines);
+        let instance =
+            Instance::new(format!("Formula<{lanes}, {rank}, {}>", Instance::types(&lines)))
+                .integers([elements])
+                .integers(shape)
+                .holding(&lines);
         self.kernel("formula.cuh", instance, [elements.div_ceil(lanes * THREADS), 1]);
     }
 }
@@ -137,7 +154,9 @@ fn merge_axes(shape: &[usize], views: &mut [View]) -> Vec<usize> {
     for (axis, &size) in shape.iter().enumerate().filter(|(_, size)| **size > 1) {
         let strides: Vec<_> = views.iter().map(|view| view.strides[axis]).collect();
         match merged.last_mut() {
-            Some(outer) if outer.1.iter().zip(&strides).all(|(outer, inner)| *outer == inner * size) => {
+            Some(outer)
+                if outer.1.iter().zip(&strides).all(|(outer, inner)| *outer == inner * size) =>
+            {
                 *outer = (outer.0 * size, strides);
             }
             _ => merged.push((size, strides)),

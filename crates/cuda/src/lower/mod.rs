@@ -25,7 +25,8 @@ const THREADS: usize = 256;
 /// Below this, a tensor stays in the cache whichever way a pass goes.
 const LARGE_BYTES: usize = 1 << 16;
 
-pub(crate) fn knob(name: &str, default: usize) -> usize { // EXPERIMENT
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    // EXPERIMENT
     std::env::var(name).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
 }
 
@@ -80,8 +81,12 @@ impl Lowering {
             Op::Pool(pool) => self.pool(pool, work),
             Op::PoolGradient(gradient) => self.pool_gradient(&gradient.pool, work),
             Op::Reduce(reduce) => self.reduce(reduce, &work.inputs[0], &work.outputs[0]),
-            Op::Uniform(uniform) => self.uniform(uniform.stream, Some(&work.inputs[0]), &work.outputs[0]),
-            Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => self.rearrange(op, work),
+            Op::Uniform(uniform) => {
+                self.uniform(uniform.stream, Some(&work.inputs[0]), &work.outputs[0])
+            }
+            Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
+                self.rearrange(op, work)
+            }
             Op::Lookup(_) => self.lookup(work),
             Op::LookupGradient(_) => self.lookup_gradient(work),
             Op::LayerNorm(norm) => self.layer_norm(norm.epsilon, work),
@@ -123,12 +128,19 @@ impl Lowering {
     /// Adds a kernel with blocks of [`THREADS`] and no dynamic shared memory.
     fn kernel(&mut self, header: &'static str, instance: Instance, [x, y]: [usize; 2]) {
         let grid = [x, y, 1];
-        self.push(Launch::Kernel(Kernel { header, instance, grid, threads: THREADS, shared_bytes: 0 }));
+        self.push(Launch::Kernel(Kernel {
+            header,
+            instance,
+            grid,
+            threads: THREADS,
+            shared_bytes: 0,
+        }));
     }
 
     /// Whether a pass over this many elements should start at the last row.
     fn turn_around(&mut self, elements: usize) -> bool {
-        let is_large = elements * self.operand_type.size() >= LARGE_BYTES * self.target.multiprocessors;
+        let is_large =
+            elements * self.operand_type.size() >= LARGE_BYTES * self.target.multiprocessors;
         self.went_backwards ^= is_large;
         is_large && self.went_backwards && knob("SW_TURN", 1) == 1
     }

@@ -25,23 +25,30 @@ impl Lowering {
     pub(super) fn pool(&mut self, pool: &Pool, work: &Fused<Tensor>) {
         let (images, stages) = (&work.inputs[0], [Stage::Store(work.outputs[0].clone())]);
         let winners = work.outputs.get(1);
-        let mut pass = self.pass(&work.shape, &[images].into_iter().chain(winners).collect::<Vec<_>>(), &stages);
+        let mut pass = self.pass(
+            &work.shape,
+            &[images].into_iter().chain(winners).collect::<Vec<_>>(),
+            &stages,
+        );
         // A window is several loads already.
         pass.in_flight = 1;
         let norm = self.norm(work.activation.as_ref());
         let activator = if work.activation.is_some() { "Activation" } else { &norm.ty };
-        let common = format!("{}, {}, {}, {activator}", pass.lanes, images.element(), axes(&pool.regions));
+        let common =
+            format!("{}, {}, {}, {activator}", pass.lanes, images.element(), axes(&pool.regions));
         let head = Instance::new(match winners {
             Some(winners) => format!("MaxPool<{common}, {}>", winners.element()),
             None => format!("AveragePool<{common}>"),
         });
-        let head = head.reads_rows(images).integers(sizes(&images.shape, &work.shape)).holding([&norm]);
+        let head =
+            head.reads_rows(images).integers(sizes(&images.shape, &work.shape)).holding([&norm]);
         self.run_pass(pass, winners.into_iter().fold(head, Instance::writes_rows), &stages);
     }
 
     pub(super) fn pool_gradient(&mut self, pool: &Pool, work: &Fused<Tensor>) {
         let (dy, winners) = (&work.inputs[0], &work.inputs[1..]);
-        let mut pass = self.pass(&work.shape, &work.inputs.iter().collect::<Vec<_>>(), &work.stages);
+        let mut pass =
+            self.pass(&work.shape, &work.inputs.iter().collect::<Vec<_>>(), &work.stages);
         pass.in_flight = pass.in_flight.min(2);
         let common = format!("{}, {}, {}", pass.lanes, dy.element(), axes(&pool.regions));
         let head = Instance::new(match pool.kind {

@@ -13,11 +13,14 @@ const MAX_WORKSPACE: usize = 32 << 20;
 
 /// Where a library can write its result if `stages` store it as it is, and the other stages.
 pub(super) fn stored_at_once(stages: &[Stage<Tensor>]) -> Option<(&Tensor, Vec<Stage<Tensor>>)> {
-    let only_sums = |stage: &Stage<_>| matches!(stage, Stage::Sum(_) | Stage::Moments(_) | Stage::CenteredSums { .. });
+    let only_sums = |stage: &Stage<_>| {
+        matches!(stage, Stage::Sum(_) | Stage::Moments(_) | Stage::CenteredSums { .. })
+    };
     let (sums, rest) = stages.split_at(stages.iter().position(|stage| !only_sums(stage))?);
     let [Stage::Store(tensor), rest @ ..] = rest else { return None };
     // The planner may store over an operand that the sums would then read too late.
-    let spoils = sums.iter().flat_map(Stage::operands).any(|it| it.region().overlaps(&tensor.region()));
+    let spoils =
+        sums.iter().flat_map(Stage::operands).any(|it| it.region().overlaps(&tensor.region()));
     let lasts = matches!(tensor.memory, Memory::State(_));
     (!spoils && !lasts).then(|| (tensor, [sums, rest].concat()))
 }
@@ -29,8 +32,17 @@ impl Lowering {
     }
 
     /// Multiplies `count` pairs of matrices, into which the operands' rows are divided.
-    pub(super) fn product(&mut self, form: MatMul, operands: [&Tensor; 2], count: usize, stages: &[Stage<Tensor>]) {
-        let divided = |it: &Tensor| Tensor { shape: vec![count, it.rows() / count, it.columns()], ..it.clone() };
+    pub(super) fn product(
+        &mut self,
+        form: MatMul,
+        operands: [&Tensor; 2],
+        count: usize,
+        stages: &[Stage<Tensor>],
+    ) {
+        let divided = |it: &Tensor| Tensor {
+            shape: vec![count, it.rows() / count, it.columns()],
+            ..it.clone()
+        };
         let operands = operands.map(|operand| divided(&self.operand(operand)));
         let transposed = [form == MatMul::LeftTransposed, form == MatMul::RightTransposed];
         let rows = operands[0].shape[1 + usize::from(transposed[0])];
@@ -45,23 +57,32 @@ impl Lowering {
             rest => (None, rest),
         };
         let narrow = self.operand_type;
-        let suits = |it: &Tensor| narrow == DType::F32 || (it.is_aligned(TENSOR_CORE_LANES) && it.rows() > 1);
+        let suits = |it: &Tensor| {
+            narrow == DType::F32 || (it.is_aligned(TENSOR_CORE_LANES) && it.rows() > 1)
+        };
         let direct = stored_at_once(rest).filter(|(result, _)| {
-            suits(result) && addend.is_none_or(|addend| addend.dtype == result.dtype && suits(addend))
+            suits(result)
+                && addend.is_none_or(|addend| addend.dtype == result.dtype && suits(addend))
         });
         let (result, bias, addend, rest) = match direct {
-            Some((result, rest)) => {
-                (divided(result), bias.map(|bias| self.dense(bias, result.dtype)), addend.map(divided), rest)
-            }
+            Some((result, rest)) => (
+                divided(result),
+                bias.map(|bias| self.dense(bias, result.dtype)),
+                addend.map(divided),
+                rest,
+            ),
             None => {
-                let stores_narrow = |stage: &Stage<Tensor>| matches!(stage, Stage::Store(it) if it.dtype == narrow);
+                let stores_narrow =
+                    |stage: &Stage<Tensor>| matches!(stage, Stage::Store(it) if it.dtype == narrow);
                 let dtype = if stages.iter().any(stores_narrow) { narrow } else { DType::F32 };
-                let result = self.pitched_temporary(dtype, &[count, rows, columns], TENSOR_CORE_LANES);
+                let result =
+                    self.pitched_temporary(dtype, &[count, rows, columns], TENSOR_CORE_LANES);
                 (result, None, None, stages.to_vec())
             }
         };
         let workspace = self.workspace([&operands[0], &operands[1], &result], MAX_WORKSPACE);
-        let product = Product { operands, transposed, bias, addend, result: result.clone(), workspace };
+        let product =
+            Product { operands, transposed, bias, addend, result: result.clone(), workspace };
         self.push(Launch::Product(Box::new(product)));
         self.epilogue(&result, &rest);
     }

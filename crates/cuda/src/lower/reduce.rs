@@ -28,7 +28,14 @@ impl Lowering {
             .reads_rows(from)
             .integers([from.columns()])
             .writes_rows(written)
-            .integers([written.columns(), results, length, inner, members, length.div_ceil(pieces)]);
+            .integers([
+                written.columns(),
+                results,
+                length,
+                inner,
+                members,
+                length.div_ceil(pieces),
+            ]);
         self.kernel("reduce.cuh", instance, [blocks, pieces]);
         if let Some(parts) = parts {
             self.reduce(&Reduce { kind: *kind, axes: 0..1 }, &parts, to);

@@ -37,7 +37,12 @@ impl Lowering {
     }
 
     /// Lays out a pass over `shape`, whose head moves whole vectors of the tensors `of_head`.
-    pub(super) fn pass(&self, shape: &[usize], of_head: &[&Tensor], stages: &[Stage<Tensor>]) -> Pass {
+    pub(super) fn pass(
+        &self,
+        shape: &[usize],
+        of_head: &[&Tensor],
+        stages: &[Stage<Tensor>],
+    ) -> Pass {
         let columns = shape.last().copied().unwrap_or(1);
         let rows = shape.iter().product::<usize>() / columns;
         let (mut read, mut written) = (of_head.to_vec(), Vec::new());
@@ -53,7 +58,8 @@ impl Lowering {
         let fetched: usize = read.iter().map(|tensor| lanes * tensor.dtype.size()).sum();
         let in_flight = (knob("SW_FLIGHT", 128) / fetched.max(16)).max(1);
         // Fewer instances, where the rows would not fill the longer loop anyway.
-        let in_flight = if rows < 2 * pieces * (THREADS / across) { 1 } else { 1 << in_flight.ilog2() };
+        let in_flight =
+            if rows < 2 * pieces * (THREADS / across) { 1 } else { 1 << in_flight.ilog2() };
         let (joins, copies) = (Vec::new(), Vec::new());
         Pass { lanes, in_flight, rows, columns, across, grid: [tiles, pieces], joins, copies }
     }
@@ -63,7 +69,11 @@ impl Lowering {
         stages.iter().for_each(|stage| self.link(&mut pass, stage, &mut links));
         let Pass { lanes, in_flight, rows, columns, across, grid, joins, copies } = pass;
         let backwards = self.turn_around(rows * columns);
-        let ty = format!("Rows<{lanes}, {in_flight}, {}, {}>", knob("SW_MINB", 2), Instance::types(&links));
+        let ty = format!(
+            "Rows<{lanes}, {in_flight}, {}, {}>",
+            knob("SW_MINB", 2),
+            Instance::types(&links)
+        );
         let instance = Instance::new(ty).integers([rows, columns, across, backwards.into()]);
         self.kernel("epilogue.cuh", instance.holding(&links), grid);
         for (source, form, copy) in copies {

@@ -28,14 +28,18 @@ impl Lowering {
             .reads(&work.inputs[1])
             .writes_rows(table)
             .integers([dy.rows(), table.rows(), table.columns()]);
-        let grid = [table.rows().div_ceil(OWNED_ROWS).next_power_of_two(), table.columns().div_ceil(THREADS)];
+        let grid = [
+            table.rows().div_ceil(OWNED_ROWS).next_power_of_two(),
+            table.columns().div_ceil(THREADS),
+        ];
         self.kernel("lookup_gradient.cuh", instance, grid);
     }
 
     pub(super) fn layer_norm(&mut self, epsilon: f32, work: &Fused<Tensor>) {
         let (x, y) = (&work.inputs[0], &work.outputs[0]);
         let [weight, bias] = [1, 2].map(|input| self.dense(&work.inputs[input], DType::F32));
-        let instance = self.row_wise("LayerNorm", [x, y], &weight, epsilon).reads(&bias).writes_rows(y);
+        let instance =
+            self.row_wise("LayerNorm", [x, y], &weight, epsilon).reads(&bias).writes_rows(y);
         self.kernel("layer_norm.cuh", instance, [x.rows().div_ceil(THREADS / 32), 1]);
     }
 
@@ -43,21 +47,35 @@ impl Lowering {
         let (dy, x) = (&work.inputs[0], &work.inputs[1]);
         let weight = self.dense(&work.inputs[2], DType::F32);
         let figures = self.temporary(DType::F32, &[x.rows(), 4]);
-        let instance = self.row_wise("LayerNormFigures", [x, dy], &weight, epsilon).reads_rows(dy).writes(&figures);
+        let instance = self
+            .row_wise("LayerNormFigures", [x, dy], &weight, epsilon)
+            .reads_rows(dy)
+            .writes(&figures);
         self.kernel("layer_norm.cuh", instance, [x.rows().div_ceil(THREADS / 32), 1]);
 
         let mut pass = self.pass(&work.shape, &[x, dy], &work.stages);
-        let head = Instance::new(format!("LayerNormGradient<{}, {}, {}>", pass.lanes, x.element(), dy.element()))
-            .reads_rows(x)
-            .reads_rows(dy)
-            .reads(&figures)
-            .reads(&weight)
-            .writes(&self.parts_of_sums(&mut pass, &work.outputs));
+        let head = Instance::new(format!(
+            "LayerNormGradient<{}, {}, {}>",
+            pass.lanes,
+            x.element(),
+            dy.element()
+        ))
+        .reads_rows(x)
+        .reads_rows(dy)
+        .reads(&figures)
+        .reads(&weight)
+        .writes(&self.parts_of_sums(&mut pass, &work.outputs));
         self.run_pass(pass, head, &work.stages);
     }
 
     /// The start of a kernel that gives a warp to each row of `x`.
-    fn row_wise(&mut self, name: &str, [x, other]: [&Tensor; 2], weight: &Tensor, epsilon: f32) -> Instance {
+    fn row_wise(
+        &mut self,
+        name: &str,
+        [x, other]: [&Tensor; 2],
+        weight: &Tensor,
+        epsilon: f32,
+    ) -> Instance {
         let lanes = lanes(x.columns(), &[x, other]).min(knob("SW_LN", 8));
         Instance::new(format!("{name}<{lanes}, {}, {}>", x.element(), other.element()))
             .reads_rows(x)
@@ -82,13 +100,24 @@ impl Lowering {
         let all_logits = self.pitched_temporary(x.dtype, &[most, weight.rows()], TENSOR_CORE_LANES);
         for start in (0..x.rows()).step_by(most) {
             let count = most.min(x.rows() - start);
-            let (own, logits) = (|all: &Tensor| all.part(0, start, count), all_logits.part(0, 0, count));
-            self.product(MatMul::RightTransposed, [&own(&x), &weight], 1, &[Stage::Store(logits.clone())]);
+            let (own, logits) =
+                (|all: &Tensor| all.part(0, start, count), all_logits.part(0, 0, count));
+            self.product(
+                MatMul::RightTransposed,
+                [&own(&x), &weight],
+                1,
+                &[Stage::Store(logits.clone())],
+            );
             self.softmax_loss(&logits, classes, [own(&labels), own(&losses)], gradients.is_some());
             if let Some((dx, dw)) = &gradients {
                 self.product(MatMul::Plain, [&logits, &weight], 1, &[Stage::Store(own(dx))]);
                 let stages = [Stage::Add(dw.clone(), None), Stage::Store(dw.clone())];
-                self.product(MatMul::LeftTransposed, [&logits, &own(&x)], 1, &stages[usize::from(start == 0)..]);
+                self.product(
+                    MatMul::LeftTransposed,
+                    [&logits, &own(&x)],
+                    1,
+                    &stages[usize::from(start == 0)..],
+                );
             }
         }
         self.reduce(&Reduce { kind: ReduceKind::Sum, axes: 0..1 }, &losses, &work.outputs[0]);
@@ -103,20 +132,31 @@ impl Lowering {
         if self.operand_type == DType::F32 || classes == padded {
             return self.operand(weight);
         }
-        let copy = self.pitched_temporary(self.operand_type, &[padded, weight.columns()], TENSOR_CORE_LANES);
+        let copy = self.pitched_temporary(
+            self.operand_type,
+            &[padded, weight.columns()],
+            TENSOR_CORE_LANES,
+        );
         self.copy(weight, &copy.part(0, 0, classes));
         self.fill_with_zeros(&copy.part(0, classes, padded - classes));
         copy
     }
 
-    fn softmax_loss(&mut self, logits: &Tensor, classes: usize, [labels, losses]: [Tensor; 2], gradient: bool) {
+    fn softmax_loss(
+        &mut self,
+        logits: &Tensor,
+        classes: usize,
+        [labels, losses]: [Tensor; 2],
+        gradient: bool,
+    ) {
         let threads = if classes < 8192 { 64 } else { 512 };
         let padded = Tensor { shape: vec![logits.rows(), logits.pitch], ..logits.clone() };
-        let instance = Instance::new(format!("SoftmaxLoss<{}, {threads}, {gradient}>", logits.element()))
-            .writes_rows(&padded)
-            .reads(&labels)
-            .writes(&losses)
-            .integers([classes, logits.pitch]);
+        let instance =
+            Instance::new(format!("SoftmaxLoss<{}, {threads}, {gradient}>", logits.element()))
+                .writes_rows(&padded)
+                .reads(&labels)
+                .writes(&losses)
+                .integers([classes, logits.pitch]);
         let (header, grid) = ("softmax_loss.cuh", [logits.rows(), 1, 1]);
         self.push(Launch::Kernel(Kernel { header, instance, grid, threads, shared_bytes: 0 }));
     }

@@ -1,12 +1,12 @@
 //! What the engine promises across runs and plans, and what it refuses.
 
 use shardwise_graph::{Graph, Precision};
-use shardwise_runtime::{Engine, EngineOptions, Input};
+use shardwise_runtime::{Engine, Input};
 
 use crate::harness::{engine, setups};
 
 fn default_engine() -> Engine {
-    Engine::new(EngineOptions::default()).unwrap()
+    engine(setups()[0])
 }
 
 /// Adds the sum of `length` inputs to the state `total`.

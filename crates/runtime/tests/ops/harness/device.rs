@@ -2,20 +2,44 @@
 
 use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{DType, Graph, Precision, Program, ValueId};
-use shardwise_runtime::{Engine, EngineError, EngineOptions, Input, Isa, Plan};
+use shardwise_runtime::{Device, Engine, EngineError, EngineOptions, Input, Isa, Plan};
 
 use super::case::Data;
 
-/// Every instruction set that runs here, on one thread and on three.
-pub fn setups() -> Vec<(Isa, usize)> {
-    let all = Isa::available().into_iter().chain(Isa::stand_ins());
-    all.flat_map(|isa| [(isa, 1), (isa, 3)]).collect()
+/// Names a device for all tests to run on, in place of the CPU's instruction sets.
+const DEVICE_VARIABLE: &str = "SHARDWISE_TEST_DEVICE";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Setup {
+    Cpu(Isa, usize),
+    Other(Device),
 }
 
-pub fn engine((isa, threads): (Isa, usize)) -> Engine {
+/// Every instruction set that runs here, on one thread and on three, or else the device that
+/// `SHARDWISE_TEST_DEVICE` names.
+pub fn setups() -> Vec<Setup> {
+    if let Ok(device) = std::env::var(DEVICE_VARIABLE) {
+        return vec![Setup::Other(device.parse().unwrap())];
+    }
+    let all = Isa::available().into_iter().chain(Isa::stand_ins());
+    all.flat_map(|isa| [Setup::Cpu(isa, 1), Setup::Cpu(isa, 3)]).collect()
+}
+
+pub fn engine(setup: Setup) -> Engine {
     let mut options = EngineOptions::default();
-    (options.isa, options.threads) = (Some(isa), Some(threads));
+    match setup {
+        Setup::Cpu(isa, threads) => (options.isa, options.threads) = (Some(isa), Some(threads)),
+        Setup::Other(device) => (options.device, options.threads) = (device, Some(1)),
+    }
     Engine::new(options).unwrap()
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn all_tests_pass_on_the_stand_in_for_a_gpu() {
+    let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
+    tests.env(DEVICE_VARIABLE, "cuda-stand-in").env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+    assert!(tests.arg("--quiet").status().unwrap().success());
 }
 
 /// The outputs and then the states of `program`, each with the value that it should end as.

@@ -162,7 +162,7 @@ fn compare_with_engine(case: &Case, exact: &Values, part: Option<&Case>) -> Resu
             });
             if let Err(cause) = outcome {
                 first_fault.get_or_insert(cause);
-                faulty_setups.push(format!("{}/{precision:?}/{}", setup.0, setup.1));
+                faulty_setups.push(format!("{setup:?}/{precision:?}"));
             }
         }
     }
