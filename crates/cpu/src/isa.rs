@@ -12,7 +12,7 @@ pub enum Isa {
     /// Plain Rust in the tile shapes and the bf16 arithmetic of AVX-512. It is slow, and exists so
     /// that any CPU can test them.
     PortableWide,
-    /// AVX2 with FMA.
+    /// AVX2 with FMA and F16C.
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,

@@ -7,6 +7,8 @@ pub enum DType {
     F32,
     /// An activation that a mixed-precision plan chose to narrow.
     BF16,
+    /// The same, as IEEE half precision.
+    F16,
     /// Labels and counters.
     I32,
     /// The position of a maximum in a small pooling window.
@@ -18,7 +20,7 @@ impl DType {
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::I32 => 4,
-            Self::BF16 => 2,
+            Self::BF16 | Self::F16 => 2,
             Self::U8 => 1,
         }
     }
@@ -31,9 +33,24 @@ pub enum Precision {
     /// f32 throughout.
     #[default]
     F32,
-    /// Images between layers are stored as bf16, and convolutions and matrix products multiply bf16
-    /// operands where that is faster. Reductions, weights and optimiser state stay f32.
+    /// Images between layers, and sequences outside a residual stream, are stored as bf16.
+    /// Convolutions and matrix products multiply bf16 operands where that is faster. Reductions,
+    /// weights and optimiser state stay f32.
     Bf16,
+    /// The same with f16, which has three more bits but ends at 65,504 and loses digits below
+    /// 2⁻¹⁴. Training needs its loss scaled to keep gradients in that range.
+    F16,
+}
+
+impl Precision {
+    /// How activations are stored.
+    pub const fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
+        }
+    }
 }
 
 /// A tensor's shape and element type.

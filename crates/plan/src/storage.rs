@@ -1,7 +1,7 @@
 //! Mixed precision: which tensors are stored in 16 bits.
 
 use shardwise_graph::ops::{Binary, MatMul, Op, Pass, Unary};
-use shardwise_graph::{DType, Node, Precision, Program, TensorType};
+use shardwise_graph::{Node, Precision, Program, TensorType};
 
 /// Why a value is narrow, which decides what stays narrow behind it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub(crate) fn types(program: &Program, precision: Precision) -> Vec<TensorType> 
             narrow[value] = Some(Narrow::Sequence);
         }
         if narrow[value].is_some() && !is_result[value] {
-            types[value].dtype = DType::BF16;
+            types[value].dtype = precision.dtype();
         }
     }
     types

@@ -98,7 +98,7 @@ fn warm_allocations(isa: Isa, threads: usize, precision: Precision) -> usize {
 fn a_warm_run_allocates_nothing() {
     for isa in Isa::available().into_iter().chain(Isa::stand_ins()) {
         for threads in [1, 3] {
-            for precision in [Precision::F32, Precision::Bf16] {
+            for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
                 let clean = warm_allocations(isa, threads, precision) == 0;
                 assert!(clean, "{isa} in {precision:?} on {threads} threads");
             }

@@ -187,7 +187,7 @@ impl Band {
                 })
             };
         }
-        choose!(Floats true, ChannelPairs const { S::HAS_PAIRS }, ImagePairs const { S::HAS_PAIRS },);
+        choose!(Floats true, ChannelPairs const { S::HAS_PAIRS && E::IN_PAIRS }, ImagePairs const { S::HAS_PAIRS && E::IN_PAIRS },);
     }
 
     #[inline(always)]

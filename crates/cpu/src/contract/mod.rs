@@ -34,6 +34,7 @@ use crate::tensor::Normalizer;
 use crate::work::Work;
 
 /// Without instructions for pairs, bf16 is only a way to store images, and products are f32.
+/// So it always is with f16.
 pub(crate) fn uses_pairs<S: Simd>(precision: Precision) -> bool {
     S::HAS_PAIRS && precision == Precision::Bf16
 }

@@ -60,7 +60,7 @@ impl Panels {
         // SAFETY: the caller's promise.
         with_element!(from.dtype, E => s.enable(#[inline(always)] move || unsafe {
             match rows.partners {
-                Some((distance, paired)) if const { S::HAS_PAIRS } => {
+                Some((distance, paired)) if const { S::HAS_PAIRS && E::IN_PAIRS } => {
                     pack!(0..paired, |row, column, lanes| {
                         s.zip_pairs(E::load(s, from.at(row, column), lanes), E::load(s, from.at(row + distance, column), lanes))
                     });
@@ -85,7 +85,7 @@ impl Panels {
     ) {
         // SAFETY: the caller's promise.
         with_element!(from.dtype, E => s.enable(#[inline(always)] move || unsafe {
-            let pairs = const { S::HAS_PAIRS } && pairs;
+            let pairs = const { S::HAS_PAIRS && E::IN_PAIRS } && pairs;
             let span = if pairs { 2 * S::LANES } else { S::LANES };
             for rows in chunks(0..columns, S::LANES) {
                 let mut to = self.panel(rows.start - rows.start % self.width).add(rows.start % self.width);

@@ -1,7 +1,7 @@
 //! The optimisers' step, applied to a gradient that need never reach memory.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use shardwise_graph::ops::Update;
 
@@ -17,6 +17,7 @@ pub(super) struct Updater {
     states: Vec<[Matrix; 2]>,
     /// This run's [`Factors`], as bits.
     factors: [AtomicU32; 6],
+    skips: AtomicBool,
 }
 
 /// What the scalars come to in one run.
@@ -39,6 +40,7 @@ impl Updater {
             scalars: scalars.each_ref().map(|it| it.data),
             states,
             factors: Default::default(),
+            skips: AtomicBool::default(),
         }
     }
 
@@ -48,6 +50,7 @@ impl Updater {
         let ([scale, rate, momentum], step) = unsafe {
             ([scale, rate, momentum].map(|it| f64::from(*it.floats())), *step.0.cast::<i32>())
         };
+        self.skips.store(scale == 0.0 || !scale.is_finite(), Relaxed);
         let (step_size, correction, shrink) = match self.rule {
             Update::Sgd { .. } => (rate, 1.0, 1.0),
             Update::Adam { beta2, weight_decay, decoupled, .. } => (
@@ -83,11 +86,27 @@ impl Updater {
         rows: &Rows,
         columns: Range<usize>,
     ) {
+        if self.skips.load(Relaxed) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.keep(rows, columns) };
+        }
         s.enable(
             #[inline(always)]
             // SAFETY: the caller's promise.
             move || unsafe { self.dispatch(s, gradients, rows, columns) },
         );
+    }
+
+    /// Makes the next states equal to the old ones.
+    #[cold]
+    unsafe fn keep(&self, rows: &Rows, columns: Range<usize>) {
+        for [old, new] in self.states.iter().filter(|[old, new]| old.data != new.data) {
+            for &row in &rows.index[..rows.count] {
+                let [old, new] = [old, new].map(|state| state.at::<f32>(row, columns.start));
+                // SAFETY: the rows and columns are inside every state.
+                unsafe { new.copy_from(old, columns.len()) };
+            }
+        }
     }
 
     #[inline(always)]

@@ -1,20 +1,23 @@
-//! AVX2 with FMA: 16 registers of 8 lanes.
+//! AVX2 with FMA and F16C: 16 registers of 8 lanes.
 
 use std::arch::x86_64::*;
 
 use super::element::{load_each, store_each};
-use super::{Bf16, MAX_LANES, Simd};
+use super::{Bf16, F16, MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
     }
 }
 
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,f16c")]
 #[inline(never)]
 fn compiled<R>(body: impl FnOnce() -> R) -> R {
     body()
@@ -97,6 +100,18 @@ impl Simd for Avx2 {
             let quiet = _mm256_or_si256(bits, _mm256_set1_epi32(0x40_0000));
             let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(v, v));
             _mm_storeu_si128(to.cast(), halve(_mm256_srli_epi32::<16>(_mm256_blendv_epi8(rounded, quiet, is_nan))))
+        }
+        unsafe fn load_f16(from: *const F16, lanes: usize) -> __m256 {
+            if lanes < 8 {
+                return load_each(Avx2(()), from, lanes);
+            }
+            _mm256_cvtph_ps(_mm_loadu_si128(from.cast()))
+        }
+        unsafe fn store_f16(to: *mut F16, v: __m256, lanes: usize) -> () {
+            if lanes < 8 {
+                return store_each(Avx2(()), to, v, lanes);
+            }
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))
         }
         unsafe fn load_u8(from: *const u8, lanes: usize) -> __m256 {
             if lanes < 8 {

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Bf16, MAX_LANES, Simd};
+use super::{Bf16, F16, MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const BF16: bool>(());
@@ -143,6 +143,12 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
                 _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(kept))
             };
             _mm256_mask_storeu_epi16(to.cast(), first_lanes(lanes), halves)
+        }
+        unsafe fn load_f16(from: *const F16, lanes: usize) -> __m512 {
+            _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first_lanes(lanes), from.cast()))
+        }
+        unsafe fn store_f16(to: *mut F16, v: __m512, lanes: usize) -> () {
+            _mm256_mask_storeu_epi16(to.cast(), first_lanes(lanes), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))
         }
         unsafe fn load_u8(from: *const u8, lanes: usize) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first_lanes(lanes), from.cast())))

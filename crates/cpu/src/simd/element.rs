@@ -7,8 +7,16 @@ use super::{MAX_LANES, Simd};
 #[repr(transparent)]
 pub(crate) struct Bf16(pub u16);
 
+/// An IEEE half-precision number.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub(crate) struct F16(pub u16);
+
 /// A stored number. Loads and stores have the contract of [`Simd`]'s.
 pub(crate) trait Element: Copy {
+    /// Whether it occurs in plans that multiply bf16 pairs. Where not, that code is left out.
+    const IN_PAIRS: bool = true;
+
     fn widen(self) -> f32;
     fn narrow(x: f32) -> Self;
 
@@ -26,8 +34,10 @@ pub(crate) trait Element: Copy {
 }
 
 macro_rules! element {
-    ($ty:ty, |$a:ident| $widen:expr, |$x:ident| $narrow:expr $(, $load:ident, $store:ident)?) => {
+    ($ty:ty, |$a:ident| $widen:expr, |$x:ident| $narrow:expr $(, $load:ident, $store:ident)? $(; $more:item)?) => {
         impl Element for $ty {
+            $($more)?
+
             #[inline(always)]
             fn widen(self) -> f32 {
                 let $a = self;
@@ -64,6 +74,33 @@ element!(
     load_bf16,
     store_bf16
 );
+
+element!(F16, |a| widen_f16(a), |x| round_to_f16(x), load_f16, store_f16; const IN_PAIRS: bool = false;);
+
+/// The difference of the two formats' exponent biases, in an f32's bits.
+const REBIAS: u32 = (127 - 15) << 23;
+/// The smallest normal f16.
+const NORMAL: f32 = 1.0 / (1 << 14) as f32;
+
+/// Like its inverse, this only selects among cheap results, so that loops over it vectorise.
+#[inline(always)]
+fn widen_f16(a: F16) -> f32 {
+    let (sign, size) = (u32::from(a.0 & 0x8000) << 16, u32::from(a.0 & 0x7fff));
+    let subnormal = (size as i32 as f32 * (NORMAL / 1024.0)).to_bits();
+    let normal = (size << 13) + if size >= 0x7c00 { 2 * REBIAS } else { REBIAS };
+    f32::from_bits(sign | if size < 0x400 { subnormal } else { normal })
+}
+
+/// To the nearest, and ties to even.
+#[inline(always)]
+fn round_to_f16(x: f32) -> F16 {
+    let (sign, size) = (x.to_bits() >> 16 & 0x8000, x.abs().to_bits());
+    // The last place of 0.5 is that of a subnormal f16, so the sum rounds as they do.
+    let subnormal = (x.abs() + 0.5).to_bits() & 0x7ff;
+    let normal = size.wrapping_sub(REBIAS).wrapping_add(0xfff + (size >> 13 & 1)) >> 13;
+    let rounded = if x.abs() < NORMAL { subnormal } else { normal.min(0x7c00) };
+    F16((sign | if x.is_nan() { 0x7e00 } else { rounded }) as u16)
+}
 
 /// To the nearest, and ties to even. Free of branches, so that loops over it vectorise.
 #[inline(always)]
@@ -113,6 +150,36 @@ mod tests {
     use super::*;
     use crate::Isa;
     use crate::isa::with_simd;
+
+    /// `x` as f16, and that as f32 again.
+    fn through_f16<S: Simd>(s: S, x: f32) -> (u16, f32) {
+        let (mut halves, mut values) = ([F16(0); MAX_LANES], [0.0; MAX_LANES]);
+        // SAFETY: both arrays hold any vector.
+        unsafe {
+            s.store_f16(halves.as_mut_ptr(), s.splat(x), S::LANES);
+            s.store(values.as_mut_ptr(), s.load_f16(halves.as_ptr(), S::LANES), S::LANES);
+        }
+        (halves[0].0, values[0])
+    }
+
+    #[test]
+    fn every_f16_and_every_tie_between_two_converts_as_defined() {
+        let value = |bits: u16| match (i32::from(bits >> 10), f32::from(bits & 0x3ff)) {
+            (0, fraction) => fraction * 2f32.powi(-24),
+            (exponent, fraction) => (1024.0 + fraction) * 2f32.powi(exponent - 25),
+        };
+        for isa in Isa::available() {
+            let through = |x: f32| with_simd!(isa, |s| through_f16(s, x)).unwrap();
+            for bits in 0..0x7c00 {
+                let (x, tie) = (value(bits), (value(bits) + value(bits + 1)) / 2.0);
+                assert_eq!([through(x), through(-x)], [(bits, x), (bits | 0x8000, -x)], "{isa}");
+                let around = [tie.next_down(), tie, tie.next_up()].map(|x| through(x).0);
+                assert_eq!(around, [bits, bits + bits % 2, bits + 1], "{isa}");
+            }
+            assert_eq!([1e9, f32::INFINITY].map(through), [(0x7c00, f32::INFINITY); 2], "{isa}");
+            assert!(through(f32::NAN).1.is_nan(), "{isa}");
+        }
+    }
 
     #[test]
     fn every_instruction_set_rounds_to_nearest_even_and_keeps_nan() {

@@ -30,15 +30,22 @@ pub(crate) const fn index(value: usize) -> usize {
     value
 }
 
-/// Evaluates `$body` with `$name` as the type that stores `$dtype`, which is f32 or bf16.
+/// Evaluates `$body` with `$name` as the type that stores `$dtype`, which is a real one.
 macro_rules! with_element {
     ($dtype:expr, $name:ident => $body:expr) => {
-        if $dtype == shardwise_graph::DType::BF16 {
-            type $name = $crate::simd::Bf16;
-            $body
-        } else {
-            type $name = f32;
-            $body
+        match $dtype {
+            shardwise_graph::DType::BF16 => {
+                type $name = $crate::simd::Bf16;
+                $body
+            }
+            shardwise_graph::DType::F16 => {
+                type $name = $crate::simd::F16;
+                $body
+            }
+            _ => {
+                type $name = f32;
+                $body
+            }
         }
     };
 }
@@ -116,7 +123,9 @@ mod stand_in;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{avx2::Avx2, avx512::Avx512};
-pub(crate) use self::{element::Bf16, element::Element, portable::Portable, stand_in::StandIn};
+pub(crate) use self::{
+    element::Bf16, element::Element, element::F16, portable::Portable, stand_in::StandIn,
+};
 
 /// The most lanes of any instruction set.
 pub(crate) const MAX_LANES: usize = 16;
@@ -172,6 +181,18 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     #[inline(always)]
     unsafe fn store_bf16(self, to: *mut Bf16, v: Self::Vector, lanes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { element::store_each(self, to, v, lanes) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const F16, lanes: usize) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { element::load_each(self, from, lanes) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_f16(self, to: *mut F16, v: Self::Vector, lanes: usize) {
         // SAFETY: the caller's promise.
         unsafe { element::store_each(self, to, v, lanes) }
     }

@@ -5,7 +5,7 @@ use crate::{DType, Expr, Graph, TensorType};
 ///
 /// The operands are the gradient, the four scalars of [`UpdateInputs`] in their order there, the
 /// parameter, and the rule's [`moments`](Self::moments). The results are the next parameter and
-/// moments.
+/// moments. A gradient scale that is 0, infinite or NaN skips the step: they are then unchanged.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Update {
     /// Stochastic gradient descent.
@@ -33,7 +33,8 @@ pub enum Update {
 /// The scalars of an [`Update`] that change from step to step.
 #[derive(Clone, Debug)]
 pub struct UpdateInputs {
-    /// Multiplies the gradient first: for clipping or loss scaling, and otherwise 1.
+    /// Multiplies the gradient first: for clipping or loss scaling, and otherwise 1. If it is 0 or
+    /// not finite, the step is skipped.
     pub gradient_scale: Expr,
     /// The learning rate.
     pub learning_rate: Expr,

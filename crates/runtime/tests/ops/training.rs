@@ -17,15 +17,22 @@ pub const RULES: [Update; 5] = [
 /// Updates every state of `case` to lower `loss`. Clipping makes each update wait for all
 /// gradients; without it they fuse into the backward pass.
 pub fn descend(case: &Case, loss: &Expr, rule: Update, clip: bool) {
+    descend_scaled(case, loss, rule, |gradients| {
+        let squares = gradients.iter().flatten().map(Expr::sum_of_squares);
+        match clip {
+            true => {
+                0.5 / (squares.fold(case.graph.scalar(0.01), |total, part| total + part).sqrt())
+            }
+            false => case.graph.scalar(1.0),
+        }
+    });
+}
+
+fn descend_scaled(case: &Case, loss: &Expr, rule: Update, scale: impl Fn(&[Option<Expr>]) -> Expr) {
     let (graph, parameters) = (&case.graph, case.states());
     let gradients = graph.gradients(loss, &parameters);
-    let squares = gradients.iter().flatten().map(Expr::sum_of_squares);
-    let gradient_scale = match clip {
-        true => 0.5 / (squares.fold(graph.scalar(0.01), |total, part| total + part).sqrt()),
-        false => graph.scalar(1.0),
-    };
     let scalars = UpdateInputs {
-        gradient_scale,
+        gradient_scale: scale(&gradients),
         learning_rate: case.given(&[], &[0.3]),
         momentum: case.given(&[], &[0.8]),
         step: case.integers(&[], &[3]),
@@ -59,6 +66,19 @@ fn each_rule_in_a_whole_step() {
         let x = case.conv(&case.input(&[3, 6, 5, 3]), 17, 3, 1).tanh();
         let x = case.batch_norm(&case.conv(&x, 33, 1, 1)).tanh();
         descend(case, &classify(case, &case.linear(&x.flatten(), 17).tanh()), rule, clip);
+    });
+}
+
+#[test]
+fn a_scale_that_is_zero_or_not_finite_skips_the_step() {
+    let scales = [0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+    check_graph(pairs(RULES, scales), |case, &(rule, scale)| {
+        let weight = case.weight(&[17, 70], 17);
+        let x = case.conv(&case.input(&[3, 4, 4, 3]), 17, 3, 1).mean_over(&[1, 2]);
+        let loss = classify(case, &x.matmul(&weight));
+        descend_scaled(case, &loss, rule, |_| case.given(&[], &[scale]));
+        // This keeps one next state from lying over the old one.
+        case.graph.output("later", &weight.tanh());
     });
 }
 

@@ -12,6 +12,8 @@
 //! | Attention and an output loss, relative to each operand | 2⁻¹⁹ | 2⁻⁸ |
 //! | Layer norm and a lookup's gradient, likewise | 2⁻¹⁹ | the same |
 //!
+//! f16 is as bf16, with 2⁻¹¹ for 2⁻⁸, and with an absolute error of up to 2⁻²⁵ for its subnormals.
+//!
 //! Each ReLU and max pool whose choice such errors could change also chooses the other way. The
 //! engine may be [`SLACK`] times as far from the exact result as that, both in its worst element
 //! and in the mean square.
@@ -27,6 +29,8 @@ const F32: f64 = 1.0 / (1 << 22) as f64;
 const F32_SUM: f64 = 1.0 / (1 << 19) as f64;
 const F32_WINOGRAD: f64 = 1.0 / (1 << 16) as f64;
 const BF16: f64 = 1.0 / (1 << 8) as f64;
+const F16: f64 = 1.0 / (1 << 11) as f64;
+const F16_SUBNORMAL: f64 = 1.0 / (1 << 25) as f64;
 
 /// How far two tensors are apart.
 #[derive(Clone, Copy, Debug, Default)]
@@ -95,14 +99,30 @@ impl Rough<'_> {
     fn evaluate(&self, node: &Node, x: Vec<&[f64]>) -> Values {
         let mut results = self.with_rough_operands(node, &x);
         let (relative, absolute) = (self.relative_error(node), self.absolute_error(node, &x));
-        let narrow = self.precision == Precision::Bf16 && self.is_narrow_sequence(node);
+        let stored = self.narrow_error().filter(|_| self.is_narrow_sequence(node));
         for (index, result) in results.iter_mut().enumerate() {
-            let relative = if narrow && index == 0 { BF16 } else { relative };
+            let relative = stored.filter(|_| index == 0).unwrap_or(relative);
             for value in result.iter_mut().filter(|value| value.is_finite()) {
-                *value = *value * (1.0 + relative * self.error()) + absolute * self.error();
+                *value = self.rounded(*value, relative) + absolute * self.error();
             }
         }
         results
+    }
+
+    /// The relative error of the precision's 16-bit type, if it has one.
+    fn narrow_error(&self) -> Option<f64> {
+        match self.precision.dtype() {
+            DType::BF16 => Some(BF16),
+            DType::F16 => Some(F16),
+            _ => None,
+        }
+    }
+
+    fn rounded(&self, x: f64, relative: f64) -> f64 {
+        let is_f16 = self.precision == Precision::F16 && relative >= F16;
+        let least = if is_f16 { F16_SUBNORMAL.min(x.abs()) } else { 0.0 };
+        let error = (relative * x.abs()).max(least).copysign(x) * self.error();
+        if x.is_finite() { x + error } else { x }
     }
 
     /// Whether mixed precision may store the first result of `node` narrow, as part of a sequence.
@@ -120,7 +140,7 @@ impl Rough<'_> {
 
     /// Evaluates `node` with this relative error in its first `count` operands.
     fn with_errors(&self, node: &Node, x: &[&[f64]], count: usize, relative: f64) -> Values {
-        let rough = |x: &&[f64]| x.iter().map(|x| x * (1.0 + relative * self.error())).collect();
+        let rough = |x: &&[f64]| x.iter().map(|&x| self.rounded(x, relative)).collect();
         let rough: Values = x[..count].iter().map(rough).collect();
         let operands: Vec<_> =
             rough.iter().map(Vec::as_slice).chain(x[count..].iter().copied()).collect();
@@ -136,7 +156,7 @@ impl Rough<'_> {
     fn with_rough_operands(&self, node: &Node, x: &[&[f64]]) -> Values {
         let exact = || &self.exact[node.inputs[0].0][..];
         let doubt = || 2.0 * Distance::between(x[0].iter().copied(), exact()).root_mean_square;
-        let multiplied = if self.precision == Precision::Bf16 { BF16 } else { F32_SUM };
+        let multiplied = self.narrow_error().unwrap_or(F32_SUM);
         match &node.op {
             Op::Unary(Unary::Relu) => {
                 let doubt = doubt();
@@ -158,7 +178,7 @@ impl Rough<'_> {
                     [node.inputs[0], node.outputs[0]].map(|id| &self.program.ty(id).shape);
                 twin::pool(pool, x[0], input, output, pick)
             }
-            Op::Conv(_) | Op::MatMul(_) if self.precision == Precision::Bf16 => {
+            Op::Conv(_) | Op::MatMul(_) if self.precision != Precision::F32 => {
                 // F(2×2, 3×3) sums terms whose variances total 25, where the direct way's total 9.
                 let growth = match &node.op {
                     Op::Conv(Conv {
@@ -167,7 +187,7 @@ impl Rough<'_> {
                     }) => 5.0 / 3.0,
                     _ => 1.0,
                 };
-                self.with_errors(node, x, 2, growth * BF16)
+                self.with_errors(node, x, 2, growth * multiplied)
             }
             Op::Attention(_) => self.with_errors(node, x, 1, multiplied),
             Op::AttentionGradient(_) => self.with_errors(node, x, 3, multiplied),
@@ -181,8 +201,7 @@ impl Rough<'_> {
     fn relative_error(&self, node: &Node) -> f64 {
         let ty = self.program.ty(node.outputs[0]);
         let is_image = |ty: &TensorType| ty.shape.len() == 4 && ty.dtype == DType::F32;
-        let narrow = self.precision == Precision::Bf16 && is_image(ty);
-        let stored = if narrow { BF16 } else { 0.0 };
+        let stored = self.narrow_error().filter(|_| is_image(ty)).unwrap_or(0.0);
         match &node.op {
             Op::Source(Source::Input { .. }) => stored,
             Op::Reshape(_) | Op::Broadcast(_) if !is_image(self.program.ty(node.inputs[0])) => {

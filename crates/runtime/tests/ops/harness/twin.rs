@@ -354,6 +354,9 @@ fn pool_gradient(op: &PoolGradient, x: &[&[f64]], input: &[usize], output: &[usi
 fn update(rule: Update, x: &[&[f64]]) -> Values {
     let [scale, rate, beta, step] = [1, 2, 3, 4].map(|operand| x[operand][0]);
     let mut next: Values = x[Update::PARAMETER..].iter().map(|state| state.to_vec()).collect();
+    if scale == 0.0 || !scale.is_finite() {
+        return next;
+    }
     for (i, gradient) in x[0].iter().enumerate() {
         let (mut gradient, parameter) = (gradient * scale, next[0][i]);
         match rule {
