@@ -102,11 +102,14 @@ pub(super) fn prepare<S: Simd>(
 fn choose_cuts<S: Simd>(outer: &Outer, lines: usize, threads: usize) -> (Cuts, usize) {
     let (cache, panel, batches) = (S::CACHE / 4, panel_width::<S>(outer.columns), outer.batches);
     let (line, taps) = (outer.across.outputs, outer.down.kernel * outer.across.kernel);
-    if lines * line <= 64 {
+    // A result too large for the cache leaves best in an even stream, not after a block's last slab.
+    let streams_out = taps == 1 && outer.images.channels * outer.columns > cache;
+    if lines * line <= if streams_out { cache / 1024 } else { 64 } {
         // All pixels fit at once, so no sums are kept. Long rows suit the memory that takes them.
         let columns = Split::at_most(outer.columns, panel, cache / 4 / (lines * line));
-        let parts =
-            (8 * threads).div_ceil(batches * columns.parts).max(outer.images.channels / 384);
+        let parts = (8 * threads)
+            .div_ceil(batches * columns.parts)
+            .max(outer.images.channels.div_ceil(384));
         let channels = Split::new(outer.images.channels, 48, parts);
         return (Cuts { batches, taps, channels, columns, shares: Split::new(lines, 1, 1) }, lines);
     }

@@ -1,6 +1,6 @@
 //! `a · b` and `a · bᵀ` where `a` has a few rows, as in generating text.
 //!
-//! Reading `b` takes all the time, so each task reads one unbroken stretch of it, where it lies.
+//! Reading `b` takes all the time, so each task reads it where it lies, in long unbroken runs.
 
 use shardwise_graph::fused::Fused;
 
@@ -16,6 +16,8 @@ use crate::work::{Context, Scratch, SharedRegion, Split, Task, Work, task_count}
 pub(super) const MOST_ROWS: usize = 4;
 /// The rows of `b` that are read side by side.
 const GROUP: usize = 4;
+/// How many elements further on memory is asked for.
+const AHEAD: usize = 128;
 
 struct Stream<S> {
     s: S,
@@ -67,16 +69,19 @@ pub(super) fn prepare<S: Simd>(
     })
 }
 
-/// Runs `$body` for the `$count` rows of a matrix, `$size` at a time from `$first` on.
+/// Runs `$body` for the `$count` rows of a matrix, with an array of `$size` of them in `$rows`.
+/// These lie far apart, so that each continues a long run that the hardware can fetch ahead.
 macro_rules! for_groups {
-    ($count:expr, |$first:ident, $size:ident| $body:expr) => {{
-        let whole = $count - $count % GROUP;
-        for $first in (0..whole).step_by(GROUP) {
+    ($count:expr, |$rows:ident, $size:ident| $body:expr) => {{
+        let run = $count / GROUP;
+        for first in 0..run {
             const $size: usize = GROUP;
+            let $rows: [usize; GROUP] = std::array::from_fn(|i| first + i * run);
             $body;
         }
-        for $first in whole..$count {
+        for row in run * GROUP..$count {
             const $size: usize = 1;
+            let $rows = [row];
             $body;
         }
     }};
@@ -98,10 +103,10 @@ macro_rules! for_vectors {
     }};
 }
 
-/// Loads from `b`, and asks for the same place in the next group of rows.
+/// Loads from `b`, and asks for what comes a little later.
 #[inline(always)]
 unsafe fn fetch<S: Simd>(s: S, b: Matrix, row: usize, column: usize, lanes: usize) -> S::Vector {
-    prefetch(b.at::<f32>(row + GROUP, column).cast());
+    prefetch(b.at::<f32>(row, column + AHEAD).cast());
     // SAFETY: the caller's promise.
     unsafe { s.load(b.at(row, column), lanes) }
 }
@@ -119,13 +124,13 @@ pub(super) unsafe fn dots<S: Simd>(
 ) {
     // SAFETY: the caller's promise.
     s.enable(#[inline(always)] move || unsafe {
-        for_groups!(columns, |first, SIZE| for row in 0..rows {
+        for_groups!(columns, |group, SIZE| for row in 0..rows {
             let mut sums = [s.zero(); SIZE];
             for_vectors!(S, depth, |at, lanes| {
                 let x = s.load(a.at(row, at), lanes);
-                unroll!(i < SIZE => sums[i] = s.mul_add(x, fetch(s, b, first + i, at, lanes), sums[i]));
+                unroll!(i < SIZE => sums[i] = s.mul_add(x, fetch(s, b, group[i], at, lanes), sums[i]));
             });
-            unroll!(i < SIZE => *out.at(row, first + i) = total(s, sums[i]));
+            unroll!(i < SIZE => *out.at(row, group[i]) = total(s, sums[i]));
         });
     });
 }
@@ -144,12 +149,12 @@ pub(super) unsafe fn multiples<S: Simd>(
     // SAFETY: the caller's promise.
     s.enable(#[inline(always)] move || unsafe {
         (0..rows).for_each(|row| out.row(row, columns.next_multiple_of(S::LANES)).fill(0.0));
-        for_groups!(depth, |first, SIZE| for row in 0..rows {
+        for_groups!(depth, |group, SIZE| for row in 0..rows {
             let mut factors = [s.zero(); SIZE];
-            unroll!(i < SIZE => factors[i] = s.splat(*a.at(row, first + i)));
+            unroll!(i < SIZE => factors[i] = s.splat(*a.at(row, group[i])));
             for_vectors!(S, columns, |at, lanes| {
                 let mut sum = s.load(out.at(row, at), S::LANES);
-                unroll!(i < SIZE => sum = s.mul_add(factors[i], fetch(s, b, first + i, at, lanes), sum));
+                unroll!(i < SIZE => sum = s.mul_add(factors[i], fetch(s, b, group[i], at, lanes), sum));
                 s.store(out.at(row, at), sum, S::LANES);
             });
         });

@@ -102,7 +102,7 @@ fn updates_over_several_blocks_and_tasks() {
         let y = case.conv(&case.input(&images), channels, kernel, 1);
         descend(case, &(&y * case.input(&y.shape())).mean(), rule, false);
     });
-    check_graph([[4, 2100, 130], [2100, 17, 33]], |case, &[batch, from, to]| {
+    check_graph([[4, 2100, 130], [2100, 17, 33], [101, 530, 500]], |case, &[batch, from, to]| {
         descend(
             case,
             &classify(case, &case.linear(&case.input(&[batch, from]), to)),
