@@ -116,6 +116,7 @@ impl Tensor {
         match self.dtype {
             DType::F32 => "float",
             DType::BF16 => "bf16",
+            DType::F16 => "f16",
             DType::I32 => "i32",
             DType::U8 => "u8",
         }

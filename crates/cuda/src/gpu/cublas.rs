@@ -250,6 +250,7 @@ fn matrices(product: &Product) -> [&Tensor; 4] {
 fn layout(matrix: &Tensor) -> Result<Owned<cublasLtMatrixLayout_t, cublasStatus_t>> {
     let dtype = match matrix.dtype {
         DType::BF16 => cudaDataType_t::CUDA_R_16BF,
+        DType::F16 => cudaDataType_t::CUDA_R_16F,
         _ => cudaDataType_t::CUDA_R_32F,
     };
     let (count, rows, columns) = (matrix.shape[0], matrix.shape[1], matrix.shape[2]);

@@ -261,6 +261,7 @@ pub(super) fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
 fn tensor(tensor: &Tensor, id: usize) -> Result<Arc<Descriptor>> {
     let dtype = match tensor.dtype {
         DType::BF16 => cudnnDataType_t::CUDNN_DATA_BFLOAT16,
+        DType::F16 => cudnnDataType_t::CUDNN_DATA_HALF,
         _ => cudnnDataType_t::CUDNN_DATA_FLOAT,
     };
     // cuDNN names the channels second, wherever they lie.

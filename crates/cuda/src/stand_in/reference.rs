@@ -2,7 +2,7 @@
 //!
 //! Every function needs the call's memory to be alive at `addresses`.
 
-use half::bf16;
+use half::{bf16, f16};
 use shardwise_graph::DType;
 use shardwise_graph::ops::{Pass, Window};
 
@@ -114,6 +114,7 @@ unsafe fn read(tensor: &Tensor, addresses: &Addresses) -> Vec<f64> {
         match tensor.dtype {
             DType::F32 => f64::from(*(at as *const f32)),
             DType::BF16 => f64::from(*(at as *const bf16)),
+            DType::F16 => f64::from(*(at as *const f16)),
             DType::I32 | DType::U8 => panic!("a library is given integers"),
         }
     };
@@ -130,6 +131,7 @@ unsafe fn finish(result: &Tensor, values: &[f64], workspace: &Region, addresses:
             match result.dtype {
                 DType::F32 => *(at as *mut f32) = value as f32,
                 DType::BF16 => *(at as *mut bf16) = bf16::from_f64(value),
+                DType::F16 => *(at as *mut f16) = f16::from_f64(value),
                 DType::I32 | DType::U8 => panic!("a library is asked for integers"),
             }
         }
