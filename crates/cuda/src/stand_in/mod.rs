@@ -26,9 +26,10 @@ impl Driver for StandIn {
         "the host"
     }
 
-    /// With few multiprocessors, small tensors take a block's loop more than once.
+    /// Hopper runs every kind of kernel. With few multiprocessors, small tensors take a block's loop
+    /// more than once.
     fn target(&self) -> Target {
-        Target { capability: 80, multiprocessors: 1 }
+        Target { capability: 90, multiprocessors: 1 }
     }
 
     /// That of a small GPU.
