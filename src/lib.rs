@@ -36,9 +36,9 @@ pub mod engine {
 /// ```
 pub mod jobs {
     pub use shardwise_train::{
-        Benchmark, Evaluation, Event, Hardware, InferenceOptions, Metrics, Monitor, Overview,
-        Prediction, Predictions, ResumeOptions, ScheduleKind, Summary, TrainOptions, bench,
-        evaluate, predict, resume, train,
+        Benchmark, Evaluation, Event, GenerateOptions, Generation, Hardware, InferenceOptions,
+        Metrics, Monitor, Overview, Prediction, Predictions, ResumeOptions, ScheduleKind, Summary,
+        TrainOptions, bench, evaluate, generate, predict, resume, train,
     };
 }
 

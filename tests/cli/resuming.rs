@@ -261,7 +261,8 @@ fn the_starting_weights_may_not_change_before_the_first_checkpoint() {
 
 #[test]
 fn a_text_run_that_is_killed_ends_as_an_unbroken_one() {
-    const RUN: &str = "train -d verse.txt --seq-len 8 -b 8 --steps 70 -p 1 --dropout 0.1";
+    const RUN: &str = "train -d verse.txt --seq-len 8 -b 8 --steps 70 -p 1 --dropout 0.1 \
+        --precision f16 --accumulate 2";
     let place = place_with_text();
     place.run(&format!("{RUN} -o unbroken"));
     drop(Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 11"), "step 35/"));

@@ -1,10 +1,12 @@
 //! Models of text, from training to scoring.
 
 use std::fs;
+use std::io::Read;
+use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Place, assert_mentions, number};
+use crate::support::{Place, assert_mentions, messages, number};
 
 const TINY: &str = "train -m gpt2-tiny --seq-len 16 -b 4";
 
@@ -90,4 +92,76 @@ fn bench_counts_tokens() {
     assert_mentions(&said, &["AdamW"]);
     let tokens = number(&result["tokens_per_second"]) * number(&result["step_seconds"]);
     assert!((tokens - 15.0).abs() < 1e-6, "{result}");
+}
+
+#[test]
+fn a_model_writes_what_it_has_learnt_far_past_its_context() {
+    let place = place_with_text();
+    place.run(&format!("{TINY} -d verse.txt -o run -e 4"));
+    let report = place.text("run/report.html");
+    assert!(report.contains("one two &lt;b&gt;café") && !report.contains("<b>café"));
+
+    let greedy = "generate run --prompt one --temperature 0 --max-tokens 65";
+    let verse = &"one two <b>café\n".repeat(4)[3..];
+    assert_eq!(place.run(greedy).0["text"], verse);
+    assert_eq!(place.command(greedy).output().unwrap().stdout, format!("{verse}\n").as_bytes());
+    let text = |flags: &str| place.run(&format!("{greedy} -t 5 {flags}")).0["text"].clone();
+    assert_eq!([text("--top-k 1"), text("--top-p 0")], [verse; 2]);
+    assert!(text("--seed 1") == text("--seed 1") && text("--seed 1") != text("--seed 2"));
+
+    let (_, said) = place.run(&format!("generate run -n 1 --prompt {}", "x".repeat(20)));
+    assert_mentions(&said, &["sees the last 16"]);
+    assert_eq!(place.run("generate run -n 3 -t 0").0["text"], "one");
+    place.refuses("generate run --temperature -1", 2, &["--temperature"]);
+    place.refuses("generate run --top-p 1.5", 2, &["--top-p"]);
+
+    // A reader that has seen enough ends it.
+    let mut endless = place.command("generate run -n 1000000000000").spawn().unwrap();
+    endless.stdout.take().unwrap().read_exact(&mut [0; 40]).unwrap();
+    assert!(endless.wait().unwrap().success());
+
+    let config = place.text("run/config.json").replace("text\": null", "text\": 10");
+    fs::write(place.path("run/config.json"), config).unwrap();
+    let (ended, _) = place.run(greedy);
+    assert!(ended["text"] == " two <b>café" && ended["reached_end"] == true, "{ended}");
+}
+
+#[test]
+fn a_batch_in_parts_gives_the_weights_of_the_whole() {
+    let place = place_with_text();
+    let weights = |run: &str, flags: &str| {
+        place.run(&format!("{TINY} -d verse.txt -b 50 --steps 3 --momentum 0.9 -o {run} {flags}"));
+        let bytes = place.read(&format!("{run}/model.safetensors"));
+        let header = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+        Vec::from_iter(bytes[header..].as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)))
+    };
+    // The parts are uneven, and the third batch is short.
+    let (start, whole) = (weights("start", "--lr 0"), weights("whole", ""));
+    let distance = |other: &[f32]| whole.iter().zip(other).map(|(a, b)| (a - b).abs()).sum::<f32>();
+    assert!(distance(&weights("parts", "--accumulate 7")) < 1e-4 * distance(&start));
+    place.refuses("bench --accumulate 2 --profile", 2, &["--profile"]);
+}
+
+#[test]
+#[ignore = "needs Python with transformers"]
+fn transformers_loads_a_run_with_its_tokenizer_and_agrees_on_its_text_and_loss() {
+    const SCRIPT: &str = "
+import json, sys, torch, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+made = model.generate(**tokenizer('fé', return_tensors='pt'), max_new_tokens=12, do_sample=False)
+held_out = torch.tensor(tokenizer(open(sys.argv[2], encoding='utf-8').read()).input_ids[-200:][:193])
+logits = model(held_out[:-1].view(12, 16)).logits.flatten(0, 1)
+loss = torch.nn.functional.cross_entropy(logits, held_out[1:]).item()
+print(json.dumps({'text': tokenizer.decode(made[0, 3:]), 'loss': loss}))
+";
+    let place = place_with_text();
+    let (summary, _) = place.run(&format!("{TINY} -d verse.txt -o run -e 1"));
+    let mut python = Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()));
+    python.args(["-c", SCRIPT]).args([place.path("run"), place.path("verse.txt")]);
+    let output = python.output().unwrap();
+    assert!(output.status.success(), "{}", messages(&output));
+    let theirs: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(place.run("generate run --prompt fé -n 12 -t 0").0["text"], theirs["text"]);
+    assert!((number(&summary["val_loss"]) - number(&theirs["loss"])).abs() < 1e-4, "{theirs}");
 }

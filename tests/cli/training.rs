@@ -63,9 +63,14 @@ fn the_seed_alone_decides_the_bytes() {
 #[test]
 fn every_optimiser_and_precision_learns_at_its_default_rate() {
     let place = Place::new();
-    for flags in
-        ["--optimizer sgd", "--nesterov --momentum 0.8", "--optimizer adam", "--precision bf16"]
-    {
+    for flags in [
+        "--optimizer sgd",
+        "--nesterov --momentum 0.8",
+        "--optimizer adam",
+        "--precision bf16",
+        "--precision f16",
+        "--accumulate 2",
+    ] {
         let (summary, _) = place.run(&format!("train -d data -e 8 {flags}"));
         assert_eq!(summary["val_accuracy"], 1.0, "{flags}");
     }

@@ -28,6 +28,7 @@ mod generator;
 mod hub;
 mod init;
 mod layers;
+mod loss_scale;
 mod net;
 mod optimizer;
 mod parameter;
@@ -48,7 +49,7 @@ pub use pretrained::{
     Preprocessing, Pretrained, PretrainedError, PretrainedGpt2, PretrainedModel, imagenet_classes,
 };
 pub use schedule::Schedule;
-pub use sequence::{Attention, Embedding};
+pub use sequence::{Attention, Embedding, KeyValueCache};
 pub use step::StepInputs;
 pub use weights::{WeightError, WeightFile, write_weights};
 pub use zoo::{Architecture, Classifier, Gpt2, UnknownArchitecture};

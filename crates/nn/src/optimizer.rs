@@ -2,7 +2,9 @@ use serde::{Deserialize, Serialize};
 use shardwise_graph::ops::Update;
 use shardwise_graph::{Expr, Graph};
 
-use crate::{Init, Parameter, Schedule, StepInputs};
+use crate::{Init, Parameter, Schedule, StepInputs, loss_scale};
+
+type Gradients<'p> = Vec<(&'p Parameter, Expr)>;
 
 /// The rule of an [`Optimizer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,9 +41,16 @@ pub struct Optimizer {
     pub weight_decay: f64,
     /// The limit of the norm of all gradients together, as in `clip_grad_norm_`, or 0 for none.
     pub clip: f64,
+    /// Whether the loss is scaled dynamically, as f16 needs. A step whose gradients overflow is
+    /// then skipped. A `Learner` turns this on for f16.
+    #[serde(skip)]
+    pub scales_loss: bool,
 }
 
 impl Optimizer {
+    /// The state that counts the steps that [loss scaling](Self::scales_loss) has skipped.
+    pub const SKIPPED_STEPS: &str = loss_scale::SKIPPED_STEPS;
+
     /// A constant rate, momentum 0.9, second beta 0.999, and neither weight decay nor clipping.
     pub fn new(kind: OptimizerKind, learning_rate: f64) -> Self {
         Self {
@@ -54,6 +63,7 @@ impl Optimizer {
             epsilon: 1e-8,
             weight_decay: 0.0,
             clip: 0.0,
+            scales_loss: false,
         }
     }
 
@@ -78,23 +88,58 @@ impl Optimizer {
     /// Returns the optimiser's own states, which start at zero and which resuming needs:
     /// `fc.weight.momentum_buffer`, or `fc.weight.exp_avg` and `fc.weight.exp_avg_sq`.
     pub fn minimize(&self, loss: &Expr, parameters: &[Parameter]) -> Vec<Parameter> {
+        let (gradients, unscale) = self.scaled_gradients(loss, parameters);
+        self.descend(loss.graph(), &gradients, unscale)
+    }
+
+    /// The first half of [`minimize`](Self::minimize): each trainable one of `parameters` that
+    /// `loss` depends on, with its gradient.
+    pub fn gradients<'p>(&self, loss: &Expr, parameters: &'p [Parameter]) -> Gradients<'p> {
+        let (mut gradients, unscale) = self.scaled_gradients(loss, parameters);
+        if let Some(unscale) = unscale {
+            gradients.iter_mut().for_each(|(_, gradient)| *gradient = &*gradient * &unscale);
+        }
+        gradients
+    }
+
+    /// The second half, along `gradients` from anywhere.
+    pub fn apply(&self, graph: &Graph, gradients: &[(&Parameter, Expr)]) -> Vec<Parameter> {
+        self.descend(graph, gradients, None)
+    }
+
+    /// The gradients, and what undoes their scaling if there is any.
+    fn scaled_gradients<'p>(
+        &self,
+        loss: &Expr,
+        parameters: &'p [Parameter],
+    ) -> (Gradients<'p>, Option<Expr>) {
         let graph = loss.graph();
+        let scale = self.scales_loss.then(|| loss_scale::value(graph));
+        let scaled = scale.as_ref().map_or(loss.clone(), |scale| loss * scale);
+        let trainable = parameters.iter().filter(|parameter| parameter.trainable);
+        let states: Vec<_> = trainable.clone().map(|parameter| parameter.state(graph)).collect();
+        let gradients = trainable.zip(graph.gradients(&scaled, &states));
+        let gradients = gradients.filter_map(|(parameter, gradient)| Some((parameter, gradient?)));
+        (gradients.collect(), scale.map(|scale| 1.0 / scale))
+    }
+
+    fn descend(
+        &self,
+        graph: &Graph,
+        gradients: &[(&Parameter, Expr)],
+        unscale: Option<Expr>,
+    ) -> Vec<Parameter> {
         if let Some(cause) = self.mistake() {
             graph.fail("optimizer", cause);
             return Vec::new();
         }
-        let trainable: Vec<_> = parameters.iter().filter(|parameter| parameter.trainable).collect();
-        let states: Vec<_> = trainable.iter().map(|parameter| parameter.state(graph)).collect();
-        let gradients = graph.gradients(loss, &states);
-        let scalars = StepInputs::declare(graph, self.gradient_scale(graph, &gradients));
-
-        let mut all_moments = Vec::new();
-        for (parameter, gradient) in trainable.into_iter().zip(gradients) {
-            let Some(gradient) = gradient else { continue };
+        let (gradient_scale, mut all_moments) = self.gradient_scale(graph, gradients, unscale);
+        let scalars = StepInputs::declare(graph, gradient_scale);
+        for (parameter, gradient) in gradients {
             let rule = self.rule(parameter);
             let moments = moments_of(parameter, rule);
             let moment_states: Vec<_> = moments.iter().map(|moment| moment.state(graph)).collect();
-            graph.update(rule, &scalars, &parameter.state(graph), &gradient, &moment_states);
+            graph.update(rule, &scalars, &parameter.state(graph), gradient, &moment_states);
             all_moments.extend(moments);
         }
         all_moments
@@ -126,18 +171,31 @@ impl Optimizer {
             .then(|| "Nesterov's rule needs SGD with a momentum above 0".into())
     }
 
-    /// Without clipping this is a constant, so that no update waits for another's gradient.
-    fn gradient_scale(&self, graph: &Graph, gradients: &[Option<Expr>]) -> Expr {
+    /// What multiplies every gradient, and the states that deciding it takes. Without clipping or
+    /// loss scaling it is a constant, so that no update waits for another's gradient.
+    fn gradient_scale(
+        &self,
+        graph: &Graph,
+        gradients: &[(&Parameter, Expr)],
+        unscale: Option<Expr>,
+    ) -> (Expr, Vec<Parameter>) {
         let one = graph.scalar(1.0);
-        if self.clip == 0.0 {
-            return one;
+        if (self.clip == 0.0 && !self.scales_loss) || gradients.is_empty() {
+            return (one, Vec::new());
         }
         graph.in_layer("clip", || {
-            let squares = gradients.iter().flatten().map(Expr::sum_of_squares);
-            match squares.reduce(|total, part| total + part) {
-                Some(total) => (self.clip as f32 / (total.sqrt() + 1e-6)).minimum(&one),
-                None => one,
+            let squares = gradients.iter().map(|(_, gradient)| gradient.sum_of_squares());
+            let total = squares.reduce(|total, part| total + part).expect("there are gradients");
+            let unscaled = |x: Expr| unscale.iter().fold(x, |x, unscale| x * unscale);
+            let scale = unscaled(match self.clip as f32 {
+                0.0 => one,
+                clip => (clip / (unscaled(total.sqrt()) + 1e-6)).minimum(&one),
+            });
+            if !self.scales_loss {
+                return (scale, Vec::new());
             }
+            let finite = graph.scalar(f32::MAX).greater(&total);
+            (scale.where_positive(&finite), loss_scale::adapt(graph, &finite).into())
         })
     }
 

@@ -53,6 +53,21 @@ impl From<usize> for Attention {
     }
 }
 
+/// Where [`Net::cached_attention`] keeps the keys and values of earlier tokens: in a state for each
+/// layer, which is no parameter and is never saved.
+#[derive(Clone, Debug)]
+pub struct KeyValueCache {
+    capacity: usize,
+    start: Expr,
+}
+
+impl KeyValueCache {
+    /// Room for `capacity` tokens. The integer input `start` says how many came before this run's.
+    pub fn new(capacity: usize, start: &Expr) -> Self {
+        Self { capacity, start: start.clone() }
+    }
+}
+
 impl Net<'_> {
     /// The row of a table for each of the integers `ids`, along a new last axis.
     pub fn embedding(&self, name: impl AsRef<str>, ids: &Expr, embedding: Embedding) -> Expr {
@@ -89,6 +104,25 @@ impl Net<'_> {
     ) -> Expr {
         let attention = attention.into();
         self.project(name, x, attention, |qkv| qkv.causal_attention(attention.heads))
+    }
+
+    /// [`causal_attention`](Self::causal_attention) for tokens that follow those in `cache`, to
+    /// which it adds them. It has the same parameters, and no gradient.
+    pub fn cached_attention(
+        &self,
+        name: impl AsRef<str>,
+        x: &Expr,
+        attention: impl Into<Attention>,
+        cache: &KeyValueCache,
+    ) -> Expr {
+        let (attention, sequences) = (attention.into(), x.shape().first().copied().unwrap_or(1));
+        let state = self.graph().state(
+            &self.scope(&name).full_name("cache"),
+            [sequences, cache.capacity, 2 * x.channels()],
+        );
+        self.project(name, x, attention, |qkv| {
+            qkv.cached_attention(attention.heads, &state, &cache.start)
+        })
     }
 
     fn project(

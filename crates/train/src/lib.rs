@@ -1,8 +1,8 @@
 //! Training with shardwise, at two levels.
 //!
 //! A [`Learner`] holds a model, its parameters and its optimiser, for a loop of your own. The jobs
-//! [`train`], [`resume`], [`evaluate`], [`predict`] and [`bench()`] are built on it, and do what the
-//! commands of those names do.
+//! [`train`], [`resume`], [`evaluate`], [`predict`], [`generate`] and [`bench()`] are built on it,
+//! and do what the commands of those names do.
 
 mod error;
 mod files;
@@ -23,11 +23,11 @@ pub mod units;
 pub use error::{Error, Result};
 pub use hardware::Hardware;
 pub use job::{
-    Benchmark, Evaluation, Prediction, Predictions, Summary, bench, evaluate, predict, resume,
-    train,
+    Benchmark, Evaluation, Generation, Prediction, Predictions, Summary, bench, evaluate, generate,
+    predict, resume, train,
 };
 pub use learner::{Learner, LearnerOptions};
 pub use monitor::{Event, Monitor, Overview};
-pub use options::{InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
+pub use options::{GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
 pub use profile::{Profile, ProfileRow};
 pub use run::Metrics;

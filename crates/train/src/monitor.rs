@@ -12,7 +12,7 @@ pub trait Monitor {
     /// Called on the job's thread as things happen.
     fn observe(&mut self, _event: Event<'_>) {}
 
-    /// Asked before each batch. Once it is true, a run saves a checkpoint and returns
+    /// Asked before each batch or token. Once it is true, a run saves a checkpoint and returns
     /// [`Error::Stopped`](crate::Error::Stopped), and any other job returns
     /// [`Error::Interrupted`](crate::Error::Interrupted).
     fn should_stop(&mut self) -> bool {
@@ -66,6 +66,8 @@ pub enum Event<'a> {
         /// All samples of this pass.
         total: usize,
     },
+    /// A model has written these characters.
+    Text(&'a str),
     /// A checkpoint is safely on disk.
     #[non_exhaustive]
     Saved {

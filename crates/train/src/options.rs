@@ -51,6 +51,8 @@ pub struct TrainOptions {
     pub steps: Option<u64>,
     /// The samples in a step.
     pub batch_size: Option<usize>,
+    /// The parts in which a batch is computed, to save memory. Their gradients are summed.
+    pub accumulate: Option<usize>,
     /// The optimiser's rule.
     pub optimizer: Option<OptimizerKind>,
     /// The learning rate at the schedule's peak.
@@ -128,6 +130,43 @@ pub struct InferenceOptions {
     pub threads: Option<usize>,
 }
 
+/// The options of [`generate`](crate::generate).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// The most tokens to write: 200 by default.
+    pub max_tokens: usize,
+    /// What divides the logits: 0.8 by default. With 0, each token is the likeliest.
+    pub temperature: f64,
+    /// Draws from only so many of the likeliest tokens, or from all with 0.
+    pub top_k: Option<usize>,
+    /// Draws from only the fewest tokens whose probabilities reach this sum.
+    pub top_p: Option<f64>,
+    /// Decides the draws.
+    pub seed: u64,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// Where to compute.
+    pub device: Device,
+    /// The threads that compute.
+    pub threads: Option<usize>,
+}
+
+impl Default for GenerateOptions {
+    fn default() -> Self {
+        Self {
+            max_tokens: 200,
+            temperature: 0.8,
+            top_k: None,
+            top_p: None,
+            seed: 0,
+            precision: Precision::default(),
+            device: Device::default(),
+            threads: None,
+        }
+    }
+}
+
 impl TrainOptions {
     /// The optimiser that is named, or whose own flags are given.
     pub(crate) fn implied_optimizer(&self) -> Option<OptimizerKind> {
@@ -162,6 +201,8 @@ impl TrainOptions {
         within("--warmup", self.warmup, 0..=MAX_STEPS)?;
         within("--print-freq", self.print_freq, 1..=MAX_STEPS)?;
         within("--loaders", self.loaders, 0..=MAX_LOADERS)?;
+        within("--accumulate", self.accumulate, 1..=u32::MAX as usize)?;
+        check_profile(self.profile, self.accumulate.unwrap_or(1))?;
         check_compute(self.batch_size, self.seq_len, self.threads)?;
         below("--lr", self.learning_rate, f64::INFINITY)?;
         below("--wd", self.weight_decay, f64::INFINITY)?;
@@ -200,6 +241,19 @@ impl InferenceOptions {
     pub(crate) fn check(&self) -> Result<()> {
         check_compute(self.batch_size, self.seq_len, self.threads)
     }
+}
+
+impl GenerateOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        below("--temperature", Some(self.temperature), f64::INFINITY)?;
+        within("--top-p", self.top_p, 0.0..=1.0)?;
+        check_compute(None, None, self.threads)
+    }
+}
+
+pub(crate) fn check_profile(profile: bool, parts: usize) -> Result<()> {
+    let mistake = "--profile times a step that is taken whole, so it cannot go with --accumulate";
+    if profile && parts > 1 { Err(Error::Usage(mistake.into())) } else { Ok(()) }
 }
 
 fn check_compute(

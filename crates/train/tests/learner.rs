@@ -134,3 +134,49 @@ fn evaluating_any_number_of_shapes_changes_nothing() {
     train(&mut busy, 1);
     assert_eq!(values(&busy), values(&plain));
 }
+
+#[test]
+fn accumulated_gradients_add_up_until_an_update_and_each_part_has_its_own_dropout() {
+    let gradient = |weights: &[f32]| {
+        let mut learner = deep(1);
+        learner.set_learning_rate(0.0);
+        learner.accumulate_gradients(3, &BATCH, 100.0).unwrap();
+        learner.apply_gradients().unwrap();
+        for &weight in weights {
+            learner.accumulate_gradients(3, &BATCH, weight).unwrap();
+        }
+        learner.gradient("out.weight").unwrap().to_vec()
+    };
+    let (first, second) = (gradient(&[1.0]), gradient(&[0.0, 1.0]));
+    assert_ne!(first, second);
+    let mixed: Vec<_> = first.iter().zip(&second).map(|(a, b)| 0.25 * a + 0.75 * b).collect();
+    assert_close(&gradient(&[0.25, 0.75]), &mixed);
+}
+
+#[test]
+fn loss_scaling_skips_an_overflow_halves_and_doubles_and_leaves_other_steps_as_they_are() {
+    let line = |scales_loss| {
+        let mut optimizer = Optimizer::sgd(1e-3);
+        (optimizer.scales_loss, optimizer.clip) = (scales_loss, 0.5);
+        let forward = |net: &Net, batch| net.linear("line", &net.graph().input("x", [batch, 2]), 1);
+        Learner::new(forward, squared_error, 3, LearnerOptions::new(optimizer, 0)).unwrap()
+    };
+    let scale = |learner: &Learner| learner.engine().state("loss_scale.value").unwrap()[0];
+    let (mut plain, mut scaled) = (line(false), line(true));
+    for spoiled in [f32::INFINITY, f32::NAN] {
+        scaled.step(3, &[BATCH[0], ("target", Input::F32(&[spoiled; 3]))]).unwrap();
+    }
+    assert_eq!((values(&scaled), scale(&scaled)), (values(&plain), 16_384.0));
+
+    train(&mut plain, 1999);
+    train(&mut scaled, 1999);
+    assert_eq!(scale(&scaled), 16_384.0);
+    for learner in [&mut plain, &mut scaled] {
+        learner.compute_gradients(3, &BATCH).unwrap();
+    }
+    assert_close(scaled.gradient("line.bias").unwrap(), plain.gradient("line.bias").unwrap());
+    plain.apply_gradients().unwrap();
+    scaled.apply_gradients().unwrap();
+    assert_close(&values(&scaled), &values(&plain));
+    assert_eq!((scale(&scaled), scaled.skipped_steps()), (32_768.0, 2));
+}

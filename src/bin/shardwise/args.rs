@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use shardwise::data::images::{Augmentation, Size};
-use shardwise::jobs::{InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
+use shardwise::jobs::{
+    GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions,
+};
 use shardwise::nn::OptimizerKind;
 use shardwise::{Device, Precision};
 
@@ -16,7 +18,8 @@ const SCHEDULES: &[(&str, ScheduleKind)] = &[
     ("cosine", ScheduleKind::Cosine),
     ("one-cycle", ScheduleKind::OneCycle),
 ];
-const PRECISIONS: &[(&str, Precision)] = &[("f32", Precision::F32), ("bf16", Precision::Bf16)];
+const PRECISIONS: &[(&str, Precision)] =
+    &[("f32", Precision::F32), ("bf16", Precision::Bf16), ("f16", Precision::F16)];
 
 /// Trains neural networks by compiling the training step once and replaying it
 #[derive(Parser)]
@@ -59,6 +62,17 @@ pub enum Command {
         files: Vec<PathBuf>,
         #[command(flatten)]
         flags: InferenceFlags,
+    },
+    /// Continue a text
+    #[command(allow_negative_numbers = true)]
+    Generate {
+        /// A run's folder or a Hugging Face id
+        run: PathBuf,
+        /// The text to continue
+        #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
+        prompt: String,
+        #[command(flatten)]
+        flags: GenerateFlags,
     },
     /// Time training steps on random data
     ///
@@ -116,6 +130,9 @@ struct Settings {
     /// Samples in a step [default: 8 to 64 images, or windows that make 1,024 tokens]
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
+    /// Compute each batch in this many parts, which takes less memory
+    #[arg(long, value_name = "PARTS")]
+    accumulate: Option<usize>,
     /// The optimiser [default: adamw]
     #[arg(long, value_name = "NAME", value_parser = one_of(OPTIMIZERS))]
     optimizer: Option<OptimizerKind>,
@@ -165,7 +182,7 @@ struct Settings {
     /// Steps between rows of metrics, and between lines where there is no terminal
     #[arg(short, long, value_name = "STEPS")]
     print_freq: Option<u64>,
-    /// bf16 is mixed precision with f32 master weights [default: f32]
+    /// bf16 and f16 are mixed precision with f32 master weights [default: f32]
     #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
     precision: Option<Precision>,
     /// Threads that compute [default: every core allowed]
@@ -192,6 +209,35 @@ pub struct InferenceFlags {
     device: Option<Device>,
 }
 
+#[derive(Args)]
+pub struct GenerateFlags {
+    /// Stop after this many tokens, unless the model ends the text first
+    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(default_value_t = GenerateOptions::default().max_tokens)]
+    max_tokens: usize,
+    /// Higher is more varied, and 0 always takes the likeliest token
+    #[arg(short, long, value_name = "T", default_value_t = GenerateOptions::default().temperature)]
+    temperature: f64,
+    /// Draw from only this many of the likeliest tokens
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Draw from only the fewest tokens whose probabilities reach this sum
+    #[arg(long, value_name = "P")]
+    top_p: Option<f64>,
+    /// Decides the draws
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// The arithmetic [default: f32]
+    #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
+    precision: Option<Precision>,
+    /// Threads that compute [default: every core allowed]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Where to compute [default: cpu]
+    #[arg(long, value_parser = device())]
+    device: Option<Device>,
+}
+
 impl From<TrainFlags> for TrainOptions {
     fn from(flags: TrainFlags) -> Self {
         let (mut options, settings) = (Self::default(), flags.settings);
@@ -206,6 +252,7 @@ impl From<TrainFlags> for TrainOptions {
         options.epochs = settings.epochs;
         options.steps = settings.steps;
         options.batch_size = settings.batch_size;
+        options.accumulate = settings.accumulate;
         options.optimizer = settings.optimizer;
         options.learning_rate = settings.lr;
         options.weight_decay = settings.wd;
@@ -248,6 +295,21 @@ impl From<InferenceFlags> for InferenceOptions {
         options.seq_len = flags.seq_len;
         options.device = flags.device.unwrap_or_default();
         options.threads = flags.threads;
+        options
+    }
+}
+
+impl From<GenerateFlags> for GenerateOptions {
+    fn from(flags: GenerateFlags) -> Self {
+        let mut options = Self::default();
+        options.max_tokens = flags.max_tokens;
+        options.temperature = flags.temperature;
+        options.top_k = flags.top_k;
+        options.top_p = flags.top_p;
+        options.seed = flags.seed;
+        options.precision = flags.precision.unwrap_or_default();
+        options.threads = flags.threads;
+        options.device = flags.device.unwrap_or_default();
         options
     }
 }

@@ -4,6 +4,7 @@ mod args;
 mod console;
 mod results;
 mod signals;
+mod typewriter;
 
 use std::error::Error;
 use std::io::{self, Write};
@@ -15,6 +16,7 @@ use shardwise::jobs::{self, Hardware};
 
 use crate::args::{Cli, Command};
 use crate::console::{Console, printable};
+use crate::typewriter::Typewriter;
 
 const USAGE_ERROR: u8 = 2;
 
@@ -63,6 +65,19 @@ fn run(Cli { command, json }: Cli, console: &mut Console) -> Result<(), Box<dyn 
                 }
             }
         }
+        Command::Generate { run, prompt, flags } if json => {
+            let generation = jobs::generate(run, &prompt, &flags.into(), console)?;
+            print(&generation, json, results::generation, console)
+        }
+        Command::Generate { run, prompt, flags } => {
+            let mut typewriter = Typewriter::new(console, &prompt);
+            let generation = jobs::generate(run, &prompt, &flags.into(), &mut typewriter);
+            match typewriter.finish() {
+                Ok(()) => console.say(results::generation(&generation?)),
+                failed => check_printed(failed)?,
+            }
+            Ok(())
+        }
         Command::Bench(flags) => {
             let benchmark = jobs::bench(&flags.into(), console)?;
             benchmark.profile.iter().for_each(|profile| console.say(format_args!("\n{profile}")));
@@ -81,7 +96,11 @@ fn print<T: Serialize>(
     console.clear_bar();
     let text =
         if json { serde_json::to_string(result)? + "\n" } else { printable(&for_people(result)) };
-    match io::stdout().write_all(text.as_bytes()) {
+    check_printed(io::stdout().write_all(text.as_bytes()))
+}
+
+fn check_printed(written: io::Result<()>) -> Result<(), Box<dyn Error>> {
+    match written {
         // A reader such as `head` has seen enough.
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.map_err(|cause| format!("cannot print the result: {cause}").into()),

@@ -1,6 +1,6 @@
 //! Each command's result, as people read it.
 
-use shardwise::jobs::{Benchmark, Evaluation, Hardware, Predictions, Summary};
+use shardwise::jobs::{Benchmark, Evaluation, Generation, Hardware, Predictions, Summary};
 use shardwise_train::units::{bytes, count, duration, percent};
 
 pub fn summary(summary: &Summary) -> String {
@@ -31,6 +31,13 @@ pub fn predictions(all: &Predictions) -> String {
             + "\n"
     });
     lines.collect()
+}
+
+/// The text itself has been printed as it came.
+pub fn generation(generation: &Generation) -> String {
+    let Generation { tokens, tokens_per_second, .. } = generation;
+    let end = if generation.reached_end { ", to the end of the text" } else { "" };
+    format!("{} tokens at {tokens_per_second:.1} tokens/s{end}", count(*tokens as u64))
 }
 
 pub fn benchmark(benchmark: &Benchmark) -> String {

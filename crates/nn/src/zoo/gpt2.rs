@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use shardwise_graph::{Expr, Reduction};
 
-use crate::{Attention, Embedding, Init, Linear, Net};
+use crate::{Attention, Embedding, Init, KeyValueCache, Linear, Net};
 
 const DEVIATION: f32 = 0.02;
 const WEIGHT: Init = Init::Normal { mean: 0.0, std: DEVIATION };
@@ -81,6 +81,26 @@ impl Gpt2 {
             tokens,
             |table| table.slice(0, 0..length),
             |block, x| block.causal_attention("attn", x, self.attention()),
+        )
+    }
+
+    /// [`forward`](Self::forward) for `tokens` that follow those in `cache`, for generating text.
+    /// `positions` are the integers `[t]` from the cache's start on.
+    pub fn forward_cached(
+        &self,
+        net: &Net,
+        tokens: &Expr,
+        positions: &Expr,
+        cache: &KeyValueCache,
+    ) -> Expr {
+        if let Some(cause) = self.mistake() {
+            return net.graph().fail("gpt2", cause);
+        }
+        self.blocks(
+            net,
+            tokens,
+            |table| table.lookup(positions),
+            |block, x| block.cached_attention("attn", x, self.attention(), cache),
         )
     }
 

@@ -7,7 +7,7 @@ use shardwise_nn::{Optimizer, OptimizerKind};
 use shardwise_runtime::Device;
 
 use super::overview::{Proposal, first_weights};
-use crate::task::{Feed, Model, Purpose, Setup};
+use crate::task::{Feed, Model, Parts, Purpose, Setup};
 use crate::{Error, Learner, LearnerOptions, Monitor, Profile, Result, TrainOptions, memory};
 
 const DEFAULT_STEPS: u64 = 10;
@@ -59,13 +59,14 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     (setting.seed, setting.precision) = (options.seed, options.precision);
     (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
     let mut learner = model.learner(setting)?;
+    let parts = Parts { batch_size, most: options.accumulate.unwrap_or(1) };
     let (data, length) = ("random samples".into(), format!("steps {steps}"));
-    Proposal { model: &model, origin: origin.as_ref(), batch_size, buffers: 1, data, length }
+    Proposal { model: &model, origin: origin.as_ref(), parts, buffers: 1, data, length }
         .announce(&mut learner, monitor)?;
     first_weights(&mut learner, &model, origin.as_ref())?;
 
     let batches = model.random_batches(batch_size, options.seed.wrapping_add(1));
-    let mut feed = Feed::new(batches, &model, &learner);
+    let mut feed = Feed::new(batches, parts, &model, &learner);
     let mut timed_step = |learner: &mut Learner| {
         if monitor.should_stop() {
             return Err(Error::Interrupted);
@@ -95,11 +96,13 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     times.sort_unstable();
     let step_seconds = (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0;
     let samples_per_second = batch_size as f64 / step_seconds;
+    let part = learner.step_cost(parts.size(), parts.count() > 1)?;
+    let flops = part.flops as f64 * (batch_size as f64 / parts.size() as f64);
     Ok(Benchmark {
         step_seconds,
         samples_per_second,
         tokens_per_second: model.tokens_per_sample().map(|it| it as f64 * samples_per_second),
-        gflops: learner.step_plan(batch_size)?.flops() as f64 / step_seconds / 1e9,
+        gflops: flops / step_seconds / 1e9,
         peak_gflops: learner.measure_peak_gflops(),
         peak_memory_bytes: memory::peak_bytes(),
         steps,

@@ -6,7 +6,7 @@ use serde::Serialize;
 use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 
-use super::overview::note_slow_bf16;
+use super::overview::note_slow_precision;
 use super::summary::path_as_text;
 use crate::images::{Guess, ImageTask, defaults};
 use crate::task::{DataSource, Model, Trained};
@@ -152,7 +152,7 @@ fn load(
     let Trained { weights, config, .. } = trained;
     // The run's own settings give the run's own figures.
     let own = config.as_ref().map(|config| &config.settings);
-    let batch_size = options.batch_size.or(own.map(|settings| settings.batch_size));
+    let batch_size = options.batch_size.or(own.map(|settings| settings.parts().size()));
     let batch_size = batch_size.unwrap_or(match model {
         Model::Images(model) => defaults::batch_size(model.preprocessing.size, usize::MAX),
         Model::Text(model) => text::defaults::batch_size(model),
@@ -168,11 +168,11 @@ fn load(
         Ok(model.scoring_plan(learner, size)?.memory_bytes())
     })?;
     learner.load_weights(weights, None)?;
-    note_slow_bf16(&learner, monitor);
+    note_slow_precision(&learner, monitor);
     Ok((learner, batch_size))
 }
 
-fn overflowed(trained: &Trained) -> Error {
+pub(super) fn overflowed(trained: &Trained) -> Error {
     Error::file(
         &trained.weights,
         "these weights give results that are not finite; train again with a lower --lr",

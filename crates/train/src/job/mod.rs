@@ -1,6 +1,7 @@
 //! The jobs behind the commands.
 
 mod bench;
+mod generate;
 mod inference;
 mod overview;
 mod start;
@@ -8,6 +9,7 @@ mod summary;
 mod training;
 
 pub use bench::{Benchmark, bench};
+pub use generate::{Generation, generate};
 pub use inference::{Evaluation, Prediction, Predictions, evaluate, predict};
 pub(crate) use overview::describe_optimizer;
 pub use start::{resume, train};

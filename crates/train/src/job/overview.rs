@@ -4,15 +4,16 @@ use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::Device;
 
+use crate::learner::Cost;
 use crate::run::{Origin, precision_name};
-use crate::task::Model;
+use crate::task::{Model, Parts};
 use crate::{Event, Learner, Monitor, Overview, Result, memory};
 
 /// A training job whose learner has no weights yet.
 pub(super) struct Proposal<'a> {
     pub model: &'a Model,
     pub origin: Option<&'a Origin>,
-    pub batch_size: usize,
+    pub parts: Parts,
     /// The batches that are held outside the engine.
     pub buffers: usize,
     pub data: String,
@@ -22,13 +23,16 @@ pub(super) struct Proposal<'a> {
 impl Proposal<'_> {
     /// Refuses a job that is too large for memory, and else tells the monitor what it takes.
     pub fn announce(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
-        let Self { model, origin, batch_size, buffers, data, length } = self;
-        let memory_bytes = memory::check_job(model, learner, (batch_size, buffers), |it, size| {
-            Ok(it.step_plan(size)?.memory_bytes())
-        })?;
-        let plan = learner.step_plan(batch_size)?;
-        let (state_bytes, activation_bytes) =
-            (plan.state_bytes() as u64, plan.arena_bytes() as u64);
+        let Self { model, origin, parts, buffers, data, length } = self;
+        let cost = |learner: &mut Learner, batch_size| {
+            let parts = Parts { batch_size, ..parts };
+            learner.step_cost(parts.size(), parts.count() > 1)
+        };
+        let memory_bytes =
+            memory::check_job(model, learner, (parts.batch_size, buffers), |learner, size| {
+                Ok(cost(learner, size)?.memory_bytes)
+            })?;
+        let Cost { state_bytes, arena_bytes, .. } = cost(learner, parts.batch_size)?;
 
         let (engine, options) = (learner.engine(), learner.options());
         let trainable = learner.parameters().iter().filter(|parameter| parameter.trainable);
@@ -39,31 +43,35 @@ impl Proposal<'_> {
         };
         let overview = Overview {
             parameters: trainable.map(|parameter| parameter.elements() as u64).sum(),
-            state_bytes,
-            activation_bytes,
+            state_bytes: state_bytes as u64,
+            activation_bytes: arena_bytes as u64,
             memory_bytes,
             tokens_per_sample: model.tokens_per_sample(),
             model: format!("{}{start}", model.name()),
             data: format!("{data}, {}", model.describe_samples()),
             training: format!(
-                "{length}, batch {batch_size}, {}",
+                "{length}, batch {parts}, {}",
                 describe_optimizer(&options.optimizer)
             ),
             device: format!("{}, {}", engine.describe(), precision_name(options.precision)),
         };
         monitor.observe(Event::Planned(&overview));
-        note_slow_bf16(learner, monitor);
+        note_slow_precision(learner, monitor);
         Ok(overview)
     }
 }
 
-pub(super) fn note_slow_bf16(learner: &Learner, monitor: &mut dyn Monitor) {
-    let engine = learner.engine();
-    let is_slow = engine.device() == Device::Cpu && !engine.has_fast_bf16();
-    if learner.options().precision == Precision::Bf16 && is_slow {
-        let isa = engine.isa();
+pub(super) fn note_slow_precision(learner: &Learner, monitor: &mut dyn Monitor) {
+    let (engine, precision) = (learner.engine(), learner.options().precision);
+    let is_slow = match precision {
+        Precision::F32 => false,
+        Precision::Bf16 => !engine.has_fast_bf16(),
+        _ => true,
+    };
+    if is_slow && engine.device() == Device::Cpu {
+        let (isa, name) = (engine.isa(), precision_name(precision));
         monitor.observe(Event::Notice(&format!(
-            "the {isa} kernels have no bf16 instructions, so bf16 saves memory here but brings no speed"
+            "the {isa} kernels do not multiply in {name}, so it saves memory here but brings no speed"
         )));
     }
 }

@@ -8,6 +8,7 @@ use shardwise_runtime::{Device, Engine, EngineOptions};
 use super::overview::{Proposal, first_weights};
 use super::training::Training;
 use crate::error::{memory_name, shell_word};
+use crate::options::check_profile;
 use crate::run::{Checkpoints, Config, Origin, RunFolder, Settings, WritableRun};
 use crate::task::{DataSource, Purpose, Setup, Task};
 use crate::{
@@ -68,6 +69,7 @@ pub fn resume(
         return Ok(Summary { out: folder.0, ..summary });
     };
     run.check_resumable()?;
+    check_profile(options.profile, config.settings.accumulate)?;
 
     let settings = &mut config.settings;
     let began_on = settings.device;
@@ -158,6 +160,7 @@ fn choose_settings(
     Ok(Settings {
         steps,
         batch_size,
+        accumulate: options.accumulate.unwrap_or(1),
         optimizer: task.optimizer(options, origin, steps)?,
         augment: options.augment.unwrap_or(usual.augment),
         seed: options.seed,
@@ -189,7 +192,7 @@ fn plan(
     let proposal = Proposal {
         model,
         origin: origin.as_ref(),
-        batch_size: settings.batch_size,
+        parts: settings.parts(),
         // The training loader keeps its batches while another validates.
         buffers: 2 * (settings.loaders + 1),
         data: format!("{}: {}", config.dataset, task.describe_parts()),

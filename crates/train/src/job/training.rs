@@ -74,7 +74,7 @@ impl Training {
         monitor.observe(Event::Started { run: &self.run.0, step, steps, epochs });
 
         let ended = match self.take_steps(profile, monitor) {
-            Ok(()) => self.finish(),
+            Ok(()) => self.finish(monitor),
             // These come between steps, so all the work so far can be kept.
             Err(cause @ (Error::Interrupted | Error::Data(_) | Error::File { .. })) => {
                 self.save(monitor).and(Err(cause))
@@ -105,7 +105,7 @@ impl Training {
         };
         (options.shuffle, options.threads) = (settings.shuffle, settings.loaders);
         let batches = self.task.batches(&options, settings.augment)?;
-        let mut feed = Feed::new(batches, &self.config.model, &self.learner);
+        let mut feed = Feed::new(batches, settings.parts(), &self.config.model, &self.learner);
 
         loop {
             let step = self.progress.step;
@@ -186,7 +186,7 @@ impl Training {
 
     fn validate(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
         let settings = &self.config.settings;
-        let mut loading = LoaderOptions::validation(settings.batch_size);
+        let mut loading = LoaderOptions::validation(settings.parts().size());
         loading.threads = settings.loaders;
         let tally = self.task.validate(&mut self.learner, &loading, monitor)?;
         if !tally.loss_sum.is_finite() {
@@ -227,18 +227,28 @@ impl Training {
         self.timing.sync()?;
         self.checkpoints.save(&self.run, &self.learner, &self.progress)?;
         self.learner.save_weights(self.run.weights())?;
+        if !monitor.should_stop() {
+            self.task.illustrate(&mut self.learner, monitor);
+        }
         self.write_report("unfinished")?;
         (self.saved.at, self.saved.took) = (Instant::now(), began.elapsed());
         monitor.observe(Event::Saved { step: self.progress.step });
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<Summary> {
+    fn finish(&mut self, monitor: &mut dyn Monitor) -> Result<Summary> {
         self.check_finite()?;
         self.metrics.sync()?;
         self.timing.sync()?;
         self.checkpoints.prepare_ending(&self.run)?;
         self.learner.save_weights(self.run.weights())?;
+        if let skipped @ 1.. = self.learner.skipped_steps() {
+            monitor.observe(Event::Notice(&format!(
+                "{skipped} of the {} steps overflowed f16 and were skipped; a few are normal",
+                self.progress.step
+            )));
+        }
+        self.task.illustrate(&mut self.learner, monitor);
         self.write_report("finished")?;
         let last = self.progress.validated.clone().expect("a run ends with a validation");
         let summary = Summary {

@@ -11,7 +11,8 @@ use shardwise_nn::{Generator, Net, Optimizer, Parameter, StepInputs};
 use shardwise_runtime::{Engine, EngineOptions, Input, Outputs, Plan};
 use smallvec::SmallVec;
 
-use self::plans::{Model, Pass};
+pub(crate) use self::plans::Cost;
+use self::plans::{GRADIENT_WEIGHT, Model, Pass};
 use crate::{Profile, Result};
 
 /// How to set up a [`Learner`].
@@ -89,6 +90,8 @@ pub struct Learner<S = usize> {
     initialised: usize,
     generator: Generator,
     steps: u64,
+    /// The batches whose gradients have been summed since the last update.
+    accumulated: u64,
 }
 
 impl<S: Copy + PartialEq> Learner<S> {
@@ -109,8 +112,9 @@ impl<S: Copy + PartialEq> Learner<S> {
         forward: impl Fn(&Net, S) -> H + Send + 'static,
         loss: impl Fn(&Net, H) -> Expr + Send + 'static,
         shape: S,
-        options: LearnerOptions,
+        mut options: LearnerOptions,
     ) -> Result<Self> {
+        options.optimizer.scales_loss |= options.precision == Precision::F16;
         let mut learner = Self {
             engine: Engine::new(options.engine.clone())?,
             model: Box::new(move |net, shape, with_loss| {
@@ -125,6 +129,7 @@ impl<S: Copy + PartialEq> Learner<S> {
             known: HashSet::new(),
             initialised: 0,
             steps: 0,
+            accumulated: 0,
         };
         learner.record(Pass::Step(shape))?;
         Ok(learner)
@@ -152,7 +157,22 @@ impl<S: Copy + PartialEq> Learner<S> {
         shape: S,
         inputs: &[(&str, Input<'_>)],
     ) -> Result<Outputs<'_>> {
-        self.run(Pass::Gradients(shape), inputs)
+        self.accumulated = 0;
+        self.accumulate_gradients(shape, inputs, 1.0)
+    }
+
+    /// As [`compute_gradients`](Self::compute_gradients), but adds `weight` times the gradients to
+    /// those computed since the last update. With each part's share of the samples as its weight,
+    /// the parts of a batch give the gradients of its mean loss.
+    pub fn accumulate_gradients(
+        &mut self,
+        shape: S,
+        inputs: &[(&str, Input<'_>)],
+        weight: f32,
+    ) -> Result<Outputs<'_>> {
+        let mut inputs = SmallVec::<[_; 16]>::from_slice(inputs);
+        inputs.push((GRADIENT_WEIGHT, Input::F32(std::slice::from_ref(&weight))));
+        self.run(Pass::Gradients { shape, adds: self.accumulated > 0 }, &inputs)
     }
 
     /// The second half of a [`step`](Self::step): clips and applies the gradients that were last
@@ -165,6 +185,11 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// The number of updates so far, which is the optimiser's place in its schedule.
     pub fn steps(&self) -> u64 {
         self.steps
+    }
+
+    /// How many of those f16 has skipped, because their gradients overflowed.
+    pub fn skipped_steps(&self) -> u64 {
+        self.engine.state(Optimizer::SKIPPED_STEPS).map_or(0, |count| count[0] as u64)
     }
 
     /// Moves to another place in the schedule.
@@ -195,6 +220,10 @@ impl<S: Copy + PartialEq> Learner<S> {
         units.iter().any(|unit| unit.seconds > 0.0).then(|| Profile::new(&units))
     }
 
+    pub(crate) fn engine_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+
     pub(crate) fn options(&self) -> &LearnerOptions {
         &self.options
     }
@@ -204,7 +233,9 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     fn step_inputs(&self) -> StepInputs {
-        self.options.optimizer.step_inputs(self.steps, self.options.steps, self.options.seed)
+        // Each part of a batch has dropout of its own.
+        let seed = self.options.seed ^ self.accumulated.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.options.optimizer.step_inputs(self.steps, self.options.steps, seed)
     }
 
     fn run(&mut self, pass: Pass<S>, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
@@ -218,11 +249,13 @@ impl<S: Copy + PartialEq> Learner<S> {
             inputs.extend(scalars.reals().map(|(name, it)| (name, Input::F32(it))));
             inputs.push(step);
         }
-        if updates || matches!(pass, Pass::Gradients(_)) {
+        let accumulates = matches!(pass, Pass::Gradients { .. });
+        if updates || accumulates {
             inputs.push(random_counter);
         }
         let outputs = self.engine.run(&mut self.plans[0].1, &inputs)?;
         self.steps += u64::from(updates);
+        self.accumulated = if updates { 0 } else { self.accumulated + u64::from(accumulates) };
         Ok(outputs)
     }
 }

@@ -1,7 +1,7 @@
 //! Records and compiles a learner's graphs, and keeps the plans that were used last.
 
 use shardwise_graph::{Expr, Graph};
-use shardwise_nn::{Mode, Net, Parameter, StepInputs};
+use shardwise_nn::{Mode, Net, Optimizer, Parameter, StepInputs};
 use shardwise_runtime::Plan;
 
 use super::Learner;
@@ -11,6 +11,9 @@ use crate::{Error, Result};
 /// A model whose shape changes with every sample must not fill the memory with plans.
 const MAX_PLANS: usize = 64;
 
+/// The input that multiplies the gradients that are kept.
+pub(super) const GRADIENT_WEIGHT: &str = "gradient_weight";
+
 /// Records the model for a shape and, if asked to, returns its loss.
 pub(super) type Model<S> = Box<dyn Fn(&Net, S, bool) -> Option<Expr> + Send>;
 
@@ -18,7 +21,11 @@ pub(super) type Model<S> = Box<dyn Fn(&Net, S, bool) -> Option<Expr> + Send>;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pass<S> {
     Step(S),
-    Gradients(S),
+    /// It adds to the kept gradients, or replaces them.
+    Gradients {
+        shape: S,
+        adds: bool,
+    },
     /// The set of parameters that have a gradient only grows, so its size names it.
     Apply {
         with_gradient: usize,
@@ -27,10 +34,28 @@ pub(super) enum Pass<S> {
     Infer(S),
 }
 
+pub(crate) struct Cost {
+    pub state_bytes: usize,
+    pub arena_bytes: usize,
+    pub memory_bytes: usize,
+    pub flops: u64,
+}
+
 impl<S: Copy + PartialEq> Learner<S> {
-    /// The plan of a training step, for its sizes.
-    pub(crate) fn step_plan(&mut self, shape: S) -> Result<&Plan> {
-        self.prepare(Pass::Step(shape)).map(|plan| &*plan)
+    /// What a training step takes, or one part of a step whose gradients are `accumulated`.
+    pub(crate) fn step_cost(&mut self, shape: S, accumulated: bool) -> Result<Cost> {
+        let moments = self.moments.iter().map(|it| it.elements() * size_of::<f32>()).sum();
+        let (pass, unseen) = match accumulated {
+            true => (Pass::Gradients { shape, adds: true }, moments),
+            false => (Pass::Step(shape), 0),
+        };
+        let plan = self.prepare(pass)?;
+        Ok(Cost {
+            state_bytes: plan.state_bytes() + unseen,
+            arena_bytes: plan.arena_bytes(),
+            memory_bytes: plan.memory_bytes() + unseen,
+            flops: plan.flops(),
+        })
     }
 
     /// The plan of inference, for its sizes.
@@ -70,19 +95,20 @@ impl<S: Copy + PartialEq> Learner<S> {
             (loss, parameters)
         };
         let (loss, parameters) = match pass {
-            Pass::Step(shape) | Pass::Gradients(shape) => build(Mode::Training, shape, true),
+            Pass::Step(shape) | Pass::Gradients { shape, .. } => build(Mode::Training, shape, true),
             Pass::Evaluate(shape) => build(Mode::Inference, shape, true),
             Pass::Infer(shape) => build(Mode::Inference, shape, false),
-            Pass::Apply { .. } => {
-                (Some(self.loss_with_kept_gradients(&graph)?), self.parameters.clone())
-            }
+            Pass::Apply { .. } => (None, Vec::new()),
         };
-        let mut moments = Vec::new();
+        let (optimizer, mut moments) = (&self.options.optimizer, Vec::new());
         match (pass, loss) {
-            (Pass::Step(_) | Pass::Apply { .. }, Some(loss)) => {
-                moments = self.options.optimizer.minimize(&loss, &parameters);
+            (Pass::Step(_), Some(loss)) => moments = optimizer.minimize(&loss, &parameters),
+            (Pass::Gradients { adds, .. }, Some(loss)) => {
+                keep_gradients(optimizer, &loss, &parameters, adds)
             }
-            (Pass::Gradients(_), Some(loss)) => keep_gradients(&loss, &parameters),
+            (Pass::Apply { .. }, _) => {
+                moments = optimizer.apply(&graph, &self.kept_gradients(&graph)?)
+            }
             _ => {}
         }
         graph.finish()?;
@@ -92,26 +118,25 @@ impl<S: Copy + PartialEq> Learner<S> {
         Ok(graph)
     }
 
-    /// The sum of each parameter times its kept gradient, whose derivatives are those gradients.
-    fn loss_with_kept_gradients(&self, graph: &Graph) -> Result<Expr> {
-        let kept = self.parameters.iter().filter(|it| self.has_gradient(&it.name));
-        let terms = kept.map(|it| (it.state(graph) * gradient_state(it, graph)).sum());
-        terms.reduce(|sum, term| sum + term).ok_or_else(|| {
-            Error::Usage("there are no gradients to apply; compute or set them first".into())
-        })
+    fn kept_gradients(&self, graph: &Graph) -> Result<Vec<(&Parameter, Expr)>> {
+        let kept = self.parameters.iter().filter(|it| it.trainable && self.has_gradient(&it.name));
+        let gradients: Vec<_> = kept.map(|it| (it, gradient_state(it, graph))).collect();
+        if gradients.is_empty() {
+            let cause = "there are no gradients to apply; compute or set them first";
+            return Err(Error::Usage(cause.into()));
+        }
+        Ok(gradients)
     }
 }
 
-fn keep_gradients(loss: &Expr, parameters: &[Parameter]) {
+fn keep_gradients(optimizer: &Optimizer, loss: &Expr, parameters: &[Parameter], adds: bool) {
     let graph = loss.graph();
     // Declared even without dropout, so that every such plan takes the same inputs.
     StepInputs::random_counter(graph);
-    let trainable: Vec<_> = parameters.iter().filter(|it| it.trainable).collect();
-    let states: Vec<_> = trainable.iter().map(|it| it.state(graph)).collect();
-    for (parameter, gradient) in trainable.iter().zip(graph.gradients(loss, &states)) {
-        if let Some(gradient) = gradient {
-            graph.assign(&gradient_state(parameter, graph), &gradient);
-        }
+    let weighted = loss * graph.input(GRADIENT_WEIGHT, []);
+    for (parameter, gradient) in optimizer.gradients(&weighted, parameters) {
+        let kept = gradient_state(parameter, graph);
+        graph.assign(&kept, &if adds { &kept + gradient } else { gradient });
     }
 }
 

@@ -96,7 +96,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         for moment in untouched {
             self.engine.state_mut(&moment.name, &moment.shape)?.fill(0.0);
         }
-        self.steps = steps;
+        (self.steps, self.accumulated) = (steps, 0);
         Ok(())
     }
 

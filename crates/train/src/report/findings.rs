@@ -18,6 +18,8 @@ pub(crate) struct Findings<'a> {
     pub facts: Vec<(&'static str, String)>,
     pub confusion: Option<Confusion<'a>>,
     pub mistakes: Vec<Picture<'a>>,
+    /// Prompts, each with its continuation.
+    pub samples: &'a [[String; 2]],
 }
 
 #[derive(Serialize)]
@@ -57,6 +59,7 @@ impl<'a> Findings<'a> {
             ],
             confusion: score.map(|score| Confusion::new(&score.confusion, names)),
             mistakes: mistakes.collect(),
+            samples: &[],
         }
     }
 }

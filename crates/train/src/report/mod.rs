@@ -38,6 +38,7 @@ impl Report<'_> {
             charts => self.charts(),
             confusion => self.findings.confusion,
             mistakes => self.findings.mistakes,
+            samples => self.findings.samples,
             settings => self.settings(),
         };
         // The name's ending turns escaping on.
@@ -133,7 +134,7 @@ impl Report<'_> {
             rows.push(("Augmentation", settings.augment.to_string()));
         }
         rows.extend([
-            ("Batch size", settings.batch_size.to_string()),
+            ("Batch size", settings.parts().to_string()),
             ("Optimiser", describe_optimizer(optimizer)),
             match optimizer.kind {
                 OptimizerKind::Sgd => ("Momentum", momentum),

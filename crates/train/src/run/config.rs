@@ -9,7 +9,7 @@ use shardwise_nn::Optimizer;
 use shardwise_runtime::Device;
 
 use super::RunFolder;
-use crate::task::{DataSource, Model};
+use crate::task::{DataSource, Model, Parts};
 use crate::{Error, LearnerOptions, Result, TrainOptions, files};
 
 /// The version of the whole folder's layout, logs included.
@@ -31,6 +31,7 @@ pub(crate) struct Config {
 pub(crate) struct Settings {
     pub steps: u64,
     pub batch_size: usize,
+    pub accumulate: usize,
     pub optimizer: Optimizer,
     pub augment: Augmentation,
     pub seed: u64,
@@ -134,6 +135,7 @@ impl Config {
         let as_flags = TrainOptions {
             steps: Some(settings.steps),
             batch_size: Some(settings.batch_size),
+            accumulate: Some(settings.accumulate),
             threads: Some(settings.threads),
             loaders: Some(settings.loaders),
             print_freq: Some(settings.print_freq),
@@ -146,6 +148,10 @@ impl Config {
 }
 
 impl Settings {
+    pub fn parts(&self) -> Parts {
+        Parts { batch_size: self.batch_size, most: self.accumulate }
+    }
+
     pub fn learner_options(&self) -> LearnerOptions {
         let mut options = LearnerOptions::new(self.optimizer, self.steps);
         (options.seed, options.precision) = (self.seed, self.precision);
@@ -154,7 +160,7 @@ impl Settings {
     }
 }
 
-/// `f32` or `bf16`.
+/// `f32`, `bf16` or `f16`.
 pub(crate) fn precision_name(precision: Precision) -> String {
     format!("{precision:?}").to_lowercase()
 }
@@ -171,7 +177,8 @@ mod precision_by_name {
         match &String::deserialize(from)?[..] {
             "f32" => Ok(Precision::F32),
             "bf16" => Ok(Precision::Bf16),
-            other => Err(de::Error::unknown_variant(other, &["f32", "bf16"])),
+            "f16" => Ok(Precision::F16),
+            other => Err(de::Error::unknown_variant(other, &["f32", "bf16", "f16"])),
         }
     }
 }

@@ -1,7 +1,10 @@
 //! Gives a learner its batches, each fetched while the step before it runs.
 
+use std::fmt;
+use std::ops::Range;
+
 use shardwise_data::Skipped;
-use shardwise_runtime::{Input, Upload};
+use shardwise_runtime::{Input, Outputs, Upload};
 
 use super::Model;
 use crate::run::Tally;
@@ -21,6 +24,48 @@ pub(crate) struct Batch<'a> {
     pub skipped: &'a [Skipped],
 }
 
+impl<'a> Batch<'a> {
+    fn rows(self, rows: Range<usize>) -> Self {
+        fn of<T>(values: &[T], len: usize, rows: Range<usize>) -> &[T] {
+            let width = values.len() / len;
+            &values[rows.start * width..rows.end * width]
+        }
+        let inputs = match self.inputs {
+            Input::F32(values) => Input::F32(of(values, self.len, rows.clone())),
+            Input::I32(values) => Input::I32(of(values, self.len, rows.clone())),
+            _ => unreachable!("a loader's batch is on the host"),
+        };
+        Self { len: rows.len(), inputs, targets: of(self.targets, self.len, rows), ..self }
+    }
+}
+
+/// How a batch is divided, where its gradients are accumulated.
+#[derive(Clone, Copy)]
+pub(crate) struct Parts {
+    pub batch_size: usize,
+    pub most: usize,
+}
+
+impl Parts {
+    /// The samples that are computed together. The last part has what remains.
+    pub fn size(self) -> usize {
+        self.batch_size.div_ceil(self.most)
+    }
+
+    pub fn count(self) -> usize {
+        self.batch_size.div_ceil(self.size())
+    }
+}
+
+impl fmt::Display for Parts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.count() {
+            1 => self.batch_size.fmt(f),
+            count => write!(f, "{} in {count} parts", self.batch_size),
+        }
+    }
+}
+
 /// Training batches without end.
 pub(crate) trait Batches {
     /// Waits for the next one.
@@ -31,6 +76,7 @@ pub(crate) trait Batches {
 
 pub(crate) struct Feed {
     batches: Box<dyn Batches>,
+    parts: Parts,
     /// Takes real inputs to a GPU beside the step. The CPU reads them where they are.
     upload: Option<Upload>,
     /// How fetching the current batch ended, if that was done ahead.
@@ -42,9 +88,10 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    pub fn new(batches: Box<dyn Batches>, model: &Model, learner: &Learner) -> Self {
-        let (upload, classes) = (learner.engine().upload(), model.head().map(|head| head.1));
-        Self { batches, upload, fetched: None, classes, labels: Vec::new() }
+    pub fn new(batches: Box<dyn Batches>, parts: Parts, model: &Model, learner: &Learner) -> Self {
+        let upload = learner.engine().upload().filter(|_| parts.count() == 1);
+        let classes = model.head().map(|head| head.1);
+        Self { batches, parts, upload, fetched: None, classes, labels: Vec::new() }
     }
 
     /// Takes a step on the next batch. An empty one changes nothing. If `more` steps follow, the
@@ -61,6 +108,9 @@ impl Feed {
         if len == 0 {
             return Ok(Tally::default());
         }
+        if self.parts.count() > 1 {
+            return self.step_in_parts(learner);
+        }
         let inputs = match (inputs, &self.upload) {
             (Input::F32(_), Some(upload)) => Input::Uploaded(upload),
             _ => inputs,
@@ -72,9 +122,27 @@ impl Feed {
             targets.clone_into(&mut self.labels);
         }
         self.fetched = more.then(|| self.fetch());
+        self.tally(&outputs, len, &self.labels)
+    }
+
+    fn step_in_parts(&self, learner: &mut Learner) -> Result<Tally> {
+        let (batch, size, mut tally) =
+            (self.batches.current(), self.parts.size(), Tally::default());
+        for start in (0..batch.len).step_by(size) {
+            let Batch { len, inputs, targets, .. } = batch.rows(start..batch.len.min(start + size));
+            let inputs = [(INPUTS, inputs), (TARGETS, Input::I32(targets))];
+            let outputs =
+                learner.accumulate_gradients(len, &inputs, len as f32 / batch.len as f32)?;
+            tally.add(self.tally(&outputs, len, targets)?);
+        }
+        learner.apply_gradients()?;
+        Ok(tally)
+    }
+
+    fn tally(&self, outputs: &Outputs<'_>, len: usize, labels: &[i32]) -> Result<Tally> {
         let loss_sum = f64::from(outputs.get("loss")?[0]) * len as f64;
         let correct = match self.classes {
-            Some(classes) => Some(count_correct(outputs.get("logits")?, classes, &self.labels)),
+            Some(classes) => Some(count_correct(outputs.get("logits")?, classes, labels)),
             None => None,
         };
         Ok(Tally { samples: len as u64, correct, loss_sum })

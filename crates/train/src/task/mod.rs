@@ -9,7 +9,7 @@ use shardwise_data::images::Augmentation;
 use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 
-pub(crate) use self::feed::{Batch, Batches, Feed, INPUTS, TARGETS};
+pub(crate) use self::feed::{Batch, Batches, Feed, INPUTS, Parts, TARGETS};
 pub(crate) use self::model::Model;
 pub(crate) use self::setup::{Purpose, Setup, Trained};
 pub(crate) use self::source::DataSource;
@@ -51,6 +51,9 @@ pub(crate) trait Task {
         options: &LoaderOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Tally>;
+
+    /// Has the model as it is now make examples for the report.
+    fn illustrate(&mut self, _learner: &mut Learner, _monitor: &mut dyn Monitor) {}
 
     /// This kind's own parts of the report.
     fn findings(&self) -> Findings<'_>;

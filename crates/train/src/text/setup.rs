@@ -120,7 +120,7 @@ impl TextTask {
             _ => Corpus::synthetic(model.gpt2.vocabulary),
         };
         corpus.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
-        Ok(Self { model, corpus, tokenizer })
+        Ok(Self { model, corpus, tokenizer, samples: Vec::new() })
     }
 
     fn with_short_validation(mut self, monitor: &mut dyn Monitor) -> Self {

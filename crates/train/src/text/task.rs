@@ -6,21 +6,45 @@ use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
-use super::{TextModel, defaults};
+use super::{Decoder, TextModel, Writer, defaults};
 use crate::report::Findings;
 use crate::run::{Origin, Tally};
 use crate::task::{Batch, Batches, Defaults, INPUTS, Model, TARGETS, Task};
-use crate::{Error, Event, Learner, Monitor, Result, TrainOptions, units};
+use crate::{Error, Event, GenerateOptions, Learner, Monitor, Result, TrainOptions, units};
 
 pub(crate) struct TextTask {
     pub(super) model: TextModel,
     pub(super) corpus: Corpus,
     pub(super) tokenizer: Option<Tokenizer>,
+    /// The latest prompts of the report, each with what the model made of it.
+    pub(super) samples: Vec<[String; 2]>,
 }
 
 impl TextTask {
     fn count_tokens(&self, split: Split) -> String {
         units::count(self.corpus.tokens(split) as u64)
+    }
+
+    /// Continues two passages of the data, unseen ones where there are any.
+    fn write_samples(&self, learner: &mut Learner) -> Result<Vec<[String; 2]>> {
+        let Self { model, corpus, tokenizer: Some(tokenizer), .. } = self else {
+            return Ok(Vec::new());
+        };
+        let split = if self.len(Split::Validation) > 0 { Split::Validation } else { Split::Train };
+        // A word is four or five bytes, and about one token of a large vocabulary.
+        let max_tokens = if tokenizer.vocabulary() < 1000 { 240 } else { 48 };
+        let options = GenerateOptions { max_tokens, ..GenerateOptions::default() };
+        let decoder = Decoder::new(model, learner.options().precision);
+        let mut writer = Writer { model, tokenizer, decoder };
+        let mut samples = Vec::new();
+        for start in [0, corpus.tokens(split) / 2] {
+            let mut prompt = vec![0; (max_tokens / 6).min(corpus.tokens(split) - start)];
+            corpus.read(split, start, &mut prompt)?;
+            if let Some(made) = writer.write(learner.engine_mut(), &prompt, &options, &mut ())? {
+                samples.push([tokenizer.decode(&prompt)?, made.text]);
+            }
+        }
+        Ok(samples)
     }
 }
 
@@ -86,6 +110,16 @@ impl Task for TextTask {
         Ok(tally)
     }
 
+    fn illustrate(&mut self, learner: &mut Learner, monitor: &mut dyn Monitor) {
+        match self.write_samples(learner) {
+            Ok(samples) => self.samples = samples,
+            // That is no reason to lose a run.
+            Err(cause) => {
+                monitor.observe(Event::Notice(&format!("the report gets no new samples: {cause}")));
+            }
+        }
+    }
+
     fn findings(&self) -> Findings<'_> {
         let TextModel { gpt2, seq_len, .. } = self.model;
         let facts = vec![
@@ -95,7 +129,7 @@ impl Task for TextTask {
             ("Training tokens", self.count_tokens(Split::Train)),
             ("Validation tokens", self.count_tokens(Split::Validation)),
         ];
-        Findings { facts, ..Findings::default() }
+        Findings { facts, samples: &self.samples, ..Findings::default() }
     }
 
     fn companions(&self) -> Vec<(&'static str, String)> {
