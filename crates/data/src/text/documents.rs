@@ -11,8 +11,8 @@ use crate::{Error, Result};
 /// Text is tokenised at every start and kept in memory, which token files are not.
 const MAX_TEXT_BYTES: usize = 1 << 30;
 /// The tokenizer takes a hundred bytes for each byte of text, so it gets a little at a time.
-const PIECE_BYTES: usize = 1 << 15;
-const PIECES_AT_ONCE: usize = 64;
+const PIECE_BYTES: usize = 1 << 12;
+const PIECES_AT_ONCE: usize = 32;
 
 /// The text of a file in UTF-8, or in UTF-16 with a byte order mark, with `\n` ending its lines.
 pub(super) fn read(path: &Path) -> Result<String, Cause> {
