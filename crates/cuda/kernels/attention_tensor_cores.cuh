@@ -93,9 +93,7 @@ struct TensorCore : Dealing<2 * SLABS, 4, 2> {
             int row = top + lane_index() / CHUNKS, chunk = lane_index() % CHUNKS;
             UNROLL for (int channel = 0; channel < WIDTH; channel += PANEL) {
                 auto eight = fetch<8>(in_shared<T>(spare + moved(place(row, chunk), 0, channel)));
-                // Indexed by elements, NVRTC would split this store into four.
-                auto* chunks = reinterpret_cast<Pack<T, 8>*>(to.at(row, channel));
-                if (row < present) put(chunks[chunk].lanes, eight);
+                if (row < present) put(to.at(row, channel + 8 * chunk), eight);
             }
         }
     }

@@ -135,6 +135,28 @@ template <int N, class T> DEVICE Floats<N> widen(const Pack<T, N>& stored) {
 
 template <int N, class T> DEVICE Floats<N> load(const T* from) { return widen(fetch<N>(from)); }
 
+// Left to itself, NVRTC splits a wide store into 4-byte ones for many forms of address.
+template <class Word> DEVICE void put_whole(Word* to, const Word& word) {
+#ifndef STAND_IN
+    if constexpr (sizeof(Word) >= 8) {
+        if (__isGlobal(to)) {
+            const u32* parts = word.parts;
+            u64 address = __cvta_generic_to_global(to);
+            if constexpr (sizeof(Word) == 8) {
+                asm volatile("st.global.v2.u32 [%0], {%1, %2};"
+                             :: "l"(address), "r"(parts[0]), "r"(parts[1]) : "memory");
+            } else {
+                asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                             :: "l"(address), "r"(parts[0]), "r"(parts[1]), "r"(parts[2]),
+                                "r"(parts[3]) : "memory");
+            }
+            return;
+        }
+    }
+#endif
+    *to = word;
+}
+
 // Writes `N` elements as they are. `to` is aligned as their pack.
 template <int N, class T> DEVICE void put(T* to, const Pack<T, N>& elements) {
     using Word = typename Carrier<alignof(Pack<T, N>)>::Word;
@@ -143,7 +165,7 @@ template <int N, class T> DEVICE void put(T* to, const Pack<T, N>& elements) {
         Pack<T, N> elements;
         Word words[WORDS];
     } both{elements};
-    UNROLL for (int i = 0; i < WORDS; i++) reinterpret_cast<Word*>(to)[i] = both.words[i];
+    UNROLL for (int i = 0; i < WORDS; i++) put_whole(reinterpret_cast<Word*>(to) + i, both.words[i]);
 }
 
 template <int N, class T> DEVICE void store(T* to, const Floats<N>& values) {
