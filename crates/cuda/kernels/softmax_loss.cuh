@@ -16,7 +16,7 @@ template <class T, int BLOCK, bool GRADIENT> struct SoftmaxLoss {
     // Calls `visit` with each of this thread's columns and their logits, where padding is −∞.
     template <class Visit> DEVICE void each_vector(const T* row, Visit visit) const {
         for (int first = threadIdx.x * N; first < int(width); first += IN_FLIGHT * THREADS * N) {
-            Pack<T, N> stored[IN_FLIGHT];
+            Pack<T, N> stored[IN_FLIGHT] = {};
             UNROLL for (int k = 0; k < IN_FLIGHT; k++) {
                 if (first + k * THREADS * N < int(width)) stored[k] = fetch<N>(row + first + k * THREADS * N);
             }
