@@ -16,6 +16,8 @@ mod replay;
 mod schedule;
 mod source;
 mod stand_in;
+#[cfg(test)]
+mod tests;
 
 pub use device::{Cuda, Tuning};
 pub use error::CudaError;

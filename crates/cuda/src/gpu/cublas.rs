@@ -40,7 +40,7 @@ pub(super) struct Cublas {
 }
 
 /// A product's descriptors, with its addresses.
-pub(super) struct Descriptors {
+pub(crate) struct Descriptors {
     operation: Owned<cublasLtMatmulDesc_t, cublasStatus_t>,
     /// Those of `A`, `B`, `C` and `D` in `D = A · B + beta · C`.
     layouts: Vec<Owned<cublasLtMatrixLayout_t, cublasStatus_t>>,

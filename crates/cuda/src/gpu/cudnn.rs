@@ -195,7 +195,7 @@ fn is_exact_enough(configuration: &Arc<Descriptor>, dtype: DType) -> Result<bool
 }
 
 /// This needs the library, but no GPU.
-pub(super) fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
+pub(crate) fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
     let Convolution { pass, window: Window { stride, padding, .. }, x, filter, y, .. } =
         convolution;
     // The attributes that take `x`, the filter, `y`, the window, alpha and beta.

@@ -2,12 +2,12 @@
 
 mod choose;
 mod context;
-mod cublas;
-mod cudnn;
+pub(crate) mod cublas;
+pub(crate) mod cudnn;
 mod descriptor;
 mod graph;
-mod libraries;
-mod nvrtc;
+pub(crate) mod libraries;
+pub(crate) mod nvrtc;
 mod report;
 mod status;
 mod stream;

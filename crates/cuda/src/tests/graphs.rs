@@ -1,0 +1,80 @@
+//! The graphs that are lowered.
+
+use shardwise_graph::{Expr, Graph, Precision, Reduction};
+use shardwise_nn::{Architecture, Classifier, Gpt2, Mode, Net, Optimizer};
+use shardwise_plan::Plan;
+
+use crate::{Schedule, Target};
+
+pub const A100: Target = Target { capability: 80, multiprocessors: 108 };
+pub const H100: Target = Target { capability: 90, multiprocessors: 132 };
+
+pub struct Lowered {
+    pub name: String,
+    pub plan: Plan,
+    pub schedule: Schedule,
+}
+
+/// Every model's training step and inference, and the ops that no model has, in each precision.
+pub fn all(target: Target) -> impl Iterator<Item = Lowered> {
+    let mut graphs = vec![("other ops".to_owned(), other_ops())];
+    for mode in [Mode::Training, Mode::Inference] {
+        for &architecture in Architecture::ALL {
+            graphs.push((format!("{architecture} {mode:?}"), classifier(architecture, mode)));
+        }
+        for (name, model) in Gpt2::NAMED {
+            graphs.push((format!("{name} {mode:?}"), language_model(model, mode)));
+        }
+    }
+    graphs.into_iter().flat_map(move |(name, graph)| {
+        [Precision::F32, Precision::Bf16].map(|precision| {
+            let plan = Plan::new(&graph.finish().unwrap(), precision, Schedule::BACKEND);
+            let schedule = Schedule::new(&plan, precision, target);
+            Lowered { name: format!("{name} {precision:?}"), plan, schedule }
+        })
+    })
+}
+
+fn step(mode: Mode, optimizer: Optimizer, loss: impl FnOnce(&Net) -> Expr) -> Graph {
+    let graph = Graph::new();
+    let (loss, parameters) = Net::build(&graph, mode, loss);
+    graph.output("loss", &loss);
+    if mode == Mode::Training {
+        optimizer.minimize(&loss, &parameters);
+    }
+    graph
+}
+
+fn classifier(architecture: Architecture, mode: Mode) -> Graph {
+    step(mode, Optimizer::sgd(0.1), |net| {
+        let [height, width] = architecture.default_image_size();
+        let images = net.graph().input("images", [33, height, width, 3]);
+        let logits = Classifier::new(architecture, 10).forward(net, &images);
+        logits.cross_entropy(&net.graph().integer_input("labels", [33]), Reduction::Mean)
+    })
+}
+
+fn language_model(model: &Gpt2, mode: Mode) -> Graph {
+    let mut optimizer = Optimizer::adamw(0.1);
+    optimizer.clip = 1.0;
+    step(mode, optimizer, |net| {
+        let tokens = |name| net.graph().integer_input(name, [5, model.context]);
+        model.loss(net, &model.forward(net, &tokens("tokens")), &tokens("next"), Reduction::Mean)
+    })
+}
+
+fn other_ops() -> Graph {
+    let graph = Graph::new();
+    let (x, qkv) = (graph.state("x", [8, 40, 40, 8]), graph.state("qkv", [2, 70, 3 * 128]));
+    let functions = x.abs().log().tanh().sigmoid().sqrt().maximum(&x).greater(&x.exp()) * &x;
+    let pooled = functions.adaptive_max_pool2d([2, 2]).sum();
+    let attended = [1, 16].map(|heads| qkv.causal_attention(heads).sum());
+    let loss = pooled + &attended[0] + &attended[1];
+    for (index, gradient) in graph.gradients(&loss, &[x, qkv.clone()]).iter().enumerate() {
+        graph.output(&index.to_string(), gradient.as_ref().unwrap());
+    }
+    let (cache, position) =
+        (graph.state("cache", [2, 90, 256]), graph.integer_input("position", []));
+    graph.output("cached", &qkv.cached_attention(2, &cache, &position));
+    graph
+}

@@ -1,0 +1,94 @@
+//! NVIDIA's own libraries judge the kernels, the symbols and the descriptors. None needs a GPU.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use super::graphs::{A100, H100, all};
+use crate::gpu::libraries::Part;
+use crate::gpu::nvrtc::compile;
+use crate::gpu::{cublas, cudnn};
+use crate::launch::{Addresses, Launch};
+use crate::source::{HEADERS, Source, compile_all};
+
+fn words(text: &str) -> BTreeSet<&str> {
+    text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_').collect()
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_compiles_for_ampere_and_hopper() {
+    let mut compiled = String::new();
+    for target in [A100, H100] {
+        let sources: BTreeSet<_> =
+            all(target).flat_map(|it| Source::all_in(&it.schedule)).collect();
+        compiled.extend(sources.iter().map(|source| &source.text[..]));
+        let codes =
+            compile_all(Vec::from_iter(sources), |source| compile(&source, target.capability));
+        assert!(
+            codes
+                .unwrap_or_else(|cause| panic!("{cause}"))
+                .iter()
+                .all(|code| code.starts_with(b"\x7fELF"))
+        );
+    }
+
+    // Each struct of the kernels that the lowering names was among them.
+    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/lower")).unwrap();
+    let lowering: String =
+        files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
+    let compiled = words(&compiled);
+    for (_, header) in HEADERS {
+        for after in header.split("struct ").skip(1) {
+            let name: String = after.chars().take_while(char::is_ascii_alphanumeric).collect();
+            let is_named = [format!("\"{name}<"), format!("\"{name}\"")]
+                .iter()
+                .any(|it| lowering.contains(it));
+            assert!(
+                name.is_empty() || !is_named || compiled.contains(&name[..]),
+                "{name} was never compiled"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVIDIA's wheels"]
+fn every_foreign_function_exists() {
+    // Loading looks each one up.
+    let [nvrtc, ..] = [Part::Nvrtc, Part::CublasLt, Part::Cudnn].map(|part| part.load().unwrap());
+    // No wheel has the driver, but the header that declares its functions is beside NVRTC.
+    let header =
+        nvrtc.wheel.as_ref().expect("NVRTC is from a wheel").with_file_name("../include/cuda.h");
+    let header = fs::read_to_string(header).unwrap();
+    let declared = words(&header);
+    assert!(!declared.contains("cuMemAlloc_v9"));
+    for function in Part::Driver.functions() {
+        assert!(declared.contains(function), "{function}");
+    }
+}
+
+#[test]
+#[ignore = "needs cuBLASLt and cuDNN"]
+fn the_libraries_accept_every_call_s_descriptors() {
+    for part in [Part::Nvrtc, Part::CublasLt, Part::Cudnn] {
+        part.load().unwrap();
+    }
+    for model in all(H100) {
+        let (states, constants) =
+            (vec![0; model.plan.states.len()], vec![0; model.plan.constants.len()]);
+        let addresses = Addresses::new(&model.schedule, 1 << 20, states, constants);
+        for launch in &model.schedule.launches {
+            let accepted = match launch {
+                Launch::Kernel(_) => Ok(()),
+                Launch::Product(product) => cublas::Descriptors::new(product, &addresses).map(drop),
+                Launch::Convolution(convolution) => {
+                    let mut wrong = convolution.clone();
+                    wrong.y.shape[1] += 1;
+                    assert!(cudnn::operation(&wrong).is_err(), "cuDNN takes any shape");
+                    cudnn::operation(convolution).map(drop)
+                }
+            };
+            accepted.unwrap_or_else(|cause| panic!("{}: {cause}\n{launch:?}", model.name));
+        }
+    }
+}

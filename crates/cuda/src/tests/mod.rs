@@ -1,0 +1,6 @@
+//! What can be checked of whole models without a GPU. The op tests, which the runtime's crate has,
+//! check the kernels' results.
+
+mod graphs;
+mod libraries;
+mod schedules;
