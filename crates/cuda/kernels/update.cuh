@@ -8,6 +8,10 @@ struct StepScalars {
     const i32* step;
 };
 
+DEVICE bool skips_the_step(float gradient_scale) {
+    return !(fabsf(gradient_scale) > 0.0f && fabsf(gradient_scale) < infinity());
+}
+
 // The parameter and its moments. Their next places are usually the same.
 template <int N, int STATES> struct Updating : Link {
     Matrix<const float> states[STATES];
@@ -42,6 +46,7 @@ template <int N, bool MOMENTUM, bool NESTEROV> struct Sgd : Updating<N, 1 + MOME
     }
     APPLY {
         auto states = fetched;
+        if (skips_the_step(kept.gradient_scale)) return this->write(states, row, column);
         EACH_LANE {
             float& weight = states.of[0][i];
             float direction = fmaf(weight, kept.decay, v[i] * kept.gradient_scale);
@@ -84,6 +89,7 @@ template <int N> struct Adam : Updating<N, 3> {
     }
     APPLY {
         auto states = fetched;
+        if (skips_the_step(kept.gradient_scale)) return this->write(states, row, column);
         EACH_LANE {
             float &weight = states.of[0][i], &mean = states.of[1][i], &square = states.of[2][i];
             float gradient = fmaf(weight, kept.decay, v[i] * kept.gradient_scale);

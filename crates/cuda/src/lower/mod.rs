@@ -52,7 +52,7 @@ impl Lowering {
             steps: Vec::new(),
             temporaries: Vec::new(),
             target,
-            operand_type: if precision == Precision::F32 { DType::F32 } else { DType::BF16 },
+            operand_type: precision.dtype(),
             step: 0,
             copies: Copies::default(),
             went_backwards: false,

@@ -27,7 +27,7 @@ pub fn all(target: Target) -> impl Iterator<Item = Lowered> {
         }
     }
     graphs.into_iter().flat_map(move |(name, graph)| {
-        [Precision::F32, Precision::Bf16].map(|precision| {
+        [Precision::F32, Precision::Bf16, Precision::F16].map(|precision| {
             let plan = Plan::new(&graph.finish().unwrap(), precision, Schedule::BACKEND);
             let schedule = Schedule::new(&plan, precision, target);
             Lowered { name: format!("{name} {precision:?}"), plan, schedule }

@@ -152,7 +152,7 @@ fn compare_with_differences<'a>(
 fn compare_with_engine(case: &Case, exact: &Values, part: Option<&Case>) -> Result<(), String> {
     let (program, data) = (finish(case)?, case.data.borrow());
     let (mut first_fault, mut faulty_setups) = (None, Vec::new());
-    for precision in [Precision::F32, Precision::Bf16] {
+    for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
         let allowed = rounding::allowances(&program, &data, exact, precision);
         for setup in setups() {
             let mut engine = engine(setup);
@@ -166,7 +166,7 @@ fn compare_with_engine(case: &Case, exact: &Values, part: Option<&Case>) -> Resu
             }
         }
     }
-    first_fault.map_or(Ok(()), |cause| match faulty_setups.len() == 2 * setups().len() {
+    first_fault.map_or(Ok(()), |cause| match faulty_setups.len() == 3 * setups().len() {
         true => Err(format!("{cause}\n    on every setup")),
         false => Err(format!("{cause}\n    on {}", faulty_setups.join(" "))),
     })
