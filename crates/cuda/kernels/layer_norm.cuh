@@ -107,7 +107,9 @@ template <int N, class T, class Gradient> struct LayerNormGradient : Link {
             float n = (widen(fetched.x[i]) - figures[MEAN]) * figures[SCALE], slope = widen(fetched.dy[i]);
             kept.for_weight[i] = fmaf(slope, n, kept.for_weight[i]);
             kept.for_bias[i] += slope;
-            v[i] = (fmaf(slope, kept.weight[i], -figures[MEAN_OF_G]) - n * figures[MEAN_OF_G_TIMES_N]) * figures[SCALE];
+            // Rounded as it was for its mean, so that equal values cancel.
+            float g = __fmul_rn(slope, kept.weight[i]);
+            v[i] = (g - figures[MEAN_OF_G] - n * figures[MEAN_OF_G_TIMES_N]) * figures[SCALE];
         }
     }
     FINISH {

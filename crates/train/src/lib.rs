@@ -4,6 +4,7 @@
 //! [`train`], [`resume`], [`evaluate`], [`predict`], [`generate`] and [`bench()`] are built on it,
 //! and do what the commands of those names do.
 
+mod check;
 mod error;
 mod files;
 mod hardware;
@@ -20,6 +21,7 @@ mod task;
 mod text;
 pub mod units;
 
+pub use check::{Check, CheckOptions, CheckReport, check};
 pub use error::{Error, Result};
 pub use hardware::Hardware;
 pub use job::{

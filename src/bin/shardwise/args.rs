@@ -80,8 +80,17 @@ pub enum Command {
     /// steps of SGD with momentum (text: AdamW), no dropout, no clipping, and 1,000 classes (convnet: 10).
     #[command(allow_negative_numbers = true)]
     Bench(TrainFlags),
-    /// List the hardware found
+    /// List the hardware and the libraries found
     Info,
+    /// Test every op and model on a device against the portable kernels
+    Check {
+        /// The device to test
+        #[arg(long, value_parser = device(), default_value = "cpu")]
+        device: Device,
+        /// Only the checks whose names hold this text
+        #[arg(long, value_name = "TEXT")]
+        only: Option<String>,
+    },
 }
 
 #[derive(Args)]

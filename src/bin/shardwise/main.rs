@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use serde::Serialize;
-use shardwise::jobs::{self, Hardware};
+use shardwise::jobs::{self, CheckOptions, Hardware};
 
 use crate::args::{Cli, Command};
 use crate::console::{Console, printable};
@@ -84,6 +84,16 @@ fn run(Cli { command, json }: Cli, console: &mut Console) -> Result<(), Box<dyn 
             print(&benchmark, json, results::benchmark, console)
         }
         Command::Info => print(&Hardware::detect()?, json, results::hardware, console),
+        Command::Check { device, only } => {
+            let mut options = CheckOptions::default();
+            (options.device, options.only) = (device, only);
+            let report = jobs::check(&options, console)?;
+            print(&report, json, ToString::to_string, console)?;
+            match report.failed {
+                0 => Ok(()),
+                failed => Err(format!("{failed} checks failed on {}", report.device).into()),
+            }
+        }
     }
 }
 

@@ -84,17 +84,39 @@ impl Recording {
         };
         let calls = schedule.launches.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         stream.wait()?;
-        let mut recording = Self { context, stream: stream.clone(), calls, graph: None, names: schedule.launches.iter().map(|launch| { // EXPERIMENT
-            let mut seen = launch.accesses();
-            if !matches!(launch, Launch::Kernel(_)) { seen.pop(); }
-            seen.dedup();
-            let bytes: usize = seen.iter().map(|it| it.0.bytes).sum();
-            match launch {
-                Launch::Kernel(k) => format!("{bytes}\t{}\t{:?}", k.instance.ty, k.grid),
-                Launch::Product(p) => format!("{bytes}\tproduct {:?}\t{:?}x{:?}", p.transposed, p.operands[0].shape, p.operands[1].shape),
-                Launch::Convolution(c) => format!("{bytes}\tconv {}\t{:?}*{:?}/{}", &format!("{:?}", c.pass)[..7], c.x.shape, c.filter.shape, c.window.stride[0]),
-            }
-        }).collect() };
+        let mut recording = Self {
+            context,
+            stream: stream.clone(),
+            calls,
+            graph: None,
+            names: schedule
+                .launches
+                .iter()
+                .map(|launch| {
+                    // EXPERIMENT
+                    let mut seen = launch.accesses();
+                    if !matches!(launch, Launch::Kernel(_)) {
+                        seen.pop();
+                    }
+                    seen.dedup();
+                    let bytes: usize = seen.iter().map(|it| it.0.bytes).sum();
+                    match launch {
+                        Launch::Kernel(k) => format!("{bytes}\t{}\t{:?}", k.instance.ty, k.grid),
+                        Launch::Product(p) => format!(
+                            "{bytes}\tproduct {:?}\t{:?}x{:?}",
+                            p.transposed, p.operands[0].shape, p.operands[1].shape
+                        ),
+                        Launch::Convolution(c) => format!(
+                            "{bytes}\tconv {}\t{:?}*{:?}/{}",
+                            &format!("{:?}", c.pass)[..7],
+                            c.x.shape,
+                            c.filter.shape,
+                            c.window.stride[0]
+                        ),
+                    }
+                })
+                .collect(),
+        };
         recording.graph = Some(recording.capture(loaded, &schedule.waits)?);
         Ok(recording)
     }
@@ -215,9 +237,20 @@ impl Graph for Recording {
     unsafe fn time(&mut self) -> Result<Vec<f64>> {
         let (loaded, stream) = (self.context.lock()?, &self.stream);
         // SAFETY: the caller's promise.
-        let times = stream.time(self.calls.len(), |index| unsafe { self.calls[index].queue(&loaded, stream) })?;
-        if let Ok(file) = std::env::var("SW_LAUNCHES") && times.len() > 5 { // EXPERIMENT
-            let _ = std::fs::write(file, times.iter().zip(&self.names).map(|(t, n)| format!("{:.1}\t{n}\n", t * 1e6)).collect::<String>());
+        let times = stream
+            .time(self.calls.len(), |index| unsafe { self.calls[index].queue(&loaded, stream) })?;
+        if let Ok(file) = std::env::var("SW_LAUNCHES")
+            && times.len() > 5
+        {
+            // EXPERIMENT
+            let _ = std::fs::write(
+                file,
+                times
+                    .iter()
+                    .zip(&self.names)
+                    .map(|(t, n)| format!("{:.1}\t{n}\n", t * 1e6))
+                    .collect::<String>(),
+            );
         }
         Ok(times)
     }

@@ -2,6 +2,8 @@
 //!
 //! Every function needs the call's memory to be alive at `addresses`.
 
+use std::collections::HashSet;
+
 use half::{bf16, f16};
 use shardwise_graph::DType;
 use shardwise_graph::ops::{Pass, Window};
@@ -23,7 +25,7 @@ pub(super) unsafe fn multiply(product: &Product, addresses: &Addresses) {
     assert!(bias.iter().chain(addend).all(|it| it.dtype == result.dtype));
     assert!(bias.iter().all(|bias| bias.offset.is_multiple_of(16) && bias.elements() == columns));
     assert!(result.dtype == DType::F32 || result.dtype == operands[0].dtype);
-    assert!(operands.iter().all(|operand| !operand.region().overlaps(&result.region())));
+    assert!(operands.iter().all(|operand| are_apart(operand, result, addresses)));
 
     // SAFETY: the caller's promise.
     let read = |tensor: &Tensor| unsafe { read(tensor, addresses) };
@@ -106,6 +108,14 @@ fn elements(tensor: &Tensor, addresses: &Addresses) -> impl Iterator<Item = u64>
     let row =
         move |row: usize| (0..columns).map(move |column| first + ((row + column) * size) as u64);
     (0..tensor.rows()).map(|index| index * tensor.pitch).flat_map(row)
+}
+
+/// Different channels of one concat lie between each other, and are apart.
+fn are_apart(a: &Tensor, b: &Tensor, addresses: &Addresses) -> bool {
+    !a.region().overlaps(&b.region()) || {
+        let taken: HashSet<_> = elements(a, addresses).collect();
+        elements(b, addresses).all(|at| !taken.contains(&at))
+    }
 }
 
 unsafe fn read(tensor: &Tensor, addresses: &Addresses) -> Vec<f64> {

@@ -1,0 +1,200 @@
+//! Tests a device against the portable kernels.
+//!
+//! Each case is one training step. What it makes of every output and state is compared with what
+//! the portable kernels make of them in f32. A fixed tolerance would not suit both one sum and a
+//! deep model, so the portable kernels run once more, in the precision under test and on data that
+//! is moved by its rounding, and the device may be a few times as far off as that.
+
+mod case;
+mod models;
+mod ops;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use serde::Serialize;
+use shardwise_graph::Precision;
+use shardwise_runtime::{Device, Engine, EngineOptions, Isa};
+
+use self::case::{Build, Case, Changes};
+use crate::run::precision_name;
+use crate::{Error, Event, Monitor, Result};
+
+/// Each precision, with its rounding and the error that is allowed whatever the case.
+const PRECISIONS: [(Precision, f32, f64); 3] =
+    [(Precision::F32, 1e-6, 1e-4), (Precision::Bf16, 4e-3, 1e-2), (Precision::F16, 5e-4, 2e-3)];
+/// How many times the portable kernels' own error is allowed.
+const SLACK: f64 = 3.0;
+/// What it may cost if rounding turns a few ReLUs or max pools the other way.
+const FLIPS: f64 = 0.02;
+
+/// What [`check`] tests.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CheckOptions {
+    /// The device.
+    pub device: Device,
+    /// Only the cases whose names hold this text.
+    pub only: Option<String>,
+}
+
+/// How a device did. It prints as a table.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CheckReport {
+    /// The device in words.
+    pub device: String,
+    /// Each case in each precision.
+    pub checks: Vec<Check>,
+    /// How many of them failed.
+    pub failed: usize,
+}
+
+/// One case in one precision.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// The ops or the model.
+    pub name: String,
+    /// `f32`, `bf16` or `f16`.
+    pub precision: String,
+    /// The relative error of the tensor that came nearest to its allowance, if the case ran.
+    pub error: Option<f64>,
+    /// That allowance.
+    pub allowed: Option<f64>,
+    /// What went wrong, unless it passed.
+    pub failure: Option<String>,
+}
+
+/// Runs every op and every model on a device, in each precision. A case that fails stops no other.
+pub fn check(options: &CheckOptions, monitor: &mut dyn Monitor) -> Result<CheckReport> {
+    let mut tested = EngineOptions::default();
+    tested.device = options.device;
+    let device = Engine::new(tested.clone())?.describe();
+    let mut cases: Vec<_> = ops::cases().into_iter().chain(models::cases()).collect();
+    if let Some(only) = &options.only {
+        let names = cases.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+        cases.retain(|(name, _)| name.contains(only));
+        if cases.is_empty() {
+            return Err(Error::Usage(format!("no check is named `{only}`; there are {names}")));
+        }
+    }
+    let mut checks = Vec::new();
+    for (done, (name, build)) in cases.iter().enumerate() {
+        if monitor.should_stop() {
+            return Err(Error::Interrupted);
+        }
+        monitor.observe(Event::Scored { done, total: cases.len() });
+        checks.extend(check_case(name, build, &tested)?);
+    }
+    let failed = checks.iter().filter(|check| check.failure.is_some()).count();
+    Ok(CheckReport { device, checks, failed })
+}
+
+fn check_case(name: &str, build: &Build, tested: &EngineOptions) -> Result<Vec<Check>> {
+    let mut portable = EngineOptions::default();
+    portable.isa = Some(Isa::Portable);
+    let case = Case::new(build)?;
+    let exact = case.run(&portable, Precision::F32, 0.0)?;
+    let check = |(precision, rounding, floor): (Precision, f32, f64)| {
+        let floor = floor + if case.has_kinks() { FLIPS } else { 0.0 };
+        let rough = errors(&case.run(&portable, precision, rounding)?, &exact);
+        let (name, named) = (name.to_owned(), precision_name(precision));
+        let blank = Check { name, precision: named, error: None, allowed: None, failure: None };
+        Ok(match catch_unwind(AssertUnwindSafe(|| case.run(tested, precision, 0.0))) {
+            Ok(Ok(found)) => judge(&exact, &errors(&found, &exact), &rough, floor, blank),
+            Ok(Err(cause)) => Check { failure: Some(cause.to_string()), ..blank },
+            Err(_) => Check { failure: Some("the back end panicked".into()), ..blank },
+        })
+    };
+    PRECISIONS.into_iter().map(check).collect()
+}
+
+/// Each tensor's distance from the exact one, relative to that one's size.
+fn errors(found: &Changes, exact: &Changes) -> Vec<f64> {
+    let error = |((_, found), (_, exact)): (&(String, Vec<f32>), &(String, Vec<f32>))| {
+        let (mut apart, mut size) = (0.0, f64::MIN_POSITIVE);
+        for (&found, &exact) in found.iter().zip(exact) {
+            apart += f64::from(found - exact).powi(2);
+            size += f64::from(exact).powi(2);
+        }
+        (apart / size).sqrt()
+    };
+    found.iter().zip(exact).map(error).collect()
+}
+
+fn judge(exact: &Changes, errors: &[f64], rough: &[f64], floor: f64, blank: Check) -> Check {
+    // A small tensor's own error can be small by chance.
+    let mut sorted: Vec<_> = rough.iter().copied().filter(|&error| error > 0.0).collect();
+    sorted.sort_unstable_by(f64::total_cmp);
+    let typical = sorted.get(sorted.len() / 2).copied().unwrap_or(0.0);
+    let allowed = |tensor: usize| floor + SLACK * rough[tensor].max(typical);
+    // `abs` makes a NaN the largest.
+    let share = |tensor: usize| (errors[tensor] / allowed(tensor)).abs();
+    let worst = (0..errors.len()).max_by(|&a, &b| share(a).total_cmp(&share(b))).unwrap_or(0);
+    let failure = if SLACK * typical > 0.5 {
+        Some(format!(
+            "it cannot be judged: the portable kernels are off by {typical:.1e} themselves"
+        ))
+    } else if share(worst) <= 1.0 {
+        None
+    } else {
+        Some(format!("`{}` differs from the portable kernels'", exact[worst].0))
+    };
+    Check { error: Some(errors[worst]), allowed: Some(allowed(worst)), failure, ..blank }
+}
+
+impl fmt::Display for CheckReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}: relative error / allowed", self.device)?;
+        let names = PRECISIONS.map(|(precision, ..)| format!("{:<24}", precision_name(precision)));
+        writeln!(f, "{:<26}{}", "", names.concat().trim_end())?;
+        for row in self.checks.chunks(PRECISIONS.len()) {
+            let cell = |check: &Check| {
+                let verdict = if check.failure.is_some() { "FAIL" } else { "ok" };
+                let figures =
+                    check.error.zip(check.allowed).map(|(a, b)| format!("{a:.0e} / {b:.0e}"));
+                format!("{verdict:<5}{:<19}", figures.unwrap_or_default())
+            };
+            writeln!(
+                f,
+                "{:<26}{}",
+                row[0].name,
+                row.iter().map(cell).collect::<String>().trim_end()
+            )?;
+        }
+        for Check { name, precision, failure, .. } in &self.checks {
+            failure.iter().try_for_each(|cause| writeln!(f, "{name}, {precision}: {cause}"))?;
+        }
+        writeln!(f, "{} of {} passed", self.checks.len() - self.failed, self.checks.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_wrong_element_or_a_nan_fails_and_names_its_tensor() {
+        let (_, build) =
+            ops::cases().into_iter().find(|(name, _)| *name == "matrix products").unwrap();
+        let exact =
+            Case::new(&build).unwrap().run(&EngineOptions::default(), Precision::F32, 0.0).unwrap();
+        let verdict = |spoil: fn(f32) -> f32| {
+            let mut found = exact.clone();
+            found[1].1[7] = spoil(found[1].1[7]);
+            let blank = Check {
+                name: String::new(),
+                precision: String::new(),
+                error: None,
+                allowed: None,
+                failure: None,
+            };
+            judge(&exact, &errors(&found, &exact), &vec![1e-6; exact.len()], 1e-4, blank).failure
+        };
+        assert_eq!(verdict(|value| value), None);
+        for spoil in [|value| value + 1.0, |_| f32::NAN, |_| -f32::NAN] as [fn(f32) -> f32; 3] {
+            assert!(verdict(spoil).unwrap().contains(&exact[1].0));
+        }
+    }
+}
