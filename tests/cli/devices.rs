@@ -8,7 +8,8 @@ use crate::support::{Place, assert_mentions, messages, number};
 #[test]
 fn a_gpu_that_is_missing_is_explained_before_any_folder_is_made() {
     let place = Place::new();
-    for line in ["train -d data -o run --device cuda", "bench --device cuda"] {
+    for line in ["train -d data -o run --device cuda", "bench --device cuda", "check --device cuda"]
+    {
         let output = place.command(line).env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
         assert_eq!(output.status.code(), Some(1), "{}", messages(&output));
         assert_mentions(&messages(&output), &["NVIDIA"]);
@@ -41,6 +42,36 @@ fn batches_that_are_sent_ahead_train_as_on_the_cpu_and_the_run_resumes_there() {
     assert_mentions(&said, &["began on cuda-stand-in", "from step 2"]);
     assert_eq!(moved["device"], "cpu");
     agrees(&moved);
+}
+
+#[test]
+fn a_batch_too_large_for_a_gpu_is_refused_with_one_that_fits() {
+    let line = "bench -m resnet50 -b 512 --device cuda-stand-in";
+    let said = Place::new().refuses(line, 1, &["GPU", "512"]);
+    let advised = said.rsplit(|it: char| !it.is_ascii_digit()).find_map(|it| it.parse().ok());
+    // The stand-in has 4 GiB, and an image takes about 100 MB.
+    assert!(advised.is_some_and(|size: usize| (8..48).contains(&size)), "{said}");
+}
+
+#[test]
+fn check_prints_a_table_and_goes_on_past_a_failure() {
+    let place = Place::new();
+    let table = place.command("check --only pools").output().unwrap();
+    assert!(table.status.success(), "{}", messages(&table));
+    assert_mentions(
+        &String::from_utf8_lossy(&table.stdout),
+        &["max pools", "bf16", "6 of 6 passed"],
+    );
+    place.refuses("check --only nothing", 2, &["`nothing`", "layer norm"]);
+
+    // With no compiler to be found, every case fails on the stand-in.
+    let mut broken = place.command("check --only pools --device cuda-stand-in --json");
+    let broken =
+        broken.env("PATH", "").env("XDG_CACHE_HOME", place.path("cache")).output().unwrap();
+    assert_eq!(broken.status.code(), Some(1));
+    let report: serde_json::Value = serde_json::from_slice(&broken.stdout).unwrap();
+    assert_eq!(report["failed"], 6);
+    assert_mentions(report["checks"][5]["failure"].as_str().unwrap(), &["c++"]);
 }
 
 /// Lets so many more batches through.

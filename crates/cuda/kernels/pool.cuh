@@ -5,6 +5,8 @@
 #pragma once
 #include "heads.cuh"
 
+#define UNROLL_WINDOW _Pragma("unroll 3")
+
 struct Span {
     int start, length;
 
@@ -71,9 +73,9 @@ template <int N, class T, class Down, class Across, template <int> class Activat
     DEVICE float each_pixel(const Factors& factors, i64 row, i64 column, Visit visit) const {
         Pixel at = Pixel::of(row, down.pooled, across.pooled);
         Span lines = down.span(at.down), pixels = across.span(at.across);
-        for (int line = 0; line < down.span_bound(lines); line++) {
+        UNROLL_WINDOW for (int line = 0; line < down.span_bound(lines); line++) {
             const T* first = images.at((at.image * down.size + lines.clamped(line)) * across.size, column);
-            for (int pixel = 0; pixel < across.span_bound(pixels); pixel++) {
+            UNROLL_WINDOW for (int pixel = 0; pixel < across.span_bound(pixels); pixel++) {
                 Floats<N> values = load<N>(first + pixels.clamped(pixel) * images.pitch);
                 EACH_LANE values[i] = factors.of(values[i], i);
                 visit(values, line * pixels.length + pixel, line < lines.length && pixel < pixels.length);
@@ -124,10 +126,10 @@ template <int N, class T, class Down, class Across> struct PoolingGradient : Lin
     template <class Visit> DEVICE void each_region(i64 row, Visit visit) const {
         Pixel at = Pixel::of(row, down.size, across.size);
         Span above = down.cover(at.down), beside = across.cover(at.across);
-        for (int j = 0; j < down.cover_bound(above); j++) {
+        UNROLL_WINDOW for (int j = 0; j < down.cover_bound(above); j++) {
             Span lines = down.span(above.clamped(j));
             i64 first = (at.image * down.pooled + above.clamped(j)) * across.pooled;
-            for (int k = 0; k < across.cover_bound(beside); k++) {
+            UNROLL_WINDOW for (int k = 0; k < across.cover_bound(beside); k++) {
                 Span pixels = across.span(beside.clamped(k));
                 int position = (at.down - lines.start) * pixels.length + at.across - pixels.start;
                 bool inside = j < above.length && k < beside.length;

@@ -40,7 +40,7 @@ pub(super) struct Cublas {
 }
 
 /// A product's descriptors, with its addresses.
-pub(crate) struct Descriptors {
+struct Descriptors {
     operation: Owned<cublasLtMatmulDesc_t, cublasStatus_t>,
     /// Those of `A`, `B`, `C` and `D` in `D = A · B + beta · C`.
     layouts: Vec<Owned<cublasLtMatrixLayout_t, cublasStatus_t>>,
@@ -202,8 +202,7 @@ impl Proposals for Heuristics<'_> {
 }
 
 impl Descriptors {
-    /// This needs the library, but no GPU.
-    pub fn new(product: &Product, addresses: &Addresses) -> Result<Self> {
+    fn new(product: &Product, addresses: &Addresses) -> Result<Self> {
         // SAFETY: each attribute has its documented type.
         unsafe {
             // Unlike its `FAST` variants, this type never rounds f32 operands to TF32.

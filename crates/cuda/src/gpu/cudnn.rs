@@ -194,8 +194,7 @@ fn is_exact_enough(configuration: &Arc<Descriptor>, dtype: DType) -> Result<bool
     Ok(refused.into_iter().all(|note| !notes.contains(&(note as u32))))
 }
 
-/// This needs the library, but no GPU.
-pub(crate) fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
+fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
     let Convolution { pass, window: Window { stride, padding, .. }, x, filter, y, .. } =
         convolution;
     // The attributes that take `x`, the filter, `y`, the window, alpha and beta.

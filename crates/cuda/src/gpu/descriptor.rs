@@ -12,7 +12,7 @@ use super::libraries::cudnn::*;
 use super::status::{Owned, call};
 use crate::Result;
 
-pub(crate) struct Descriptor {
+pub(super) struct Descriptor {
     object: Owned<cudnnBackendDescriptor_t, cudnnStatus_t>,
     /// cuDNN does not promise to copy the descriptors that one is built from.
     parts: Vec<Arc<Descriptor>>,

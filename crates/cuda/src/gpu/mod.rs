@@ -2,8 +2,8 @@
 
 mod choose;
 mod context;
-pub(crate) mod cublas;
-pub(crate) mod cudnn;
+mod cublas;
+mod cudnn;
 mod descriptor;
 mod graph;
 pub(crate) mod libraries;

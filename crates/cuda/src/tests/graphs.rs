@@ -76,5 +76,7 @@ fn other_ops() -> Graph {
     let (cache, position) =
         (graph.state("cache", [2, 90, 256]), graph.integer_input("position", []));
     graph.output("cached", &qkv.cached_attention(2, &cache, &position));
+    let (token, cache) = (qkv.slice(1, 0..1), graph.state("other cache", [2, 90, 256]));
+    graph.output("once", &token.cached_attention(2, &cache, &position));
     graph
 }

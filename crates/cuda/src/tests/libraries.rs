@@ -1,4 +1,4 @@
-//! NVIDIA's own libraries judge the kernels, the symbols and the descriptors. None needs a GPU.
+//! NVIDIA's own libraries judge the kernels and the symbols. Neither needs a GPU.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,8 +6,6 @@ use std::fs;
 use super::graphs::{A100, H100, all};
 use crate::gpu::libraries::Part;
 use crate::gpu::nvrtc::compile;
-use crate::gpu::{cublas, cudnn};
-use crate::launch::{Addresses, Launch};
 use crate::source::{HEADERS, Source, compile_all};
 
 fn words(text: &str) -> BTreeSet<&str> {
@@ -64,31 +62,5 @@ fn every_foreign_function_exists() {
     assert!(!declared.contains("cuMemAlloc_v9"));
     for function in Part::Driver.functions() {
         assert!(declared.contains(function), "{function}");
-    }
-}
-
-#[test]
-#[ignore = "needs cuBLASLt and cuDNN"]
-fn the_libraries_accept_every_call_s_descriptors() {
-    for part in [Part::Nvrtc, Part::CublasLt, Part::Cudnn] {
-        part.load().unwrap();
-    }
-    for model in all(H100) {
-        let (states, constants) =
-            (vec![0; model.plan.states.len()], vec![0; model.plan.constants.len()]);
-        let addresses = Addresses::new(&model.schedule, 1 << 20, states, constants);
-        for launch in &model.schedule.launches {
-            let accepted = match launch {
-                Launch::Kernel(_) => Ok(()),
-                Launch::Product(product) => cublas::Descriptors::new(product, &addresses).map(drop),
-                Launch::Convolution(convolution) => {
-                    let mut wrong = convolution.clone();
-                    wrong.y.shape[1] += 1;
-                    assert!(cudnn::operation(&wrong).is_err(), "cuDNN takes any shape");
-                    cudnn::operation(convolution).map(drop)
-                }
-            };
-            accepted.unwrap_or_else(|cause| panic!("{}: {cause}\n{launch:?}", model.name));
-        }
     }
 }

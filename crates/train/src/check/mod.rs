@@ -25,6 +25,8 @@ const PRECISIONS: [(Precision, f32, f64); 3] =
     [(Precision::F32, 1e-6, 1e-4), (Precision::Bf16, 4e-3, 1e-2), (Precision::F16, 5e-4, 2e-3)];
 /// How many times the portable kernels' own error is allowed.
 const SLACK: f64 = 3.0;
+/// Past this, an allowance would let a gradient of zeros, whose error is 1, come too close.
+const MOST_ALLOWED: f64 = 0.6;
 /// What it may cost if rounding turns a few ReLUs or max pools the other way.
 const FLIPS: f64 = 0.02;
 
@@ -112,15 +114,20 @@ fn check_case(name: &str, build: &Build, tested: &EngineOptions) -> Result<Vec<C
 
 /// Each tensor's distance from the exact one, relative to that one's size.
 fn errors(found: &Changes, exact: &Changes) -> Vec<f64> {
-    let error = |((_, found), (_, exact)): (&(String, Vec<f32>), &(String, Vec<f32>))| {
-        let (mut apart, mut size) = (0.0, f64::MIN_POSITIVE);
-        for (&found, &exact) in found.iter().zip(exact) {
-            apart += f64::from(found - exact).powi(2);
-            size += f64::from(exact).powi(2);
-        }
-        (apart / size).sqrt()
+    fn norm(values: impl Iterator<Item = f32>) -> f64 {
+        values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+    }
+    let error = |index: usize| {
+        let (name, values) = &exact[index];
+        // A later batch norm cancels nearly all of a norm's bias's gradient, but not its weight's.
+        let partner = name.replace(".bias", ".weight");
+        let alike = exact
+            .iter()
+            .filter(|it| (it.0 == *name || it.0 == partner) && it.1.len() == values.len());
+        let size = alike.map(|it| norm(it.1.iter().copied())).fold(f64::MIN_POSITIVE, f64::max);
+        norm(found[index].1.iter().zip(values).map(|(found, exact)| found - exact)) / size
     };
-    found.iter().zip(exact).map(error).collect()
+    (0..exact.len()).map(error).collect()
 }
 
 fn judge(exact: &Changes, errors: &[f64], rough: &[f64], floor: f64, blank: Check) -> Check {
@@ -132,7 +139,7 @@ fn judge(exact: &Changes, errors: &[f64], rough: &[f64], floor: f64, blank: Chec
     // `abs` makes a NaN the largest.
     let share = |tensor: usize| (errors[tensor] / allowed(tensor)).abs();
     let worst = (0..errors.len()).max_by(|&a, &b| share(a).total_cmp(&share(b))).unwrap_or(0);
-    let failure = if SLACK * typical > 0.5 {
+    let failure = if SLACK * typical > MOST_ALLOWED {
         Some(format!(
             "it cannot be judged: the portable kernels are off by {typical:.1e} themselves"
         ))

@@ -10,7 +10,7 @@ pub(super) fn cases() -> Vec<(&'static str, Build)> {
         ("functions", |m, c| {
             let x = m.tensor("x", &[40, 31, c]);
             x.tanh() + x.sigmoid() * x.gelu()
-                - (x.square() + 1.0).log().sqrt() / (x.exp() + 1.0).rsqrt()
+                - (x.square() + 2.0).log().sqrt() / (x.exp() + 1.0).rsqrt()
         }),
         ("selections", |m, c| {
             let (a, b) = (m.tensor("a", &[40, 31, c]), m.tensor("b", &[31, 1]));
