@@ -27,8 +27,6 @@ const PRECISIONS: [(Precision, f32, f64); 3] =
 const SLACK: f64 = 3.0;
 /// Past this, an allowance would let a gradient of zeros, whose error is 1, come too close.
 const MOST_ALLOWED: f64 = 0.6;
-/// What it may cost if rounding turns a few ReLUs or max pools the other way.
-const FLIPS: f64 = 0.02;
 
 /// What [`check`] tests.
 #[derive(Clone, Debug, Default)]
@@ -99,7 +97,7 @@ fn check_case(name: &str, build: &Build, tested: &EngineOptions) -> Result<Vec<C
     let case = Case::new(build)?;
     let exact = case.run(&portable, Precision::F32, 0.0)?;
     let check = |(precision, rounding, floor): (Precision, f32, f64)| {
-        let floor = floor + if case.has_kinks() { FLIPS } else { 0.0 };
+        let floor = floor + if case.has_kinks() { cost_of_flips(rounding) } else { 0.0 };
         let rough = errors(&case.run(&portable, precision, rounding)?, &exact);
         let (name, named) = (name.to_owned(), precision_name(precision));
         let blank = Check { name, precision: named, error: None, allowed: None, failure: None };
@@ -110,6 +108,12 @@ fn check_case(name: &str, build: &Build, tested: &EngineOptions) -> Result<Vec<C
         })
     };
     PRECISIONS.into_iter().map(check).collect()
+}
+
+/// Rounding turns a share of the ReLUs and maxima the other way, which costs a gradient the root of
+/// that share. In a small tensor, a single one already shows.
+fn cost_of_flips(rounding: f32) -> f64 {
+    0.02 + 2.0 * f64::from(rounding).sqrt()
 }
 
 /// Each tensor's distance from the exact one, relative to that one's size.
