@@ -9,7 +9,7 @@ use super::{Lowering, THREADS};
 use crate::launch::{Instance, Kernel, Launch, Tensor};
 
 /// The heads whose blocks start together, longest first. Their keys and values stay in the L2 cache.
-const GROUP: usize = 32;
+const GROUP: usize = 24;
 /// The most blocks along a grid's last axis.
 const MAX_GROUPS: usize = 65_535;
 /// The new tokens that a block of `ExtendCache` stores.
@@ -189,10 +189,9 @@ impl Tiling {
             (Core::Warp, Role::Forward, _) => (4, 16, true, 64, 2, 2),
             (Core::Warp, _, ..=64) => (4, 16, true, 64, 2, 2),
             (Core::Warp, ..) => (4, 16, false, 32, 2, 2),
-            (Core::Group, Role::Forward, 64) => (8, 16, true, 64, 2, 2),
-            (Core::Group, Role::Forward, _) => (4, 16, true, 64, 2, 2),
-            (Core::Group, Role::QueryGradient, 64) => (8, 16, false, 64, 2, 2),
-            (Core::Group, Role::KeyGradient, 64) => (4, 16, false, 64, 2, 3),
+            (Core::Group, Role::KeyGradient, 64) => (4, 16, false, 64, 3, 3),
+            (Core::Group, _, 64) => (4, 16, false, 64, 2, 4),
+            (Core::Group, Role::Forward, _) => (8, 16, false, 64, 2, 2),
             (Core::Group, ..) => (4, 16, false, 64, 2, 2),
         };
         Self { core, role, width, warps, warp_rows, holds, step, stages, blocks }
