@@ -36,10 +36,10 @@ pub mod engine {
 /// ```
 pub mod jobs {
     pub use shardwise_train::{
-        Benchmark, Check, CheckOptions, CheckReport, Evaluation, Event, GenerateOptions,
-        Generation, Hardware, InferenceOptions, Metrics, Monitor, Overview, Prediction,
-        Predictions, ResumeOptions, ScheduleKind, Summary, TrainOptions, bench, check, evaluate,
-        generate, predict, resume, train,
+        Benchmark, Check, CheckOptions, CheckReport, Coefficients, Evaluation, Event,
+        GenerateOptions, Generation, Hardware, InferenceOptions, LinearFit, Metrics, Monitor,
+        Overview, Prediction, Predictions, ResumeOptions, ScheduleKind, Summary, TrainOptions,
+        bench, check, evaluate, generate, predict, resume, train,
     };
 }
 

@@ -5,5 +5,6 @@ mod devices;
 mod refusals;
 mod resuming;
 mod support;
+mod tables;
 mod text;
 mod training;

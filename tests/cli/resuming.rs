@@ -10,6 +10,7 @@ use serde_json::Value;
 use socket2::Socket;
 
 use crate::support::{BINARY, Place, assert_mentions, messages};
+use crate::tables::write_table;
 use crate::text::place_with_text;
 
 /// Everything that a checkpoint must hold is in play: two moments, a schedule, random draws, and
@@ -267,5 +268,20 @@ fn a_text_run_that_is_killed_ends_as_an_unbroken_one() {
     place.run(&format!("{RUN} -o unbroken"));
     drop(Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 11"), "step 35/"));
     assert_mentions(&place.run("train --resume broken").1, &["from step"]);
+    place.assert_same_runs("unbroken", "broken");
+}
+
+#[test]
+fn a_run_on_a_table_resumes_exactly_unless_its_values_have_changed() {
+    let place = Place::new();
+    let rows: Vec<_> = (0..80).map(f64::from).map(|x| [x, x.sin()]).collect();
+    write_table(&place, "data.tsv", "x\ty", &rows);
+    let run = "train -m mlp -d data.tsv -e 100 -p 4 --dropout 0.1 --threads 1";
+    place.run(&format!("{run} -o unbroken"));
+    let (code, _) = Running::until(&place, &format!("{run} -o broken"), "step 40/").end("INT");
+    assert_eq!(code, Some(1));
+    write_table(&place, "other.tsv", "x\ty", &rows[1..]);
+    place.refuses("train --resume broken -d other.tsv", 1, &["has changed"]);
+    place.run("train --resume broken");
     place.assert_same_runs("unbroken", "broken");
 }

@@ -1,7 +1,8 @@
 //! Turns data sets into batches for shardwise.
 //!
 //! What a batch holds depends only on the data, the seed and the batch's [`Position`]: not on the
-//! number of threads, nor on where loading began. See [`images`] and [`text`] for examples.
+//! number of threads, nor on where loading began. [`images`], [`text`] and [`tables`] have
+//! examples.
 
 mod error;
 pub mod images;
@@ -9,6 +10,7 @@ mod order;
 mod prefetch;
 mod random;
 mod storage;
+pub mod tables;
 pub mod text;
 mod walk;
 

@@ -52,4 +52,4 @@ pub use schedule::Schedule;
 pub use sequence::{Attention, Embedding, KeyValueCache};
 pub use step::StepInputs;
 pub use weights::{WeightError, WeightFile, write_weights};
-pub use zoo::{Architecture, Classifier, Gpt2, UnknownArchitecture};
+pub use zoo::{Architecture, Classifier, Gpt2, Tabular, UnknownArchitecture};

@@ -79,6 +79,8 @@ pub struct TrainOptions {
     pub image_size: Option<Size>,
     /// The tokens in a window of text.
     pub seq_len: Option<usize>,
+    /// The column of a table to predict, by name or by number from 1. By default, the last.
+    pub target: Option<String>,
     /// Decides the first weights, the order of samples, augmentation and dropout.
     pub seed: u64,
     /// Whether samples come in file order.

@@ -31,6 +31,15 @@ pub fn percent(fraction: f64) -> String {
     format!("{:.1}%", fraction * 100.0)
 }
 
+/// Seven significant digits, which is what f32 holds: `2.5`, `1234.568` or `1.5e-9`.
+pub fn number(value: f64) -> String {
+    let rounded: f64 = format!("{value:.6e}").parse().expect("it was printed from a number");
+    match rounded == 0.0 || (1e-4..1e15).contains(&rounded.abs()) {
+        true => rounded.to_string(),
+        false => format!("{rounded:e}"),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -40,5 +49,6 @@ mod tests {
         assert_eq!([0, 999, 1_002_030].map(count), ["0", "999", "1,002,030"]);
         assert_eq!([300_000, 9_990_000, 999_900_000].map(bytes), ["0.3 MB", "10 MB", "1.00 GB"]);
         assert_eq!([4.21, 59.8, 7800.0].map(duration), ["4.2 s", "1 min 00 s", "2 h 10 min"]);
+        assert_eq!([2.5, -1234.56789, 1.5e-9].map(number), ["2.5", "-1234.568", "1.5e-9"]);
     }
 }

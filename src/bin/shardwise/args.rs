@@ -53,11 +53,11 @@ pub enum Command {
         #[command(flatten)]
         flags: InferenceFlags,
     },
-    /// Classify images
+    /// Classify images, or predict the rows of tables
     Predict {
         /// A run's folder or a Hugging Face id
         run: PathBuf,
-        /// The images
+        /// The images, or tables with or without the target column
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
         #[command(flatten)]
@@ -96,7 +96,7 @@ pub enum Command {
 #[derive(Args)]
 pub struct TrainFlags {
     /// A folder of classes or of IDX files, an .npz file; a text file, a token .bin or a folder
-    /// of either; or `synthetic`
+    /// of either; a CSV or TSV table; or `synthetic`
     #[arg(short, long)]
     dataset: Option<PathBuf>,
     /// Save a checkpoint this often [default: each epoch and each minute]
@@ -120,8 +120,8 @@ pub struct TrainFlags {
 #[command(next_help_heading = "Settings, which a resumed run keeps")]
 struct Settings {
     /// convnet (the default), alexnet, vgg16, inception_v3, densenet121, resnet18, resnet50,
-    /// resnet101, gpt2 or gpt2-tiny; or a folder or Hugging Face id to fine-tune, such as
-    /// timm/resnet18.a1_in1k or openai-community/gpt2
+    /// resnet101, gpt2, gpt2-tiny, linear or mlp; or a folder or Hugging Face id to fine-tune,
+    /// such as timm/resnet18.a1_in1k or openai-community/gpt2
     #[arg(short, long)]
     model: Option<PathBuf>,
     /// Start from these safetensors weights
@@ -130,13 +130,14 @@ struct Settings {
     /// A new or empty folder for the run [default: runs/MODEL-N]
     #[arg(short, long, value_name = "RUN")]
     out: Option<PathBuf>,
-    /// Passes over the data [default: images 6, text 1, a fresh gpt2-tiny 3]
+    /// Passes over the data [default: images 6, text 1, a fresh gpt2-tiny 3, tables 10 to 300]
     #[arg(short, long, value_name = "N")]
     epochs: Option<u64>,
     /// Stop after this many steps
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
-    /// Samples in a step [default: 8 to 64 images, or windows that make 1,024 tokens]
+    /// Samples in a step [default: 8 to 64 images, windows that make 1,024 tokens, or rows by the
+    /// table's size]
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
     /// Compute each batch in this many parts, which takes less memory
@@ -163,8 +164,8 @@ struct Settings {
     /// Limit the gradient's norm; 0 turns clipping off [default: images 0, text 1]
     #[arg(long, value_name = "NORM")]
     clip: Option<f64>,
-    /// How the rate changes [default: cosine for text or with --momentum, --betas or --warmup;
-    /// else one-cycle]
+    /// How the rate changes [default: cosine for text, for tables, or with --momentum, --betas or
+    /// --warmup; else one-cycle]
     #[arg(long, value_name = "NAME", value_parser = one_of(SCHEDULES))]
     schedule: Option<ScheduleKind>,
     /// Steps over which a cosine schedule first rises
@@ -182,6 +183,9 @@ struct Settings {
     /// Tokens in a window of text [default: gpt2-tiny 64, gpt2 256]
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
+    /// The column of a table to predict, by name or by number from 1 [default: the last]
+    #[arg(long, value_name = "COLUMN")]
+    target: Option<String>,
     /// Decides the first weights, the order of samples, augmentation and dropout [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -275,6 +279,7 @@ impl From<TrainFlags> for TrainOptions {
         options.augment = settings.augment;
         options.image_size = settings.image_size;
         options.seq_len = settings.seq_len;
+        options.target = settings.target;
         options.seed = settings.seed.unwrap_or_default();
         options.no_shuffle = settings.no_shuffle;
         options.print_freq = settings.print_freq;

@@ -1,7 +1,7 @@
 //! Each command's result, as people read it.
 
 use shardwise::jobs::{Benchmark, Evaluation, Generation, Hardware, Predictions, Summary};
-use shardwise_train::units::{bytes, count, duration, percent};
+use shardwise_train::units::{bytes, count, duration, number, percent};
 
 pub fn summary(summary: &Summary) -> String {
     let Summary { steps, seconds, train_loss, out, .. } = summary;
@@ -9,26 +9,34 @@ pub fn summary(summary: &Summary) -> String {
         format!("{} steps in {}: training loss {train_loss:.4}", count(*steps), duration(*seconds));
     text.extend(summary.val_loss.map(|loss| format!(", validation loss {loss:.4}")));
     text.extend(summary.val_accuracy.map(|it| format!(", validation accuracy {}", percent(it))));
+    text.extend(summary.val_rmse.map(|it| format!(", validation RMSE {}", number(it))));
+    for (name, value) in summary.fit.iter().flat_map(|fit| fit.terms()) {
+        text += &format!("\n{:>14}  {name}", number(value));
+    }
     format!("{text}\nreport: {}\n", out.join("report.html").display())
 }
 
 pub fn evaluation(evaluation: &Evaluation) -> String {
     let accuracy =
         evaluation.accuracy.map(|it| format!(", accuracy {}", percent(it))).unwrap_or_default();
+    let rmse = evaluation.rmse.map(|it| format!(", RMSE {}", number(it))).unwrap_or_default();
     let (loss, samples) = (evaluation.loss, count(evaluation.samples));
     match evaluation.perplexity {
         Some(perplexity) => {
             format!("loss {loss:.4}, perplexity {perplexity:.2} on {samples} windows\n")
         }
-        None => format!("loss {loss:.4}{accuracy} on {samples} samples\n"),
+        None => format!("loss {loss:.4}{accuracy}{rmse} on {samples} samples\n"),
     }
 }
 
 pub fn predictions(all: &Predictions) -> String {
     let lines = all.predictions.iter().map(|it| {
-        format!("{}: {} ({})", it.file.display(), it.label, percent(it.probability))
-            .replace('\n', "\\n")
-            + "\n"
+        let mut text = it.file.display().to_string();
+        text.extend(it.line.map(|line| format!(":{line}")));
+        text.extend(it.value.map(|value| format!(": {value:?}")));
+        text.extend(it.label.as_ref().map(|label| format!(": {label}")));
+        text.extend(it.probability.map(|probability| format!(" ({})", percent(probability))));
+        text.replace('\n', "\\n") + "\n"
     });
     lines.collect()
 }

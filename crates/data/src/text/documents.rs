@@ -15,7 +15,7 @@ const PIECE_BYTES: usize = 1 << 12;
 const PIECES_AT_ONCE: usize = 32;
 
 /// The text of a file in UTF-8, or in UTF-16 with a byte order mark, with `\n` ending its lines.
-pub(super) fn read(path: &Path) -> Result<String, Cause> {
+pub(crate) fn read(path: &Path) -> Result<String, Cause> {
     let bytes = Bytes::open(path)?;
     if bytes.len() > MAX_TEXT_BYTES {
         fail!("{}", too_much_text());

@@ -20,5 +20,6 @@ mod tokenizer;
 mod tokens;
 
 pub use corpus::Corpus;
+pub(crate) use documents::read as read_text;
 pub use loader::{Batch, Loader};
 pub use tokenizer::{TextStream, Tokenizer};

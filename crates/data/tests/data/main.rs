@@ -6,4 +6,5 @@ mod formats;
 mod loading;
 mod preprocessing;
 mod support;
+mod tables;
 mod text;

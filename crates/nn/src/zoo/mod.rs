@@ -6,6 +6,7 @@ mod densenet;
 mod gpt2;
 mod inception;
 mod resnet;
+mod tabular;
 mod vgg;
 
 use std::fmt;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use shardwise_graph::{Expr, Graph, GraphError};
 
 pub use self::gpt2::Gpt2;
+pub use self::tabular::Tabular;
 use crate::{Mode, Net, Parameter};
 
 /// An image classifier of the zoo. It parses from, and prints as, its name: `resnet18`.

@@ -83,7 +83,7 @@ impl Score {
         Ok(score)
     }
 
-    fn add(&mut self, sample: usize, truth: usize, logits: &[f32]) {
+    pub fn add(&mut self, sample: usize, truth: usize, logits: &[f32]) {
         let guess = Guess::new(logits);
         let loss = guess.log_total - f64::from(logits[truth]);
         self.tally.add(Tally {

@@ -100,6 +100,6 @@ impl Batches for images::Batch {
 
     fn current(&self) -> Batch<'_> {
         let inputs = Input::F32(&self.images);
-        Batch { len: self.len(), inputs, targets: &self.labels, skipped: &self.skipped }
+        Batch { len: self.len(), inputs, targets: Input::I32(&self.labels), skipped: &self.skipped }
     }
 }

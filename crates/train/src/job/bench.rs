@@ -117,7 +117,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
 fn optimizer(options: &TrainOptions, model: &Model) -> Optimizer {
     let usual = match model {
         Model::Images(_) => OptimizerKind::Sgd,
-        Model::Text(_) => OptimizerKind::AdamW,
+        Model::Text(_) | Model::Table(_) => OptimizerKind::AdamW,
     };
     options.adjust(match options.implied_optimizer().unwrap_or(usual) {
         OptimizerKind::Sgd => Optimizer::sgd(1e-3),

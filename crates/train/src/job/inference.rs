@@ -1,61 +1,39 @@
-//! Using a trained model: scoring it on a data set, and classifying files.
+//! Loading a trained model, and scoring it on a data set.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Serialize;
 use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 
 use super::overview::note_slow_precision;
-use super::summary::path_as_text;
-use crate::images::{Guess, ImageTask, defaults};
+use crate::images::defaults;
 use crate::task::{DataSource, Model, Trained};
 use crate::{
-    Error, Event, InferenceOptions, Learner, LearnerOptions, Monitor, Result, memory, text,
+    Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, memory, tables, text,
 };
 
 /// A model's score on a data set.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The mean cross-entropy.
+    /// The mean cross-entropy, or the mean squared error of a standardised target.
     pub loss: f64,
     /// The share of samples that were classified correctly.
     pub accuracy: Option<f64>,
     /// The exponential of the loss, for a model of text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub perplexity: Option<f64>,
+    /// The root of a regression's mean squared error, in the target's units.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rmse: Option<f64>,
     /// The number of samples that were scored. Of a text, a sample is a window.
     pub samples: u64,
 }
 
-/// What a model makes of some files.
-#[derive(Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Predictions {
-    /// One for each file that could be read, in the order given.
-    pub predictions: Vec<Prediction>,
-    /// One for each file that could not. Each names its file.
-    #[serde(skip)]
-    pub failures: Vec<Error>,
-}
-
-/// The likeliest class of one image.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Prediction {
-    /// The image, as it was named.
-    #[serde(serialize_with = "path_as_text")]
-    pub file: PathBuf,
-    /// The class's name.
-    pub label: String,
-    /// The class's probability.
-    pub probability: f64,
-}
-
 /// Scores `run`, a run's folder or a Hugging Face id, on the validation part of `dataset`.
 ///
-/// With no `dataset`, that is the run's own. Other images that have no validation part are
+/// With no `dataset`, that is the run's own. Other tables, and images with no validation part, are
 /// scored whole, as the model has seen none of them. Of a text it is always the last tenth.
 pub fn evaluate(
     run: impl AsRef<Path>,
@@ -85,6 +63,7 @@ pub fn evaluate(
             loss,
             accuracy: tally.accuracy(),
             perplexity: model.tokens_per_sample().map(|_| loss.exp()),
+            rmse: model.table().and_then(|model| model.rmse(loss)),
             samples: tally.samples,
         }),
         Some(_) => Err(overflowed(&trained)),
@@ -95,54 +74,8 @@ pub fn evaluate(
     }
 }
 
-/// Classifies image files with `run`, a run's folder or a Hugging Face id. A file that cannot be
-/// read does not stop the others.
-pub fn predict(
-    run: impl AsRef<Path>,
-    files: &[impl AsRef<Path>],
-    options: &InferenceOptions,
-    monitor: &mut dyn Monitor,
-) -> Result<Predictions> {
-    options.check()?;
-    let trained = Trained::open(run.as_ref())?;
-    let Model::Images(model) = &trained.model else {
-        return Err(Error::file(run.as_ref(), "it is a model of text; use `generate` with it"));
-    };
-    ImageTask::check_flags(options.seq_len)?;
-    let (mut learner, batch_size) = load(&trained, &trained.model, files.len(), options, monitor)?;
-    let (mut result, mut done) = (Predictions::default(), 0);
-    for batch in files.chunks(batch_size) {
-        if monitor.should_stop() {
-            return Err(Error::Interrupted);
-        }
-        let (mut images, mut readable) = (Vec::new(), Vec::new());
-        for file in batch.iter().map(AsRef::as_ref) {
-            match model.preprocessing.load(file) {
-                Ok(image) => {
-                    images.extend(image);
-                    readable.push(file);
-                }
-                Err(failure) => result.failures.push(failure.into()),
-            }
-        }
-        if !readable.is_empty() {
-            for (logits, file) in model.logits(&mut learner, &images)?.zip(readable) {
-                let Guess { class, probability, .. } = Guess::new(logits);
-                if probability.is_nan() {
-                    return Err(overflowed(&trained));
-                }
-                let label = model.class_names[class].clone();
-                result.predictions.push(Prediction { file: file.into(), label, probability });
-            }
-        }
-        done += batch.len();
-        monitor.observe(Event::Scored { done, total: files.len() });
-    }
-    Ok(result)
-}
-
 /// `model` with the weights of `trained`, and a batch size for `samples` samples that fits in memory.
-fn load(
+pub(super) fn load(
     trained: &Trained,
     model: &Model,
     samples: usize,
@@ -156,6 +89,7 @@ fn load(
     let batch_size = batch_size.unwrap_or(match model {
         Model::Images(model) => defaults::batch_size(model.preprocessing.size, usize::MAX),
         Model::Text(model) => text::defaults::batch_size(model),
+        Model::Table(model) => tables::defaults::batch_size(model, samples),
     });
     let batch_size = batch_size.min(samples).max(1);
     let mut setting = LearnerOptions::new(Optimizer::sgd(0.0), 0);

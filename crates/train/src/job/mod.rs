@@ -4,13 +4,15 @@ mod bench;
 mod generate;
 mod inference;
 mod overview;
+mod predict;
 mod start;
 mod summary;
 mod training;
 
 pub use bench::{Benchmark, bench};
 pub use generate::{Generation, generate};
-pub use inference::{Evaluation, Prediction, Predictions, evaluate, predict};
+pub use inference::{Evaluation, evaluate};
 pub(crate) use overview::describe_optimizer;
+pub use predict::{Prediction, Predictions, predict};
 pub use start::{resume, train};
 pub use summary::Summary;

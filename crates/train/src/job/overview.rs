@@ -100,5 +100,5 @@ pub(super) fn first_weights(
     origin: Option<&Origin>,
 ) -> Result<()> {
     let Some(Origin { weights, new_head, .. }) = origin else { return learner.initialise() };
-    learner.load_weights(weights, model.head().filter(|_| *new_head).map(|head| head.0))
+    learner.load_weights(weights, model.head().filter(|_| *new_head))
 }

@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::Profile;
+use crate::{LinearFit, Profile};
 
 /// The result of a finished run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -18,6 +18,12 @@ pub struct Summary {
     pub val_loss: Option<f64>,
     /// Their accuracy there, as a fraction.
     pub val_accuracy: Option<f64>,
+    /// The root of a regression's mean squared error there, in the target's units.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub val_rmse: Option<f64>,
+    /// What `linear` has learnt.
+    #[serde(flatten)]
+    pub fit: Option<LinearFit>,
     /// The size of the data set's training part.
     pub train_samples: usize,
     /// The size of its validation part.

@@ -9,7 +9,7 @@ use shardwise_data::{LoaderOptions, Position, Split};
 use crate::report::Report;
 use crate::run::{Checkpoints, Config, Log, Progress, Tally, Timing, WritableRun};
 use crate::task::{Feed, Model, Task};
-use crate::{Error, Event, Learner, Metrics, Monitor, Overview, Result, Summary, files};
+use crate::{Error, Event, Learner, LinearFit, Metrics, Monitor, Overview, Result, Summary, files};
 
 /// Without `--checkpoint-every`, one is saved this often and after each epoch...
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
@@ -251,12 +251,15 @@ impl Training {
         self.task.illustrate(&mut self.learner, monitor);
         self.write_report("finished")?;
         let last = self.progress.validated.clone().expect("a run ends with a validation");
+        let table = self.config.model.table();
         let summary = Summary {
             steps: last.step,
             seconds: self.progress.seconds,
             train_loss: last.train_loss,
             val_loss: last.val_loss,
             val_accuracy: last.val_accuracy,
+            val_rmse: table.and_then(|model| model.rmse(last.val_loss?)),
+            fit: table.map_or(Ok(None), |model| LinearFit::of(model, &self.learner))?,
             train_samples: self.task.len(Split::Train),
             val_samples: self.task.len(Split::Validation),
             workers: 1,
@@ -313,7 +316,7 @@ impl Training {
         let clip = if optimizer.clip == 0.0 { ", or with --clip 1" } else { "" };
         let scale = match self.config.model {
             Model::Images(_) => " If the images are floats, check that they are of ordinary size.",
-            Model::Text(_) => "",
+            Model::Text(_) | Model::Table(_) => "",
         };
         let advice = format!(
             "{symptom}. {kept}\nStart again with a lower learning rate than {:?}, such as --lr {:.0e}{clip}.{scale}",

@@ -20,6 +20,8 @@ pub(crate) struct Findings<'a> {
     pub mistakes: Vec<Picture<'a>>,
     /// Prompts, each with its continuation.
     pub samples: &'a [[String; 2]],
+    /// The terms of a linear regression.
+    pub coefficients: Vec<(&'a str, String)>,
 }
 
 #[derive(Serialize)]
@@ -59,7 +61,7 @@ impl<'a> Findings<'a> {
             ],
             confusion: score.map(|score| Confusion::new(&score.confusion, names)),
             mistakes: mistakes.collect(),
-            samples: &[],
+            ..Self::default()
         }
     }
 }

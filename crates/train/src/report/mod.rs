@@ -8,6 +8,7 @@ use minijinja::{Environment, context};
 use shardwise_nn::{OptimizerKind, Schedule};
 
 use self::chart::{Chart, Scale, Series};
+pub(crate) use self::confusion::Confusion;
 pub(crate) use self::findings::Findings;
 use crate::job::describe_optimizer;
 use crate::run::{Config, Timing};
@@ -38,6 +39,7 @@ impl Report<'_> {
             charts => self.charts(),
             confusion => self.findings.confusion,
             mistakes => self.findings.mistakes,
+            coefficients => self.findings.coefficients,
             samples => self.findings.samples,
             settings => self.settings(),
         };
@@ -60,7 +62,9 @@ impl Report<'_> {
         let perplexity = last(|row| row.val_loss.map(f64::exp))
             .filter(|_| self.overview.tokens_per_sample.is_some())
             .map(|it| if it < 1e6 { format!("{it:.2}") } else { format!("{it:.2e}") });
+        let rmse = self.config.model.table().and_then(|it| it.rmse(last(|row| row.val_loss)?));
         let figures = [
+            ("Validation RMSE", rmse.map(units::number)),
             ("Validation perplexity", perplexity),
             ("Validation accuracy", last(|row| row.val_accuracy).map(units::percent)),
             ("Validation loss", last(|row| row.val_loss).map(loss)),
@@ -116,6 +120,9 @@ impl Report<'_> {
         match self.overview.tokens_per_sample {
             Some(tokens) => {
                 ("Tokens per second", "Throughput, in tokens per second", tokens as f64)
+            }
+            None if self.config.model.table().is_some() => {
+                ("Rows per second", "Throughput, in rows per second", 1.0)
             }
             None => ("Images per second", "Throughput, in images per second", 1.0),
         }

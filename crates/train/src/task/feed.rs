@@ -19,7 +19,7 @@ pub(crate) const TARGETS: &str = "targets";
 pub(crate) struct Batch<'a> {
     pub len: usize,
     pub inputs: Input<'a>,
-    pub targets: &'a [i32],
+    pub targets: Input<'a>,
     /// The files that were left out of it.
     pub skipped: &'a [Skipped],
 }
@@ -30,12 +30,17 @@ impl<'a> Batch<'a> {
             let width = values.len() / len;
             &values[rows.start * width..rows.end * width]
         }
-        let inputs = match self.inputs {
+        let cut = |input: Input<'a>| match input {
             Input::F32(values) => Input::F32(of(values, self.len, rows.clone())),
             Input::I32(values) => Input::I32(of(values, self.len, rows.clone())),
             _ => unreachable!("a loader's batch is on the host"),
         };
-        Self { len: rows.len(), inputs, targets: of(self.targets, self.len, rows), ..self }
+        Self { len: rows.len(), inputs: cut(self.inputs), targets: cut(self.targets), ..self }
+    }
+
+    /// The targets, unless they are real numbers.
+    fn labels(self) -> &'a [i32] {
+        if let Input::I32(labels) = self.targets { labels } else { &[] }
     }
 }
 
@@ -90,7 +95,7 @@ pub(crate) struct Feed {
 impl Feed {
     pub fn new(batches: Box<dyn Batches>, parts: Parts, model: &Model, learner: &Learner) -> Self {
         let upload = learner.engine().upload().filter(|_| parts.count() == 1);
-        let classes = model.head().map(|head| head.1);
+        let classes = model.classes();
         Self { batches, parts, upload, fetched: None, classes, labels: Vec::new() }
     }
 
@@ -103,7 +108,7 @@ impl Feed {
         monitor: &mut dyn Monitor,
     ) -> Result<Tally> {
         self.fetched.take().unwrap_or_else(|| self.fetch())?;
-        let Batch { len, inputs, targets, skipped } = self.batches.current();
+        let batch @ Batch { len, inputs, targets, skipped } = self.batches.current();
         skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
         if len == 0 {
             return Ok(Tally::default());
@@ -115,11 +120,11 @@ impl Feed {
             (Input::F32(_), Some(upload)) => Input::Uploaded(upload),
             _ => inputs,
         };
-        let outputs = learner.step(len, &[(INPUTS, inputs), (TARGETS, Input::I32(targets))])?;
+        let outputs = learner.step(len, &[(INPUTS, inputs), (TARGETS, targets)])?;
 
         // A GPU is still at work here, until the outputs are read.
         if self.classes.is_some() {
-            targets.clone_into(&mut self.labels);
+            batch.labels().clone_into(&mut self.labels);
         }
         self.fetched = more.then(|| self.fetch());
         self.tally(&outputs, len, &self.labels)
@@ -129,11 +134,12 @@ impl Feed {
         let (batch, size, mut tally) =
             (self.batches.current(), self.parts.size(), Tally::default());
         for start in (0..batch.len).step_by(size) {
-            let Batch { len, inputs, targets, .. } = batch.rows(start..batch.len.min(start + size));
-            let inputs = [(INPUTS, inputs), (TARGETS, Input::I32(targets))];
+            let part @ Batch { len, inputs, targets, .. } =
+                batch.rows(start..batch.len.min(start + size));
+            let inputs = [(INPUTS, inputs), (TARGETS, targets)];
             let outputs =
                 learner.accumulate_gradients(len, &inputs, len as f32 / batch.len as f32)?;
-            tally.add(self.tally(&outputs, len, targets)?);
+            tally.add(self.tally(&outputs, len, part.labels())?);
         }
         learner.apply_gradients()?;
         Ok(tally)

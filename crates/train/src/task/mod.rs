@@ -1,4 +1,5 @@
-//! What the jobs need to know of any kind of data and its model. `images` and `text` supply it.
+//! What the jobs need to know of any kind of data and its model. `images`, `text` and `tables`
+//! supply it.
 
 mod feed;
 mod model;

@@ -6,6 +6,7 @@ use shardwise_runtime::Plan;
 
 use super::Batches;
 use crate::images::ImageModel;
+use crate::tables::TableModel;
 use crate::text::TextModel;
 use crate::{Learner, LearnerOptions, Result};
 
@@ -14,6 +15,7 @@ use crate::{Learner, LearnerOptions, Result};
 pub(crate) enum Model {
     Images(ImageModel),
     Text(TextModel),
+    Table(TableModel),
 }
 
 impl Model {
@@ -22,6 +24,7 @@ impl Model {
         match self {
             Self::Images(model) => model.classifier.architecture.name(),
             Self::Text(model) => model.name(),
+            Self::Table(model) => model.architecture.name(),
         }
     }
 
@@ -31,37 +34,51 @@ impl Model {
         match self {
             Self::Images(model) => model.learner(options),
             Self::Text(model) => model.learner(options),
+            Self::Table(model) => model.learner(options),
         }
     }
 
     /// The plan that scores a batch, for its sizes.
     pub fn scoring_plan<'a>(&self, learner: &'a mut Learner, batch: usize) -> Result<&'a Plan> {
         match self {
-            Self::Images(_) => learner.inference_plan(batch),
+            Self::Images(_) | Self::Table(_) => learner.inference_plan(batch),
             Self::Text(_) => learner.evaluation_plan(batch),
         }
     }
 
-    /// The layer that fine-tuning replaces, and the width of its output `logits`.
-    pub fn head(&self) -> Option<(&'static str, usize)> {
+    /// The layer that fine-tuning may replace.
+    pub fn head(&self) -> Option<&'static str> {
         match self {
-            Self::Images(ImageModel { classifier, .. }) => {
-                Some((classifier.architecture.head(), classifier.classes))
-            }
-            Self::Text(_) => None,
+            Self::Images(model) => Some(model.classifier.architecture.head()),
+            Self::Text(_) | Self::Table(_) => None,
         }
+    }
+
+    /// The width of a classifier's output `logits`.
+    pub fn classes(&self) -> Option<usize> {
+        match self {
+            Self::Images(model) => Some(model.classifier.classes),
+            Self::Text(_) => None,
+            Self::Table(model) => model.classes(),
+        }
+    }
+
+    /// The model, if it is one of a table.
+    pub fn table(&self) -> Option<&TableModel> {
+        if let Self::Table(model) = self { Some(model) } else { None }
     }
 
     pub fn dropout(&self) -> f32 {
         match self {
             Self::Images(model) => model.classifier.dropout,
             Self::Text(model) => model.gpt2.dropout,
+            Self::Table(model) => model.dropout,
         }
     }
 
     pub fn tokens_per_sample(&self) -> Option<usize> {
         match self {
-            Self::Images(_) => None,
+            Self::Images(_) | Self::Table(_) => None,
             Self::Text(model) => Some(model.seq_len),
         }
     }
@@ -75,6 +92,11 @@ impl Model {
             Self::Text(TextModel { seq_len, gpt2, .. }) => {
                 format!("windows of {seq_len}, a vocabulary of {}", gpt2.vocabulary)
             }
+            Self::Table(model @ TableModel { schema, .. }) => {
+                let kind = model.classes().map_or("a number".into(), |it| format!("{it} classes"));
+                let (target, inputs) = (&schema.target, schema.inputs.len());
+                format!("column `{target}` ({kind}) from {inputs} more")
+            }
         }
     }
 
@@ -83,6 +105,7 @@ impl Model {
         let sample = match self {
             Self::Images(model) => model.preprocessing.image_len() * size_of::<f32>(),
             Self::Text(model) => 2 * model.seq_len * size_of::<i32>(),
+            Self::Table(model) => (model.schema.inputs.len() + 1) * size_of::<f32>(),
         };
         (batch_size as u64).saturating_mul(sample as u64)
     }
@@ -92,13 +115,14 @@ impl Model {
         match self {
             Self::Images(model) => Box::new(model.random_batch(batch_size, seed)),
             Self::Text(model) => Box::new(model.random_batch(batch_size, seed)),
+            Self::Table(model) => Box::new(model.random_batch(batch_size, seed)),
         }
     }
 
     /// What other programs look for at the top of `config.json`.
     pub fn foreign_config(&self) -> Option<Value> {
         match self {
-            Self::Images(_) => None,
+            Self::Images(_) | Self::Table(_) => None,
             Self::Text(model) => Some(model.gpt2.transformers_config()),
         }
     }
@@ -108,6 +132,7 @@ impl Model {
         match self {
             Self::Images(model) => model.check(),
             Self::Text(model) => model.check(),
+            Self::Table(model) => model.check(),
         }
     }
 }

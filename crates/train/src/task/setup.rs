@@ -2,13 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use shardwise_nn::{Architecture, Gpt2, PretrainedModel};
+use shardwise_nn::{Architecture, Gpt2, PretrainedModel, Tabular};
 
 use super::{DataSource, Model, Task};
 use crate::images::{ImageModel, ImageTask};
 use crate::run::{Config, Origin, RunFolder};
+use crate::tables::TableTask;
 use crate::text::{TextModel, TextTask};
 use crate::{Error, InferenceOptions, Monitor, Result, TrainOptions};
+
+const TABLE_EXTENSIONS: &[&str] = &["csv", "tsv"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
@@ -37,15 +40,22 @@ impl Setup {
         let name = options.model.as_deref().unwrap_or(default_model(options));
         let mut origin = options.init.as_deref().map(|it| Origin::new(it, it)).transpose()?;
         let gpt2 = Gpt2::NAMED.iter().find(|(known, _)| name.as_os_str() == *known);
-        let task: Box<dyn Task> = match (name.to_string_lossy().parse::<Architecture>(), gpt2) {
-            (Ok(architecture), _) => {
+        let tabular = Tabular::ALL.iter().find(|known| name.as_os_str() == known.name());
+        let architecture = name.to_string_lossy().parse::<Architecture>();
+        let task: Box<dyn Task> = match (architecture, gpt2, tabular) {
+            (Ok(architecture), ..) => {
+                refuse_table(options)?;
                 Box::new(ImageTask::fresh(architecture, &source, options, purpose, monitor)?)
             }
-            (_, Some(&(_, gpt2))) => {
+            (.., Some(&tabular)) => Box::new(TableTask::fresh(tabular, &source, options, monitor)?),
+            (_, Some(&(_, gpt2)), _) => {
+                refuse_target(options)?;
                 Box::new(TextTask::fresh(gpt2, &source, options, purpose, monitor)?)
             }
-            (Err(unknown), _) if name.components().count() < 2 && !name.exists() => {
-                let others: String = Gpt2::NAMED.iter().flat_map(|it| [", ", it.0]).collect();
+            (Err(unknown), ..) if name.components().count() < 2 && !name.exists() => {
+                let others = Gpt2::NAMED.iter().map(|it| it.0);
+                let others = others.chain(Tabular::ALL.iter().map(|it| it.name()));
+                let others: String = others.flat_map(|name| [", ", name]).collect();
                 return Err(Error::Usage(format!(
                     "{unknown}{others}; or name a folder or a Hugging Face id"
                 )));
@@ -57,7 +67,13 @@ impl Setup {
             _ => {
                 let Trained { model, weights, .. } = Trained::open(name)?;
                 let origin = origin.insert(Origin::new(name, &weights)?);
+                if model.table().is_none() {
+                    refuse_target(options)?;
+                }
                 match model {
+                    Model::Table(model) => {
+                        Box::new(TableTask::fine_tuned(model, &source, options, monitor)?)
+                    }
                     Model::Images(model) => Box::new(ImageTask::fine_tuned(
                         model, origin, &source, options, purpose, monitor,
                     )?),
@@ -85,6 +101,9 @@ impl Setup {
             Model::Images(model) => ImageTask::reopen(model, source, settings.seed, monitor)?
                 .map(|it| Box::new(it) as _),
             Model::Text(model) => Some(Box::new(TextTask::reopen(model, &run.0, source, monitor)?)),
+            Model::Table(model) => {
+                Some(Box::new(TableTask::reopen(model, source, settings.seed, monitor)?))
+            }
         };
         task.filter(|task| task.fingerprint() == config.data_fingerprint).ok_or_else(|| {
             refuse("has changed since the run began; restore it, or start a new run with this one as its --model")
@@ -93,9 +112,30 @@ impl Setup {
 }
 
 fn default_model(options: &TrainOptions) -> &'static Path {
+    Path::new(if options.target.is_some() || has_extension(options, TABLE_EXTENSIONS) {
+        Tabular::Mlp.name()
+    } else if has_extension(options, &["txt"]) {
+        "gpt2-tiny"
+    } else {
+        Architecture::ConvNet.name()
+    })
+}
+
+fn has_extension(options: &TrainOptions, among: &[&str]) -> bool {
     let extension = options.dataset.as_deref().and_then(Path::extension).unwrap_or_default();
-    let is_text = extension.eq_ignore_ascii_case("txt");
-    Path::new(if is_text { "gpt2-tiny" } else { Architecture::ConvNet.name() })
+    among.iter().any(|known| extension.eq_ignore_ascii_case(known))
+}
+
+fn refuse_table(options: &TrainOptions) -> Result<()> {
+    match has_extension(options, TABLE_EXTENSIONS) {
+        true => Err(Error::Usage("a table takes --model linear or mlp".into())),
+        false => refuse_target(options),
+    }
+}
+
+fn refuse_target(options: &TrainOptions) -> Result<()> {
+    let mistake = "--target belongs to the models of tables, linear and mlp";
+    options.target.as_ref().map_or(Ok(()), |_| Err(Error::Usage(mistake.into())))
 }
 
 /// A model with weights on disk.
@@ -149,6 +189,10 @@ impl Trained {
             }
             Model::Text(model) => {
                 Box::new(TextTask::scoring(model, &self.name, source, options.seq_len, monitor)?)
+            }
+            Model::Table(model) => {
+                ImageTask::check_flags(options.seq_len)?;
+                Box::new(TableTask::scoring(model, self.config.as_ref(), source, monitor)?)
             }
         })
     }

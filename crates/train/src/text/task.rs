@@ -156,6 +156,6 @@ impl Batches for text::Batch {
 
     fn current(&self) -> Batch<'_> {
         let inputs = Input::I32(&self.tokens);
-        Batch { len: self.windows, inputs, targets: &self.targets, skipped: &[] }
+        Batch { len: self.windows, inputs, targets: Input::I32(&self.targets), skipped: &[] }
     }
 }

@@ -1,0 +1,153 @@
+//! Where in a file the table is: below any title and header, and without empty columns.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+use super::Schema;
+use super::number::{is_missing, is_number, is_quantity};
+use super::records::{Record, Records, SAMPLED_ROWS};
+use crate::error::{Cause, fail};
+
+const MAX_COLUMNS: usize = 100_000;
+
+pub(super) struct Column {
+    /// Its place in a record, from 0.
+    pub place: usize,
+    /// From the header, or else its place from 1.
+    pub name: String,
+}
+
+pub(super) struct Sheet {
+    pub records: Records,
+    pub columns: Vec<Column>,
+    pub has_header: bool,
+    /// What was left out that the user might miss.
+    pub notes: Vec<String>,
+    /// The records above the first row.
+    skipped: usize,
+    width: usize,
+}
+
+impl Sheet {
+    pub fn open(path: &Path, like: Option<&Schema>) -> Result<Self, Cause> {
+        let records = Records::open(path, like)?;
+        let sample: Vec<_> = records.iter().take(SAMPLED_ROWS).collect();
+        let Some(row_width) = usual_width(&sample) else {
+            fail!("no row of numbers was found; a table has one sample in each line")
+        };
+        if row_width > MAX_COLUMNS {
+            fail!("it has {row_width} columns, and the limit is {MAX_COLUMNS}");
+        }
+        let skipped = first_row(&sample, row_width);
+        let (above, rows) = sample.split_at(skipped);
+        // A title has one cell.
+        let header = above.iter().rfind(|it| it.cells().filter(|it| !it.is_empty()).count() > 1);
+        let header = header.or(above.last().filter(|it| it.width() == row_width));
+        let width = header.map_or(row_width, Record::width);
+        if let Some(Record { line, .. }) = header
+            && !(row_width..=rows[0].len().max(row_width)).contains(&width)
+        {
+            fail!(
+                "line {line} names {width} columns, but the rows have {row_width}; name each \
+                 column or, if that line is a title, start it with #"
+            );
+        }
+
+        let titles = above.iter().filter(|it| header.is_none_or(|header| header.line != it.line));
+        let titles: Vec<_> = titles.map(|it| it.line.to_string()).collect();
+        let mut notes = match &titles[..] {
+            [] => Vec::new(),
+            [line] => vec![format!("line {line} is taken for a title")],
+            lines => vec![format!("lines {} are taken for a title", lines.join(", "))],
+        };
+        let mut columns = Vec::new();
+        for place in 0..width {
+            let is_empty = || rows.iter().all(|row| row.cell(place).is_empty());
+            match header.map(|header| header.cell(place)) {
+                None | Some("") if is_empty() => {}
+                Some("") if place == 0 => {
+                    notes.push("column 1 has no name, so it is taken for an index".into());
+                }
+                None | Some("") => columns.push(Column { place, name: (place + 1).to_string() }),
+                Some(name) => columns.push(Column { place, name: name.into() }),
+            }
+        }
+        let mut names = HashSet::new();
+        if let Some(twin) = columns.iter().find(|column| !names.insert(&column.name)) {
+            fail!("two columns are named `{}`; rename one", twin.name);
+        }
+        Ok(Self { has_header: header.is_some(), records, columns, notes, skipped, width })
+    }
+
+    /// The rows, each with a cell for every column.
+    pub fn rows(&self) -> impl Iterator<Item = Result<Record, Cause>> {
+        self.records.iter().skip(self.skipped).map(|row| {
+            let (line, width) = (row.line, self.width);
+            if let Some(place) = row.cells().position(|cell| cell.contains('\n')) {
+                fail!("line {line}, column {}: a quote is not closed on its line", place + 1);
+            }
+            let (column, cause) = match row.width() {
+                more if more > width => (more, "has a cell too many"),
+                _ if row.len() < width => (row.len() + 1, "ends before this column"),
+                _ => return Ok(row),
+            };
+            fail!(
+                "line {line}, column {column}: the row {cause}, as the table has {width} \
+                 columns; mend it or, if it is a remark, start it with #"
+            )
+        })
+    }
+
+    /// The start of a message about a cell.
+    pub fn locate(&self, row: &Record, column: &Column) -> String {
+        let name = if self.has_header { format!(" (`{}`)", column.name) } else { String::new() };
+        format!("line {}, column {}{name}", row.line, column.place + 1)
+    }
+
+    /// Whether `row` could be a header that was not taken for one.
+    pub fn starts_with(&self, row: &Record) -> bool {
+        let first = self.records.iter().nth(self.skipped);
+        !self.has_header && first.is_some_and(|first| first.line == row.line)
+    }
+}
+
+/// The commonest width of the records that hold a number.
+fn usual_width(sample: &[Record]) -> Option<usize> {
+    let mut counts = BTreeMap::<usize, usize>::new();
+    for record in sample.iter().filter(|record| record.cells().any(is_number)) {
+        *counts.entry(record.width()).or_default() += 1;
+    }
+    counts.into_iter().max_by_key(|&(_, count)| count).map(|(width, _)| width)
+}
+
+/// The place of the first row of data. Faulty rows count, so that they are named and not lost.
+fn first_row(sample: &[Record], width: usize) -> usize {
+    let numbers = |row: &Record| row.cells().filter(|cell| is_number(cell)).count();
+    let full = sample.iter().filter(|row| row.width() == width && numbers(row) > 0);
+    let mut counts: Vec<_> = full.map(numbers).collect();
+    counts.sort_unstable();
+    let is_sound = |row: &Record| row.width() == width && numbers(row) >= counts[counts.len() / 2];
+    let sound = sample.iter().position(is_sound).expect("the median is the count of some row");
+    if sample.get(sound + 1).is_some_and(|next| numbers_the_columns(&sample[sound], next)) {
+        return sound + 1;
+    }
+    let is_data = |&at: &usize| {
+        let row = &sample[at];
+        let recurs = |place| sample[sound..].iter().any(|it| it.cell(place) == row.cell(place));
+        let is_no_name = |place| match row.cell(place) {
+            "" => false,
+            cell => is_missing(cell) || cell.starts_with(['(', '[']) || recurs(place),
+        };
+        let may_follow_header = at > 0 && sample[at - 1].width() == width;
+        row.cells().any(is_quantity)
+            || row.cells().all(is_missing)
+            || may_follow_header && (0..width).any(is_no_name)
+    };
+    sound - (0..sound).rev().take_while(is_data).count()
+}
+
+/// Whether `row` is the header `0, 1, 2, ...` that pandas gives to columns without names.
+fn numbers_the_columns(row: &Record, next: &Record) -> bool {
+    let counts = (0..row.width()).all(|place| row.cell(place) == place.to_string());
+    row.width() > 2 && counts && next.cells().take(2).all(|cell| cell.contains(['.', ',']))
+}

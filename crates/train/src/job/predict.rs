@@ -1,0 +1,168 @@
+//! What a trained model makes of images, or of the rows of tables.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use shardwise_data::tables::{self, Table};
+use shardwise_data::{LoaderOptions, Split};
+
+use super::inference::{load, overflowed};
+use super::summary::path_as_text;
+use crate::images::{Guess, ImageModel, ImageTask};
+use crate::tables::TableModel;
+use crate::task::{Model, Trained};
+use crate::{Error, Event, InferenceOptions, Monitor, Result};
+
+/// What a model makes of some files.
+#[derive(Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Predictions {
+    /// One for each image or row of the files that could be read, in the order given.
+    pub predictions: Vec<Prediction>,
+    /// One for each file that could not. Each names its file.
+    #[serde(skip)]
+    pub failures: Vec<Error>,
+}
+
+/// The likeliest class of one image or row, or the value of a row's target.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// The image or the table, as it was named.
+    #[serde(serialize_with = "path_as_text")]
+    pub file: PathBuf,
+    /// The row's line in the table, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u64>,
+    /// The class's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// The class's probability.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub probability: Option<f64>,
+    /// A regression's target, in its own units.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<f64>,
+}
+
+impl Prediction {
+    /// `None` unless the logits are finite.
+    fn of_logits(file: &Path, logits: &[f32], classes: &[String]) -> Option<Self> {
+        let Guess { class, probability, .. } = Guess::new(logits);
+        probability.is_finite().then(|| Self {
+            file: file.into(),
+            label: Some(classes[class].clone()),
+            probability: Some(probability),
+            ..Self::default()
+        })
+    }
+
+    fn of_value(file: &Path, value: f64) -> Option<Self> {
+        value.is_finite().then(|| Self { file: file.into(), value: Some(value), ..Self::default() })
+    }
+}
+
+/// Classifies image files, or predicts the rows of tables, with `run`, a run's folder or a Hugging
+/// Face id. A file that cannot be read does not stop the others.
+pub fn predict(
+    run: impl AsRef<Path>,
+    files: &[impl AsRef<Path>],
+    options: &InferenceOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<Predictions> {
+    options.check()?;
+    let trained = Trained::open(run.as_ref())?;
+    let files: Vec<_> = files.iter().map(AsRef::as_ref).collect();
+    match &trained.model {
+        Model::Images(model) => predict_images(&trained, model, &files, options, monitor),
+        Model::Table(model) => predict_rows(&trained, model, &files, options, monitor),
+        Model::Text(_) => {
+            Err(Error::file(run.as_ref(), "it is a model of text; use `generate` with it"))
+        }
+    }
+}
+
+fn predict_images(
+    trained: &Trained,
+    model: &ImageModel,
+    files: &[&Path],
+    options: &InferenceOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<Predictions> {
+    ImageTask::check_flags(options.seq_len)?;
+    let (mut learner, batch_size) = load(trained, &trained.model, files.len(), options, monitor)?;
+    let (mut result, mut done) = (Predictions::default(), 0);
+    for batch in files.chunks(batch_size) {
+        if monitor.should_stop() {
+            return Err(Error::Interrupted);
+        }
+        let (mut images, mut readable) = (Vec::new(), Vec::new());
+        for &file in batch {
+            match model.preprocessing.load(file) {
+                Ok(image) => {
+                    images.extend(image);
+                    readable.push(file);
+                }
+                Err(failure) => result.failures.push(failure.into()),
+            }
+        }
+        if !readable.is_empty() {
+            for (logits, file) in model.logits(&mut learner, &images)?.zip(readable) {
+                let prediction = Prediction::of_logits(file, logits, &model.class_names);
+                result.predictions.push(prediction.ok_or_else(|| overflowed(trained))?);
+            }
+        }
+        done += batch.len();
+        monitor.observe(Event::Scored { done, total: files.len() });
+    }
+    Ok(result)
+}
+
+fn predict_rows(
+    trained: &Trained,
+    model: &TableModel,
+    files: &[&Path],
+    options: &InferenceOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<Predictions> {
+    ImageTask::check_flags(options.seq_len)?;
+    let (mut result, mut readable) = (Predictions::default(), Vec::new());
+    for &file in files {
+        match Table::open_inputs(file, &model.schema) {
+            Ok(table) => readable.push((file, table)),
+            Err(failure) => result.failures.push(failure.into()),
+        }
+    }
+    let total = readable.iter().map(|(_, table)| table.rows(Split::Validation).len()).sum();
+    let (mut learner, batch_size) = load(trained, &trained.model, total, options, monitor)?;
+    let mut loading = LoaderOptions::validation(batch_size);
+    loading.threads = 0;
+    for (file, table) in readable {
+        for note in table.notes() {
+            monitor.observe(Event::Notice(&format!("{}: {note}", file.display())));
+        }
+        let mut loader =
+            tables::Loader::new(&tables::Dataset::new(&table, &model.scaling), &loading)?;
+        let mut lines = table.rows(Split::Validation).iter().map(|&row| table.line(row));
+        while let Some(batch) = loader.next_batch() {
+            if monitor.should_stop() {
+                return Err(Error::Interrupted);
+            }
+            for (outputs, line) in model.infer(&mut learner, batch)?.zip(&mut lines) {
+                let prediction = match model.scaling.target() {
+                    Some(scale) => Prediction::of_value(file, scale.undo(outputs[0].into())),
+                    None => Prediction::of_logits(file, outputs, &model.schema.classes),
+                };
+                let prediction = prediction.ok_or_else(|| {
+                    Error::file(
+                        file,
+                        format!("line {line} is too far from the training rows to predict"),
+                    )
+                })?;
+                result.predictions.push(Prediction { line: Some(line), ..prediction });
+            }
+            monitor.observe(Event::Scored { done: result.predictions.len(), total });
+        }
+    }
+    Ok(result)
+}

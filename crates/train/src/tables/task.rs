@@ -1,0 +1,166 @@
+//! Predicting a table's column, as the jobs see it. A sample is a row.
+
+use shardwise_data::images::Augmentation;
+use shardwise_data::tables::{self, Dataset, Loader};
+use shardwise_data::{LoaderOptions, Split};
+use shardwise_nn::Optimizer;
+use shardwise_runtime::Input;
+
+use super::{LinearFit, TableModel, defaults};
+use crate::images::Score;
+use crate::report::{Confusion, Findings};
+use crate::run::{Origin, Tally};
+use crate::task::{Batch, Batches, Defaults, Model, Task};
+use crate::{Error, Event, Learner, Monitor, Result, TrainOptions, units};
+
+pub(crate) struct TableTask {
+    pub(super) model: TableModel,
+    pub(super) dataset: Dataset,
+    pub(super) fingerprint: String,
+    pub(super) validation_lines: Vec<u64>,
+    /// That of the last validation in this sitting.
+    pub(super) score: Option<Score>,
+    /// As of the last report.
+    pub(super) fit: Option<LinearFit>,
+}
+
+impl TableTask {
+    fn count_rows(&self, split: Split) -> String {
+        units::count(self.len(split) as u64)
+    }
+}
+
+impl Task for TableTask {
+    fn model(&self) -> Model {
+        Model::Table(self.model.clone())
+    }
+
+    fn len(&self, split: Split) -> usize {
+        self.dataset.len(split)
+    }
+
+    fn fingerprint(&self) -> String {
+        self.fingerprint.clone()
+    }
+
+    fn describe_parts(&self) -> String {
+        let [train, validation] = [Split::Train, Split::Validation].map(|it| self.count_rows(it));
+        format!("{train} training and {validation} held-out rows")
+    }
+
+    fn defaults(&self, _: Option<&Origin>, _: usize) -> Defaults {
+        let rows = self.len(Split::Train);
+        Defaults {
+            batch_size: defaults::batch_size(&self.model, rows),
+            epochs: defaults::epochs(&self.model, rows),
+            // Copying a batch takes less time than waking a thread.
+            loaders: 0,
+            augment: Augmentation::None,
+        }
+    }
+
+    fn optimizer(
+        &self,
+        options: &TrainOptions,
+        _: Option<&Origin>,
+        steps: u64,
+    ) -> Result<Optimizer> {
+        Ok(defaults::optimizer(options, &self.model, steps))
+    }
+
+    fn batches(&self, options: &LoaderOptions, _: Augmentation) -> Result<Box<dyn Batches>> {
+        Ok(Box::new(Loader::new(&self.dataset, options)?))
+    }
+
+    fn validate(
+        &mut self,
+        learner: &mut Learner,
+        options: &LoaderOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Tally> {
+        let mut loader = Loader::new(&self.dataset, options)?;
+        let (mut score, mut done) = (Score::default(), 0);
+        while let Some(batch) = loader.next_batch() {
+            if monitor.should_stop() {
+                return Err(Error::Interrupted);
+            }
+            if batch.rows > 0 {
+                let first = done + options.share.rows(batch.global_len).start;
+                for (row, outputs) in self.model.infer(learner, batch)?.enumerate() {
+                    if let Some(&label) = batch.labels.get(row) {
+                        score.add(first + row, label as usize, outputs);
+                    } else {
+                        let error = f64::from(outputs[0]) - f64::from(batch.values[row]);
+                        score.tally.add(Tally {
+                            samples: 1,
+                            correct: None,
+                            loss_sum: error * error,
+                        });
+                    }
+                }
+            }
+            done += batch.global_len;
+            monitor.observe(Event::Scored { done, total: self.len(Split::Validation) });
+        }
+        let tally = score.tally;
+        if tally.loss_sum.is_finite() {
+            self.score = Some(score);
+        }
+        Ok(tally)
+    }
+
+    fn illustrate(&mut self, learner: &mut Learner, _: &mut dyn Monitor) {
+        // Weights that cannot be read have already failed to be saved.
+        self.fit = LinearFit::of(&self.model, learner).ok().flatten();
+    }
+
+    fn findings(&self) -> Findings<'_> {
+        let schema = &self.model.schema;
+        let mut facts = vec![
+            ("Target column", schema.target.clone()),
+            ("Input columns", units::count(schema.inputs.len() as u64)),
+            ("Training rows", self.count_rows(Split::Train)),
+            ("Validation rows", self.count_rows(Split::Validation)),
+        ];
+        facts.extend(self.model.classes().map(|it| ("Classes", units::count(it as u64))));
+        let classified = self.score.as_ref().filter(|_| self.model.classes().is_some());
+        let terms = self.fit.iter().flat_map(LinearFit::terms);
+        Findings {
+            facts,
+            confusion: classified.map(|score| Confusion::new(&score.confusion, &schema.classes)),
+            coefficients: terms.map(|(name, value)| (name, units::number(value))).collect(),
+            ..Findings::default()
+        }
+    }
+
+    fn companions(&self) -> Vec<(&'static str, String)> {
+        let lines = self.validation_lines.iter().map(|line| format!("{line}\n"));
+        vec![("held_out_lines.txt", lines.collect())]
+    }
+}
+
+impl Batches for Loader {
+    fn advance(&mut self) -> Result<()> {
+        self.next_batch().expect("the training loader has no last epoch");
+        Ok(())
+    }
+
+    fn current(&self) -> Batch<'_> {
+        self.batch().current()
+    }
+}
+
+/// One batch, again and again.
+impl Batches for tables::Batch {
+    fn advance(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn current(&self) -> Batch<'_> {
+        let targets = match self.labels.is_empty() {
+            true => Input::F32(&self.values),
+            false => Input::I32(&self.labels),
+        };
+        Batch { len: self.rows, inputs: Input::F32(&self.inputs), targets, skipped: &[] }
+    }
+}
