@@ -73,6 +73,15 @@ fn linear_finds_the_line_of_least_squares() {
 }
 
 #[test]
+fn few_epochs_still_leave_enough_steps() {
+    let place = Place::new();
+    write_table(&place, "data.tsv", "x\ty", &noisy_line(1000, 1000.0));
+    let slope =
+        |flags| number(&place.run(&format!("{LINEAR} -d data.tsv {flags}")).0["coefficients"][0]);
+    assert!((slope("-e 10") / slope("") - 1.0).abs() < 0.02);
+}
+
+#[test]
 fn correlated_columns_of_any_scale_get_coefficients_in_their_own_units() {
     let place = Place::new();
     let row = |&[x, other]: &[f64; 2]| {

@@ -79,7 +79,7 @@ impl Records {
         }
         let mut text = String::with_capacity(whole.len() + 1);
         for line in whole.lines().map(|line| line.trim_matches([' ', DOS_END_OF_FILE])) {
-            text.extend([if is_comment(line.trim_start()) { "" } else { line }, "\n"]);
+            text.extend([without_comment(line), "\n"]);
         }
         let delimiter = find_delimiter(&text, like);
         Ok(Self { text, delimiter })
@@ -87,6 +87,20 @@ impl Records {
 
     pub fn iter(&self) -> impl Iterator<Item = Record> {
         split(&self.text, self.delimiter)
+    }
+}
+
+/// After a row, a comment must follow a number, as names and classes may well hold a `#`.
+fn without_comment(line: &str) -> &str {
+    let ends_row = |row: &&str| {
+        let cells = row.trim_end();
+        let is_quoted = cells.matches('"').count() % 2 == 1;
+        cells.len() < row.len() && cells.ends_with(|it: char| it.is_ascii_digit()) && !is_quoted
+    };
+    match line.split_once("# ").map(|(row, _)| row).filter(ends_row) {
+        _ if is_comment(line.trim_start()) => "",
+        Some(row) => row.trim_end(),
+        None => line,
     }
 }
 

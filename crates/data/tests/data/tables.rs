@@ -34,6 +34,7 @@ fn every_spelling_gives_the_same_values() {
         PLAIN.replace('\t', ";"),
         PLAIN.replace("1000.25", "1,000.25").replace("-2", "−2"),
         commas.replace(',', ", "),
+        commas.replace("7\n", "7  # odd, see 2\n"),
         commas.replace('\n', ",,\n"),
         quoted(&PLAIN.replace('.', ",").replace('\t', "\",\"")),
         semicolons.replace("1000", "1.000"),

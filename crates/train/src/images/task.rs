@@ -38,7 +38,7 @@ impl Task for ImageTask {
         format!("{train} training and {validation} {kind} images")
     }
 
-    fn defaults(&self, _: Option<&Origin>, threads: usize) -> Defaults {
+    fn defaults(&self, _: Option<&Origin>, _: Option<u64>, threads: usize) -> Defaults {
         Defaults {
             batch_size: defaults::batch_size(self.model.preprocessing.size, self.len(Split::Train)),
             epochs: defaults::EPOCHS,

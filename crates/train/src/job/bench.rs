@@ -50,7 +50,7 @@ pub struct Benchmark {
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
     options.check()?;
     let Setup { task, origin, .. } = Setup::new(options, Purpose::Timing, monitor)?;
-    let (model, usual_batch) = (task.model(), task.defaults(origin.as_ref(), 1).batch_size);
+    let (model, usual_batch) = (task.model(), task.defaults(origin.as_ref(), None, 1).batch_size);
     drop(task);
     let (batch_size, steps) =
         (options.batch_size.unwrap_or(usual_batch), options.steps.unwrap_or(DEFAULT_STEPS));

@@ -56,7 +56,7 @@ pub fn evaluate(
     let (model, samples) = (task.model(), task.len(Split::Validation));
     let (mut learner, batch_size) = load(&trained, &model, samples, options, monitor)?;
     let mut loading = LoaderOptions::validation(batch_size);
-    loading.threads = task.defaults(None, learner.engine().threads()).loaders;
+    loading.threads = task.defaults(None, None, learner.engine().threads()).loaders;
     let tally = task.validate(&mut learner, &loading, monitor)?;
     match tally.loss() {
         Some(loss) if loss.is_finite() => Ok(Evaluation {
@@ -89,7 +89,7 @@ pub(super) fn load(
     let batch_size = batch_size.unwrap_or(match model {
         Model::Images(model) => defaults::batch_size(model.preprocessing.size, usize::MAX),
         Model::Text(model) => text::defaults::batch_size(model),
-        Model::Table(model) => tables::defaults::batch_size(model, samples),
+        Model::Table(model) => tables::defaults::batch_size(model, samples, None),
     });
     let batch_size = batch_size.min(samples).max(1);
     let mut setting = LearnerOptions::new(Optimizer::sgd(0.0), 0);

@@ -139,7 +139,8 @@ fn choose_settings(
     let mut wanted = EngineOptions::default();
     wanted.threads = options.threads;
     let host = Engine::new(wanted)?;
-    let (samples, usual) = (task.len(Split::Train), task.defaults(origin, host.threads()));
+    let samples = task.len(Split::Train);
+    let usual = task.defaults(origin, options.epochs, host.threads());
     let batch_size = options.batch_size.unwrap_or(usual.batch_size);
     if options.batch_size.is_some() && batch_size > samples {
         monitor.observe(Event::Notice(&format!(

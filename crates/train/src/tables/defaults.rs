@@ -7,23 +7,27 @@ use crate::{ScheduleKind, TrainOptions};
 
 /// Decorrelating more would cost more than training does.
 pub(super) const MAX_DECORRELATED_INPUTS: usize = 256;
+/// The steps in which a line settles.
+const SETTLING_STEPS: usize = 300;
 
 /// `linear` should end at the optimum itself, so it takes large batches, which have little noise.
-/// They are of equal size, as the rows of a short one would weigh more.
-pub(crate) fn batch_size(model: &TableModel, rows: usize) -> usize {
+/// They are of equal size, as the rows of a short one would weigh more. Few `epochs` call for
+/// smaller ones, to leave enough steps.
+pub(crate) fn batch_size(model: &TableModel, rows: usize, epochs: Option<u64>) -> usize {
     let widest = model.schema.inputs.len().max(model.outputs());
     let most = match model.architecture {
         Tabular::Linear => ((1 << 20) / widest).clamp(256, 16_384),
         _ => (rows / 64).clamp(32, 256),
     };
-    rows.div_ceil(rows.div_ceil(most).max(1))
+    let for_steps = epochs.map_or(1, |epochs| SETTLING_STEPS.div_ceil(epochs as usize));
+    rows.div_ceil(rows.div_ceil(most).max(for_steps))
 }
 
 /// Enough for a number of steps, within bounds.
 pub(super) fn epochs(model: &TableModel, rows: usize) -> u64 {
     let (steps, most) =
-        if model.architecture == Tabular::Linear { (1000, 300) } else { (4000, 200) };
-    (steps * batch_size(model, rows) / rows.max(1)).clamp(10, most) as u64
+        if model.architecture == Tabular::Linear { (1000, SETTLING_STEPS) } else { (4000, 200) };
+    (steps * batch_size(model, rows, None) / rows.max(1)).clamp(10, most) as u64
 }
 
 /// Adam on a cosine, unless the options say or imply otherwise.

@@ -48,10 +48,10 @@ impl Task for TableTask {
         format!("{train} training and {validation} held-out rows")
     }
 
-    fn defaults(&self, _: Option<&Origin>, _: usize) -> Defaults {
+    fn defaults(&self, _: Option<&Origin>, epochs: Option<u64>, _: usize) -> Defaults {
         let rows = self.len(Split::Train);
         Defaults {
-            batch_size: defaults::batch_size(&self.model, rows),
+            batch_size: defaults::batch_size(&self.model, rows, epochs),
             epochs: defaults::epochs(&self.model, rows),
             // Copying a batch takes less time than waking a thread.
             loaders: 0,

@@ -31,8 +31,8 @@ pub(crate) trait Task {
     /// The sizes of the two parts, in words.
     fn describe_parts(&self) -> String;
 
-    /// What suits a job on this many threads, where the user names nothing.
-    fn defaults(&self, origin: Option<&Origin>, threads: usize) -> Defaults;
+    /// What suits a job on this many threads, where the user names nothing but perhaps `epochs`.
+    fn defaults(&self, origin: Option<&Origin>, epochs: Option<u64>, threads: usize) -> Defaults;
 
     /// The optimiser that `options` ask for or imply, for a run of `steps` steps.
     fn optimizer(

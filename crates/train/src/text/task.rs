@@ -67,7 +67,7 @@ impl Task for TextTask {
         format!("{train} training and {validation} {kind} tokens")
     }
 
-    fn defaults(&self, origin: Option<&Origin>, _: usize) -> Defaults {
+    fn defaults(&self, origin: Option<&Origin>, _: Option<u64>, _: usize) -> Defaults {
         Defaults {
             batch_size: defaults::batch_size(&self.model),
             epochs: defaults::epochs(&self.model.gpt2, origin.is_some()),
