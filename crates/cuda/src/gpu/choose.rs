@@ -1,5 +1,7 @@
 //! Chooses among the algorithms that a library proposes for one call.
 
+use std::collections::BTreeSet;
+
 use super::stream::Stream;
 use crate::{CudaError, Result, Tuning, cache};
 
@@ -52,15 +54,16 @@ impl Chooser<'_> {
             return Ok(algorithm);
         }
 
-        let mut last_failure = String::new();
+        let mut failures = BTreeSet::new();
         let usable = (0..proposals.count()).filter_map(|rank| {
-            let noted = |cause: &CudaError| last_failure = format!(" ({cause})");
+            let noted = |cause: &CudaError| _ = failures.insert(format!("; {cause}"));
             Some((rank, tried(rank).inspect_err(noted).ok()?))
         });
         let is_timed = flops >= MIN_TIMED_FLOPS;
         let mut usable: Vec<_> = usable.take(if is_timed { MAX_TIMED } else { 1 }).collect();
         if usable.is_empty() {
-            return Err(CudaError::Unsupported(format!("no algorithm on {key}{last_failure}")));
+            let causes = String::from_iter(failures);
+            return Err(CudaError::Unsupported(format!("no algorithm on {key}{causes}")));
         } else if !is_timed {
             return Ok(usable.swap_remove(0).1);
         }

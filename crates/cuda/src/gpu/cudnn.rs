@@ -41,6 +41,8 @@ struct Heuristics<'a> {
     convolution: &'a Convolution,
     pointers: &'a Descriptor,
     configurations: Vec<Arc<Descriptor>>,
+    /// Whether methods that round more than direct sums do are left out.
+    is_strict: bool,
 }
 
 impl Cudnn {
@@ -65,9 +67,17 @@ impl Cudnn {
                 let configurations = self.propose(convolution)?;
                 let flops =
                     2.0 * convolution.y.rows() as f64 * convolution.filter.elements() as f64;
-                let heuristics =
-                    Heuristics { cudnn: self, convolution, pointers: &pointers, configurations };
-                let plan = chooser.choose(&call, flops, &heuristics)?;
+                let mut heuristics = Heuristics {
+                    cudnn: self,
+                    convolution,
+                    pointers: &pointers,
+                    configurations,
+                    is_strict: true,
+                };
+                let plan = chooser.choose(&call, flops, &heuristics).or_else(|_| {
+                    heuristics.is_strict = false;
+                    chooser.choose(&format!("{call}, by any method"), flops, &heuristics)
+                })?;
                 chosen.entry(call).or_insert(plan).clone()
             }
         };
@@ -136,7 +146,7 @@ impl Proposals for Heuristics<'_> {
     fn build(&self, rank: usize) -> Result<Self::Algorithm> {
         let configuration = &self.configurations[rank];
         let refuse = |cause: &str| Err(CudaError::Unsupported(cause.into()));
-        if !is_exact_enough(configuration, self.convolution.x.dtype)? {
+        if !is_exact_enough(configuration, self.convolution.x.dtype, self.is_strict)? {
             return refuse("an engine is not exact enough");
         }
         // SAFETY: the types agree.
@@ -166,21 +176,19 @@ impl Proposals for Heuristics<'_> {
     }
 }
 
-/// Whether an engine gives the same bytes every time, with no rounding beyond the precision's own.
-fn is_exact_enough(configuration: &Arc<Descriptor>, dtype: DType) -> Result<bool> {
-    let mut refused = vec![
-        CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
-        CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
-        CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
-        CUDNN_NUMERICAL_NOTE_FFT,
-        CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13,
+/// Whether an engine gives the same bytes every time, and multiplies in the operands' own type.
+fn is_exact_enough(configuration: &Arc<Descriptor>, dtype: DType, is_strict: bool) -> Result<bool> {
+    let is_f32 = dtype == DType::F32;
+    let refused = [
+        (CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, true),
+        (CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, true),
+        // In f32, tensor cores mean TF32.
+        (CUDNN_NUMERICAL_NOTE_TENSOR_CORE, is_f32),
+        (CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION, is_strict),
+        (CUDNN_NUMERICAL_NOTE_FFT, is_strict),
+        (CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13, is_strict),
+        (CUDNN_NUMERICAL_NOTE_WINOGRAD, is_strict && !is_f32),
     ];
-    // In f32, tensor cores mean TF32.
-    refused.push(if dtype == DType::F32 {
-        CUDNN_NUMERICAL_NOTE_TENSOR_CORE
-    } else {
-        CUDNN_NUMERICAL_NOTE_WINOGRAD
-    });
     let engines =
         configuration.get_parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)?;
     // Read as numbers, as a newer library may have more notes.
@@ -191,7 +199,7 @@ fn is_exact_enough(configuration: &Arc<Descriptor>, dtype: DType) -> Result<bool
             engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, &mut notes)
         }?;
     }
-    Ok(refused.into_iter().all(|note| !notes.contains(&(note as u32))))
+    Ok(refused.into_iter().all(|(note, applies)| !(applies && notes.contains(&(note as u32)))))
 }
 
 fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {

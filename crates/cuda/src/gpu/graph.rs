@@ -3,6 +3,7 @@
 //! The launches are captured from one stream. Before each, the stream's dependencies are replaced
 //! by those that the schedule found, so that the graph keeps only the order that is needed.
 
+use std::collections::HashSet;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
@@ -25,9 +26,10 @@ use crate::{Result, Schedule, Tuning};
 pub(super) struct Recording {
     context: &'static Context,
     stream: Arc<Stream>,
+    /// It is dropped before the calls, which own some of its kernels.
+    graph: Option<Owned<CUgraphExec, CUresult>>,
     calls: Vec<Call>,
     names: Vec<String>, // EXPERIMENT
-    graph: Option<Owned<CUgraphExec, CUresult>>,
 }
 
 /// A launch with its addresses and its algorithm.
@@ -126,74 +128,68 @@ impl Recording {
         loaded: &Loaded,
         waits: &[Vec<usize>],
     ) -> Result<Owned<CUgraphExec, CUresult>> {
-        let stream = self.stream.raw();
-        loaded.cudnn.follow(&self.stream)?;
-        // SAFETY: nothing runs during a capture, and the nodes that the driver lists are copied
-        // before the next call on the stream.
+        let stream = &*self.stream;
+        loaded.cudnn.follow(stream)?;
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamBeginCapture_v2(stream.raw(), mode)) }?;
+        // A library's call may be several nodes. These are the last ones of each launch.
+        let mut ends: Vec<Vec<CUgraphNode>> = Vec::with_capacity(self.calls.len());
+        let linear = std::env::var_os("SW_LINEAR").is_some(); // EXPERIMENT
+        let captured = self.calls.iter().zip(waits).try_for_each(|(launch, waits)| {
+            if !linear {
+                capture_after(stream, waits.iter().flat_map(|&wait| &ends[wait]))?;
+            }
+            // SAFETY: nothing runs during a capture.
+            unsafe { launch.queue(loaded, stream) }?;
+            last_captured(stream).map(|nodes| ends.push(nodes))
+        });
+        let mut graph = null_mut();
+        // SAFETY: the graphs are new. A capture is ended after a failure too.
         unsafe {
-            call!(cuStreamBeginCapture_v2(
-                stream,
-                CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED
-            ))?;
-            let replace =
-                CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
-            // A library's call may be several nodes. These are the last ones of each launch.
-            let mut ends: Vec<Vec<CUgraphNode>> = Vec::with_capacity(self.calls.len());
-            let linear = std::env::var_os("SW_LINEAR").is_some(); // EXPERIMENT
-            let captured = self.calls.iter().zip(waits).try_for_each(|(launch, waits)| {
-                let mut before: Vec<_> =
-                    waits.iter().flat_map(|&wait| &ends[wait]).copied().collect();
-                let first = if before.is_empty() { null_mut() } else { before.as_mut_ptr() };
-                if !linear {
-                    call!(cuStreamUpdateCaptureDependencies_v2(
-                        stream,
-                        first,
-                        null(),
-                        before.len(),
-                        replace
-                    ))?;
-                }
-                launch.queue(loaded, &self.stream)?;
-                let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-                let (mut nodes, mut edges, mut count) = (null(), null(), 0);
-                call!(cuStreamGetCaptureInfo_v3(
-                    stream,
-                    &mut status,
-                    null_mut(),
-                    null_mut(),
-                    &mut nodes,
-                    &mut edges,
-                    &mut count
-                ))?;
-                ends.push((0..count).map(|index| *nodes.add(index)).collect());
-                Ok(())
-            });
-            // A capture ends only once the stream has joined all its branches.
-            let mut is_leaf = vec![true; ends.len()];
-            waits[..ends.len()].iter().flatten().for_each(|&wait| is_leaf[wait] = false);
-            let mut leaves: Vec<_> = ends
-                .iter()
-                .zip(is_leaf)
-                .filter(|(_, is_leaf)| *is_leaf)
-                .flat_map(|(nodes, _)| nodes)
-                .copied()
-                .collect();
-            let joined = match leaves.len() {
-                0 => Ok(()),
-                count => call!(cuStreamUpdateCaptureDependencies_v2(
-                    stream,
-                    leaves.as_mut_ptr(),
-                    null(),
-                    count,
-                    replace
-                )),
-            };
-            let mut graph = null_mut();
-            let ended = call!(cuStreamEndCapture(stream, &mut graph))
+            let ended = call!(cuStreamEndCapture(stream.raw(), &mut graph))
                 .map(|()| Owned::new(graph, cuGraphDestroy));
-            let graph = captured.and(joined).and(ended)?;
+            let graph = captured.and(ended)?;
             Ok(Owned::new(get!(cuGraphInstantiateWithFlags(graph.raw, 0))?, cuGraphExecDestroy))
         }
+    }
+}
+
+/// Has what `stream` captures next wait for `nodes`, and for nothing else.
+fn capture_after<'a>(stream: &Stream, nodes: impl Iterator<Item = &'a CUgraphNode>) -> Result<()> {
+    let replace =
+        CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32;
+    let mut seen = HashSet::new();
+    let mut nodes: Vec<_> = nodes.copied().filter(|&node| seen.insert(node)).collect();
+    let first = if nodes.is_empty() { null_mut() } else { nodes.as_mut_ptr() };
+    // SAFETY: the nodes are of the graph that the stream is capturing.
+    unsafe {
+        call!(cuStreamUpdateCaptureDependencies_v2(
+            stream.raw(),
+            first,
+            null(),
+            nodes.len(),
+            replace
+        ))
+    }
+}
+
+/// The nodes that `stream` would have its next one wait for.
+fn last_captured(stream: &Stream) -> Result<Vec<CUgraphNode>> {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (mut nodes, mut edges, mut count) = (null(), null(), 0);
+    // SAFETY: the driver's list lasts until the next call on the stream.
+    unsafe {
+        call!(cuStreamGetCaptureInfo_v3(
+            stream.raw(),
+            &mut status,
+            null_mut(),
+            null_mut(),
+            &mut nodes,
+            &mut edges,
+            &mut count
+        ))?;
+        Ok((0..count).map(|index| *nodes.add(index)).collect())
     }
 }
 

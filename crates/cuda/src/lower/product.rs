@@ -10,6 +10,8 @@ use crate::launch::{Launch, Memory, Product, Region, Tensor};
 
 /// What cuBLASLt recommends for Hopper.
 const MAX_WORKSPACE: usize = 32 << 20;
+/// Room for each multiprocessor's tile of a sum that is split, however small the tensors are.
+const PARTIAL_SUMS: usize = 128 << 10;
 
 /// Where a library can write its result if `stages` store it as it is, and the other stages.
 pub(super) fn stored_at_once(stages: &[Stage<Tensor>]) -> Option<(&Tensor, Vec<Stage<Tensor>>)> {
@@ -93,7 +95,7 @@ impl Lowering {
         let bytes: usize = tensors.iter().map(|tensor| tensor.region().bytes).sum();
         // The libraries start at the first row.
         self.went_backwards = false;
-        self.scratch(((256 << 10) + 8 * bytes).min(most))
+        self.scratch((PARTIAL_SUMS * self.target.multiprocessors + 8 * bytes).min(most))
     }
 
     /// Multiplies two large random matrices, and returns the operations of that.
