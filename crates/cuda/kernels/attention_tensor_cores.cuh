@@ -147,13 +147,14 @@ struct WarpCore : TensorCore<T, WIDTH, SLABS, HOLD> {
     template <int PENDING, int C> static DEVICE void await(Sums<C>&) {}
 };
 
-// `wgmma`, for multiples of 64 channels. Products run while the warps go on.
-template <class T, int WIDTH, int SLABS, bool HOLD>
-struct GroupCore : TensorCore<T, WIDTH, SLABS, HOLD> {
-    using Base = TensorCore<T, WIDTH, SLABS, HOLD>;
-    template <int C> using Sums = Registers<2 * SLABS, C>;
+// `wgmma`, for multiples of 64 channels and steps of 64 rows. Products run while the warps go on.
+//
+// It never holds its own rows: NVRTC 13.0 overwrites their registers with the weights, although the
+// loop's next turn needs them. The stand-in cannot show that.
+template <class T, int WIDTH> struct GroupCore : TensorCore<T, WIDTH, 1, false> {
+    using Base = TensorCore<T, WIDTH, 1, false>;
+    template <int C> using Sums = Registers<2, C>;
     static_assert(WIDTH % 64 == 0);
-    static_assert(HOLD || SLABS == 1, "a descriptor deals each warp 16 rows");
     static constexpr int TEAM = 4;
 
     static DEVICE void publish() { publish_to_products(); }
@@ -166,49 +167,34 @@ struct GroupCore : TensorCore<T, WIDTH, SLABS, HOLD> {
     }
 
     template <int C> static DEVICE void pin_all(Sums<C>& sums) {
-        UNROLL for (int r = 0; r < 2 * SLABS; r++) {
+        UNROLL for (int r = 0; r < 2; r++) {
             UNROLL for (int c = 0; c < C; c++) pin(sums[r][c]);
         }
     }
 
-    template <int C>
-    static DEVICE void dot(Sums<C>& scores, const typename Base::Own& own, u32 tile) {
-        static_assert(C % 16 == 0);
+    static DEVICE void dot(Sums<16>& scores, const typename Base::Own& own, u32 tile) {
+        u32 team = own.first - own.first % (64 * Base::ROW_BYTES);
         begin_products();
         UNROLL for (int k = 0; k < WIDTH; k += 16) {
-            UNROLL for (int s = 0; s < SLABS; s++) {
-                UNROLL for (int n = 0; n < 4 * C; n += 64) {
-                    float *upper = scores[2 * s] + n / 4, *lower = scores[2 * s + 1] + n / 4;
-                    u64 right = descriptor(tile, n, k);
-                    if constexpr (HOLD) {
-                        group_product<T, false>(upper, lower, own(s, k), right, k > 0);
-                    } else {
-                        u32 team = own.first - own.first % (64 * Base::ROW_BYTES);
-                        group_product<T, false>(upper, lower, descriptor(team, 0, k), right, k > 0);
-                    }
-                }
-            }
+            u64 left = descriptor(team, 0, k), right = descriptor(tile, 0, k);
+            group_product<T, false>(scores[0], scores[1], left, right, k > 0);
         }
         commit_products();
     }
 
-    template <int C>
-    static DEVICE void accumulate(Sums<WIDTH / 4>& result, const Sums<C>& weights, u32 tile) {
-        Fragment left[C / 4][SLABS];
-        UNROLL for (int k = 0; k < 4 * C; k += 16) {
-            UNROLL for (int s = 0; s < SLABS; s++) {
-                left[k / 16][s] = Base::operand(weights, s, k);
-                UNROLL for (int i = 0; i < 4; i++) pin(left[k / 16][s].pairs[i]);
-            }
+    static DEVICE void accumulate(Sums<WIDTH / 4>& result, const Sums<16>& weights, u32 tile) {
+        Fragment left[4];
+        UNROLL for (int k = 0; k < 64; k += 16) {
+            left[k / 16] = Base::operand(weights, 0, k);
+            UNROLL for (int i = 0; i < 4; i++) pin(left[k / 16].pairs[i]);
         }
         pin_all(result);
         begin_products();
-        UNROLL for (int k = 0; k < 4 * C; k += 16) {
-            UNROLL for (int s = 0; s < SLABS; s++) {
-                UNROLL for (int n = 0; n < WIDTH; n += 64) {
-                    group_product<T, true>(result[2 * s] + n / 4, result[2 * s + 1] + n / 4,
-                                           left[k / 16][s], descriptor(tile, k, n), true);
-                }
+        UNROLL for (int k = 0; k < 64; k += 16) {
+            UNROLL for (int n = 0; n < WIDTH; n += 64) {
+                u64 right = descriptor(tile, k, n);
+                group_product<T, true>(result[0] + n / 4, result[1] + n / 4, left[k / 16], right,
+                                       true);
             }
         }
         commit_products();

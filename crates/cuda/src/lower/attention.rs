@@ -148,7 +148,7 @@ impl Heads {
 }
 
 /// What multiplies the tiles.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Core {
     Float,
     /// A warp's tensor cores.
@@ -179,7 +179,7 @@ struct Tiling {
 }
 
 impl Tiling {
-    /// None spills registers, and all but Hopper's fit in the 99 KiB of the smallest GPUs.
+    /// None spills registers, and each fits in the 99 KiB of shared memory that every GPU allows.
     fn new(core: Core, role: Role, width: usize) -> Self {
         let (warps, warp_rows, holds, step, stages, blocks) = match (core, role, width) {
             (Core::Float, _, ..=64) => (4, 16, false, 32, 2, 3),
@@ -187,7 +187,8 @@ impl Tiling {
             (Core::Float, ..) => (2, 8, false, 16, 2, 2),
             (Core::Warp, Role::Forward, ..=64) => (4, 32, true, 64, 2, 2),
             (Core::Warp, Role::Forward, _) => (4, 16, true, 64, 2, 2),
-            (Core::Warp, _, ..=64) => (4, 16, true, 64, 2, 2),
+            (Core::Warp, Role::QueryGradient, ..=64) => (4, 16, true, 64, 2, 3),
+            (Core::Warp, Role::KeyGradient, ..=64) => (4, 32, false, 32, 2, 2),
             (Core::Warp, ..) => (4, 16, false, 32, 2, 2),
             (Core::Group, Role::KeyGradient, 64) => (4, 16, false, 64, 3, 3),
             (Core::Group, _, 64) => (4, 16, false, 64, 2, 4),
@@ -203,7 +204,10 @@ impl Tiling {
         let elements: Vec<_> = tensors.iter().map(|tensor| tensor.element()).collect();
         let core = match core {
             Core::Float => format!("FloatCore<{width}, {}>", warp_rows / 4),
-            _ => format!("{core:?}Core<{}, {width}, {}, {holds}>", elements[0], warp_rows / 16),
+            Core::Warp => {
+                format!("WarpCore<{}, {width}, {}, {holds}>", elements[0], warp_rows / 16)
+            }
+            Core::Group => format!("GroupCore<{}, {width}>", elements[0]),
         };
         let tiling = format!("Tiling<{core}, {warps}, {step}, {stages}, {blocks}>");
         Instance::new(format!("{name}<{tiling}, {}>", elements.join(", ")))
