@@ -15,7 +15,7 @@ pub use shardwise_nn::Net;
 pub use shardwise_runtime::{Device, Input, Outputs, Upload};
 pub use shardwise_train::{Error, Learner, LearnerOptions, Profile, ProfileRow, Result};
 #[doc(inline)]
-pub use {shardwise_data as data, shardwise_nn as nn};
+pub use {shardwise_comm as comm, shardwise_data as data, shardwise_nn as nn};
 
 /// Compiles graphs and runs them on named inputs.
 pub mod engine {
@@ -47,3 +47,7 @@ pub mod jobs {
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/communicator.md")]
+struct CommunicatorManual;

@@ -34,3 +34,13 @@ fn bf16_says_where_it_brings_no_speed() {
     let output = place.command(line).env("SHARDWISE_ISA", "portable").output().unwrap();
     assert_mentions(&messages(&output), &["brings no speed"]);
 }
+
+#[test]
+fn bench_comm_starts_its_workers_and_prints_one_result() {
+    let place = Place::new();
+    let (result, _) = place.run("bench-comm --bytes 4096 --workers 3");
+    assert_eq!((&result["workers"], &result["transport"]), (&3.into(), &"shm".into()));
+    assert!(number(&result["seconds"]) > 0.0);
+    place.refuses("bench-comm --bytes 6", 2, &["multiple of 4"]);
+    place.refuses("bench-comm --bytes 8 --transport mpi", 2, &["mpirun"]);
+}

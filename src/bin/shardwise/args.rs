@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
+use shardwise::comm::TransportKind;
 use shardwise::data::images::{Augmentation, Size};
 use shardwise::jobs::{
     GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions,
@@ -18,6 +19,8 @@ const SCHEDULES: &[(&str, ScheduleKind)] = &[
     ("cosine", ScheduleKind::Cosine),
     ("one-cycle", ScheduleKind::OneCycle),
 ];
+const TRANSPORTS: &[(&str, TransportKind)] =
+    &[("shm", TransportKind::Shm), ("mpi", TransportKind::Mpi)];
 const PRECISIONS: &[(&str, Precision)] =
     &[("f32", Precision::F32), ("bf16", Precision::Bf16), ("f16", Precision::F16)];
 
@@ -80,6 +83,8 @@ pub enum Command {
     /// steps of SGD with momentum (text: AdamW), no dropout, no clipping, and 1,000 classes (convnet: 10).
     #[command(allow_negative_numbers = true)]
     Bench(TrainFlags),
+    /// Time an f32 all-reduce between workers
+    BenchComm(BenchCommFlags),
     /// List the hardware and the libraries found
     Info,
     /// Test every op and model on a device against the portable kernels
@@ -91,6 +96,19 @@ pub enum Command {
         #[arg(long, value_name = "TEXT")]
         only: Option<String>,
     },
+}
+
+#[derive(Args)]
+pub struct BenchCommFlags {
+    /// The size of each worker's buffer
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(4..=1 << 32))]
+    pub bytes: u64,
+    /// Processes to start [default: 2, or those of mpirun or srun]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub workers: Option<u16>,
+    /// [default: shm on one machine, mpi on several]
+    #[arg(long, value_parser = one_of(TRANSPORTS))]
+    pub transport: Option<TransportKind>,
 }
 
 #[derive(Args)]

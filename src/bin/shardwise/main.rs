@@ -1,6 +1,7 @@
 //! The command line: it parses flags, calls a job of the library and prints the result.
 
 mod args;
+mod bench_comm;
 mod console;
 mod results;
 mod signals;
@@ -83,6 +84,10 @@ fn run(Cli { command, json }: Cli, console: &mut Console) -> Result<(), Box<dyn 
             benchmark.profile.iter().for_each(|profile| console.say(format_args!("\n{profile}")));
             print(&benchmark, json, results::benchmark, console)
         }
+        Command::BenchComm(flags) => match bench_comm::run(&flags)? {
+            Some(timing) => print(&timing, json, bench_comm::Timing::for_people, console),
+            None => Ok(()),
+        },
         Command::Info => print(&Hardware::detect()?, json, results::hardware, console),
         Command::Check { device, only } => {
             let mut options = CheckOptions::default();

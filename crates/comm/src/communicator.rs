@@ -1,0 +1,250 @@
+//! The calls that a program makes.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use crate::background::{Background, Pending, Scope};
+use crate::bucket::Bucket;
+use crate::calls::{Call, Kind, Ledger};
+use crate::collectives::{self, Collectives, split};
+use crate::element::{Element, Op};
+use crate::error::{Error, Result};
+use crate::join::Options;
+use crate::launcher::Place;
+use crate::link::Link;
+use crate::transport::{Lane, Transport};
+
+/// One rank's end of a group. Dropping it finishes the buckets that were started, and leaves.
+pub struct Communicator {
+    place: Place,
+    fusion_limit: usize,
+    background: Background,
+    link: Arc<Link>,
+    ledger: Arc<Ledger>,
+    scratch: Vec<u64>,
+}
+
+/// What one rank has done since it joined.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Bytes given to other ranks, headers included, counted once for each rank that got them.
+    pub bytes_sent: u64,
+    /// The time for which calls and waits kept the program from its work.
+    pub waited: Duration,
+}
+
+/// Stops a communicator from another thread.
+#[derive(Clone)]
+pub struct Canceller(Weak<Link>);
+
+impl Canceller {
+    /// Makes its present and later calls fail. To the other ranks it has left.
+    pub fn cancel(&self) {
+        if let Some(link) = self.0.upgrade() {
+            link.fail(Error::Cancelled);
+        }
+    }
+}
+
+impl Communicator {
+    /// A communicator over a transport of the caller's own.
+    pub fn over(transport: Box<dyn Transport>, place: Place, options: &Options) -> Result<Self> {
+        place.check()?;
+        Ok(Self {
+            place,
+            fusion_limit: options.fusion_limit,
+            background: Background::new()?,
+            link: Arc::new(Link::new(transport, place.rank, place.size, options.timeout)),
+            ledger: Arc::default(),
+            scratch: Vec::new(),
+        })
+    }
+
+    /// This rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.place.rank
+    }
+
+    /// This rank's number among those on its machine.
+    pub fn local_rank(&self) -> usize {
+        self.place.local_rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.place.size
+    }
+
+    /// The transport's name: `shm`, `mpi`, or `none` in a world of one.
+    pub fn transport(&self) -> &'static str {
+        self.link.transport.name()
+    }
+
+    /// The bytes sent and the time spent waiting so far.
+    pub fn counters(&self) -> Counters {
+        Counters {
+            bytes_sent: self.link.bytes_sent.load(Relaxed),
+            waited: Duration::from_nanos(self.link.nanoseconds_waited.load(Relaxed)),
+        }
+    }
+
+    /// A handle that interrupts this communicator's waits for good.
+    pub fn canceller(&self) -> Canceller {
+        Canceller(Arc::downgrade(&self.link))
+    }
+
+    /// Starts to all-reduce a bucket in the background. Buckets finish in the order of their starts.
+    pub fn start<B: AsMut<[f32]> + Send + 'static>(&mut self, mut bucket: Bucket<B>) -> Pending<B> {
+        let (ledger, limit) = (Arc::clone(&self.ledger), self.fusion_limit);
+        let number = self.announce(bucket.slices().call(limit));
+        self.background.run(&self.link, move |link, reducer| {
+            ledger.verdict(link, number?)?;
+            reducer.reduce(link, bucket.slices(), limit)?;
+            Ok(bucket)
+        })
+    }
+
+    /// Runs `work`, which may start buckets of borrowed tensors, and then waits for those.
+    ///
+    /// A tensor must outlive the scope, and cannot be touched before it ends:
+    ///
+    /// ```compile_fail,E0597
+    /// # use shardwise_comm::*;
+    /// # let mut world = Communicator::from_env(&Options::default()).unwrap();
+    /// world.scope(|world| {
+    ///     let mut short_lived = [1.0];
+    ///     world.start(Bucket::of(&mut short_lived[..]));
+    ///     Ok::<(), Error>(())
+    /// });
+    /// ```
+    pub fn scope<'a, T, E: From<Error>>(
+        &'a mut self,
+        work: impl FnOnce(&mut Scope<'a>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut scope = Scope::new(self);
+        let result = work(&mut scope);
+        let waited = scope.wait();
+        result.and_then(|value| Ok(waited.map(|()| value)?))
+    }
+
+    /// Combines `data` across the ranks, in place. Like all the blocking calls, it runs on this
+    /// thread and passes any buckets that are on their way.
+    pub fn all_reduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
+        let call = Call::reducing::<T>(Kind::AllReduce, data.len(), op);
+        self.collective(Ok(call), |all| all.all_reduce(cast_slice_mut(data), T::fold(op)))
+    }
+
+    /// Cuts `data` into `parts`, a length for each rank, and combines each on its own rank. Returns
+    /// this rank's part. The others are left as they were.
+    pub fn reduce_scatter<'d, T: Element>(
+        &mut self,
+        data: &'d mut [T],
+        parts: &[usize],
+        op: Op,
+    ) -> Result<&'d mut [T]> {
+        let call = Call::reducing::<T>(Kind::ReduceScatter, data.len(), op);
+        self.collective(self.with_parts(call, data.len(), parts), |all| {
+            all.reduce_scatter(&mut split_bytes(data, parts), T::fold(op))
+        })?;
+        Ok(split(data, parts.iter().copied()).swap_remove(self.rank()))
+    }
+
+    /// Cuts `data` into `parts`, a length for each rank, and fills each from its rank.
+    pub fn all_gather<T: Pod>(&mut self, data: &mut [T], parts: &[usize]) -> Result<()> {
+        let call = Call::new(Kind::AllGather, size_of_val(data));
+        self.collective(self.with_parts(call, data.len(), parts), |all| {
+            all.all_gather(&mut split_bytes(data, parts))
+        })
+    }
+
+    /// Returns every rank's `part`, where no rank knows the others' lengths.
+    pub fn all_gather_uneven<T: Pod>(&mut self, part: &[T]) -> Result<Vec<Vec<T>>> {
+        let mut parts = vec![Vec::new(); self.size()];
+        parts[self.rank()] = part.to_vec();
+        let call = Call::new(Kind::AllGatherUneven, 0).with([size_of::<T>()]);
+        self.collective(Ok(call), |all| all.all_gather_uneven(&mut parts))?;
+        Ok(parts)
+    }
+
+    /// Gives every rank the `data` of `root`.
+    pub fn broadcast<T: Pod>(&mut self, data: &mut [T], root: usize) -> Result<()> {
+        let call = match root < self.size() {
+            true => Ok(Call::new(Kind::Broadcast, size_of_val(data)).with([root])),
+            false => Err(Error::Invalid(format!("there is no rank {root} among {}", self.size()))),
+        };
+        self.collective(call, |all| all.broadcast(cast_slice_mut(data), root))
+    }
+
+    /// Returns once every rank has called it. It does not wait for buckets.
+    pub fn barrier(&mut self) -> Result<()> {
+        // Agreeing on the call is all that it takes.
+        self.collective(Ok(Call::new(Kind::Barrier, 0)), |_| Ok(()))
+    }
+
+    /// Sends to a rank, and waits for it to [`receive`](Self::receive).
+    pub fn send<T: Pod>(&mut self, data: &[T], to: usize) -> Result<()> {
+        self.exchange(&[(to, data)], &mut [])
+    }
+
+    /// Fills `data` from a rank that [`send`](Self::send)s as many bytes.
+    pub fn receive<T: Pod>(&mut self, data: &mut [T], from: usize) -> Result<()> {
+        self.exchange(&[], &mut [(from, data)])
+    }
+
+    /// Sends to some ranks and receives from some, all at once, as for a halo or a ring. Each rank
+    /// that is named must name this one in one call of its own, the other way round.
+    pub fn exchange<T: Pod>(
+        &mut self,
+        sends: &[(usize, &[T])],
+        receives: &mut [(usize, &mut [T])],
+    ) -> Result<()> {
+        let sends: Vec<_> = sends.iter().map(|&(to, data)| (to, cast_slice(data))).collect();
+        let mut receives: Vec<_> =
+            receives.iter_mut().map(|(from, data)| (*from, cast_slice_mut(data))).collect();
+        self.link.blocking(|| collectives::direct(&self.link, &sends, &mut receives))
+    }
+
+    /// An invalid call is announced too, or the other ranks would wait for it.
+    fn announce(&self, call: Result<Call>) -> Result<u64> {
+        let announced = call.clone().unwrap_or(Call::new(Kind::Refused, 0));
+        let number = self.ledger.announce(&self.link, announced);
+        call.and(number)
+    }
+
+    fn collective(
+        &mut self,
+        call: Result<Call>,
+        work: impl FnOnce(&mut Collectives) -> Result<()>,
+    ) -> Result<()> {
+        let link = &Arc::clone(&self.link);
+        link.blocking(|| {
+            self.ledger.verdict(link, self.announce(call)?)?;
+            work(&mut Collectives { link, lane: Lane::Urgent, scratch: &mut self.scratch })
+        })
+    }
+
+    fn with_parts(&self, call: Call, len: usize, parts: &[usize]) -> Result<Call> {
+        let total = parts.iter().try_fold(0usize, |total, &part| total.checked_add(part));
+        if parts.len() == self.size() && total == Some(len) {
+            return Ok(call.with(parts.iter().copied()));
+        }
+        let size = self.size();
+        Err(Error::Invalid(format!("the parts {parts:?} do not cut {len} values for {size} ranks")))
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.link.fail(Error::Cancelled);
+        }
+    }
+}
+
+fn split_bytes<'a, T: Pod>(data: &'a mut [T], parts: &[usize]) -> Vec<&'a mut [u8]> {
+    split(cast_slice_mut(data), parts.iter().map(|len| len * size_of::<T>()))
+}

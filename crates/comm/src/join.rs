@@ -1,0 +1,128 @@
+//! Finds the other ranks, and chooses the transport.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use crate::communicator::Communicator;
+use crate::error::{Error, Result};
+use crate::launcher::{Launch, Launcher, Place};
+use crate::mpi::Mpi;
+use crate::transport::Alone;
+
+/// A transport that comes with the crate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// Shared memory, on one Linux machine.
+    Shm,
+    /// The installed MPI.
+    Mpi,
+}
+
+/// A communicator's settings, which should be the same on all ranks.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// By default shared memory where all ranks are on one machine, and otherwise MPI.
+    pub transport: Option<TransportKind>,
+    /// The most values in the fusion buffer. By default 2²⁰.
+    pub fusion_limit: usize,
+    /// How long to wait for a rank that lives but does nothing. By default 10 minutes.
+    pub timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { transport: None, fusion_limit: 1 << 20, timeout: Duration::from_secs(600) }
+    }
+}
+
+/// The name by which the ranks of one machine find each other. It converts to and from text.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct GroupId(String);
+
+impl GroupId {
+    /// An id that no other group has.
+    pub fn random() -> Self {
+        // A forked process has its parent's hash keys.
+        let salt = (std::process::id(), std::time::SystemTime::now());
+        Self(format!("{:016x}", RandomState::new().hash_one(salt)))
+    }
+}
+
+impl From<String> for GroupId {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl fmt::Display for GroupId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Communicator {
+    /// Joins the group that this process's launcher started. With no launcher, it is a world of one.
+    pub fn from_env(options: &Options) -> Result<Self> {
+        let Some(Launch { launcher, place, group }) = Launch::detect()? else {
+            return Self::join(0, 1, &GroupId::random(), options);
+        };
+        let has_mpi = !matches!(launcher, Launcher::Workers | Launcher::Torchrun);
+        let wants_mpi = options.transport == Some(TransportKind::Mpi);
+        match group {
+            Some(group) if !(has_mpi && wants_mpi) => Self::on_one_machine(place, &group, options),
+            _ if has_mpi => Self::through_mpi(launcher, place, options),
+            _ => Err(Error::Invalid(
+                "torchrun has spread the ranks over several machines: use mpirun or srun".into(),
+            )),
+        }
+    }
+
+    /// Joins the `size` ranks on this machine that give the same id, and waits for them all.
+    pub fn join(rank: usize, size: usize, group: &GroupId, options: &Options) -> Result<Self> {
+        Self::on_one_machine(Place { rank, local_rank: rank, size }.check()?, group, options)
+    }
+
+    fn on_one_machine(place: Place, group: &GroupId, options: &Options) -> Result<Self> {
+        if options.transport == Some(TransportKind::Mpi) {
+            return Err(Error::Invalid("MPI needs its launcher: start with mpirun or srun".into()));
+        }
+        if place.size == 1 {
+            return Self::over(Box::new(Alone), place, options);
+        }
+        #[cfg(target_os = "linux")]
+        return Self::over(Box::new(crate::shm::Shm::join(place, group, options)?), place, options);
+        #[cfg(not(target_os = "linux"))]
+        Err(Error::System(format!("group {group} needs Linux to share memory: use mpirun")))
+    }
+
+    fn through_mpi(launcher: Launcher, place: Place, options: &Options) -> Result<Self> {
+        let mut world = Self::over(Box::new(Mpi::join(launcher, place)?), place, options)?;
+        if options.transport == Some(TransportKind::Mpi) {
+            return Ok(world);
+        }
+        let machines = world.all_gather_uneven(machine().unwrap_or_default().as_bytes())?;
+        if machines.iter().all(|machine| !machine.is_empty() && *machine == machines[0]) {
+            let mut group = GroupId::random().0.into_bytes();
+            world.broadcast(&mut group, 0)?;
+            let group = GroupId(String::from_utf8_lossy(&group).into());
+            return Self::on_one_machine(place, &group, options);
+        }
+        match options.transport {
+            None => Ok(world),
+            Some(_) => Err(Error::Invalid(
+                "the ranks are not on one machine, so they cannot share memory: use MPI".into(),
+            )),
+        }
+    }
+}
+
+/// Equal for processes that can meet at a local socket: one kernel, network namespace and user.
+fn machine() -> Option<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let network = std::fs::metadata("/proc/self/ns/net").ok()?.ino();
+    Some(format!("{boot} {network} {}", rustix::process::geteuid().as_raw()))
+}

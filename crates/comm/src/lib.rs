@@ -1,0 +1,47 @@
+//! Collectives between processes, over shared memory on one machine and MPI across several.
+//!
+//! ```
+//! # use shardwise_comm::*;
+//! // Under a launcher this joins the other ranks. Without one it is a world of one.
+//! let mut world = Communicator::from_env(&Options::default())?;
+//!
+//! let (mut weights, mut bias) = (vec![1.0; 1000], vec![2.0; 10]);
+//! let mut statistics = [0.5f64, 0.25];
+//! world.scope(|world| {
+//!     world.start(Bucket::from_iter([&mut weights[..], &mut bias[..]]));
+//!     // This does not queue behind the bucket.
+//!     world.all_reduce(&mut statistics, Op::Sum)
+//! })?;
+//! assert_eq!(bias[0], 2.0 * world.size() as f32);
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! Every rank makes the same collective calls in the same order. Every rank then gets the same
+//! bits: a sum is `((x₀ + x₁) + x₂) + …` in the order of ranks, on every transport.
+
+mod background;
+mod bucket;
+mod calls;
+mod collectives;
+mod communicator;
+mod element;
+mod error;
+mod join;
+mod launcher;
+mod link;
+mod mpi;
+mod narrow;
+#[cfg(target_os = "linux")]
+mod shm;
+mod sparse;
+pub mod transport;
+mod workers;
+
+pub use background::{Pending, Scope};
+pub use bucket::{Bucket, Compression};
+pub use communicator::{Canceller, Communicator, Counters};
+pub use element::{Element, Op};
+pub use error::{Error, Result};
+pub use join::{GroupId, Options, TransportKind};
+pub use launcher::{Launch, Launcher, Place};
+pub use workers::Workers;

@@ -1,0 +1,95 @@
+//! A transport, with what every use of it needs: counters, and a memory of its first failure.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+use crate::transport::{Fold, Incoming, Lane, Outgoing, Patience, Transport, Waiting};
+
+pub struct Link {
+    pub rank: usize,
+    pub size: usize,
+    pub transport: Box<dyn Transport>,
+    pub bytes_sent: AtomicU64,
+    pub nanoseconds_waited: AtomicU64,
+    waiting: Waiting,
+    failure: OnceLock<Error>,
+}
+
+impl Link {
+    pub fn new(transport: Box<dyn Transport>, rank: usize, size: usize, timeout: Duration) -> Self {
+        Self {
+            rank,
+            size,
+            transport,
+            bytes_sent: 0.into(),
+            nanoseconds_waited: 0.into(),
+            waiting: Waiting { timeout, stopped: false.into(), callers: 0.into() },
+            failure: OnceLock::new(),
+        }
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let rank = self.rank;
+        (0..self.size).filter(move |&peer| peer != rank)
+    }
+
+    /// Leaves out empty messages, and those between this rank and itself.
+    pub fn exchange<'s, 'r>(
+        &self,
+        lane: Lane,
+        sends: impl IntoIterator<Item = Outgoing<'s>>,
+        receives: impl IntoIterator<Item = Incoming<'r>>,
+    ) -> Result<()> {
+        self.health()?;
+        let moves = |peer: usize, bytes: &[u8]| peer != self.rank && !bytes.is_empty();
+        let sends: Vec<_> = sends.into_iter().filter(|(to, bytes)| moves(*to, bytes)).collect();
+        let mut receives: Vec<_> =
+            receives.into_iter().filter(|(from, room)| moves(*from, room)).collect();
+        if sends.is_empty() && receives.is_empty() {
+            return Ok(());
+        }
+        let done = self.transport.exchange(lane, &sends, &mut receives, self.patience());
+        self.record(done.map(|()| sends.iter().map(|(_, bytes)| bytes.len()).sum()))
+    }
+
+    /// The transport's own all-reduce, if it has one.
+    pub fn all_reduce(&self, lane: Lane, data: &mut [u8], fold: Fold) -> Option<Result<()>> {
+        self.transport.all_reduce(lane, data, fold, self.patience()).map(|sent| self.record(sent))
+    }
+
+    /// Runs `wait`, which keeps the program from its work.
+    pub fn blocking<T>(&self, wait: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        self.waiting.callers.fetch_add(1, Relaxed);
+        let result = wait();
+        self.waiting.callers.fetch_sub(1, Relaxed);
+        self.nanoseconds_waited.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+        result
+    }
+
+    pub fn health(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Stops every lane, since messages may be half sent, and returns the first cause.
+    pub fn fail(&self, cause: Error) -> Error {
+        let first = self.failure.get_or_init(|| {
+            self.transport.fail(&cause);
+            cause
+        });
+        self.waiting.stopped.store(true, Relaxed);
+        first.clone()
+    }
+
+    fn patience(&self) -> Patience<'_> {
+        Patience { waiting: &self.waiting }
+    }
+
+    fn record(&self, sent: Result<usize>) -> Result<()> {
+        let sent = sent.map_err(|cause| self.fail(cause))?;
+        self.bytes_sent.fetch_add(sent as u64, Relaxed);
+        Ok(())
+    }
+}

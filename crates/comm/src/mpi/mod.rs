@@ -1,0 +1,164 @@
+//! The transport across machines: the installed MPI's non-blocking send and receive.
+
+mod farewell;
+mod library;
+
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use self::library::{ABANDONED, Handle, Library, lock};
+use crate::error::{Error, Result};
+use crate::launcher::{Launcher, Place};
+use crate::transport::{Incoming, Lane, Outgoing, Patience, Transport};
+
+/// The most bytes in one MPI message.
+const MESSAGE: usize = 4 << 20;
+/// How long a rank's last messages may trail its farewell.
+const STRAGGLING: Duration = Duration::from_secs(1);
+/// MPI moves data only while it is polled, so a blocked program polls this long between yields.
+const EAGER: Duration = Duration::from_millis(2);
+
+pub struct Mpi {
+    library: &'static Mutex<Library>,
+    world: Handle,
+}
+
+/// A send or a receive. MPI cannot be made to let go of a buffer, so it gets a copy, and not the
+/// caller's own. If the transfer never finishes, the copy is leaked.
+struct Transfer {
+    peer: usize,
+    request: Option<Handle>,
+    bytes: ManuallyDrop<Vec<u8>>,
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if self.request.is_none() {
+            drop(std::mem::take(&mut *self.bytes));
+        }
+    }
+}
+
+impl Mpi {
+    pub fn join(launcher: Launcher, place: Place) -> Result<Self> {
+        let library = Library::get(launcher)?;
+        let (rank, size) = lock(library).rank_and_size()?;
+        if (rank, size) != (place.rank, place.size) {
+            return Err(Error::System(format!(
+                "{} does not match the launcher: it sees rank {rank} of {size}, but this process was \
+                 started as rank {} of {}. Use that MPI's own mpirun or srun's --mpi option, or set \
+                 SHARDWISE_MPI_LIBRARY to the launcher's library",
+                lock(library).description,
+                place.rank,
+                place.size
+            )));
+        }
+        let world = farewell::enter(&lock(library), (0..size).filter(|&peer| peer != rank))?;
+        Ok(Self { library, world })
+    }
+
+    fn post(&self, sending: bool, bytes: Vec<u8>, peer: usize, tag: c_int) -> Result<Transfer> {
+        let mut bytes = ManuallyDrop::new(bytes);
+        // SAFETY: the bytes are at most `MESSAGE`, and a `Transfer` keeps them until it finishes.
+        let request =
+            unsafe { lock(self.library).post(self.world, sending, &mut bytes, peer, tag)? };
+        Ok(Transfer { peer, request: Some(request), bytes })
+    }
+
+    fn finished(&self, transfer: &mut Transfer) -> Result<bool> {
+        if let Some(request) = &mut transfer.request
+            // SAFETY: the request came from `post`.
+            && unsafe { lock(self.library).finished(request)? }
+        {
+            transfer.request = None;
+        }
+        Ok(transfer.request.is_none())
+    }
+
+    fn complete(&self, transfers: &mut [Transfer], patience: Patience) -> Result<()> {
+        let (mut since, mut open, mut awaited) = (Instant::now(), transfers.len(), Vec::new());
+        loop {
+            awaited.clear();
+            for transfer in &mut *transfers {
+                if !self.finished(transfer)? {
+                    awaited.push(transfer.peer);
+                }
+            }
+            let Some(&first) = awaited.first() else { return Ok(()) };
+            if awaited.len() < open {
+                (since, open) = (Instant::now(), awaited.len());
+            }
+            let silence = since.elapsed();
+            if silence < EAGER && patience.may_spin() {
+                thread::yield_now();
+                continue;
+            }
+            if silence > STRAGGLING
+                && let Some(rank) =
+                    farewell::departed(&lock(self.library), self.world, &awaited, STRAGGLING)?
+            {
+                return Err(Error::Gone { rank });
+            }
+            patience.check(first, since)?;
+            thread::sleep(
+                (silence / 32).clamp(Duration::from_micros(20), Duration::from_millis(1)),
+            );
+        }
+    }
+}
+
+impl Drop for Mpi {
+    fn drop(&mut self) {
+        farewell::leave(&lock(self.library), self.world);
+    }
+}
+
+impl Transport for Mpi {
+    fn name(&self) -> &'static str {
+        "mpi"
+    }
+
+    fn exchange(
+        &self,
+        lane: Lane,
+        sends: &[Outgoing],
+        receives: &mut [Incoming],
+        patience: Patience,
+    ) -> Result<()> {
+        let mut sends: Vec<_> =
+            sends.iter().map(|(to, bytes)| (*to, bytes.chunks(MESSAGE))).collect();
+        let mut receives: Vec<_> =
+            receives.iter_mut().map(|(from, room)| (*from, room.chunks_mut(MESSAGE))).collect();
+        loop {
+            let (mut transfers, mut rooms) = (Vec::new(), Vec::new());
+            for (from, rest) in &mut receives {
+                if let Some(room) = rest.next() {
+                    transfers.push(self.post(false, vec![0; room.len()], *from, lane as c_int)?);
+                    rooms.push(room);
+                }
+            }
+            for (to, rest) in &mut sends {
+                if let Some(bytes) = rest.next() {
+                    transfers.push(self.post(true, bytes.to_vec(), *to, lane as c_int)?);
+                }
+            }
+            if transfers.is_empty() {
+                return Ok(());
+            }
+            self.complete(&mut transfers, patience)?;
+            rooms
+                .into_iter()
+                .zip(&transfers)
+                .for_each(|(room, got)| room.copy_from_slice(&got.bytes));
+        }
+    }
+
+    fn fail(&self, _: &Error) {
+        ABANDONED.store(true, Relaxed);
+        farewell::leave(&lock(self.library), self.world);
+    }
+}

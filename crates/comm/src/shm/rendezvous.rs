@@ -1,0 +1,152 @@
+//! Rank 0 waits at an abstract socket that is named after the group, and once all ranks have come it
+//! hands each the shared memory. Both ends deal only with their own user.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytemuck::{bytes_of, bytes_of_mut};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recv, recvmsg, send, sendmsg, sockopt,
+};
+
+use super::segment::VERSION;
+use crate::calls::fingerprint;
+use crate::error::{Error, Result, cannot};
+use crate::join::GroupId;
+
+const POLL: Duration = Duration::from_millis(2);
+/// How long the rest of a greeting or an answer may take, where a time-out is not the caller's.
+const PROMPT: Duration = Duration::from_secs(10);
+
+fn address(group: &GroupId) -> Result<SocketAddr> {
+    let name = format!("shardwise-{:016x}", fingerprint(group.to_string().bytes()));
+    SocketAddr::from_abstract_name(name).map_err(cannot("name the group's socket"))
+}
+
+fn same_user(stream: &UnixStream) -> bool {
+    sockopt::socket_peercred(stream).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+pub fn host(group: &GroupId, size: usize, timeout: Duration, memory: File) -> Result<File> {
+    let listener =
+        UnixListener::bind_addr(&address(group)?).map_err(|cause| match cause.kind() {
+            ErrorKind::AddrInUse => Error::Invalid(format!("group {group} has a rank 0 already")),
+            _ => cannot("open the group's socket")(cause),
+        })?;
+    let mut guests = Vec::new();
+    let admitted = admit(&listener, size, timeout, &mut guests);
+    // A rank that goes on to join another group of this name must not find this socket.
+    drop(listener);
+    for (_, guest) in &guests {
+        // A guest that has died since is missed at the first call.
+        let _ = match &admitted {
+            Ok(()) => send_file(guest, &memory),
+            Err(cause) => send(guest, cause.to_string().as_bytes(), SendFlags::NOSIGNAL),
+        };
+    }
+    admitted.map(|()| memory)
+}
+
+fn admit(
+    listener: &UnixListener,
+    size: usize,
+    timeout: Duration,
+    guests: &mut Vec<(usize, UnixStream)>,
+) -> Result<()> {
+    listener.set_nonblocking(true).map_err(cannot("open the group's socket"))?;
+    let start = Instant::now();
+    while let Some(missing) = (1..size).find(|&rank| guests.iter().all(|guest| guest.0 != rank)) {
+        if start.elapsed() > timeout {
+            return Err(Error::TimedOut { rank: missing, after: timeout });
+        }
+        let mut guest = match listener.accept() {
+            Ok((guest, _)) if same_user(&guest) => guest,
+            Ok(_) => continue,
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
+                let hung_up =
+                    |guest| matches!(recv(guest, &mut [0], RecvFlags::DONTWAIT), Ok((0, _)));
+                if let Some(&(rank, _)) = guests.iter().find(|guest| hung_up(&guest.1)) {
+                    return Err(Error::Gone { rank });
+                }
+                thread::sleep(POLL);
+                continue;
+            }
+            Err(cause) => return Err(cannot("accept a rank")(cause)),
+        };
+        let mut greeting = [0u32; 3];
+        let heard = guest.set_read_timeout(Some(PROMPT));
+        if heard.and_then(|()| guest.read_exact(bytes_of_mut(&mut greeting))).is_err() {
+            continue;
+        }
+        let [version, rank, their_size] = greeting.map(|number| number as usize);
+        let taken = guests.iter().any(|guest| guest.0 == rank);
+        guests.push((rank, guest));
+        return Err(Error::Mismatch(if version != VERSION as usize {
+            format!("ranks 0 and {rank} are different versions of shardwise")
+        } else if their_size != size {
+            format!("rank 0 expects {size} ranks, but rank {rank} expects {their_size}")
+        } else if taken {
+            format!("two of them claim to be rank {rank}")
+        } else {
+            continue;
+        }));
+    }
+    Ok(())
+}
+
+fn send_file(guest: &UnixStream, file: &File) -> rustix::io::Result<usize> {
+    let files = [file.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    retry_on_intr(|| sendmsg(guest, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL))
+}
+
+pub fn visit(group: &GroupId, rank: usize, size: usize, timeout: Duration) -> Result<File> {
+    let (address, start) = (address(group)?, Instant::now());
+    let timed_out = Error::TimedOut { rank: 0, after: timeout };
+    let mut host = loop {
+        match UnixStream::connect_addr(&address) {
+            Ok(host) => break host,
+            Err(cause) if cause.kind() != ErrorKind::ConnectionRefused => {
+                return Err(cannot("reach rank 0")(cause));
+            }
+            Err(_) if start.elapsed() > timeout => return Err(timed_out),
+            Err(_) => thread::sleep(POLL),
+        }
+    };
+    if !same_user(&host) {
+        return Err(Error::System(format!("group {group} belongs to another user")));
+    }
+    let mut greet = || -> io::Result<()> {
+        // Longer than rank 0 waits, since that knows who is missing.
+        host.set_read_timeout(Some(timeout.saturating_add(PROMPT)))?;
+        host.write_all(bytes_of(&[VERSION, rank as u32, size as u32]))
+    };
+    greet().map_err(|_| Error::Gone { rank: 0 })?;
+
+    let mut text = [0; 256];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let answer = retry_on_intr(|| {
+        recvmsg(&host, &mut [IoSliceMut::new(&mut text)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    });
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    match (file, answer.map(|answer| answer.bytes)) {
+        (Some(file), _) => Ok(file.into()),
+        (None, Err(Errno::AGAIN)) => Err(timed_out),
+        (None, Ok(0) | Err(_)) => Err(Error::Gone { rank: 0 }),
+        (None, Ok(len)) => Err(cannot("join the group")(String::from_utf8_lossy(&text[..len]))),
+    }
+}

@@ -1,0 +1,126 @@
+//! Waiting for other ranks: a short spin where the core has nothing else to do, and then sleep.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
+
+use rustix::thread::{futex, sched_getcpu};
+
+use super::{Shm, presence};
+use crate::error::{Error, Result};
+use crate::transport::{Lane, Patience};
+
+/// Longer than waking a thread takes. Otherwise two ranks would each fall asleep while the other
+/// wakes up.
+const SPIN: Duration = Duration::from_micros(200);
+/// How often a sleeper looks for dead ranks.
+const NAP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+
+/// What one attempt achieved.
+#[derive(PartialEq)]
+pub enum Step {
+    Done,
+    Moved,
+    Stuck,
+}
+
+impl Shm {
+    /// Repeats `step` until it is done. When stuck, it lists the ranks that it waits for.
+    pub(super) fn drive(
+        &self,
+        lane: Lane,
+        patience: Patience,
+        mut step: impl FnMut(&mut Vec<usize>) -> Step,
+    ) -> Result<()> {
+        let bell = &self.segment.desk(self.rank).bells[lane as usize];
+        let mut attempt = |awaited: &mut Vec<usize>| {
+            awaited.clear();
+            step(awaited)
+        };
+        let mut awaited = Vec::new();
+        let mut outcome = Step::Moved;
+        while outcome != Step::Done {
+            outcome = attempt(&mut awaited);
+            if outcome != Step::Stuck {
+                continue;
+            }
+            let since = Instant::now();
+            if self.has_core_to_itself() && patience.may_spin() {
+                while outcome == Step::Stuck && since.elapsed() < SPIN {
+                    std::hint::spin_loop();
+                    outcome = attempt(&mut awaited);
+                }
+            }
+            while outcome == Step::Stuck {
+                // Look for the dead first: what a rank sent before it left still counts.
+                let mut gone = awaited.clone();
+                gone.retain(|&peer| presence::has_left(self.segment.desk(peer)));
+                let fault = self.fault();
+
+                bell.sleepers.fetch_add(1, SeqCst);
+                fence(SeqCst);
+                let rung = bell.rung.load(SeqCst);
+                outcome = attempt(&mut awaited);
+                let mut verdict = Ok(());
+                if outcome == Step::Stuck {
+                    gone.retain(|peer| awaited.contains(peer));
+                    verdict = match fault.or(gone.first().map(|&rank| Error::Gone { rank })) {
+                        Some(cause) => Err(cause),
+                        None => patience.check(awaited[0], since),
+                    };
+                    if verdict.is_ok() {
+                        // However it ends, the next attempt tells what happened.
+                        let _ = futex::wait(&bell.rung, futex::Flags::empty(), rung, Some(&NAP));
+                    }
+                }
+                bell.sleepers.fetch_sub(1, SeqCst);
+                verdict?;
+                if outcome == Step::Stuck {
+                    outcome = attempt(&mut awaited);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Follows a change that `rank` may be waiting for. It is a system call only if that sleeps.
+    pub(super) fn wake(&self, lane: Lane, rank: usize) {
+        let bell = &self.segment.desk(rank).bells[lane as usize];
+        fence(SeqCst);
+        if bell.sleepers.load(Relaxed) > 0 {
+            bell.rung.fetch_add(1, SeqCst);
+            let _ = futex::wake(&bell.rung, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    /// Whether no other rank was last seen on this core, where spinning would keep it out.
+    fn has_core_to_itself(&self) -> bool {
+        let core = 1 + sched_getcpu() as u32;
+        let shown = &self.segment.desk(self.rank).core;
+        if shown.load(Relaxed) != core {
+            shown.store(core, Relaxed);
+        }
+        self.peers().all(|peer| self.segment.desk(peer).core.load(Relaxed) != core)
+    }
+
+    /// Records the group's first failure, so that all blame its cause and not those it stopped.
+    /// From the top: 48 bits of time-out in milliseconds (0 for a rank that is gone), and rank + 1.
+    pub(super) fn publish_fault(&self, cause: &Error) {
+        let (rank, milliseconds) = match *cause {
+            Error::Gone { rank } => (rank, 0),
+            Error::TimedOut { rank, after } => (rank, after.as_millis().max(1) as u64),
+            _ => (self.rank, 0),
+        };
+        let fault = milliseconds << 16 | (rank as u64 + 1);
+        let _ = self.segment.fault().compare_exchange(0, fault, SeqCst, SeqCst);
+    }
+
+    fn fault(&self) -> Option<Error> {
+        let fault = self.segment.fault().load(SeqCst);
+        let rank = (fault as usize & 0xffff).checked_sub(1)?;
+        Some(match fault >> 16 {
+            0 => Error::Gone { rank },
+            milliseconds => Error::TimedOut { rank, after: Duration::from_millis(milliseconds) },
+        })
+    }
+}

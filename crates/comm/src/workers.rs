@@ -1,0 +1,128 @@
+//! Starts copies of this program as the ranks of a group on one machine.
+
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus};
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result, cannot};
+use crate::join::GroupId;
+use crate::launcher::{GROUP, RANK, SIZE};
+
+pub(crate) const MOST_WORKERS: usize = 256;
+/// After one worker fails, the time that the others have to notice and stop by themselves.
+const GRACE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(20);
+
+/// Worker processes, each of which joins with [`from_env`](crate::Communicator::from_env).
+///
+/// They are killed when this is dropped and, on Linux, when this process dies in any way.
+pub struct Workers {
+    children: Vec<Child>,
+    failure: Option<(usize, ExitStatus, Instant)>,
+    /// Keeps alive the thread that started them: the kernel kills them when that *thread* ends.
+    _parent: Sender<()>,
+}
+
+impl Workers {
+    /// Starts the current executable `count` times. `prepare` gives each rank's command its
+    /// arguments, and whatever else it needs.
+    pub fn start(count: usize, mut prepare: impl FnMut(usize, &mut Command)) -> Result<Self> {
+        if !(1..=MOST_WORKERS).contains(&count) {
+            let limits = format!("a machine takes 1 to {MOST_WORKERS} workers, not {count}");
+            return Err(Error::Invalid(limits));
+        }
+        let program = std::env::current_exe().map_err(cannot("find this program's file"))?;
+        let group = GroupId::random().to_string();
+        let command = |rank: usize| {
+            let mut command = Command::new(&program);
+            command.env(RANK, rank.to_string()).env(SIZE, count.to_string()).env(GROUP, &group);
+            prepare(rank, &mut command);
+            die_with_parent(&mut command);
+            command
+        };
+        let commands: Vec<_> = (0..count).map(command).collect();
+
+        let ((report, spawned), (parent, dropped)) = (mpsc::channel(), mpsc::channel());
+        let spawn = move || {
+            let _ = report.send(commands.into_iter().map(|mut command| command.spawn()).collect());
+            let _ = dropped.recv();
+        };
+        let thread = thread::Builder::new().name("workers".into()).spawn(spawn);
+        thread.map_err(cannot("start a thread"))?;
+        let spawned: Vec<io::Result<Child>> = spawned.recv().map_err(cannot("start a worker"))?;
+
+        let mut workers = Self { children: Vec::new(), failure: None, _parent: parent };
+        let mut outcome = Ok(());
+        for child in spawned {
+            outcome = outcome.and(child.map(|child| workers.children.push(child)));
+        }
+        outcome.map(|()| workers).map_err(cannot("start a worker"))
+    }
+
+    /// The processes, by rank: for their ids and pipes.
+    pub fn children(&mut self) -> &mut [Child] {
+        &mut self.children
+    }
+
+    /// Waits until all have ended. If one fails, the rest get two seconds before they are killed,
+    /// and the error names the one that failed first.
+    pub fn wait(&mut self) -> Result<()> {
+        while !self.poll()? {
+            thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    /// One look of [`wait`](Self::wait), for a parent with other things to watch: `false` while any
+    /// worker runs.
+    pub fn poll(&mut self) -> Result<bool> {
+        let (mut running, mut failed) = (false, Vec::new());
+        for (rank, child) in self.children.iter_mut().enumerate() {
+            match child.try_wait().map_err(cannot("wait for a worker"))? {
+                None => running = true,
+                Some(status) if status.success() => {}
+                Some(status) => failed.push((rank, status, Instant::now())),
+            }
+        }
+        // Of those found in one look, a worker that a signal killed is the cause, not an effect.
+        let likeliest = failed.into_iter().min_by_key(|(_, status, _)| status.signal().is_none());
+        self.failure = self.failure.or(likeliest);
+        match self.failure {
+            None => Ok(!running),
+            Some((_, _, since)) if running && since.elapsed() < GRACE => Ok(false),
+            Some((rank, status, _)) => {
+                self.kill();
+                Err(Error::Worker { rank, status })
+            }
+        }
+    }
+
+    fn kill(&mut self) {
+        self.children.iter_mut().for_each(|child| drop(child.kill()));
+        self.children.iter_mut().for_each(|child| drop(child.wait()));
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn die_with_parent(command: &mut Command) {
+    let parent = rustix::process::getpid();
+    let arrange = move || {
+        #[cfg(target_os = "linux")]
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        // The parent may have died before that.
+        match rustix::process::getppid() == Some(parent) {
+            true => Ok(()),
+            false => Err(rustix::io::Errno::SRCH.into()),
+        }
+    };
+    // SAFETY: between fork and exec it makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(arrange) };
+}

@@ -1,0 +1,96 @@
+//! The same checks under both MPIs' launchers.
+
+use std::process::Command;
+
+use shardwise_comm::{Communicator, Error, Options, TransportKind};
+
+use crate::{PASSED, collectives, compression, faults, is_rank, options, this_test};
+
+const OPEN_MPI: &[&str] = &["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"];
+const MPICH: &[&str] = &["mpirun.mpich"];
+
+fn over_mpi() -> Options {
+    let mut options = options();
+    options.transport = Some(TransportKind::Mpi);
+    options
+}
+
+/// Runs the present test on `size` ranks, and returns whether it succeeded and what it printed.
+fn launch(launcher: &[&str], size: usize, library: Option<&str>) -> (bool, String) {
+    let mut command = Command::new(launcher[0]);
+    command.args(&launcher[1..]).args(["-np", &size.to_string()]);
+    command.arg(std::env::current_exe().unwrap()).args(this_test());
+    let done = command.envs(library.map(|name| ("SHARDWISE_MPI_LIBRARY", name))).output().unwrap();
+    (done.status.success(), String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into())
+}
+
+fn under_both(size: usize, test: impl FnOnce()) {
+    if is_rank() {
+        test();
+        return println!("{PASSED}");
+    }
+    for launcher in [OPEN_MPI, MPICH] {
+        let (succeeded, text) = launch(launcher, size, None);
+        assert!(succeeded && text.matches(PASSED).count() == size, "{launcher:?}: {text}");
+        assert!(!text.contains("WARN"), "{launcher:?}: {text}");
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn every_call_works_over_mpi_and_one_machine_defaults_to_shared_memory() {
+    under_both(3, || {
+        let world = &mut Communicator::from_env(&over_mpi()).unwrap();
+        assert_eq!((world.transport(), world.size(), world.local_rank()), ("mpi", 3, world.rank()));
+        collectives::reductions(world);
+        collectives::copies(world);
+        collectives::buckets(world);
+        collectives::overtaking(world);
+        compression::narrow(world);
+        compression::sparse(world);
+        faults::disagreements(world);
+
+        let local = &mut Communicator::from_env(&options()).unwrap();
+        assert_eq!((local.transport(), local.rank()), ("shm", world.rank()));
+        faults::disagreements(local);
+    });
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn a_rank_that_leaves_or_hangs_is_named_and_the_job_ends() {
+    if is_rank() {
+        let mut impatient = over_mpi();
+        impatient.timeout = std::time::Duration::from_millis(200);
+        let mut hung = Communicator::from_env(&impatient).unwrap();
+        let mut left = Communicator::from_env(&over_mpi()).unwrap();
+        if left.rank() == 0 {
+            assert!(matches!(hung.barrier(), Err(Error::TimedOut { rank: 1, .. })));
+            assert_eq!(left.barrier(), Err(Error::Gone { rank: 1 }));
+            println!("{PASSED}");
+            std::process::exit(1);
+        }
+        return;
+    }
+    for launcher in [OPEN_MPI, MPICH] {
+        let (succeeded, text) = launch(launcher, 2, None);
+        assert!(!succeeded && text.contains(PASSED), "{launcher:?}: {text}");
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn a_missing_or_foreign_library_is_explained() {
+    if is_rank() {
+        return println!("{}", Communicator::from_env(&over_mpi()).err().unwrap());
+    }
+    for (launcher, library, words) in [
+        (MPICH, "libabsent.so", "install MPICH (Debian: mpich), or set SHARDWISE_MPI_LIBRARY"),
+        (MPICH, "libc.so.6", "MPI_Get_library_version"),
+        (MPICH, "libmpi.so.40", "does not match the launcher: it sees rank 0 of 1"),
+        (OPEN_MPI, "libmpich.so.12", "does not match the launcher: it sees rank 0 of 1"),
+    ] {
+        let (_, text) = launch(launcher, 2, Some(library));
+        assert!(text.contains(words), "{library}: {text}");
+    }
+}
