@@ -63,8 +63,8 @@ template <int N, class Last> struct Chain<N, Last> : Last {};
 
 // The grid is tiles of channels by pieces of the rows. A piece's rows are spread over the whole
 // tensor, so that all blocks move through it together.
-template <int N, int IN_FLIGHT, int BLOCKS, class... Links> struct Rows {
-    static constexpr int THREADS = ROWS_THREADS, MIN_BLOCKS = BLOCKS;
+template <int N, int IN_FLIGHT, class... Links> struct Rows {
+    static constexpr int THREADS = ROWS_THREADS, MIN_BLOCKS = 2;
     i64 rows, columns, across;
     // What the launch before touched last is still in the cache, so a pass starts there.
     i64 backwards;

@@ -254,6 +254,18 @@ pub(crate) enum Launch {
 }
 
 impl Launch {
+    /// The library, or the kernel's template. A pass over rows goes by its head.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Kernel(kernel) => {
+                let mut names = kernel.instance.ty.split(['<', ',', ' ', '>']);
+                names.find(|it| it.starts_with(char::is_uppercase) && *it != "Rows").unwrap_or("")
+            }
+            Self::Product(_) => "cuBLASLt",
+            Self::Convolution(_) => "cuDNN",
+        }
+    }
+
     /// The memory that it touches, and whether it writes there.
     pub fn accesses(&self) -> Vec<(Region, bool)> {
         let call = |operands: Vec<&Tensor>, result: &Tensor, workspace: Region| {

@@ -24,6 +24,6 @@ pub use error::CudaError;
 pub use gpu::{CudaReport, GpuReport, LibraryReport, cuda_report};
 pub use memory::{Allocation, State, Upload};
 pub use replay::{Feed, Replay};
-pub use schedule::{Schedule, Target};
+pub use schedule::{LaunchReport, Schedule, Target};
 
 type Result<T, E = CudaError> = std::result::Result<T, E>;

@@ -21,8 +21,6 @@ pub enum Feed<'a> {
 pub struct Replay {
     driver: Arc<dyn Driver>,
     graph: Box<dyn Graph>,
-    /// The plan's step that each launch belongs to.
-    steps: Vec<usize>,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     _constants: Allocation,
@@ -64,7 +62,6 @@ impl Replay {
         };
         Ok(Self {
             driver: driver.clone(),
-            steps: schedule.steps.clone(),
             inputs: plan.inputs.iter().map(|input| port(&input.slot)).collect(),
             outputs: plan.outputs.iter().map(|(_, slot)| port(slot)).collect(),
             // SAFETY: the caller's promise, and the constants are kept.
@@ -74,7 +71,7 @@ impl Replay {
     }
 
     /// Starts a run on `feeds`, which are the plan's inputs in order. With `seconds` it runs the
-    /// launches one by one, and adds their times to the plan's steps.
+    /// launches one by one, and adds each one's time to its total.
     ///
     /// # Safety
     /// The arena and the states that it was recorded for are alive.
@@ -108,7 +105,7 @@ impl Replay {
             Some(seconds) => {
                 // SAFETY: the caller's promise.
                 let times = unsafe { self.graph.time() }?;
-                self.steps.iter().zip(times).for_each(|(&step, time)| seconds[step] += time);
+                seconds.iter_mut().zip(times).for_each(|(total, time)| *total += time);
             }
         }
         for port in &mut self.outputs {

@@ -35,6 +35,18 @@ pub struct Schedule {
     target: Target,
 }
 
+/// One launch, for a profile.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct LaunchReport<'a> {
+    /// The plan's step that it belongs to.
+    pub step: usize,
+    /// The library or the kernel.
+    pub name: &'a str,
+    /// Its share of the step's operations.
+    pub share: f64,
+}
+
 impl Schedule {
     /// What a plan must be made for.
     pub const BACKEND: Backend = Backend { activates_convolutions: false, overlap: 12 };
@@ -61,6 +73,24 @@ impl Schedule {
     /// The GPU that it is for.
     pub fn target(&self) -> Target {
         self.target
+    }
+
+    /// The launches, in the order in which they are timed.
+    pub fn launches(&self) -> impl Iterator<Item = LaunchReport<'_>> {
+        let mut launches = &self.launches[..];
+        self.steps.chunk_by(|a, b| a == b).flat_map(move |steps| {
+            let own = launches.split_off(..steps.len()).expect("each launch has a step");
+            let multiplies =
+                |it: &Launch| matches!(it, Launch::Product(_) | Launch::Convolution(_));
+            let calls = own.iter().filter(|it| multiplies(it)).count();
+            own.iter().map(move |launch| {
+                let share = match calls {
+                    0 => 1.0 / own.len() as f64,
+                    _ => f64::from(multiplies(launch)) / calls as f64,
+                };
+                LaunchReport { step: steps[0], name: launch.name(), share }
+            })
+        })
     }
 
     fn from_lowering(lowering: Lowering, plan_bytes: usize) -> Self {

@@ -1,6 +1,6 @@
 //! Runs plans on a GPU: each as one graph of launches, on memory that the GPU owns.
 
-use shardwise_cuda::{Allocation, Cuda, Feed, Replay, Schedule, State};
+use shardwise_cuda::{Allocation, Cuda, Feed, LaunchReport, Replay, Schedule, State};
 use shardwise_graph::{Precision, Program};
 use shardwise_plan::Plan as Layout;
 
@@ -8,7 +8,7 @@ use crate::engine::next_generation;
 use crate::io::{Results, given};
 use crate::plan::Executable;
 use crate::states::States;
-use crate::{EngineError, Input, Outputs, Plan};
+use crate::{EngineError, Input, Outputs, Plan, StepProfile};
 
 pub(crate) struct OnCuda {
     pub cuda: Cuda,
@@ -22,6 +22,19 @@ pub(crate) struct Launches {
     pub schedule: Schedule,
     generation: u64,
     replay: Option<Replay>,
+}
+
+impl Launches {
+    /// The plan's `steps`, with each divided into its launches.
+    pub fn units(&self, steps: &[StepProfile]) -> Vec<StepProfile> {
+        let unit = |launch: LaunchReport| {
+            let step = &steps[launch.step];
+            let description = format!("{}: {}", step.description, launch.name);
+            let flops = (step.flops as f64 * launch.share) as u64;
+            StepProfile { description, flops, ..step.clone() }
+        };
+        self.schedule.launches().map(unit).collect()
+    }
 }
 
 impl OnCuda {

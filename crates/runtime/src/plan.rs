@@ -81,23 +81,31 @@ impl Plan {
 
     /// Times each unit of work from now on, forgetting earlier timings.
     pub fn start_profile(&mut self) {
-        self.timings = Some(Timings { runs: 0, seconds: vec![0.0; self.layout.steps.len()] });
+        self.timings = Some(Timings { runs: 0, seconds: vec![0.0; self.units().len()] });
     }
 
     /// The timings since [`start_profile`](Self::start_profile), in the order of the work.
     pub fn profile(&self) -> Vec<StepProfile> {
         let Some(timings) = &self.timings else { return Vec::new() };
-        let steps = self.layout.steps.iter().zip(&timings.seconds);
-        steps
-            .map(|(step, seconds)| StepProfile {
-                layer: step.origin.layer.to_string(),
-                backward: step.origin.backward,
-                description: step.work.describe(),
-                shape: step.work.shape.clone(),
-                flops: step.flops,
-                seconds: seconds / timings.runs.max(1) as f64,
-            })
-            .collect()
+        let runs = timings.runs.max(1) as f64;
+        let units = self.units().into_iter().zip(&timings.seconds);
+        units.map(|(unit, seconds)| StepProfile { seconds: seconds / runs, ..unit }).collect()
+    }
+
+    /// What is timed: each step on the CPU, and each launch on a GPU.
+    fn units(&self) -> Vec<StepProfile> {
+        let steps = self.layout.steps.iter().map(|step| StepProfile {
+            layer: step.origin.layer.to_string(),
+            backward: step.origin.backward,
+            description: step.work.describe(),
+            shape: step.work.shape.clone(),
+            flops: step.flops,
+            seconds: 0.0,
+        });
+        match &self.executable {
+            Executable::Cpu(_) => steps.collect(),
+            Executable::Cuda(launches) => launches.units(&steps.collect::<Vec<_>>()),
+        }
     }
 }
 

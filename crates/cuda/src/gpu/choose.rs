@@ -74,13 +74,6 @@ impl Chooser<'_> {
         let least =
             |index: usize| times[index..].iter().step_by(count).copied().fold(f64::MAX, f64::min);
         let fastest = (0..count).min_by(|&a, &b| least(a).total_cmp(&least(b))).unwrap_or(0);
-        if std::env::var_os("SW_TRACE").is_some() {
-            // EXPERIMENT
-            eprintln!(
-                "{call}: {:?}",
-                (0..count).map(|i| (usable[i].0, (least(i) * 1e6) as u64)).collect::<Vec<_>>()
-            );
-        }
         let (rank, algorithm) = usable.swap_remove(fastest);
         cache::put(&key, rank.to_string().as_bytes());
         self.tuning.insert(key, rank);

@@ -159,13 +159,7 @@ impl Proposals for Heuristics<'_> {
             plan.get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &mut needed)?;
             match needed[0] as usize <= self.convolution.workspace.bytes {
                 true => Ok(plan),
-                false => {
-                    if std::env::var_os("SW_TRACE").is_some() {
-                        // EXPERIMENT
-                        eprintln!("rank {rank} needs {}", needed[0]);
-                    }
-                    refuse("an engine needs too large a workspace")
-                }
+                false => refuse("an engine needs too large a workspace"),
             }
         }
     }

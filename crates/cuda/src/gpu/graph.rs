@@ -29,7 +29,6 @@ pub(super) struct Recording {
     /// It is dropped before the calls, which own some of its kernels.
     graph: Option<Owned<CUgraphExec, CUresult>>,
     calls: Vec<Call>,
-    names: Vec<String>, // EXPERIMENT
 }
 
 /// A launch with its addresses and its algorithm.
@@ -86,39 +85,7 @@ impl Recording {
         };
         let calls = schedule.launches.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         stream.wait()?;
-        let mut recording = Self {
-            context,
-            stream: stream.clone(),
-            calls,
-            graph: None,
-            names: schedule
-                .launches
-                .iter()
-                .map(|launch| {
-                    // EXPERIMENT
-                    let mut seen = launch.accesses();
-                    if !matches!(launch, Launch::Kernel(_)) {
-                        seen.pop();
-                    }
-                    seen.dedup();
-                    let bytes: usize = seen.iter().map(|it| it.0.bytes).sum();
-                    match launch {
-                        Launch::Kernel(k) => format!("{bytes}\t{}\t{:?}", k.instance.ty, k.grid),
-                        Launch::Product(p) => format!(
-                            "{bytes}\tproduct {:?}\t{:?}x{:?}",
-                            p.transposed, p.operands[0].shape, p.operands[1].shape
-                        ),
-                        Launch::Convolution(c) => format!(
-                            "{bytes}\tconv {}\t{:?}*{:?}/{}",
-                            &format!("{:?}", c.pass)[..7],
-                            c.x.shape,
-                            c.filter.shape,
-                            c.window.stride[0]
-                        ),
-                    }
-                })
-                .collect(),
-        };
+        let mut recording = Self { context, stream: stream.clone(), calls, graph: None };
         recording.graph = Some(recording.capture(loaded, &schedule.waits)?);
         Ok(recording)
     }
@@ -135,11 +102,8 @@ impl Recording {
         unsafe { call!(cuStreamBeginCapture_v2(stream.raw(), mode)) }?;
         // A library's call may be several nodes. These are the last ones of each launch.
         let mut ends: Vec<Vec<CUgraphNode>> = Vec::with_capacity(self.calls.len());
-        let linear = std::env::var_os("SW_LINEAR").is_some(); // EXPERIMENT
         let captured = self.calls.iter().zip(waits).try_for_each(|(launch, waits)| {
-            if !linear {
-                capture_after(stream, waits.iter().flat_map(|&wait| &ends[wait]))?;
-            }
+            capture_after(stream, waits.iter().flat_map(|&wait| &ends[wait]))?;
             // SAFETY: nothing runs during a capture.
             unsafe { launch.queue(loaded, stream) }?;
             last_captured(stream).map(|nodes| ends.push(nodes))
@@ -233,22 +197,7 @@ impl Graph for Recording {
     unsafe fn time(&mut self) -> Result<Vec<f64>> {
         let (loaded, stream) = (self.context.lock()?, &self.stream);
         // SAFETY: the caller's promise.
-        let times = stream
-            .time(self.calls.len(), |index| unsafe { self.calls[index].queue(&loaded, stream) })?;
-        if let Ok(file) = std::env::var("SW_LAUNCHES")
-            && times.len() > 5
-        {
-            // EXPERIMENT
-            let _ = std::fs::write(
-                file,
-                times
-                    .iter()
-                    .zip(&self.names)
-                    .map(|(t, n)| format!("{:.1}\t{n}\n", t * 1e6))
-                    .collect::<String>(),
-            );
-        }
-        Ok(times)
+        stream.time(self.calls.len(), |index| unsafe { self.calls[index].queue(&loaded, stream) })
     }
 }
 

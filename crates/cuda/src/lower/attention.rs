@@ -86,10 +86,7 @@ impl Lowering {
     fn core_for(&self, width: usize) -> Core {
         if self.operand_type == DType::F32 || !width.is_multiple_of(16) || width > 128 {
             Core::Float
-        } else if self.target.capability == 90
-            && width.is_multiple_of(64)
-            && super::knob("SW_WGMMA", 1) == 1
-        {
+        } else if self.target.capability == 90 && width.is_multiple_of(64) {
             Core::Group
         } else {
             Core::Warp
@@ -191,7 +188,8 @@ impl Tiling {
             (Core::Warp, Role::KeyGradient, ..=64) => (4, 32, false, 32, 2, 2),
             (Core::Warp, ..) => (4, 16, false, 32, 2, 2),
             (Core::Group, Role::KeyGradient, 64) => (4, 16, false, 64, 3, 3),
-            (Core::Group, _, 64) => (4, 16, false, 64, 2, 4),
+            (Core::Group, Role::Forward, 64) => (8, 16, false, 64, 3, 2),
+            (Core::Group, Role::QueryGradient, 64) => (4, 16, false, 64, 2, 4),
             (Core::Group, Role::Forward, _) => (8, 16, false, 64, 2, 2),
             (Core::Group, ..) => (4, 16, false, 64, 2, 2),
         };

@@ -4,9 +4,9 @@ use shardwise_graph::DType;
 use shardwise_graph::fused::{Fused, Stage};
 use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
 
+use super::Lowering;
 use super::copies::{Form, TENSOR_CORE_LANES};
 use super::product::stored_at_once;
-use super::{Lowering, knob};
 use crate::launch::{Convolution, Instance, Launch, Tensor};
 
 /// Enough for a weight's gradient that is summed in many parts.
@@ -43,14 +43,7 @@ struct Folded {
 impl Lowering {
     pub(super) fn conv(&mut self, &Conv { window, pass }: &Conv, work: &Fused<Tensor>) {
         let (first, second) = (&work.inputs[0], &work.inputs[1]);
-        let mask = match pass {
-            Pass::Forward => 1,
-            Pass::InputGradient { .. } => 2,
-            Pass::WeightGradient => 4,
-        }; // EXPERIMENT
-        if window == (Window { kernel: [1; 2], stride: [1; 2], padding: [0; 2] })
-            && knob("SW_GEMM", 7) & mask != 0
-        {
+        if window == (Window { kernel: [1; 2], stride: [1; 2], padding: [0; 2] }) {
             let form = match pass {
                 Pass::Forward => MatMul::Plain,
                 Pass::InputGradient { .. } => MatMul::RightTransposed,
@@ -64,8 +57,7 @@ impl Lowering {
             Pass::InputGradient { .. } => (&work.shape, &first.shape),
             Pass::WeightGradient => (&first.shape, &second.shape),
         };
-        let is_thin =
-            dtype != DType::F32 && x_shape[3] < TENSOR_CORE_LANES && knob("SW_FOLD", 1) > 0;
+        let is_thin = dtype != DType::F32 && x_shape[3] < TENSOR_CORE_LANES;
         let folded = match pass {
             Pass::Forward | Pass::WeightGradient if is_thin => {
                 Folded::thin(window, x_shape[3], y_shape)
@@ -171,17 +163,10 @@ impl Folded {
     }
 
     fn thin(Window { kernel, stride, padding }: Window, channels: usize, y: &[usize]) -> Self {
-        let mut span = [0, 1].map(|axis| stride[axis].min(kernel[axis]));
-        let mode = knob("SW_FOLD", 1);
-        if mode >= 2 {
-            span[1] = kernel[1];
-        }
-        if mode >= 3 {
-            span[0] = kernel[0];
-        }
+        // The kernel's whole width is folded: more channels repay the pixels that are copied twice.
+        let span = [stride[0].min(kernel[0]), kernel[1]];
         let kernel = [0, 1].map(|axis| kernel[axis].div_ceil(span[axis]));
-        let channels =
-            (span[0] * span[1] * channels).next_multiple_of(knob("SW_FOLDPAD", TENSOR_CORE_LANES));
+        let channels = (span[0] * span[1] * channels).next_multiple_of(TENSOR_CORE_LANES);
         let filter =
             Folding { span, step: span, margin: [0; 2], size: kernel, channels, is_weight: true };
         let size = [0, 1].map(|axis| y[1 + axis] + kernel[axis] - 1);

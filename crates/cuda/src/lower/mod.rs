@@ -25,11 +25,6 @@ const THREADS: usize = 256;
 /// Below this, a tensor stays in the cache whichever way a pass goes.
 const LARGE_BYTES: usize = 1 << 16;
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    // EXPERIMENT
-    std::env::var(name).ok().and_then(|it| it.parse().ok()).unwrap_or(default)
-}
-
 pub(crate) struct Lowering {
     pub launches: Vec<Launch>,
     /// The plan's step that each launch belongs to.
@@ -142,7 +137,7 @@ impl Lowering {
         let is_large =
             elements * self.operand_type.size() >= LARGE_BYTES * self.target.multiprocessors;
         self.went_backwards ^= is_large;
-        is_large && self.went_backwards && knob("SW_TURN", 1) == 1
+        is_large && self.went_backwards
     }
 
     fn scratch(&mut self, bytes: usize) -> Region {

@@ -5,11 +5,15 @@ use shardwise_graph::fused::Stage;
 
 use super::copies::Form;
 use super::stages::tensors_of;
-use super::{Lowering, THREADS, knob, lanes};
+use super::{Lowering, THREADS, lanes};
 use crate::launch::{Instance, Tensor};
 
 /// The most threads side by side, unless the rows are too few to fill a block.
 const MAX_ACROSS: usize = 32;
+/// The `MIN_BLOCKS` of `Rows`. A pass has this many blocks for each multiprocessor.
+const RESIDENT_BLOCKS: usize = 2;
+/// With this many bytes under way from each thread, the memory's latency is hidden.
+const BYTES_IN_FLIGHT: usize = 128;
 
 /// A pass whose links are being made.
 pub(super) struct Pass {
@@ -52,11 +56,10 @@ impl Lowering {
         let vectors = columns / lanes;
         let tiles = vectors.div_ceil(MAX_ACROSS.max(THREADS / rows));
         let across = vectors.div_ceil(tiles);
-        let blocks = knob("SW_BLOCKS", 2) * self.target.multiprocessors;
+        let blocks = RESIDENT_BLOCKS * self.target.multiprocessors;
         let pieces = (blocks / tiles).clamp(1, rows.div_ceil(THREADS / across));
-        // With this many bytes under way from each thread, the memory's latency is hidden.
         let fetched: usize = read.iter().map(|tensor| lanes * tensor.dtype.size()).sum();
-        let in_flight = (knob("SW_FLIGHT", 128) / fetched.max(16)).max(1);
+        let in_flight = (BYTES_IN_FLIGHT / fetched.max(16)).max(1);
         // Fewer instances, where the rows would not fill the longer loop anyway.
         let in_flight =
             if rows < 2 * pieces * (THREADS / across) { 1 } else { 1 << in_flight.ilog2() };
@@ -69,11 +72,7 @@ impl Lowering {
         stages.iter().for_each(|stage| self.link(&mut pass, stage, &mut links));
         let Pass { lanes, in_flight, rows, columns, across, grid, joins, copies } = pass;
         let backwards = self.turn_around(rows * columns);
-        let ty = format!(
-            "Rows<{lanes}, {in_flight}, {}, {}>",
-            knob("SW_MINB", 2),
-            Instance::types(&links)
-        );
+        let ty = format!("Rows<{lanes}, {in_flight}, {}>", Instance::types(&links));
         let instance = Instance::new(ty).integers([rows, columns, across, backwards.into()]);
         self.kernel("epilogue.cuh", instance.holding(&links), grid);
         for (source, form, copy) in copies {

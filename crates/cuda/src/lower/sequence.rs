@@ -5,7 +5,7 @@ use shardwise_graph::fused::{Fused, Stage};
 use shardwise_graph::ops::{MatMul, Reduce, ReduceKind};
 
 use super::copies::TENSOR_CORE_LANES;
-use super::{Lowering, THREADS, knob, lanes};
+use super::{Lowering, THREADS, lanes};
 use crate::launch::{Instance, Kernel, Launch, Tensor};
 
 /// The rows of a table that a block of `LookupGradient` owns.
@@ -76,7 +76,7 @@ impl Lowering {
         weight: &Tensor,
         epsilon: f32,
     ) -> Instance {
-        let lanes = lanes(x.columns(), &[x, other]).min(knob("SW_LN", 8));
+        let lanes = lanes(x.columns(), &[x, other]);
         Instance::new(format!("{name}<{lanes}, {}, {}>", x.element(), other.element()))
             .reads_rows(x)
             .reads(weight)
@@ -95,7 +95,7 @@ impl Lowering {
             false => (dx.matrix(), self.temporary(DType::F32, &weight.shape)),
         });
 
-        let blocks = x.rows().div_ceil(knob("SW_LOGITS", LOGIT_ROWS) * self.target.multiprocessors);
+        let blocks = x.rows().div_ceil(LOGIT_ROWS * self.target.multiprocessors);
         let most = x.rows().div_ceil(blocks).next_multiple_of(TENSOR_CORE_LANES).min(x.rows());
         let all_logits = self.pitched_temporary(x.dtype, &[most, weight.rows()], TENSOR_CORE_LANES);
         for start in (0..x.rows()).step_by(most) {

@@ -5,8 +5,11 @@ use shardwise_nn::{Conv, Init, Optimizer};
 
 use super::case::{Build, Maker};
 
+/// A case, for a number of channels.
+type AtWidth = fn(&Maker, usize) -> Expr;
+
 pub(super) fn cases() -> Vec<(&'static str, Build)> {
-    let table: [(&str, fn(&Maker, usize) -> Expr); 22] = [
+    let table: [(&str, AtWidth); 22] = [
         ("functions", |m, c| {
             let x = m.tensor("x", &[40, 31, c]);
             x.tanh() + x.sigmoid() * x.gelu()
@@ -92,7 +95,7 @@ pub(super) fn cases() -> Vec<(&'static str, Build)> {
             m.net.linear("layer", &m.tensor("x", &[300, c]), c)
         }),
     ];
-    let at_both_widths = |(name, case): (&'static str, fn(&Maker, usize) -> Expr)| {
+    let at_both_widths = |(name, case): (&'static str, AtWidth)| {
         let build: Build = Box::new(move |maker| {
             let results = [64, 21].map(|width| {
                 let net = &maker.net.scope(format!("width {width}"));
