@@ -44,10 +44,11 @@ impl Sparse {
         }
         if let Some(kept) = kept {
             let parts = split(kept, tensors.iter().map(|tensor| tensor.len()));
-            parts
-                .into_iter()
-                .zip(&*tensors)
-                .for_each(|(part, tensor)| part.copy_from_slice(tensor));
+            for (part, tensor) in parts.into_iter().zip(&*tensors) {
+                // One overflowed step must not spoil all later ones.
+                let finite = tensor.iter().map(|&x| if x.is_finite() { x } else { 0.0 });
+                part.iter_mut().zip(finite).for_each(|(kept, x)| *kept = x);
+            }
             own.iter().for_each(|&[index, _]| kept[index as usize] = 0.0);
         }
 

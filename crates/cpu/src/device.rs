@@ -161,7 +161,9 @@ fn select<S: Simd>(
         | Op::Moments(_)
         | Op::Normalize(_)
         | Op::CenteredSums(_)
-        | Op::Update(_) => unreachable!("{} is never the head of a unit", op.name()),
+        | Op::Update(_)
+        | Op::Share(_) => unreachable!("{} is never the head of a unit", op.name()),
+        Op::Transfer(_) => unreachable!("a transfer is no kernel"),
     }
 }
 

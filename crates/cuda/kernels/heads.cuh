@@ -28,12 +28,12 @@ DEVICE u64 mix(u64 state) {
 template <int N> struct Uniform : Link {
     const u32* counter;
     i64 counter_words, columns;
-    u64 stream;
+    u64 stream, first;
 
     DEVICE u64 start(i64 column) const {
         u64 key = mix(stream);
         for (i64 word = 0; word < counter_words; word++) key = mix(key ^ counter[word]);
-        return key;
+        return key + first * GOLDEN_RATIO;
     }
     APPLY { EACH_LANE v[i] = float(u32(mix(kept + (row * columns + column + i) * GOLDEN_RATIO) >> 40)) * 0x1p-24f; }
 };

@@ -1,6 +1,6 @@
 //! Reverse-mode differentiation: a walk over the nodes that asks each op for its rule.
 
-use crate::{DType, Expr, Graph, Origin, ValueId};
+use crate::{DType, Expr, Graph, Mirror, Origin, ValueId};
 
 /// What an op's gradient rule sees of one node.
 pub(crate) struct Backward {
@@ -79,18 +79,21 @@ impl Graph {
         if !backward.wanted.contains(&true) || backward.gradients.iter().all(Option::is_none) {
             return;
         }
-        self.with_origin(Origin { backward: true, ..node.origin.clone() }, || {
-            let gradients = node.op.rules().gradient(&backward).unwrap_or_else(|cause| {
+        let origin = |mirror| Origin { mirror: Some(mirror), ..node.origin.clone() };
+        let gradients = self.with_origin(origin(Mirror::Rule(index)), || {
+            node.op.rules().gradient(&backward).unwrap_or_else(|cause| {
                 self.fail(node.op.name(), cause);
                 Vec::new()
-            });
-            for (input, gradient) in node.inputs.iter().zip(gradients) {
-                let sum = &mut sums[input.0];
-                *sum = match (sum.take(), gradient) {
-                    (Some(earlier), Some(gradient)) => Some(earlier + gradient),
-                    (earlier, gradient) => earlier.or(gradient),
-                };
-            }
+            })
         });
+        for (&input, gradient) in node.inputs.iter().zip(gradients) {
+            let sum = &mut sums[input.0];
+            *sum = match (sum.take(), gradient) {
+                (Some(earlier), Some(gradient)) => {
+                    Some(self.with_origin(origin(Mirror::Sum(input)), || earlier + gradient))
+                }
+                (earlier, gradient) => earlier.or(gradient),
+            };
+        }
     }
 }

@@ -101,7 +101,7 @@ impl Graph {
 
     /// Runs `build`, and files what it records under the layer `name` for profiles and errors.
     pub fn in_layer<R>(&self, name: &str, build: impl FnOnce() -> R) -> R {
-        self.with_origin(Origin { layer: name.into(), backward: false }, build)
+        self.with_origin(Origin { layer: name.into(), mirror: None }, build)
     }
 
     /// Records a mistake, unless an earlier one is known, and returns a placeholder that every
@@ -119,7 +119,27 @@ impl Graph {
         recording.error.clone().map_or_else(|| Ok(recording.program.clone()), Err)
     }
 
-    pub(crate) fn with_origin<R>(&self, origin: Origin, build: impl FnOnce() -> R) -> R {
+    /// Records a node of another program, or one that only splitting makes.
+    #[doc(hidden)]
+    pub fn record_node(&self, op: Op, inputs: &[&Expr]) -> Vec<Expr> {
+        let results = self.record(op, inputs).unwrap_or_default();
+        results.into_iter().map(|id| self.expr(id)).collect()
+    }
+
+    /// Replaces the next value of `state` by `change` of it, or of the state if it has none.
+    #[doc(hidden)]
+    pub fn reassign(&self, state: &Expr, change: impl FnOnce(Expr) -> Expr) {
+        let earlier = {
+            let assignments = &mut self.0.borrow_mut().program.assignments;
+            let place = assignments.iter().position(|(target, _)| Some(*target) == state.id);
+            place.map(|place| assignments.remove(place).1)
+        };
+        self.assign(state, &change(earlier.map_or_else(|| state.clone(), |id| self.expr(id))));
+    }
+
+    /// Runs `build`, and files what it records under `origin`.
+    #[doc(hidden)]
+    pub fn with_origin<R>(&self, origin: Origin, build: impl FnOnce() -> R) -> R {
         let outer = std::mem::replace(&mut self.0.borrow_mut().origin, origin);
         let result = build();
         self.0.borrow_mut().origin = outer;

@@ -10,3 +10,11 @@ pub struct GraphError {
     /// What was wrong, with the shapes involved.
     pub cause: String,
 }
+
+impl GraphError {
+    /// A mistake that is in no one layer.
+    #[doc(hidden)]
+    pub fn new(op: &str, cause: String) -> Self {
+        Self { op: op.into(), layer: String::new(), cause }
+    }
+}

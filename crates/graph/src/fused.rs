@@ -3,7 +3,7 @@
 //! The types are generic over how they refer to a tensor: a planner uses value ids, and a back end
 //! addresses.
 
-use crate::ops::{Binary, CachedAttention, Op, Unary, Update};
+use crate::ops::{Binary, CachedAttention, Op, Transfer, Unary, Update};
 
 /// A head that computes a tensor, and the stages that each piece of it passes through while it is
 /// still in cache.
@@ -187,6 +187,9 @@ impl<T> Fused<T> {
     pub fn map<U>(&self, mut f: impl FnMut(&T, Access) -> U) -> Fused<U> {
         let read = |input: usize| match self.head {
             Head::Op(Op::CachedAttention(_)) if input == CachedAttention::CACHE => {
+                Access::ReadInStep
+            }
+            Head::Op(Op::Transfer(Transfer::AllReduce { .. } | Transfer::CompressedSum)) => {
                 Access::ReadInStep
             }
             Head::Op(_) => Access::Read,

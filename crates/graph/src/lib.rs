@@ -18,6 +18,7 @@
 //! ```
 
 mod autodiff;
+pub mod axes;
 mod builder;
 mod error;
 mod expr;
@@ -31,5 +32,5 @@ pub use builder::Graph;
 pub use error::GraphError;
 pub use expr::Expr;
 pub use losses::Reduction;
-pub use program::{Node, Origin, Program, Value, ValueId};
+pub use program::{Mirror, Node, Origin, Program, Value, ValueId};
 pub use types::{DType, Precision, TensorType};

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use crate::TensorType;
+use crate::axes::Axes;
 use crate::ops::Op;
 
 /// An index into [`Program::values`].
@@ -21,8 +22,17 @@ pub struct Value {
 pub struct Origin {
     /// The layer's name, or empty outside any.
     pub layer: Arc<str>,
-    /// Whether differentiation made the node.
-    pub backward: bool,
+    /// What the node does for the forward pass, if differentiation made it.
+    pub mirror: Option<Mirror>,
+}
+
+/// The place of a node of the backward pass. It is split as the forward pass was there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mirror {
+    /// It is part of the gradient of the node with this index.
+    Rule(usize),
+    /// It adds two gradients for this value.
+    Sum(ValueId),
 }
 
 /// One application of an op.
@@ -67,6 +77,12 @@ impl Program {
     pub fn results(&self) -> impl Iterator<Item = ValueId> + '_ {
         let outputs = self.outputs.iter().map(|(_, value)| *value);
         outputs.chain(self.assignments.iter().map(|(_, next)| *next))
+    }
+
+    /// How `node` divides, if it does.
+    pub fn axes(&self, node: &Node) -> Option<Axes> {
+        let inputs: Vec<_> = node.inputs.iter().map(|&input| self.ty(input)).collect();
+        node.op.rules().axes(&inputs, self.ty(node.outputs[0]))
     }
 
     /// Multiplications and additions in `node`, counted for the direct algorithm. Only

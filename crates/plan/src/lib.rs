@@ -1,10 +1,11 @@
-//! How a shardwise graph runs: fusion, order and memory.
+//! How a shardwise graph runs: splitting, fusion, order and memory.
 //!
 //! [`Plan::new`] turns a [`Program`] into a list of fused steps whose tensors all have a fixed
 //! place. It is pure: no device is involved.
 
 mod fuse;
 mod place;
+pub mod split;
 mod storage;
 
 use std::sync::Arc;

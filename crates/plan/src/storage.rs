@@ -21,6 +21,9 @@ pub(crate) fn types(program: &Program, precision: Precision) -> Vec<TensorType> 
     }
     let mut is_result = vec![false; types.len()];
     program.results().for_each(|result| is_result[result.0] = true);
+    // What travels is f32, so that its two ends agree.
+    let transfers = program.nodes.iter().filter(|node| matches!(node.op, Op::Transfer(_)));
+    transfers.flat_map(|node| &node.inputs).for_each(|sent| is_result[sent.0] = true);
     let mut narrow = vec![None; types.len()];
     for node in &program.nodes {
         let value = node.outputs[0].0;

@@ -1,16 +1,18 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use shardwise_comm::Compression;
 use shardwise_cpu::{Cpu, Isa};
 use shardwise_cuda::{Cuda, Tuning};
-use shardwise_graph::{Graph, Precision};
+use shardwise_graph::{Graph, Precision, Program};
+use shardwise_plan::split::{Split, Splitting};
 
 use crate::io::check_inputs;
 use crate::on_cpu::OnCpu;
 use crate::on_cuda::OnCuda;
 use crate::plan::Executable;
 use crate::states::elements;
-use crate::{Device, EngineError, Input, Outputs, Plan, Upload};
+use crate::{Device, EngineError, Input, Outputs, Plan, Team, Upload};
 
 /// How to set up an [`Engine`].
 #[derive(Clone, Debug, Default)]
@@ -25,6 +27,9 @@ pub struct EngineOptions {
     pub isa: Option<Isa>,
     /// An earlier engine's [`tuning`](Engine::tuning), with which this one gives the same bytes.
     pub tuning: Tuning,
+    /// The workers that compute together. Only the jobs split their graphs over them.
+    #[doc(hidden)]
+    pub team: Team,
 }
 
 /// Compiles graphs and runs them. It owns the states that they share by name, the arena, and the
@@ -32,6 +37,7 @@ pub struct EngineOptions {
 pub struct Engine {
     device: Device,
     cpu: Cpu,
+    team: Team,
     backend: Backend,
 }
 
@@ -49,23 +55,47 @@ pub(crate) fn next_generation() -> u64 {
 impl Engine {
     /// Starts an engine.
     pub fn new(options: EngineOptions) -> Result<Self, EngineError> {
-        let cpu = Cpu::new(options.isa, options.threads)?;
+        let cpu = Cpu::new(options.isa, options.threads.or(options.team.threads()))?;
         let backend = match options.device {
             Device::Cpu => Backend::Cpu(OnCpu::new()),
             Device::Cuda => Backend::Cuda(OnCuda::new(Cuda::open(options.tuning)?)),
             Device::CudaStandIn => Backend::Cuda(OnCuda::new(Cuda::stand_in())),
         };
-        Ok(Self { device: options.device, cpu, backend })
+        Ok(Self { device: options.device, cpu, team: options.team, backend })
     }
 
     /// Fuses `graph` and plans its memory. Nothing large is allocated before the first run, so the
     /// plan's sizes can be checked first.
     pub fn compile(&self, graph: &Graph, precision: Precision) -> Result<Plan, EngineError> {
-        let program = graph.finish()?;
-        Ok(match &self.backend {
-            Backend::Cpu(_) => OnCpu::compile(&self.cpu, &program, precision),
-            Backend::Cuda(backend) => backend.compile(&program, precision),
-        })
+        Ok(self.lower(&graph.finish()?, precision, Compression::None))
+    }
+
+    /// This worker's part of `graph`. Every worker of the team compiles the same graph in the same
+    /// way, and runs its plan when the others do. `split` learns where any new state lies.
+    #[doc(hidden)]
+    pub fn compile_split(
+        &self,
+        graph: &Graph,
+        precision: Precision,
+        split: &mut Split,
+        compression: Compression,
+    ) -> Result<Plan, EngineError> {
+        assert_eq!(split.shares.len(), self.team.size(), "each worker has a share");
+        let whole = graph.finish()?;
+        let splitting = Splitting::new(&whole, split)?;
+        let mut plan = self.lower(&splitting.program_of(self.team.rank())?, precision, compression);
+        if split.shares[self.team.rank()] == 0 {
+            plan.absent_inputs.clone_from(&split.by_sample);
+        }
+        split.states.extend(splitting.states().iter().cloned());
+        Ok(plan)
+    }
+
+    fn lower(&self, program: &Program, precision: Precision, compression: Compression) -> Plan {
+        match &self.backend {
+            Backend::Cpu(_) => OnCpu::compile(&self.cpu, program, precision, compression),
+            Backend::Cuda(backend) => backend.compile(program, precision),
+        }
     }
 
     /// Runs `plan` on `inputs`, which name each of its inputs once. A state that was never set
@@ -77,12 +107,12 @@ impl Engine {
         plan: &'a mut Plan,
         inputs: &[(&str, Input<'_>)],
     ) -> Result<Outputs<'a>, EngineError> {
-        let Plan { layout, executable, timings } = plan;
-        check_inputs(&layout.inputs, inputs)?;
+        let Plan { layout, executable, timings, absent_inputs } = plan;
+        check_inputs(&layout.inputs, absent_inputs, inputs)?;
         let seconds = timings.as_mut().map(|timings| timings.next_run());
         match (&mut self.backend, executable) {
             (Backend::Cpu(backend), Executable::Cpu(kernels)) => {
-                backend.run(&mut self.cpu, layout, kernels, inputs, seconds)
+                backend.run(&mut self.cpu, &self.team, layout, kernels, inputs, seconds)
             }
             (Backend::Cuda(backend), Executable::Cuda(launches)) => {
                 backend.run(layout, launches, inputs, seconds)
@@ -138,6 +168,12 @@ impl Engine {
     /// A way to send an input ahead while a run is under way. The CPU needs none.
     pub fn upload(&self) -> Option<Upload> {
         self.cuda().map(|cuda| Upload(cuda.upload(self.threads())))
+    }
+
+    /// The workers that compute together.
+    #[doc(hidden)]
+    pub fn team(&self) -> &Team {
+        &self.team
     }
 
     /// Where this engine computes.

@@ -2,7 +2,8 @@ use shardwise_cpu::CpuError;
 use shardwise_cuda::CudaError;
 use shardwise_graph::GraphError;
 
-/// Why an [`Engine`](crate::Engine) refused a call. A refused run changes no state.
+/// Why an [`Engine`](crate::Engine) refused a call. A refused run changes no state, but one that
+/// loses another worker may have changed some.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum EngineError {
@@ -15,6 +16,9 @@ pub enum EngineError {
     /// The GPU cannot do what was asked, or there is none.
     #[error(transparent)]
     Cuda(#[from] CudaError),
+    /// Another worker has failed, or does something else.
+    #[error(transparent)]
+    Comm(#[from] shardwise_comm::Error),
     /// The plan is for another kind of device.
     #[error("this plan was compiled for another kind of device; compile its graph again")]
     ForeignPlan,

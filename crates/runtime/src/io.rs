@@ -69,13 +69,13 @@ impl<'a> Input<'a> {
 /// Refuses `inputs` unless they name each of `wanted` once, with values that suit it.
 pub(crate) fn check_inputs(
     wanted: &[shardwise_plan::Input],
+    ignored: &[String],
     inputs: &[(&str, Input<'_>)],
 ) -> Result<(), EngineError> {
     let refuse = |name: &str, cause: String| EngineError::Input { name: name.into(), cause };
-    if let Some((name, _)) =
-        inputs.iter().find(|(name, _)| wanted.iter().all(|it| it.name != *name))
-    {
-        let known: Vec<_> = wanted.iter().map(|input| &input.name).collect();
+    let known = || wanted.iter().map(|input| &input.name).chain(ignored);
+    if let Some((name, _)) = inputs.iter().find(|(name, _)| known().all(|it| it != name)) {
+        let known: Vec<_> = known().collect();
         return Err(refuse(name, format!("the graph has no such input, only {known:?}")));
     }
     for input in wanted {

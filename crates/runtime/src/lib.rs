@@ -26,6 +26,8 @@ mod on_cpu;
 mod on_cuda;
 mod plan;
 mod states;
+mod team;
+mod transfer;
 
 pub use device::Device;
 pub use engine::{Engine, EngineOptions};
@@ -34,3 +36,5 @@ pub use io::{Input, Outputs, Upload};
 pub use plan::{Plan, StepProfile};
 pub use shardwise_cpu::Isa;
 pub use shardwise_cuda::{CudaReport, GpuReport, LibraryReport, Tuning, cuda_report};
+pub use shardwise_plan::split;
+pub use team::Team;

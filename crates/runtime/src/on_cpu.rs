@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
+use shardwise_comm::Compression;
 use shardwise_cpu::{Address, Buffer, Cpu, Kernel, Tensor};
+use shardwise_graph::fused::Fused;
 use shardwise_graph::{Precision, Program};
 use shardwise_plan::{Backend, Memory, Plan as Layout, Slot};
 
@@ -10,12 +12,14 @@ use crate::engine::next_generation;
 use crate::io::{Results, given};
 use crate::plan::Executable;
 use crate::states::States;
-use crate::{EngineError, Input, Outputs, Plan};
+use crate::transfer::{Mail, Traffic, transfer_of, waits};
+use crate::{EngineError, Input, Outputs, Plan, Team};
 
 pub(crate) struct OnCpu {
     pub states: States<Buffer>,
     arena: Buffer,
     generation: u64,
+    mail: Mail,
 }
 
 /// A plan's kernels, and the memory that they point into.
@@ -26,23 +30,36 @@ pub(crate) struct Kernels {
     generation: u64,
     arena: Address,
     states: Vec<Address>,
+    /// The steps that compute, in order.
     kernels: Vec<Kernel>,
+    /// For each step, its tensors if it is a transfer.
+    transfers: Vec<Option<Fused<Tensor>>>,
+    /// For each step, the last one in the background that it waits for.
+    waits: Vec<Option<usize>>,
+    compression: Compression,
 }
 
 impl OnCpu {
     pub fn new() -> Self {
-        Self { states: States::new(), arena: Buffer::default(), generation: next_generation() }
+        let (arena, mail) = Default::default();
+        Self { states: States::new(), arena, generation: next_generation(), mail }
     }
 
-    pub fn compile(cpu: &Cpu, program: &Program, precision: Precision) -> Plan {
+    pub fn compile(
+        cpu: &Cpu,
+        program: &Program,
+        precision: Precision,
+        compression: Compression,
+    ) -> Plan {
         /// A larger plan never runs, and its sizes could overflow the kernels' arithmetic.
         const LARGEST_ARENA: usize = 1 << 42;
         let layout = Layout::new(program, precision, Backend::CPU);
         let states = vec![Address::default(); layout.states.len()];
-        let mut kernels = Kernels { precision, states, ..Kernels::default() };
+        let mut kernels =
+            Kernels { precision, states, waits: waits(&layout), compression, ..Kernels::default() };
         if layout.arena_bytes <= LARGEST_ARENA {
             // With no memory bound yet, these kernels serve only to be measured.
-            kernels.scratch_bytes = cpu.scratch_bytes(&kernels.prepare(cpu, &layout));
+            kernels.scratch_bytes = cpu.scratch_bytes(&kernels.prepare(cpu, &layout).0);
         }
         Plan::new(layout, Executable::Cpu(kernels))
     }
@@ -54,6 +71,7 @@ impl OnCpu {
     pub fn run<'a>(
         &'a mut self,
         cpu: &mut Cpu,
+        team: &Team,
         layout: &'a Layout,
         kernels: &'a mut Kernels,
         inputs: &[(&str, Input<'_>)],
@@ -69,14 +87,36 @@ impl OnCpu {
             })?;
             cpu.copy(bytes, &mut self.arena.bytes_mut()[input.slot.offset..][..bytes.len()]);
         }
-        for (index, kernel) in kernels.kernels.iter().enumerate() {
-            let start = seconds.is_some().then(Instant::now);
-            // SAFETY: the generations agree, so the kernel points into this engine's arena and
-            // states, which are borrowed mutably. The planner vouches for the places in them.
-            unsafe { cpu.run(kernel) };
-            if let (Some(seconds), Some(start)) = (&mut seconds, start) {
-                seconds[index] += start.elapsed().as_secs_f64();
+        let mut traffic =
+            team.world().map(|world| Traffic::new(world, kernels.compression, &mut self.mail));
+        let mut clock = seconds.is_some().then(Instant::now);
+        let mut charge = |step: usize| {
+            if let (Some(seconds), Some(clock)) = (&mut seconds, &mut clock) {
+                let began = std::mem::replace(clock, Instant::now());
+                seconds[step] += (*clock - began).as_secs_f64();
             }
+        };
+        let mut computing = kernels.kernels.iter();
+        for step in 0..=layout.steps.len() {
+            // The end of the run waits for everything.
+            let wait = kernels.waits.get(step).copied().unwrap_or(Some(step));
+            if let (Some(traffic), Some(up_to)) = (&mut traffic, wait) {
+                while let Some(arrived) = traffic.wait(up_to)? {
+                    charge(arrived);
+                }
+            }
+            let Some(transfer) = kernels.transfers.get(step) else { break };
+            // SAFETY: the generations agree, so the step points into this engine's arena and
+            // states, which are borrowed mutably. The planner vouches for the places in them, and
+            // any transfer that was still using them has ended.
+            unsafe {
+                match (transfer, &mut traffic) {
+                    (None, _) => cpu.run(computing.next().expect("each other step has a kernel")),
+                    (Some(work), Some(traffic)) => traffic.run(step, work)?,
+                    (Some(_), None) => return Err(EngineError::ForeignPlan),
+                }
+            }
+            charge(step);
         }
         Ok(Outputs { layout, results: Results::Cpu(kernels) })
     }
@@ -97,7 +137,7 @@ impl OnCpu {
             self.arena = Buffer::zeroed(layout.arena_bytes)?;
         }
         kernels.arena = self.arena.address();
-        kernels.kernels = kernels.prepare(cpu, layout);
+        (kernels.kernels, kernels.transfers) = kernels.prepare(cpu, layout);
         cpu.reserve(&kernels.kernels)?;
         kernels.generation = self.generation;
         Ok(())
@@ -105,14 +145,23 @@ impl OnCpu {
 }
 
 impl Kernels {
-    fn prepare(&self, cpu: &Cpu, layout: &Layout) -> Vec<Kernel> {
+    fn prepare(&self, cpu: &Cpu, layout: &Layout) -> (Vec<Kernel>, Vec<Option<Fused<Tensor>>>) {
         let tensor = |slot: &Slot, _| Tensor {
             ty: slot.ty.clone(),
             data: Address(self.address(layout, slot)),
             pitch: slot.pitch,
         };
-        let steps = layout.steps.iter();
-        steps.map(|step| cpu.prepare(&step.work.map(tensor), self.precision)).collect()
+        let mut kernels = Vec::new();
+        let transfers = layout.steps.iter().map(|step| {
+            let work = step.work.map(tensor);
+            if transfer_of(&work).is_some() {
+                return Some(work);
+            }
+            kernels.push(cpu.prepare(&work, self.precision));
+            None
+        });
+        let transfers = transfers.collect();
+        (kernels, transfers)
     }
 
     pub fn address(&self, layout: &Layout, slot: &Slot) -> *mut u8 {

@@ -8,6 +8,8 @@ pub struct Plan {
     pub(crate) layout: shardwise_plan::Plan,
     pub(crate) executable: Executable,
     pub(crate) timings: Option<Timings>,
+    /// The inputs of which this worker has no samples. It ignores them.
+    pub(crate) absent_inputs: Vec<String>,
 }
 
 pub(crate) enum Executable {
@@ -48,7 +50,7 @@ pub struct StepProfile {
 
 impl Plan {
     pub(crate) fn new(layout: shardwise_plan::Plan, executable: Executable) -> Self {
-        Self { layout, executable, timings: None }
+        Self { layout, executable, timings: None, absent_inputs: Vec::new() }
     }
 
     /// All the device's memory that a run takes: states, arena, and the kernels' scratch memory.
@@ -71,6 +73,12 @@ impl Plan {
     /// The memory of the states that the graph names.
     pub fn state_bytes(&self) -> usize {
         self.layout.states.iter().map(|(_, ty)| ty.bytes()).sum()
+    }
+
+    /// The name and the shape of each state that it uses.
+    #[doc(hidden)]
+    pub fn states(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.layout.states.iter().map(|(name, ty)| (&name[..], &ty.shape[..]))
     }
 
     /// The operations of convolutions and matrix products in one run, counted for the direct
@@ -96,7 +104,7 @@ impl Plan {
     fn units(&self) -> Vec<StepProfile> {
         let steps = self.layout.steps.iter().map(|step| StepProfile {
             layer: step.origin.layer.to_string(),
-            backward: step.origin.backward,
+            backward: step.origin.mirror.is_some(),
             description: step.work.describe(),
             shape: step.work.shape.clone(),
             flops: step.flops,

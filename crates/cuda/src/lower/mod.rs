@@ -76,9 +76,11 @@ impl Lowering {
             Op::Pool(pool) => self.pool(pool, work),
             Op::PoolGradient(gradient) => self.pool_gradient(&gradient.pool, work),
             Op::Reduce(reduce) => self.reduce(reduce, &work.inputs[0], &work.outputs[0]),
-            Op::Uniform(uniform) => {
-                self.uniform(uniform.stream, Some(&work.inputs[0]), &work.outputs[0])
-            }
+            Op::Uniform(uniform) => self.uniform(
+                [uniform.stream, uniform.first],
+                Some(&work.inputs[0]),
+                &work.outputs[0],
+            ),
             Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
                 self.rearrange(op, work)
             }
@@ -97,12 +99,14 @@ impl Lowering {
             | Op::Moments(_)
             | Op::Normalize(_)
             | Op::CenteredSums(_)
-            | Op::Update(_) => unreachable!("{} is never the head of a unit", op.name()),
+            | Op::Update(_)
+            | Op::Share(_) => unreachable!("{} is never the head of a unit", op.name()),
+            Op::Transfer(_) => unimplemented!("transfers on a GPU"),
         }
     }
 
-    /// Fills `to` with a stream's numbers.
-    fn uniform(&mut self, stream: u64, counter: Option<&Tensor>, to: &Tensor) {
+    /// Fills `to` with a stream's numbers, from its `first` on.
+    fn uniform(&mut self, [stream, first]: [u64; 2], counter: Option<&Tensor>, to: &Tensor) {
         let stages = [Stage::Store(to.clone())];
         let pass = self.pass(&to.shape, &[], &stages);
         let head = Instance::new(format!("Uniform<{}>", pass.lanes));
@@ -110,7 +114,11 @@ impl Lowering {
             Some(counter) => head.reads(counter).integers([counter.elements()]),
             None => head.integers([0, 0]),
         };
-        self.run_pass(pass, head.integers([to.columns(), stream as usize]), &stages);
+        self.run_pass(
+            pass,
+            head.integers([to.columns(), stream as usize, first as usize]),
+            &stages,
+        );
     }
 
     fn push(&mut self, launch: Launch) {

@@ -103,8 +103,8 @@ impl Lowering {
         // 8,448 on an H100, which takes a millisecond or two in bf16.
         let side = 64 * self.target.multiprocessors;
         let [a, b, result] = [(); 3].map(|()| self.temporary(self.operand_type, &[side, side]));
-        self.uniform(1, None, &a);
-        self.uniform(2, None, &b);
+        self.uniform([1, 0], None, &a);
+        self.uniform([2, 0], None, &b);
         self.product(MatMul::RightTransposed, [&a, &b], 1, &[Stage::Store(result)]);
         2.0 * (side as f64).powi(3)
     }

@@ -3,8 +3,9 @@
 //! Queries, keys and values come side by side as `[n, t, 3c]`, and each of the three is `heads`
 //! runs of `c / heads` channels. A score is a query times a key, over the root of that width.
 
-use super::{Inferred, Rules, require_real};
+use super::{Inferred, Op, Rules, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, Dim, Part};
 use crate::{DType, Expr, TensorType};
 
 /// From `qkv`, the result `[n, t, c]` and the natural logarithm of each query's sum of
@@ -61,6 +62,13 @@ fn sequence_axes(qkv: &TensorType, heads: usize) -> Result<[usize; 3], String> {
     }
 }
 
+/// `c` is the heads. `Q` stands for their queries, keys and values, and `Y` for their results.
+fn by_head(axes: Axes, qkv: &TensorType, heads: usize) -> Axes {
+    let width = qkv.columns() / 3 / heads;
+    let factored = |repeats| Dim::Factored { axis: 'c', repeats, width };
+    axes.with('Q', factored(3)).with('Y', factored(1))
+}
+
 /// Two products for each query and each key up to it.
 fn causal_flops(qkv: &TensorType) -> u64 {
     (qkv.elements() as u64 / 3).saturating_mul(2 * (qkv.shape[1] as u64 + 1))
@@ -84,6 +92,14 @@ impl Rules for Attention {
     fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
         causal_flops(inputs[0])
     }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        Some(by_head(Axes::new(["n.Q"], ["n.Y", "nc."]), inputs[0], self.heads))
+    }
+
+    fn for_part(&self, part: Part) -> Option<Op> {
+        Some(Self { heads: part.of('c')?.len() }.into())
+    }
 }
 
 impl Rules for AttentionGradient {
@@ -97,6 +113,14 @@ impl Rules for AttentionGradient {
 
     fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
         causal_flops(inputs[1]).saturating_mul(2)
+    }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        Some(by_head(Axes::new(["n.Y", "n.Q", "n.Y", "nc."], ["n.Q"]), inputs[1], self.heads))
+    }
+
+    fn for_part(&self, part: Part) -> Option<Op> {
+        Some(Self { heads: part.of('c')?.len() }.into())
     }
 }
 

@@ -1,5 +1,6 @@
-use super::{Inferred, Rules, image_axes, require_real};
+use super::{Inferred, Op, Rules, image_axes, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, Part};
 use crate::{Expr, TensorType};
 
 /// How a kernel slides over an image. Each pair is `[height, width]`.
@@ -123,6 +124,26 @@ impl Rules for Conv {
             Pass::WeightGradient => (inputs[1], output),
         };
         (y.rows() as u64).saturating_mul(2 * weight.elements() as u64)
+    }
+
+    fn axes(&self, _: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let (x, weight, y) = ("nHWk", "..kc", "nhwc");
+        let axes = match self.pass {
+            Pass::Forward => Axes::new([x, weight], [y]),
+            Pass::InputGradient { .. } => Axes::new([y, weight], [x]),
+            Pass::WeightGradient => Axes::new([x, y], [weight]),
+        };
+        Some(axes.sliding(self.window))
+    }
+
+    fn for_part(&self, part: Part) -> Option<Op> {
+        let pass = match self.pass {
+            Pass::InputGradient { .. } => {
+                Pass::InputGradient { size: [part.shape[1], part.shape[2]] }
+            }
+            other => other,
+        };
+        Some(Self { window: part.window(self.window), pass }.into())
     }
 }
 

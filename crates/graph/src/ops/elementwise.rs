@@ -1,5 +1,6 @@
 use super::{Inferred, Rules};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, elements, stretched};
 use crate::{Expr, TensorType};
 
 /// A function of each element. Integers are converted, and the result is real.
@@ -90,6 +91,10 @@ impl Rules for Unary {
             Self::Gelu => dy.graph.apply(Binary::GeluGradient, &[dy, x]),
         })])
     }
+
+    fn axes(&self, inputs: &[&TensorType], result: &TensorType) -> Option<Axes> {
+        Some(broadcasting(inputs, result))
+    }
 }
 
 impl Rules for Binary {
@@ -128,6 +133,15 @@ impl Rules for Binary {
             Self::GeluGradient => return Err("gradients cannot be differentiated again".into()),
         })
     }
+
+    fn axes(&self, inputs: &[&TensorType], result: &TensorType) -> Option<Axes> {
+        Some(broadcasting(inputs, result))
+    }
+}
+
+pub(super) fn broadcasting(inputs: &[&TensorType], result: &TensorType) -> Axes {
+    let operands = inputs.iter().map(|ty| stretched(&ty.shape, &result.shape));
+    Axes::new(operands, [elements(result.shape.len())])
 }
 
 /// The shape that `a` and `b` both stretch to.

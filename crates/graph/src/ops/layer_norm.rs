@@ -1,5 +1,6 @@
 use super::{Inferred, Rules, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, rows};
 use crate::{Expr, TensorType};
 
 /// From `x`, a weight and a bias: `(x − mean) / √(variance + ε) · weight + bias`, with the mean and
@@ -44,6 +45,11 @@ impl Rules for LayerNorm {
         let gradients: [Expr; 3] = x.graph.apply_many(op, &[node.dy(), x, weight]);
         Ok(gradients.into_iter().enumerate().map(|(i, it)| node.input(i, || it)).collect())
     }
+
+    fn axes(&self, _: &[&TensorType], result: &TensorType) -> Option<Axes> {
+        let x = &format!("{}.", rows(result.shape.len() - 1))[..];
+        Some(Axes::new([x, ".", "."], [x]))
+    }
 }
 
 impl Rules for LayerNormGradient {
@@ -53,6 +59,11 @@ impl Rules for LayerNormGradient {
 
     fn infer(&self, inputs: &[&TensorType]) -> Inferred {
         Ok(vec![inputs[1].clone(), inputs[2].clone(), inputs[2].clone()])
+    }
+
+    fn axes(&self, _: &[&TensorType], result: &TensorType) -> Option<Axes> {
+        let x = &format!("{}.", rows(result.shape.len() - 1))[..];
+        Some(Axes::new([x, x, "."], [x, ".", "."]))
     }
 }
 

@@ -1,5 +1,6 @@
 use super::{Inferred, Rules, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, rows};
 use crate::{DType, Expr, TensorType};
 
 /// From a table `[rows, c]` and integer ids of any shape, the row of each id: `[..., c]`.
@@ -32,6 +33,11 @@ impl Rules for Lookup {
         let op = LookupGradient { rows: table.shape()[0] };
         Ok(vec![Some(table.graph.apply(op, &[node.dy(), ids])), None])
     }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let ids = rows(inputs[1].shape.len());
+        Some(Axes::new([".k", ids], [&format!("{ids}k")[..]]))
+    }
 }
 
 impl Rules for LookupGradient {
@@ -41,6 +47,11 @@ impl Rules for LookupGradient {
 
     fn infer(&self, inputs: &[&TensorType]) -> Inferred {
         Ok(vec![TensorType::f32([self.rows, inputs[0].columns()])])
+    }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let ids = rows(inputs[1].shape.len());
+        Some(Axes::new([&format!("{ids}k")[..], ids], [".k"]))
     }
 }
 

@@ -1,6 +1,7 @@
 use super::elementwise::broadcast_shapes;
 use super::{Inferred, Op, Permute, Rules, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, rows};
 use crate::{Expr, TensorType};
 
 /// The matrix product of its two operands' last two axes.
@@ -70,6 +71,18 @@ impl Rules for MatMul {
 
     fn flops(&self, inputs: &[&TensorType], output: &TensorType) -> u64 {
         (output.elements() as u64).saturating_mul(2 * self.depth(&inputs[0].shape) as u64)
+    }
+
+    fn axes(&self, inputs: &[&TensorType], result: &TensorType) -> Option<Axes> {
+        let all = rows(result.shape.len() - 1);
+        let (batch, row) = all.split_at(all.len() - 1);
+        let left = match self {
+            Self::LeftTransposed => format!("{batch}k{row}"),
+            _ => format!("{all}k"),
+        };
+        let batch = if inputs[1].shape.len() > 2 { batch } else { "" };
+        let matrix = if *self == Self::RightTransposed { "ck" } else { "kc" };
+        Some(Axes::new([left, format!("{batch}{matrix}")], [format!("{all}c")]))
     }
 }
 

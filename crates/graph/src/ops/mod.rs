@@ -1,5 +1,5 @@
-//! The ops. Each file holds a family: its shape rules, its gradients, and the methods of
-//! [`Expr`](crate::Expr) that record it.
+//! The ops. Each file holds a family: its shape rules, its gradients, its axes, and the methods
+//! of [`Expr`](crate::Expr) that record it.
 
 mod attention;
 mod conv;
@@ -14,6 +14,7 @@ mod pool;
 mod random;
 mod reduce;
 mod source;
+mod transfer;
 mod update;
 
 pub use attention::{Attention, AttentionGradient, CachedAttention};
@@ -29,9 +30,11 @@ pub use pool::{Pool, PoolGradient, PoolKind, Regions};
 pub use random::Uniform;
 pub use reduce::{Reduce, ReduceKind};
 pub use source::Source;
+pub use transfer::{Piece, Route, Share, Transfer};
 pub use update::{Update, UpdateInputs};
 
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, Part};
 use crate::{DType, TensorType};
 
 /// The types of an op's results, or what is wrong with its operands.
@@ -49,6 +52,16 @@ pub(crate) trait Rules {
 
     fn flops(&self, _inputs: &[&TensorType], _output: &TensorType) -> u64 {
         0
+    }
+
+    /// How it divides, given its first result. Without axes, every worker computes all of it.
+    fn axes(&self, _inputs: &[&TensorType], _result: &TensorType) -> Option<Axes> {
+        None
+    }
+
+    /// The op that computes `part`, unless that is this one.
+    fn for_part(&self, _part: Part) -> Option<Op> {
+        None
     }
 }
 
@@ -102,13 +115,20 @@ ops!(
     CachedAttention,
     OutputLoss,
     Uniform,
-    Update
+    Update,
+    Share,
+    Transfer
 );
 
 impl Op {
     /// The op's name in errors and profiles.
     pub fn name(&self) -> &'static str {
         self.rules().name()
+    }
+
+    /// The op that computes one tile of this one.
+    pub fn for_part(&self, part: Part) -> Self {
+        self.rules().for_part(part).unwrap_or_else(|| self.clone())
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::elementwise::broadcast_shapes;
+use super::elementwise::{broadcast_shapes, broadcasting};
 use super::source::fills;
-use super::{Inferred, Rules, require_real};
+use super::{Inferred, Op, Rules, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, Part, elements};
 use crate::{Expr, Graph, TensorType};
 
 /// The same elements in the same order, in this shape.
@@ -36,6 +37,13 @@ pub struct Concat {
     pub axis: usize,
 }
 
+fn whole_along(axis: usize, inputs: &[&TensorType]) -> Axes {
+    let mut word = elements(inputs[0].shape.len());
+    word.replace_range(axis..=axis, ".");
+    Axes::new(vec![&word; inputs.len()], [&word])
+}
+
+/// It has no axes of its own: its result lies wherever its operand does.
 impl Rules for Reshape {
     fn name(&self) -> &'static str {
         "reshape"
@@ -50,6 +58,10 @@ impl Rules for Reshape {
 
     fn gradient(&self, node: &Backward) -> Gradients {
         Ok(vec![Some(node.dy().reshape(node.inputs[0].shape()))])
+    }
+
+    fn for_part(&self, part: Part) -> Option<Op> {
+        Some(Self(part.shape.into()).into())
     }
 }
 
@@ -67,6 +79,14 @@ impl Rules for Broadcast {
 
     fn gradient(&self, node: &Backward) -> Gradients {
         Ok(vec![Some(node.dy().sum_to(&node.inputs[0].shape()))])
+    }
+
+    fn axes(&self, inputs: &[&TensorType], result: &TensorType) -> Option<Axes> {
+        Some(broadcasting(inputs, result))
+    }
+
+    fn for_part(&self, part: Part) -> Option<Op> {
+        Some(Self(part.shape.into()).into())
     }
 }
 
@@ -88,6 +108,12 @@ impl Rules for Permute {
         let mut inverse = vec![0; self.0.len()];
         self.0.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
         Ok(vec![Some(node.dy().permute(inverse))])
+    }
+
+    fn axes(&self, _: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let from = elements(self.0.len());
+        let to = self.0.iter().map(|&axis| &from[axis..=axis]).collect();
+        Some(Axes::new([from], [to]))
     }
 }
 
@@ -122,6 +148,10 @@ impl Rules for Slice {
         let parts = [zeros(self.range.start), Some(node.dy().clone()), zeros(after)];
         Ok(vec![Some(graph.concat(&parts.into_iter().flatten().collect::<Vec<_>>(), self.axis))])
     }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        Some(whole_along(self.axis, inputs))
+    }
 }
 
 impl Rules for Concat {
@@ -154,6 +184,10 @@ impl Rules for Concat {
             node.input(index, || node.dy().slice(self.axis, start..end))
         });
         Ok(parts.collect())
+    }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        Some(whole_along(self.axis, inputs))
     }
 }
 

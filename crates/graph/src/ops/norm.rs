@@ -5,6 +5,7 @@
 
 use super::{Concat, Inferred, Op, Rules, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, Combine, elements};
 use crate::{Expr, TensorType};
 
 /// The mean and the biased variance of each channel (the last axis).
@@ -42,6 +43,11 @@ impl Rules for Moments {
         });
         Ok(vec![Some(x.normalize(mean, &(for_variance * (2.0 / count)), &(for_mean / count)))])
     }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let x = &elements(inputs[0].shape.len())[..];
+        (!x.is_empty()).then(|| Axes { combine: Combine::Moments, ..Axes::new([x], ["c", "c"]) })
+    }
 }
 
 impl Rules for Normalize {
@@ -71,6 +77,11 @@ impl Rules for Normalize {
             node.input(3, || sum),
         ])
     }
+
+    fn axes(&self, _: &[&TensorType], result: &TensorType) -> Option<Axes> {
+        let x = &elements(result.shape.len())[..];
+        Some(Axes::new([x, "c", "c", "c"], [x]))
+    }
 }
 
 impl Rules for CenteredSums {
@@ -80,6 +91,11 @@ impl Rules for CenteredSums {
 
     fn infer(&self, inputs: &[&TensorType]) -> Inferred {
         two_per_channel(inputs[0])
+    }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let x = &elements(inputs[0].shape.len())[..];
+        Some(Axes::new([x, x, "c"], ["c", "c"]))
     }
 }
 

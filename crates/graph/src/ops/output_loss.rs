@@ -1,5 +1,6 @@
 use super::{Inferred, Rules, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, rows};
 use crate::{DType, Expr, Reduction, TensorType};
 
 /// An output layer and its cross-entropy, which holds the logits of only some rows at a time.
@@ -39,6 +40,12 @@ impl Rules for OutputLoss {
     /// One product for each result.
     fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
         (inputs[0].elements() as u64).saturating_mul(6 * inputs[1].rows() as u64)
+    }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let labels = rows(inputs[2].shape.len());
+        let x = &format!("{labels}.")[..];
+        Some(Axes::new([x, "..", labels], ["", x, ".."]))
     }
 }
 

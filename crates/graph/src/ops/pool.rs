@@ -1,8 +1,9 @@
 use std::ops::Range;
 
 use super::conv::within_side_limit;
-use super::{Inferred, Rules, Window, image_axes, require_real};
+use super::{Inferred, Op, Rules, Window, image_axes, require_real};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, Part};
 use crate::{DType, Expr, TensorType};
 
 /// What a [`Pool`] keeps of each region.
@@ -66,6 +67,27 @@ pub struct PoolGradient {
     pub size: [usize; 2],
 }
 
+impl Pool {
+    /// Its images, and what it makes of them.
+    fn words(&self) -> [&'static str; 2] {
+        match self.regions {
+            Regions::Sliding(_) => ["nHWc", "nhwc"],
+            Regions::Adaptive(_) => ["n..c"; 2],
+        }
+    }
+
+    fn slid(&self, axes: Axes) -> Axes {
+        let Regions::Sliding(window) = self.regions else { return axes };
+        let padding = if self.kind == PoolKind::Max { f32::NEG_INFINITY } else { 0.0 };
+        Axes { padding, ..axes.sliding(window) }
+    }
+
+    fn of_part(self, part: Part) -> Self {
+        let Regions::Sliding(window) = self.regions else { return self };
+        Self { regions: Regions::Sliding(part.window(window)), ..self }
+    }
+}
+
 impl Rules for Pool {
     fn name(&self) -> &'static str {
         match self.kind {
@@ -103,6 +125,15 @@ impl Rules for Pool {
         let op = PoolGradient { pool: *self, size: [shape[1], shape[2]] };
         Ok(vec![Some(node.dy().graph.apply(op, &inputs))])
     }
+
+    fn axes(&self, _: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let ([x, y], results) = (self.words(), 1 + usize::from(self.kind == PoolKind::Max));
+        Some(self.slid(Axes::new([x], vec![y; results])))
+    }
+
+    fn for_part(&self, part: Part) -> Option<Op> {
+        Some(self.of_part(part).into())
+    }
 }
 
 impl Rules for PoolGradient {
@@ -113,6 +144,15 @@ impl Rules for PoolGradient {
     fn infer(&self, inputs: &[&TensorType]) -> Inferred {
         let [n, _, _, c] = image_axes(inputs[0])?;
         Ok(vec![TensorType::f32([n, self.size[0], self.size[1], c])])
+    }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let [x, y] = self.pool.words();
+        Some(self.pool.slid(Axes::new(vec![y; inputs.len()], [x])))
+    }
+
+    fn for_part(&self, part: Part) -> Option<Op> {
+        Some(Self { pool: self.pool.of_part(part), size: [part.shape[1], part.shape[2]] }.into())
     }
 }
 

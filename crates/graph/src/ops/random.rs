@@ -1,4 +1,5 @@
-use super::{Inferred, Rules};
+use super::{Inferred, Op, Rules};
+use crate::axes::{Axes, Dim, Part};
 use crate::{DType, Expr, Graph, TensorType};
 
 /// Numbers in `[0, 1)`, each a pure function of the operand (an integer counter), the stream and
@@ -9,12 +10,16 @@ pub struct Uniform {
     pub shape: Vec<usize>,
     /// Tells apart the draws that share a counter.
     pub stream: u64,
+    /// The index of the first element, where this is a part of a larger tensor.
+    pub first: u64,
 }
 
 impl Uniform {
     /// Folds one run's counter into the key that [`draw`](Self::draw) takes.
     pub fn key(&self, counter: &[i32]) -> u64 {
-        counter.iter().fold(mix(self.stream), |key, &word| mix(key ^ u64::from(word as u32)))
+        let fold = |key, &word: &i32| mix(key ^ u64::from(word as u32));
+        let key = counter.iter().fold(mix(self.stream), fold);
+        key.wrapping_add(self.first.wrapping_mul(GOLDEN_RATIO))
     }
 
     /// The element at `index`. Every back end must give exactly this.
@@ -46,6 +51,17 @@ impl Rules for Uniform {
             _ => Err(format!("needs an integer counter, not {}", inputs[0])),
         }
     }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let whole = |rank: usize| ".".repeat(rank);
+        let result = format!("n{}", whole(self.shape.len().checked_sub(1)?));
+        Some(Axes::new([whole(inputs[0].shape.len())], [result]).with('n', Dim::Run('n')))
+    }
+
+    fn for_part(&self, part: Part) -> Option<Op> {
+        let skipped = part.of('n')?.start * self.shape[1..].iter().product::<usize>();
+        Some(Self { shape: part.shape.into(), stream: self.stream, first: skipped as u64 }.into())
+    }
 }
 
 impl Graph {
@@ -57,7 +73,7 @@ impl Graph {
             *streams += 1;
             *streams
         };
-        self.apply(Uniform { shape: shape.into(), stream }, &[counter])
+        self.apply(Uniform { shape: shape.into(), stream, first: 0 }, &[counter])
     }
 }
 

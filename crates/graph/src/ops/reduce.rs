@@ -2,15 +2,26 @@ use std::ops::Range;
 
 use super::{Inferred, Rules};
 use crate::autodiff::{Backward, Gradients};
+use crate::axes::{Axes, Combine, elements};
 use crate::{Expr, TensorType};
 
 /// How a [`Reduce`] combines elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ReduceKind {
     /// Their total.
     Sum,
     /// The largest, or NaN if any is.
     Max,
+}
+
+impl ReduceKind {
+    /// The value that changes no result.
+    pub fn neutral(self) -> f32 {
+        match self {
+            Self::Sum => 0.0,
+            Self::Max => f32::NEG_INFINITY,
+        }
+    }
 }
 
 /// Combines the elements along neighbouring axes, which the result lacks.
@@ -49,6 +60,12 @@ impl Rules for Reduce {
                 winners * (node.dy() / count).reshape(kept)
             }
         })])
+    }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let from = elements(inputs[0].shape.len());
+        let to = [&from[..self.axes.start], &from[self.axes.end..]].concat();
+        Some(Axes { combine: Combine::Reduce(self.kind), ..Axes::new([from], [to]) })
     }
 }
 

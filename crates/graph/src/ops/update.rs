@@ -1,4 +1,5 @@
 use super::{Inferred, Rules};
+use crate::axes::{Axes, elements};
 use crate::{DType, Expr, Graph, TensorType};
 
 /// An optimiser's step for one parameter, by PyTorch's formulas.
@@ -77,6 +78,11 @@ impl Rules for Update {
             Some(state) => Err(format!("the gradient is {}, but a state is {state}", inputs[0])),
             None => Ok(states.iter().map(|&state| state.clone()).collect()),
         }
+    }
+
+    fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
+        let word = |ty: &&TensorType| elements(ty.shape.len());
+        Some(Axes::new(inputs.iter().map(word), inputs[Self::PARAMETER..].iter().map(word)))
     }
 }
 

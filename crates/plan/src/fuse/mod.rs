@@ -10,7 +10,7 @@ use shardwise_graph::ops::Op;
 use shardwise_graph::{Program, ValueId};
 
 use self::activation::Activations;
-use self::uses::Uses;
+pub(crate) use self::uses::Uses;
 use crate::{Backend, Step};
 
 /// What has become of a node.

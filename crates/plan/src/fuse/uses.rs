@@ -1,7 +1,8 @@
+use shardwise_graph::ops::Op;
 use shardwise_graph::{Program, ValueId};
 
 /// Who needs what in a program.
-pub(super) struct Uses {
+pub(crate) struct Uses {
     /// For each node, whether a result depends on it.
     pub live: Vec<bool>,
     readers: Vec<Vec<usize>>,
@@ -17,7 +18,8 @@ impl Uses {
         };
         program.results().for_each(|result| uses.is_result[result.0] = true);
         for (index, node) in program.nodes.iter().enumerate().rev() {
-            if node.outputs.iter().any(|&value| uses.is_needed(value)) {
+            let serves_others = matches!(node.op, Op::Transfer(_));
+            if serves_others || node.outputs.iter().any(|&value| uses.is_needed(value)) {
                 uses.live[index] = true;
                 node.inputs.iter().for_each(|input| uses.readers[input.0].push(index));
             }

@@ -51,6 +51,9 @@ impl<'a> Sharing<'a> {
             if let Head::Op(Op::Reshape(_)) = work.head {
                 stays_dense[work.inputs[0].0] = true;
             }
+            if let Head::Op(Op::Transfer(_)) = work.head {
+                work.outputs.iter().for_each(|result| stays_dense[result.0] = true);
+            }
         }
         for result in results {
             (last_use[result.0], stays_dense[result.0]) = (AFTER_THE_RUN, true);
@@ -82,6 +85,8 @@ impl<'a> Sharing<'a> {
             if let Some(view) = self.as_view(work) {
                 self.move_in(work.outputs[0], view);
                 needed[index] = false;
+            } else if let Head::Op(Op::Transfer(_)) = work.head {
+                self.reduce_in_place(index, work, &states);
             } else {
                 self.overwrite_operands(index, &work.accesses(), &states);
             }
@@ -180,6 +185,25 @@ impl<'a> Sharing<'a> {
             if let Some(old) = target {
                 self.move_in(result, self.view(old));
             }
+        }
+    }
+
+    /// Lets each result of a transfer overwrite its own operand or its state, but nothing that the
+    /// transfer reads for another result.
+    fn reduce_in_place(
+        &mut self,
+        index: usize,
+        work: &Fused<ValueId>,
+        states: &HashMap<ValueId, ValueId>,
+    ) {
+        let accesses = work.accesses();
+        for (own, &result) in work.outputs.iter().enumerate() {
+            let read = |(at, &(value, access)): (usize, &(ValueId, Access))| {
+                (value, if at == own { access } else { Access::Read })
+            };
+            let reads = accesses[..work.inputs.len()].iter().enumerate().map(read);
+            let accesses: Vec<_> = reads.chain([(result, Access::Write)]).collect();
+            self.overwrite_operands(index, &accesses, states);
         }
     }
 

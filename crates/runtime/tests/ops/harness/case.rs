@@ -17,7 +17,10 @@ pub struct Random {
 
 impl Random {
     pub fn new(seed: u64) -> Self {
-        Self { key: Uniform { shape: Vec::new(), stream: seed }.key(&[]), drawn: Cell::new(0) }
+        Self {
+            key: Uniform { shape: Vec::new(), stream: seed, first: 0 }.key(&[]),
+            drawn: Cell::new(0),
+        }
     }
 
     pub fn between(&self, low: f32, high: f32) -> f32 {

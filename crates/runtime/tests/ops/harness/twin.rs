@@ -97,6 +97,7 @@ pub fn evaluate(program: &Program, data: &Data, node: &Node, x: &[&[f64]]) -> Va
             (0..elements(result)).map(|i| Uniform::draw(key, i as u64).into()).collect()
         }
         Op::Update(rule) => return update(*rule, x),
+        Op::Share(_) | Op::Transfer(_) => unreachable!("the twin is one worker"),
     }]
 }
 

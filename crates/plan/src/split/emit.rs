@@ -1,0 +1,160 @@
+//! Writes out one worker's program.
+
+use shardwise_graph::axes::Part;
+use shardwise_graph::ops::{Op, ReduceKind, Source, Transfer};
+use shardwise_graph::{Expr, Graph, GraphError, Origin, Program, TensorType};
+
+use super::Splitting;
+use super::forms::{Task, Work};
+use super::layout::Layout;
+use super::order::Group;
+use super::route::Rerouting;
+use super::tiling::Tile;
+
+struct Worker<'a> {
+    all: &'a Splitting<'a>,
+    rank: usize,
+    graph: Graph,
+    /// What it holds of each form. A term that it had no work for is missing.
+    held: Vec<Option<Expr>>,
+}
+
+impl Splitting<'_> {
+    /// The program of one worker. It lacks the inputs, outputs and states that the worker has
+    /// nothing of.
+    pub fn program_of(&self, rank: usize) -> Result<Program, GraphError> {
+        let held = vec![None; self.forms.len()];
+        let mut worker = Worker { all: self, rank, graph: Graph::new(), held };
+        let graph = worker.graph.clone();
+        for group in &self.order {
+            graph.with_origin(self.origin(&self.tasks[group.tasks[0]]), || worker.run(group));
+        }
+        for ((name, _), &form) in self.program.outputs.iter().zip(&self.outputs) {
+            worker.value(form).inspect(|value| graph.output(name, value));
+        }
+        for &(state, next) in &self.assignments {
+            worker
+                .value(state)
+                .zip(worker.value(next))
+                .inspect(|(state, next)| graph.assign(state, next));
+        }
+        graph.finish()
+    }
+
+    fn origin(&self, task: &Task) -> Origin {
+        self.program.producer(self.forms[task.results[0]].value).origin.clone()
+    }
+}
+
+impl Worker<'_> {
+    fn run(&mut self, group: &Group) {
+        let Task { work, operands, results } = &self.all.tasks[group.tasks[0]];
+        let made = match work {
+            Work::Compute { node, tiling } => {
+                let tile = tiling.0[self.rank].as_ref().filter(|tile| !tile.is_empty());
+                tile.map(|tile| self.compute(*node, tile, operands, results[0])).unwrap_or_default()
+            }
+            Work::PoolMoments { shares } => self.pool_moments(shares, operands),
+            Work::AsTerms { counts } => {
+                self.held[operands[0]].iter().filter(|_| counts[self.rank]).cloned().collect()
+            }
+            Work::AllReduce { feedback: Some(name) } => {
+                let term = self.term(operands[0]);
+                let kept = self.graph.state(name, term.shape());
+                let made = self.graph.record_node(Transfer::CompressedSum.into(), &[&term, &kept]);
+                made.get(1).inspect(|next| self.graph.assign(&kept, next));
+                made
+            }
+            Work::AllReduce { .. } => return self.all_reduce(group),
+            Work::Route => {
+                let (from, to) = (&self.all.forms[operands[0]], &self.all.forms[results[0]]);
+                let (ty, padding) = (self.all.program.ty(to.value), to.padding.unwrap_or(0.0));
+                let held = self.value(operands[0]);
+                self.route(held, [&from.layout, &to.layout], ty, padding).into_iter().collect()
+            }
+        };
+        results.iter().zip(made).for_each(|(&form, value)| self.held[form] = Some(value));
+    }
+
+    /// What this worker holds of a form, unless its region is empty.
+    fn value(&self, form: usize) -> Option<Expr> {
+        let layout = &self.all.forms[form].layout;
+        let shape = layout.local_shape(self.rank)?;
+        let neutral = || Some(self.graph.scalar(layout.partial?.neutral()).broadcast_to(shape));
+        self.held[form].clone().or_else(neutral)
+    }
+
+    fn term(&self, form: usize) -> Expr {
+        self.value(form).expect("every worker has a term of an all-reduce")
+    }
+
+    fn compute(&self, node: usize, tile: &Tile, operands: &[usize], result: usize) -> Vec<Expr> {
+        let Some(shape) = self.all.forms[result].layout.local_shape(self.rank) else {
+            return Vec::new();
+        };
+        let op = match &self.all.program.nodes[node].op {
+            Op::Source(Source::State { name, .. }) => return vec![self.graph.state(name, shape)],
+            Op::Source(Source::Input { name, ty, classes }) => {
+                let ty = TensorType { shape, ..*ty };
+                Source::Input { name: name.clone(), ty, classes: *classes }.into()
+            }
+            op => op.for_part(Part { shape: &shape, cuts: &tile.cuts() }),
+        };
+        let operands: Vec<_> = operands
+            .iter()
+            .map(|&form| self.value(form).expect("a tile has its operands"))
+            .collect();
+        self.graph.record_node(op, &operands.iter().collect::<Vec<_>>())
+    }
+
+    fn all_reduce(&mut self, Group { tasks, background }: &Group) {
+        let tasks = || tasks.iter().map(|&task| &self.all.tasks[task]);
+        let terms: Vec<_> = tasks().map(|task| self.term(task.operands[0])).collect();
+        let kind = tasks().find_map(|task| self.all.forms[task.operands[0]].layout.partial);
+        let op =
+            Transfer::AllReduce { kind: kind.unwrap_or(ReduceKind::Sum), background: *background };
+        let totals = self.graph.record_node(op.into(), &terms.iter().collect::<Vec<_>>());
+        tasks().zip(totals).for_each(|(task, total)| self.held[task.results[0]] = Some(total));
+    }
+
+    fn route(
+        &self,
+        held: Option<Expr>,
+        [from, to]: [&Layout; 2],
+        ty: &TensorType,
+        padding: f32,
+    ) -> Option<Expr> {
+        let wants = to.region(self.rank).is_some();
+        let Some(route) = Rerouting::new(from, to).route(self.rank, ty, padding) else {
+            return held.filter(|_| wants);
+        };
+        let operand = held.unwrap_or_else(|| self.graph.scalar(0.0));
+        self.graph.record_node(Transfer::Route(route).into(), &[&operand]).pop().filter(|_| wants)
+    }
+
+    /// Gathers every tile's moments as `[terms, 2, c]`. Summing squares instead would lose a
+    /// variance that is small beside its mean.
+    fn pool_moments(&self, shares: &[f32], tiles: &[usize]) -> Vec<Expr> {
+        let (graph, terms, form) = (&self.graph, shares.len(), &self.all.forms[tiles[0]]);
+        let stacked = |rows: &dyn Fn(usize) -> std::ops::Range<usize>| {
+            Layout::complete(form.layout.shards.iter().map(|shard| {
+                let shard = shard.as_ref()?;
+                Some(vec![rows(shard.term).into(), (0..2).into(), shard.region[0].clone()])
+            }))
+        };
+        let layouts = [stacked(&|term| term..term + 1), stacked(&|_| 0..terms)];
+        let own = self.value(tiles[0]).zip(self.value(tiles[1])).map(|(mean, variance)| {
+            let channels = mean.channels();
+            graph.concat(&[mean, variance], 0).reshape([1, 2, channels])
+        });
+        let ty = TensorType::f32([terms, 2, self.all.program.ty(form.value).columns()]);
+        let Some(all) = self.route(own, layouts.each_ref(), &ty, 0.0) else { return Vec::new() };
+        let channels = all.channels();
+        let all = all.reshape([terms, 2 * channels]);
+        let [means, variances] = [0, channels].map(|start| all.slice(1, start..start + channels));
+        let shares = graph.constant([terms, 1], shares);
+        let mean = (&means * &shares).sum_over(&[0]);
+        let variance = ((variances + (means - &mean).square()) * shares).sum_over(&[0]);
+        vec![mean, variance]
+    }
+}

@@ -1,0 +1,273 @@
+//! The forms that each value takes, and the tasks that make them.
+
+use std::collections::HashSet;
+
+use shardwise_graph::ops::{Op, ReduceKind, Source};
+use shardwise_graph::{DType, GraphError, Program, ValueId};
+
+use super::layout::Layout;
+use super::span::is_partition;
+use super::tiling::Tiling;
+use super::{Split, Splitting, order};
+use crate::fuse::Uses;
+
+/// One value in one layout. A form is named by its index.
+pub(super) struct Form {
+    pub value: ValueId,
+    pub layout: Layout,
+    /// What it holds outside the tensor, if it was made for windows. Such a form feeds no other.
+    pub padding: Option<f32>,
+}
+
+pub(super) struct Task {
+    pub work: Work,
+    pub operands: Vec<usize>,
+    pub results: Vec<usize>,
+}
+
+pub(super) enum Work {
+    /// Each worker computes its tile of the node with this index.
+    Compute { node: usize, tiling: Tiling },
+    /// The moments of tiles become those of the whole. Each term has this share of the rows.
+    PoolMoments { shares: Vec<f32> },
+    /// The operand, as terms of a sum. Only the workers that count keep their values.
+    AsTerms { counts: Vec<bool> },
+    /// Every worker has a term of the whole, and gets their total.
+    AllReduce { feedback: Option<String> },
+    /// Any other change of layout.
+    Route,
+}
+
+pub(super) struct Splitter<'a, 's> {
+    pub program: &'a Program,
+    pub split: &'s Split,
+    pub uses: Uses,
+    pub forms: Vec<Form>,
+    pub tasks: Vec<Task>,
+    /// The forms of each value. The first is its home. Cheap values and new states have none until
+    /// a reader says where it wants them.
+    pub homes: Vec<Vec<usize>>,
+    /// The values that are computed wherever they are wanted, and never moved.
+    pub cheap: Vec<bool>,
+    /// The first task of each node.
+    pub computed: Vec<Option<usize>>,
+}
+
+impl<'a, 's> Splitter<'a, 's> {
+    pub fn new(program: &'a Program, split: &'s Split) -> Result<Self, GraphError> {
+        let mut splitter = Self {
+            program,
+            split,
+            uses: Uses::of(program),
+            forms: Vec::new(),
+            tasks: Vec::new(),
+            homes: vec![Vec::new(); program.values.len()],
+            cheap: vec![false; program.values.len()],
+            computed: vec![None; program.nodes.len()],
+        };
+        for (index, node) in program.nodes.iter().enumerate() {
+            match &node.op {
+                Op::Source(source) => splitter.source(source, node.outputs[0])?,
+                _ if splitter.uses.live[index] => splitter.node(index),
+                _ => {}
+            }
+        }
+        Ok(splitter)
+    }
+
+    pub fn finish(mut self) -> Result<Splitting<'a>, GraphError> {
+        let program = self.program;
+        let mut outputs = Vec::new();
+        for (name, value) in &program.outputs {
+            outputs.push(self.fetch(*value, &self.outer_layout(name, *value)?));
+        }
+        let mut assignments = Vec::new();
+        for &(state, next) in &program.assignments {
+            if self.homes[state.0].is_empty() {
+                let natural = self.natural_layout(next);
+                self.fetch(state, &natural.unwrap_or_else(|| self.everywhere(state)));
+            }
+            let home = self.homes[state.0][0];
+            assignments.push((home, self.fetch(next, &self.forms[home].layout.clone())));
+        }
+        let states = program.nodes.iter().filter_map(|node| {
+            let Op::Source(Source::State { name, .. }) = &node.op else { return None };
+            Some((name.clone(), self.home(node.outputs[0])?.clone()))
+        });
+        let states = states.collect();
+        let order = order::order(program, &self.forms, &self.tasks);
+        let Self { forms, tasks, .. } = self;
+        Ok(Splitting { program, forms, tasks, order, outputs, assignments, states })
+    }
+
+    pub fn workers(&self) -> usize {
+        self.split.shares.len()
+    }
+
+    pub fn shape(&self, value: ValueId) -> &'a [usize] {
+        &self.program.ty(value).shape
+    }
+
+    pub fn everywhere(&self, value: ValueId) -> Layout {
+        Layout::everywhere(self.shape(value), self.workers())
+    }
+
+    pub fn home(&self, value: ValueId) -> Option<&Layout> {
+        Some(&self.forms[*self.homes[value.0].first()?].layout)
+    }
+
+    /// Where the finished values of `value` would lie with the least moving, if it has a home.
+    pub fn natural_layout(&self, value: ValueId) -> Option<Layout> {
+        let layout = self.home(value)?.completed();
+        self.is_partition(&layout, value).then_some(layout)
+    }
+
+    /// Whether the distinct regions of `layout` hold each element of `value` once.
+    pub fn is_partition(&self, layout: &Layout, value: ValueId) -> bool {
+        is_partition(layout.regions().flatten(), self.shape(value))
+    }
+
+    pub fn add_form(&mut self, value: ValueId, layout: Layout) -> usize {
+        self.homes[value.0].push(self.forms.len());
+        self.forms.push(Form { value, layout, padding: None });
+        self.forms.len() - 1
+    }
+
+    /// Adds a task that makes one form of a value from another.
+    fn derive(&mut self, work: Work, from: usize, layout: Layout) -> usize {
+        let form = self.add_form(self.forms[from].value, layout);
+        self.tasks.push(Task { work, operands: vec![from], results: vec![form] });
+        form
+    }
+
+    fn source(&mut self, source: &Source, value: ValueId) -> Result<(), GraphError> {
+        let layout = match source {
+            Source::Input { name, .. } => self.outer_layout(name, value)?,
+            Source::Constant { .. } => self.everywhere(value),
+            Source::State { name, .. } => match self.split.unsummed.get(name) {
+                Some(like) => {
+                    let known = self.split.states.get(like).cloned();
+                    known.unwrap_or_else(|| self.everywhere(value)).as_terms(ReduceKind::Sum)
+                }
+                None if self.split.states.contains_key(name) => self.split.states[name].clone(),
+                None => return Ok(()),
+            },
+        };
+        self.add_source(value, layout);
+        Ok(())
+    }
+
+    fn add_source(&mut self, value: ValueId, layout: Layout) -> usize {
+        let (node, tiling) =
+            (self.program.values[value.0].node, Tiling::everywhere(self.workers()));
+        let form = self.add_form(value, layout);
+        let work = Work::Compute { node, tiling };
+        self.tasks.push(Task { work, operands: Vec::new(), results: vec![form] });
+        form
+    }
+
+    /// How the caller gives an input or reads an output.
+    fn outer_layout(&self, name: &str, value: ValueId) -> Result<Layout, GraphError> {
+        let (shape, shares) = (self.shape(value), &self.split.shares);
+        if !self.split.by_sample.iter().any(|it| it == name) {
+            Ok(self.everywhere(value))
+        } else if shape.first() == Some(&shares.iter().sum()) {
+            Ok(Layout::by_rows(shape, shares))
+        } else {
+            let cause = format!("`{name}` is {shape:?}, but the workers have {shares:?} samples");
+            Err(GraphError::new("split", cause))
+        }
+    }
+
+    /// A form of `value` in which each worker has what `wanted` says.
+    pub fn fetch(&mut self, value: ValueId, wanted: &Layout) -> usize {
+        match wanted.partial {
+            None => self.fetch_with(value, wanted, None, None),
+            Some(_) => self.fetch_terms(value, wanted),
+        }
+    }
+
+    /// As [`fetch`](Self::fetch), for windows that see `padding` outside the tensor, and through a
+    /// compressed sum if that has `feedback`.
+    pub fn fetch_with(
+        &mut self,
+        value: ValueId,
+        wanted: &Layout,
+        padding: Option<f32>,
+        feedback: Option<&String>,
+    ) -> usize {
+        if self.homes[value.0].is_empty() || self.cheap[value.0] {
+            self.make(value, wanted);
+        }
+        let (shape, forms) = (self.shape(value), || self.homes[value.0].iter().copied());
+        let padding = padding.filter(|_| !self.is_partition(wanted, value));
+        let is_complete = |&form: &usize| self.forms[form].layout.partial.is_none();
+        let serves = |&form: &usize| {
+            self.forms[form].padding == padding && self.forms[form].layout.serves(wanted)
+        };
+        if let Some(form) = forms().filter(is_complete).find(serves) {
+            return form;
+        }
+        let sources = || forms().filter(is_complete).filter(|&it| self.forms[it].padding.is_none());
+        let copies = |&form: &usize| self.forms[form].layout.most_holders();
+        let from = sources().rev().max_by_key(copies).unwrap_or(self.homes[value.0][0]);
+        let source = self.forms[from].layout.clone();
+
+        let is_real = self.program.ty(value).dtype == DType::F32;
+        if is_real && source.is_uncut(shape) && wanted.is_everywhere(shape) {
+            let kind = source.partial.unwrap_or(ReduceKind::Sum);
+            let terms = self.as_terms(from, &wanted.as_terms(kind));
+            let feedback = feedback.filter(|_| kind == ReduceKind::Sum).cloned();
+            return self.derive(Work::AllReduce { feedback }, terms, wanted.clone());
+        }
+        // Each of several readers combines a part, and they then share the parts.
+        let from = match source.partial {
+            Some(_) if padding.is_some() => {
+                let natural = self.natural_layout(value).unwrap_or_else(|| self.everywhere(value));
+                self.derive(Work::Route, from, natural.scattered())
+            }
+            Some(_) if wanted.most_holders() > 2 => {
+                self.derive(Work::Route, from, wanted.scattered())
+            }
+            _ => from,
+        };
+        let form = self.derive(Work::Route, from, wanted.clone());
+        self.forms[form].padding = padding;
+        form
+    }
+
+    /// A form of `value` in which each holder of a region has a term of it, as `wanted` says.
+    fn fetch_terms(&mut self, value: ValueId, wanted: &Layout) -> usize {
+        let fits = |home: &Layout| home.partial == wanted.partial && wanted.serves(home);
+        let from = match self.home(value).is_some_and(fits) {
+            true => self.homes[value.0][0],
+            false => self.fetch(value, &wanted.completed()),
+        };
+        self.as_terms(from, wanted)
+    }
+
+    fn as_terms(&mut self, from: usize, wanted: &Layout) -> usize {
+        let source = &self.forms[from].layout;
+        if source == wanted {
+            return from;
+        }
+        let mut seen = HashSet::new();
+        let counts = (0..self.workers())
+            .map(|it| source.region(it) == wanted.region(it) && seen.insert(&source.shards[it]))
+            .collect();
+        self.derive(Work::AsTerms { counts }, from, wanted.clone())
+    }
+
+    /// Gives a new state its home, or computes a cheap value where it is wanted.
+    fn make(&mut self, value: ValueId, wanted: &Layout) {
+        let everywhere = self.everywhere(value);
+        let wanted = if self.is_partition(wanted, value) { wanted } else { &everywhere };
+        if self.homes[value.0].iter().any(|&form| self.forms[form].layout.serves(wanted)) {
+            return;
+        }
+        match self.program.producer(value).op {
+            Op::Source(_) => _ = self.add_source(value, wanted.clone()),
+            _ => self.node_for(self.program.values[value.0].node, wanted),
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Which worker holds what of a tensor.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::Arc;
+
+use shardwise_graph::ops::ReduceKind;
+
+use super::span::{self, Region, even_part, volume, whole};
+
+/// What one worker holds of a tensor. Its region may be empty.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Shard {
+    pub region: Region,
+    /// Which term of a partial result it is part of, counted from 0 in the order of ranks. Workers
+    /// with the same region and term hold the same values.
+    pub term: usize,
+}
+
+/// Where a tensor lies.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub(super) shards: Arc<[Option<Shard>]>,
+    /// How the terms combine, if there are several.
+    pub(super) partial: Option<ReduceKind>,
+}
+
+/// Numbers distinct keys in the order of their coming.
+pub(super) fn numbering<K: Hash + Eq>() -> impl FnMut(K) -> usize {
+    let mut numbers = HashMap::new();
+    move |key| {
+        let next = numbers.len();
+        *numbers.entry(key).or_insert(next)
+    }
+}
+
+impl Layout {
+    /// Each worker has the finished values of its region, if it has one.
+    pub(super) fn complete(regions: impl IntoIterator<Item = Option<Region>>) -> Self {
+        let shard = |region: Option<Region>| Some(Shard { region: region?, term: 0 });
+        Self { shards: regions.into_iter().map(shard).collect(), partial: None }
+    }
+
+    /// Every worker has all of it.
+    pub fn everywhere(shape: &[usize], workers: usize) -> Self {
+        Self::complete(vec![Some(whole(shape)); workers])
+    }
+
+    /// Each worker has so many of the rows, in the order of ranks.
+    pub(super) fn by_rows(shape: &[usize], shares: &[usize]) -> Self {
+        let mut end = 0;
+        Self::complete(shares.iter().map(|share| {
+            end += share;
+            Some([vec![(end - share..end).into()], whole(&shape[1..])].concat())
+        }))
+    }
+
+    /// What `worker` holds, unless that is nothing.
+    pub fn region(&self, worker: usize) -> Option<&Region> {
+        self.shards[worker].as_ref().map(|shard| &shard.region).filter(|it| volume(it) > 0)
+    }
+
+    /// The shape of what `worker` holds.
+    pub fn local_shape(&self, worker: usize) -> Option<Vec<usize>> {
+        Some(self.region(worker)?.iter().map(span::Span::len).collect())
+    }
+
+    /// Where the elements of `worker` are in a whole tensor of this shape: runs of row-major
+    /// indices, in the order in which it stores them.
+    pub fn runs(&self, worker: usize, shape: &[usize]) -> Vec<Range<usize>> {
+        let Some(region) = self.region(worker) else { return Vec::new() };
+        let flat = span::flatten(region, shape);
+        flat.runs().iter().map(|run| run.start as usize..run.end as usize).collect()
+    }
+
+    /// The first holder of each distinct region and term.
+    pub fn first_holders(&self) -> impl Iterator<Item = usize> {
+        let mut seen = HashSet::new();
+        (0..self.shards.len()).filter(move |&worker| {
+            self.region(worker).is_some() && seen.insert(&self.shards[worker])
+        })
+    }
+
+    /// Whether every worker has all of a tensor of this shape, or of a term of it.
+    pub fn is_everywhere(&self, shape: &[usize]) -> bool {
+        self.regions().all(|region| region.is_some_and(|region| is_whole(region, shape)))
+    }
+
+    pub(super) fn regions(&self) -> impl Iterator<Item = Option<&Region>> {
+        self.shards.iter().map(|shard| shard.as_ref().map(|shard| &shard.region))
+    }
+
+    /// Whether no worker has only some of the elements.
+    pub(super) fn is_uncut(&self, shape: &[usize]) -> bool {
+        (0..self.shards.len()).filter_map(|it| self.region(it)).all(|it| is_whole(it, shape))
+    }
+
+    pub(super) fn is_padded(&self, shape: &[usize]) -> bool {
+        let mut spans = self.regions().flatten().flat_map(|region| region.iter().zip(shape));
+        spans.any(|(span, &size)| !span.is_within(size))
+    }
+
+    /// Whether each worker has just the region that `wanted` gives it, if that gives it any.
+    pub(super) fn serves(&self, wanted: &Self) -> bool {
+        let is_served = |it| wanted.region(it).is_none_or(|region| self.region(it) == Some(region));
+        (0..self.shards.len()).all(is_served)
+    }
+
+    /// The same regions with their terms combined.
+    pub(super) fn completed(&self) -> Self {
+        match self.partial {
+            None => self.clone(),
+            Some(_) => Self::complete(self.regions().map(Option::<&Region>::cloned)),
+        }
+    }
+
+    /// The same regions, where each holder of one has a term of its own.
+    pub(super) fn as_terms(&self, kind: ReduceKind) -> Self {
+        let terms = self.among_holders();
+        let shards = self
+            .regions()
+            .zip(terms)
+            .map(|(region, (term, _))| Some(Shard { region: region?.clone(), term }));
+        Self { shards: shards.collect(), partial: Some(kind) }
+    }
+
+    /// The most workers that have one region.
+    pub(super) fn most_holders(&self) -> usize {
+        let counts = self.among_holders().into_iter().enumerate();
+        counts.filter(|(it, _)| self.region(*it).is_some()).map(|(_, it)| it.1).max().unwrap_or(0)
+    }
+
+    /// Each region, divided among its holders.
+    pub(super) fn scattered(&self) -> Self {
+        Self::complete(self.regions().zip(self.among_holders()).map(|(region, (index, count))| {
+            let mut region = region?.clone();
+            // The first that is long enough keeps the boxes' rows long.
+            let longest = (0..region.len()).rev().max_by_key(|&it| region[it].len().min(8 * count));
+            let Some(dim) = longest else { return (index == 0).then_some(region) };
+            region[dim] = region[dim].at(even_part(region[dim].len(), index, count));
+            Some(region)
+        }))
+    }
+
+    pub(super) fn reshaped(&self, from: &[usize], to: &[usize]) -> Option<Self> {
+        let reshaped = |shard: &Option<Shard>| match shard {
+            None => Some(None),
+            Some(Shard { region, term }) => {
+                Some(Some(Shard { region: span::reshape(region, from, to)?, term: *term }))
+            }
+        };
+        let shards = self.shards.iter().map(reshaped).collect::<Option<_>>()?;
+        Some(Self { shards, partial: self.partial })
+    }
+
+    /// For each worker, its number among the holders of its region, and how many those are.
+    fn among_holders(&self) -> Vec<(usize, usize)> {
+        let mut counts = HashMap::new();
+        let mut count = |region| {
+            let count = counts.entry(region).or_insert(0);
+            std::mem::replace(count, *count + 1)
+        };
+        let indices: Vec<_> = self.regions().map(&mut count).collect();
+        indices.into_iter().zip(self.regions().map(|region| counts[&region])).collect()
+    }
+}
+
+fn is_whole(region: &Region, shape: &[usize]) -> bool {
+    region.iter().zip(shape).all(|(span, &size)| span.is_all(size))
+}

@@ -1,0 +1,67 @@
+//! Splits a program over workers, so that each has a program of its own.
+//!
+//! Splitting is geometry. Each op is cut into tiles, and a tile reads and writes regions of its
+//! tensors. Where a tensor does not lie as its reader needs it, a transfer moves it. That is decided
+//! once for all workers, backward pass and update included, so they agree on every transfer and on
+//! their order.
+
+mod choose;
+mod emit;
+mod forms;
+mod layout;
+mod order;
+mod route;
+mod span;
+mod strategy;
+mod tiling;
+
+use std::collections::HashMap;
+
+use shardwise_graph::{GraphError, Program};
+
+use self::forms::{Form, Splitter, Task};
+pub use self::layout::Layout;
+pub use self::span::{Region, Span, even_part};
+pub use self::strategy::{AXES, Placement, Strategy};
+
+/// How to split a program.
+#[derive(Clone, Debug, Default)]
+pub struct Split {
+    /// Each worker's samples, in the order of ranks. Some may have none.
+    pub shares: Vec<usize>,
+    /// The inputs and outputs of which each worker has its own samples, along the first dimension.
+    /// Every worker has all of any other.
+    pub by_sample: Vec<String>,
+    /// The layers that are split in a way of their own.
+    pub strategy: Strategy,
+    /// Where states lie that an earlier program has placed. A new one lies as it is first read.
+    pub states: HashMap<String, Layout>,
+    /// States that hold sums whose terms have not met yet, each with the state that it lies like.
+    pub unsummed: HashMap<String, String>,
+}
+
+/// A program as all workers compute it together.
+pub struct Splitting<'a> {
+    program: &'a Program,
+    forms: Vec<Form>,
+    tasks: Vec<Task>,
+    /// The tasks in their order. A group of several is one all-reduce.
+    order: Vec<order::Group>,
+    /// The form of each output.
+    outputs: Vec<usize>,
+    /// The forms of each assigned state and of its next value.
+    assignments: Vec<(usize, usize)>,
+    states: Vec<(String, Layout)>,
+}
+
+impl<'a> Splitting<'a> {
+    /// Decides every tile and every transfer.
+    pub fn new(program: &'a Program, split: &Split) -> Result<Self, GraphError> {
+        Splitter::new(program, split)?.finish()
+    }
+
+    /// Where the program's states lie.
+    pub fn states(&self) -> &[(String, Layout)] {
+        &self.states
+    }
+}

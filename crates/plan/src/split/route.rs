@@ -1,0 +1,93 @@
+//! From one layout to another: intersect the boxes, then copy or combine.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use shardwise_graph::TensorType;
+use shardwise_graph::ops::{Piece, Route};
+
+use super::layout::Layout;
+use super::span::{Region, Span, intersect, volume};
+
+/// Elements that a worker gets from one other.
+struct Delivery {
+    from: usize,
+    region: Region,
+    term: usize,
+}
+
+/// A change of layout, seen by all workers.
+pub(super) struct Rerouting<'a> {
+    from: &'a Layout,
+    to: &'a Layout,
+    /// The holders of each distinct shard of `from`, by rising term.
+    holders: Vec<Vec<usize>>,
+}
+
+impl<'a> Rerouting<'a> {
+    pub fn new(from: &'a Layout, to: &'a Layout) -> Self {
+        let (mut places, mut holders) = (HashMap::new(), Vec::<Vec<usize>>::new());
+        for worker in (0..from.shards.len()).filter(|&it| from.region(it).is_some()) {
+            let place = *places.entry(&from.shards[worker]).or_insert(holders.len());
+            holders.resize(holders.len().max(place + 1), Vec::new());
+            holders[place].push(worker);
+        }
+        holders.sort_by_key(|holders| from.shards[holders[0]].as_ref().map(|shard| shard.term));
+        Self { from, to, holders }
+    }
+
+    /// The part of `rank`, unless it keeps what it has, or wants nothing, and sends nothing.
+    /// `padding` is for whatever lies outside the tensor.
+    pub fn route(&self, rank: usize, ty: &TensorType, padding: f32) -> Option<Route> {
+        let mut sends = Vec::new();
+        if let Some(held) = self.from.region(rank) {
+            let own = self.holders.iter().find(|holders| holders.contains(&rank))?;
+            for worker in 0..self.to.shards.len() {
+                let sent = self.delivery(own, worker, ty).filter(|it| it.from == rank);
+                let boxes = sent.iter().flat_map(|it| boxes(held, &it.region));
+                sends.extend(boxes.map(|ranges| Piece { worker, ranges, combine: None }));
+            }
+        }
+        let (Some(wanted), Some(shape)) = (self.to.region(rank), self.to.local_shape(rank)) else {
+            let result = TensorType::f32([]);
+            let route = Route { result, fill: Some(0.0), sends, receives: Vec::new() };
+            return (!route.sends.is_empty()).then_some(route);
+        };
+        let deliveries: Vec<_> =
+            self.holders.iter().filter_map(|holders| self.delivery(holders, rank, ty)).collect();
+        let first_term = deliveries.first().map(|it| it.term);
+        let (mut receives, mut copied) = (Vec::new(), 0);
+        for Delivery { from: worker, region, term } in deliveries {
+            let combine = self.from.partial.filter(|_| Some(term) != first_term);
+            copied += if combine.is_none() { volume(&region) } else { 0 };
+            receives.extend(boxes(wanted, &region).map(|ranges| Piece { worker, ranges, combine }));
+        }
+        let fill = self.from.partial.map_or(padding, |kind| kind.neutral());
+        let fill = (copied < volume(wanted)).then_some(fill);
+        let is_local = sends.iter().chain(&receives).all(|piece| piece.worker == rank);
+        let keeps = is_local && fill.is_none() && self.from.region(rank) == Some(wanted);
+        (!keeps).then(|| Route { result: TensorType { shape, ..*ty }, fill, sends, receives })
+    }
+
+    /// What `worker` gets of the shard that `holders` have. They share the sending.
+    fn delivery(&self, holders: &[usize], worker: usize, ty: &TensorType) -> Option<Delivery> {
+        let (shard, wanted) = (self.from.shards[holders[0]].as_ref()?, self.to.region(worker)?);
+        let mut region = intersect(&shard.region, wanted);
+        for (span, &size) in region.iter_mut().zip(&ty.shape) {
+            *span = span.intersect(&(0..size).into());
+        }
+        let is_own = holders.binary_search(&worker).is_ok();
+        let from = if is_own { worker } else { holders[worker % holders.len()] };
+        (volume(&region) > 0).then_some(Delivery { from, region, term: shard.term })
+    }
+}
+
+/// The boxes in which a worker that holds `held` stores `part`.
+fn boxes(held: &[Span], part: &[Span]) -> impl Iterator<Item = Vec<Range<usize>>> + use<> {
+    let places = held.iter().zip(part).map(|(held, part)| held.places_of(part));
+    let all = places.fold(vec![Vec::new()], |outer: Vec<Vec<_>>, places| {
+        let longer = |start: &Vec<_>, place: &Range<usize>| [&start[..], &[place.clone()]].concat();
+        outer.iter().flat_map(|start| places.iter().map(|place| longer(start, place))).collect()
+    });
+    all.into_iter()
+}

@@ -1,0 +1,81 @@
+//! The workers that compute one job together.
+
+use std::fmt;
+use std::num::NonZero;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use shardwise_comm::{Communicator, Op};
+
+/// This process's place among the workers of a job. The default is a team of one.
+///
+/// Every worker makes the same calls with the same options. Clones share the communicator.
+#[derive(Clone, Default)]
+pub struct Team(Option<Arc<Member>>);
+
+struct Member {
+    world: Mutex<Communicator>,
+    rank: usize,
+    size: usize,
+    transport: &'static str,
+    on_machine: usize,
+    threads: usize,
+}
+
+impl Team {
+    /// The ranks of `world`, all of which must call this.
+    pub fn new(mut world: Communicator) -> Result<Self, shardwise_comm::Error> {
+        let read = |file| std::fs::read_to_string(file).unwrap_or_default();
+        let (machine, status) =
+            (read("/proc/sys/kernel/random/boot_id"), read("/proc/self/status"));
+        let cores =
+            status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default();
+        let mut count_alike = |text: &str| {
+            let all = world.all_gather_uneven(text.as_bytes())?;
+            Ok(all.iter().filter(|other| *other == text.as_bytes()).count())
+        };
+        let (on_machine, on_cores) = (count_alike(&machine)?, count_alike(&(machine + cores))?);
+        let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
+        // The count of threads decides the order of sums, and copies of a weight must stay equal.
+        let mut fewest = [-((allowed / on_cores).max(1) as i64)];
+        world.all_reduce(&mut fewest, Op::Max)?;
+        let (rank, size, transport) = (world.rank(), world.size(), world.transport());
+        let (world, threads) = (Mutex::new(world), -fewest[0] as usize);
+        Ok(Self(Some(Arc::new(Member { world, rank, size, transport, on_machine, threads }))))
+    }
+
+    /// This worker's number, from 0. Worker 0 writes the files.
+    pub fn rank(&self) -> usize {
+        self.0.as_ref().map_or(0, |member| member.rank)
+    }
+
+    /// The number of workers.
+    pub fn size(&self) -> usize {
+        self.0.as_ref().map_or(1, |member| member.size)
+    }
+
+    /// The transport's name, which is `none` for a team of one.
+    pub fn transport(&self) -> &'static str {
+        self.0.as_ref().map_or("none", |member| member.transport)
+    }
+
+    /// The number of workers that share this machine.
+    pub fn on_machine(&self) -> usize {
+        self.0.as_ref().map_or(1, |member| member.on_machine)
+    }
+
+    /// The threads that every worker has cores for, unless it is alone.
+    pub fn threads(&self) -> Option<usize> {
+        self.0.as_ref().map(|member| member.threads)
+    }
+
+    /// The communicator, unless the team was made without one.
+    pub fn world(&self) -> Option<MutexGuard<'_, Communicator>> {
+        Some(self.0.as_ref()?.world.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl fmt::Debug for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "worker {} of {}", self.rank(), self.size())
+    }
+}
