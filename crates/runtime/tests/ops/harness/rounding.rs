@@ -153,22 +153,37 @@ impl Rough<'_> {
         draw + 0.5f64.copysign(draw)
     }
 
+    /// How far each channel of `x`, the first operand of `node`, may be from its exact values. A norm
+    /// scales some channels' errors to several times those of the whole tensor.
+    fn doubts(&self, node: &Node, x: &[f64]) -> Vec<f64> {
+        let (exact, channels) =
+            (&self.exact[node.inputs[0].0], self.program.ty(node.inputs[0]).columns());
+        let of_all = Distance::between(x.iter().copied(), exact).root_mean_square;
+        let doubt = |channel: usize| {
+            let own =
+                |all: &[f64]| all[channel..].iter().step_by(channels).copied().collect::<Vec<_>>();
+            2.0 * Distance::between(own(x), &own(exact)).root_mean_square.max(of_all)
+        };
+        (0..channels).map(doubt).collect()
+    }
+
     fn with_rough_operands(&self, node: &Node, x: &[&[f64]]) -> Values {
-        let exact = || &self.exact[node.inputs[0].0][..];
-        let doubt = || 2.0 * Distance::between(x[0].iter().copied(), exact()).root_mean_square;
+        let exact = node.inputs.first().map_or(&[][..], |id| &self.exact[id.0]);
         let multiplied = self.narrow_error().unwrap_or(F32_SUM);
         match &node.op {
             Op::Unary(Unary::Relu) => {
-                let doubt = doubt();
-                let pairs = x[0].iter().zip(exact());
+                let doubts = self.doubts(node, x[0]);
+                let flipped =
+                    |((&a, &b), &doubt): ((_, &f64), _)| if b.abs() < doubt { -b } else { a };
                 let moved: Vec<_> =
-                    pairs.map(|(&a, &b)| if b.abs() < doubt { -b } else { a }).collect();
+                    x[0].iter().zip(exact).zip(doubts.iter().cycle()).map(flipped).collect();
                 twin::evaluate(self.program, self.data, node, &[&moved])
             }
             Op::Pool(pool) if pool.kind == PoolKind::Max => {
-                let (exact, doubt) = (exact(), doubt());
+                let doubts = self.doubts(node, x[0]);
                 let pick = |candidates: &[usize]| {
                     let winner = twin::first_largest(exact, candidates);
+                    let doubt = doubts[winner % doubts.len()];
                     let gap = |at: usize| exact[winner] - exact[at];
                     let rival =
                         candidates.iter().find(|&&at| gap(at) > 0.0 && gap(at) < 2.0 * doubt);
