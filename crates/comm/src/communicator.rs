@@ -20,7 +20,7 @@ use crate::transport::{Lane, Transport};
 /// One rank's end of a group. Dropping it finishes the buckets that were started, and leaves.
 pub struct Communicator {
     place: Place,
-    fusion_limit: usize,
+    options: Options,
     background: Background,
     link: Arc<Link>,
     ledger: Arc<Ledger>,
@@ -56,7 +56,7 @@ impl Communicator {
         place.check()?;
         Ok(Self {
             place,
-            fusion_limit: options.fusion_limit,
+            options: options.clone(),
             background: Background::new()?,
             link: Arc::new(Link::new(transport, place.rank, place.size, options.timeout)),
             ledger: Arc::default(),
@@ -84,6 +84,16 @@ impl Communicator {
         self.link.transport.name()
     }
 
+    /// The settings that it joined with.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Adds what a device has sent on its own, as a GPU does through NCCL, to the counters.
+    pub fn count_sent(&self, bytes: u64) {
+        self.link.bytes_sent.fetch_add(bytes, Relaxed);
+    }
+
     /// The bytes sent and the time spent waiting so far.
     pub fn counters(&self) -> Counters {
         Counters {
@@ -99,7 +109,7 @@ impl Communicator {
 
     /// Starts to all-reduce a bucket in the background. Buckets finish in the order of their starts.
     pub fn start<B: AsMut<[f32]> + Send + 'static>(&mut self, mut bucket: Bucket<B>) -> Pending<B> {
-        let (ledger, limit) = (Arc::clone(&self.ledger), self.fusion_limit);
+        let (ledger, limit) = (Arc::clone(&self.ledger), self.options.fusion_limit);
         let number = self.announce(bucket.slices().call(limit));
         self.background.run(&self.link, move |link, reducer| {
             ledger.verdict(link, number?)?;

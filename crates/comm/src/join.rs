@@ -19,6 +19,8 @@ pub enum TransportKind {
     Shm,
     /// The installed MPI.
     Mpi,
+    /// NVIDIA's NCCL, for what is on a GPU. The host's own calls go as they do by default.
+    Nccl,
 }
 
 /// A communicator's settings, which should be the same on all ranks.
@@ -112,7 +114,7 @@ impl Communicator {
             return Self::on_one_machine(place, &group, options);
         }
         match options.transport {
-            None => Ok(world),
+            None | Some(TransportKind::Nccl) => Ok(world),
             Some(_) => Err(Error::Invalid(
                 "the ranks are not on one machine, so they cannot share memory: use MPI".into(),
             )),

@@ -95,6 +95,9 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip) {
     return __shfl_sync(mask, value, threadIdx.x ^ flip);
 }
 
+// One thread runs at a time.
+inline unsigned atomicAdd(unsigned* total, unsigned term) { return (*total += term) - term; }
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

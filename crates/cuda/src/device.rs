@@ -8,7 +8,7 @@ use crate::driver::{Driver, Place};
 use crate::gpu::Gpu;
 use crate::launch::Addresses;
 use crate::stand_in::StandIn;
-use crate::{Allocation, Replay, Result, Schedule, State, Target, Upload};
+use crate::{Allocation, Group, Replay, Result, Schedule, State, Target, Upload};
 
 /// The choices that were made by timing: for each call of a library, on one kind of GPU and one
 /// version of the library, the rank of the fastest algorithm among those that it proposes.
@@ -16,18 +16,33 @@ pub type Tuning = BTreeMap<String, usize>;
 
 /// One GPU as a device.
 pub struct Cuda {
-    driver: Arc<dyn Driver>,
+    pub(crate) driver: Arc<dyn Driver>,
+    target: Target,
 }
 
 impl Cuda {
-    /// Loads the driver and the libraries, and opens the first visible GPU.
-    pub fn open(tuning: Tuning) -> Result<Self> {
-        Ok(Self { driver: Arc::new(Gpu::open(tuning)?) })
+    /// Loads the driver and the libraries, and opens the first visible GPU. The workers of a `group`
+    /// take their machine's GPUs in turn.
+    pub fn open(tuning: Tuning, group: Option<Group>) -> Result<Self> {
+        Ok(Self::new(Arc::new(Gpu::open(tuning, group.clone())?), group))
     }
 
     /// A device that compiles the kernels for the host, and runs library calls through plain loops.
-    pub fn stand_in() -> Self {
-        Self { driver: Arc::new(StandIn::default()) }
+    pub fn stand_in(group: Option<Group>) -> Self {
+        Self::new(Arc::new(StandIn::new(group.clone())), group)
+    }
+
+    fn new(driver: Arc<dyn Driver>, group: Option<Group>) -> Self {
+        let mut target = driver.target();
+        if let Some(world) = group.as_ref().map(Group::lock) {
+            (target.rank, target.ranks) = (world.rank(), world.size());
+        }
+        Self { driver, target }
+    }
+
+    /// Opens the way to the other workers, which all call this before they record a transfer.
+    pub fn connect(&self) -> Result<()> {
+        self.driver.connect()
     }
 
     /// The GPU's name.
@@ -37,7 +52,7 @@ impl Cuda {
 
     /// What its schedules are made for.
     pub fn target(&self) -> Target {
-        self.driver.target()
+        self.target
     }
 
     /// The memory that plans can still take.

@@ -29,6 +29,9 @@ pub(crate) trait Driver: Send + Sync + RefUnwindSafe {
 
     fn tuning(&self) -> Tuning;
 
+    /// Joins the other workers, if there are any and it has not yet.
+    fn connect(&self) -> Result<()>;
+
     /// Zeroed memory, aligned to 256 bytes.
     fn allocate(&self, place: Place, bytes: usize) -> Result<u64>;
 

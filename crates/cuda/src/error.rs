@@ -14,6 +14,9 @@ pub enum CudaError {
     /// A library has no algorithm for the work that the text describes.
     #[error("{0}")]
     Unsupported(String),
+    /// The other workers could not be reached.
+    #[error(transparent)]
+    Comm(#[from] shardwise_comm::Error),
     /// A call of the driver or of a library failed.
     #[error("{function} failed: {cause}")]
     #[non_exhaustive]

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use shardwise_comm::Op;
 use shardwise_graph::DType;
 use shardwise_graph::ops::{Pass, Window};
 use shardwise_plan::Slot;
@@ -245,12 +246,40 @@ impl Convolution {
     }
 }
 
-/// A library's call writes only to the arena, so that it can be timed before the first run.
+/// What workers do together.
+#[derive(Clone, Debug)]
+pub(crate) struct Collective {
+    pub exchange: Exchange,
+    /// Each is a multiple of 4 bytes, and not empty.
+    pub regions: Vec<Region>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Exchange {
+    /// Combines each region's f32 values over the ranks.
+    Reduce(Op),
+    /// The same as a sum, of values that are mostly zeros.
+    SparseSum,
+    /// Fills each equal part of the one region from its rank.
+    Gather,
+    /// Sends the first regions to these ranks, and fills the rest from those. Only the ranks that
+    /// are named take part, and this one may be in both lists.
+    Messages { to: Vec<usize>, from: Vec<usize> },
+}
+
+impl Collective {
+    pub fn bytes(&self) -> usize {
+        self.regions.iter().map(|region| region.bytes).sum()
+    }
+}
+
+/// A product or a convolution writes only to the arena, so that it can be timed before the first run.
 #[derive(Clone, Debug)]
 pub(crate) enum Launch {
     Kernel(Kernel),
     Product(Box<Product>),
     Convolution(Box<Convolution>),
+    Collective(Collective),
 }
 
 impl Launch {
@@ -263,6 +292,7 @@ impl Launch {
             }
             Self::Product(_) => "cuBLASLt",
             Self::Convolution(_) => "cuDNN",
+            Self::Collective(_) => "collective",
         }
     }
 
@@ -288,8 +318,16 @@ impl Launch {
                 let [first, second, result] = convolution.roles();
                 call(vec![first, second], result, convolution.workspace)
             }
+            Self::Collective(it) => it.regions.iter().map(|&region| (region, true)).collect(),
         }
     }
+}
+
+/// A region, once it has an address.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub address: u64,
+    pub bytes: usize,
 }
 
 /// Where a schedule's memory lies.
@@ -315,6 +353,11 @@ impl Addresses {
             Memory::Temporary(index) => self.temporaries[index],
         };
         start + region.offset as u64
+    }
+
+    pub fn spans(&self, collective: &Collective) -> Vec<Span> {
+        let span = |region: &Region| Span { address: self.of(region), bytes: region.bytes };
+        collective.regions.iter().map(span).collect()
     }
 
     /// The bits that a kernel is given.

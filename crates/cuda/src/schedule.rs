@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use shardwise_comm::Compression;
 use shardwise_graph::Precision;
 use shardwise_plan::{Backend, Lifetime, Plan, lay_out};
 
@@ -19,6 +20,15 @@ pub struct Target {
     /// Its compute capability: 80 for an A100, 90 for an H100.
     pub(crate) capability: u32,
     pub(crate) multiprocessors: usize,
+    /// Its worker's place among them all.
+    pub(crate) rank: usize,
+    pub(crate) ranks: usize,
+}
+
+impl Target {
+    pub(crate) const fn alone(capability: u32, multiprocessors: usize) -> Self {
+        Self { capability, multiprocessors, rank: 0, ranks: 1 }
+    }
 }
 
 /// Everything that a GPU does in one run of a plan.
@@ -52,8 +62,14 @@ impl Schedule {
     pub const BACKEND: Backend = Backend { activates_convolutions: false, overlap: 12 };
 
     /// Lowers `plan`.
-    pub fn new(plan: &Plan, precision: Precision, target: Target) -> Self {
+    pub fn new(
+        plan: &Plan,
+        precision: Precision,
+        compression: Compression,
+        target: Target,
+    ) -> Self {
         let mut lowering = Lowering::new(precision, target);
+        lowering.compression = compression;
         lowering.plan(plan);
         Self::from_lowering(lowering, plan.arena_bytes)
     }
@@ -93,7 +109,7 @@ impl Schedule {
         })
     }
 
-    fn from_lowering(lowering: Lowering, plan_bytes: usize) -> Self {
+    pub(crate) fn from_lowering(lowering: Lowering, plan_bytes: usize) -> Self {
         let Lowering { launches, steps, temporaries: sizes, target, .. } = lowering;
         let mut lifetimes = vec![None; sizes.len()];
         for (index, launch) in launches.iter().enumerate() {
@@ -126,13 +142,18 @@ impl Schedule {
     }
 
     /// A launch waits for each earlier one that touches the same memory, unless both only read it.
+    /// Collectives keep their order too, which is the same on all workers.
     fn find_waits(&self) -> Vec<Vec<usize>> {
         // For each block of memory, the reads and the writes that no write has since covered.
         let mut open = HashMap::<Memory, [Vec<(Region, usize)>; 2]>::new();
         let mut waits: Vec<Vec<usize>> = Vec::with_capacity(self.launches.len());
         let mut reached = vec![usize::MAX; self.launches.len()];
+        let mut last_collective = None;
         for (index, launch) in self.launches.iter().enumerate() {
             let mut conflicts = Vec::new();
+            if let Launch::Collective(_) = launch {
+                conflicts.extend(last_collective.replace(index));
+            }
             for (region, writes) in launch.accesses() {
                 let region = self.placed(region);
                 let open = open.entry(region.memory).or_default();

@@ -21,6 +21,8 @@ pub(crate) const HEADERS: &[(&str, &str)] = &headers![
     "attention_cores.cuh",
     "attention_gradient.cuh",
     "attention_tensor_cores.cuh",
+    "compress_narrow.cuh",
+    "compress_sparse.cuh",
     "epilogue.cuh",
     "fold.cuh",
     "formula.cuh",
@@ -67,7 +69,7 @@ impl Source {
     pub fn all_in(schedule: &Schedule) -> BTreeSet<Self> {
         let kernels = schedule.launches.iter().filter_map(|launch| match launch {
             Launch::Kernel(kernel) => Some(Self::of(kernel)),
-            Launch::Product(_) | Launch::Convolution(_) => None,
+            _ => None,
         });
         kernels.collect()
     }

@@ -58,8 +58,10 @@ impl Engine {
         let cpu = Cpu::new(options.isa, options.threads.or(options.team.threads()))?;
         let backend = match options.device {
             Device::Cpu => Backend::Cpu(OnCpu::new()),
-            Device::Cuda => Backend::Cuda(OnCuda::new(Cuda::open(options.tuning)?)),
-            Device::CudaStandIn => Backend::Cuda(OnCuda::new(Cuda::stand_in())),
+            Device::Cuda => {
+                Backend::Cuda(OnCuda::new(Cuda::open(options.tuning, options.team.group())?))
+            }
+            Device::CudaStandIn => Backend::Cuda(OnCuda::new(Cuda::stand_in(options.team.group()))),
         };
         Ok(Self { device: options.device, cpu, team: options.team, backend })
     }
@@ -81,6 +83,7 @@ impl Engine {
         compression: Compression,
     ) -> Result<Plan, EngineError> {
         assert_eq!(split.shares.len(), self.team.size(), "each worker has a share");
+        self.cuda().map_or(Ok(()), Cuda::connect)?;
         let whole = graph.finish()?;
         let splitting = Splitting::new(&whole, split)?;
         let mut plan = self.lower(&splitting.program_of(self.team.rank())?, precision, compression);
@@ -94,7 +97,7 @@ impl Engine {
     fn lower(&self, program: &Program, precision: Precision, compression: Compression) -> Plan {
         match &self.backend {
             Backend::Cpu(_) => OnCpu::compile(&self.cpu, program, precision, compression),
-            Backend::Cuda(backend) => backend.compile(program, precision),
+            Backend::Cuda(backend) => backend.compile(program, precision, compression),
         }
     }
 

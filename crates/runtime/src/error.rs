@@ -15,7 +15,7 @@ pub enum EngineError {
     Cpu(#[from] CpuError),
     /// The GPU cannot do what was asked, or there is none.
     #[error(transparent)]
-    Cuda(#[from] CudaError),
+    Cuda(CudaError),
     /// Another worker has failed, or does something else.
     #[error(transparent)]
     Comm(#[from] shardwise_comm::Error),
@@ -49,4 +49,13 @@ pub enum EngineError {
         /// The sizes that disagree.
         cause: String,
     },
+}
+
+impl From<CudaError> for EngineError {
+    fn from(error: CudaError) -> Self {
+        match error {
+            CudaError::Comm(cause) => Self::Comm(cause),
+            other => Self::Cuda(other),
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Runs plans on a GPU: each as one graph of launches, on memory that the GPU owns.
 
+use shardwise_comm::Compression;
 use shardwise_cuda::{Allocation, Cuda, Feed, LaunchReport, Replay, Schedule, State};
 use shardwise_graph::{Precision, Program};
 use shardwise_plan::Plan as Layout;
@@ -42,9 +43,14 @@ impl OnCuda {
         Self { cuda, states: States::new(), arena: None, generation: next_generation() }
     }
 
-    pub fn compile(&self, program: &Program, precision: Precision) -> Plan {
+    pub fn compile(
+        &self,
+        program: &Program,
+        precision: Precision,
+        compression: Compression,
+    ) -> Plan {
         let layout = Layout::new(program, precision, Schedule::BACKEND);
-        let schedule = Schedule::new(&layout, precision, self.cuda.target());
+        let schedule = Schedule::new(&layout, precision, compression, self.cuda.target());
         Plan::new(layout, Executable::Cuda(Launches { schedule, generation: 0, replay: None }))
     }
 

@@ -5,6 +5,7 @@ use std::num::NonZero;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shardwise_comm::{Communicator, Op};
+use shardwise_cuda::Group;
 
 /// This process's place among the workers of a job. The default is a team of one.
 ///
@@ -13,7 +14,7 @@ use shardwise_comm::{Communicator, Op};
 pub struct Team(Option<Arc<Member>>);
 
 struct Member {
-    world: Mutex<Communicator>,
+    world: Arc<Mutex<Communicator>>,
     rank: usize,
     size: usize,
     transport: &'static str,
@@ -39,7 +40,7 @@ impl Team {
         let mut fewest = [-((allowed / on_cores).max(1) as i64)];
         world.all_reduce(&mut fewest, Op::Max)?;
         let (rank, size, transport) = (world.rank(), world.size(), world.transport());
-        let (world, threads) = (Mutex::new(world), -fewest[0] as usize);
+        let (world, threads) = (Arc::new(Mutex::new(world)), -fewest[0] as usize);
         Ok(Self(Some(Arc::new(Member { world, rank, size, transport, on_machine, threads }))))
     }
 
@@ -71,6 +72,11 @@ impl Team {
     /// The communicator, unless the team was made without one.
     pub fn world(&self) -> Option<MutexGuard<'_, Communicator>> {
         Some(self.0.as_ref()?.world.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// The same, for a GPU to share.
+    pub(crate) fn group(&self) -> Option<Group> {
+        Some(Group::new(self.0.as_ref()?.world.clone()))
     }
 }
 

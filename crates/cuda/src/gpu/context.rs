@@ -1,8 +1,8 @@
 //! What all engines of a process share: the GPU's context, and what is loaded into it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::CString;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{CUcontext, CUdevice_attribute, CUfunction, CUfunction_attribute};
 use serde::Serialize;
@@ -36,6 +36,8 @@ pub struct GpuReport {
 
 pub(super) struct Context {
     pub gpu: GpuReport,
+    /// No other GPU has the same.
+    pub uuid: [u8; 16],
     raw: CUcontext,
     loaded: Mutex<Loaded>,
 }
@@ -81,14 +83,20 @@ pub(super) fn gpus() -> Result<Vec<GpuReport>> {
 }
 
 impl Context {
-    /// The first visible GPU's.
-    pub fn shared() -> Result<&'static Self> {
-        static SHARED: OnceLock<Result<Context>> = OnceLock::new();
-        SHARED.get_or_init(Self::new).as_ref().map_err(CudaError::clone)
+    /// That of the visible GPU whose `turn` it is.
+    pub fn shared(turn: usize) -> Result<&'static Self> {
+        static SHARED: Mutex<BTreeMap<usize, &Context>> = Mutex::new(BTreeMap::new());
+        let (mut shared, mut gpus) =
+            (SHARED.lock().unwrap_or_else(PoisonError::into_inner), gpus()?);
+        let ordinal = turn % gpus.len();
+        if let Some(context) = shared.get(&ordinal) {
+            return Ok(context);
+        }
+        let context = Self::new(ordinal, gpus.swap_remove(ordinal))?;
+        Ok(shared.entry(ordinal).or_insert(Box::leak(Box::new(context))))
     }
 
-    fn new() -> Result<Self> {
-        let gpu = gpus()?.swap_remove(0);
+    fn new(ordinal: usize, gpu: GpuReport) -> Result<Self> {
         if gpu.capability < OLDEST_CAPABILITY {
             let (name, major, minor) = (gpu.name, gpu.capability / 10, gpu.capability % 10);
             return Err(CudaError::Unavailable(format!(
@@ -98,16 +106,20 @@ impl Context {
         }
         libraries::load_all()?;
         // SAFETY: the driver has started, and the context is never released.
-        let raw = unsafe { get!(cuDevicePrimaryCtxRetain(get!(cuDeviceGet(0))?)) }?;
-        // SAFETY: as above.
-        unsafe { call!(cuCtxSetCurrent(raw)) }?;
+        let (raw, uuid) = unsafe {
+            let device = get!(cuDeviceGet(ordinal as i32))?;
+            let raw = get!(cuDevicePrimaryCtxRetain(device))?;
+            call!(cuCtxSetCurrent(raw))?;
+            (raw, get!(cuDeviceGetUuid_v2(device))?)
+        };
+        let uuid = bytemuck::cast(uuid.bytes);
         let loaded =
             Loaded { functions: HashMap::new(), cublas: Cublas::new()?, cudnn: Cudnn::new()? };
-        Ok(Self { gpu, raw, loaded: Mutex::new(loaded) })
+        Ok(Self { gpu, uuid, raw, loaded: Mutex::new(loaded) })
     }
 
     pub fn target(&self) -> Target {
-        Target { capability: self.gpu.capability, multiprocessors: self.gpu.multiprocessors }
+        Target::alone(self.gpu.capability, self.gpu.multiprocessors)
     }
 
     /// Makes the calling thread's calls go to this GPU.
@@ -128,7 +140,7 @@ impl Context {
         let loaded = self.lock()?;
         sources.retain(|source| !loaded.functions.contains_key(source));
         drop(loaded);
-        let compile = |source| Ok((nvrtc::compile(&source, capability)?, source));
+        let compile = |source: Source| Ok((nvrtc::compile(&source.text, capability)?, source));
         let compiled = compile_all(sources.into_iter().collect(), compile)?;
         let mut loaded = self.lock()?;
         for (code, source) in compiled {

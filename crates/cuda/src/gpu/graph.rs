@@ -17,6 +17,7 @@ use super::context::{Context, Loaded};
 use super::cublas::ProductCall;
 use super::cudnn::ConvolutionCall;
 use super::libraries::driver::*;
+use super::peers::{CollectiveCall, Peers};
 use super::status::{Owned, call, get};
 use super::stream::Stream;
 use crate::driver::Graph;
@@ -29,6 +30,10 @@ pub(super) struct Recording {
     /// It is dropped before the calls, which own some of its kernels.
     graph: Option<Owned<CUgraphExec, CUresult>>,
     calls: Vec<Call>,
+    /// None if it has no collectives.
+    peers: Option<Arc<Peers>>,
+    /// What NCCL sends in one run.
+    bytes_sent: u64,
 }
 
 /// A launch with its addresses and its algorithm.
@@ -42,6 +47,8 @@ enum Call {
     },
     Product(Box<ProductCall>),
     Convolution(ConvolutionCall),
+    /// The graph may point to it.
+    Collective(Box<CollectiveCall>),
 }
 
 // SAFETY: a function belongs to the context, and is never unloaded.
@@ -55,6 +62,7 @@ impl Recording {
     pub unsafe fn new(
         context: &'static Context,
         stream: &Arc<Stream>,
+        peers: Option<Arc<Peers>>,
         tuning: &mut Tuning,
         schedule: &Schedule,
         addresses: &Addresses,
@@ -63,6 +71,10 @@ impl Recording {
         let loaded = &mut *context.lock()?;
         let chooser = &mut Chooser { gpu: &context.gpu.name, stream, tuning };
         let (mut products, mut convolutions) = Default::default();
+        let is_collective = |launch| matches!(launch, &Launch::Collective(_));
+        let peers = peers.filter(|_| schedule.launches.iter().any(is_collective));
+        let staging = peers.as_ref().map_or(Ok(None), |peers| peers.staging(schedule))?;
+        let mut bytes_sent = 0;
         let prepare = |launch: &Launch| {
             Ok(match launch {
                 Launch::Kernel(kernel) => Call::Kernel {
@@ -81,11 +93,18 @@ impl Recording {
                 Launch::Convolution(convolution) => Call::Convolution(unsafe {
                     loaded.cudnn.prepare(convolution, addresses, chooser, &mut convolutions)?
                 }),
+                Launch::Collective(collective) => {
+                    let peers = peers.as_ref().expect("workers connect before they record");
+                    let call = peers.prepare(collective, addresses, &staging);
+                    bytes_sent += call.bytes_sent();
+                    Call::Collective(Box::new(call))
+                }
             })
         };
         let calls = schedule.launches.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         stream.wait()?;
-        let mut recording = Self { context, stream: stream.clone(), calls, graph: None };
+        let mut recording =
+            Self { context, stream: stream.clone(), calls, graph: None, peers, bytes_sent };
         recording.graph = Some(recording.capture(loaded, &schedule.waits)?);
         Ok(recording)
     }
@@ -181,6 +200,7 @@ impl Call {
                 }
                 Self::Product(call) => loaded.cublas.queue(call, stream),
                 Self::Convolution(call) => loaded.cudnn.queue(call, stream),
+                Self::Collective(call) => call.queue(stream),
             }
         }
     }
@@ -191,19 +211,26 @@ impl Graph for Recording {
         self.context.enter()?;
         let graph = self.graph.as_ref().expect("`new` has captured it");
         // SAFETY: the caller's promise.
-        unsafe { call!(cuGraphLaunch(graph.raw, self.stream.raw())) }
+        unsafe { call!(cuGraphLaunch(graph.raw, self.stream.raw())) }?;
+        self.peers.as_ref().map_or(Ok(()), |peers| peers.follow_run(&self.stream, self.bytes_sent))
     }
 
     unsafe fn time(&mut self) -> Result<Vec<f64>> {
         let (loaded, stream) = (self.context.lock()?, &self.stream);
         // SAFETY: the caller's promise.
-        stream.time(self.calls.len(), |index| unsafe { self.calls[index].queue(&loaded, stream) })
+        let times = stream
+            .time(self.calls.len(), |index| unsafe { self.calls[index].queue(&loaded, stream) })?;
+        self.peers.as_ref().map_or(Ok(()), |peers| peers.follow_run(stream, self.bytes_sent))?;
+        Ok(times)
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
         // A run may still be using the code of cuDNN's plans. A fault shows at the next wait.
-        let _ = self.context.enter().and_then(|()| self.stream.wait());
+        let _ = self.context.enter().and_then(|()| match &self.peers {
+            Some(peers) => peers.wait(&self.stream),
+            None => self.stream.wait(),
+        });
     }
 }

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+use super::nccl_library as nccl;
 use crate::{CudaError, Result};
 
 /// Other modules take foreign functions only from these, so the lists of names are complete.
@@ -22,12 +23,13 @@ macro_rules! functions {
 
 functions!(driver:
     cuCtxSetCurrent, cuDeviceGet, cuDeviceGetAttribute, cuDeviceGetCount, cuDeviceGetName,
-    cuDevicePrimaryCtxRetain, cuDeviceTotalMem_v2, cuDriverGetVersion, cuEventCreate,
-    cuEventDestroy_v2, cuEventElapsedTime_v2, cuEventRecord, cuFuncSetAttribute, cuGetErrorString,
-    cuGraphDestroy, cuGraphExecDestroy, cuGraphInstantiateWithFlags, cuGraphLaunch, cuInit,
-    cuLaunchKernel, cuMemAlloc_v2, cuMemFreeHost, cuMemFree_v2, cuMemGetInfo_v2, cuMemHostAlloc,
-    cuMemcpyAsync, cuMemsetD8Async, cuModuleGetFunction, cuModuleLoadData, cuStreamBeginCapture_v2,
-    cuStreamCreate, cuStreamDestroy_v2, cuStreamEndCapture, cuStreamGetCaptureInfo_v3,
+    cuDeviceGetUuid_v2, cuDevicePrimaryCtxRetain, cuDeviceTotalMem_v2, cuDriverGetVersion,
+    cuEventCreate, cuEventDestroy_v2, cuEventElapsedTime_v2, cuEventRecord, cuFuncSetAttribute,
+    cuGetErrorString, cuGraphDestroy, cuGraphExecDestroy, cuGraphInstantiateWithFlags,
+    cuGraphLaunch, cuInit, cuLaunchHostFunc, cuLaunchKernel, cuMemAlloc_v2, cuMemFreeHost,
+    cuMemFree_v2, cuMemGetInfo_v2, cuMemHostAlloc, cuMemcpyAsync, cuMemsetD8Async,
+    cuModuleGetFunction, cuModuleLoadData, cuStreamBeginCapture_v2, cuStreamCreate,
+    cuStreamDestroy_v2, cuStreamEndCapture, cuStreamGetCaptureInfo_v3, cuStreamQuery,
     cuStreamSynchronize, cuStreamUpdateCaptureDependencies_v2, cuStreamWaitEvent,
 );
 functions!(nvrtc:
@@ -58,6 +60,8 @@ pub enum Part {
     Nvrtc,
     CublasLt,
     Cudnn,
+    /// Only several workers need it.
+    Nccl,
 }
 
 /// A library that is loaded and has every function.
@@ -67,7 +71,7 @@ pub struct Found {
     pub version: [usize; 2],
     /// The same with all its digits, which a cache's keys need.
     pub release: usize,
-    /// The major version of CUDA that it was built for.
+    /// The major version of CUDA that it was built for, or 0 if it does not tell.
     pub cuda: usize,
     /// Its file, unless the system's loader found it.
     pub wheel: Option<PathBuf>,
@@ -75,19 +79,19 @@ pub struct Found {
 
 impl Part {
     /// cuDNN looks for the two before it by name, which works only once they are loaded.
-    pub const ALL: [Self; 4] = [Self::Driver, Self::Nvrtc, Self::CublasLt, Self::Cudnn];
+    pub const ALL: [Self; 5] = [Self::Driver, Self::Nvrtc, Self::CublasLt, Self::Cudnn, Self::Nccl];
 
     pub fn name(self) -> &'static str {
-        ["NVIDIA's driver", "NVRTC", "cuBLASLt", "cuDNN"][self as usize]
+        ["NVIDIA's driver", "NVRTC", "cuBLASLt", "cuDNN", "NCCL"][self as usize]
     }
 
     pub fn functions(self) -> &'static [&'static str] {
-        [driver::NAMES, nvrtc::NAMES, cublaslt::NAMES, cudnn::NAMES][self as usize]
+        [driver::NAMES, nvrtc::NAMES, cublaslt::NAMES, cudnn::NAMES, nccl::NAMES][self as usize]
     }
 
     /// Loads it, once for the process. Its functions may be called after that.
     pub fn load(self) -> Result<&'static Found> {
-        static LOADED: [OnceLock<Result<Found, String>>; 4] = [const { OnceLock::new() }; 4];
+        static LOADED: [OnceLock<Result<Found, String>>; 5] = [const { OnceLock::new() }; 5];
         let loaded = LOADED[self as usize].get_or_init(|| self.find());
         loaded.as_ref().map_err(|cause| CudaError::Unavailable(cause.clone()))
     }
@@ -98,12 +102,17 @@ impl Part {
             Self::Nvrtc => ("libnvrtc.so", [12, 4]),
             Self::CublasLt => ("libcublasLt.so", [12, 4]),
             Self::Cudnn => ("libcudnn.so", [9, 5]),
+            Self::Nccl => ("libnccl.so", [2, 20]),
         };
         let (name, needed) = (self.name(), format!("{}.{}", oldest[0], oldest[1]));
         let advice = match self {
             Self::Driver => format!(
                 "on a machine with an NVIDIA GPU, install driver 570 or later (CUDA {needed}), and \
                  start a container with `--gpus all`; elsewhere use --device cpu"
+            ),
+            Self::Nccl => format!(
+                "for {needed} or later, run `pip install nvidia-nccl-cu13` and activate that \
+                 environment, or go through the host's memory with --transport shm or mpi"
             ),
             _ => format!("for {needed} or later, run {INSTALL}"),
         };
@@ -140,6 +149,7 @@ impl Part {
             Self::Nvrtc => if_present!(nvrtc),
             Self::CublasLt => if_present!(cublaslt),
             Self::Cudnn => if_present!(cudnn),
+            Self::Nccl => nccl::library(),
         }
     }
 
@@ -161,6 +171,10 @@ impl Part {
                     (cublaslt::cublasLtGetVersion(), cublaslt::cublasLtGetCudartVersion())
                 }
                 Self::Cudnn => (cudnn::cudnnGetVersion(), cudnn::cudnnGetCudartVersion()),
+                Self::Nccl => {
+                    let _ = nccl::ncclGetVersion(&mut first);
+                    (first as usize, 0)
+                }
             }
         };
         let version = [release / 10_000, release / 100 % 100];
@@ -168,10 +182,10 @@ impl Part {
     }
 }
 
-/// Loads all libraries, and refuses one that the driver is too old for.
+/// Loads all libraries but NCCL, and refuses one that the driver is too old for.
 pub fn load_all() -> Result<()> {
     let driver = Part::Driver.load()?.cuda;
-    for part in Part::ALL {
+    for part in [Part::Nvrtc, Part::CublasLt, Part::Cudnn] {
         let cuda = part.load()?.cuda;
         if cuda > driver {
             return Err(CudaError::Unavailable(format!(

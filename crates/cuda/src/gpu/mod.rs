@@ -1,4 +1,4 @@
-//! The real device: NVIDIA's driver, NVRTC, cuBLASLt and cuDNN, all loaded at run time.
+//! The real device: NVIDIA's driver, NVRTC, cuBLASLt, cuDNN and NCCL, all loaded at run time.
 
 mod choose;
 mod context;
@@ -7,13 +7,16 @@ mod cudnn;
 mod descriptor;
 mod graph;
 pub(crate) mod libraries;
+mod nccl;
+mod nccl_library;
 pub(crate) mod nvrtc;
+mod peers;
 mod report;
 mod status;
 mod stream;
 
 use std::panic::RefUnwindSafe;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{CUevent_flags, CUresult};
 
@@ -23,11 +26,12 @@ pub use self::report::{CudaReport, LibraryReport, cuda_report};
 use self::context::Context;
 use self::graph::Recording;
 use self::libraries::driver::*;
+use self::peers::Peers;
 use self::status::{Status, call};
 use self::stream::{Event, Stream};
 use crate::driver::{Driver, Graph, Place, Queue};
 use crate::launch::Addresses;
-use crate::{CudaError, Result, Schedule, Target, Tuning};
+use crate::{CudaError, Group, Result, Schedule, Target, Tuning};
 
 /// What the graph and the libraries' kernels take as they load.
 const RESERVED_BYTES: u64 = 512 << 20;
@@ -39,19 +43,23 @@ pub(crate) struct Gpu {
     streams: [Arc<Stream>; 2],
     event: Event,
     tuning: Mutex<Tuning>,
+    group: Option<Group>,
+    peers: OnceLock<Arc<Peers>>,
 }
 
 impl RefUnwindSafe for Gpu {}
 
 impl Gpu {
-    pub fn open(tuning: Tuning) -> Result<Self> {
-        let context = Context::shared()?;
+    pub fn open(tuning: Tuning, group: Option<Group>) -> Result<Self> {
+        let context = Context::shared(group.as_ref().map_or(0, |it| it.lock().local_rank()))?;
         context.enter()?;
         Ok(Self {
             context,
             streams: [Stream::new()?, Stream::new()?].map(Arc::new),
             event: Event::new(CUevent_flags::CU_EVENT_DISABLE_TIMING)?,
             tuning: Mutex::new(tuning),
+            group,
+            peers: OnceLock::new(),
         })
     }
 
@@ -83,6 +91,14 @@ impl Driver for Gpu {
         self.tuning.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
+    fn connect(&self) -> Result<()> {
+        if let (Some(group), None) = (&self.group, self.peers.get()) {
+            let _lock = self.context.lock()?;
+            let _ = self.peers.set(Arc::new(Peers::join(group.clone(), self.context)?));
+        }
+        Ok(())
+    }
+
     fn allocate(&self, place: Place, bytes: usize) -> Result<u64> {
         let (_lock, stream) = (self.context.lock()?, self.stream(Queue::Steps)?);
         let (mut on_device, mut on_host) = (0, std::ptr::null_mut());
@@ -112,7 +128,7 @@ impl Driver for Gpu {
     unsafe fn free(&self, place: Place, address: u64) {
         let _lock = self.context.lock();
         // After a fault nothing runs any more, and nothing can be freed.
-        let _ = self.streams.iter().try_for_each(|stream| stream.wait());
+        let _ = [Queue::Steps, Queue::Uploads].map(|queue| self.wait(queue));
         // SAFETY: the caller's promise, and the wait.
         let _ = unsafe {
             match place {
@@ -129,7 +145,8 @@ impl Driver for Gpu {
     }
 
     fn wait(&self, queue: Queue) -> Result<()> {
-        self.stream(queue)?.wait()
+        let stream = self.stream(queue)?;
+        self.peers.get().map_or_else(|| stream.wait(), |peers| peers.wait(stream))
     }
 
     fn put_first(&self, queue: Queue) -> Result<()> {
@@ -139,8 +156,11 @@ impl Driver for Gpu {
 
     unsafe fn record(&self, schedule: &Schedule, addresses: Addresses) -> Result<Box<dyn Graph>> {
         let tuning = &mut self.tuning.lock().unwrap_or_else(PoisonError::into_inner);
-        let stream = self.stream(Queue::Steps)?;
+        self.wait(Queue::Steps)?;
+        let (stream, peers) = (self.stream(Queue::Steps)?, self.peers.get().cloned());
         // SAFETY: the caller's promise.
-        Ok(Box::new(unsafe { Recording::new(self.context, stream, tuning, schedule, &addresses) }?))
+        let recording =
+            unsafe { Recording::new(self.context, stream, peers, tuning, schedule, &addresses) };
+        Ok(Box::new(recording?))
     }
 }

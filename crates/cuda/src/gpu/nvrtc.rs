@@ -5,23 +5,23 @@ use std::ffi::{CString, c_char};
 use super::libraries::Part;
 use super::libraries::nvrtc::*;
 use super::status::{Owned, call, get, owned};
-use crate::source::{HEADERS, HEADERS_HASH, Source};
+use crate::source::{HEADERS, HEADERS_HASH};
 use crate::{CudaError, Result, cache};
 
-/// The machine code of `source` for GPUs of this compute capability, from the cache if it is there.
-pub(crate) fn compile(source: &Source, capability: u32) -> Result<Vec<u8>> {
+/// The machine code of `text` for GPUs of this compute capability, from the cache if it is there.
+pub(crate) fn compile(text: &str, capability: u32) -> Result<Vec<u8>> {
     let release = Part::Nvrtc.load()?.release;
     // Hopper's own matrix instructions need the suffix.
     let suffix = if capability == 90 { "a" } else { "" };
-    let options = [format!("--gpu-architecture=sm_{capability}{suffix}"), "--std=c++17".into()];
-    let key = format!("NVRTC {release} {options:?} {} {}", *HEADERS_HASH, source.text);
-    cache::get(&key).map_or_else(
-        || run_compiler(&source.text, &options).inspect(|code| cache::put(&key, code)),
-        Ok,
-    )
+    let architecture = format!("--gpu-architecture=sm_{capability}{suffix}");
+    // Without textures and the like to declare, a kernel compiles a fifth sooner.
+    let options = [&architecture, "--std=c++17", "--minimal"];
+    let key = format!("NVRTC {release} {options:?} {} {text}", *HEADERS_HASH);
+    cache::get(&key)
+        .map_or_else(|| run_compiler(text, &options).inspect(|code| cache::put(&key, code)), Ok)
 }
 
-fn run_compiler(text: &str, options: &[String]) -> Result<Vec<u8>> {
+fn run_compiler(text: &str, options: &[&str]) -> Result<Vec<u8>> {
     let terminated = |text: &str| CString::new(text).expect("sources hold no zero");
     let pointers = |texts: &[CString]| texts.iter().map(|it| it.as_ptr()).collect::<Vec<_>>();
     let (names, headers): (Vec<_>, Vec<_>) =

@@ -13,7 +13,7 @@ use crate::CudaError;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CudaReport {
-    /// The visible GPUs. An engine takes the first.
+    /// The visible GPUs. An engine takes the first, and workers take them in turn.
     pub gpus: Vec<GpuReport>,
     /// The driver and each library.
     pub libraries: Vec<LibraryReport>,

@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUresult;
 use cudarc::nvrtc::sys::nvrtcResult;
 
 use super::libraries::{cublaslt, cudnn, driver, nvrtc};
+use super::nccl_library::{self, Outcome};
 
 /// Calls a foreign function, and names it if it fails. It needs an `unsafe` block around it.
 macro_rules! call {
@@ -74,6 +75,16 @@ impl Status for cudnnStatus_t {
             let mut detail = [0; 512];
             cudnn::cudnnGetLastErrorString(detail.as_mut_ptr(), detail.len() - 1);
             format!("{} {}", owned(cudnn::cudnnGetErrorString(self)), owned(detail.as_ptr()))
+        })
+    }
+}
+
+impl Status for Outcome {
+    fn failure(self) -> Option<String> {
+        // SAFETY: both strings are static, and the last error needs no communicator.
+        (self.0 != 0).then(|| unsafe {
+            let detail = nccl_library::ncclGetLastError(std::ptr::null_mut());
+            format!("{} {}", owned(nccl_library::ncclGetErrorString(self)), owned(detail))
         })
     }
 }

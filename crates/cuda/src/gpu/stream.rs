@@ -26,6 +26,15 @@ impl Stream {
         unsafe { call!(cuStreamSynchronize(self.raw())) }
     }
 
+    pub fn is_busy(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        match unsafe { cuStreamQuery(self.raw()) } {
+            CUresult::CUDA_SUCCESS => Ok(false),
+            CUresult::CUDA_ERROR_NOT_READY => Ok(true),
+            _ => self.wait().map(|()| false),
+        }
+    }
+
     /// Has `event` stand for the work so far.
     pub fn mark(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.

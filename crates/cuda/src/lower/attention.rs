@@ -106,12 +106,6 @@ impl Lowering {
             false => self.temporary(self.operand_type, &tensor.shape),
         }
     }
-
-    fn deliver(&mut self, from: &Tensor, to: &Tensor) {
-        if from != to {
-            self.copy(from, to);
-        }
-    }
 }
 
 #[derive(Clone, Copy)]

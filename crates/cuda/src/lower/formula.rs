@@ -1,7 +1,9 @@
 //! Elementwise formulas, and the box copies that are formulas of one line.
 
+use std::ops::Range;
+
 use shardwise_graph::fused::{Fused, Term};
-use shardwise_graph::ops::{Concat, Op, Permute, Slice};
+use shardwise_graph::ops::{Binary, Concat, Op, Permute, ReduceKind, Slice};
 
 use super::{Lowering, THREADS};
 use crate::launch::{Instance, Tensor};
@@ -21,6 +23,13 @@ impl<'a> View<'a> {
     /// From `position` along `axis` on.
     fn from(tensor: &'a Tensor, axis: usize, position: usize) -> Self {
         Self { start: position * tensor.strides()[axis], ..Self::whole(tensor) }
+    }
+
+    /// From the corner of a box on.
+    fn within(tensor: &'a Tensor, ranges: &[Range<usize>]) -> Self {
+        let starts =
+            ranges.iter().zip(tensor.strides()).map(|(range, stride)| range.start * stride);
+        Self { start: starts.sum(), ..Self::whole(tensor) }
     }
 
     fn stretched(tensor: &'a Tensor, rank: usize) -> Self {
@@ -89,8 +98,52 @@ impl Lowering {
         self.copy_box(&to.shape, View::whole(from), View::whole(to));
     }
 
-    pub(super) fn fill_with_zeros(&mut self, to: &Tensor) {
-        self.evaluate(&[Term::Constant(0.0)], &to.shape, Vec::new(), View::whole(to));
+    /// Copies, unless the two are one.
+    pub(super) fn deliver(&mut self, from: &Tensor, to: &Tensor) {
+        if from != to {
+            self.copy(from, to);
+        }
+    }
+
+    pub(super) fn fill(&mut self, to: &Tensor, value: f32) {
+        self.evaluate(&[Term::Constant(value)], &to.shape, Vec::new(), View::whole(to));
+    }
+
+    pub(super) fn add(&mut self, terms: [&Tensor; 2], to: &Tensor) {
+        self.combine(Binary::Add, &to.shape, terms.map(View::whole), View::whole(to));
+    }
+
+    /// Copies a box of `from`.
+    pub(super) fn pack(&mut self, from: &Tensor, ranges: &[Range<usize>], to: &Tensor) {
+        self.copy_box(&to.shape, View::within(from, ranges), View::whole(to));
+    }
+
+    /// Writes a box of `to`, or combines it with what is there.
+    pub(super) fn unpack(
+        &mut self,
+        from: &Tensor,
+        to: &Tensor,
+        ranges: &[Range<usize>],
+        combine: Option<ReduceKind>,
+    ) {
+        let place = || View::within(to, ranges);
+        let function = match combine {
+            None => return self.copy_box(&from.shape, View::whole(from), place()),
+            Some(ReduceKind::Sum) => Binary::Add,
+            Some(ReduceKind::Max) => Binary::Max,
+        };
+        self.combine(function, &from.shape, [place(), View::whole(from)], place());
+    }
+
+    fn combine<'a>(
+        &mut self,
+        function: Binary,
+        shape: &[usize],
+        from: [View<'a>; 2],
+        to: View<'a>,
+    ) {
+        let terms = [Term::Input(0), Term::Input(1), Term::Binary(function, 0, 1)];
+        self.evaluate(&terms, shape, from.into(), to);
     }
 
     fn copy_box(&mut self, shape: &[usize], from: View, to: View) {

@@ -1,6 +1,7 @@
 //! Turns each step of a plan into launches.
 
 mod attention;
+mod compression;
 mod conv;
 mod copies;
 mod formula;
@@ -10,7 +11,9 @@ mod reduce;
 mod rows;
 mod sequence;
 mod stages;
+mod transfer;
 
+use shardwise_comm::Compression;
 use shardwise_graph::fused::{Fused, Head, Stage};
 use shardwise_graph::ops::Op;
 use shardwise_graph::{DType, Precision};
@@ -32,6 +35,7 @@ pub(crate) struct Lowering {
     /// The size of each [`Memory::Temporary`].
     pub temporaries: Vec<usize>,
     pub target: Target,
+    pub compression: Compression,
     /// What the libraries multiply.
     operand_type: DType,
     step: usize,
@@ -47,6 +51,7 @@ impl Lowering {
             steps: Vec::new(),
             temporaries: Vec::new(),
             target,
+            compression: Compression::None,
             operand_type: precision.dtype(),
             step: 0,
             copies: Copies::default(),
@@ -92,6 +97,7 @@ impl Lowering {
             Op::AttentionGradient(attention) => self.attention_gradient(attention.heads, work),
             Op::CachedAttention(attention) => self.cached_attention(attention.heads, work),
             Op::OutputLoss(_) => self.output_loss(work),
+            Op::Transfer(transfer) => self.transfer(transfer, work),
             Op::Source(_)
             | Op::Unary(_)
             | Op::Binary(_)
@@ -101,7 +107,6 @@ impl Lowering {
             | Op::CenteredSums(_)
             | Op::Update(_)
             | Op::Share(_) => unreachable!("{} is never the head of a unit", op.name()),
-            Op::Transfer(_) => unimplemented!("transfers on a GPU"),
         }
     }
 

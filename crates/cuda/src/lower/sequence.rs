@@ -138,7 +138,7 @@ impl Lowering {
             TENSOR_CORE_LANES,
         );
         self.copy(weight, &copy.part(0, 0, classes));
-        self.fill_with_zeros(&copy.part(0, classes, padded - classes));
+        self.fill(&copy.part(0, classes, padded - classes), 0.0);
         copy
     }
 

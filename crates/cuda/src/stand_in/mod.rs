@@ -13,12 +13,18 @@ use memmap2::MmapMut;
 use self::compile::Entry;
 use crate::driver::{Driver, Graph, Place, Queue};
 use crate::launch::{Addresses, Launch};
-use crate::{CudaError, Result, Schedule, Target, Tuning};
+use crate::{CudaError, Group, Result, Schedule, Target, Tuning};
 
 /// Its queues do their work at once.
-#[derive(Default)]
 pub(crate) struct StandIn {
     memory: Mutex<HashMap<u64, MmapMut>>,
+    group: Option<Group>,
+}
+
+impl StandIn {
+    pub fn new(group: Option<Group>) -> Self {
+        Self { memory: Mutex::default(), group }
+    }
 }
 
 impl Driver for StandIn {
@@ -29,7 +35,7 @@ impl Driver for StandIn {
     /// Hopper runs every kind of kernel. With few multiprocessors, small tensors take a block's loop
     /// more than once.
     fn target(&self) -> Target {
-        Target { capability: 90, multiprocessors: 1 }
+        Target::alone(90, 1)
     }
 
     /// That of a small GPU.
@@ -40,6 +46,10 @@ impl Driver for StandIn {
 
     fn tuning(&self) -> Tuning {
         Tuning::new()
+    }
+
+    fn connect(&self) -> Result<()> {
+        Ok(())
     }
 
     fn allocate(&self, _: Place, bytes: usize) -> Result<u64> {
@@ -70,7 +80,7 @@ impl Driver for StandIn {
     unsafe fn record(&self, schedule: &Schedule, addresses: Addresses) -> Result<Box<dyn Graph>> {
         let orders = [(0..schedule.launches.len()).collect(), latest_first(&schedule.waits)];
         let (launches, entries) = (schedule.launches.clone(), compile::entries(schedule)?);
-        Ok(Box::new(Recording { launches, entries, addresses, orders }))
+        Ok(Box::new(Recording { launches, entries, addresses, orders, group: self.group.clone() }))
     }
 }
 
@@ -81,6 +91,7 @@ struct Recording {
     addresses: Addresses,
     /// Runs take these in turns, so a missing wait changes a result.
     orders: [Vec<usize>; 2],
+    group: Option<Group>,
 }
 
 /// The order that strays furthest from the schedule's: of the launches that are ready, the last.
@@ -111,6 +122,10 @@ impl Recording {
                 Launch::Product(product) => reference::multiply(product, &self.addresses),
                 Launch::Convolution(convolution) => {
                     reference::convolve(convolution, &self.addresses)
+                }
+                Launch::Collective(collective) => {
+                    let group = self.group.as_ref().expect("a collective has a group");
+                    reference::exchange(collective, group, &self.addresses)?
                 }
                 Launch::Kernel(kernel) => {
                     let entry = self.entries[index].expect("every kernel is compiled");

@@ -8,7 +8,8 @@ use half::{bf16, f16};
 use shardwise_graph::DType;
 use shardwise_graph::ops::{Pass, Window};
 
-use crate::launch::{Addresses, Convolution, Product, Region, Tensor};
+use crate::launch::{Addresses, Collective, Convolution, Product, Region, Span, Tensor};
+use crate::{Group, Result};
 
 pub(super) unsafe fn multiply(product: &Product, addresses: &Addresses) {
     let Product { operands, transposed, bias, addend, result, workspace } = product;
@@ -99,6 +100,23 @@ pub(super) unsafe fn convolve(convolution: &Convolution, addresses: &Addresses) 
     }
     // SAFETY: the caller's promise.
     unsafe { finish(result, &sums, workspace, addresses) }
+}
+
+pub(super) unsafe fn exchange(
+    collective: &Collective,
+    group: &Group,
+    addresses: &Addresses,
+) -> Result<()> {
+    // SAFETY: the caller's promise. Each slice is dropped before the next is made.
+    let words = |Span { address, bytes }| unsafe {
+        std::slice::from_raw_parts_mut(address as *mut u32, bytes / size_of::<u32>())
+    };
+    let (spans, mut staged) = (addresses.spans(collective), Vec::new());
+    spans.iter().for_each(|&span| staged.extend_from_slice(words(span)));
+    group.exchange(&collective.exchange, &spans, &mut staged)?;
+    let targets = spans.into_iter().flat_map(words);
+    targets.zip(staged).for_each(|(target, word)| *target = word);
+    Ok(())
 }
 
 /// The address of each element, in row-major order.

@@ -1,13 +1,14 @@
 //! The graphs that are lowered.
 
+use shardwise_comm::Compression;
 use shardwise_graph::{Expr, Graph, Precision, Reduction};
 use shardwise_nn::{Architecture, Classifier, Gpt2, Mode, Net, Optimizer};
 use shardwise_plan::Plan;
 
 use crate::{Schedule, Target};
 
-pub const A100: Target = Target { capability: 80, multiprocessors: 108 };
-pub const H100: Target = Target { capability: 90, multiprocessors: 132 };
+pub const A100: Target = Target::alone(80, 108);
+pub const H100: Target = Target::alone(90, 132);
 
 pub struct Lowered {
     pub name: String,
@@ -29,7 +30,7 @@ pub fn all(target: Target) -> impl Iterator<Item = Lowered> {
     graphs.into_iter().flat_map(move |(name, graph)| {
         [Precision::F32, Precision::Bf16, Precision::F16].map(|precision| {
             let plan = Plan::new(&graph.finish().unwrap(), precision, Schedule::BACKEND);
-            let schedule = Schedule::new(&plan, precision, target);
+            let schedule = Schedule::new(&plan, precision, Compression::None, target);
             Lowered { name: format!("{name} {precision:?}"), plan, schedule }
         })
     })

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use super::graphs::{A100, H100, all};
+use super::transfers::{COMPRESSIONS, schedule};
 use crate::gpu::libraries::Part;
 use crate::gpu::nvrtc::compile;
 use crate::source::{HEADERS, Source, compile_all};
@@ -17,11 +18,15 @@ fn words(text: &str) -> BTreeSet<&str> {
 fn every_kernel_compiles_for_ampere_and_hopper() {
     let mut compiled = String::new();
     for target in [A100, H100] {
-        let sources: BTreeSet<_> =
-            all(target).flat_map(|it| Source::all_in(&it.schedule)).collect();
-        compiled.extend(sources.iter().map(|source| &source.text[..]));
-        let codes =
-            compile_all(Vec::from_iter(sources), |source| compile(&source, target.capability));
+        let sums = COMPRESSIONS.map(|compression| schedule(target, compression, 1000));
+        let schedules = all(target).map(|it| it.schedule).chain(sums);
+        let sources: BTreeSet<_> = schedules.flat_map(|it| Source::all_in(&it)).collect();
+        // Kernels that share a header share a unit too, as reading it takes half of the time.
+        let texts: Vec<_> = sources.into_iter().map(|source| source.text).collect();
+        let alike = texts.chunk_by(|a, b| a.lines().next() == b.lines().next());
+        let units: Vec<_> = alike.flat_map(|it| it.chunks(16)).map(<[_]>::concat).collect();
+        compiled.extend(texts);
+        let codes = compile_all(units, |unit| compile(&unit, target.capability));
         assert!(
             codes
                 .unwrap_or_else(|cause| panic!("{cause}"))
@@ -53,7 +58,8 @@ fn every_kernel_compiles_for_ampere_and_hopper() {
 #[ignore = "needs NVIDIA's wheels"]
 fn every_foreign_function_exists() {
     // Loading looks each one up.
-    let [nvrtc, ..] = [Part::Nvrtc, Part::CublasLt, Part::Cudnn].map(|part| part.load().unwrap());
+    let [nvrtc, ..] =
+        [Part::Nvrtc, Part::CublasLt, Part::Cudnn, Part::Nccl].map(|part| part.load().unwrap());
     // No wheel has the driver, but the header that declares its functions is beside NVRTC.
     let header =
         nvrtc.wheel.as_ref().expect("NVRTC is from a wheel").with_file_name("../include/cuda.h");

@@ -4,3 +4,4 @@
 mod graphs;
 mod libraries;
 mod schedules;
+mod transfers;

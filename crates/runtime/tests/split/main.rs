@@ -8,14 +8,16 @@ use std::ops::Range;
 use shardwise_comm::Compression;
 use shardwise_graph::ops::Share;
 use shardwise_graph::{Graph, Precision};
-use shardwise_runtime::Input;
 use shardwise_runtime::split::Split;
+use shardwise_runtime::{Device, Input};
 
 use crate::models::{Model, Random};
 use crate::team::{Workers, difference};
 
-fn check(seeds: Range<u64>, with_strategy: bool) {
-    let mut teams: Vec<_> = (1..=5).map(Workers::new).collect();
+/// The one worker is always on the CPU.
+fn check(seeds: Range<u64>, with_strategy: bool, device: Device) {
+    let team = |size| Workers::new(size, if size == 1 { Device::Cpu } else { device });
+    let mut teams: Vec<_> = (1..=5).map(team).collect();
     for seed in seeds {
         let random = Random::new(seed);
         let workers = 2 + random.below(4);
@@ -45,23 +47,35 @@ fn check(seeds: Range<u64>, with_strategy: bool) {
 
 #[test]
 fn data_parallelism_trains_as_one_worker_does() {
-    check(0..100, false);
+    check(0..100, false, Device::Cpu);
 }
 
 #[test]
 fn any_strategy_trains_as_one_worker_does() {
-    check(100..300, true);
+    check(100..300, true, Device::Cpu);
 }
 
 #[test]
 #[ignore = "takes a minute"]
 fn thousands_of_strategies_train_as_one_worker_does() {
-    check(1000..3000, true);
+    check(1000..3000, true, Device::Cpu);
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn workers_on_the_stand_in_for_a_gpu_train_as_one_on_the_cpu_does() {
+    check(0..4, false, Device::CudaStandIn);
+    check(100..116, true, Device::CudaStandIn);
+    check_feedback(Device::CudaStandIn);
 }
 
 #[test]
 fn a_compressed_sum_sends_what_it_left_out_later() {
-    let totals = Workers::new(3).each(|engine| {
+    check_feedback(Device::Cpu);
+}
+
+fn check_feedback(device: Device) {
+    let totals = Workers::new(3, device).each(|engine| {
         let graph = Graph::new();
         let share = Share { sums: true, feedback: Some("left".into()) };
         graph.output("total", &graph.input("x", [4]).share(share));

@@ -7,7 +7,7 @@ use shardwise_comm::{Communicator, Compression, GroupId, Options};
 use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{DType, Precision};
 use shardwise_runtime::split::Split;
-use shardwise_runtime::{Engine, EngineOptions, Input, Team};
+use shardwise_runtime::{Device, Engine, EngineOptions, Input, Team};
 
 use crate::models::{Model, Random};
 
@@ -16,19 +16,20 @@ const STEPS: u64 = 2;
 /// Whole outputs and states by name.
 pub type Results = BTreeMap<String, Vec<f32>>;
 
-pub struct Workers(Vec<Team>);
+pub struct Workers(Vec<Team>, Device);
 
 impl Workers {
-    pub fn new(size: usize) -> Self {
+    pub fn new(size: usize, device: Device) -> Self {
         let (group, mut options) = (&GroupId::random(), Options::default());
         options.timeout = std::time::Duration::from_secs(60);
         let options = &options;
         let join =
             |rank| Team::new(Communicator::join(rank, size, group, options).unwrap()).unwrap();
-        Self(thread::scope(|scope| {
+        let teams = thread::scope(|scope| {
             let threads: Vec<_> = (0..size).map(|rank| scope.spawn(move || join(rank))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-        }))
+        });
+        Self(teams, device)
     }
 
     /// Runs `work` on a new engine of each worker.
@@ -45,7 +46,7 @@ impl Workers {
         }
         let run = &|team: &Team| {
             let (_guard, mut options) = (OnPanic(team), EngineOptions::default());
-            (options.team, options.threads) = (team.clone(), Some(1));
+            (options.team, options.threads, options.device) = (team.clone(), Some(1), self.1);
             work(&mut Engine::new(options).unwrap())
         };
         thread::scope(|scope| {
