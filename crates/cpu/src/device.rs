@@ -146,8 +146,8 @@ fn select<S: Simd>(
         Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
             formula::rearrange(s, op, work, threads)
         }
-        Op::Lookup(_) => lookup::prepare(s, false, work, threads),
-        Op::LookupGradient(_) => lookup::prepare(s, true, work, threads),
+        Op::Lookup(_) => lookup::forward(s, work, threads),
+        Op::LookupGradient(_) => lookup::backward(s, work, threads),
         Op::LayerNorm(op) => layer_norm::forward(s, op.epsilon, work, threads),
         Op::LayerNormGradient(op) => layer_norm::backward(s, op.epsilon, work, threads),
         Op::Attention(op) => attention::forward(s, op.heads, work),

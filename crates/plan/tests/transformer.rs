@@ -106,7 +106,7 @@ fn a_block_trains_in_few_passes_with_a_wide_residual_stream() {
     assert_eq!(passes(&plan, 3), sequences);
     let matrices = passes(&plan, 2);
     assert_eq!(matrices[..4], ["matmul + update [F32]"; 4]);
-    assert_eq!(matrices[4..], ["lookup gradient [F32]", "elementwise [F32]", "update [F32]"]);
+    assert_eq!(matrices[4..], ["lookup gradient + add + update [F32]"]);
 }
 
 #[test]
@@ -116,8 +116,8 @@ fn clipping_stores_no_squares() {
     });
     let matrices = passes(&plan, 2);
     assert_eq!(matrices[..4], ["matmul + moments [F32]"; 4]);
-    assert_eq!(matrices[4..7], ["lookup gradient [F32]", "elementwise [F32]", "moments []"]);
-    assert_eq!(matrices[7..], ["update [F32]"; 5]);
+    assert_eq!(matrices[4], "lookup gradient + add + moments [F32]");
+    assert_eq!(matrices[5..], ["update [F32]"; 5]);
 }
 
 #[test]

@@ -22,17 +22,24 @@ impl Lowering {
     }
 
     pub(super) fn lookup_gradient(&mut self, work: &Fused<Tensor>) {
-        let (dy, table) = (&work.inputs[0], &work.outputs[0]);
+        let dy = &work.inputs[0];
+        let (table, stages) = match &work.stages[..] {
+            [Stage::Store(table)] => (table.clone(), None),
+            stages => (self.temporary(DType::F32, &work.shape), Some(stages)),
+        };
         let instance = Instance::new(format!("LookupGradient<{}>", dy.element()))
             .reads_rows(dy)
             .reads(&work.inputs[1])
-            .writes_rows(table)
+            .writes_rows(&table)
             .integers([dy.rows(), table.rows(), table.columns()]);
         let grid = [
             table.rows().div_ceil(OWNED_ROWS).next_power_of_two(),
             table.columns().div_ceil(THREADS),
         ];
         self.kernel("lookup_gradient.cuh", instance, grid);
+        if let Some(stages) = stages {
+            self.epilogue(&table, stages);
+        }
     }
 
     pub(super) fn layer_norm(&mut self, epsilon: f32, work: &Fused<Tensor>) {

@@ -33,8 +33,10 @@ impl Rules for OutputLoss {
         if node.gradients[1..].iter().any(Option::is_some) {
             return Err("gradients cannot be differentiated again".into());
         }
-        let scaled = |input: usize| node.input(input, || &node.outputs[1 + input] * node.dy());
-        Ok(vec![scaled(0), scaled(1), None])
+        let dx = node.input(0, || &node.outputs[1] * node.dy());
+        // With a factor for each channel, the product can join a sum in another op's epilogue.
+        let factors = || node.dy().broadcast_to([node.inputs[1].channels()]);
+        Ok(vec![dx, node.input(1, || &node.outputs[2] * factors()), None])
     }
 
     /// One product for each result.

@@ -27,8 +27,11 @@ impl Fuser<'_> {
     /// Makes node `head` the start of a unit with an epilogue, if it is of a kind that has one.
     pub(super) fn start_epilogue(&mut self, head: usize) {
         let node = &self.program.nodes[head];
-        if let Op::Conv(_) | Op::MatMul(_) | Op::PoolGradient(_) | Op::LayerNormGradient(_) =
-            node.op
+        if let Op::Conv(_)
+        | Op::MatMul(_)
+        | Op::PoolGradient(_)
+        | Op::LayerNormGradient(_)
+        | Op::LookupGradient(_) = node.op
         {
             let mut unit = self.alone(head);
             self.fates[head] = Fate::Joined(head);
