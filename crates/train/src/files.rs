@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use shardwise_nn::WeightFile;
 
 use crate::{Error, Result};
 
@@ -49,19 +50,22 @@ pub(crate) fn sync_folder_of(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Text that changes when the file's bytes do.
+/// Text that changes when the bytes of the weights at `path` do.
 pub(crate) fn digest(path: &Path) -> Result<String> {
-    let attempt = || -> io::Result<String> {
-        let mut reader = io::BufReader::with_capacity(1 << 18, File::open(path)?);
-        let mut hasher = crc32fast::Hasher::new();
-        while let bytes @ [_, ..] = reader.fill_buf()? {
-            hasher.update(bytes);
-            let len = bytes.len();
-            reader.consume(len);
-        }
-        Ok(format!("crc32:{:08x}", hasher.finalize()))
-    };
-    attempt().map_err(|cause| Error::file(path, cause))
+    let mut hasher = crc32fast::Hasher::new();
+    for part in WeightFile::parts(path)? {
+        let mut attempt = || -> io::Result<()> {
+            let mut reader = io::BufReader::with_capacity(1 << 18, File::open(&part)?);
+            while let bytes @ [_, ..] = reader.fill_buf()? {
+                hasher.update(bytes);
+                let len = bytes.len();
+                reader.consume(len);
+            }
+            Ok(())
+        };
+        attempt().map_err(|cause| Error::file(&part, cause))?;
+    }
+    Ok(format!("crc32:{:08x}", hasher.finalize()))
 }
 
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Trained models in a folder or on Hugging Face: a `config.json` and a `model.safetensors`.
+//! Trained models in a folder or on Hugging Face: a `config.json` and safetensors weights.
 
 mod timm;
 mod transformers;
@@ -11,9 +11,12 @@ use serde_json::Value;
 pub use self::timm::{Preprocessing, Pretrained, imagenet_classes};
 pub use self::transformers::PretrainedGpt2;
 use crate::hub::{self, Hub};
+use crate::weights::shard_names;
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+const PICKLED_WEIGHTS: &str = "pytorch_model.bin";
 /// Far above a config that names each of ImageNet's 21,843 classes.
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
@@ -93,6 +96,35 @@ impl<'a> Files<'a> {
             Self::Folder(folder) => Ok(folder.join(file)),
             Self::Hub(hub, id) => hub.fetch(id, file).map_err(no_folder),
         }
+    }
+
+    /// Whether `file` is there without a download.
+    fn has(&self, file: &str) -> bool {
+        match self {
+            Self::Folder(folder) => folder.join(file).exists(),
+            Self::Hub(hub, id) => hub.cached(id, file).is_some(),
+        }
+    }
+
+    /// The one file of weights or else, with its shards beside it, their index.
+    fn weights(&self) -> Result<PathBuf, String> {
+        if self.has(WEIGHTS) || !self.has(SHARD_INDEX) {
+            match self.locate(WEIGHTS) {
+                Ok(file) if !file.exists() && self.has(PICKLED_WEIGHTS) => {
+                    return Err(format!(
+                        "it has {PICKLED_WEIGHTS} but no {WEIGHTS}; convert that with \
+                         `safetensors.torch.save_model`"
+                    ));
+                }
+                Ok(file) => return Ok(file),
+                Err(cause) => drop(self.locate(SHARD_INDEX).or(Err(cause))?),
+            }
+        }
+        let index = self.locate(SHARD_INDEX)?;
+        for shard in shard_names(&index).map_err(|error| error.to_string())? {
+            self.locate(&shard)?;
+        }
+        Ok(index)
     }
 
     fn in_config(&self, cause: String) -> String {

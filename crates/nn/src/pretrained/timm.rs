@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Files, PretrainedError, WEIGHTS};
+use super::{Files, PretrainedError};
 use crate::{Architecture, Classifier, zoo};
 
 /// The architectures whose timm version has the same layers and names as the zoo's.
@@ -67,7 +67,7 @@ impl Pretrained {
         let preprocessing = config.pretrained_cfg.preprocessing().map_err(in_config)?;
         let class_names = config.class_names().map_err(in_config)?;
         let classifier = Classifier::new(architecture, class_names.len());
-        Ok(Self { classifier, class_names, preprocessing, weights: files.locate(WEIGHTS)? })
+        Ok(Self { classifier, class_names, preprocessing, weights: files.weights()? })
     }
 }
 

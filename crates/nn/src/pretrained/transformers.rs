@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::timm::unsupported;
-use super::{Files, PretrainedError, WEIGHTS};
+use super::{Files, PretrainedError};
 use crate::Gpt2;
 use crate::hub::Hub;
 
@@ -45,7 +45,7 @@ impl PretrainedGpt2 {
 
     pub(super) fn from_files(files: &Files, config: &Value) -> Result<Self, String> {
         let model = parse(config).map_err(|cause| files.in_config(cause))?;
-        Ok(Self { model, weights: files.locate(WEIGHTS)? })
+        Ok(Self { model, weights: files.weights()? })
     }
 }
 

@@ -1,11 +1,13 @@
 //! Weight files: safetensors, with PyTorch's names and layouts.
 
 mod read;
+mod shard;
 mod write;
 
 use std::path::PathBuf;
 
 pub use read::WeightFile;
+pub(crate) use shard::shard_names;
 pub use write::write_weights;
 
 /// The metadata entry that holds [`VERSION`]. Files from elsewhere lack it.

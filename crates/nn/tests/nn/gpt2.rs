@@ -61,6 +61,44 @@ fn what_is_not_gpt2_is_refused_by_name() {
 }
 
 #[test]
+fn shards_load_through_their_index() {
+    let (folder, parameters) = (tempfile::tempdir().unwrap(), parameters(&Gpt2::TINY));
+    let path = |name: &str| folder.path().join(name);
+    fs::write(path("config.json"), Gpt2::TINY.transformers_config().to_string()).unwrap();
+    let write_shard = |name: &str, part: &[Parameter], value: f32| {
+        let values = vec![value; 1 << 16];
+        let size = |name: &str| part.iter().find(|it| it.name == name).unwrap().elements();
+        let file = fs::File::create(path(name)).unwrap();
+        write_weights(file, part, |name| Some(&values[..size(name)])).unwrap();
+    };
+    let load = |second: &str| {
+        let shard = |index: usize| if index < 9 { "a.safetensors" } else { second };
+        let names = parameters.iter().enumerate().map(|(i, it)| (it.name.clone(), shard(i)));
+        let index = json!({ "metadata": {}, "weight_map": Value::from_iter(names) });
+        fs::write(path("model.safetensors.index.json"), index.to_string()).unwrap();
+        let model = PretrainedModel::open(folder.path()).map_err(|error| error.to_string())?;
+        let PretrainedModel::Gpt2(model) = model else { panic!("{model:?} is no GPT-2") };
+        let read = WeightFile::open(model.weights).and_then(|file| {
+            file.check(&parameters, None)?;
+            Ok([file.read(&parameters[8])?[0], file.read(&parameters[9])?[0]])
+        });
+        read.map_err(|error| error.to_string())
+    };
+    write_shard("a.safetensors", &parameters[..9], 1.0);
+    assert_mentions(load("b.safetensors").unwrap_err(), &["b.safetensors", "No such file"]);
+    write_shard("b.safetensors", &parameters[9..], 2.0);
+    assert_eq!(load("b.safetensors"), Ok([1.0, 2.0]));
+    assert_mentions(load("../b.safetensors").unwrap_err(), &["index.json", "plain file name"]);
+    write_shard("b.safetensors", &parameters[8..], 2.0);
+    assert_mentions(load("b.safetensors").unwrap_err(), &[&parameters[8].name, "two of its"]);
+
+    fs::remove_file(path("model.safetensors.index.json")).unwrap();
+    fs::write(path("pytorch_model.bin"), "").unwrap();
+    let refusal = PretrainedModel::open(folder.path()).unwrap_err();
+    assert_mentions(refusal, &["pytorch_model.bin", "convert"]);
+}
+
+#[test]
 fn a_file_without_the_prefix_and_with_masks_fits() {
     let parameters = parameters(&Gpt2::TINY);
     let mut older = parameters.clone();
