@@ -119,8 +119,18 @@ impl Blocks {
 
     /// A task's block, and its share of the sum.
     pub fn of_task(&self, task: &Task<'_>) -> (Block, Range<usize>) {
+        self.share(task.index)
+    }
+
+    /// The same for the task that its thread most likely takes next.
+    pub fn after(&self, task: &Task<'_>) -> Option<(Block, Range<usize>)> {
+        let next = task.index + 1;
+        (next < self.cuts.blocks() * self.cuts.shares.parts).then(|| self.share(next))
+    }
+
+    fn share(&self, index: usize) -> (Block, Range<usize>) {
         let shares = &self.cuts.shares;
-        (self.block(task.index / shares.parts), shares.part(task.index % shares.parts))
+        (self.block(index / shares.parts), shares.part(index % shares.parts))
     }
 
     pub fn sums(&self, task: &Task<'_>) -> *mut f32 {

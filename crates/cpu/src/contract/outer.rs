@@ -9,7 +9,7 @@ use shardwise_graph::fused::Stage;
 
 use super::band::{Band, Images, Slide, Words};
 use super::blocks::{Block, Blocks, Cuts};
-use super::lookahead::{Lookahead, Patch};
+use super::lookahead::{Lookahead, Patch, Requests};
 use super::panels::{Panels, RowChoice};
 use super::tile::{Tile, panel_width};
 use crate::Tensor;
@@ -104,12 +104,15 @@ fn choose_cuts<S: Simd>(outer: &Outer, lines: usize, threads: usize) -> (Cuts, u
     let (line, taps) = (outer.across.outputs, outer.down.kernel * outer.across.kernel);
     // A result too large for the cache leaves best in an even stream, not after a block's last slab.
     let streams_out = taps == 1 && outer.images.channels * outer.columns > cache;
-    if lines * line <= if streams_out { cache / 1024 } else { 64 } {
+    let pixels = lines * line;
+    if pixels <= if streams_out { cache / 256 } else { 64 } {
         // All pixels fit at once, so no sums are kept. Long rows suit the memory that takes them.
-        let columns = Split::at_most(outer.columns, panel, cache / 4 / (lines * line));
+        // The columns stay packed in up to half the cache, while a few channels at a time pass by.
+        let columns = Split::at_most(outer.columns, panel, (cache / 4 / pixels).max(128));
+        let most_channels = (cache / 10 / pixels).clamp(48, 384);
         let parts = (8 * threads)
             .div_ceil(batches * columns.parts)
-            .max(outer.images.channels.div_ceil(384));
+            .max(outer.images.channels.div_ceil(most_channels));
         let channels = Split::new(outer.images.channels, 48, parts);
         return (Cuts { batches, taps, channels, columns, shares: Split::new(lines, 1, 1) }, lines);
     }
@@ -159,6 +162,23 @@ impl<S: Simd> OuterProducts<S> {
         [first..end, first + distance..(end + distance).min(base + images.count * image)]
     }
 
+    /// What the first slab of `lines` reads: its pixels and, if it `packs` them, its gradients.
+    fn sources(&self, block: &Block, lines: Range<usize>, packs: bool) -> [Patch; 4] {
+        let lines = lines.start..lines.end.min(lines.start + self.slab_lines);
+        let [pixels, partners] = self.band_of(block).sources(lines.clone(), block.channels.clone());
+        let gradients = self.gradient_rows(block, lines).map(|rows| match packs {
+            true => Patch::new(self.gradient, rows, block.columns.clone()),
+            false => Patch::default(),
+        });
+        [pixels, partners, gradients[0], gradients[1]]
+    }
+
+    fn band_of(&self, block: &Block) -> Band {
+        let (mut band, image) = (self.band, self.band.down.size * self.band.across.size);
+        band.images.matrix = band.images.matrix.from(block.batch * band.images.count * image, 0);
+        band
+    }
+
     /// Packs the gradient of `lines`.
     unsafe fn pack(&self, block: &Block, lines: Range<usize>, to: Panels) {
         let [rows, partners] = self.gradient_rows(block, lines);
@@ -173,9 +193,8 @@ impl<S: Simd> OuterProducts<S> {
     }
 
     unsafe fn task(&self, task: &mut Task<'_>) {
-        let ((block, lines), mut band) = (self.blocks.of_task(task), self.band);
-        let (line, image) = (band.across.outputs, band.down.size * band.across.size);
-        band.images.matrix = band.images.matrix.from(block.batch * band.images.count * image, 0);
+        let (block, lines) = self.blocks.of_task(task);
+        let (band, line) = (self.band_of(&block), self.band.across.outputs);
         let (pixels, sums) = (task.own(self.pixels), self.blocks.sums(task));
         let slabs = Split::at_most(lines.len(), 1, self.slab_lines);
         let tap_offset = |tap: usize| {
@@ -203,18 +222,18 @@ impl<S: Simd> OuterProducts<S> {
                 let (count, run_length) =
                     if self.blocks.cuts.taps == 1 { (1, panels.depth) } else { (slab.len(), line) };
                 let runs = std::slice::from_raw_parts_mut(task.own(self.runs).cast::<u32>(), count);
-                let next = slab.end..lines.end.min(slab.end + self.slab_lines);
-                let [pixels_ahead, partners_ahead] =
-                    band.sources(next.clone(), block.channels.clone());
-                let gradients_ahead = self
-                    .gradient_rows(&block, next)
-                    .map(|rows| Patch::new(self.gradient, rows, block.columns.clone()));
+                let ahead = match slab.end < lines.end {
+                    true => self.sources(&block, slab.end..lines.end, true),
+                    false => {
+                        self.blocks.after(task).map_or_else(Default::default, |(next, lines)| {
+                            self.sources(&next, lines, keeps_sums || next.columns != block.columns)
+                        })
+                    }
+                };
                 let tiles = self.blocks.cuts.taps * block.channels.len() / TILE_ROWS
                     * (block.width / self.panel_width);
-                let mut lookahead = Lookahead::new(
-                    [pixels_ahead, partners_ahead, gradients_ahead[0], gradients_ahead[1]],
-                    tiles,
-                );
+                let mut requests = Requests::new(panels.depth);
+                let mut lookahead = Lookahead::new(ahead, tiles);
                 runs.iter_mut()
                     .zip(band.walk(slab))
                     .for_each(|(run, (_, _, offset))| *run = offset as u32);
@@ -228,9 +247,9 @@ impl<S: Simd> OuterProducts<S> {
                             sums
                         };
                         if let Some(sink) = sink {
-                            sink.prefetch(rows, panel.clone());
+                            requests.push_epilogue(sink, rows, panel.clone());
                         }
-                        lookahead.tick();
+                        lookahead.tick(&mut requests);
                         let tile = Tile {
                             a: offsets.map(|offset| pixels.add(offset).cast_const()),
                             runs,
@@ -244,7 +263,7 @@ impl<S: Simd> OuterProducts<S> {
                             rows: rows.count,
                             vectors: panel.len().div_ceil(S::LANES),
                             pairs: band.words == Words::ImagePairs,
-                            ahead: None,
+                            ahead: requests.take(),
                         };
                         tile.run(self.s);
                         if let Some(sink) = sink {

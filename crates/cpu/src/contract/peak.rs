@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use shardwise_graph::Precision;
 
-use super::tile::Tile;
+use super::tile::{Ahead, Tile};
 use crate::epilogue::TILE_ROWS;
 use crate::simd::{MAX_LANES, Simd};
 use crate::threads::Pool;
@@ -38,7 +38,7 @@ pub(crate) fn measure_peak_gflops<S: Simd>(s: S, precision: Precision, pool: &mu
                 rows: TILE_ROWS,
                 vectors: S::TILE_VECTORS,
                 pairs,
-                ahead: None,
+                ahead: Ahead::Nothing,
             };
             // SAFETY: A and B are the first rows of `operands`, and C is the rest.
             (0..TILES_PER_TASK).for_each(|_| unsafe { std::hint::black_box(&tile).run(s) });

@@ -1,7 +1,7 @@
 //! Small f32 matrices in a thread's cache, and their products.
 
 use super::panels::{Panels, RowChoice};
-use super::tile::Tile;
+use super::tile::{Ahead, Tile};
 use crate::epilogue::TILE_ROWS;
 use crate::simd::Simd;
 use crate::tensor::Matrix;
@@ -101,7 +101,7 @@ impl Plain {
                     rows: rows.len(),
                     vectors: columns.len().div_ceil(S::LANES),
                     pairs: false,
-                    ahead: None,
+                    ahead: Ahead::Nothing,
                 };
                 // SAFETY: the caller's promise.
                 unsafe { tile.run(s) };

@@ -9,7 +9,7 @@ use shardwise_graph::DType;
 use shardwise_graph::fused::Stage;
 
 use super::band::{Band, Images, Slide, Words};
-use super::lookahead::{Lookahead, Patch};
+use super::lookahead::{Lookahead, Patch, Requests};
 use super::panels::Panels;
 use super::tile::{Tile, panel_width};
 use super::weights::Weights;
@@ -182,8 +182,17 @@ impl Blocked {
         Self { sweep, band, in_place, lines, columns, slabs, first_task: 0, first_group: 0 }
     }
 
+    /// Pixels that are read in place, one tile further on than `lines`.
+    fn next_rows(&self, lines: &Range<usize>, slab: &Slab) -> Patch {
+        let rows = lines.start + TILE_ROWS..lines.end + TILE_ROWS;
+        match self.in_place {
+            true => Patch::new(self.band.images.matrix, rows, slab.channels.clone()),
+            false => Patch::default(),
+        }
+    }
+
     /// What a thread most likely reads after slab `number` of the task at `index`: the next slab's
-    /// weights, or the next task's pixels.
+    /// or block's weights, or the next task's pixels.
     fn next_source(&self, index: usize, number: usize) -> Patch {
         let (lines, columns) = (index % self.lines.parts, index / self.lines.parts);
         let weights = |slab: &Slab, columns: usize| {
@@ -192,7 +201,9 @@ impl Blocked {
         };
         match self.slabs.get(number + 1) {
             Some(slab) => weights(slab, columns),
-            None if self.lines.parts == 1 => weights(&self.slabs[0], columns + 1),
+            None if lines + 1 == self.lines.parts && (lines == 0 || self.in_place) => {
+                weights(&self.slabs[0], columns + 1)
+            }
             None if self.in_place || self.slabs[0].depth() == 0 => Patch::default(),
             None => self.band.sources(self.lines.part(lines + 1), 0..self.band.images.channels)[0],
         }
@@ -254,7 +265,9 @@ impl<S: Simd> Sweeps<S> {
                 }
                 let tiles =
                     lines.len() * band.across.outputs / TILE_ROWS * (width / self.panel_width);
-                let mut lookahead = Lookahead::new([it.next_source(index, number)], tiles);
+                let mut requests = Requests::new(panels.depth);
+                let mut lookaheads = [it.next_source(index, number), it.next_rows(&lines, slab)]
+                    .map(|patch| Lookahead::new([patch], tiles));
                 let mut sums = task.own(self.sums);
                 let c_pitch = if keeps_sums { width } else { self.panel_width };
                 let mut multiply = |a: [*const f32; TILE_ROWS], rows: &Rows| {
@@ -262,9 +275,9 @@ impl<S: Simd> Sweeps<S> {
                         let c =
                             if keeps_sums { sums.add(panel.start - columns.start) } else { sums };
                         if is_last {
-                            sink.prefetch(rows, panel.clone());
+                            requests.push_epilogue(&sink, rows, panel.clone());
                         }
-                        lookahead.tick();
+                        lookaheads.iter_mut().for_each(|it| it.tick(&mut requests));
                         let tile = Tile {
                             a,
                             runs: &slab.runs,
@@ -278,7 +291,7 @@ impl<S: Simd> Sweeps<S> {
                             rows: rows.count,
                             vectors: panel.len().div_ceil(S::LANES),
                             pairs: self.pairs,
-                            ahead: None,
+                            ahead: requests.take(),
                         };
                         tile.run(self.s);
                         if is_last {

@@ -3,6 +3,7 @@
 //!
 //! It works on 4-byte words, each an f32 or a pair of bf16 values.
 
+use super::lookahead::{Patch, Walk};
 use crate::epilogue::TILE_ROWS;
 use crate::simd::{Simd, prefetch};
 
@@ -29,15 +30,24 @@ pub(super) struct Tile<'a> {
     pub vectors: usize,
     /// Whether the words are pairs.
     pub pairs: bool,
-    pub ahead: Option<Ahead>,
+    pub ahead: Ahead<'a>,
 }
 
-/// Memory to ask for while a tile runs: one address for each word of its sum. Spread out like
-/// this, the requests never fill the queue and stall the multipliers.
+/// Memory to ask for while a tile runs. Spread out over its sum, the requests never fill the queue
+/// and stall the multipliers.
 #[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    pub first: *const f32,
-    pub step: usize,
+pub(super) enum Ahead<'a> {
+    Nothing,
+    /// One address for each word of the sum.
+    Strided {
+        first: *const f32,
+        step: usize,
+    },
+    /// One line of the `patches` after every `period` words, which is at least one.
+    Patches {
+        patches: &'a [Patch],
+        period: usize,
+    },
 }
 
 impl Tile<'_> {
@@ -71,14 +81,41 @@ impl Tile<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             match self.ahead {
-                Some(ahead) if const { ROWS == TILE_ROWS && VECTORS > 1 } => s.enable(
-                    #[inline(always)]
-                    move || self.multiply::<S, ROWS, VECTORS, PAIRS>(s, Some(ahead)),
-                ),
-                _ => s.enable(
-                    #[inline(always)]
-                    move || self.multiply::<S, ROWS, VECTORS, PAIRS>(s, None),
-                ),
+                Ahead::Strided { first, step } if const { ROWS == TILE_ROWS && VECTORS > 1 } => s
+                    .enable(
+                        #[inline(always)]
+                        move || {
+                            let mut next = first;
+                            self.multiply::<S, ROWS, VECTORS, PAIRS>(s, || {
+                                prefetch(next.cast());
+                                next = next.wrapping_add(step);
+                            })
+                        },
+                    ),
+                Ahead::Patches { patches, period } if const { ROWS == TILE_ROWS && VECTORS > 1 } => {
+                    s.enable(
+                        #[inline(always)]
+                        move || {
+                            let (mut walk, mut wait) = (Walk::new(patches), 1);
+                            self.multiply::<S, ROWS, VECTORS, PAIRS>(s, || {
+                                wait -= 1;
+                                if wait == 0 {
+                                    wait =
+                                        walk.next().map(prefetch).map_or(usize::MAX, |()| period);
+                                }
+                            })
+                        },
+                    )
+                }
+                _ => {
+                    if let Ahead::Patches { patches, .. } = self.ahead {
+                        patches.iter().for_each(|patch| patch.fetch());
+                    }
+                    s.enable(
+                        #[inline(always)]
+                        move || self.multiply::<S, ROWS, VECTORS, PAIRS>(s, || {}),
+                    )
+                }
             }
         }
     }
@@ -87,7 +124,7 @@ impl Tile<'_> {
     unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(
         &self,
         s: S,
-        mut ahead: Option<Ahead>,
+        mut after_word: impl FnMut(),
     ) {
         let Self { a, runs, run_length, a_step, mut b, b_pitch, c, c_pitch, .. } = *self;
         let mut sums = [[s.zero(); VECTORS]; ROWS];
@@ -110,10 +147,7 @@ impl Tile<'_> {
                             false => s.mul_add(word, row[j], sums[r][j]),
                         });
                     });
-                    if let Some(Ahead { first, step }) = &mut ahead {
-                        prefetch(first.cast());
-                        *first = first.wrapping_add(*step);
-                    }
+                    after_word();
                     b = b.wrapping_add(b_pitch);
                     offset += a_step;
                 }

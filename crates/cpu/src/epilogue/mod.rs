@@ -38,6 +38,13 @@ impl Rows {
         Self { index: std::array::from_fn(|i| rows.start + i), count: rows.len() }
     }
 
+    /// The rows, if they are neighbours. They always ascend.
+    #[inline(always)]
+    pub fn range(&self) -> Option<Range<usize>> {
+        let range = self.index[0]..self.index[self.count - 1] + 1;
+        (range.len() == self.count).then_some(range)
+    }
+
     #[inline(always)]
     pub fn push(&mut self, row: usize) {
         self.index[self.count] = row;
@@ -181,6 +188,12 @@ impl Sink<'_> {
                 _ => block::apply(s, self, Some(values), rows, columns),
             }
         }
+    }
+
+    /// The tensors that [`put`](Self::put) reads or writes row by row.
+    #[inline(always)]
+    pub fn streams(&self) -> &[Matrix] {
+        &self.epilogue.streams
     }
 
     /// Asks for the memory that [`put`](Self::put) will touch, so that it arrives while the values

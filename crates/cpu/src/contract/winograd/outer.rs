@@ -153,7 +153,7 @@ impl<S: Simd> Outer<S> {
                         rows: rows.len(),
                         vectors: panel.len().div_ceil(S::LANES),
                         pairs: all.pairs(),
-                        ahead: Some(Ahead { first: c.wrapping_add(tile_size), step }),
+                        ahead: Ahead::Strided { first: c.wrapping_add(tile_size), step },
                     };
                     // SAFETY: the caller's promise.
                     unsafe { tile.run(self.s) };

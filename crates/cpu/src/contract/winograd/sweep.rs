@@ -182,10 +182,10 @@ impl<S: Simd> Sweep<S> {
                     rows: rows.len(),
                     vectors: panel.len().div_ceil(S::LANES),
                     pairs: all.pairs(),
-                    ahead: Some(Ahead {
+                    ahead: Ahead::Strided {
                         first: b.wrapping_add(self.point_pitch + number * step * self.depth),
                         step,
-                    }),
+                    },
                 };
                 // SAFETY: the caller's promise.
                 unsafe { tile.run(self.s) };
