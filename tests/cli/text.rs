@@ -103,7 +103,8 @@ fn a_model_writes_what_it_has_learnt_far_past_its_context() {
 
     let greedy = "generate run --prompt one --temperature 0 --max-tokens 65";
     let verse = &"one two <b>café\n".repeat(4)[3..];
-    assert_eq!(place.run(greedy).0["text"], verse);
+    let (made, _) = place.run(greedy);
+    assert!(made["text"] == verse && number(&made["peak_tokens_per_second"]) > 0.0, "{made}");
     assert_eq!(place.command(greedy).output().unwrap().stdout, format!("{verse}\n").as_bytes());
     let text = |flags: &str| place.run(&format!("{greedy} -t 5 {flags}")).0["text"].clone();
     assert_eq!([text("--top-k 1"), text("--top-p 0")], [verse; 2]);

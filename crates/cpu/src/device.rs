@@ -11,8 +11,8 @@ use crate::simd::Simd;
 use crate::threads::Pool;
 use crate::work::{Context, Scratch, Split, Work, task_count};
 use crate::{
-    Address, Buffer, CpuError, Isa, Tensor, contract, epilogue, formula, layer_norm, lookup,
-    output_loss, pooling, random, reduce,
+    Address, Buffer, CpuError, Isa, Tensor, bandwidth, contract, epilogue, formula, layer_norm,
+    lookup, output_loss, pooling, random, reduce,
 };
 
 /// The CPU as a device: an instruction set, threads, and their scratch memory.
@@ -121,6 +121,12 @@ impl Cpu {
     /// The speed of the register tile on all threads, with its operands in cache.
     pub fn measure_peak_gflops(&mut self, precision: Precision) -> f64 {
         with_simd!(self.isa, |s| contract::measure_peak_gflops(s, precision, &mut self.pool))
+            .expect("`new` has checked the instruction set")
+    }
+
+    /// The time in which all threads can read `tensors` once.
+    pub fn measure_read_seconds(&mut self, tensors: &[&[f32]]) -> f64 {
+        with_simd!(self.isa, |s| bandwidth::measure_read_seconds(s, tensors, &mut self.pool))
             .expect("`new` has checked the instruction set")
     }
 }

@@ -10,6 +10,7 @@
 #[macro_use]
 mod simd;
 
+mod bandwidth;
 mod buffer;
 mod contract;
 mod device;

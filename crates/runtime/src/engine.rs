@@ -227,6 +227,15 @@ impl Engine {
         }
     }
 
+    /// The time in which the CPU can read these states once. `None` on a GPU, or if one of
+    /// them does not exist.
+    pub fn measure_read_seconds(&mut self, states: &[&str]) -> Option<f64> {
+        let Backend::Cpu(backend) = &self.backend else { return None };
+        let values = |name| Some(bytemuck::cast_slice(backend.states.get(name).ok()?.bytes()));
+        let tensors = states.iter().copied().map(values).collect::<Option<Vec<_>>>()?;
+        Some(self.cpu.measure_read_seconds(&tensors))
+    }
+
     fn cuda(&self) -> Option<&Cuda> {
         match &self.backend {
             Backend::Cpu(_) => None,

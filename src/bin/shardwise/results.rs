@@ -45,7 +45,10 @@ pub fn predictions(all: &Predictions) -> String {
 pub fn generation(generation: &Generation) -> String {
     let Generation { tokens, tokens_per_second, .. } = generation;
     let end = if generation.reached_end { ", to the end of the text" } else { "" };
-    format!("{} tokens at {tokens_per_second:.1} tokens/s{end}", count(*tokens as u64))
+    let share = generation.peak_tokens_per_second.map(|peak| 100.0 * tokens_per_second / peak);
+    let share = share.map(|it| format!(" ({it:.0}% of the speed of reading the weights)"));
+    let (tokens, share) = (count(*tokens as u64), share.unwrap_or_default());
+    format!("{tokens} tokens at {tokens_per_second:.1} tokens/s{share}{end}")
 }
 
 pub fn benchmark(benchmark: &Benchmark) -> String {

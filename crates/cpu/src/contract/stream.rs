@@ -7,17 +7,16 @@ use shardwise_graph::fused::Fused;
 use super::plain::Plain;
 use crate::Tensor;
 use crate::epilogue::{Epilogue, Rows, Values};
-use crate::simd::{MAX_LANES, Simd, prefetch};
+use crate::simd::{MAX_LANES, Simd};
 use crate::tensor::Matrix;
 use crate::vector_math::total;
 use crate::work::{Context, Scratch, SharedRegion, Split, Task, Work, task_count};
 
 /// With more rows of `a` than this, packing `b` for the tile pays.
 pub(super) const MOST_ROWS: usize = 4;
-/// The rows of `b` that are read side by side.
-const GROUP: usize = 4;
-/// How many elements further on memory is asked for.
-const AHEAD: usize = 128;
+/// The rows of `b` that are read side by side. With this many runs the hardware keeps memory busy,
+/// and explicit prefetches only get in its way.
+const GROUP: usize = 8;
 
 struct Stream<S> {
     s: S,
@@ -103,14 +102,6 @@ macro_rules! for_vectors {
     }};
 }
 
-/// Loads from `b`, and asks for what comes a little later.
-#[inline(always)]
-unsafe fn fetch<S: Simd>(s: S, b: Matrix, row: usize, column: usize, lanes: usize) -> S::Vector {
-    prefetch(b.at::<f32>(row, column + AHEAD).cast());
-    // SAFETY: the caller's promise.
-    unsafe { s.load(b.at(row, column), lanes) }
-}
-
 /// `out = a · bᵀ`, where `b` is f32.
 ///
 /// # Safety
@@ -128,9 +119,9 @@ pub(super) unsafe fn dots<S: Simd>(
             let mut sums = [s.zero(); SIZE];
             for_vectors!(S, depth, |at, lanes| {
                 let x = s.load(a.at(row, at), lanes);
-                unroll!(i < SIZE => sums[i] = s.mul_add(x, fetch(s, b, group[i], at, lanes), sums[i]));
+                unroll!(wide i < SIZE => sums[i] = s.mul_add(x, s.load(b.at(group[i], at), lanes), sums[i]));
             });
-            unroll!(i < SIZE => *out.at(row, group[i]) = total(s, sums[i]));
+            unroll!(wide i < SIZE => *out.at(row, group[i]) = total(s, sums[i]));
         });
     });
 }
@@ -151,10 +142,10 @@ pub(super) unsafe fn multiples<S: Simd>(
         (0..rows).for_each(|row| out.row(row, columns.next_multiple_of(S::LANES)).fill(0.0));
         for_groups!(depth, |group, SIZE| for row in 0..rows {
             let mut factors = [s.zero(); SIZE];
-            unroll!(i < SIZE => factors[i] = s.splat(*a.at(row, group[i])));
+            unroll!(wide i < SIZE => factors[i] = s.splat(*a.at(row, group[i])));
             for_vectors!(S, columns, |at, lanes| {
                 let mut sum = s.load(out.at(row, at), S::LANES);
-                unroll!(i < SIZE => sum = s.mul_add(factors[i], fetch(s, b, group[i], at, lanes), sum));
+                unroll!(wide i < SIZE => sum = s.mul_add(factors[i], s.load(b.at(group[i], at), lanes), sum));
                 s.store(out.at(row, at), sum, S::LANES);
             });
         });

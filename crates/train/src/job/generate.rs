@@ -23,6 +23,9 @@ pub struct Generation {
     pub reached_end: bool,
     /// The speed after the first token, whose time is that of reading the prompt.
     pub tokens_per_second: f64,
+    /// On a CPU, how often in a second the weights that each token needs can be read from memory,
+    /// measured after the text.
+    pub peak_tokens_per_second: Option<f64>,
 }
 
 /// Continues `prompt` with `run`, a run's folder or a Hugging Face id. The monitor gets the text
@@ -69,7 +72,8 @@ pub fn generate(
     learner.load_weights(&trained.weights, None)?;
     note_slow_precision(&learner, monitor);
     let mut writer = Writer { model, tokenizer: &tokenizer, decoder };
-    writer
-        .write(learner.engine_mut(), &prompt, options, monitor)?
-        .ok_or_else(|| overflowed(&trained))
+    let made = writer.write(learner.engine_mut(), &prompt, options, monitor)?;
+    let mut made = made.ok_or_else(|| overflowed(&trained))?;
+    made.peak_tokens_per_second = model.measure_peak_tokens_per_second(&mut learner);
+    Ok(made)
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use shardwise_data::text::Batch;
 use shardwise_graph::{Expr, Reduction};
-use shardwise_nn::{Generator, Gpt2, Net};
+use shardwise_nn::{Generator, Gpt2, Net, Parameter};
 
 use crate::task::{INPUTS, TARGETS};
 use crate::{Error, Learner, LearnerOptions, Result};
@@ -40,6 +40,16 @@ impl TextModel {
             gpt2.loss(net, &features, &targets, Reduction::Mean)
         };
         Learner::unallocated(forward, loss, 1, options)
+    }
+
+    /// What reading the weights limits generation to. Of a mere embedding a token reads one row.
+    pub fn measure_peak_tokens_per_second(&self, learner: &mut Learner) -> Option<f64> {
+        let is_read = |it: &&Parameter| {
+            !it.is_in("transformer.wpe") && (self.gpt2.tied || !it.is_in("transformer.wte"))
+        };
+        let parameters = learner.parameters().to_vec();
+        let names: Vec<_> = parameters.iter().filter(is_read).map(|it| &it.name[..]).collect();
+        learner.engine_mut().measure_read_seconds(&names).map(|seconds| 1.0 / seconds.max(1e-9))
     }
 
     pub fn random_batch(&self, windows: usize, seed: u64) -> Batch {
