@@ -35,11 +35,12 @@ pub mod engine {
 /// # Ok::<(), shardwise::Error>(())
 /// ```
 pub mod jobs {
+    pub use shardwise_runtime::Team;
     pub use shardwise_train::{
         Benchmark, Check, CheckOptions, CheckReport, Coefficients, Evaluation, Event,
         GenerateOptions, Generation, Hardware, InferenceOptions, LinearFit, Metrics, Monitor,
-        Overview, Prediction, Predictions, ResumeOptions, ScheduleKind, Summary, TrainOptions,
-        bench, check, evaluate, generate, predict, resume, train,
+        Overview, Prediction, Predictions, ResumeOptions, ScheduleKind, Summary, SyncInterval,
+        TrainOptions, bench, check, evaluate, generate, predict, resume, train, workers_of,
     };
 }
 

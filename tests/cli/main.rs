@@ -2,9 +2,14 @@
 
 mod bench;
 mod devices;
+#[cfg(target_os = "linux")]
+mod faults;
 mod refusals;
 mod resuming;
+mod running;
 mod support;
 mod tables;
 mod text;
 mod training;
+#[cfg(target_os = "linux")]
+mod workers;

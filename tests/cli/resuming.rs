@@ -1,14 +1,11 @@
 //! Runs that are cut short.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::process::{Child, Command};
+use std::process::Command;
 
 use serde_json::Value;
-use socket2::Socket;
 
+use crate::running::Running;
 use crate::support::{BINARY, Place, assert_mentions, messages};
 use crate::tables::write_table;
 use crate::text::place_with_text;
@@ -16,56 +13,6 @@ use crate::text::place_with_text;
 /// Everything that a checkpoint must hold is in play: two moments, a schedule, random draws, and
 /// running sums that span checkpoints.
 const RUN: &str = "train -d data -e 100 -p 4 --augment shift --dropout 0.1 --threads 2";
-
-/// A command whose standard error holds only a few lines. It waits there for the test to read on,
-/// so however fast it is, it cannot finish before the test has acted.
-struct Running {
-    child: Child,
-    said: BufReader<Socket>,
-}
-
-impl Running {
-    /// Starts a command, and returns once it has said a line that starts with `cue`.
-    fn until(place: &Place, line: &str, cue: &str) -> Self {
-        // Unlike a pipe's, a socket's buffer can be made small on every Unix.
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        let (ours, theirs) =
-            (Socket::from(OwnedFd::from(ours)), Socket::from(OwnedFd::from(theirs)));
-        ours.set_recv_buffer_size(256).unwrap();
-        theirs.set_send_buffer_size(256).unwrap();
-        let child = place.command(line).stderr(OwnedFd::from(theirs)).spawn().unwrap();
-        let mut said = BufReader::with_capacity(1, ours);
-        let mut heard = String::new();
-        while !heard.lines().any(|line| line.starts_with(cue)) {
-            assert!(
-                said.read_line(&mut heard).unwrap() > 0,
-                "`{line}` never said {cue:?}: {heard}"
-            );
-        }
-        Self { child, said }
-    }
-
-    /// Sends a signal, and returns the exit code and the rest of the messages.
-    fn end(self, signal: &str) -> (Option<i32>, String) {
-        let kill = format!("kill -s {signal} {}", self.child.id());
-        Command::new("sh").args(["-c", &kill]).status().unwrap();
-        self.wait()
-    }
-
-    /// Lets the command run on, and returns the same.
-    fn wait(mut self) -> (Option<i32>, String) {
-        let mut rest = String::new();
-        self.said.read_to_string(&mut rest).unwrap();
-        (self.child.wait().unwrap().code(), rest)
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
 
 #[test]
 fn a_run_killed_again_and_again_ends_as_an_unbroken_one() {

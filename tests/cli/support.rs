@@ -76,6 +76,23 @@ impl Place {
         messages(&output)
     }
 
+    /// How far apart the weights of two runs are, as the largest difference of any value.
+    pub fn distance(&self, first: &str, second: &str) -> f32 {
+        let [first, second] =
+            [first, second].map(|run| self.read(&format!("{run}/model.safetensors")));
+        let start = 8 + u64::from_le_bytes(first[..8].try_into().unwrap()) as usize;
+        assert_eq!(first[..start], second[..start], "the runs have different tensors");
+        // A batch counter reads as two tiny numbers.
+        let values = |file: &[u8]| {
+            file[start..].as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect::<Vec<_>>()
+        };
+        values(&first)
+            .into_iter()
+            .zip(values(&second))
+            .map(|(a, b)| (a - b).abs())
+            .fold(0.0, f32::max)
+    }
+
     /// Checks that two runs ended with the same weights and metrics.
     #[track_caller]
     pub fn assert_same_runs(&self, first: &str, second: &str) {

@@ -42,6 +42,20 @@ fn predictions(place: &Place, line: &str) -> Vec<Value> {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn workers_that_average_once_an_epoch_find_the_line_too() {
+    let (place, rows) = (Place::new(), noisy_line(1000, 1000.0));
+    write_table(&place, "data.tsv", "x\ty", &rows);
+    let (summary, _) =
+        place.run(&format!("{LINEAR} -d data.tsv -o run --workers 4 --sync-every epoch"));
+    let [_, trained] = parts(&place, "run", &rows);
+    let [x, y] = [0, 1].map(|column| mean(&trained, |row| row[column]));
+    let slope =
+        mean(&trained, |it| (it[0] - x) * (it[1] - y)) / mean(&trained, |it| (it[0] - x).powi(2));
+    assert!((number(&summary["coefficients"][0]) / slope - 1.0).abs() < 0.01, "{summary} {slope}");
+}
+
+#[test]
 fn linear_finds_the_line_of_least_squares() {
     let place = Place::new();
     for (count, offset) in [(20, 0.0), (20, 1000.0), (1000, 1.7e9), (20_000, 1000.0)] {

@@ -63,10 +63,14 @@ pub struct LoaderOptions {
     pub start: Position,
     /// The loader ends when it reaches this epoch; with `None`, never.
     pub epochs: Option<u64>,
+    /// It also ends after this many batches.
+    pub batches: Option<u64>,
     /// Threads that load ahead. With none, the caller's thread loads each batch when asked.
     pub threads: usize,
     /// The rows of each global batch to load.
     pub share: Share,
+    /// If a global batch is computed in parts of this size, the share is of each part.
+    pub part_size: Option<usize>,
 }
 
 impl LoaderOptions {
@@ -81,6 +85,8 @@ impl LoaderOptions {
             epochs: None,
             threads: 1,
             share: Share::WHOLE,
+            part_size: None,
+            batches: None,
         }
     }
 
@@ -105,7 +111,7 @@ pub(crate) struct Order {
 impl Order {
     pub fn new(samples: usize, options: &LoaderOptions) -> Result<Self> {
         let Share { rank, workers } = options.share;
-        let problem = if options.batch_size == 0 {
+        let problem = if options.batch_size == 0 || options.part_size == Some(0) {
             "the batch size must be at least 1".to_owned()
         } else if rank >= workers {
             format!("there is no rank {rank} among {workers} workers")
@@ -126,7 +132,8 @@ impl Order {
         let first_of = |epoch: u64| epoch.saturating_mul(self.batches_per_epoch() as u64);
         let Position { epoch, batch } = self.options.start;
         let end = first_of(self.options.epochs.unwrap_or(u64::MAX));
-        first_of(epoch).saturating_add(batch as u64).min(end)..end
+        let start = first_of(epoch).saturating_add(batch as u64).min(end);
+        start..end.min(start.saturating_add(self.options.batches.unwrap_or(u64::MAX)))
     }
 
     pub fn position(&self, number: u64) -> Position {
@@ -144,7 +151,10 @@ impl Order {
         let LoaderOptions { batch_size, seed, shuffle, share, .. } = self.options;
         let shuffled =
             Permutation::new(self.samples, Random::new(Purpose::Order, &[seed, position.epoch]));
-        share.rows(self.global_len(position)).map(move |row| {
+        let (len, part) = (self.global_len(position), self.options.part_size.unwrap_or(batch_size));
+        let own = |start: usize| share.rows(part.min(len - start)).map(move |row| start + row);
+        let rows: Vec<_> = (0..len).step_by(part).flat_map(own).collect();
+        rows.into_iter().map(move |row| {
             let place = position.batch * batch_size + row;
             if shuffle { shuffled.at(place) } else { place }
         })

@@ -51,5 +51,5 @@ pub use pretrained::{
 pub use schedule::Schedule;
 pub use sequence::{Attention, Embedding, KeyValueCache};
 pub use step::StepInputs;
-pub use weights::{WeightError, WeightFile, write_weights};
+pub use weights::{WeightError, WeightFile, stream_weights, write_weights};
 pub use zoo::{Architecture, Classifier, Gpt2, Tabular, UnknownArchitecture};

@@ -23,7 +23,25 @@ pub enum Error {
     Graph(#[from] GraphError),
     /// The engine refused an input or a setting.
     #[error(transparent)]
-    Engine(#[from] EngineError),
+    Engine(EngineError),
+    /// Another worker has died or hangs, or the workers cannot reach each other.
+    #[error(transparent)]
+    Comm(#[from] shardwise_comm::Error),
+    /// The workers were given different data or settings.
+    #[error("{0}")]
+    Unlike(String),
+    /// The job has failed on this worker of the team, and ends on all. Worker 0 gets its own errors
+    /// as they are, and should be the one to report.
+    #[error("worker {rank}: {cause}")]
+    #[non_exhaustive]
+    Worker {
+        /// The first that failed.
+        rank: usize,
+        /// Its message.
+        cause: String,
+        /// Whether it came between two steps, and so spoilt nothing.
+        is_sound: bool,
+    },
     /// A data set or an image cannot be used.
     #[error(transparent)]
     Data(#[from] shardwise_data::Error),
@@ -98,7 +116,24 @@ pub enum Error {
     },
 }
 
+impl From<EngineError> for Error {
+    fn from(error: EngineError) -> Self {
+        if let EngineError::Comm(cause) = error { Self::Comm(cause) } else { Self::Engine(error) }
+    }
+}
+
 impl Error {
+    /// Whether it comes between steps, so that all the work so far can be kept.
+    pub(crate) fn leaves_run_sound(&self) -> bool {
+        matches!(
+            self,
+            Self::Interrupted
+                | Self::Data(_)
+                | Self::File { .. }
+                | Self::Worker { is_sound: true, .. }
+        )
+    }
+
     pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
         Self::File { path: path.into(), cause: cause.to_string() }
     }

@@ -19,6 +19,7 @@ mod report;
 mod run;
 mod tables;
 mod task;
+mod team;
 mod text;
 pub mod units;
 
@@ -27,11 +28,11 @@ pub use error::{Error, Result};
 pub use hardware::Hardware;
 pub use job::{
     Benchmark, Evaluation, Generation, Prediction, Predictions, Summary, bench, evaluate, generate,
-    predict, resume, train,
+    predict, resume, train, workers_of,
 };
 pub use learner::{Learner, LearnerOptions};
 pub use monitor::{Event, Monitor, Overview};
 pub use options::{GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
 pub use profile::{Profile, ProfileRow};
-pub use run::Metrics;
+pub use run::{Metrics, SyncInterval};
 pub use tables::{Coefficients, LinearFit};

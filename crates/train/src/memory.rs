@@ -65,7 +65,7 @@ pub(crate) fn peak_bytes() -> Option<u64> {
     None
 }
 
-/// The memory that a job takes on its device, or an error with the largest batch size that fits.
+/// The memory that a job takes on one worker's device, or an error with the largest batch size that fits.
 /// The host holds `buffers` batches, and `engine_bytes` is what the engine needs for a batch size.
 pub(crate) fn check_job(
     model: &Model,
@@ -73,7 +73,11 @@ pub(crate) fn check_job(
     (batch_size, buffers): (usize, usize),
     engine_bytes: impl Fn(&mut Learner, usize) -> Result<usize>,
 ) -> Result<u64> {
-    let batches = |size, count: usize| model.batch_bytes(size).saturating_mul(count as u64);
+    let (workers, neighbours) = (learner.team().size(), learner.team().on_machine() as u64);
+    let batches = |size: usize, count: usize| {
+        model.batch_bytes(size.div_ceil(workers)).saturating_mul(count as u64)
+    };
+    let available_bytes = || available_bytes() / neighbours;
     let free_on_gpu = learner.engine().free_device_bytes();
     let available = free_on_gpu.unwrap_or_else(available_bytes);
     // A GPU holds the batch that it is being sent.

@@ -32,6 +32,8 @@ pub enum Event<'a> {
     Skipped(&'a Skipped),
     /// Training or timing is about to begin.
     Planned(&'a Overview),
+    /// Worker 0 has claimed this folder for the run.
+    Claimed(&'a Path),
     /// A run has its folder, and takes its next step.
     #[non_exhaustive]
     Started {
@@ -86,7 +88,7 @@ pub struct Overview {
     pub state_bytes: u64,
     /// The memory of activations and gradients.
     pub activation_bytes: u64,
-    /// The memory of the whole job on its device, apart from a data set that is held in memory.
+    /// The memory of this worker on its device, apart from a data set that is held in memory.
     pub memory_bytes: u64,
     /// The tokens in a sample, for a model of text.
     pub tokens_per_sample: Option<usize>,
@@ -94,6 +96,8 @@ pub struct Overview {
     pub(crate) data: String,
     pub(crate) training: String,
     pub(crate) device: String,
+    /// Absent for one.
+    pub(crate) workers: Option<String>,
 }
 
 impl fmt::Display for Overview {
@@ -103,9 +107,11 @@ impl fmt::Display for Overview {
         writeln!(f, "model     {}: {} parameters", self.model, units::count(self.parameters))?;
         writeln!(f, "data      {}", self.data)?;
         writeln!(f, "training  {}", self.training)?;
+        self.workers.iter().try_for_each(|workers| writeln!(f, "workers   {workers}"))?;
+        let each = if self.workers.is_some() { " each" } else { "" };
         writeln!(
             f,
-            "memory    about {memory}: activations {activations}, weights and optimiser {states}"
+            "memory    about {memory}{each}: activations {activations}, weights and optimiser {states}"
         )?;
         write!(f, "device    {}", self.device)
     }

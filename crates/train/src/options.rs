@@ -4,12 +4,13 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use shardwise_comm::Compression;
 use shardwise_data::images::{Augmentation, Size};
 use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
-use shardwise_runtime::Device;
+use shardwise_runtime::{Device, Team};
 
-use crate::{Error, Result};
+use crate::{Error, Result, SyncInterval};
 
 const MAX_THREADS: usize = 1024;
 const MAX_SEQ_LEN: usize = 1 << 20;
@@ -95,12 +96,20 @@ pub struct TrainOptions {
     pub precision: Precision,
     /// Where to compute.
     pub device: Device,
-    /// The threads that compute.
+    /// The threads that compute on each worker.
     pub threads: Option<usize>,
+    /// The workers, each of which makes this same call.
+    pub team: Team,
+    /// What the workers send in place of f32 gradients or weights.
+    pub compress: Compression,
+    /// Has each worker take steps of its own, and average the weights this often.
+    pub sync_every: Option<SyncInterval>,
+    /// Whether batch norm uses the statistics of each worker's own samples.
+    pub local_batch_norm: bool,
 }
 
-/// What can be changed when a run is resumed: nothing that its result depends on, apart from a
-/// device's rounding.
+/// What can be changed when a run is resumed: nothing that its result depends on, apart from the
+/// rounding of a device or of a number of workers.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ResumeOptions {
@@ -114,6 +123,8 @@ pub struct ResumeOptions {
     pub loaders: Option<usize>,
     /// Whether to time each layer.
     pub profile: bool,
+    /// The workers, each of which makes this same call.
+    pub team: Team,
 }
 
 /// The options of [`evaluate`](crate::evaluate) and [`predict`](crate::predict).
@@ -130,6 +141,8 @@ pub struct InferenceOptions {
     pub device: Device,
     /// The threads that compute.
     pub threads: Option<usize>,
+    /// The workers that share the batches of [`evaluate`](crate::evaluate).
+    pub team: Team,
 }
 
 /// The options of [`generate`](crate::generate).
@@ -206,6 +219,10 @@ impl TrainOptions {
         within("--accumulate", self.accumulate, 1..=u32::MAX as usize)?;
         check_profile(self.profile, self.accumulate.unwrap_or(1))?;
         check_compute(self.batch_size, self.seq_len, self.threads)?;
+        self.compress
+            .to_string()
+            .parse::<Compression>()
+            .map_err(|it| Error::Usage(it.to_string()))?;
         below("--lr", self.learning_rate, f64::INFINITY)?;
         below("--wd", self.weight_decay, f64::INFINITY)?;
         below("--clip", self.clip, f64::INFINITY)?;

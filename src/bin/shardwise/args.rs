@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use shardwise::comm::TransportKind;
+use shardwise::comm::{Compression, Options, TransportKind};
 use shardwise::data::images::{Augmentation, Size};
 use shardwise::jobs::{
-    GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions,
+    GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, SyncInterval, TrainOptions,
+    workers_of,
 };
 use shardwise::nn::OptimizerKind;
 use shardwise::{Device, Precision};
@@ -43,6 +44,9 @@ pub enum Command {
         /// Go on with this run from its last checkpoint, with its own settings
         #[arg(long, value_name = "RUN", conflicts_with = "Settings")]
         resume: Option<PathBuf>,
+        /// Times to start again from a checkpoint after a worker has died or hung
+        #[arg(long, value_name = "N", default_value_t = 5)]
+        restarts: u32,
         #[command(flatten)]
         flags: TrainFlags,
     },
@@ -55,6 +59,8 @@ pub enum Command {
         dataset: Option<PathBuf>,
         #[command(flatten)]
         flags: InferenceFlags,
+        #[command(flatten)]
+        workers: WorkerFlags,
     },
     /// Classify images, or predict the rows of tables
     Predict {
@@ -103,12 +109,23 @@ pub struct BenchCommFlags {
     /// The size of each worker's buffer
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(4..=1 << 32))]
     pub bytes: u64,
-    /// Processes to start [default: 2, or those of mpirun or srun]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    #[command(flatten)]
+    pub workers: WorkerFlags,
+}
+
+#[derive(Args)]
+pub struct WorkerFlags {
+    /// Processes that share the work [default: those of mpirun or srun, a resumed run's own, or 1;
+    /// bench-comm 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pub workers: Option<u16>,
-    /// [default: shm on one machine, mpi on several]
-    #[arg(long, value_parser = one_of(TRANSPORTS))]
+    /// How they reach each other [default: shm on one machine, mpi on several]
+    #[arg(long, value_name = "NAME", value_parser = one_of(TRANSPORTS))]
     pub transport: Option<TransportKind>,
+    /// How long to wait for a worker that hangs
+    #[arg(long, value_name = "SECONDS", default_value_t = Options::default().timeout.as_secs())]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
+    pub timeout: u64,
 }
 
 #[derive(Args)]
@@ -129,6 +146,8 @@ pub struct TrainFlags {
     /// Where to compute [default: cpu, or where a resumed run last did]
     #[arg(long, value_parser = device())]
     device: Option<Device>,
+    #[command(flatten)]
+    pub workers: WorkerFlags,
     #[command(flatten)]
     settings: Settings,
 }
@@ -154,7 +173,7 @@ struct Settings {
     /// Stop after this many steps
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
-    /// Samples in a step [default: 8 to 64 images, windows that make 1,024 tokens, or rows by the
+    /// Samples in a step, over all workers [default: 8 to 64 images, windows that make 1,024 tokens, or rows by the
     /// table's size]
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
@@ -216,9 +235,18 @@ struct Settings {
     /// bf16 and f16 are mixed precision with f32 master weights [default: f32]
     #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
     precision: Option<Precision>,
-    /// Threads that compute [default: every core allowed]
+    /// Threads that compute on each worker [default: its share of the cores allowed]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
+    /// What workers send: none, f16, bf16, threshold:X or topk:FRACTION [default: none]
+    #[arg(long, value_name = "HOW")]
+    compress: Option<Compression>,
+    /// Let each worker take its own steps, and average the weights this often
+    #[arg(long, value_name = "STEPS|epoch")]
+    sync_every: Option<SyncInterval>,
+    /// Take batch norm's statistics from each worker's own samples
+    #[arg(long)]
+    local_batch_norm: bool,
 }
 
 #[derive(Args)]
@@ -269,6 +297,21 @@ pub struct GenerateFlags {
     device: Option<Device>,
 }
 
+impl Command {
+    /// The flags of a command that several workers can run, and how many do by default.
+    pub fn workers(&self) -> Option<(&WorkerFlags, usize)> {
+        Some(match self {
+            Self::Train { resume: Some(run), flags, .. } => {
+                (&flags.workers, workers_of(run).unwrap_or(1))
+            }
+            Self::Train { flags, .. } | Self::Bench(flags) => (&flags.workers, 1),
+            Self::Eval { workers, .. } => (workers, 1),
+            Self::BenchComm(flags) => (&flags.workers, 2),
+            _ => return None,
+        })
+    }
+}
+
 impl From<TrainFlags> for TrainOptions {
     fn from(flags: TrainFlags) -> Self {
         let (mut options, settings) = (Self::default(), flags.settings);
@@ -303,6 +346,9 @@ impl From<TrainFlags> for TrainOptions {
         options.print_freq = settings.print_freq;
         options.precision = settings.precision.unwrap_or_default();
         options.threads = settings.threads;
+        options.compress = settings.compress.unwrap_or_default();
+        options.sync_every = settings.sync_every;
+        options.local_batch_norm = settings.local_batch_norm;
         options
     }
 }

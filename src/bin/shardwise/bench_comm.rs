@@ -3,9 +3,8 @@
 use std::time::Instant;
 
 use serde::Serialize;
-use shardwise::comm::{self, Communicator, Error, Launch, Op, Options, TransportKind, Workers};
-
-use crate::args::BenchCommFlags;
+use shardwise::comm::{self, Communicator, Error, Op, Options};
+use shardwise::jobs::Team;
 
 const WARM_UP: usize = 2;
 const CALLS: usize = 100;
@@ -30,37 +29,19 @@ impl Timing {
     }
 }
 
-/// Returns the timing on rank 0. With no launcher, it runs this same command as the workers.
-pub fn run(flags: &BenchCommFlags) -> Result<Option<Timing>, Box<dyn std::error::Error>> {
-    let usage = |message: String| Err(shardwise::Error::Usage(message).into());
-    if !flags.bytes.is_multiple_of(4) {
-        return usage(format!("--bytes must be a multiple of 4, not {}", flags.bytes));
+pub fn run(bytes: u64, team: &Team) -> shardwise::Result<Timing> {
+    if !bytes.is_multiple_of(4) {
+        return Err(shardwise::Error::Usage(format!(
+            "--bytes must be a multiple of 4, not {bytes}"
+        )));
     }
-    let workers = flags.workers.map(usize::from);
-    match (Launch::detect()?.map(|launch| launch.place.size), workers) {
-        (Some(size), Some(workers)) if size != workers => {
-            usage(format!("--workers is {workers}, but the launcher has started {size}"))
-        }
-        (Some(_), _) => Ok(measure(flags)?),
-        (None, _) if flags.transport == Some(TransportKind::Mpi) => {
-            usage("--transport mpi needs a launcher: put `mpirun -np N` or `srun` first".into())
-        }
-        (None, _) => {
-            let same_command = |_, command: &mut std::process::Command| {
-                command.args(std::env::args_os().skip(1));
-            };
-            Workers::start(workers.unwrap_or(2), same_command)?.wait()?;
-            Ok(None)
-        }
-    }
+    Ok(match team.world() {
+        Some(mut world) => measure(bytes, &mut world)?,
+        None => measure(bytes, &mut Communicator::from_env(&Options::default())?)?,
+    })
 }
 
-fn measure(
-    &BenchCommFlags { bytes, transport, .. }: &BenchCommFlags,
-) -> comm::Result<Option<Timing>> {
-    let mut options = Options::default();
-    options.transport = transport;
-    let mut world = Communicator::from_env(&options)?;
+fn measure(bytes: u64, world: &mut Communicator) -> comm::Result<Timing> {
     let (len, mut data) = (bytes as usize / 4, Vec::new());
     data.try_reserve_exact(len)
         .map_err(|_| Error::System(format!("there is no memory for {bytes} bytes")))?;
@@ -85,7 +66,5 @@ fn measure(
     let seconds = &mut seconds[WARM_UP..];
     world.all_reduce(seconds, Op::Max)?;
     seconds.sort_by(f64::total_cmp);
-    let timing =
-        Timing { seconds: seconds[CALLS / 2], bytes, workers: size, transport: world.transport() };
-    Ok((world.rank() == 0).then_some(timing))
+    Ok(Timing { seconds: seconds[CALLS / 2], bytes, workers: size, transport: world.transport() })
 }

@@ -7,10 +7,12 @@ use indicatif::{ProgressBar, ProgressStyle};
 use shardwise::jobs::{Event, Metrics, Monitor};
 use shardwise_train::units::percent;
 
-use crate::signals;
+use crate::{signals, supervisor};
 
 #[derive(Default)]
 pub struct Console {
+    /// Only worker 0 shows the job.
+    pub rank: usize,
     bar: Option<ProgressBar>,
     /// The steps and epochs of the run, once it has started.
     length: Option<(u64, u64)>,
@@ -21,7 +23,9 @@ pub struct Console {
 impl Console {
     /// Writes a line. A closed standard error is no reason to lose a run.
     pub fn say(&self, text: impl Display) {
-        let write = || drop(writeln!(io::stderr(), "{}", printable(&text.to_string())));
+        // In one piece, as other workers may be writing too.
+        let line = printable(&text.to_string()) + "\n";
+        let write = || drop(io::stderr().write_all(line.as_bytes()));
         match &self.bar {
             Some(bar) => bar.suspend(write),
             None => write(),
@@ -74,18 +78,23 @@ impl Console {
 
 impl Monitor for Console {
     fn observe(&mut self, event: Event<'_>) {
+        if let Event::Started { .. } = event {
+            // Until now there was nothing to save, and a signal could end the process.
+            if let Err(cause) = signals::catch_interrupts() {
+                self.say(format_args!("note: Ctrl-C will not save a checkpoint: {cause}"));
+            }
+        }
         match event {
-            Event::Notice(text) => self.say(format_args!("note: {text}")),
             Event::Skipped(skipped) => self.say(format_args!("left out {skipped}")),
+            _ if self.rank > 0 => {}
+            Event::Claimed(run) => supervisor::report(Some(run)),
+            Event::Saved { .. } => supervisor::report(None),
+            Event::Notice(text) => self.say(format_args!("note: {text}")),
             Event::Planned(overview) => {
                 self.tokens_per_sample = overview.tokens_per_sample;
                 self.say(overview);
             }
             Event::Started { run, step, steps, epochs, .. } => {
-                // Until now there was nothing to save, and a signal could end the process.
-                if let Err(cause) = signals::catch_interrupts() {
-                    self.say(format_args!("note: Ctrl-C will not save a checkpoint: {cause}"));
-                }
                 let resumed = if step > 0 { format!(", from step {step}") } else { String::new() };
                 self.say(format_args!("run       {}{resumed}", run.display()));
                 self.length = Some((steps, epochs));

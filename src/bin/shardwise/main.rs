@@ -3,20 +3,27 @@
 mod args;
 mod bench_comm;
 mod console;
+mod launch;
 mod results;
 mod signals;
+mod supervisor;
 mod typewriter;
 
 use std::error::Error;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 use serde::Serialize;
-use shardwise::jobs::{self, CheckOptions, Hardware};
+use shardwise::Profile;
+use shardwise::jobs::{
+    self, CheckOptions, Hardware, InferenceOptions, ResumeOptions, Summary, Team, TrainOptions,
+};
 
-use crate::args::{Cli, Command};
+use crate::args::{Cli, Command, TrainFlags};
 use crate::console::{Console, printable};
+use crate::launch::Role;
 use crate::typewriter::Typewriter;
 
 const USAGE_ERROR: u8 = 2;
@@ -25,34 +32,76 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     signals::survive_file_size_limit();
     let mut console = Console::default();
-    let Err(error) = run(cli, &mut console) else { return ExitCode::SUCCESS };
-    console.clear_bar();
-    match error.downcast_ref() {
-        Some(shardwise::Error::Stopped { cause, .. })
-            if matches!(**cause, shardwise::Error::Interrupted) =>
-        {
-            console.say(&error);
+    let role = cli.command.workers().map(|(flags, usual)| launch::role(flags, usual));
+    let team = match role.unwrap_or(Ok(Role::Worker(Team::default()))) {
+        Ok(Role::Worker(team)) => team,
+        Ok(Role::Supervisor(count)) => {
+            let restarts =
+                if let Command::Train { restarts, .. } = cli.command { restarts } else { 0 };
+            let ended = supervisor::supervise(count, restarts, &console);
+            return ended.unwrap_or_else(|error| fail(&*error, &mut console));
         }
-        _ => console.say(format_args!("error: {error}")),
+        Err(error) => return fail(&error, &mut console),
+    };
+    console.rank = team.rank();
+    let ended = run(cli, &team, &mut console);
+    let code =
+        ended.as_ref().map_or_else(|error| fail(&**error, &mut console), |()| ExitCode::SUCCESS);
+    if let Some(mut world) = team.world() {
+        // A launcher may end all workers when the first fails, and worker 0 must have its say.
+        match ended.as_ref().err().and_then(|error| root_cause(&**error)) {
+            Some(shardwise::Error::Engine(_) | shardwise::Error::Comm(_)) => {
+                world.canceller().cancel()
+            }
+            _ => drop(world.barrier()),
+        }
     }
-    match error.downcast_ref() {
-        Some(shardwise::Error::Usage(_)) => ExitCode::from(USAGE_ERROR),
-        _ => ExitCode::FAILURE,
+    code
+}
+
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a shardwise::Error> {
+    match error.downcast_ref()? {
+        shardwise::Error::Stopped { cause, .. } => Some(cause),
+        other => Some(other),
     }
 }
 
-fn run(Cli { command, json }: Cli, console: &mut Console) -> Result<(), Box<dyn Error>> {
+/// Reports `error`, unless that is for worker 0 to do.
+fn fail(error: &(dyn Error + 'static), console: &mut Console) -> ExitCode {
+    use shardwise::Error::{Comm, Interrupted, Usage, Worker};
+    console.clear_bar();
+    match (root_cause(error), console.rank) {
+        (Some(Worker { .. } | Interrupted), 1..) => {}
+        (Some(cause @ Comm(_)), rank) if supervisor::is_supervised() => {
+            console.say(format_args!("worker {rank} stops: {cause}"));
+            return ExitCode::from(supervisor::LOST_OTHERS);
+        }
+        (Some(cause), rank @ 1..) => console.say(format_args!("error: worker {rank}: {cause}")),
+        (Some(Interrupted), _)
+            if error.downcast_ref().is_none_or(|it| !matches!(it, Interrupted)) =>
+        {
+            console.say(error)
+        }
+        _ => console.say(format_args!("error: {error}")),
+    }
+    if let Some(Usage(_)) = error.downcast_ref() { USAGE_ERROR.into() } else { ExitCode::FAILURE }
+}
+
+fn run(
+    Cli { command, json }: Cli,
+    team: &Team,
+    console: &mut Console,
+) -> Result<(), Box<dyn Error>> {
     match command {
-        Command::Train { resume, flags } => {
-            let summary = match resume {
-                Some(run) => jobs::resume(run, &flags.into(), console)?,
-                None => jobs::train(&flags.into(), console)?,
-            };
-            summary.profile.iter().for_each(|profile| console.say(format_args!("\n{profile}")));
+        Command::Train { resume, flags, .. } => {
+            let summary = train(resume, flags, team, console)?;
+            show_profile(summary.profile.as_ref(), console);
             print(&summary, json, results::summary, console)
         }
-        Command::Eval { run, dataset, flags } => {
-            let evaluation = jobs::evaluate(run, dataset.as_deref(), &flags.into(), console)?;
+        Command::Eval { run, dataset, flags, .. } => {
+            let mut options = InferenceOptions::from(flags);
+            options.team = team.clone();
+            let evaluation = jobs::evaluate(run, dataset.as_deref(), &options, console)?;
             print(&evaluation, json, results::evaluation, console)
         }
         Command::Predict { run, files, flags } => {
@@ -80,14 +129,18 @@ fn run(Cli { command, json }: Cli, console: &mut Console) -> Result<(), Box<dyn 
             Ok(())
         }
         Command::Bench(flags) => {
-            let benchmark = jobs::bench(&flags.into(), console)?;
-            benchmark.profile.iter().for_each(|profile| console.say(format_args!("\n{profile}")));
+            let mut options = TrainOptions::from(flags);
+            options.team = team.clone();
+            let benchmark = jobs::bench(&options, console)?;
+            show_profile(benchmark.profile.as_ref(), console);
             print(&benchmark, json, results::benchmark, console)
         }
-        Command::BenchComm(flags) => match bench_comm::run(&flags)? {
-            Some(timing) => print(&timing, json, bench_comm::Timing::for_people, console),
-            None => Ok(()),
-        },
+        Command::BenchComm(flags) => print(
+            &bench_comm::run(flags.bytes, team)?,
+            json,
+            bench_comm::Timing::for_people,
+            console,
+        ),
         Command::Info => print(&Hardware::detect()?, json, results::hardware, console),
         Command::Check { device, only } => {
             let mut options = CheckOptions::default();
@@ -102,6 +155,30 @@ fn run(Cli { command, json }: Cli, console: &mut Console) -> Result<(), Box<dyn 
     }
 }
 
+fn train(
+    resume: Option<PathBuf>,
+    flags: TrainFlags,
+    team: &Team,
+    console: &mut Console,
+) -> shardwise::Result<Summary> {
+    // A fault may have come before the run had its config.
+    let restarted = supervisor::restarted_run();
+    if let Some(run) = resume.or(restarted.clone().filter(|run| run.join("config.json").exists())) {
+        let mut options = ResumeOptions::from(flags);
+        options.team = team.clone();
+        return jobs::resume(run, &options, console);
+    }
+    let mut options = TrainOptions::from(flags);
+    (options.team, options.out) = (team.clone(), restarted.or(options.out));
+    jobs::train(&options, console)
+}
+
+fn show_profile(profile: Option<&Profile>, console: &Console) {
+    profile
+        .filter(|_| console.rank == 0)
+        .inspect(|profile| console.say(format_args!("\n{profile}")));
+}
+
 fn print<T: Serialize>(
     result: &T,
     json: bool,
@@ -109,6 +186,9 @@ fn print<T: Serialize>(
     console: &mut Console,
 ) -> Result<(), Box<dyn Error>> {
     console.clear_bar();
+    if console.rank > 0 {
+        return Ok(());
+    }
     let text =
         if json { serde_json::to_string(result)? + "\n" } else { printable(&for_people(result)) };
     check_printed(io::stdout().write_all(text.as_bytes()))

@@ -10,6 +10,10 @@ pub fn summary(summary: &Summary) -> String {
     text.extend(summary.val_loss.map(|loss| format!(", validation loss {loss:.4}")));
     text.extend(summary.val_accuracy.map(|it| format!(", validation accuracy {}", percent(it))));
     text.extend(summary.val_rmse.map(|it| format!(", validation RMSE {}", number(it))));
+    if summary.workers > 1 {
+        let (sent, waited) = (bytes(summary.bytes_sent), duration(summary.seconds_waiting));
+        text += &format!("\nworker 0 of {} sent {sent} and waited {waited}", summary.workers);
+    }
     for (name, value) in summary.fit.iter().flat_map(|fit| fit.terms()) {
         text += &format!("\n{:>14}  {name}", number(value));
     }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 pub use read::WeightFile;
 pub(crate) use shard::shard_names;
-pub use write::write_weights;
+pub use write::{stream_weights, write_weights};
 
 /// The metadata entry that holds [`VERSION`]. Files from elsewhere lack it.
 const VERSION_KEY: &str = "shardwise_format";

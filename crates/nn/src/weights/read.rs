@@ -1,4 +1,5 @@
 use std::collections::HashSet;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
@@ -99,10 +100,36 @@ impl WeightFile {
 
     /// The values of `parameter` as f32, in the graph's layout.
     pub fn read(&self, parameter: &Parameter) -> Result<Vec<f32>, WeightError> {
+        let all = 0..parameter.elements();
+        Ok(parameter.to_graph_layout(self.read_stored(parameter, &[all])?))
+    }
+
+    /// As [`read`](Self::read), but only the elements in `runs`.
+    #[doc(hidden)]
+    pub fn read_runs(
+        &self,
+        parameter: &Parameter,
+        runs: &[Range<usize>],
+    ) -> Result<Vec<f32>, WeightError> {
+        if parameter.layout != Layout::Convolution {
+            return self.read_stored(parameter, runs);
+        }
+        let whole = self.read(parameter)?;
+        Ok(runs.iter().flat_map(|run| &whole[run.clone()]).copied().collect())
+    }
+
+    /// The elements in `runs` of the file's own order.
+    fn read_stored(
+        &self,
+        parameter: &Parameter,
+        runs: &[Range<usize>],
+    ) -> Result<Vec<f32>, WeightError> {
         let name = &parameter.name;
         let (shard, info) = match self.find(name) {
             Some(found) => found,
-            None if is_optional(parameter) => return Ok(vec![0.0; parameter.elements()]),
+            None if is_optional(parameter) => {
+                return Ok(vec![0.0; runs.iter().map(Range::len).sum()]);
+            }
             None => return Err(self.error(format!("it lacks `{name}`"))),
         };
         let error = |cause: String| WeightError { path: shard.path.clone(), cause };
@@ -111,12 +138,12 @@ impl WeightFile {
         }
         let bytes = shard.data(info);
         let values = match info.dtype {
-            Dtype::F32 => decode(bytes, f32::from_le_bytes),
-            Dtype::F16 => decode(bytes, |b| f16::from_le_bytes(b).to_f32()),
-            Dtype::BF16 => decode(bytes, |b| bf16::from_le_bytes(b).to_f32()),
-            Dtype::F64 => decode(bytes, |b| f64::from_le_bytes(b) as f32),
+            Dtype::F32 => decode(bytes, runs, f32::from_le_bytes),
+            Dtype::F16 => decode(bytes, runs, |b| f16::from_le_bytes(b).to_f32()),
+            Dtype::BF16 => decode(bytes, runs, |b| bf16::from_le_bytes(b).to_f32()),
+            Dtype::F64 => decode(bytes, runs, |b| f64::from_le_bytes(b) as f32),
             Dtype::I64 if parameter.layout == Layout::Counter => {
-                decode(bytes, |b| i64::from_le_bytes(b) as f32)
+                decode(bytes, runs, |b| i64::from_le_bytes(b) as f32)
             }
             other => {
                 let cause = format!("`{name}` is {other:?}; save it as F32, F16, BF16 or F64");
@@ -128,7 +155,7 @@ impl WeightFile {
                 "`{name}` holds NaN or an infinity; use an earlier checkpoint"
             )));
         }
-        Ok(parameter.to_graph_layout(values))
+        Ok(values)
     }
 
     fn names(&self) -> Vec<String> {
@@ -166,6 +193,14 @@ fn first_few(items: &[String]) -> String {
     }
 }
 
-fn decode<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
-    bytes.as_chunks().0.iter().map(|&element| convert(element)).collect()
+fn decode<const N: usize>(
+    bytes: &[u8],
+    runs: &[Range<usize>],
+    convert: impl Fn([u8; N]) -> f32,
+) -> Vec<f32> {
+    let mut values = Vec::with_capacity(runs.iter().map(Range::len).sum());
+    for run in runs {
+        values.extend(bytes.as_chunks().0[run.clone()].iter().map(|&element| convert(element)));
+    }
+    values
 }

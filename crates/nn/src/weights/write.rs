@@ -1,10 +1,14 @@
+use std::borrow::Cow;
 use std::io::{self, Write};
+use std::ops::Range;
 
 use serde_json::{Map, json};
 
 use super::{VERSION, VERSION_KEY};
 use crate::{Layout, Parameter};
 
+/// Elements asked for at a time, unless their order changes.
+const STRETCH: usize = 1 << 20;
 /// Elements converted for each write.
 const PIECE: usize = 1 << 16;
 
@@ -13,33 +17,47 @@ const PIECE: usize = 1 << 16;
 /// `values` gives each one's state by name, in the graph's layout. Tensors are converted and
 /// written one at a time, and the same values always give the same bytes.
 pub fn write_weights<'v>(
-    mut writer: impl Write,
+    writer: impl Write,
     parameters: &[Parameter],
     mut values: impl FnMut(&str) -> Option<&'v [f32]>,
 ) -> io::Result<()> {
-    let mut tensors = Vec::with_capacity(parameters.len());
-    for parameter in parameters {
+    stream_weights(writer, parameters, |parameter, range| {
         let Parameter { name, shape, .. } = parameter;
         let state = values(name).filter(|state| state.len() == parameter.elements());
         let absent = || format!("there is no state `{name}` of shape {shape:?} to save");
         let state = state.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, absent()))?;
-        tensors.push((parameter, state));
-    }
-    // The widest type first, which keeps every tensor aligned.
-    tensors.sort_by_key(|(parameter, _)| parameter.layout != Layout::Counter);
+        Ok(state[range].into())
+    })
+}
 
-    writer.write_all(&header(tensors.iter().map(|(parameter, _)| *parameter)))?;
+/// As [`write_weights`], where `values` gives a range of a state's elements at a time.
+#[doc(hidden)]
+pub fn stream_weights<'v>(
+    mut writer: impl Write,
+    parameters: &[Parameter],
+    mut values: impl FnMut(&Parameter, Range<usize>) -> io::Result<Cow<'v, [f32]>>,
+) -> io::Result<()> {
+    let mut tensors: Vec<_> = parameters.iter().collect();
+    // The widest type first, which keeps every tensor aligned.
+    tensors.sort_by_key(|parameter| parameter.layout != Layout::Counter);
+
+    writer.write_all(&header(tensors.iter().copied()))?;
     let mut bytes = Vec::new();
-    for (parameter, state) in tensors {
-        for piece in parameter.to_file_layout(state).chunks(PIECE) {
-            bytes.clear();
-            match parameter.layout {
-                Layout::Counter => {
-                    bytes.extend(piece.iter().flat_map(|&n| (n as i64).to_le_bytes()))
+    for parameter in tensors {
+        let len = parameter.elements();
+        let stretch = if parameter.layout == Layout::Convolution { len } else { STRETCH };
+        for start in (0..len).step_by(stretch) {
+            let state = values(parameter, start..len.min(start + stretch))?;
+            for piece in parameter.to_file_layout(&state).chunks(PIECE) {
+                bytes.clear();
+                match parameter.layout {
+                    Layout::Counter => {
+                        bytes.extend(piece.iter().flat_map(|&n| (n as i64).to_le_bytes()))
+                    }
+                    _ => bytes.extend(piece.iter().flat_map(|value| value.to_le_bytes())),
                 }
-                _ => bytes.extend(piece.iter().flat_map(|value| value.to_le_bytes())),
+                writer.write_all(&bytes)?;
             }
-            writer.write_all(&bytes)?;
         }
     }
     writer.flush()

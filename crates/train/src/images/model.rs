@@ -55,7 +55,7 @@ impl ImageModel {
         learner: &'a mut Learner,
         images: &[f32],
     ) -> Result<std::slice::ChunksExact<'a, f32>> {
-        let count = images.len() / self.preprocessing.image_len();
+        let count = learner.scoring_shape(images.len() / self.preprocessing.image_len())?;
         let outputs = learner.infer(count, &[(INPUTS, Input::F32(images))])?;
         Ok(outputs.get("logits")?.chunks_exact(self.classifier.classes))
     }

@@ -1,15 +1,15 @@
 //! Classifying images, as the jobs see it.
 
 use shardwise_data::images::{self, Augmentation, Dataset, Loader};
-use shardwise_data::{LoaderOptions, Split};
+use shardwise_data::{LoaderOptions, Skipped, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
-use super::{ImageModel, Score, defaults};
+use super::{ImageModel, defaults};
 use crate::report::Findings;
-use crate::run::{Origin, Tally};
-use crate::task::{Batch, Batches, Defaults, Model, Task};
-use crate::{Learner, Monitor, Result, TrainOptions, units};
+use crate::run::Origin;
+use crate::task::{Batch, Batches, Defaults, Model, Score, Task};
+use crate::{Learner, Result, TrainOptions, units};
 
 pub(crate) struct ImageTask {
     pub(super) model: ImageModel,
@@ -62,18 +62,32 @@ impl Task for ImageTask {
         Ok(Box::new(Loader::new(&self.dataset, &self.model.preprocessing, augment, options)?))
     }
 
-    fn validate(
-        &mut self,
+    fn score(
+        &self,
         learner: &mut Learner,
         options: &LoaderOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Tally> {
-        let score = Score::measure(&self.model, learner, &self.dataset, options, monitor)?;
-        let tally = score.tally;
-        if tally.loss().is_some_and(f64::is_finite) {
-            self.score = Some(score);
+        score: &mut Score,
+        after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
+    ) -> Result<()> {
+        let Self { model, dataset, .. } = self;
+        let mut loader = Loader::new(dataset, &model.preprocessing, Augmentation::None, options)?;
+        while let Some(batch) = loader.next_batch()? {
+            score.start_batch();
+            if !batch.is_empty() {
+                let samples = batch.indices.iter().zip(&batch.labels);
+                for (logits, (&sample, &label)) in
+                    model.logits(learner, &batch.images)?.zip(samples)
+                {
+                    score.classify(sample, label as usize, logits);
+                }
+            }
+            after_batch(&batch.skipped)?;
         }
-        Ok(tally)
+        Ok(())
+    }
+
+    fn keep(&mut self, score: Score) {
+        self.score = Some(score);
     }
 
     fn findings(&self) -> Findings<'_> {

@@ -3,11 +3,14 @@
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use serde_json::json;
 use shardwise_nn::{Optimizer, OptimizerKind};
 use shardwise_runtime::Device;
 
 use super::overview::{Proposal, first_weights};
-use crate::task::{Feed, Model, Parts, Purpose, Setup};
+use crate::run::Teamwork;
+use crate::task::{Feed, Model, Parts, Purpose, Setup, Wishes};
+use crate::team::{agree, check_alike, counters, gather_one};
 use crate::{Error, Learner, LearnerOptions, Monitor, Profile, Result, TrainOptions, memory};
 
 const DEFAULT_STEPS: u64 = 10;
@@ -28,8 +31,10 @@ pub struct Benchmark {
     pub gflops: f64,
     /// The rate of the innermost kernel alone, measured after the steps.
     pub peak_gflops: f64,
-    /// The peak resident size of the process, where the system tells it.
+    /// The peak resident size of the largest worker, where the system tells it.
     pub peak_memory_bytes: Option<u64>,
+    /// What worker 0 sends in a step.
+    pub bytes_sent: u64,
     /// The steps that were timed.
     pub steps: u64,
     /// The samples in each.
@@ -48,37 +53,61 @@ pub struct Benchmark {
 /// A data set only lends its shapes, and nothing is written. The defaults differ from training's:
 /// SGD with momentum for images, no dropout, no clipping, and 1,000 classes (10 for `convnet`).
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
-    options.check()?;
-    let Setup { task, origin, .. } = Setup::new(options, Purpose::Timing, monitor)?;
+    let team = &options.team;
+    let setup = options.check().and_then(|()| Setup::new(options, Purpose::Timing, monitor));
+    let Setup { task, origin, .. } = agree(team, setup)?;
     let (model, usual_batch) = (task.model(), task.defaults(origin.as_ref(), None, 1).batch_size);
     drop(task);
     let (batch_size, steps) =
         (options.batch_size.unwrap_or(usual_batch), options.steps.unwrap_or(DEFAULT_STEPS));
+    let (parts, teamwork) =
+        (Parts { batch_size, most: options.accumulate.unwrap_or(1) }, &Teamwork::new(options));
+    check_alike(
+        team,
+        json!({ "model": model, "batch": parts.to_string(), "steps": steps, "workers": teamwork }),
+    )?;
 
     let mut setting = LearnerOptions::new(optimizer(options, &model), steps);
     (setting.seed, setting.precision) = (options.seed, options.precision);
     (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
-    let mut learner = model.learner(setting)?;
-    let parts = Parts { batch_size, most: options.accumulate.unwrap_or(1) };
+    setting.engine.team = team.clone();
+    let mut learner = agree(team, model.learner(setting))?;
     let (data, length) = ("random samples".into(), format!("steps {steps}"));
-    Proposal { model: &model, origin: origin.as_ref(), parts, buffers: 1, data, length }
-        .announce(&mut learner, monitor)?;
-    first_weights(&mut learner, &model, origin.as_ref())?;
+    let proposal = Proposal {
+        model: &model,
+        origin: origin.as_ref(),
+        parts,
+        teamwork,
+        buffers: 1,
+        data,
+        length,
+    };
+    agree(team, proposal.announce(&mut learner, monitor))?;
+    agree(team, first_weights(&mut learner, &model, origin.as_ref()))?;
+    learner.compress(options.compress)?;
 
-    let batches = model.random_batches(batch_size, options.seed.wrapping_add(1));
+    let own = parts.share_of(team);
+    let batches = model.random_batches(own, options.seed.wrapping_add(1 + team.rank() as u64));
     let mut feed = Feed::new(batches, parts, &model, &learner);
+    let interval = options.sync_every.filter(|_| team.size() > 1);
+    let mut taken = 0;
+    // Each worker goes by the slowest one's time, so that all take the same number of steps.
     let mut timed_step = |learner: &mut Learner| {
-        if monitor.should_stop() {
+        if feed.call_roll(Wishes { save: false, stop: monitor.should_stop() }, Ok(()))?.stop {
             return Err(Error::Interrupted);
         }
         let began = Instant::now();
-        match feed.step(learner, true, monitor)?.loss_sum {
-            loss if loss.is_finite() => Ok(began.elapsed()),
-            loss => Err(Error::Diverged {
-                step: learner.steps(),
-                advice: format!("the loss is {loss}, which would falsify the timing; lower --lr"),
-            }),
+        let loss = feed.step(learner, true, monitor)?.loss_sum;
+        taken += 1;
+        if interval.is_some_and(|it| it.ends_at(taken)) {
+            learner.average(&feed.shares().iter().map(|&it| it as u64).collect::<Vec<_>>())?;
         }
+        let times = gather_one(team, (began.elapsed() + feed.waited()).as_secs_f64())?;
+        if !loss.is_finite() {
+            let advice = format!("the loss is {loss}, which would falsify the timing; lower --lr");
+            return agree(team, Err(Error::Diverged { step: learner.steps(), advice }));
+        }
+        Ok(Duration::from_secs_f64(times.into_iter().fold(0.0, f64::max)))
     };
 
     let mut warmed = Duration::ZERO;
@@ -90,26 +119,38 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         warmed += timed_step(&mut learner)?;
     }
     if options.profile {
-        learner.start_profile(batch_size)?;
+        learner.start_profile_of_batch(batch_size)?;
     }
+    let sent_before = counters(team).bytes_sent;
     let mut times = (0..steps).map(|_| timed_step(&mut learner)).collect::<Result<Vec<_>>>()?;
+    let bytes_sent = (counters(team).bytes_sent - sent_before) / steps;
     times.sort_unstable();
-    let step_seconds = (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0;
+    let step_seconds = match interval {
+        // The median would miss the steps that average.
+        Some(_) => times.iter().sum::<Duration>().as_secs_f64() / steps as f64,
+        None => (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0,
+    };
     let samples_per_second = batch_size as f64 / step_seconds;
-    let part = learner.step_cost(parts.size(), parts.count() > 1)?;
+    let shape = learner.deal_evenly(parts.size());
+    let part = learner.step_cost(shape, parts.count() > 1)?;
     let flops = part.flops as f64 * (batch_size as f64 / parts.size() as f64);
+    let peak_memory = memory::peak_bytes();
+    let all =
+        gather_one(team, [flops, learner.measure_peak_gflops(), peak_memory.unwrap_or(0) as f64])?;
+    let [flops, peak_gflops] = [0, 1].map(|column| all.iter().map(|row| row[column]).sum::<f64>());
     Ok(Benchmark {
         step_seconds,
         samples_per_second,
         tokens_per_second: model.tokens_per_sample().map(|it| it as f64 * samples_per_second),
         gflops: flops / step_seconds / 1e9,
-        peak_gflops: learner.measure_peak_gflops(),
-        peak_memory_bytes: memory::peak_bytes(),
+        peak_gflops,
+        peak_memory_bytes: peak_memory.and(all.iter().map(|row| row[2] as u64).max()),
+        bytes_sent,
         steps,
         batch_size,
-        workers: 1,
+        workers: team.size(),
         device: learner.engine().device().to_string(),
-        profile: learner.profile(batch_size),
+        profile: learner.profile_of_batch(batch_size),
     })
 }
 

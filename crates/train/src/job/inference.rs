@@ -3,14 +3,17 @@
 use std::path::Path;
 
 use serde::Serialize;
-use shardwise_data::{LoaderOptions, Split};
+use serde_json::json;
+use shardwise_data::Split;
 use shardwise_nn::Optimizer;
 
 use super::overview::note_slow_precision;
 use crate::images::defaults;
-use crate::task::{DataSource, Model, Trained};
+use crate::run::precision_name;
+use crate::task::{DataSource, Model, Task, Trained, validate};
+use crate::team::{agree, check_alike};
 use crate::{
-    Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, memory, tables, text,
+    Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, files, memory, tables, text,
 };
 
 /// A model's score on a data set.
@@ -41,24 +44,27 @@ pub fn evaluate(
     options: &InferenceOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<Evaluation> {
-    options.check()?;
-    let trained = Trained::open(run.as_ref())?;
-    let source = match (dataset, &trained.config) {
-        (Some(_), _) => DataSource::named(dataset)?,
-        (None, Some(config)) => config.dataset.clone(),
-        (None, None) => {
-            return Err(Error::Usage(
-                "this model is not a run with data of its own; add --dataset".into(),
-            ));
-        }
-    };
-    let mut task = trained.scoring(&source, options, monitor)?;
-    let (model, samples) = (task.model(), task.len(Split::Validation));
-    let (mut learner, batch_size) = load(&trained, &model, samples, options, monitor)?;
-    let mut loading = LoaderOptions::validation(batch_size);
-    loading.threads = task.defaults(None, None, learner.engine().threads()).loaders;
-    let tally = task.validate(&mut learner, &loading, monitor)?;
-    match tally.loss() {
+    let team = &options.team;
+    let Scoring { trained, source, mut task, mut learner, batch_size } =
+        agree(team, Scoring::new(run.as_ref(), dataset, options, monitor))?;
+    let model = task.model();
+    if team.size() > 1 {
+        let (digest, precision) =
+            (agree(team, files::digest(&trained.weights))?, learner.options().precision);
+        check_alike(
+            team,
+            json!({
+                "data_fingerprint": task.fingerprint(),
+                "digest": digest,
+                "model": model,
+                "batch_size": batch_size,
+                "precision": precision_name(precision),
+            }),
+        )?;
+    }
+    let loaders = task.defaults(None, None, learner.engine().threads()).loaders;
+    let tally = validate(&mut *task, &mut learner, [batch_size, loaders], monitor)?;
+    let evaluation = match tally.loss() {
         Some(loss) if loss.is_finite() => Ok(Evaluation {
             loss,
             accuracy: tally.accuracy(),
@@ -71,6 +77,41 @@ pub fn evaluate(
             Path::new(&source.to_string()),
             "it has no validation image that can be read",
         )),
+    };
+    agree(team, evaluation)
+}
+
+/// A model that is ready for its data.
+struct Scoring {
+    trained: Trained,
+    source: DataSource,
+    task: Box<dyn Task>,
+    learner: Learner,
+    batch_size: usize,
+}
+
+impl Scoring {
+    fn new(
+        run: &Path,
+        dataset: Option<&Path>,
+        options: &InferenceOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Self> {
+        options.check()?;
+        let trained = Trained::open(run)?;
+        let source = match (dataset, &trained.config) {
+            (Some(_), _) => DataSource::named(dataset)?,
+            (None, Some(config)) => config.dataset.clone(),
+            (None, None) => {
+                return Err(Error::Usage(
+                    "this model is not a run with data of its own; add --dataset".into(),
+                ));
+            }
+        };
+        let task = trained.scoring(&source, options, monitor)?;
+        let samples = task.len(Split::Validation);
+        let (learner, batch_size) = load(&trained, &task.model(), samples, options, monitor)?;
+        Ok(Self { trained, source, task, learner, batch_size })
     }
 }
 
@@ -85,7 +126,7 @@ pub(super) fn load(
     let Trained { weights, config, .. } = trained;
     // The run's own settings give the run's own figures.
     let own = config.as_ref().map(|config| &config.settings);
-    let batch_size = options.batch_size.or(own.map(|settings| settings.parts().size()));
+    let batch_size = options.batch_size.or(own.map(|settings| settings.scoring_batch()));
     let batch_size = batch_size.unwrap_or(match model {
         Model::Images(model) => defaults::batch_size(model.preprocessing.size, usize::MAX),
         Model::Text(model) => text::defaults::batch_size(model),
@@ -96,6 +137,7 @@ pub(super) fn load(
     setting.precision =
         options.precision.or(own.map(|settings| settings.precision)).unwrap_or_default();
     (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
+    setting.engine.team = options.team.clone();
 
     let mut learner = model.learner(setting)?;
     memory::check_job(model, &mut learner, (batch_size, 2), |learner, size| {

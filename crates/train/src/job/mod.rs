@@ -3,6 +3,7 @@
 mod bench;
 mod generate;
 mod inference;
+mod keeper;
 mod overview;
 mod predict;
 mod start;
@@ -14,5 +15,5 @@ pub use generate::{Generation, generate};
 pub use inference::{Evaluation, evaluate};
 pub(crate) use overview::describe_optimizer;
 pub use predict::{Prediction, Predictions, predict};
-pub use start::{resume, train};
+pub use start::{resume, train, workers_of};
 pub use summary::Summary;

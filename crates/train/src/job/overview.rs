@@ -5,7 +5,7 @@ use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::Device;
 
 use crate::learner::Cost;
-use crate::run::{Origin, precision_name};
+use crate::run::{Origin, Teamwork, precision_name};
 use crate::task::{Model, Parts};
 use crate::{Event, Learner, Monitor, Overview, Result, memory};
 
@@ -14,6 +14,7 @@ pub(super) struct Proposal<'a> {
     pub model: &'a Model,
     pub origin: Option<&'a Origin>,
     pub parts: Parts,
+    pub teamwork: &'a Teamwork,
     /// The batches that are held outside the engine.
     pub buffers: usize,
     pub data: String,
@@ -21,12 +22,15 @@ pub(super) struct Proposal<'a> {
 }
 
 impl Proposal<'_> {
-    /// Refuses a job that is too large for memory, and else tells the monitor what it takes.
+    /// Makes the learner one of the team. Refuses a job that is too large for memory, and else tells
+    /// the monitor what it takes.
     pub fn announce(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
-        let Self { model, origin, parts, buffers, data, length } = self;
+        let Self { model, origin, parts, teamwork, buffers, data, length } = self;
+        teamwork.enlist(learner, parts)?;
         let cost = |learner: &mut Learner, batch_size| {
             let parts = Parts { batch_size, ..parts };
-            learner.step_cost(parts.size(), parts.count() > 1)
+            let shape = learner.deal_evenly(parts.size());
+            learner.step_cost(shape, parts.count() > 1)
         };
         let memory_bytes =
             memory::check_job(model, learner, (parts.batch_size, buffers), |learner, size| {
@@ -54,9 +58,17 @@ impl Proposal<'_> {
                 describe_optimizer(&options.optimizer)
             ),
             device: format!("{}, {}", engine.describe(), precision_name(options.precision)),
+            workers: (teamwork.workers > 1).then(|| teamwork.to_string()),
         };
         monitor.observe(Event::Planned(&overview));
         note_slow_precision(learner, monitor);
+        if parts.size() < teamwork.workers && !learner.is_sharded() {
+            monitor.observe(Event::Notice(&format!(
+                "{} workers share {} samples at a time, so some are idle; raise --batch-size",
+                teamwork.workers,
+                parts.size()
+            )));
+        }
         Ok(overview)
     }
 }

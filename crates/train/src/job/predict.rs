@@ -8,8 +8,9 @@ use shardwise_data::{LoaderOptions, Split};
 
 use super::inference::{load, overflowed};
 use super::summary::path_as_text;
-use crate::images::{Guess, ImageModel, ImageTask};
+use crate::images::{ImageModel, ImageTask};
 use crate::tables::TableModel;
+use crate::task::Guess;
 use crate::task::{Model, Trained};
 use crate::{Error, Event, InferenceOptions, Monitor, Result};
 

@@ -2,15 +2,21 @@
 
 use std::path::Path;
 
+use serde_json::json;
 use shardwise_data::Split;
-use shardwise_runtime::{Device, Engine, EngineOptions};
+use shardwise_nn::WeightFile;
+use shardwise_runtime::{Device, Engine, EngineOptions, Team};
 
+use super::keeper::Keeper;
 use super::overview::{Proposal, first_weights};
 use super::training::Training;
 use crate::error::{memory_name, shell_word};
 use crate::options::check_profile;
-use crate::run::{Checkpoints, Config, Origin, RunFolder, Settings, WritableRun};
+use crate::run::{
+    Checkpoints, Config, Origin, Progress, RunFolder, Settings, Teamwork, WritableRun,
+};
 use crate::task::{DataSource, Purpose, Setup, Task};
+use crate::team::{agree, check_alike, spread};
 use crate::{
     Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, ScheduleKind, Summary,
     TrainOptions, files, units,
@@ -21,69 +27,133 @@ use crate::{
 /// Options, data, memory and weights are checked before the folder is made. From then on, a run
 /// that ends early for any reason but divergence can be [`resume`]d.
 pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summary> {
+    let team = &options.team;
+    let (config, task) = agree(team, configure(options, monitor))?;
+    check_alike(team, config.for_comparing())?;
+    let (mut learner, overview) =
+        agree(team, plan(&config, &*task, &Checkpoints::default(), team, monitor))?;
+    agree(team, first_weights(&mut learner, &config.model, config.origin.as_ref()))?;
+
+    let create = || {
+        let run = WritableRun::create(options.out.as_deref(), config.model.name())?;
+        monitor.observe(Event::Claimed(&run.0));
+        for (name, content) in task.companions() {
+            files::replace(&run.0.join(name), |writer| writer.write_all(content.as_bytes()))?;
+        }
+        config.write(&run)?;
+        Keeper::new(run, Checkpoints::default(), overview)
+    };
+    let keeper = agree(team, (team.rank() == 0).then(create).transpose())?;
+    Training::new(keeper, config, task, learner, Progress::default())?.run(options.profile, monitor)
+}
+
+fn configure(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<(Config, Box<dyn Task>)> {
     options.check()?;
-    if let Some(out) = &options.out {
+    if let Some(out) = options.out.as_ref().filter(|_| options.team.rank() == 0) {
         RunFolder(out.clone()).check_vacant()?;
     }
     let setup = Setup::new(options, Purpose::Training, monitor)?;
     let settings = choose_settings(options, &setup, monitor)?;
-    let Setup { task, origin, source } = setup;
-    let mut config = Config::new(settings, source, task.fingerprint(), origin, task.model());
-    config.check_storable()?;
-
-    let (mut learner, overview) = plan(&config, &*task, &Checkpoints::default(), monitor)?;
-    first_weights(&mut learner, &config.model, config.origin.as_ref())?;
-    if let Some(origin) = &mut config.origin {
+    let Setup { task, mut origin, source } = setup;
+    if let Some(origin) = &mut origin {
+        // Opening it first says best what is wrong with it.
+        WeightFile::open(&origin.weights)?;
         origin.digest = Some(files::digest(&origin.weights)?);
     }
-    let run = WritableRun::create(options.out.as_deref(), config.model.name())?;
-    for (name, content) in task.companions() {
-        files::replace(&run.0.join(name), |writer| writer.write_all(content.as_bytes()))?;
-    }
-    config.write(&run)?;
-    Training::new(run, config, task, learner, overview, Checkpoints::default())?
-        .run(options.profile, monitor)
+    let config = Config::new(settings, source, task.fingerprint(), origin, task.model());
+    config.check_storable()?;
+    Ok((config, task))
 }
 
 /// Goes on with the run in the folder `run` from its last checkpoint, with its own settings.
 ///
-/// It ends with the same weights and metrics as if it had never stopped. For a finished run this
-/// only returns the summary.
+/// On as many workers as before, it ends with the same weights and metrics as if it had never
+/// stopped. Every worker must be able to read the folder. For a finished run this only returns the
+/// summary.
 pub fn resume(
     run: impl AsRef<Path>,
     options: &ResumeOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<Summary> {
-    options.check()?;
-    let folder = RunFolder(run.as_ref().into());
-    let Some(mut config) = Config::read(&folder)? else {
-        return Err(Error::file(&folder.0, "there is no run here to resume; start one with --out"));
-    };
-    // A finished run needs no lock, and may be read-only. Another may finish until it is locked.
-    let run =
-        (!folder.summary().exists()).then(|| WritableRun::lock(folder.clone())).transpose()?;
-    let Some(run) = run.filter(|run| !run.summary().exists()) else {
-        let summary = files::read_json(&folder.summary())?;
+    let (team, folder) = (&options.team, RunFolder(run.as_ref().into()));
+    let mut config = agree(team, options.check().and_then(|()| read_config(&folder)))?;
+    let run = agree(team, if team.rank() == 0 { claim(&folder) } else { Ok(None) })?;
+    if spread(team, Some(run.is_none()))? {
+        let summary = agree(team, files::read_json(&folder.summary()))?;
         folder.remove_checkpoint();
         monitor.observe(Event::Notice("this run is finished, so there is nothing to do"));
         return Ok(Summary { out: folder.0, ..summary });
-    };
-    run.check_resumable()?;
-    check_profile(options.profile, config.settings.accumulate)?;
+    }
+    monitor.observe(Event::Claimed(&folder.0));
 
-    let settings = &mut config.settings;
+    let (task, checkpoints, learner, overview) =
+        agree(team, reopen(&folder, &mut config, options, monitor))?;
+    let mut progress = checkpoints.newest().cloned().unwrap_or_default();
+    check_alike(team, json!({ "config": config.for_comparing(), "step": progress.step }))?;
+    if progress.unaveraged.len() != team.size() {
+        progress.unaveraged.clear();
+    }
+    let keep = |run: WritableRun| {
+        checkpoints.sweep(&run);
+        config.write(&run)?;
+        Keeper::new(run, checkpoints, overview)
+    };
+    let keeper = agree(team, run.map(keep).transpose())?;
+    Training::new(keeper, config, task, learner, progress)?.run(options.profile, monitor)
+}
+
+/// The number of workers with which the unfinished run in the folder `run` last ran, if they were
+/// on one machine.
+pub fn workers_of(run: impl AsRef<Path>) -> Option<usize> {
+    let folder = RunFolder(run.as_ref().into());
+    let teamwork = Config::read(&folder).ok()??.settings.teamwork;
+    (teamwork.is_on_one_machine && !folder.summary().exists()).then_some(teamwork.workers)
+}
+
+fn read_config(folder: &RunFolder) -> Result<Config> {
+    let absent = || Error::file(&folder.0, "there is no run here to resume; start one with --out");
+    Config::read(folder)?.ok_or_else(absent)
+}
+
+/// Locks the run, unless it is finished.
+fn claim(folder: &RunFolder) -> Result<Option<WritableRun>> {
+    // A finished run needs no lock, and may be read-only. Another may finish until it is locked.
+    let run =
+        (!folder.summary().exists()).then(|| WritableRun::lock(folder.clone())).transpose()?;
+    let run = run.filter(|run| !run.summary().exists());
+    run.iter().try_for_each(|run| run.check_resumable())?;
+    Ok(run)
+}
+
+/// Applies `options` to `config`, and brings a learner to where the run stands.
+fn reopen(
+    run: &RunFolder,
+    config: &mut Config,
+    options: &ResumeOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<(Box<dyn Task>, Checkpoints, Learner, Overview)> {
+    let (settings, team) = (&mut config.settings, &options.team);
+    check_profile(options.profile, settings.accumulate)?;
     let began_on = settings.device;
     settings.device = options.device.unwrap_or(began_on);
     settings.loaders = options.loaders.unwrap_or(settings.loaders);
     settings.checkpoint_every = options.checkpoint_every.or(settings.checkpoint_every);
+    if settings.teamwork.workers != team.size() {
+        settings.threads = host(team, None)?.threads();
+        let (then, now) = (settings.teamwork.workers, team.size());
+        let note =
+            format!("the number of workers goes from {then} to {now}, which rounds differently");
+        monitor.observe(Event::Notice(&note));
+    }
+    settings.teamwork.move_to(team);
     if options.dataset.is_some() {
         config.dataset = DataSource::named(options.dataset.as_deref())?;
         config.check_storable()?;
     }
-    let task = Setup::reopen(&config, &run, monitor)?;
-    let checkpoints = Checkpoints::find(&run)?;
-    let (mut learner, overview) =
-        plan(&config, &*task, &checkpoints, monitor).map_err(|it| advise_on_resuming(it, &run))?;
+    let task = Setup::reopen(config, run, monitor)?;
+    let checkpoints = Checkpoints::find(run)?;
+    let (mut learner, overview) = plan(config, &*task, &checkpoints, team, monitor)
+        .map_err(|it| advise_on_resuming(it, run))?;
     let engine = learner.engine();
     let then = arithmetic(began_on, &config.settings.isa);
     let now = arithmetic(engine.device(), &engine.isa().to_string());
@@ -92,13 +162,20 @@ pub fn resume(
             format!("the run began on {then} and goes on with {now}, which rounds differently");
         monitor.observe(Event::Notice(&note));
     }
-    checkpoints.load(&run, &mut learner)?;
+    config.settings.isa = engine.isa().to_string();
+    checkpoints.load(run, &mut learner)?;
     if checkpoints.newest().is_none() {
         config.origin.iter().try_for_each(check_unchanged)?;
         first_weights(&mut learner, &config.model, config.origin.as_ref())?;
     }
-    config.write(&run)?;
-    Training::new(run, config, task, learner, overview, checkpoints)?.run(options.profile, monitor)
+    Ok((task, checkpoints, learner, overview))
+}
+
+/// An engine that shows the threads and the instruction set of this worker's CPU.
+fn host(team: &Team, threads: Option<usize>) -> Result<Engine> {
+    let mut wanted = EngineOptions::default();
+    wanted.threads = threads.or(team.threads());
+    Ok(Engine::new(wanted)?)
 }
 
 /// Names what decides a run's rounding.
@@ -136,9 +213,7 @@ fn choose_settings(
     monitor: &mut dyn Monitor,
 ) -> Result<Settings> {
     let (task, origin) = (&setup.task, setup.origin.as_ref());
-    let mut wanted = EngineOptions::default();
-    wanted.threads = options.threads;
-    let host = Engine::new(wanted)?;
+    let host = host(&options.team, options.threads)?;
     let samples = task.len(Split::Train);
     let usual = task.defaults(origin, options.epochs, host.threads());
     let batch_size = options.batch_size.unwrap_or(usual.batch_size);
@@ -173,6 +248,7 @@ fn choose_settings(
         loaders: options.loaders.unwrap_or(usual.loaders),
         print_freq: options.print_freq.unwrap_or(print_freq(steps)),
         checkpoint_every: options.checkpoint_every,
+        teamwork: Teamwork::new(options),
     })
 }
 
@@ -185,6 +261,7 @@ fn plan(
     config: &Config,
     task: &dyn Task,
     checkpoints: &Checkpoints,
+    team: &Team,
     monitor: &mut dyn Monitor,
 ) -> Result<(Learner, Overview)> {
     let Config { settings, model, origin, .. } = config;
@@ -194,6 +271,7 @@ fn plan(
         model,
         origin: origin.as_ref(),
         parts: settings.parts(),
+        teamwork: &settings.teamwork,
         // The training loader keeps its batches while another validates.
         buffers: 2 * (settings.loaders + 1),
         data: format!("{}: {}", config.dataset, task.describe_parts()),
@@ -203,7 +281,7 @@ fn plan(
             (epochs * 100.0).round() / 100.0
         ),
     };
-    let mut options = settings.learner_options();
+    let mut options = settings.learner_options(team);
     options.engine.tuning = checkpoints.newest().map(|it| it.tuning.clone()).unwrap_or_default();
     let mut learner = model.learner(options)?;
     let overview = proposal.announce(&mut learner, monitor)?;

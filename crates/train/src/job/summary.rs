@@ -34,6 +34,8 @@ pub struct Summary {
     pub device: String,
     /// The bytes that the first worker sent to the others.
     pub bytes_sent: u64,
+    /// The time for which it waited for them.
+    pub seconds_waiting: f64,
     /// The run's folder.
     #[serde(serialize_with = "path_as_text")]
     pub out: PathBuf,

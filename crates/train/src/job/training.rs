@@ -1,69 +1,64 @@
-//! The training loop.
+//! The training loop. Every worker runs it, and all take the same turns.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use shardwise_data::{LoaderOptions, Position, Split};
+use shardwise_comm::Counters;
+use shardwise_data::{LoaderOptions, Position, Share, Split};
+use shardwise_runtime::Team;
 
-use crate::report::Report;
-use crate::run::{Checkpoints, Config, Log, Progress, Tally, Timing, WritableRun};
-use crate::task::{Feed, Model, Task};
-use crate::{Error, Event, Learner, LinearFit, Metrics, Monitor, Overview, Result, Summary, files};
-
-/// Without `--checkpoint-every`, one is saved this often and after each epoch...
-const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
-/// ...but only after training for this many times as long as the last one took to save.
-const WORK_PER_SAVE: u32 = 30;
+use super::keeper::{Keeper, Standing};
+use crate::run::{Config, Progress, Tally, Timing};
+use crate::task::{Feed, Model, Task, Wishes, validate};
+use crate::team::{agree, counters, spread};
+use crate::{Error, Event, Learner, Metrics, Monitor, Result, Summary, files};
 
 pub(super) struct Training {
-    run: WritableRun,
+    team: Team,
+    folder: PathBuf,
+    keeper: Option<Keeper>,
     config: Config,
     task: Box<dyn Task>,
     learner: Learner,
-    overview: Overview,
     progress: Progress,
-    metrics: Log<Metrics>,
-    timing: Log<Timing>,
     steps_per_epoch: u64,
-    checkpoints: Checkpoints,
-    saved: Saved,
-    /// When `progress.seconds` was last brought up to date.
-    clock: Instant,
+    /// The step of the last checkpoint, or 0.
+    saved_step: u64,
+    /// How the keeper's writing has gone since the workers last agreed on it.
+    logged: Result<()>,
+    /// The clock and the communicator when `progress` was last brought up to date with them.
+    counted: (Instant, Counters),
     /// The samples and the time of this sitting's steps since the last row of metrics.
     pace: (u64, Duration),
 }
 
-/// When the last checkpoint was saved.
-struct Saved {
-    at: Instant,
-    took: Duration,
-}
-
 impl Training {
     pub fn new(
-        run: WritableRun,
+        keeper: Option<Keeper>,
         config: Config,
         task: Box<dyn Task>,
         learner: Learner,
-        overview: Overview,
-        checkpoints: Checkpoints,
+        progress: Progress,
     ) -> Result<Self> {
-        let progress = checkpoints.newest().cloned().unwrap_or_default();
+        let team = learner.team().clone();
+        let folder = match &keeper {
+            Some(keeper) if team.size() == 1 => keeper.run.0.clone(),
+            _ => spread(&team, keeper.as_ref().map(|it| it.run.0.display().to_string()))?.into(),
+        };
         Ok(Self {
-            metrics: Log::open(run.metrics(), progress.metrics_bytes)?,
-            timing: Log::open_at_step(run.timing(), progress.step)?,
             steps_per_epoch: task.len(Split::Train).div_ceil(config.settings.batch_size) as u64,
-            saved: Saved { at: Instant::now(), took: Duration::ZERO },
-            clock: Instant::now(),
+            saved_step: progress.step,
+            logged: Ok(()),
+            counted: (Instant::now(), counters(&team)),
             pace: Default::default(),
-            run,
+            team,
+            folder,
+            keeper,
             config,
             task,
             learner,
-            overview,
             progress,
-            checkpoints,
         })
     }
 
@@ -71,25 +66,18 @@ impl Training {
         let monitor = &mut NamingOnce { monitor, named: HashSet::new() };
         let (step, steps) = (self.progress.step, self.config.settings.steps);
         let epochs = steps.div_ceil(self.steps_per_epoch);
-        monitor.observe(Event::Started { run: &self.run.0, step, steps, epochs });
+        monitor.observe(Event::Started { run: &self.folder, step, steps, epochs });
 
         let ended = match self.take_steps(profile, monitor) {
             Ok(()) => self.finish(monitor),
-            // These come between steps, so all the work so far can be kept.
-            Err(cause @ (Error::Interrupted | Error::Data(_) | Error::File { .. })) => {
-                self.save(monitor).and(Err(cause))
-            }
+            Err(cause) if cause.leaves_run_sound() => self.save(monitor).and(Err(cause)),
             Err(other) => Err(other),
         };
         ended.map_err(|cause| match cause {
-            Error::Diverged { .. } => {
-                // The curves help to see why, but the divergence is what must be told.
-                let _ = self.write_report("diverged");
-                cause
-            }
+            Error::Diverged { .. } => cause,
             _ => Error::Stopped {
-                run: self.run.0.clone(),
-                step: self.checkpoints.step(),
+                run: self.keeper.as_ref().map_or(self.folder, |it| it.run.0.clone()),
+                step: self.keeper.map_or(self.saved_step, |it| it.checkpoints.step()),
                 cause: cause.into(),
             },
         })
@@ -104,7 +92,9 @@ impl Training {
             batch: (first % self.steps_per_epoch) as usize,
         };
         (options.shuffle, options.threads) = (settings.shuffle, settings.loaders);
-        let batches = self.task.batches(&options, settings.augment)?;
+        options.share = Share { rank: self.team.rank(), workers: self.team.size() };
+        options.part_size = Some(settings.parts().size());
+        let batches = agree(&self.team, self.task.batches(&options, settings.augment))?;
         let mut feed = Feed::new(batches, settings.parts(), &self.config.model, &self.learner);
 
         loop {
@@ -117,38 +107,56 @@ impl Training {
             } else if ends_epoch && !validated {
                 self.validate(monitor)?;
             }
-            if step > self.checkpoints.step() && self.is_checkpoint_due(ends_epoch) {
-                self.save(monitor)?;
-            }
-            if monitor.should_stop() {
+            let is_due = match (settings.checkpoint_every, &self.keeper) {
+                (Some(every), _) => step.is_multiple_of(every),
+                (None, keeper) => keeper.as_ref().is_some_and(|it| it.is_due(ends_epoch)),
+            };
+            let own =
+                Wishes { save: is_due && step > self.saved_step, stop: monitor.should_stop() };
+            let wishes = feed.call_roll(own, std::mem::replace(&mut self.logged, Ok(())))?;
+            if wishes.stop {
                 return Err(Error::Interrupted);
+            } else if wishes.save {
+                self.save(monitor)?;
             }
             // A first step also pays for its memory, so it is timed only if it is the only one.
             if profile && step == (first + 1).min(settings.steps - 1) {
-                self.learner.start_profile(settings.batch_size)?;
+                self.learner.start_profile_of_batch(settings.batch_size)?;
             }
             self.step(&mut feed, monitor)?;
         }
     }
 
     fn step(&mut self, feed: &mut Feed, monitor: &mut dyn Monitor) -> Result<()> {
-        let began = Instant::now();
+        let (began, settings) = (Instant::now(), &self.config.settings);
         // A batch of unreadable images takes its place in the schedule, and changes nothing.
         self.learner.set_steps(self.progress.step);
-        let more = self.progress.step + 1 < self.config.settings.steps;
-        let tally = feed.step(&mut self.learner, more, monitor)?;
-        self.progress.step += 1;
+        self.learner
+            .compress(settings.teamwork.compression_at(self.progress.step, settings.steps))?;
+        let step = self.progress.step + 1;
+        let tally = feed.step(&mut self.learner, step < settings.steps, monitor)?;
+        self.progress.step = step;
+        if let Some(interval) = settings.teamwork.sync_every.filter(|_| self.team.size() > 1) {
+            let unaveraged = &mut self.progress.unaveraged;
+            unaveraged.resize(self.team.size(), 0);
+            unaveraged.iter_mut().zip(feed.shares()).for_each(|(sum, &own)| *sum += own as u64);
+            if interval.ends_at(step)
+                || step.is_multiple_of(self.steps_per_epoch)
+                || step == settings.steps
+            {
+                self.learner.average(&std::mem::take(unaveraged))?;
+            }
+        }
         if !tally.loss_sum.is_finite() {
             return Err(self.diverged(&format!("the loss is {}", tally.loss_sum)));
         }
-        if tally.samples > 0 {
-            self.checkpoints.pass_trial(&self.run);
+        if let Some(keeper) = self.keeper.as_mut().filter(|_| tally.samples > 0) {
+            keeper.checkpoints.pass_trial(&keeper.run);
         }
         self.progress.window.add(tally);
         self.progress.epoch.add(tally);
-        self.pace = (self.pace.0 + tally.samples, self.pace.1 + began.elapsed());
+        self.pace = (self.pace.0 + tally.samples, self.pace.1 + began.elapsed() + feed.waited());
 
-        let (step, settings) = (self.progress.step, &self.config.settings);
         let samples_per_second = self.pace.0 as f64 / self.pace.1.as_secs_f64().max(1e-9);
         let loss = self.progress.epoch.loss().unwrap_or_default();
         monitor.observe(Event::Step {
@@ -160,10 +168,9 @@ impl Training {
         if step.is_multiple_of(settings.print_freq) || step == settings.steps {
             let window = std::mem::take(&mut self.progress.window);
             if let Some(row) = self.row(window) {
-                let seconds = self.seconds();
-                self.timing.append(&Timing { step, seconds, samples_per_second })?;
-                self.metrics.append(&row)?;
-                monitor.observe(Event::Metrics(&row));
+                self.count();
+                let timing = Timing { step, seconds: self.progress.seconds, samples_per_second };
+                self.log(&row, Some(&timing), monitor);
             }
             self.pace = Default::default();
         }
@@ -184,147 +191,156 @@ impl Training {
         })
     }
 
+    /// A failure waits in `logged` until the workers next meet.
+    fn log(&mut self, row: &Metrics, timing: Option<&Timing>, monitor: &mut dyn Monitor) {
+        if let (Some(keeper), Ok(())) = (&mut self.keeper, &self.logged) {
+            let timed = timing.map_or(Ok(()), |timing| keeper.timing.append(timing));
+            self.logged = timed.and_then(|()| keeper.metrics.append(row));
+        }
+        monitor.observe(Event::Metrics(row));
+    }
+
     fn validate(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
+        agree(&self.team, std::mem::replace(&mut self.logged, Ok(())))?;
         let settings = &self.config.settings;
-        let mut loading = LoaderOptions::validation(settings.parts().size());
-        loading.threads = settings.loaders;
-        let tally = self.task.validate(&mut self.learner, &loading, monitor)?;
+        let loading = [settings.scoring_batch(), settings.loaders];
+        let tally = validate(&mut *self.task, &mut self.learner, loading, monitor)?;
         if !tally.loss_sum.is_finite() {
             return Err(self.diverged(&format!("the validation loss is {}", tally.loss_sum)));
         }
-        if tally.samples == 0 && self.task.len(Split::Validation) > 0 {
-            let data = self.config.dataset.to_string();
-            return Err(Error::file(
-                Path::new(&data),
-                "it has no validation image that can be read",
-            ));
-        }
         let earlier =
             || Some(Metrics { step: self.progress.step, ..self.progress.validated.clone()? });
-        let row = self.row(self.progress.epoch).or_else(earlier).ok_or_else(|| {
-            Error::file(&self.run.0, "none of the training images so far could be read")
-        })?;
-        let row = Metrics { val_loss: tally.loss(), val_accuracy: tally.accuracy(), ..row };
-        self.metrics.append(&row)?;
-        monitor.observe(Event::Metrics(&row));
+        let row = if tally.samples == 0 && self.task.len(Split::Validation) > 0 {
+            let data = self.config.dataset.to_string();
+            Err(Error::file(Path::new(&data), "it has no validation image that can be read"))
+        } else {
+            self.row(self.progress.epoch).or_else(earlier).ok_or_else(|| {
+                Error::file(&self.folder, "none of the training images so far could be read")
+            })
+        };
+        let row = Metrics {
+            val_loss: tally.loss(),
+            val_accuracy: tally.accuracy(),
+            ..agree(&self.team, row)?
+        };
+        self.log(&row, None, monitor);
         (self.progress.epoch, self.progress.validated) = (Tally::default(), Some(row));
-        Ok(())
-    }
-
-    fn is_checkpoint_due(&self, ends_epoch: bool) -> bool {
-        if let Some(every) = self.config.settings.checkpoint_every {
-            return self.progress.step.is_multiple_of(every);
-        }
-        let worked = self.saved.at.elapsed();
-        (ends_epoch || worked >= CHECKPOINT_INTERVAL) && worked >= self.saved.took * WORK_PER_SAVE
+        agree(&self.team, std::mem::replace(&mut self.logged, Ok(())))
     }
 
     fn save(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
-        let began = Instant::now();
-        self.check_finite()?;
-        self.seconds();
-        self.progress.metrics_bytes = self.metrics.sync()?;
-        self.timing.sync()?;
-        self.checkpoints.save(&self.run, &self.learner, &self.progress)?;
-        self.learner.save_weights(self.run.weights())?;
-        if !monitor.should_stop() {
-            self.task.illustrate(&mut self.learner, monitor);
-        }
-        self.write_report("unfinished")?;
-        (self.saved.at, self.saved.took) = (Instant::now(), began.elapsed());
+        self.keep(|keeper, learner, standing| keeper.save(learner, standing, monitor))?;
+        self.saved_step = self.progress.step;
         monitor.observe(Event::Saved { step: self.progress.step });
         Ok(())
     }
 
     fn finish(&mut self, monitor: &mut dyn Monitor) -> Result<Summary> {
-        self.check_finite()?;
-        self.metrics.sync()?;
-        self.timing.sync()?;
-        self.checkpoints.prepare_ending(&self.run)?;
-        self.learner.save_weights(self.run.weights())?;
-        if let skipped @ 1.. = self.learner.skipped_steps() {
-            monitor.observe(Event::Notice(&format!(
-                "{skipped} of the {} steps overflowed f16 and were skipped; a few are normal",
-                self.progress.step
-            )));
+        let workers = self.team.size();
+        let summary = self.keep(|keeper, learner, standing| {
+            let Standing { config, progress, .. } = standing;
+            let [train_samples, val_samples] =
+                [Split::Train, Split::Validation].map(|it| standing.task.len(it));
+            let last = progress.validated.clone().expect("a run ends with a validation");
+            let summary = Summary {
+                fit: keeper.finish(learner, standing, monitor)?,
+                steps: last.step,
+                seconds: progress.seconds,
+                train_loss: last.train_loss,
+                val_loss: last.val_loss,
+                val_accuracy: last.val_accuracy,
+                val_rmse: config.model.table().and_then(|model| model.rmse(last.val_loss?)),
+                train_samples,
+                val_samples,
+                workers,
+                device: learner.engine().device().to_string(),
+                bytes_sent: progress.bytes_sent,
+                seconds_waiting: progress.seconds_waiting,
+                out: keeper.run.0.clone(),
+                profile: None,
+            };
+            files::write_json(&keeper.run.summary(), &summary)?;
+            keeper.run.remove_checkpoint();
+            Ok(summary)
+        })?;
+        let summary = spread(&self.team, summary)?;
+        Ok(Summary {
+            profile: self.learner.profile_of_batch(self.config.settings.batch_size),
+            ..summary
+        })
+    }
+
+    /// Has worker 0 `write` the run as it stands, if all weights are finite. A ReLU can hide a NaN
+    /// from the loss, and the last step's update is in no loss at all.
+    fn keep<T>(
+        &mut self,
+        write: impl FnOnce(&mut Keeper, &mut Learner, Standing) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let names = crate::team::gather(
+            &self.team,
+            self.learner.first_non_finite().unwrap_or("").as_bytes(),
+        )?;
+        if let Some(name) = names.iter().find(|name| !name.is_empty()) {
+            let name = String::from_utf8_lossy(name);
+            return Err(self.diverged(&format!("`{name}` is no longer finite")));
         }
-        self.task.illustrate(&mut self.learner, monitor);
-        self.write_report("finished")?;
-        let last = self.progress.validated.clone().expect("a run ends with a validation");
-        let table = self.config.model.table();
-        let summary = Summary {
-            steps: last.step,
-            seconds: self.progress.seconds,
-            train_loss: last.train_loss,
-            val_loss: last.val_loss,
-            val_accuracy: last.val_accuracy,
-            val_rmse: table.and_then(|model| model.rmse(last.val_loss?)),
-            fit: table.map_or(Ok(None), |model| LinearFit::of(model, &self.learner))?,
-            train_samples: self.task.len(Split::Train),
-            val_samples: self.task.len(Split::Validation),
-            workers: 1,
-            device: self.learner.engine().device().to_string(),
-            bytes_sent: 0,
-            out: self.run.0.clone(),
-            profile: None,
-        };
-        files::write_json(&self.run.summary(), &summary)?;
-        self.run.remove_checkpoint();
-        Ok(Summary { profile: self.learner.profile(self.config.settings.batch_size), ..summary })
+        self.count();
+        let Self { keeper, learner, config, task, progress, .. } = self;
+        learner.lend_states(|learner| {
+            let keeper = keeper.as_mut().expect("worker 0 keeps the run");
+            write(keeper, learner, Standing { config, task: &mut **task, progress })
+        })
     }
 
-    fn write_report(&mut self, status: &str) -> Result<()> {
-        let report = Report {
-            seconds: self.seconds(),
-            status,
-            step: self.progress.step,
-            config: &self.config,
-            overview: &self.overview,
-            metrics: &self.metrics.rows()?,
-            timing: &self.timing.rows()?,
-            findings: self.task.findings(),
-        };
-        files::replace(&self.run.report(), |writer| writer.write_all(report.html().as_bytes()))
-    }
-
-    fn seconds(&mut self) -> f64 {
-        let last = std::mem::replace(&mut self.clock, Instant::now());
-        self.progress.seconds += (self.clock - last).as_secs_f64();
-        self.progress.seconds
-    }
-
-    /// A ReLU can hide a NaN from the loss, and the last step's update is in no loss at all.
-    fn check_finite(&mut self) -> Result<()> {
-        let symptom =
-            self.learner.first_non_finite().map(|it| format!("`{it}` is no longer finite"));
-        symptom.map_or(Ok(()), |symptom| Err(self.diverged(&symptom)))
+    /// Adds the time and the traffic since the last call to the run's.
+    fn count(&mut self) {
+        let (then, before) =
+            std::mem::replace(&mut self.counted, (Instant::now(), counters(&self.team)));
+        let (now, after) = self.counted;
+        self.progress.seconds += (now - then).as_secs_f64();
+        self.progress.bytes_sent += after.bytes_sent - before.bytes_sent;
+        self.progress.seconds_waiting += (after.waited - before.waited).as_secs_f64();
     }
 
     /// Leaves only a checkpoint whose weights gave a finite loss, and says what happened.
     fn diverged(&mut self, symptom: &str) -> Error {
-        if let Err(failure) = self.checkpoints.fall_back(&self.run, &mut self.learner) {
-            return failure;
-        }
-        let optimizer = &self.config.settings.optimizer;
-        let kept = match self.checkpoints.step() {
-            0 => "No good checkpoint had been saved yet.".into(),
-            step => format!(
-                "The last good checkpoint, of step {step}, is kept in {}.",
-                self.run.0.display()
-            ),
-        };
-        let clip = if optimizer.clip == 0.0 { ", or with --clip 1" } else { "" };
-        let scale = match self.config.model {
-            Model::Images(_) => " If the images are floats, check that they are of ordinary size.",
-            Model::Text(_) | Model::Table(_) => "",
-        };
-        let advice = format!(
-            "{symptom}. {kept}\nStart again with a lower learning rate than {:?}, such as --lr {:.0e}{clip}.{scale}",
-            optimizer.learning_rate,
-            (optimizer.learning_rate / 10.0).min(1e-2),
-        );
-        Error::Diverged { step: self.progress.step, advice }
+        self.count();
+        let Self { keeper, learner, config, task, progress, .. } = self;
+        let error = keeper.as_mut().map(|keeper| {
+            if let Err(failure) = keeper.checkpoints.fall_back(&keeper.run, learner.parameters()) {
+                return failure;
+            }
+            // The curves help to see why, but the divergence is what must be told.
+            let _ =
+                keeper.write_report("diverged", &Standing { config, task: &mut **task, progress });
+            let kept = match keeper.checkpoints.step() {
+                0 => "No good checkpoint had been saved yet.".into(),
+                step => format!(
+                    "The last good checkpoint, of step {step}, is kept in {}.",
+                    keeper.run.0.display()
+                ),
+            };
+            Error::Diverged {
+                step: progress.step,
+                advice: format!("{symptom}. {kept}\n{}", advice(config)),
+            }
+        });
+        agree(&self.team, error.map_or(Ok(()), Err)).expect_err("worker 0 has an error")
     }
+}
+
+fn advice(config: &Config) -> String {
+    let optimizer = &config.settings.optimizer;
+    let clip = if optimizer.clip == 0.0 { ", or with --clip 1" } else { "" };
+    let scale = match config.model {
+        Model::Images(_) => " If the images are floats, check that they are of ordinary size.",
+        Model::Text(_) | Model::Table(_) => "",
+    };
+    format!(
+        "Start again with a lower learning rate than {:?}, such as --lr {:.0e}{clip}.{scale}",
+        optimizer.learning_rate,
+        (optimizer.learning_rate / 10.0).min(1e-2),
+    )
 }
 
 /// Each validation meets the same unreadable files, and the user needs to hear of them once.

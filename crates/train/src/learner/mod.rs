@@ -1,18 +1,22 @@
 //! A model with its parameters, its optimiser and its compiled plans.
 
 mod plans;
+mod shards;
 mod states;
+mod teamwork;
 
 use std::collections::HashSet;
 use std::fmt;
 
 use shardwise_graph::{Expr, Precision};
 use shardwise_nn::{Generator, Net, Optimizer, Parameter, StepInputs};
-use shardwise_runtime::{Engine, EngineOptions, Input, Outputs, Plan};
+use shardwise_runtime::{Engine, EngineOptions, Input, Outputs};
 use smallvec::SmallVec;
 
 pub(crate) use self::plans::Cost;
-use self::plans::{GRADIENT_WEIGHT, Model, Pass};
+use self::plans::{Compiled, GRADIENT_WEIGHT, Model, Pass};
+pub(crate) use self::teamwork::Coupling;
+use self::teamwork::{Teamwork, WORKER_WEIGHT};
 use crate::{Profile, Result};
 
 /// How to set up a [`Learner`].
@@ -80,7 +84,7 @@ pub struct Learner<S = usize> {
     model: Model<S>,
     options: LearnerOptions,
     /// The most recently used comes first.
-    plans: Vec<(Pass<S>, Plan)>,
+    plans: Vec<Compiled<S>>,
     parameters: Vec<Parameter>,
     /// The optimiser's states.
     moments: Vec<Parameter>,
@@ -92,6 +96,8 @@ pub struct Learner<S = usize> {
     steps: u64,
     /// The batches whose gradients have been summed since the last update.
     accumulated: u64,
+    /// Present once a job has made it one of several workers.
+    teamwork: Option<Teamwork>,
 }
 
 impl<S: Copy + PartialEq> Learner<S> {
@@ -130,6 +136,7 @@ impl<S: Copy + PartialEq> Learner<S> {
             initialised: 0,
             steps: 0,
             accumulated: 0,
+            teamwork: None,
         };
         learner.record(Pass::Step(shape))?;
         Ok(learner)
@@ -215,9 +222,11 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// The timings since [`start_profile`](Self::start_profile), if any step was timed.
     pub fn profile(&self, shape: S) -> Option<Profile> {
-        let (_, plan) = self.plans.iter().find(|(pass, _)| *pass == Pass::Step(shape))?;
-        let units = plan.profile();
-        units.iter().any(|unit| unit.seconds > 0.0).then(|| Profile::new(&units))
+        let steps = self.plans.iter().filter(|it| it.pass == Pass::Step(shape));
+        let mut timings = steps.map(|it| it.plan.profile());
+        timings
+            .find(|units| units.iter().any(|unit| unit.seconds > 0.0))
+            .map(|it| Profile::new(&it))
     }
 
     pub(crate) fn engine_mut(&mut self) -> &mut Engine {
@@ -233,8 +242,10 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     fn step_inputs(&self) -> StepInputs {
-        // Each part of a batch has dropout of its own.
-        let seed = self.options.seed ^ self.accumulated.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        // Each part of a batch has dropout of its own, as has a worker with a graph of its own.
+        let worker = if self.coupling() == Coupling::Exact { 0 } else { self.team().rank() as u64 };
+        let part = self.accumulated + (worker << 32);
+        let seed = self.options.seed ^ part.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         self.options.optimizer.step_inputs(self.steps, self.options.steps, seed)
     }
 
@@ -242,6 +253,9 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.prepare(pass)?;
         self.initialise()?;
         let scalars = self.step_inputs();
+        let shares = self.teamwork.iter().flat_map(|it| &it.split.shares);
+        let own = shares.clone().nth(self.team().rank()).map_or(0, |&own| own);
+        let weight = [own as f32 / shares.sum::<usize>() as f32];
         let [step, random_counter] = scalars.integers().map(|(name, it)| (name, Input::I32(it)));
         let mut inputs = SmallVec::<[_; 16]>::from_slice(inputs);
         let updates = matches!(pass, Pass::Step(_) | Pass::Apply { .. });
@@ -253,7 +267,11 @@ impl<S: Copy + PartialEq> Learner<S> {
         if updates || accumulates {
             inputs.push(random_counter);
         }
-        let outputs = self.engine.run(&mut self.plans[0].1, &inputs)?;
+        if self.coupling() == Coupling::Gradients && (accumulates || matches!(pass, Pass::Step(_)))
+        {
+            inputs.push((WORKER_WEIGHT, Input::F32(&weight)));
+        }
+        let outputs = self.engine.run(&mut self.plans[0].plan, &inputs)?;
         self.steps += u64::from(updates);
         self.accumulated = if updates { 0 } else { self.accumulated + u64::from(accumulates) };
         Ok(outputs)

@@ -1,11 +1,13 @@
 //! Records and compiles a learner's graphs, and keeps the plans that were used last.
 
+use shardwise_comm::Compression;
 use shardwise_graph::{Expr, Graph};
 use shardwise_nn::{Mode, Net, Optimizer, Parameter, StepInputs};
 use shardwise_runtime::Plan;
 
-use super::Learner;
 use super::states::gradient_name;
+use super::teamwork::WORKER_WEIGHT;
+use super::{Coupling, Learner};
 use crate::{Error, Result};
 
 /// A model whose shape changes with every sample must not fill the memory with plans.
@@ -32,6 +34,15 @@ pub(super) enum Pass<S> {
     },
     Evaluate(S),
     Infer(S),
+    /// The workers' weights become their mean.
+    Average,
+}
+
+pub(super) struct Compiled<S> {
+    pub pass: Pass<S>,
+    /// The shares and the compression that it was split for.
+    teamwork: Option<(Vec<usize>, Compression)>,
+    pub plan: Plan,
 }
 
 pub(crate) struct Cost {
@@ -44,7 +55,13 @@ pub(crate) struct Cost {
 impl<S: Copy + PartialEq> Learner<S> {
     /// What a training step takes, or one part of a step whose gradients are `accumulated`.
     pub(crate) fn step_cost(&mut self, shape: S, accumulated: bool) -> Result<Cost> {
-        let moments = self.moments.iter().map(|it| it.elements() * size_of::<f32>()).sum();
+        let own = |it: &Parameter| match self.layout_of(it) {
+            None => it.elements(),
+            Some(layout) => {
+                layout.local_shape(self.team().rank()).map_or(0, |it| it.iter().product())
+            }
+        };
+        let moments = self.moments.iter().map(own).sum::<usize>() * size_of::<f32>();
         let (pass, unseen) = match accumulated {
             true => (Pass::Gradients { shape, adds: true }, moments),
             false => (Pass::Step(shape), 0),
@@ -70,15 +87,32 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// Brings the plan of `pass` to the front.
     pub(super) fn prepare(&mut self, pass: Pass<S>) -> Result<&mut Plan> {
-        if let Some(place) = self.plans.iter().position(|(known, _)| *known == pass) {
+        let key = self.teamwork.as_ref().map(|it| it.key(&pass));
+        let is_it = |known: &Compiled<S>| {
+            known.pass == pass && known.teamwork.as_ref().map(|it| (&it.0[..], it.1)) == key
+        };
+        if let Some(place) = self.plans.iter().position(is_it) {
             self.plans[..=place].rotate_right(1);
         } else {
-            let graph = self.record(pass)?;
-            let plan = self.engine.compile(&graph, self.options.precision)?;
+            let teamwork = key.map(|(shares, compression)| (shares.to_vec(), compression));
+            let plan = self.compile(pass)?;
             self.plans.truncate(MAX_PLANS - 1);
-            self.plans.insert(0, (pass, plan));
+            self.plans.insert(0, Compiled { pass, teamwork, plan });
         }
-        Ok(&mut self.plans[0].1)
+        Ok(&mut self.plans[0].plan)
+    }
+
+    fn compile(&mut self, pass: Pass<S>) -> Result<Plan> {
+        let (graph, precision) = (self.record(pass)?, self.options.precision);
+        let Some((mut split, teamwork)) =
+            self.teamwork.as_mut().and_then(|it| Some((it.split_for(&pass)?, it)))
+        else {
+            return Ok(self.engine.compile(&graph, precision)?);
+        };
+        let plan =
+            self.engine.compile_split(&graph, precision, &mut split, teamwork.compression)?;
+        teamwork.split.states.extend(split.states);
+        Ok(plan)
     }
 
     /// Builds the graph of `pass`, and takes on any state that it is the first to name.
@@ -87,27 +121,44 @@ impl<S: Copy + PartialEq> Learner<S> {
         let build = |mode, shape, with_loss| {
             let (loss, mut parameters) =
                 Net::build(&graph, mode, |net| (self.model)(net, shape, with_loss));
+            let averages = mode == Mode::Training && self.coupling() == Coupling::Gradients;
+            if let Some(teamwork) = self.teamwork.as_ref().filter(|_| averages) {
+                teamwork.average_buffers(&graph, parameters.iter().filter(|it| !it.trainable));
+            }
             let frozen: Vec<_> = self.parameters.iter().filter(|it| !it.trainable).collect();
             for parameter in parameters.iter_mut().filter(|it| it.trainable) {
                 parameter.trainable = frozen.iter().all(|it| it.name != parameter.name);
             }
             loss.iter().for_each(|loss| graph.output("loss", loss));
-            (loss, parameters)
+            let weighted =
+                |loss: Expr| if averages { loss * graph.input(WORKER_WEIGHT, []) } else { loss };
+            (loss.map(weighted), parameters)
         };
         let (loss, parameters) = match pass {
             Pass::Step(shape) | Pass::Gradients { shape, .. } => build(Mode::Training, shape, true),
             Pass::Evaluate(shape) => build(Mode::Inference, shape, true),
             Pass::Infer(shape) => build(Mode::Inference, shape, false),
-            Pass::Apply { .. } => (None, Vec::new()),
+            Pass::Apply { .. } | Pass::Average => (None, Vec::new()),
         };
         let (optimizer, mut moments) = (&self.options.optimizer, Vec::new());
+        let marking = self.teamwork.as_ref().filter(|it| it.marks_gradients());
+        let apply = |mut gradients: Vec<(&Parameter, Expr)>| {
+            for (parameter, gradient) in &mut gradients {
+                marking.inspect(|it| *gradient = it.shared(parameter, gradient));
+            }
+            optimizer.apply(&graph, &gradients)
+        };
         match (pass, loss) {
+            (Pass::Step(_), Some(loss)) if marking.is_some() => {
+                moments = apply(optimizer.gradients(&loss, &parameters))
+            }
             (Pass::Step(_), Some(loss)) => moments = optimizer.minimize(&loss, &parameters),
             (Pass::Gradients { adds, .. }, Some(loss)) => {
                 keep_gradients(optimizer, &loss, &parameters, adds)
             }
-            (Pass::Apply { .. }, _) => {
-                moments = optimizer.apply(&graph, &self.kept_gradients(&graph)?)
+            (Pass::Apply { .. }, _) => moments = apply(self.kept_gradients(&graph)?),
+            (Pass::Average, _) => {
+                self.teamwork.iter().for_each(|it| it.average(&graph, &self.parameters))
             }
             _ => {}
         }

@@ -1,10 +1,13 @@
 //! Reading, setting, saving and loading what a learner has learnt.
 
+use std::io;
+use std::ops::Range;
 use std::path::Path;
 
-use shardwise_nn::{Parameter, WeightFile, write_weights};
+use shardwise_nn::{Parameter, WeightFile, stream_weights};
 
 use super::Learner;
+use super::shards::select;
 use crate::{Error, Result, files};
 
 pub(super) fn gradient_name(parameter: &str) -> String {
@@ -40,7 +43,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     pub(super) fn has_gradient(&self, name: &str) -> bool {
-        self.engine.has_state(&gradient_name(name))
+        self.exists(&gradient_name(name))
     }
 
     /// Replaces the gradient that [`apply_gradients`](Self::apply_gradients) will use.
@@ -63,7 +66,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// Writes the parameters and buffers as a safetensors file that PyTorch loads. An earlier
     /// file is replaced only once the new one is whole.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save(path.as_ref(), &self.parameters)
+        self.save(path.as_ref(), &self.parameters, None)
     }
 
     /// Loads a safetensors file that holds exactly this model's tensors, apart from those in
@@ -79,11 +82,9 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// As [`save_weights`](Self::save_weights), with the optimiser's state too. That and
     /// [`steps`](Self::steps) are all that it takes to go on exactly.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<()> {
-        let started = self.moments.iter().filter(|it| self.engine.has_state(&it.name));
-        self.save(
-            path.as_ref(),
-            &self.parameters.iter().chain(started).cloned().collect::<Vec<_>>(),
-        )
+        let started = self.moments.iter().filter(|it| self.exists(&it.name));
+        let tensors: Vec<_> = self.parameters.iter().chain(started).cloned().collect();
+        self.save(path.as_ref(), &tensors, None)
     }
 
     /// Loads what [`save_state`](Self::save_state) wrote after `steps` steps.
@@ -94,7 +95,7 @@ impl<S: Copy + PartialEq> Learner<S> {
             self.moments.iter().cloned().partition(|it| file.shape(&it.name).is_some());
         self.load(path.as_ref(), &[&self.parameters[..], &saved].concat(), None)?;
         for moment in untouched {
-            self.engine.state_mut(&moment.name, &moment.shape)?.fill(0.0);
+            self.set_own(&moment, |runs| Ok(vec![0.0; runs.iter().map(Range::len).sum()]))?;
         }
         (self.steps, self.accumulated) = (steps, 0);
         Ok(())
@@ -111,10 +112,16 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// Draws the parameters that have no values yet.
     pub(crate) fn initialise(&mut self) -> Result<()> {
-        for parameter in &self.parameters[self.initialised..] {
-            if !self.engine.has_state(&parameter.name) {
+        self.draw(|_| true)
+    }
+
+    /// Every worker draws the same tensors, whatever it keeps of them.
+    fn draw(&mut self, is_wanted: impl Fn(&Parameter) -> bool) -> Result<()> {
+        for index in self.initialised..self.parameters.len() {
+            let parameter = self.parameters[index].clone();
+            if is_wanted(&parameter) && !self.engine.has_state(&parameter.name) {
                 let values = parameter.initial_values(&mut self.generator);
-                self.engine.set_state(&parameter.name, &parameter.shape, &values)?;
+                self.set_own(&parameter, |runs| Ok(select(values, runs)))?;
             }
         }
         self.initialised = self.parameters.len();
@@ -126,12 +133,24 @@ impl<S: Copy + PartialEq> Learner<S> {
         found.map(|parameter| parameter.shape.clone()).ok_or_else(|| unknown(name))
     }
 
-    fn save(&self, path: &Path, tensors: &[Parameter]) -> Result<()> {
-        // A GPU's fault is no fault of the file, so it is met first.
-        tensors.iter().try_for_each(|tensor| self.engine.state(&tensor.name).map(drop))?;
-        files::replace(path, |writer| {
-            write_weights(writer, tensors, |name| self.engine.state(name).ok())
-        })
+    /// Writes `tensors`: those of `worker`, or else the ones that all share.
+    pub(super) fn save(
+        &self,
+        path: &Path,
+        tensors: &[Parameter],
+        worker: Option<usize>,
+    ) -> Result<()> {
+        // The fault of a GPU or of another worker is no fault of the file.
+        let mut fault = None;
+        let written = files::replace(path, |writer| {
+            stream_weights(writer, tensors, |tensor, range| {
+                self.elements(tensor, range, worker).map_err(|cause| {
+                    fault = Some(cause);
+                    io::ErrorKind::Interrupted.into()
+                })
+            })
+        });
+        fault.map_or(written, Err)
     }
 
     fn load(
@@ -142,11 +161,11 @@ impl<S: Copy + PartialEq> Learner<S> {
     ) -> Result<()> {
         let file = WeightFile::open(path)?;
         file.check(tensors, except_layer)?;
-        for tensor in tensors.iter().filter(|it| except_layer.is_none_or(|layer| !it.is_in(layer)))
-        {
-            self.engine.set_state(&tensor.name, &tensor.shape, &file.read(tensor)?)?;
+        let is_left_out = |it: &Parameter| except_layer.is_some_and(|layer| it.is_in(layer));
+        for tensor in tensors.iter().filter(|it| !is_left_out(it)) {
+            self.set_own(tensor, |runs| Ok(file.read_runs(tensor, runs)?))?;
         }
-        self.initialise()
+        self.draw(is_left_out)
     }
 }
 

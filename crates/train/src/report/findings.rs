@@ -7,7 +7,8 @@ use shardwise_data::Split;
 use shardwise_data::images::Dataset;
 
 use super::confusion::Confusion;
-use crate::images::{ImageModel, Score};
+use crate::images::ImageModel;
+use crate::task::Score;
 use crate::units;
 
 const THUMBNAIL_SIDE: usize = 128;
@@ -48,8 +49,8 @@ impl<'a> Findings<'a> {
                 coarse: size.height.max(size.width) <= THUMBNAIL_SIDE / 2,
                 source: dataset.sample_name(Split::Validation, mistake.sample),
                 truth: &names[mistake.truth],
-                predicted: &names[mistake.guess.class],
-                probability: mistake.guess.probability,
+                predicted: &names[mistake.class],
+                probability: mistake.probability,
             })
         });
         Self {

@@ -11,14 +11,13 @@ use self::chart::{Chart, Scale, Series};
 pub(crate) use self::confusion::Confusion;
 pub(crate) use self::findings::Findings;
 use crate::job::describe_optimizer;
-use crate::run::{Config, Timing};
+use crate::run::{Config, Progress, Timing};
 use crate::task::Model;
 use crate::{Metrics, Overview, units};
 
 pub(crate) struct Report<'a> {
     pub status: &'a str,
-    pub step: u64,
-    pub seconds: f64,
+    pub progress: &'a Progress,
     pub config: &'a Config,
     pub overview: &'a Overview,
     pub metrics: &'a [Metrics],
@@ -31,7 +30,8 @@ impl Report<'_> {
         let mut templates = Environment::new();
         templates.set_trim_blocks(true);
         templates.add_filter("percent", units::percent);
-        let (step, steps) = (units::count(self.step), units::count(self.config.settings.steps));
+        let (step, steps) =
+            (units::count(self.progress.step), units::count(self.config.settings.steps));
         let page = context! {
             title => self.overview.model,
             subtitle => format!("{} · {} at step {step} of {steps}", self.config.dataset, self.status),
@@ -63,6 +63,7 @@ impl Report<'_> {
             .filter(|_| self.overview.tokens_per_sample.is_some())
             .map(|it| if it < 1e6 { format!("{it:.2}") } else { format!("{it:.2e}") });
         let rmse = self.config.model.table().and_then(|it| it.rmse(last(|row| row.val_loss)?));
+        let Progress { seconds, bytes_sent, seconds_waiting, .. } = *self.progress;
         let figures = [
             ("Validation RMSE", rmse.map(units::number)),
             ("Validation perplexity", perplexity),
@@ -70,7 +71,12 @@ impl Report<'_> {
             ("Validation loss", last(|row| row.val_loss).map(loss)),
             ("Training loss", last(|row| Some(row.train_loss)).map(loss)),
             (speed_label, speeds.get(speeds.len() / 2).map(speed)),
-            ("Time", Some(units::duration(self.seconds))),
+            ("Time", Some(units::duration(seconds))),
+            ("Sent by worker 0", (bytes_sent > 0).then(|| units::bytes(bytes_sent))),
+            (
+                "Waiting for other workers",
+                (bytes_sent > 0).then(|| units::duration(seconds_waiting)),
+            ),
         ];
         figures.into_iter().filter_map(|(label, value)| Some((label, value?))).collect()
     }
@@ -156,6 +162,7 @@ impl Report<'_> {
             ("Seed", settings.seed.to_string()),
             ("Order", if settings.shuffle { "shuffled" } else { "as in the files" }.into()),
             ("Device", self.overview.device.clone()),
+            ("Workers", self.overview.workers.clone().unwrap_or("1".into())),
             ("Activations", units::bytes(self.overview.activation_bytes)),
             ("Weights and optimiser", units::bytes(self.overview.state_bytes)),
             ("shardwise", env!("CARGO_PKG_VERSION").into()),

@@ -1,13 +1,16 @@
 //! Checkpoints. One is the tensors in `step-N.safetensors`, and a `progress.json` that names the
 //! step. Replacing that small file commits it, so a crash leaves the old or the new one whole.
 //!
+//! What differs between workers is in a `step-N.worker-R.safetensors` for each.
+//!
 //! Finite weights may still give a loss that is not. So a checkpoint is on trial until a step from
 //! it has had a finite loss, and meanwhile the last one that passed is kept to fall back on.
 
-use std::fs;
 use std::path::PathBuf;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
+use shardwise_nn::{Parameter, WeightFile, stream_weights};
 use shardwise_runtime::Tuning;
 
 use super::{Metrics, RunFolder, WritableRun};
@@ -29,6 +32,13 @@ pub(crate) struct Progress {
     pub validated: Option<Metrics>,
     pub metrics_bytes: u64,
     pub seconds: f64,
+    /// What worker 0 has sent, and how long it has waited for the others.
+    pub bytes_sent: u64,
+    pub seconds_waiting: f64,
+    /// Each worker's samples since the weights were last averaged.
+    pub unaveraged: Vec<u64>,
+    /// The number of workers that have a file of their own.
+    private_files: usize,
     /// The choices that a GPU has made by timing, which decide its rounding.
     #[serde(default)]
     pub tuning: Tuning,
@@ -52,6 +62,19 @@ impl Tally {
         self.loss_sum += other.loss_sum;
     }
 
+    /// As it travels between workers.
+    pub fn to_numbers(self) -> [f64; 3] {
+        [self.samples as f64, self.correct.map_or(-1.0, |it| it as f64), self.loss_sum]
+    }
+
+    pub fn from_numbers([samples, correct, loss_sum]: [f64; 3]) -> Self {
+        Self {
+            samples: samples as u64,
+            correct: (correct >= 0.0).then_some(correct as u64),
+            loss_sum,
+        }
+    }
+
     pub fn loss(&self) -> Option<f64> {
         (self.samples > 0).then(|| self.loss_sum / self.samples as f64)
     }
@@ -70,6 +93,11 @@ impl RunFolder {
 
     fn tensors(&self, step: u64) -> PathBuf {
         self.checkpoint().join(format!("step-{step}.safetensors"))
+    }
+
+    fn private_tensors(&self, progress: &Progress) -> Vec<PathBuf> {
+        let name = |worker| format!("step-{}.worker-{worker}.safetensors", progress.step);
+        (0..progress.private_files).map(|worker| self.checkpoint().join(name(worker))).collect()
     }
 
     /// Marks weights as those of a run that was ending before it had any checkpoint.
@@ -106,7 +134,7 @@ pub(crate) struct Checkpoints {
 
 impl Checkpoints {
     /// Finds the checkpoints of `run`.
-    pub fn find(run: &WritableRun) -> Result<Self> {
+    pub fn find(run: &RunFolder) -> Result<Self> {
         let (path, mut found) = (run.progress(), Self::default());
         if path.try_exists().map_err(|cause| Error::file(&path, cause))? {
             let mut progress: Progress = files::read_json(&path)?;
@@ -128,12 +156,10 @@ impl Checkpoints {
     }
 
     /// Loads the newest into `learner`, if there is one.
-    pub fn load(&self, run: &WritableRun, learner: &mut Learner) -> Result<()> {
-        if let Some(&Progress { step, .. }) = self.newest() {
-            learner.load_state(run.tensors(step), step)?;
-        }
-        self.sweep(run);
-        Ok(())
+    pub fn load(&self, run: &RunFolder, learner: &mut Learner) -> Result<()> {
+        let Some(progress) = self.newest() else { return Ok(()) };
+        learner.load_state(run.tensors(progress.step), progress.step)?;
+        learner.load_private(&run.private_tensors(progress))
     }
 
     /// The one that resuming would go on from.
@@ -155,8 +181,13 @@ impl Checkpoints {
     ) -> Result<()> {
         make_folder(run)?;
         learner.save_state(run.tensors(progress.step))?;
-        let progress =
-            Progress { format: FORMAT, tuning: learner.engine().tuning(), ..progress.clone() };
+        let private_files =
+            if learner.private_states().is_empty() { 0 } else { learner.team().size() };
+        let tuning = learner.engine().tuning();
+        let progress = Progress { format: FORMAT, tuning, private_files, ..progress.clone() };
+        for (worker, path) in run.private_tensors(&progress).iter().enumerate() {
+            learner.save_private(path, worker)?;
+        }
         let fallback = self.passed.clone().map(Box::new);
         files::write_json(&run.progress(), &Progress { fallback, ..progress.clone() })?;
         self.on_trial = Some(progress);
@@ -173,13 +204,17 @@ impl Checkpoints {
     }
 
     /// Drops a checkpoint that is on trial, and puts the run's weights back as they were before it.
-    pub fn fall_back(&mut self, run: &WritableRun, learner: &mut Learner) -> Result<()> {
+    pub fn fall_back(&mut self, run: &WritableRun, parameters: &[Parameter]) -> Result<()> {
         if self.on_trial.is_none() {
             return Ok(());
         }
         if let Some(passed) = &self.passed {
-            learner.load_state(run.tensors(passed.step), passed.step)?;
-            learner.save_weights(run.weights())?;
+            let file = WeightFile::open(run.tensors(passed.step))?;
+            files::replace(&run.weights(), |writer| {
+                stream_weights(writer, parameters, |tensor, range| {
+                    Ok(file.read_runs(tensor, &[range]).map_err(io::Error::other)?.into())
+                })
+            })?;
             files::write_json(&run.progress(), passed)?;
         } else {
             for path in [run.weights(), run.progress()].iter().filter(|path| path.exists()) {
@@ -201,9 +236,9 @@ impl Checkpoints {
     }
 
     /// Frees the space of older tensors, and of newer ones that were never committed.
-    fn sweep(&self, run: &WritableRun) {
-        let kept: Vec<_> =
-            self.on_trial.iter().chain(&self.passed).map(|it| run.tensors(it.step)).collect();
+    pub fn sweep(&self, run: &WritableRun) {
+        let files = |it: &Progress| [vec![run.tensors(it.step)], run.private_tensors(it)].concat();
+        let kept: Vec<_> = self.on_trial.iter().chain(&self.passed).flat_map(files).collect();
         for entry in fs::read_dir(run.checkpoint()).into_iter().flatten().flatten() {
             let is_tensors = entry.file_name().as_encoded_bytes().starts_with(b"step-");
             if is_tensors && !kept.contains(&entry.path()) {

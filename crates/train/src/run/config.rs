@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use shardwise_data::images::Augmentation;
 use shardwise_graph::Precision;
 use shardwise_nn::Optimizer;
-use shardwise_runtime::Device;
+use shardwise_runtime::{Device, Team};
 
-use super::RunFolder;
+use super::{RunFolder, Teamwork};
 use crate::task::{DataSource, Model, Parts};
 use crate::{Error, LearnerOptions, Result, TrainOptions, files};
 
@@ -39,13 +39,15 @@ pub(crate) struct Settings {
     #[serde(with = "precision_by_name")]
     pub precision: Precision,
     /// Where the run last computed.
-    #[serde(with = "device_by_name")]
+    #[serde(with = "by_name")]
     pub device: Device,
     pub threads: usize,
     pub isa: String,
     pub loaders: usize,
     pub print_freq: u64,
     pub checkpoint_every: Option<u64>,
+    #[serde(flatten)]
+    pub teamwork: Teamwork,
 }
 
 /// The weights that a run starts from.
@@ -117,6 +119,18 @@ impl Config {
         files::write_json(&run.config(), &Whole { own: self, foreign: self.model.foreign_config() })
     }
 
+    /// What all workers must have alike. Each may find the same files in a place of its own.
+    pub fn for_comparing(&self) -> serde_json::Value {
+        let Self { settings, data_fingerprint, model, origin, .. } = self;
+        serde_json::json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "settings": settings,
+            "data_fingerprint": data_fingerprint,
+            "model": model,
+            "digest": origin.as_ref().map(|it| &it.digest),
+        })
+    }
+
     /// Refuses paths that JSON cannot hold.
     pub fn check_storable(&self) -> Result<()> {
         let data = match &self.dataset {
@@ -152,8 +166,14 @@ impl Settings {
         Parts { batch_size: self.batch_size, most: self.accumulate }
     }
 
-    pub fn learner_options(&self) -> LearnerOptions {
+    /// The samples that a worker scores together: as many as it trains on together.
+    pub fn scoring_batch(&self) -> usize {
+        self.parts().size().div_ceil(self.teamwork.workers.max(1))
+    }
+
+    pub fn learner_options(&self, team: &Team) -> LearnerOptions {
         let mut options = LearnerOptions::new(self.optimizer, self.steps);
+        options.engine.team = team.clone();
         (options.seed, options.precision) = (self.seed, self.precision);
         (options.engine.device, options.engine.threads) = (self.device, Some(self.threads));
         options
@@ -183,15 +203,19 @@ mod precision_by_name {
     }
 }
 
-mod device_by_name {
-    use serde::{Deserialize, Deserializer, Serializer, de};
-    use shardwise_runtime::Device;
+pub(super) mod by_name {
+    use std::fmt::Display;
+    use std::str::FromStr;
 
-    pub fn serialize<S: Serializer>(device: &Device, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_str(device)
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(value: &impl Display, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(value)
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Device, D::Error> {
+    pub fn deserialize<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<T, D::Error> {
         String::deserialize(from)?.parse().map_err(de::Error::custom)
     }
 }

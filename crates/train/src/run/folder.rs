@@ -12,6 +12,9 @@ use crate::{Error, Result, files};
 /// Where runs go that are given no folder.
 const DEFAULT_PARENT: &str = "runs";
 
+/// What a start may write before its config.
+const COMPANIONS: [&str; 3] = ["held_out_lines.txt", "tokenizer.json", "tokenizer_config.json"];
+
 /// The names within a run's folder.
 #[derive(Clone, Debug)]
 pub(crate) struct RunFolder(pub PathBuf);
@@ -65,7 +68,11 @@ impl RunFolder {
             self.0.join("lost+found"),
             self.0.join(".DS_Store"),
         ];
-        if entries.flatten().all(|entry| harmless.contains(&entry.path())) {
+        let is_companion = |path: &Path| {
+            let own = |name: &&str| [self.0.join(name), files::draft_of(&self.0.join(name))];
+            self.lock().exists() && COMPANIONS.iter().flat_map(own).any(|it| it == path)
+        };
+        if entries.flatten().all(|it| harmless.contains(&it.path()) || is_companion(&it.path())) {
             return Ok(());
         }
         let cause = if matches!(Config::read(self), Ok(Some(_))) {

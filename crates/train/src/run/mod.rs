@@ -4,9 +4,12 @@ mod checkpoint;
 mod config;
 mod folder;
 mod log;
+mod teamwork;
 
 pub(crate) use checkpoint::{Checkpoints, Progress, Tally};
 pub(crate) use config::{Config, Origin, Settings, precision_name};
 pub(crate) use folder::{RunFolder, WritableRun};
 pub use log::Metrics;
 pub(crate) use log::{Log, Timing};
+pub use teamwork::SyncInterval;
+pub(crate) use teamwork::Teamwork;

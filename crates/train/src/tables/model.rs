@@ -55,7 +55,8 @@ impl TableModel {
         learner: &'a mut Learner,
         batch: &Batch,
     ) -> Result<std::slice::ChunksExact<'a, f32>> {
-        let outputs = learner.infer(batch.rows, &[(INPUTS, Input::F32(&batch.inputs))])?;
+        let rows = learner.scoring_shape(batch.rows)?;
+        let outputs = learner.infer(rows, &[(INPUTS, Input::F32(&batch.inputs))])?;
         Ok(outputs.get("logits")?.chunks_exact(self.outputs()))
     }
 

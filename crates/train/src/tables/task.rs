@@ -2,16 +2,15 @@
 
 use shardwise_data::images::Augmentation;
 use shardwise_data::tables::{self, Dataset, Loader};
-use shardwise_data::{LoaderOptions, Split};
+use shardwise_data::{LoaderOptions, Skipped, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
 use super::{LinearFit, TableModel, defaults};
-use crate::images::Score;
 use crate::report::{Confusion, Findings};
 use crate::run::{Origin, Tally};
-use crate::task::{Batch, Batches, Defaults, Model, Task};
-use crate::{Error, Event, Learner, Monitor, Result, TrainOptions, units};
+use crate::task::{Batch, Batches, Defaults, Model, Score, Task};
+use crate::{Learner, Monitor, Result, TrainOptions, units};
 
 pub(crate) struct TableTask {
     pub(super) model: TableModel,
@@ -72,41 +71,32 @@ impl Task for TableTask {
         Ok(Box::new(Loader::new(&self.dataset, options)?))
     }
 
-    fn validate(
-        &mut self,
+    fn score(
+        &self,
         learner: &mut Learner,
         options: &LoaderOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Tally> {
+        score: &mut Score,
+        after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
+    ) -> Result<()> {
         let mut loader = Loader::new(&self.dataset, options)?;
-        let (mut score, mut done) = (Score::default(), 0);
         while let Some(batch) = loader.next_batch() {
-            if monitor.should_stop() {
-                return Err(Error::Interrupted);
-            }
-            if batch.rows > 0 {
-                let first = done + options.share.rows(batch.global_len).start;
-                for (row, outputs) in self.model.infer(learner, batch)?.enumerate() {
-                    if let Some(&label) = batch.labels.get(row) {
-                        score.add(first + row, label as usize, outputs);
-                    } else {
-                        let error = f64::from(outputs[0]) - f64::from(batch.values[row]);
-                        score.tally.add(Tally {
-                            samples: 1,
-                            correct: None,
-                            loss_sum: error * error,
-                        });
-                    }
+            score.start_batch();
+            let first = batch.position.batch * options.batch_size;
+            for (row, outputs) in self.model.infer(learner, batch)?.enumerate() {
+                if let Some(&label) = batch.labels.get(row) {
+                    score.classify(first + row, label as usize, outputs);
+                } else {
+                    let error = f64::from(outputs[0]) - f64::from(batch.values[row]);
+                    score.count(Tally { samples: 1, correct: None, loss_sum: error * error });
                 }
             }
-            done += batch.global_len;
-            monitor.observe(Event::Scored { done, total: self.len(Split::Validation) });
+            after_batch(&[])?;
         }
-        let tally = score.tally;
-        if tally.loss_sum.is_finite() {
-            self.score = Some(score);
-        }
-        Ok(tally)
+        Ok(())
+    }
+
+    fn keep(&mut self, score: Score) {
+        self.score = Some(score);
     }
 
     fn illustrate(&mut self, learner: &mut Learner, _: &mut dyn Monitor) {

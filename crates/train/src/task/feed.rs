@@ -2,12 +2,15 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use shardwise_data::Skipped;
-use shardwise_runtime::{Input, Outputs, Upload};
+use shardwise_runtime::{Input, Outputs, Team, Upload};
 
 use super::Model;
+use crate::learner::Coupling;
 use crate::run::Tally;
+use crate::team::{agree, even_shares, gather_one};
 use crate::{Event, Learner, Monitor, Result};
 
 /// The names of every model's two inputs.
@@ -27,7 +30,7 @@ pub(crate) struct Batch<'a> {
 impl<'a> Batch<'a> {
     fn rows(self, rows: Range<usize>) -> Self {
         fn of<T>(values: &[T], len: usize, rows: Range<usize>) -> &[T] {
-            let width = values.len() / len;
+            let width = values.len() / len.max(1);
             &values[rows.start * width..rows.end * width]
         }
         let cut = |input: Input<'a>| match input {
@@ -60,6 +63,30 @@ impl Parts {
     pub fn count(self) -> usize {
         self.batch_size.div_ceil(self.size())
     }
+
+    /// The samples of a full batch that this worker loads.
+    pub fn share_of(self, team: &Team) -> usize {
+        let lengths = (0..self.batch_size)
+            .step_by(self.size())
+            .map(|it| self.size().min(self.batch_size - it));
+        lengths.map(|len| even_shares(len, team.size())[team.rank()]).sum()
+    }
+
+    /// The workers' shares of each part, given their `shares` of the batch. The last part evens out
+    /// any files that were left out.
+    fn deal(self, shares: &[usize]) -> impl Iterator<Item = Vec<usize>> {
+        let (all, mut left) = (shares.iter().sum::<usize>(), shares.to_vec());
+        (0..all).step_by(self.size()).map(move |start| {
+            let is_last = start + self.size() >= all;
+            let planned = even_shares(self.size(), left.len());
+            let take = |(left, planned): (&mut usize, usize)| {
+                let taken = if is_last { *left } else { planned.min(*left) };
+                *left -= taken;
+                taken
+            };
+            left.iter_mut().zip(planned).map(take).collect()
+        })
+    }
 }
 
 impl fmt::Display for Parts {
@@ -79,13 +106,27 @@ pub(crate) trait Batches {
     fn current(&self) -> Batch<'_>;
 }
 
+/// What a worker would like to happen before the next step. It does if any would.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wishes {
+    pub save: bool,
+    pub stop: bool,
+}
+
 pub(crate) struct Feed {
+    team: Team,
     batches: Box<dyn Batches>,
     parts: Parts,
     /// Takes real inputs to a GPU beside the step. The CPU reads them where they are.
     upload: Option<Upload>,
     /// How fetching the current batch ended, if that was done ahead.
     fetched: Option<Result<()>>,
+    /// Each worker's samples in the current batch.
+    shares: Vec<usize>,
+    /// How long it took to learn them.
+    waited: Duration,
+    /// One sample for a worker that has none, but must run a model of its own with the others.
+    filler: Option<Box<dyn Batches>>,
     /// The number of logits, for a classifier.
     classes: Option<usize>,
     /// Those of the running step, whose batch is gone by the time that its logits come.
@@ -94,33 +135,79 @@ pub(crate) struct Feed {
 
 impl Feed {
     pub fn new(batches: Box<dyn Batches>, parts: Parts, model: &Model, learner: &Learner) -> Self {
-        let upload = learner.engine().upload().filter(|_| parts.count() == 1);
-        let classes = model.classes();
-        Self { batches, parts, upload, fetched: None, classes, labels: Vec::new() }
+        Self {
+            team: learner.team().clone(),
+            batches,
+            parts,
+            upload: learner.engine().upload().filter(|_| parts.count() == 1),
+            fetched: None,
+            shares: Vec::new(),
+            waited: Duration::ZERO,
+            filler: (learner.coupling() == Coupling::Gradients).then(|| model.random_batches(1, 0)),
+            classes: model.classes(),
+            labels: Vec::new(),
+        }
     }
 
-    /// Takes a step on the next batch. An empty one changes nothing. If `more` steps follow, the
-    /// batch after it is fetched meanwhile, and any failure of that is kept for the next call.
+    /// Waits until every worker has its next batch. Fails on all if one has none, or has failed
+    /// `earlier`.
+    pub fn call_roll(&mut self, wishes: Wishes, earlier: Result<()>) -> Result<Wishes> {
+        let began = Instant::now();
+        let ready = earlier.and_then(|()| self.fetched.take().unwrap_or_else(|| self.fetch()));
+        let [save, stop, failed] = [wishes.save, wishes.stop, ready.is_err()].map(usize::from);
+        // Files that cannot be read make a share smaller than planned.
+        let all = gather_one(&self.team, [save, stop, failed, self.batches.current().len])?;
+        let any = |column: usize| all.iter().any(|answer| answer[column] > 0);
+        if any(2) {
+            agree(&self.team, ready)?;
+        }
+        self.shares.clear();
+        self.shares.extend(all.iter().map(|answer| answer[3]));
+        self.waited = began.elapsed();
+        Ok(Wishes { save: any(0), stop: any(1) })
+    }
+
+    /// Each worker's samples, as of the last roll call.
+    pub fn shares(&self) -> &[usize] {
+        &self.shares
+    }
+
+    /// The time of the last roll call.
+    pub fn waited(&self) -> Duration {
+        self.waited
+    }
+
+    /// Takes a step on the batch of the last roll call, and returns the tally of all workers. An
+    /// empty batch changes nothing. If `more` steps follow, the next batch is fetched meanwhile, and
+    /// any failure of that is kept for the next roll call.
     pub fn step(
         &mut self,
         learner: &mut Learner,
         more: bool,
         monitor: &mut dyn Monitor,
     ) -> Result<Tally> {
-        self.fetched.take().unwrap_or_else(|| self.fetch())?;
-        let batch @ Batch { len, inputs, targets, skipped } = self.batches.current();
-        skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
-        if len == 0 {
+        self.batches.current().skipped.iter().for_each(|it| monitor.observe(Event::Skipped(it)));
+        let own = match self.parts.count() {
+            1 => self.step_at_once(learner, more)?,
+            _ => self.step_in_parts(learner)?,
+        };
+        let mut all = Tally::default();
+        gather_one(&self.team, own.to_numbers())?
+            .into_iter()
+            .for_each(|it| all.add(Tally::from_numbers(it)));
+        Ok(all)
+    }
+
+    fn step_at_once(&mut self, learner: &mut Learner, more: bool) -> Result<Tally> {
+        let (batch, shape) = (self.batches.current(), learner.deal(&self.shares));
+        if shape == 0 || self.shares.iter().all(|&share| share == 0) {
             return Ok(Tally::default());
         }
-        if self.parts.count() > 1 {
-            return self.step_in_parts(learner);
+        let (len, mut inputs) = (batch.len, self.inputs(batch));
+        if let (Input::F32(_), Some(upload), 1..) = (batch.inputs, &self.upload, len) {
+            inputs[0].1 = Input::Uploaded(upload);
         }
-        let inputs = match (inputs, &self.upload) {
-            (Input::F32(_), Some(upload)) => Input::Uploaded(upload),
-            _ => inputs,
-        };
-        let outputs = learner.step(len, &[(INPUTS, inputs), (TARGETS, targets)])?;
+        let outputs = learner.step(shape, &inputs)?;
 
         // A GPU is still at work here, until the outputs are read.
         if self.classes.is_some() {
@@ -131,27 +218,41 @@ impl Feed {
     }
 
     fn step_in_parts(&self, learner: &mut Learner) -> Result<Tally> {
-        let (batch, size, mut tally) =
-            (self.batches.current(), self.parts.size(), Tally::default());
-        for start in (0..batch.len).step_by(size) {
-            let part @ Batch { len, inputs, targets, .. } =
-                batch.rows(start..batch.len.min(start + size));
-            let inputs = [(INPUTS, inputs), (TARGETS, targets)];
-            let outputs =
-                learner.accumulate_gradients(len, &inputs, len as f32 / batch.len as f32)?;
-            tally.add(self.tally(&outputs, len, part.labels())?);
+        let (batch, rank) = (self.batches.current(), self.team.rank());
+        let is_alone = learner.coupling() == Coupling::Weights;
+        let count = |shares: &[usize]| if is_alone { shares[rank] } else { shares.iter().sum() };
+        let (mut start, mut tally) = (0, Tally::default());
+        for shares in self.parts.deal(&self.shares).filter(|shares| count(shares) > 0) {
+            let part = batch.rows(start..start + shares[rank]);
+            start += part.len;
+            let weight = count(&shares) as f32 / count(&self.shares) as f32;
+            let shape = learner.deal(&shares);
+            let outputs = learner.accumulate_gradients(shape, &self.inputs(part), weight)?;
+            tally.add(self.tally(&outputs, part.len, part.labels())?);
         }
-        learner.apply_gradients()?;
+        if count(&self.shares) > 0 {
+            learner.apply_gradients()?;
+        }
         Ok(tally)
     }
 
+    fn inputs<'a>(&'a self, batch: Batch<'a>) -> [(&'static str, Input<'a>); 2] {
+        let filler = self.filler.as_ref().filter(|_| batch.len == 0);
+        let Batch { inputs, targets, .. } = filler.map_or(batch, |it| it.current());
+        [(INPUTS, inputs), (TARGETS, targets)]
+    }
+
+    /// This worker's part. A loss is its own mean or that of all, and either way the parts add up.
     fn tally(&self, outputs: &Outputs<'_>, len: usize, labels: &[i32]) -> Result<Tally> {
-        let loss_sum = f64::from(outputs.get("loss")?[0]) * len as f64;
+        let loss = f64::from(outputs.get("loss")?[0]);
+        if len == 0 {
+            return Ok(Tally::default());
+        }
         let correct = match self.classes {
             Some(classes) => Some(count_correct(outputs.get("logits")?, classes, labels)),
             None => None,
         };
-        Ok(Tally { samples: len as u64, correct, loss_sum })
+        Ok(Tally { samples: len as u64, correct, loss_sum: loss * len as f64 })
     }
 
     fn fetch(&mut self) -> Result<()> {

@@ -3,19 +3,23 @@
 
 mod feed;
 mod model;
+mod score;
 mod setup;
 mod source;
+mod validation;
 
 use shardwise_data::images::Augmentation;
-use shardwise_data::{LoaderOptions, Split};
+use shardwise_data::{LoaderOptions, Skipped, Split};
 use shardwise_nn::Optimizer;
 
-pub(crate) use self::feed::{Batch, Batches, Feed, INPUTS, Parts, TARGETS};
+pub(crate) use self::feed::{Batch, Batches, Feed, INPUTS, Parts, TARGETS, Wishes};
 pub(crate) use self::model::Model;
+pub(crate) use self::score::{Guess, Score};
 pub(crate) use self::setup::{Purpose, Setup, Trained};
 pub(crate) use self::source::DataSource;
+pub(crate) use self::validation::validate;
 use crate::report::Findings;
-use crate::run::{Origin, Tally};
+use crate::run::Origin;
 use crate::{Learner, Monitor, Result, TrainOptions};
 
 /// A data set, with a model that fits it.
@@ -45,13 +49,17 @@ pub(crate) trait Task {
     /// Starts loading training batches.
     fn batches(&self, options: &LoaderOptions, augment: Augmentation) -> Result<Box<dyn Batches>>;
 
-    /// Scores the batches of `options`, and keeps whatever the report shows of them.
-    fn validate(
-        &mut self,
+    /// Adds the batches of `options` to `score`. `after_batch` hears of the files that one left out.
+    fn score(
+        &self,
         learner: &mut Learner,
         options: &LoaderOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Tally>;
+        score: &mut Score,
+        after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
+    ) -> Result<()>;
+
+    /// Keeps whatever the report shows of the whole validation part's `score`.
+    fn keep(&mut self, _score: Score) {}
 
     /// Has the model as it is now make examples for the report.
     fn illustrate(&mut self, _learner: &mut Learner, _monitor: &mut dyn Monitor) {}

@@ -38,11 +38,17 @@ impl Model {
         }
     }
 
+    /// Whether scoring takes the loss from the graph, as the logits would be too large.
+    pub fn scores_with_loss(&self) -> bool {
+        matches!(self, Self::Text(_))
+    }
+
     /// The plan that scores a batch, for its sizes.
     pub fn scoring_plan<'a>(&self, learner: &'a mut Learner, batch: usize) -> Result<&'a Plan> {
-        match self {
-            Self::Images(_) | Self::Table(_) => learner.inference_plan(batch),
-            Self::Text(_) => learner.evaluation_plan(batch),
+        if self.scores_with_loss() {
+            learner.evaluation_plan(batch)
+        } else {
+            learner.inference_plan(batch)
         }
     }
 

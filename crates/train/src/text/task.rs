@@ -2,15 +2,15 @@
 
 use shardwise_data::images::Augmentation;
 use shardwise_data::text::{self, Corpus, Loader, Tokenizer};
-use shardwise_data::{LoaderOptions, Split};
+use shardwise_data::{LoaderOptions, Skipped, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
 use super::{Decoder, TextModel, Writer, defaults};
 use crate::report::Findings;
 use crate::run::{Origin, Tally};
-use crate::task::{Batch, Batches, Defaults, INPUTS, Model, TARGETS, Task};
-use crate::{Error, Event, GenerateOptions, Learner, Monitor, Result, TrainOptions, units};
+use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, TARGETS, Task};
+use crate::{Event, GenerateOptions, Learner, Monitor, Result, TrainOptions, units};
 
 pub(crate) struct TextTask {
     pub(super) model: TextModel,
@@ -89,25 +89,24 @@ impl Task for TextTask {
         Ok(Box::new(Loader::new(&self.corpus, self.model.seq_len, options)?))
     }
 
-    fn validate(
-        &mut self,
+    fn score(
+        &self,
         learner: &mut Learner,
         options: &LoaderOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Tally> {
+        score: &mut Score,
+        after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
+    ) -> Result<()> {
         let mut loader = Loader::new(&self.corpus, self.model.seq_len, options)?;
-        let (mut tally, total) = (Tally::default(), self.len(Split::Validation));
         while let Some(text::Batch { tokens, targets, windows, .. }) = loader.next_batch()? {
-            if monitor.should_stop() {
-                return Err(Error::Interrupted);
-            }
             let inputs = [(INPUTS, Input::I32(tokens)), (TARGETS, Input::I32(targets))];
-            let loss = f64::from(learner.evaluate(*windows, &inputs)?.get("loss")?[0]);
+            let shape = learner.scoring_shape(*windows)?;
+            let loss = f64::from(learner.evaluate(shape, &inputs)?.get("loss")?[0]);
             let samples = *windows as u64;
-            tally.add(Tally { samples, correct: None, loss_sum: loss * samples as f64 });
-            monitor.observe(Event::Scored { done: tally.samples as usize, total });
+            score.start_batch();
+            score.count(Tally { samples, correct: None, loss_sum: loss * samples as f64 });
+            after_batch(&[])?;
         }
-        Ok(tally)
+        Ok(())
     }
 
     fn illustrate(&mut self, learner: &mut Learner, monitor: &mut dyn Monitor) {

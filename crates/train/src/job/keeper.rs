@@ -1,0 +1,133 @@
+//! Writes a run's folder as it goes on. Only worker 0 has one.
+
+use std::time::{Duration, Instant};
+
+use crate::report::Report;
+use crate::run::{Checkpoints, Config, Log, Progress, Timing, WritableRun};
+use crate::task::Task;
+use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result, files};
+
+/// Without `--checkpoint-every`, one is saved this often and after each epoch...
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+/// ...but only after training for this many times as long as the last one took to save.
+const WORK_PER_SAVE: u32 = 30;
+/// A model that is sharded makes examples for the report only if one worker can easily hold it.
+const MOST_PARAMETERS_GATHERED: u64 = 16 << 20;
+
+pub(super) struct Keeper {
+    pub run: WritableRun,
+    pub checkpoints: Checkpoints,
+    pub metrics: Log<Metrics>,
+    pub timing: Log<Timing>,
+    overview: Overview,
+    saved_at: Instant,
+    saving_took: Duration,
+}
+
+/// The run as it stands.
+pub(super) struct Standing<'a> {
+    pub config: &'a Config,
+    pub task: &'a mut dyn Task,
+    pub progress: &'a Progress,
+}
+
+impl Keeper {
+    pub fn new(run: WritableRun, checkpoints: Checkpoints, overview: Overview) -> Result<Self> {
+        let progress = checkpoints.newest().cloned().unwrap_or_default();
+        Ok(Self {
+            metrics: Log::open(run.metrics(), progress.metrics_bytes)?,
+            timing: Log::open_at_step(run.timing(), progress.step)?,
+            saved_at: Instant::now(),
+            saving_took: Duration::ZERO,
+            run,
+            checkpoints,
+            overview,
+        })
+    }
+
+    /// Whether the clock calls for a checkpoint.
+    pub fn is_due(&self, ends_epoch: bool) -> bool {
+        let worked = self.saved_at.elapsed();
+        (ends_epoch || worked >= CHECKPOINT_INTERVAL) && worked >= self.saving_took * WORK_PER_SAVE
+    }
+
+    pub fn save(
+        &mut self,
+        learner: &mut Learner,
+        run: Standing,
+        monitor: &mut dyn Monitor,
+    ) -> Result<()> {
+        let began = Instant::now();
+        let mut progress = run.progress.clone();
+        progress.metrics_bytes = self.metrics.sync()?;
+        self.timing.sync()?;
+        self.checkpoints.save(&self.run, learner, &progress)?;
+        learner.save_weights(self.run.weights())?;
+        if !monitor.should_stop() {
+            self.with_whole_model(learner, run.config, |whole| {
+                run.task.illustrate(whole, monitor)
+            })?;
+        }
+        self.write_report("unfinished", &run)?;
+        (self.saved_at, self.saving_took) = (Instant::now(), began.elapsed());
+        Ok(())
+    }
+
+    /// Writes the last weights and the report, and returns what `linear` has learnt.
+    pub fn finish(
+        &mut self,
+        learner: &mut Learner,
+        run: Standing,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Option<LinearFit>> {
+        self.metrics.sync()?;
+        self.timing.sync()?;
+        self.checkpoints.prepare_ending(&self.run)?;
+        learner.save_weights(self.run.weights())?;
+        if let skipped @ 1.. = learner.skipped_steps() {
+            monitor.observe(Event::Notice(&format!(
+                "{skipped} of the {} steps overflowed f16 and were skipped; a few are normal",
+                run.progress.step
+            )));
+        }
+        let fit = self.with_whole_model(learner, run.config, |whole| {
+            run.task.illustrate(whole, monitor);
+            run.config.model.table().map_or(Ok(None), |model| LinearFit::of(model, whole))
+        })?;
+        self.write_report("finished", &run)?;
+        fit.unwrap_or(Ok(None))
+    }
+
+    pub fn write_report(&self, status: &str, run: &Standing) -> Result<()> {
+        let report = Report {
+            status,
+            progress: run.progress,
+            config: run.config,
+            overview: &self.overview,
+            metrics: &self.metrics.rows()?,
+            timing: &self.timing.rows()?,
+            findings: run.task.findings(),
+        };
+        files::replace(&self.run.report(), |writer| writer.write_all(report.html().as_bytes()))
+    }
+
+    /// Gives `work` a learner with all the weights that were just saved, if one can be had.
+    fn with_whole_model<T>(
+        &self,
+        learner: &mut Learner,
+        config: &Config,
+        work: impl FnOnce(&mut Learner) -> T,
+    ) -> Result<Option<T>> {
+        if !learner.is_sharded() {
+            return Ok(Some(work(learner)));
+        }
+        if self.overview.parameters > MOST_PARAMETERS_GATHERED {
+            return Ok(None);
+        }
+        let mut options = LearnerOptions::new(config.settings.optimizer, 0);
+        options.engine.threads = Some(config.settings.threads);
+        let mut whole = config.model.learner(options)?;
+        whole.load_weights(self.run.weights(), None)?;
+        Ok(Some(work(&mut whole)))
+    }
+}

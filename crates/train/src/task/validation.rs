@@ -1,0 +1,40 @@
+//! Scores a model on the validation part. Workers take whole batches, and their figures are summed
+//! in the batches' order, so the result does not depend on how many they are.
+
+use shardwise_data::{LoaderOptions, Split};
+use shardwise_runtime::split::even_part;
+
+use super::Task;
+use crate::run::Tally;
+use crate::team::agree;
+use crate::{Event, Learner, Monitor, Result};
+
+/// The task keeps whatever the report shows of the result.
+pub(crate) fn validate(
+    task: &mut dyn Task,
+    learner: &mut Learner,
+    [batch_size, loaders]: [usize; 2],
+    monitor: &mut dyn Monitor,
+) -> Result<Tally> {
+    let (team, total) = (learner.team().clone(), task.len(Split::Validation));
+    let own = even_part(total.div_ceil(batch_size), team.rank(), team.size());
+    let mut options = LoaderOptions::validation(batch_size);
+    (options.start.batch, options.batches, options.threads) =
+        (own.start, Some(own.len() as u64), loaders);
+
+    let (mut score, mut done) = (Default::default(), 0);
+    let scored = task.score(learner, &options, &mut score, &mut |skipped| {
+        skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+        done += 1;
+        monitor.observe(Event::Scored { done: total * done / own.len(), total });
+        if monitor.should_stop() { Err(crate::Error::Interrupted) } else { Ok(()) }
+    });
+    learner.help_scoring(task.model().scores_with_loss())?;
+    agree(&team, scored)?;
+    let score = score.merged(&team)?;
+    let tally = score.tally();
+    if tally.loss().is_some_and(f64::is_finite) {
+        task.keep(score);
+    }
+    Ok(tally)
+}

@@ -1,0 +1,43 @@
+//! Decides whether this process works alone, starts workers, or is one of them.
+
+use std::time::Duration;
+
+use shardwise::comm::{Communicator, Launch, Options, TransportKind};
+use shardwise::jobs::Team;
+use shardwise::{Error, Result};
+
+use crate::args::WorkerFlags;
+
+/// Larger gradients are reduced where they lie, which is faster than copying them together.
+const FUSION_LIMIT: usize = 1 << 16;
+
+pub enum Role {
+    /// It does the job, alone or with others.
+    Worker(Team),
+    /// It starts this many workers with its own arguments, and watches them.
+    Supervisor(usize),
+}
+
+/// `usual` is the number of workers if neither a flag nor a launcher gives one.
+pub fn role(flags: &WorkerFlags, usual: usize) -> Result<Role> {
+    let wanted = flags.workers.map(usize::from);
+    let mistake = match (Launch::detect()?.map(|launch| launch.place.size), wanted) {
+        (Some(size), Some(wanted)) if size != wanted => {
+            format!("--workers is {wanted}, but the launcher has started {size}")
+        }
+        (None, _) if flags.transport == Some(TransportKind::Mpi) => {
+            "--transport mpi needs a launcher: put `mpirun -np N` or `srun` first".into()
+        }
+        (None, _) if wanted.unwrap_or(usual) > 1 => {
+            return Ok(Role::Supervisor(wanted.unwrap_or(usual)));
+        }
+        (None, _) if flags.transport.is_none() => return Ok(Role::Worker(Team::default())),
+        _ => {
+            let mut options = Options::default();
+            (options.transport, options.fusion_limit) = (flags.transport, FUSION_LIMIT);
+            options.timeout = Duration::from_secs(flags.timeout);
+            return Ok(Role::Worker(Team::new(Communicator::from_env(&options)?)?));
+        }
+    };
+    Err(Error::Usage(mistake))
+}
