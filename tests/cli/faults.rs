@@ -66,7 +66,10 @@ fn a_hung_worker_runs_into_the_time_out() {
     let mut running = Running::until(&place, &format!("{RUN} -o run --timeout 4"), "run ");
     let hung = workers_of(&running)[1];
     send("STOP", hung);
-    assert_mentions(&running.hear("note: "), &["rank 1 has not answered", "starting again"]);
+    assert_mentions(
+        &running.hear("note: "),
+        &["rank 1 has not answered", "worker 1 hung", "starting again"],
+    );
     assert!(!is_alive(hung));
     assert_eq!(running.wait().0, Some(0));
 }

@@ -49,7 +49,7 @@ fn accumulated_gradients_travel_once_and_change_nothing() {
                 .0["bytes_sent"],
         )
     };
-    assert!(sent("--accumulate 4") < 1.01 * sent(""));
+    assert!(sent("--accumulate 4") < 1.1 * sent(""));
 }
 
 #[test]

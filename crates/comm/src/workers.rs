@@ -87,9 +87,9 @@ impl Workers {
                 Some(status) => failed.push((rank, status, Instant::now())),
             }
         }
-        // Of those found in one look, a worker that a signal killed is the cause, not an effect.
-        let likeliest = failed.into_iter().min_by_key(|(_, status, _)| status.signal().is_none());
-        self.failure = self.failure.or(likeliest);
+        // A worker that a signal killed is the cause, even if the others are seen to end first.
+        let all = self.failure.into_iter().chain(failed);
+        self.failure = all.min_by_key(|(_, status, _)| status.signal().is_none());
         match self.failure {
             None => Ok(!running),
             Some((_, _, since)) if running && since.elapsed() < GRACE => Ok(false),

@@ -12,7 +12,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
-use shardwise::comm::Workers;
+use shardwise::comm::{Error, Workers};
 
 use crate::console::Console;
 use crate::signals;
@@ -68,14 +68,25 @@ pub fn supervise(
         let codes = workers.children().iter_mut().map(|child| child.wait().ok()?.code());
         let codes: Vec<_> = codes.collect();
         // A worker that ends with a usual code has said all that there is to say.
-        let verdict = codes[0]
-            .filter(|&code| code == 0)
-            .or(codes.into_iter().flatten().find(|code| matches!(code, 1 | 2)));
+        let verdict = codes[0].filter(|&code| code == 0).or(codes
+            .iter()
+            .copied()
+            .flatten()
+            .find(|code| matches!(code, 1 | 2)));
         if let Some(code) = verdict {
             crate::check_printed(io::stdout().write_all(result))?;
             return Ok(ExitCode::from(code as u8));
         }
-        let fault = ended.expect_err("worker 0 has failed");
+        let fault =
+            match (ended.expect_err("worker 0 has failed"), codes.iter().position(Option::is_none))
+            {
+                (Error::Worker { status, .. }, Some(rank))
+                    if status.code() == Some(LOST_OTHERS.into()) =>
+                {
+                    format!("worker {rank} hung, and was killed")
+                }
+                (fault, _) => fault.to_string(),
+            };
         if let [folder, saved @ ..] = &records[..] {
             run = OsStr::from_bytes(folder).into();
             tries = if saved.is_empty() { tries } else { 0 };
