@@ -4,18 +4,26 @@ use shardwise::Device;
 use shardwise::jobs::{self, Event, Monitor, TrainOptions};
 
 use crate::support::{Place, assert_mentions, messages, number};
+use crate::workers::{ROUNDING, assert_trains_alike};
 
 #[test]
 fn a_gpu_that_is_missing_is_explained_before_any_folder_is_made() {
     let place = Place::new();
-    for line in ["train -d data -o run --device cuda", "bench --device cuda", "check --device cuda"]
-    {
+    for line in [
+        "train -d data -o run --device cuda",
+        "bench --device cuda",
+        "check --device cuda",
+        "train -d data -o run --device cuda --workers 2",
+    ] {
         let output = place.command(line).env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
         assert_eq!(output.status.code(), Some(1), "{}", messages(&output));
         assert_mentions(&messages(&output), &["NVIDIA"]);
     }
     assert!(!place.path("run").exists());
     place.refuses("train --device tpu", 2, &["cpu, cuda]"]);
+    for line in ["train -d data --workers 2", "bench-comm --bytes 8"] {
+        place.refuses(&format!("{line} --transport nccl"), 2, &["--device cuda"]);
+    }
 }
 
 #[test]
@@ -42,6 +50,31 @@ fn batches_that_are_sent_ahead_train_as_on_the_cpu_and_the_run_resumes_there() {
     assert_mentions(&said, &["began on cuda-stand-in", "from step 2"]);
     assert_eq!(moved["device"], "cpu");
     agrees(&moved);
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn workers_on_gpus_train_as_one_does_and_compress_as_on_the_cpu() {
+    const RUN: &str = "train -d data -b 11 --steps 5 --momentum 0.9 --lr 0.002 --threads 1";
+    let place = Place::new();
+    assert_trains_alike(&place, &format!("{RUN} --device cuda-stand-in"), &["--workers 3"]);
+    for (index, compression) in ["bf16", "topk:0.2"].into_iter().enumerate() {
+        for device in ["cpu", "cuda-stand-in"] {
+            let flags = format!("--workers 2 --compress {compression} --device {device}");
+            place.run(&format!("{RUN} {flags} -o {device}{index}"));
+        }
+        let distance = place.distance(&format!("cpu{index}"), &format!("cuda-stand-in{index}"));
+        assert!(distance < 10.0 * ROUNDING, "{compression}: {distance}");
+    }
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn whole_models_pass_check_on_the_stand_in() {
+    for model in ["convnet", "resnet18", "gpt2-tiny"] {
+        let (report, _) = Place::new().run(&format!("check --device cuda-stand-in --only {model}"));
+        assert_eq!(report["failed"], 0, "{report}");
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::cast_slice_mut;
-use shardwise_comm::{Bucket, Communicator, Compression};
+use shardwise_comm::{Bucket, Communicator, Compression, TransportKind};
 
 use crate::Result;
 use crate::launch::{Exchange, Span};
@@ -16,6 +16,12 @@ impl Group {
     /// Shares `communicator`.
     pub fn new(communicator: Arc<Mutex<Communicator>>) -> Self {
         Self(communicator)
+    }
+
+    /// Whether GPUs take NCCL: they do unless one of the host's transports was asked for.
+    pub fn uses_nccl(&self) -> bool {
+        let world = self.lock();
+        world.options().transport.map_or(world.size() > 1, |it| it == TransportKind::Nccl)
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Communicator> {

@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use shardwise_comm::{Communicator, Op};
 use shardwise_cuda::Group;
 
+use crate::Device;
+
 /// This process's place among the workers of a job. The default is a team of one.
 ///
 /// Every worker makes the same calls with the same options. Clones share the communicator.
@@ -54,8 +56,11 @@ impl Team {
         self.0.as_ref().map_or(1, |member| member.size)
     }
 
-    /// The transport's name, which is `none` for a team of one.
-    pub fn transport(&self) -> &'static str {
+    /// The name of the transport for `device`'s tensors, which is `none` for a team of one.
+    pub fn transport(&self, device: Device) -> &'static str {
+        if device == Device::Cuda && self.group().is_some_and(|group| group.uses_nccl()) {
+            return "nccl";
+        }
         self.0.as_ref().map_or("none", |member| member.transport)
     }
 

@@ -21,7 +21,7 @@ const SCHEDULES: &[(&str, ScheduleKind)] = &[
     ("one-cycle", ScheduleKind::OneCycle),
 ];
 const TRANSPORTS: &[(&str, TransportKind)] =
-    &[("shm", TransportKind::Shm), ("mpi", TransportKind::Mpi)];
+    &[("shm", TransportKind::Shm), ("mpi", TransportKind::Mpi), ("nccl", TransportKind::Nccl)];
 const PRECISIONS: &[(&str, Precision)] =
     &[("f32", Precision::F32), ("bf16", Precision::Bf16), ("f16", Precision::F16)];
 
@@ -119,7 +119,8 @@ pub struct WorkerFlags {
     /// bench-comm 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pub workers: Option<u16>,
-    /// How they reach each other [default: shm on one machine, mpi on several]
+    /// How they reach each other. nccl has never run on several GPUs [default: nccl on GPUs,
+    /// else shm on one machine and mpi on several]
     #[arg(long, value_name = "NAME", value_parser = one_of(TRANSPORTS))]
     pub transport: Option<TransportKind>,
     /// How long to wait for a worker that hangs
@@ -298,6 +299,22 @@ pub struct GenerateFlags {
 }
 
 impl Command {
+    /// Refuses NCCL where there is no GPU for it. A resumed run may name its own.
+    pub fn check_transport(&self) -> shardwise::Result<()> {
+        let device = match self {
+            Self::Train { resume: Some(_), flags, .. } => flags.device.or(Some(Device::Cuda)),
+            Self::Train { flags, .. } | Self::Bench(flags) => flags.device,
+            Self::Eval { flags, .. } => flags.device,
+            _ => None,
+        };
+        let transport = self.workers().and_then(|(flags, _)| flags.transport);
+        if transport == Some(TransportKind::Nccl) && device != Some(Device::Cuda) {
+            let mistake = "--transport nccl is for train, bench and eval with --device cuda";
+            return Err(shardwise::Error::Usage(mistake.into()));
+        }
+        Ok(())
+    }
+
     /// The flags of a command that several workers can run, and how many do by default.
     pub fn workers(&self) -> Option<(&WorkerFlags, usize)> {
         Some(match self {

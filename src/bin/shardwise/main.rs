@@ -32,7 +32,9 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     signals::survive_file_size_limit();
     let mut console = Console::default();
-    let role = cli.command.workers().map(|(flags, usual)| launch::role(flags, usual));
+    let role = cli.command.workers().map(|(flags, usual)| {
+        cli.command.check_transport().and_then(|()| launch::role(flags, usual))
+    });
     let team = match role.unwrap_or(Ok(Role::Worker(Team::default()))) {
         Ok(Role::Worker(team)) => team,
         Ok(Role::Supervisor(count)) => {

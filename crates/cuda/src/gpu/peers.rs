@@ -5,7 +5,6 @@ use std::ptr::from_ref;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::CUresult;
-use shardwise_comm::TransportKind;
 
 use super::context::Context;
 use super::libraries::driver::*;
@@ -34,15 +33,9 @@ pub(super) struct CollectiveCall {
 }
 
 impl Peers {
-    /// Takes NCCL, unless the communicator was asked for one of the host's transports.
     pub fn join(group: Group, context: &Context) -> Result<Self> {
-        let mut world = group.lock();
-        let wants_nccl = match world.options().transport {
-            None => world.size() > 1,
-            Some(transport) => transport == TransportKind::Nccl,
-        };
-        let nccl = wants_nccl.then(|| Nccl::join(&mut world, context.uuid)).transpose()?;
-        drop(world);
+        let nccl =
+            group.uses_nccl().then(|| Nccl::join(&mut group.lock(), context.uuid)).transpose()?;
         Ok(Self { group, nccl, failure: OnceLock::new() })
     }
 

@@ -145,7 +145,7 @@ fn reopen(
             format!("the number of workers goes from {then} to {now}, which rounds differently");
         monitor.observe(Event::Notice(&note));
     }
-    settings.teamwork.move_to(team);
+    settings.teamwork.move_to(team, settings.device);
     if options.dataset.is_some() {
         config.dataset = DataSource::named(options.dataset.as_deref())?;
         config.check_storable()?;

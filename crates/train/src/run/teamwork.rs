@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use shardwise_comm::Compression;
-use shardwise_runtime::Team;
 use shardwise_runtime::split::Strategy;
+use shardwise_runtime::{Device, Team};
 
 use crate::learner::Coupling;
 use crate::task::{INPUTS, Parts, TARGETS};
@@ -61,7 +61,7 @@ impl Teamwork {
     pub fn new(options: &TrainOptions) -> Self {
         Self {
             workers: options.team.size(),
-            transport: options.team.transport().into(),
+            transport: options.team.transport(options.device).into(),
             is_on_one_machine: options.team.on_machine() == options.team.size(),
             compress: options.compress,
             sync_every: options.sync_every,
@@ -69,8 +69,8 @@ impl Teamwork {
         }
     }
 
-    pub fn move_to(&mut self, team: &Team) {
-        (self.workers, self.transport) = (team.size(), team.transport().into());
+    pub fn move_to(&mut self, team: &Team, device: Device) {
+        (self.workers, self.transport) = (team.size(), team.transport(device).into());
         self.is_on_one_machine = team.on_machine() == team.size();
     }
 
