@@ -96,13 +96,14 @@ fn check_case(name: &str, build: &Build, tested: &EngineOptions) -> Result<Vec<C
     portable.isa = Some(Isa::Portable);
     let case = Case::new(build)?;
     let exact = case.run(&portable, Precision::F32, 0.0)?;
+    let flips = case.has_kinks();
     let check = |(precision, rounding, floor): (Precision, f32, f64)| {
-        let floor = floor + if case.has_kinks() { cost_of_flips(rounding) } else { 0.0 };
-        let rough = errors(&case.run(&portable, precision, rounding)?, &exact);
+        let floor = floor + if flips { cost_of_flips(rounding) } else { 0.0 };
+        let rough = errors(&case.run(&portable, precision, rounding)?, &exact, flips);
         let (name, named) = (name.to_owned(), precision_name(precision));
         let blank = Check { name, precision: named, error: None, allowed: None, failure: None };
         Ok(match catch_unwind(AssertUnwindSafe(|| case.run(tested, precision, 0.0))) {
-            Ok(Ok(found)) => judge(&exact, &errors(&found, &exact), &rough, floor, blank),
+            Ok(Ok(found)) => judge(&exact, &errors(&found, &exact, flips), &rough, floor, blank),
             Ok(Err(cause)) => Check { failure: Some(cause.to_string()), ..blank },
             Err(_) => Check { failure: Some("the back end panicked".into()), ..blank },
         })
@@ -117,7 +118,10 @@ fn cost_of_flips(rounding: f32) -> f64 {
 }
 
 /// Each tensor's distance from the exact one, relative to that one's size.
-fn errors(found: &Changes, exact: &Changes) -> Vec<f64> {
+///
+/// Deep in a model a channel has few values, and one flip can outweigh all else in its norm's
+/// gradient. So with `flips`, the few worst channels of a norm count only if they are not finite.
+fn errors(found: &Changes, exact: &Changes, flips: bool) -> Vec<f64> {
     fn norm(values: impl Iterator<Item = f32>) -> f64 {
         values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
     }
@@ -129,9 +133,23 @@ fn errors(found: &Changes, exact: &Changes) -> Vec<f64> {
             .iter()
             .filter(|it| (it.0 == *name || it.0 == partner) && it.1.len() == values.len());
         let size = alike.map(|it| norm(it.1.iter().copied())).fold(f64::MIN_POSITIVE, f64::max);
-        norm(found[index].1.iter().zip(values).map(|(found, exact)| found - exact)) / size
+        let gaps = found[index].1.iter().zip(values).map(|(found, exact)| (found - exact).abs());
+        if !(flips && is_of_batch_norm(name, exact)) {
+            return norm(gaps) / size;
+        }
+        let mut gaps: Vec<_> = gaps.collect();
+        gaps.sort_unstable_by(|a, b| b.total_cmp(a));
+        let spared = if gaps[0].is_finite() { (gaps.len() / 32).min(3) } else { 0 };
+        norm(gaps.drain(spared..)) / size
     };
     (0..exact.len()).map(error).collect()
+}
+
+/// Whether `name` is a batch norm's weight or bias, or an optimiser's state for one.
+fn is_of_batch_norm(name: &str, all: &Changes) -> bool {
+    let layer = name.split_once(".weight").or(name.split_once(".bias"));
+    let variance = layer.map(|(layer, _)| format!("{layer}.running_var"));
+    variance.is_some_and(|variance| all.iter().any(|it| it.0 == variance))
 }
 
 fn judge(exact: &Changes, errors: &[f64], rough: &[f64], floor: f64, blank: Check) -> Check {
@@ -186,6 +204,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_a_norms_few_worst_finite_channels_are_put_down_to_flips() {
+        let names = ["bn.weight", "bn.running_var", "conv.weight"];
+        let exact: Changes = names.map(|name| (name.into(), vec![1.0; 64])).into();
+        let spoilt = |channels: usize, value: f32, flips: bool| {
+            let mut found = exact.clone();
+            found.iter_mut().for_each(|it| it.1[5..][..channels].fill(value));
+            errors(&found, &exact, flips)
+        };
+        assert_eq!(spoilt(1, 2.0, true), [0.0, 0.125, 0.125]);
+        assert_eq!(spoilt(3, 2.0, true)[0], 0.125);
+        assert_eq!(spoilt(1, 2.0, false)[0], 0.125);
+        assert!(spoilt(1, f32::NAN, true)[0].is_nan());
+    }
+
+    #[test]
     fn one_wrong_element_or_a_nan_fails_and_names_its_tensor() {
         let (_, build) =
             ops::cases().into_iter().find(|(name, _)| *name == "matrix products").unwrap();
@@ -201,7 +234,8 @@ mod tests {
                 allowed: None,
                 failure: None,
             };
-            judge(&exact, &errors(&found, &exact), &vec![1e-6; exact.len()], 1e-4, blank).failure
+            judge(&exact, &errors(&found, &exact, true), &vec![1e-6; exact.len()], 1e-4, blank)
+                .failure
         };
         assert_eq!(verdict(|value| value), None);
         for spoil in [|value| value + 1.0, |_| f32::NAN, |_| -f32::NAN] as [fn(f32) -> f32; 3] {
