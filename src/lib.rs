@@ -37,10 +37,11 @@ pub mod engine {
 pub mod jobs {
     pub use shardwise_runtime::Team;
     pub use shardwise_train::{
-        Benchmark, Check, CheckOptions, CheckReport, Coefficients, Evaluation, Event,
-        GenerateOptions, Generation, Hardware, InferenceOptions, LinearFit, Metrics, Monitor,
-        Overview, Prediction, Predictions, ResumeOptions, ScheduleKind, Summary, SyncInterval,
-        TrainOptions, bench, check, evaluate, generate, predict, resume, train, workers_of,
+        Benchmark, Check, CheckOptions, CheckReport, ClusterOptions, Coefficients, Evaluation,
+        Event, Explanation, GenerateOptions, Generation, Hardware, InferenceOptions,
+        LayerExplanation, LinearFit, Metrics, Monitor, Overview, Prediction, Predictions,
+        ResumeOptions, ScheduleKind, StrategyChoice, Summary, SyncInterval, TrainOptions, bench,
+        check, evaluate, generate, plan, predict, resume, train, workers_of,
     };
 }
 

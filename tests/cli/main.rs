@@ -7,6 +7,8 @@ mod faults;
 mod refusals;
 mod resuming;
 mod running;
+#[cfg(target_os = "linux")]
+mod strategies;
 mod support;
 mod tables;
 mod text;

@@ -10,8 +10,8 @@ use crate::tables::write_table;
 use crate::text::place_with_text;
 
 /// 45 images make batches of 11, 11, 11, 11 and 1. Plain SGD keeps rounding small.
-const IMAGES: &str = "train -d data -b 11 --steps 6 --momentum 0.9 --lr 0.002 --dropout 0.2 --augment shift --threads 1";
-const TEXT: &str = "train -m gpt2-tiny -d verse.txt --seq-len 9 -b 7 --steps 3 --momentum 0.9 --lr 0.05 --dropout 0.1 --threads 1";
+pub const IMAGES: &str = "train -d data -b 11 --steps 6 --momentum 0.9 --lr 0.002 --dropout 0.2 --augment shift --threads 1";
+pub const TEXT: &str = "train -m gpt2-tiny -d verse.txt --seq-len 9 -b 7 --steps 3 --momentum 0.9 --lr 0.05 --dropout 0.1 --threads 1";
 pub const ROUNDING: f32 = 2e-5;
 
 #[track_caller]

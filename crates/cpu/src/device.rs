@@ -152,8 +152,8 @@ fn select<S: Simd>(
         Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
             formula::rearrange(s, op, work, threads)
         }
-        Op::Lookup(_) => lookup::forward(s, work, threads),
-        Op::LookupGradient(_) => lookup::backward(s, work, threads),
+        Op::Lookup(op) => lookup::forward(s, op.first, work, threads),
+        Op::LookupGradient(op) => lookup::backward(s, op.first, work, threads),
         Op::LayerNorm(op) => layer_norm::forward(s, op.epsilon, work, threads),
         Op::LayerNormGradient(op) => layer_norm::backward(s, op.epsilon, work, threads),
         Op::Attention(op) => attention::forward(s, op.heads, work),

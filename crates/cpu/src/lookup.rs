@@ -1,5 +1,6 @@
 //! Rows of a table by their ids, and the gradient of that.
 
+use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
 use shardwise_graph::fused::Fused;
@@ -13,6 +14,8 @@ use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, task_count}
 struct Forward<S> {
     s: S,
     table: Matrix,
+    /// The ids that it has rows for.
+    held: Range<usize>,
     ids: Tensor,
     /// The result, which is always f32.
     to: Matrix,
@@ -25,6 +28,7 @@ struct Forward<S> {
 struct Backward<S> {
     s: S,
     dy: Matrix,
+    first_id: usize,
     ids: Tensor,
     rows: Split,
     columns: usize,
@@ -36,13 +40,24 @@ struct Backward<S> {
     scratch: Scratch,
 }
 
-pub(crate) fn forward<S: Simd>(s: S, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
+pub(crate) fn forward<S: Simd>(
+    s: S,
+    first_id: usize,
+    work: &Fused<Tensor>,
+    threads: usize,
+) -> Box<dyn Work> {
     let (table, ids, to) = (work.inputs[0].matrix(), work.inputs[1].clone(), &work.outputs[0]);
     let rows = Split::new(to.ty.rows(), 1, task_count(to.ty.elements() / 2, threads));
-    Box::new(Forward { s, table, ids, to: to.matrix(), rows, columns: to.ty.columns() })
+    let held = first_id..first_id + work.inputs[0].ty.rows();
+    Box::new(Forward { s, table, held, ids, to: to.matrix(), rows, columns: to.ty.columns() })
 }
 
-pub(crate) fn backward<S: Simd>(s: S, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
+pub(crate) fn backward<S: Simd>(
+    s: S,
+    first_id: usize,
+    work: &Fused<Tensor>,
+    threads: usize,
+) -> Box<dyn Work> {
     let (dy, ids, columns) = (work.inputs[0].matrix(), work.inputs[1].clone(), work.shape[1]);
     let rows = Split::new(work.shape[0], 1, task_count(work.shape[0] * columns / 2, threads));
     let mut scratch = Scratch::default();
@@ -54,6 +69,7 @@ pub(crate) fn backward<S: Simd>(s: S, work: &Fused<Tensor>, threads: usize) -> B
         epilogue: Epilogue::new(&work.stages, columns, rows.parts, &mut scratch),
         s,
         dy,
+        first_id,
         ids,
         rows,
         columns,
@@ -66,12 +82,15 @@ impl<S: Simd> Work for Forward<S> {
         context.parallel(self.rows.parts, |task| {
             self.s.enable(
                 #[inline(always)]
-                // SAFETY: the caller's promise, and the engine has checked each id against the
-                // table. The tasks write different rows.
+                // SAFETY: the caller's promise, and the tasks write different rows.
                 || unsafe {
                     for row in self.rows.part(task.index) {
                         let id = self.ids.integers()[row] as usize;
-                        self.table.read_row(id, self.to.row(row, self.columns));
+                        let to = self.to.row(row, self.columns);
+                        match self.held.contains(&id) {
+                            true => self.table.read_row(id - self.held.start, to),
+                            false => to.fill(0.0),
+                        }
                     }
                 },
             );
@@ -86,7 +105,12 @@ impl<S: Simd> Backward<S> {
             (self.rows.part(task.index), task.own(self.hits).cast::<(usize, usize)>());
         // SAFETY: the caller's promise, and the region has room for every id.
         unsafe {
-            let ids = self.ids.integers().iter().map(|&id| id as usize).zip(0..);
+            let ids = self
+                .ids
+                .integers()
+                .iter()
+                .map(|&id| (id as usize).wrapping_sub(self.first_id))
+                .zip(0..);
             let mut count = 0;
             for hit in ids.filter(|(id, _)| rows.contains(id)) {
                 first.add(count).write(hit);

@@ -9,9 +9,15 @@ template <int N, class T> struct Load : Reading<N, T> {
 template <int N, class T> struct Lookup : Link {
     Matrix<const T> table;
     const i32* ids;
+    // The table may be a part, and other ids then get zeros.
+    i64 first, rows;
 
-    FETCH { return ::fetch<N>(table.at(ids[row], column)); }
-    APPLY { v = widen(fetched); }
+    DEVICE bool holds(i64 row) const { return u64(ids[row] - first) < u64(rows); }
+    FETCH { return ::fetch<N>(table.at(holds(row) ? ids[row] - first : 0, column)); }
+    APPLY {
+        v = widen(fetched);
+        if (!holds(row)) EACH_LANE v[i] = 0.0f;
+    }
 };
 
 constexpr u64 GOLDEN_RATIO = 0x9e3779b97f4a7c15ull;

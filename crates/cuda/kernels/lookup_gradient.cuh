@@ -12,7 +12,7 @@ template <class T> struct LookupGradient {
     Matrix<const T> dy;
     const i32* ids;
     Matrix<float> table;
-    i64 tokens, rows, columns;
+    i64 tokens, rows, columns, first_id;
 
     DEVICE void run() const {
         __shared__ float sums[OWNED][THREADS];
@@ -28,9 +28,9 @@ template <class T> struct LookupGradient {
         for (i64 batch = 0; batch < tokens; batch += LOOKS * THREADS) {
             int first = warp * LOOKS * WARP + lane, count = 0;
             i32 seen[LOOKS];
-            UNROLL for (int k = 0; k < LOOKS; k++) seen[k] = batch + first + k * WARP < tokens ? ids[batch + first + k * WARP] : -1;
+            UNROLL for (int k = 0; k < LOOKS; k++) seen[k] = batch + first + k * WARP < tokens ? ids[batch + first + k * WARP] - i32(first_id) : -1;
             UNROLL for (int k = 0; k < LOOKS; k++) {
-                bool is_own = seen[k] >= 0 && (seen[k] & (gridDim.x - 1)) == blockIdx.x;
+                bool is_own = seen[k] >= 0 && seen[k] < rows && (seen[k] & (gridDim.x - 1)) == blockIdx.x;
                 u32 finders = __ballot_sync(WHOLE_WARP, is_own);
                 if (is_own) found[warp][count + __popc(finders & ((1u << lane) - 1))] = (first + k * WARP) * OWNED + (seen[k] >> shift);
                 count += __popc(finders);

@@ -25,6 +25,8 @@ pub(crate) struct Recording {
     /// Values whose operands some op reads in their place, so that gradients pass them by.
     pub bypassed: HashSet<ValueId>,
     pub random_streams: u64,
+    /// The layers whose fused ops are recorded as their parts.
+    composed: HashSet<String>,
     /// Inputs and states, keyed by whether they are a state and by name.
     named: HashMap<(bool, String), ValueId>,
     error: Option<GraphError>,
@@ -117,6 +119,17 @@ impl Graph {
     pub fn finish(&self) -> Result<Program, GraphError> {
         let recording = self.0.borrow();
         recording.error.clone().map_or_else(|| Ok(recording.program.clone()), Err)
+    }
+
+    /// Has `layer` record a fused op as the ops that define it, which can be cut along more axes.
+    #[doc(hidden)]
+    pub fn compose(&self, layer: &str) {
+        self.0.borrow_mut().composed.insert(layer.into());
+    }
+
+    pub(crate) fn is_composing(&self) -> bool {
+        let recording = self.0.borrow();
+        recording.composed.contains(&*recording.origin.layer)
     }
 
     /// Records a node of another program, or one that only splitting makes.

@@ -215,6 +215,11 @@ impl<T> Fused<T> {
         accesses
     }
 
+    /// The transfer that the unit is, if it is one.
+    pub fn transfer(&self) -> Option<&Transfer> {
+        if let Head::Op(Op::Transfer(transfer)) = &self.head { Some(transfer) } else { None }
+    }
+
     /// What the unit does, for profiles: `conv + bias + relu`.
     pub fn describe(&self) -> String {
         let head = match &self.head {

@@ -3,14 +3,17 @@
 //! [`Plan::new`] turns a [`Program`] into a list of fused steps whose tensors all have a fixed
 //! place. It is pure: no device is involved.
 
+pub mod cost;
 mod fuse;
 mod place;
+pub mod search;
 pub mod split;
 mod storage;
 
 use std::sync::Arc;
 
 use shardwise_graph::fused::Fused;
+use shardwise_graph::ops::Transfer;
 use shardwise_graph::{Origin, Precision, Program, TensorType};
 
 pub use place::arena::{Lifetime, lay_out};
@@ -103,6 +106,33 @@ impl Plan {
     pub fn new(program: &Program, precision: Precision, backend: Backend) -> Self {
         let steps = fuse::fuse(program, backend);
         place::place(program, storage::types(program, precision), steps, backend.overlap)
+    }
+
+    /// For each step, the last earlier one whose background transfer must have ended first, because
+    /// this step touches the same memory.
+    pub fn waits(&self) -> Vec<Option<usize>> {
+        let bytes = |slot: &Slot| {
+            let last = (slot.ty.rows() - 1) * slot.pitch + slot.ty.columns();
+            slot.offset..slot.offset + last * slot.ty.dtype.size()
+        };
+        let meet = |a: &Slot, b: &Slot| {
+            a.memory == b.memory && bytes(a).start < bytes(b).end && bytes(b).start < bytes(a).end
+        };
+        let mut in_flight = Vec::<(usize, &Slot)>::new();
+        let mut waits = Vec::new();
+        for (index, Step { work, .. }) in self.steps.iter().enumerate() {
+            let mut last = None;
+            work.map(|slot, _| {
+                let met = in_flight.iter().rev().find(|(_, busy)| meet(slot, busy));
+                last = last.max(met.map(|(started, _)| *started));
+            });
+            in_flight.retain(|(started, _)| Some(*started) > last);
+            if work.transfer().is_some_and(Transfer::is_background) {
+                in_flight.extend(work.outputs.iter().map(|slot| (index, slot)));
+            }
+            waits.push(last);
+        }
+        waits
     }
 
     /// The operations in one run.

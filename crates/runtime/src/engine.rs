@@ -179,6 +179,16 @@ impl Engine {
         &self.team
     }
 
+    /// How plans are made for this device.
+    #[doc(hidden)]
+    pub fn planning(&self) -> shardwise_plan::Backend {
+        if self.cuda().is_some() {
+            shardwise_cuda::Schedule::BACKEND
+        } else {
+            shardwise_plan::Backend::CPU
+        }
+    }
+
     /// Where this engine computes.
     pub fn device(&self) -> Device {
         self.device

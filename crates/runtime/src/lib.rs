@@ -36,5 +36,5 @@ pub use io::{Input, Outputs, Upload};
 pub use plan::{Plan, StepProfile};
 pub use shardwise_cpu::Isa;
 pub use shardwise_cuda::{CudaReport, GpuReport, LibraryReport, Tuning, cuda_report};
-pub use shardwise_plan::split;
+pub use shardwise_plan::{cost, search, split};
 pub use team::Team;

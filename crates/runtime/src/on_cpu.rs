@@ -12,7 +12,7 @@ use crate::engine::next_generation;
 use crate::io::{Results, given};
 use crate::plan::Executable;
 use crate::states::States;
-use crate::transfer::{Mail, Traffic, transfer_of, waits};
+use crate::transfer::{Mail, Traffic};
 use crate::{EngineError, Input, Outputs, Plan, Team};
 
 pub(crate) struct OnCpu {
@@ -56,7 +56,7 @@ impl OnCpu {
         let layout = Layout::new(program, precision, Backend::CPU);
         let states = vec![Address::default(); layout.states.len()];
         let mut kernels =
-            Kernels { precision, states, waits: waits(&layout), compression, ..Kernels::default() };
+            Kernels { precision, states, waits: layout.waits(), compression, ..Kernels::default() };
         if layout.arena_bytes <= LARGEST_ARENA {
             // With no memory bound yet, these kernels serve only to be measured.
             kernels.scratch_bytes = cpu.scratch_bytes(&kernels.prepare(cpu, &layout).0);
@@ -154,7 +154,7 @@ impl Kernels {
         let mut kernels = Vec::new();
         let transfers = layout.steps.iter().map(|step| {
             let work = step.work.map(tensor);
-            if transfer_of(&work).is_some() {
+            if work.transfer().is_some() {
                 return Some(work);
             }
             kernels.push(cpu.prepare(&work, self.precision));

@@ -8,45 +8,8 @@ use std::sync::MutexGuard;
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardwise_comm::{Bucket, Communicator, Compression, Error, Op, Pending};
 use shardwise_cpu::Tensor;
-use shardwise_graph::fused::{Fused, Head};
-use shardwise_graph::ops::{self, Piece, ReduceKind, Route, Transfer};
-use shardwise_plan::{Plan, Slot, Step};
-
-/// The transfer that `work` is, if it is one.
-pub(crate) fn transfer_of<T>(work: &Fused<T>) -> Option<&Transfer> {
-    if let Head::Op(ops::Op::Transfer(transfer)) = &work.head { Some(transfer) } else { None }
-}
-
-fn is_background(transfer: &Transfer) -> bool {
-    matches!(transfer, Transfer::AllReduce { background: true, .. } | Transfer::CompressedSum)
-}
-
-/// For each step, the last earlier one whose background transfer must have ended first, because
-/// this step touches the same memory.
-pub(crate) fn waits(plan: &Plan) -> Vec<Option<usize>> {
-    let bytes = |slot: &Slot| {
-        let last = (slot.ty.rows() - 1) * slot.pitch + slot.ty.columns();
-        slot.offset..slot.offset + last * slot.ty.dtype.size()
-    };
-    let meet = |a: &Slot, b: &Slot| {
-        a.memory == b.memory && bytes(a).start < bytes(b).end && bytes(b).start < bytes(a).end
-    };
-    let mut in_flight = Vec::<(usize, &Slot)>::new();
-    let mut waits = Vec::new();
-    for (index, Step { work, .. }) in plan.steps.iter().enumerate() {
-        let mut last = None;
-        work.map(|slot, _| {
-            let met = in_flight.iter().rev().find(|(_, busy)| meet(slot, busy));
-            last = last.max(met.map(|(started, _)| *started));
-        });
-        in_flight.retain(|(started, _)| Some(*started) > last);
-        if transfer_of(work).is_some_and(is_background) {
-            in_flight.extend(work.outputs.iter().map(|slot| (index, slot)));
-        }
-        waits.push(last);
-    }
-    waits
-}
+use shardwise_graph::fused::Fused;
+use shardwise_graph::ops::{Piece, ReduceKind, Route, Transfer};
 
 /// Memory for messages, which is kept from run to run.
 #[derive(Default)]
@@ -92,7 +55,7 @@ impl<'a> Traffic<'a> {
     /// Its tensors are alive while `self` is, and placed by the planner. Nothing touches the results
     /// of one in the background before [`wait`](Self::wait) has returned its step.
     pub unsafe fn run(&mut self, step: usize, work: &Fused<Tensor>) -> Result<(), Error> {
-        let transfer = transfer_of(work).expect("the step is a transfer");
+        let transfer = work.transfer().expect("the step is a transfer");
         let op = match transfer {
             // SAFETY: the caller's promise.
             Transfer::Route(route) => {
@@ -114,7 +77,7 @@ impl<'a> Traffic<'a> {
         if let Transfer::CompressedSum = transfer {
             (bucket.accumulation, bucket.compression) = (bucket.tensors.pop(), self.compression);
         }
-        if is_background(transfer) {
+        if transfer.is_background() {
             self.in_flight.push_back((step, self.world.start(bucket.op(op))));
             return Ok(());
         }

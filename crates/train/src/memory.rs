@@ -65,6 +65,16 @@ pub(crate) fn peak_bytes() -> Option<u64> {
     None
 }
 
+/// What the plan of `learner` may take, where so many workers share the machine. Some is left for
+/// batches and for the kernels' scratch memory.
+pub(crate) fn room_for_plan(learner: &Learner, on_machine: usize) -> u64 {
+    let free = learner
+        .engine()
+        .free_device_bytes()
+        .unwrap_or_else(|| available_bytes() / on_machine as u64);
+    free.saturating_sub(PROCESS_BYTES) / 10 * 9
+}
+
 /// The memory that a job takes on one worker's device, or an error with the largest batch size that fits.
 /// The host holds `buffers` batches, and `engine_bytes` is what the engine needs for a batch size.
 pub(crate) fn check_job(

@@ -10,7 +10,7 @@ use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::{Device, Team};
 
-use crate::{Error, Result, SyncInterval};
+use crate::{Error, Result, StrategyChoice, SyncInterval};
 
 const MAX_THREADS: usize = 1024;
 const MAX_SEQ_LEN: usize = 1 << 20;
@@ -106,10 +106,12 @@ pub struct TrainOptions {
     pub sync_every: Option<SyncInterval>,
     /// Whether batch norm uses the statistics of each worker's own samples.
     pub local_batch_norm: bool,
+    /// How the layers are split. By default by sample, but [`plan`](crate::plan) searches.
+    pub strategy: Option<StrategyChoice>,
 }
 
 /// What can be changed when a run is resumed: nothing that its result depends on, apart from the
-/// rounding of a device or of a number of workers.
+/// rounding of a device, a number of workers or a strategy.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ResumeOptions {
@@ -123,6 +125,8 @@ pub struct ResumeOptions {
     pub loaders: Option<usize>,
     /// Whether to time each layer.
     pub profile: bool,
+    /// How the layers are split. By default as before.
+    pub strategy: Option<StrategyChoice>,
     /// The workers, each of which makes this same call.
     pub team: Team,
 }

@@ -17,6 +17,19 @@ pub fn bytes(bytes: u64) -> String {
     }
 }
 
+/// As [`bytes`], but `12 kB` where that would say `0.0 MB`.
+pub(crate) fn fine_bytes(count: u64) -> String {
+    if count < 950_000 { format!("{} kB", count.div_ceil(1000)) } else { bytes(count) }
+}
+
+/// `0.25 ms` or `1,200 ms`.
+pub(crate) fn milliseconds(seconds: f64) -> String {
+    match seconds * 1e3 {
+        short @ ..99.995 => format!("{short:.2} ms"),
+        long => format!("{} ms", count(long.round() as u64)),
+    }
+}
+
 /// `4.2 s`, `3 min 05 s` or `2 h 10 min`.
 pub fn duration(seconds: f64) -> String {
     match seconds.round() as u64 {

@@ -7,8 +7,8 @@ use clap::{Args, Parser, Subcommand};
 use shardwise::comm::{Compression, Options, TransportKind};
 use shardwise::data::images::{Augmentation, Size};
 use shardwise::jobs::{
-    GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, SyncInterval, TrainOptions,
-    workers_of,
+    ClusterOptions, GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, StrategyChoice,
+    SyncInterval, TrainOptions, workers_of,
 };
 use shardwise::nn::OptimizerKind;
 use shardwise::{Device, Precision};
@@ -91,6 +91,18 @@ pub enum Command {
     Bench(TrainFlags),
     /// Time an f32 all-reduce between workers
     BenchComm(BenchCommFlags),
+    /// Search for the fastest way to split each layer over workers, and explain it
+    ///
+    /// Plans the step that `bench` would time with the same flags. -o writes the strategy, and its
+    /// timeline beside it. With -s it explains that strategy instead. Kernels are measured here, and
+    /// so are links unless they are described; under mpirun those are the cluster's own.
+    #[command(allow_negative_numbers = true)]
+    Plan {
+        #[command(flatten)]
+        flags: TrainFlags,
+        #[command(flatten)]
+        cluster: ClusterFlags,
+    },
     /// List the hardware and the libraries found
     Info,
     /// Test every op and model on a device against the portable kernels
@@ -114,6 +126,36 @@ pub struct BenchCommFlags {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "A cluster to plan for")]
+pub struct ClusterFlags {
+    /// Machines
+    #[arg(long, value_name = "N")]
+    nodes: Option<usize>,
+    /// Workers on each [default: 1 if a link is described, else all]
+    #[arg(long, value_name = "N")]
+    workers_per_node: Option<usize>,
+    /// What a machine can send to others [default: 10]
+    #[arg(long, value_name = "GBIT/S")]
+    bandwidth: Option<f64>,
+    /// The time for a short message between machines [default: 50]
+    #[arg(long, value_name = "MICROSECONDS")]
+    latency: Option<f64>,
+    /// Each worker's memory [default: its share of what is free here]
+    #[arg(long, value_name = "GB")]
+    memory: Option<f64>,
+}
+
+impl ClusterFlags {
+    pub fn options(self, workers: Option<u16>) -> ClusterOptions {
+        let mut options = ClusterOptions::default();
+        (options.workers, options.nodes) = (workers.map(usize::from), self.nodes);
+        (options.workers_per_node, options.memory) = (self.workers_per_node, self.memory);
+        (options.bandwidth, options.latency) = (self.bandwidth, self.latency);
+        options
+    }
+}
+
+#[derive(Args, Clone, Copy)]
 pub struct WorkerFlags {
     /// Processes that share the work [default: those of mpirun or srun, a resumed run's own, or 1;
     /// bench-comm 2]
@@ -147,6 +189,10 @@ pub struct TrainFlags {
     /// Where to compute [default: cpu, or where a resumed run last did]
     #[arg(long, value_parser = device())]
     device: Option<Device>,
+    /// How layers are split over the workers: data (by sample), auto, or a strategy file [default:
+    /// data, or a resumed run's own]
+    #[arg(short, long, value_name = "data|auto|FILE")]
+    strategy: Option<StrategyChoice>,
     #[command(flatten)]
     pub workers: WorkerFlags,
     #[command(flatten)]
@@ -316,14 +362,21 @@ impl Command {
     }
 
     /// The flags of a command that several workers can run, and how many do by default.
-    pub fn workers(&self) -> Option<(&WorkerFlags, usize)> {
+    pub fn workers(&self) -> Option<(WorkerFlags, usize)> {
         Some(match self {
             Self::Train { resume: Some(run), flags, .. } => {
-                (&flags.workers, workers_of(run).unwrap_or(1))
+                (flags.workers, workers_of(run).unwrap_or(1))
             }
-            Self::Train { flags, .. } | Self::Bench(flags) => (&flags.workers, 1),
-            Self::Eval { workers, .. } => (workers, 1),
-            Self::BenchComm(flags) => (&flags.workers, 2),
+            Self::Train { flags, .. } | Self::Bench(flags) => (flags.workers, 1),
+            Self::Eval { workers, .. } => (*workers, 1),
+            Self::BenchComm(flags) => (flags.workers, 2),
+            // Two measure the link, however many are planned for. There may be only one GPU.
+            Self::Plan { flags, .. } => (
+                WorkerFlags { workers: None, ..flags.workers },
+                1 + usize::from(
+                    cfg!(target_os = "linux") && flags.device.unwrap_or_default() == Device::Cpu,
+                ),
+            ),
             _ => return None,
         })
     }
@@ -336,6 +389,7 @@ impl From<TrainFlags> for TrainOptions {
         options.checkpoint_every = flags.checkpoint_every;
         options.loaders = flags.loaders;
         options.profile = flags.profile;
+        options.strategy = flags.strategy;
         options.device = flags.device.unwrap_or_default();
         options.model = settings.model;
         options.init = settings.init;
@@ -377,6 +431,7 @@ impl From<TrainFlags> for ResumeOptions {
         options.checkpoint_every = flags.checkpoint_every;
         options.loaders = flags.loaders;
         options.profile = flags.profile;
+        options.strategy = flags.strategy;
         options.device = flags.device;
         options
     }

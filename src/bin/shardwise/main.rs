@@ -33,7 +33,7 @@ fn main() -> ExitCode {
     signals::survive_file_size_limit();
     let mut console = Console::default();
     let role = cli.command.workers().map(|(flags, usual)| {
-        cli.command.check_transport().and_then(|()| launch::role(flags, usual))
+        cli.command.check_transport().and_then(|()| launch::role(&flags, usual))
     });
     let team = match role.unwrap_or(Ok(Role::Worker(Team::default()))) {
         Ok(Role::Worker(team)) => team,
@@ -137,6 +137,13 @@ fn run(
             show_profile(benchmark.profile.as_ref(), console);
             print(&benchmark, json, results::benchmark, console)
         }
+        Command::Plan { flags, cluster } => {
+            let cluster = cluster.options(flags.workers.workers);
+            let mut options = TrainOptions::from(flags);
+            options.team = team.clone();
+            let explanation = jobs::plan(&options, &cluster, console)?;
+            explanation.map_or(Ok(()), |it| print(&it, json, ToString::to_string, console))
+        }
         Command::BenchComm(flags) => print(
             &bench_comm::run(flags.bytes, team)?,
             json,
@@ -164,10 +171,12 @@ fn train(
     console: &mut Console,
 ) -> shardwise::Result<Summary> {
     // A fault may have come before the run had its config.
-    let restarted = supervisor::restarted_run();
+    let (restarted, is_new) = (supervisor::restarted_run(), resume.is_none());
     if let Some(run) = resume.or(restarted.clone().filter(|run| run.join("config.json").exists())) {
         let mut options = ResumeOptions::from(flags);
         options.team = team.clone();
+        // A new search could choose otherwise, and so round otherwise.
+        options.strategy.take_if(|_| restarted.is_some() && is_new);
         return jobs::resume(run, &options, console);
     }
     let mut options = TrainOptions::from(flags);

@@ -89,8 +89,8 @@ impl Lowering {
             Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
                 self.rearrange(op, work)
             }
-            Op::Lookup(_) => self.lookup(work),
-            Op::LookupGradient(_) => self.lookup_gradient(work),
+            Op::Lookup(lookup) => self.lookup(lookup.first, work),
+            Op::LookupGradient(lookup) => self.lookup_gradient(lookup.first, work),
             Op::LayerNorm(norm) => self.layer_norm(norm.epsilon, work),
             Op::LayerNormGradient(norm) => self.layer_norm_gradient(norm.epsilon, work),
             Op::Attention(attention) => self.attention(attention.heads, work),

@@ -14,14 +14,18 @@ const OWNED_ROWS: usize = 32;
 const LOGIT_ROWS: usize = 32;
 
 impl Lowering {
-    pub(super) fn lookup(&mut self, work: &Fused<Tensor>) {
+    pub(super) fn lookup(&mut self, first: usize, work: &Fused<Tensor>) {
         let (table, stages) = (&work.inputs[0], [Stage::Store(work.outputs[0].clone())]);
         let pass = self.pass(&work.shape, &[table], &stages);
         let head = Instance::new(format!("Lookup<{}, {}>", pass.lanes, table.element()));
-        self.run_pass(pass, head.reads_rows(table).reads(&work.inputs[1]), &stages);
+        self.run_pass(
+            pass,
+            head.reads_rows(table).reads(&work.inputs[1]).integers([first, table.rows()]),
+            &stages,
+        );
     }
 
-    pub(super) fn lookup_gradient(&mut self, work: &Fused<Tensor>) {
+    pub(super) fn lookup_gradient(&mut self, first: usize, work: &Fused<Tensor>) {
         let dy = &work.inputs[0];
         let (table, stages) = match &work.stages[..] {
             [Stage::Store(table)] => (table.clone(), None),
@@ -31,7 +35,7 @@ impl Lowering {
             .reads_rows(dy)
             .reads(&work.inputs[1])
             .writes_rows(&table)
-            .integers([dy.rows(), table.rows(), table.columns()]);
+            .integers([dy.rows(), table.rows(), table.columns(), first]);
         let grid = [
             table.rows().div_ceil(OWNED_ROWS).next_power_of_two(),
             table.columns().div_ceil(THREADS),

@@ -56,7 +56,7 @@ impl Expr {
     /// `[classes, c]`. A mean or a sum never holds the logits of a whole batch. A run refuses an
     /// input whose labels fall outside `0..classes`.
     pub fn output_loss(&self, weight: &Expr, labels: &Expr, reduction: Reduction) -> Expr {
-        if reduction == Reduction::None {
+        if reduction == Reduction::None || self.graph.is_composing() {
             return self.matmul(&weight.transpose()).cross_entropy(labels, reduction);
         }
         let sum = self.graph.apply(OutputLoss, &[self, weight, labels]);

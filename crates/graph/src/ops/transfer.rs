@@ -26,6 +26,13 @@ pub enum Transfer {
     Route(Route),
 }
 
+impl Transfer {
+    /// Whether other work goes on while it runs.
+    pub fn is_background(&self) -> bool {
+        matches!(self, Self::AllReduce { background: true, .. } | Self::CompressedSum)
+    }
+}
+
 /// One worker's part in a change of layout.
 ///
 /// All boxes for one worker travel as one message, in the order of their list. A worker with

@@ -1,5 +1,8 @@
 //! Writes out one worker's program.
 
+use std::cell::Cell;
+use std::sync::Arc;
+
 use shardwise_graph::axes::Part;
 use shardwise_graph::ops::{Op, ReduceKind, Source, Transfer};
 use shardwise_graph::{Expr, Graph, GraphError, Origin, Program, TensorType};
@@ -17,17 +20,29 @@ struct Worker<'a> {
     graph: Graph,
     /// What it holds of each form. A term that it had no work for is missing.
     held: Vec<Option<Expr>>,
+    transfers: Cell<usize>,
 }
 
 impl Splitting<'_> {
     /// The program of one worker. It lacks the inputs, outputs and states that the worker has
     /// nothing of.
     pub fn program_of(&self, rank: usize) -> Result<Program, GraphError> {
+        Ok(self.numbered_program_of(rank)?.0)
+    }
+
+    /// The same, with a number for each of its transfers that is the same on all who take part.
+    pub(crate) fn numbered_program_of(
+        &self,
+        rank: usize,
+    ) -> Result<(Program, Vec<usize>), GraphError> {
         let held = vec![None; self.forms.len()];
-        let mut worker = Worker { all: self, rank, graph: Graph::new(), held };
+        let mut worker =
+            Worker { all: self, rank, graph: Graph::new(), held, transfers: Cell::new(0) };
         let graph = worker.graph.clone();
-        for group in &self.order {
+        let mut numbers = Vec::new();
+        for (number, group) in self.order.iter().enumerate() {
             graph.with_origin(self.origin(&self.tasks[group.tasks[0]]), || worker.run(group));
+            numbers.resize(worker.transfers.get(), number);
         }
         for ((name, _), &form) in self.program.outputs.iter().zip(&self.outputs) {
             worker.value(form).inspect(|value| graph.output(name, value));
@@ -38,7 +53,12 @@ impl Splitting<'_> {
                 .zip(worker.value(next))
                 .inspect(|(state, next)| graph.assign(state, next));
         }
-        graph.finish()
+        Ok((graph.finish()?, numbers))
+    }
+
+    /// The layer of each tensor in the transfer with this number.
+    pub(crate) fn layers_of(&self, number: usize) -> Vec<Arc<str>> {
+        self.order[number].tasks.iter().map(|&task| self.origin(&self.tasks[task]).layer).collect()
     }
 
     fn origin(&self, task: &Task) -> Origin {
@@ -61,7 +81,7 @@ impl Worker<'_> {
             Work::AllReduce { feedback: Some(name) } => {
                 let term = self.term(operands[0]);
                 let kept = self.graph.state(name, term.shape());
-                let made = self.graph.record_node(Transfer::CompressedSum.into(), &[&term, &kept]);
+                let made = self.transfer(Transfer::CompressedSum, &[&term, &kept]);
                 made.get(1).inspect(|next| self.graph.assign(&kept, next));
                 made
             }
@@ -82,6 +102,11 @@ impl Worker<'_> {
         let shape = layout.local_shape(self.rank)?;
         let neutral = || Some(self.graph.scalar(layout.partial?.neutral()).broadcast_to(shape));
         self.held[form].clone().or_else(neutral)
+    }
+
+    fn transfer(&self, op: Transfer, operands: &[&Expr]) -> Vec<Expr> {
+        self.transfers.update(|count| count + 1);
+        self.graph.record_node(op.into(), operands)
     }
 
     fn term(&self, form: usize) -> Expr {
@@ -113,7 +138,7 @@ impl Worker<'_> {
         let kind = tasks().find_map(|task| self.all.forms[task.operands[0]].layout.partial);
         let op =
             Transfer::AllReduce { kind: kind.unwrap_or(ReduceKind::Sum), background: *background };
-        let totals = self.graph.record_node(op.into(), &terms.iter().collect::<Vec<_>>());
+        let totals = self.transfer(op, &terms.iter().collect::<Vec<_>>());
         tasks().zip(totals).for_each(|(task, total)| self.held[task.results[0]] = Some(total));
     }
 
@@ -129,7 +154,7 @@ impl Worker<'_> {
             return held.filter(|_| wants);
         };
         let operand = held.unwrap_or_else(|| self.graph.scalar(0.0));
-        self.graph.record_node(Transfer::Route(route).into(), &[&operand]).pop().filter(|_| wants)
+        self.transfer(Transfer::Route(route), &[&operand]).pop().filter(|_| wants)
     }
 
     /// Gathers every tile's moments as `[terms, 2, c]`. Summing squares instead would lose a

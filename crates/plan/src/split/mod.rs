@@ -8,6 +8,7 @@
 mod choose;
 mod emit;
 mod forms;
+mod layers;
 mod layout;
 mod order;
 mod route;
@@ -20,6 +21,7 @@ use std::collections::HashMap;
 use shardwise_graph::{GraphError, Program};
 
 use self::forms::{Form, Splitter, Task};
+pub use self::layers::{Layer, layers};
 pub use self::layout::Layout;
 pub use self::span::{Region, Span, even_part};
 pub use self::strategy::{AXES, Placement, Strategy};

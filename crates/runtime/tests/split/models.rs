@@ -228,7 +228,8 @@ impl Builder {
             let inner = match random.below(2) {
                 0 => self.linear(&norm(&x), random.pick(&CHANNELS)).gelu(),
                 _ => {
-                    let qkv = self.layer(|| norm(&x).matmul(&self.parameter(&[width, 3 * width])));
+                    let x = norm(&x);
+                    let qkv = self.layer(|| x.matmul(&self.parameter(&[width, 3 * width])));
                     self.layer(|| qkv.causal_attention(heads))
                 }
             };
@@ -238,11 +239,10 @@ impl Builder {
         self.graph.output("features", &features);
         let weight = if random.below(3) == 0 { self.parameter(&[words, width]) } else { table };
         let labels = self.graph.integer_input("labels", [samples, length]);
-        let fused = random.below(2) == 0;
-        self.layer(|| match fused {
-            true => features.output_loss(&weight, &labels, Reduction::Mean),
-            false => features.output_loss(&weight, &labels, Reduction::None).mean(),
-        })
+        if random.below(2) == 0 {
+            self.graph.compose(&self.steps.borrow().len().to_string());
+        }
+        self.layer(|| features.output_loss(&weight, &labels, Reduction::Mean))
     }
 
     fn descend(&self, loss: &Expr) {

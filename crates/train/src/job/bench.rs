@@ -8,10 +8,12 @@ use shardwise_nn::{Optimizer, OptimizerKind};
 use shardwise_runtime::Device;
 
 use super::overview::{Proposal, first_weights};
-use crate::run::Teamwork;
+use crate::run::{Origin, Teamwork};
 use crate::task::{Feed, Model, Parts, Purpose, Setup, Wishes};
 use crate::team::{agree, check_alike, counters, gather_one};
-use crate::{Error, Learner, LearnerOptions, Monitor, Profile, Result, TrainOptions, memory};
+use crate::{
+    Error, Learner, LearnerOptions, Monitor, Profile, Result, TrainOptions, memory, strategy,
+};
 
 const DEFAULT_STEPS: u64 = 10;
 /// The first step takes its memory from the system. Short ones go on until the clock speed settles.
@@ -54,23 +56,12 @@ pub struct Benchmark {
 /// SGD with momentum for images, no dropout, no clipping, and 1,000 classes (10 for `convnet`).
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
     let team = &options.team;
-    let setup = options.check().and_then(|()| Setup::new(options, Purpose::Timing, monitor));
-    let Setup { task, origin, .. } = agree(team, setup)?;
-    let (model, usual_batch) = (task.model(), task.defaults(origin.as_ref(), None, 1).batch_size);
-    drop(task);
-    let (batch_size, steps) =
-        (options.batch_size.unwrap_or(usual_batch), options.steps.unwrap_or(DEFAULT_STEPS));
-    let (parts, teamwork) =
-        (Parts { batch_size, most: options.accumulate.unwrap_or(1) }, &Teamwork::new(options));
-    check_alike(
-        team,
-        json!({ "model": model, "batch": parts.to_string(), "steps": steps, "workers": teamwork }),
-    )?;
-
-    let mut setting = LearnerOptions::new(optimizer(options, &model), steps);
-    (setting.seed, setting.precision) = (options.seed, options.precision);
-    (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
-    setting.engine.team = team.clone();
+    let Timed { model, origin, parts, setting } = Timed::new(options, monitor)?;
+    let (batch_size, steps, teamwork) =
+        (parts.batch_size, setting.steps, &mut Teamwork::new(options));
+    if let Some(choice) = &options.strategy {
+        strategy::choose(choice, teamwork, (&model, setting.clone(), parts), monitor)?;
+    }
     let mut learner = agree(team, model.learner(setting))?;
     let (data, length) = ("random samples".into(), format!("steps {steps}"));
     let proposal = Proposal {
@@ -152,6 +143,36 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         device: learner.engine().device().to_string(),
         profile: learner.profile_of_batch(batch_size),
     })
+}
+
+/// The step that is timed or planned.
+pub(super) struct Timed {
+    pub model: Model,
+    pub origin: Option<Origin>,
+    pub parts: Parts,
+    pub setting: LearnerOptions,
+}
+
+impl Timed {
+    pub fn new(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Self> {
+        let team = &options.team;
+        let setup = options.check().and_then(|()| Setup::new(options, Purpose::Timing, monitor));
+        let Setup { task, origin, .. } = agree(team, setup)?;
+        let (model, usual) = (task.model(), task.defaults(origin.as_ref(), None, 1));
+        let batch_size = options.batch_size.unwrap_or(usual.batch_size);
+        let parts = Parts { batch_size, most: options.accumulate.unwrap_or(1) };
+        let mut setting =
+            LearnerOptions::new(optimizer(options, &model), options.steps.unwrap_or(DEFAULT_STEPS));
+        (setting.seed, setting.precision) = (options.seed, options.precision);
+        (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
+        setting.engine.team = team.clone();
+        let (batch, workers) = (parts.to_string(), Teamwork::new(options));
+        check_alike(
+            team,
+            json!({ "model": model, "batch": batch, "steps": setting.steps, "workers": workers }),
+        )?;
+        Ok(Self { model, origin, parts, setting })
+    }
 }
 
 /// At a rate that keeps any model finite on random data.

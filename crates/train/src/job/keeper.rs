@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use crate::report::Report;
-use crate::run::{Checkpoints, Config, Log, Progress, Timing, WritableRun};
+use crate::run::{Checkpoints, Config, Log, Progress, Teamwork, Timing, WritableRun};
+use crate::strategy::{Stored, to_toml};
 use crate::task::Task;
 use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result, files};
 
@@ -32,7 +33,18 @@ pub(super) struct Standing<'a> {
 }
 
 impl Keeper {
-    pub fn new(run: WritableRun, checkpoints: Checkpoints, overview: Overview) -> Result<Self> {
+    pub fn new(
+        run: WritableRun,
+        checkpoints: Checkpoints,
+        overview: Overview,
+        config: &Config,
+    ) -> Result<Self> {
+        config.write(&run)?;
+        let Teamwork { strategy: Stored(strategy), is_searched, .. } = &config.settings.teamwork;
+        if *is_searched || !strategy.is_empty() || run.strategy().exists() {
+            let text = to_toml(strategy, strategy.keys().map(String::as_str));
+            files::replace(&run.strategy(), |writer| writer.write_all(text.as_bytes()))?;
+        }
         let progress = checkpoints.newest().cloned().unwrap_or_default();
         Ok(Self {
             metrics: Log::open(run.metrics(), progress.metrics_bytes)?,

@@ -18,8 +18,8 @@ use crate::run::{
 use crate::task::{DataSource, Purpose, Setup, Task};
 use crate::team::{agree, check_alike, spread};
 use crate::{
-    Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, ScheduleKind, Summary,
-    TrainOptions, files, units,
+    Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, ScheduleKind, StrategyChoice,
+    Summary, TrainOptions, files, strategy, units,
 };
 
 /// Trains a model into a new run's folder.
@@ -28,8 +28,11 @@ use crate::{
 /// that ends early for any reason but divergence can be [`resume`]d.
 pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summary> {
     let team = &options.team;
-    let (config, task) = agree(team, configure(options, monitor))?;
+    let (mut config, task) = agree(team, configure(options, monitor))?;
+    let is_searched = options.strategy == Some(StrategyChoice::Auto);
+    config.settings.teamwork.is_searched = is_searched;
     check_alike(team, config.for_comparing())?;
+    options.strategy.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
     let (mut learner, overview) =
         agree(team, plan(&config, &*task, &Checkpoints::default(), team, monitor))?;
     agree(team, first_weights(&mut learner, &config.model, config.origin.as_ref()))?;
@@ -40,8 +43,7 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
         for (name, content) in task.companions() {
             files::replace(&run.0.join(name), |writer| writer.write_all(content.as_bytes()))?;
         }
-        config.write(&run)?;
-        Keeper::new(run, Checkpoints::default(), overview)
+        Keeper::new(run, Checkpoints::default(), overview, &config)
     };
     let keeper = agree(team, (team.rank() == 0).then(create).transpose())?;
     Training::new(keeper, config, task, learner, Progress::default())?.run(options.profile, monitor)
@@ -86,6 +88,8 @@ pub fn resume(
     }
     monitor.observe(Event::Claimed(&folder.0));
 
+    let choice = agree(team, move_over(&mut config.settings, options, monitor))?;
+    choice.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
     let (task, checkpoints, learner, overview) =
         agree(team, reopen(&folder, &mut config, options, monitor))?;
     let mut progress = checkpoints.newest().cloned().unwrap_or_default();
@@ -95,8 +99,7 @@ pub fn resume(
     }
     let keep = |run: WritableRun| {
         checkpoints.sweep(&run);
-        config.write(&run)?;
-        Keeper::new(run, checkpoints, overview)
+        Keeper::new(run, checkpoints, overview, &config)
     };
     let keeper = agree(team, run.map(keep).transpose())?;
     Training::new(keeper, config, task, learner, progress)?.run(options.profile, monitor)
@@ -125,27 +128,57 @@ fn claim(folder: &RunFolder) -> Result<Option<WritableRun>> {
     Ok(run)
 }
 
-/// Applies `options` to `config`, and brings a learner to where the run stands.
+/// Brings `settings` to this sitting's workers and device. Returns the strategy if that must change.
+fn move_over(
+    settings: &mut Settings,
+    options: &ResumeOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<Option<StrategyChoice>> {
+    let (team, mut note) = (&options.team, |text: String| monitor.observe(Event::Notice(&text)));
+    check_profile(options.profile, settings.accumulate)?;
+    let (host, then) = (host(team, None)?, arithmetic(settings.device, &settings.isa));
+    settings.device = options.device.unwrap_or(settings.device);
+    settings.isa = host.isa().to_string();
+    settings.loaders = options.loaders.unwrap_or(settings.loaders);
+    settings.checkpoint_every = options.checkpoint_every.or(settings.checkpoint_every);
+    let now = arithmetic(settings.device, &settings.isa);
+    if then != now {
+        note(format!("the run began on {then} and goes on with {now}, which rounds differently"));
+    }
+    let (teamwork, mut choice) = (&mut settings.teamwork, options.strategy.clone());
+    let (then, now) = (teamwork.workers, team.size());
+    if then != now {
+        settings.threads = host.threads();
+        note(format!("the number of workers goes from {then} to {now}, which rounds differently"));
+    }
+    if choice.is_none() && teamwork.is_searched && then != now {
+        choice = Some(StrategyChoice::Auto);
+    } else if choice.is_none() && teamwork.strategy.workers() > now {
+        note("its strategy needs more workers, so every layer is now split by sample".into());
+        choice = Some(StrategyChoice::Data);
+    }
+    teamwork.move_to(team, settings.device);
+    Ok(choice)
+}
+
+fn choose_strategy(
+    choice: &StrategyChoice,
+    config: &mut Config,
+    team: &Team,
+    monitor: &mut dyn Monitor,
+) -> Result<()> {
+    let step = (&config.model, config.settings.learner_options(team), config.settings.parts());
+    strategy::choose(choice, &mut config.settings.teamwork, step, monitor)
+}
+
+/// Brings a learner to where the run stands.
 fn reopen(
     run: &RunFolder,
     config: &mut Config,
     options: &ResumeOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<(Box<dyn Task>, Checkpoints, Learner, Overview)> {
-    let (settings, team) = (&mut config.settings, &options.team);
-    check_profile(options.profile, settings.accumulate)?;
-    let began_on = settings.device;
-    settings.device = options.device.unwrap_or(began_on);
-    settings.loaders = options.loaders.unwrap_or(settings.loaders);
-    settings.checkpoint_every = options.checkpoint_every.or(settings.checkpoint_every);
-    if settings.teamwork.workers != team.size() {
-        settings.threads = host(team, None)?.threads();
-        let (then, now) = (settings.teamwork.workers, team.size());
-        let note =
-            format!("the number of workers goes from {then} to {now}, which rounds differently");
-        monitor.observe(Event::Notice(&note));
-    }
-    settings.teamwork.move_to(team, settings.device);
+    let team = &options.team;
     if options.dataset.is_some() {
         config.dataset = DataSource::named(options.dataset.as_deref())?;
         config.check_storable()?;
@@ -154,15 +187,6 @@ fn reopen(
     let checkpoints = Checkpoints::find(run)?;
     let (mut learner, overview) = plan(config, &*task, &checkpoints, team, monitor)
         .map_err(|it| advise_on_resuming(it, run))?;
-    let engine = learner.engine();
-    let then = arithmetic(began_on, &config.settings.isa);
-    let now = arithmetic(engine.device(), &engine.isa().to_string());
-    if then != now {
-        let note =
-            format!("the run began on {then} and goes on with {now}, which rounds differently");
-        monitor.observe(Event::Notice(&note));
-    }
-    config.settings.isa = engine.isa().to_string();
     checkpoints.load(run, &mut learner)?;
     if checkpoints.newest().is_none() {
         config.origin.iter().try_for_each(check_unchanged)?;

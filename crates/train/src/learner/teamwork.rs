@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use shardwise_comm::Compression;
 use shardwise_graph::ops::Share;
-use shardwise_graph::{Expr, Graph};
+use shardwise_graph::{Expr, Graph, GraphError, Program};
 use shardwise_nn::{Init, Layout, Parameter};
 use shardwise_runtime::split::{Split, Strategy};
 use shardwise_runtime::{Input, Team};
@@ -13,7 +13,7 @@ use super::Learner;
 use super::plans::Pass;
 use super::states::gradient_name;
 use crate::team::{even_shares, gather_one};
-use crate::{Profile, Result};
+use crate::{Error, Profile, Result};
 
 /// The input with this worker's weight in a mean over all workers.
 pub(super) const WORKER_WEIGHT: &str = "worker_weight";
@@ -151,6 +151,29 @@ impl Learner {
             self.teamwork.iter_mut().for_each(|it| it.is_sharded = is_sharded);
         }
         Ok(())
+    }
+
+    /// The whole step on `samples`, as it would be recorded for a team with this strategy.
+    pub(crate) fn step_program(
+        &mut self,
+        samples: usize,
+        strategy: &Strategy,
+        compression: Compression,
+    ) -> Result<Program, GraphError> {
+        let split = Split { strategy: strategy.clone(), ..Split::default() };
+        let own = self.teamwork.replace(Teamwork {
+            coupling: Coupling::Exact,
+            split,
+            compression,
+            is_sharded: false,
+        });
+        let recorded = self.record(Pass::Step(samples));
+        self.teamwork = own;
+        match recorded {
+            Ok(graph) => graph.finish(),
+            Err(Error::Graph(mistake)) => Err(mistake),
+            Err(other) => unreachable!("only a mistake in its graph fails a step: {other}"),
+        }
     }
 
     /// Notes each worker's samples in the next step, and returns its shape on this one. Under

@@ -3,6 +3,7 @@
 mod chart;
 mod confusion;
 mod findings;
+pub(crate) mod timeline;
 
 use minijinja::{Environment, context};
 use shardwise_nn::{OptimizerKind, Schedule};

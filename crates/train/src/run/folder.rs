@@ -46,6 +46,10 @@ impl RunFolder {
         self.0.join("report.html")
     }
 
+    pub fn strategy(&self) -> PathBuf {
+        self.0.join("strategy.toml")
+    }
+
     pub fn checkpoint(&self) -> PathBuf {
         self.0.join("checkpoint")
     }

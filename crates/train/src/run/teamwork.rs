@@ -6,11 +6,11 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use shardwise_comm::Compression;
-use shardwise_runtime::split::Strategy;
 use shardwise_runtime::{Device, Team};
 
 use crate::learner::Coupling;
-use crate::task::{INPUTS, Parts, TARGETS};
+use crate::strategy::Stored;
+use crate::task::{BY_SAMPLE, Parts};
 use crate::{Learner, Result, TrainOptions};
 
 /// How often workers average their weights, when they do not sum their gradients in every step.
@@ -55,6 +55,9 @@ pub(crate) struct Teamwork {
     pub compress: Compression,
     pub sync_every: Option<SyncInterval>,
     pub local_batch_norm: bool,
+    pub strategy: Stored,
+    /// Whether a search chose it, and so would again for other workers.
+    pub is_searched: bool,
 }
 
 impl Teamwork {
@@ -66,6 +69,8 @@ impl Teamwork {
             compress: options.compress,
             sync_every: options.sync_every,
             local_batch_norm: options.local_batch_norm,
+            strategy: Stored::default(),
+            is_searched: false,
         }
     }
 
@@ -81,7 +86,7 @@ impl Teamwork {
             (None, true) => Coupling::Gradients,
             (None, false) => Coupling::Exact,
         };
-        learner.join_team(coupling, Strategy::new(), &[INPUTS, TARGETS, "logits"], parts.size())
+        learner.join_team(coupling, self.strategy.0.clone(), &BY_SAMPLE, parts.size())
     }
 
     /// Early gradients change too fast to be sent late, so top-k warms up: it sends everything for
@@ -106,7 +111,8 @@ impl fmt::Display for Teamwork {
             Some(SyncInterval::Steps(steps)) => write!(f, ", averaging every {steps} steps")?,
             Some(SyncInterval::Epoch) => f.write_str(", averaging each epoch")?,
             None if self.local_batch_norm => f.write_str(", local batch norm")?,
-            None => {}
+            None if self.strategy.0.is_empty() => {}
+            None => write!(f, ", {} layers split in their own way", self.strategy.0.len())?,
         }
         if self.compress != Compression::None {
             write!(f, ", compressed by {}", self.compress)?;

@@ -16,6 +16,8 @@ use crate::{Event, Learner, Monitor, Result};
 /// The names of every model's two inputs.
 pub(crate) const INPUTS: &str = "inputs";
 pub(crate) const TARGETS: &str = "targets";
+/// The inputs and outputs of which each worker has its own samples.
+pub(crate) const BY_SAMPLE: [&str; 3] = [INPUTS, TARGETS, "logits"];
 
 /// The samples of one step.
 #[derive(Clone, Copy)]

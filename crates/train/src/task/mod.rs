@@ -12,7 +12,7 @@ use shardwise_data::images::Augmentation;
 use shardwise_data::{LoaderOptions, Skipped, Split};
 use shardwise_nn::Optimizer;
 
-pub(crate) use self::feed::{Batch, Batches, Feed, INPUTS, Parts, TARGETS, Wishes};
+pub(crate) use self::feed::{BY_SAMPLE, Batch, Batches, Feed, INPUTS, Parts, TARGETS, Wishes};
 pub(crate) use self::model::Model;
 pub(crate) use self::score::{Guess, Score};
 pub(crate) use self::setup::{Purpose, Setup, Trained};

@@ -1,0 +1,295 @@
+//! Plays the workers' plans against each other.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use shardwise_graph::fused::Access;
+use shardwise_graph::ops::{Piece, Transfer};
+use shardwise_graph::{GraphError, Precision, Program};
+
+use super::cluster::Passage;
+use super::{Cluster, Kernels};
+use crate::split::{Split, Splitting};
+use crate::{Backend, Memory, Plan, Slot, Step};
+
+/// Of a larger team only some are played, and the others are taken to keep up with those.
+const MOST_PLAYED: usize = 8;
+/// On a network, an urgent message queues behind this much of a bucket.
+const BACKLOG_BYTES: f64 = (1 << 20) as f64;
+
+/// Predicts steps on one cluster.
+#[derive(Clone, Debug)]
+pub struct Simulator {
+    /// The speed of each worker.
+    pub kernels: Kernels,
+    /// The workers and their links.
+    pub cluster: Cluster,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// The device's way of planning.
+    pub backend: Backend,
+    /// The bytes of a compressed sum, as a share of a plain one's.
+    pub compressed_share: f64,
+    /// The parts in which a batch is computed. They take its time, but a share of its arena.
+    pub parts: usize,
+}
+
+/// One predicted step.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Simulation {
+    /// Until the last worker has ended.
+    pub seconds: f64,
+    /// The states and the arena of the worker that has most.
+    pub memory_bytes: u64,
+    /// What each layer costs the worker that it costs most.
+    pub layers: BTreeMap<Arc<str>, LayerCost>,
+    /// The rank of each worker that was played, and what it does when.
+    pub timeline: Vec<(usize, Vec<Interval>)>,
+}
+
+/// What a layer costs one worker.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct LayerCost {
+    /// Forward, backward and update.
+    pub compute_seconds: f64,
+    /// What it sends for the layer's results and gradients.
+    pub bytes_sent: u64,
+    /// Its weights, their optimiser state, and the results of its forward pass.
+    pub memory_bytes: u64,
+}
+
+/// What a worker is busy with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activity {
+    /// The forward pass.
+    Forward,
+    /// The backward pass or an update.
+    Backward,
+    /// A transfer that it waits for.
+    Transfer,
+    /// A bucket that travels beside its other work.
+    Background,
+}
+
+/// One activity, in seconds from the step's start.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Interval {
+    /// What it is.
+    pub activity: Activity,
+    /// The layer that it is for.
+    pub layer: Arc<str>,
+    /// When it starts.
+    pub start: f64,
+    /// When it ends.
+    pub end: f64,
+}
+
+struct Player {
+    rank: usize,
+    plan: Plan,
+    waits: Vec<Option<usize>>,
+    /// The number among all workers' transfers of each of its own that is still to come, last first.
+    transfers: Vec<usize>,
+    /// The layer of each tensor in those, in the same order.
+    tensors: Vec<Vec<Arc<str>>>,
+    next: usize,
+    clock: f64,
+    /// When each step's bucket arrives.
+    arrivals: Vec<f64>,
+    /// When the last of them does.
+    link_free: f64,
+    layers: BTreeMap<Arc<str>, LayerCost>,
+    counted_states: HashSet<usize>,
+    timeline: Vec<Interval>,
+}
+
+impl Simulator {
+    /// Predicts one step of `program` under `split`.
+    pub fn simulate(&self, program: &Program, split: &Split) -> Result<Simulation, GraphError> {
+        let splitting = Splitting::new(program, split)?;
+        let workers = self.cluster.workers;
+        let ranks = if workers <= MOST_PLAYED {
+            (0..workers).collect()
+        } else {
+            vec![0, workers / 2, workers - 1]
+        };
+        let player = |rank| {
+            let (program, mut transfers) = splitting.numbered_program_of(rank)?;
+            transfers.reverse();
+            let plan = Plan::new(&program, self.precision, self.backend);
+            Ok(Player {
+                rank,
+                waits: plan.waits(),
+                arrivals: vec![0.0; plan.steps.len()],
+                plan,
+                tensors: transfers.iter().map(|&it| splitting.layers_of(it)).collect(),
+                transfers,
+                next: 0,
+                clock: 0.0,
+                link_free: 0.0,
+                layers: BTreeMap::new(),
+                counted_states: HashSet::new(),
+                timeline: Vec::new(),
+            })
+        };
+        let mut players = ranks.into_iter().map(player).collect::<Result<Vec<_>, _>>()?;
+        while let Some(number) = players.iter().filter_map(|it| it.transfers.last()).min().copied()
+        {
+            let mut party: Vec<_> =
+                players.iter_mut().filter(|it| it.transfers.last() == Some(&number)).collect();
+            party.iter_mut().for_each(|player| player.compute(&self.kernels));
+            let ready: Vec<_> = party.iter().map(|it| (it.rank, it.clock, it.link_free)).collect();
+            party.into_iter().for_each(|player| player.transfer(self, &ready));
+        }
+        let mut all = Simulation::default();
+        for mut player in players {
+            player.compute(&self.kernels);
+            player.wait_until(player.link_free, "".into());
+            let states: usize = player.plan.states.iter().map(|(_, ty)| ty.bytes()).sum();
+            all.seconds = all.seconds.max(player.clock);
+            all.memory_bytes =
+                all.memory_bytes.max((states + player.plan.arena_bytes / self.parts) as u64);
+            for (name, own) in player.layers {
+                let most = all.layers.entry(name).or_default();
+                most.compute_seconds = most.compute_seconds.max(own.compute_seconds);
+                most.bytes_sent = most.bytes_sent.max(own.bytes_sent);
+                most.memory_bytes = most.memory_bytes.max(own.memory_bytes);
+            }
+            all.timeline.push((player.rank, player.timeline));
+        }
+        Ok(all)
+    }
+}
+
+impl Player {
+    /// Goes on to its next transfer, or to the end.
+    fn compute(&mut self, kernels: &Kernels) {
+        while let Some(step) = self.plan.steps.get(self.next) {
+            let layer = step.origin.layer.clone();
+            if let Some(bucket) = self.waits[self.next] {
+                self.wait_until(
+                    self.arrivals[bucket],
+                    self.plan.steps[bucket].origin.layer.clone(),
+                );
+            }
+            let step @ Step { work, origin, .. } = &self.plan.steps[self.next];
+            if work.transfer().is_some() {
+                return;
+            }
+            let (seconds, cost) =
+                (kernels.seconds(step), self.layers.entry(layer.clone()).or_default());
+            cost.compute_seconds += seconds;
+            work.map(|slot: &Slot, access| {
+                let counts = match slot.memory {
+                    Memory::State(state) => self.counted_states.insert(state),
+                    _ => access == Access::Write && origin.mirror.is_none(),
+                };
+                cost.memory_bytes += if counts { slot.ty.bytes() as u64 } else { 0 };
+            });
+            let activity =
+                if origin.mirror.is_some() { Activity::Backward } else { Activity::Forward };
+            self.spend(activity, layer, self.clock + seconds);
+            self.next += 1;
+        }
+    }
+
+    /// Takes part in a transfer with the workers that are `ready`: each with its rank, its clock and
+    /// the time at which its buckets end.
+    fn transfer(
+        &mut self,
+        Simulator { kernels, cluster, compressed_share, .. }: &Simulator,
+        ready: &[(usize, f64, f64)],
+    ) {
+        let Step { work, origin, .. } = &self.plan.steps[self.next];
+        let (transfer, layer) = (work.transfer().expect("it is at one"), origin.layer.clone());
+        let (peers, tensors) = (
+            (cluster.workers - 1) as f64 / cluster.workers as f64,
+            self.tensors.pop().unwrap_or_default(),
+        );
+        let (passage, sent, partners): (Passage, Vec<f64>, Option<HashSet<_>>) = match transfer {
+            Transfer::Route(route) => {
+                let element = work.inputs[0].ty.dtype.size().max(route.result.dtype.size());
+                let by_worker = |pieces: &[Piece]| {
+                    let mut bytes = BTreeMap::<usize, f64>::new();
+                    for piece in pieces.iter().filter(|it| it.worker != self.rank) {
+                        *bytes.entry(piece.worker).or_default() +=
+                            (piece.elements() * element) as f64;
+                    }
+                    bytes
+                };
+                let [out, back] = [&route.sends, &route.receives].map(|it| by_worker(it));
+                let ways = [&out, &back]
+                    .map(|it| cluster.passage(self.rank, 2, it.iter().map(|(&a, &b)| (a, b))));
+                let longer = ways.into_iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds));
+                (
+                    longer.unwrap_or_default(),
+                    vec![out.values().sum()],
+                    Some(out.into_keys().chain(back.into_keys()).collect()),
+                )
+            }
+            _ => {
+                let (count, share) = match transfer {
+                    Transfer::CompressedSum => (1, *compressed_share),
+                    _ => (work.inputs.len(), 1.0),
+                };
+                let bytes: Vec<_> =
+                    work.inputs[..count].iter().map(|it| it.ty.bytes() as f64 * share).collect();
+                let sent = bytes.iter().map(|bytes| 2.0 * peers * bytes).collect();
+                (cluster.all_reduce(self.rank, bytes.iter().sum()), sent, None)
+            }
+        };
+        for (layer, bytes) in tensors.into_iter().zip(sent) {
+            self.layers.entry(layer).or_default().bytes_sent += bytes as u64;
+        }
+        let partners =
+            ready.iter().filter(|it| partners.as_ref().is_none_or(|all| all.contains(&it.0)));
+        let (start, link_free) =
+            partners.fold((self.clock, self.link_free), |(a, b), it| (a.max(it.1), b.max(it.2)));
+        let (is_background, copying) =
+            (transfer.is_background(), kernels.stream(2.0 * packed_bytes(transfer)));
+        self.transfers.pop();
+        if is_background {
+            let start = start.max(link_free);
+            self.link_free = start + passage.seconds;
+            self.arrivals[self.next] = self.link_free;
+            self.timeline.push(Interval {
+                activity: Activity::Background,
+                layer: layer.clone(),
+                start,
+                end: self.link_free,
+            });
+            self.spend(Activity::Transfer, layer, self.clock + passage.busy);
+        } else {
+            // The link is shared, so buckets on their way delay this, and it delays them.
+            let backlog = cluster.all_reduce(self.rank, BACKLOG_BYTES);
+            let queued = (link_free - start).clamp(0.0, backlog.seconds - backlog.busy);
+            self.link_free += if self.link_free > start { passage.seconds } else { 0.0 };
+            self.spend(Activity::Transfer, layer, start + queued + passage.seconds + copying);
+        }
+        self.next += 1;
+    }
+
+    fn wait_until(&mut self, time: f64, layer: Arc<str>) {
+        if time > self.clock {
+            self.spend(Activity::Transfer, layer, time);
+        }
+    }
+
+    fn spend(&mut self, activity: Activity, layer: Arc<str>, end: f64) {
+        let start = std::mem::replace(&mut self.clock, end);
+        match self.timeline.last_mut().filter(|it| it.activity == activity && it.layer == layer) {
+            Some(last) => last.end = end,
+            None => self.timeline.push(Interval { activity, layer, start, end }),
+        }
+    }
+}
+
+/// The bytes that a route packs and unpacks.
+fn packed_bytes(transfer: &Transfer) -> f64 {
+    let Transfer::Route(route) = transfer else { return 0.0 };
+    route.sends.iter().chain(&route.receives).map(|it| 4.0 * it.elements() as f64).sum()
+}

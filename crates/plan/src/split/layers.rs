@@ -1,0 +1,50 @@
+//! The layers of a program, as a strategy sees them.
+
+use shardwise_graph::Program;
+use shardwise_graph::ops::Op;
+
+use super::AXES;
+use super::choose::is_principal;
+use super::tiling::Space;
+
+/// A layer that a strategy can name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Layer {
+    /// Its name.
+    pub name: String,
+    /// What it does: `conv`, `linear`, `pool`, `norm`, `attention` or `embedding`.
+    pub kind: &'static str,
+    /// The axes along which it can be cut.
+    pub axes: Vec<char>,
+}
+
+/// The layers of `program` in the order of the forward pass.
+pub fn layers(program: &Program) -> Vec<Layer> {
+    let mut layers = Vec::<Layer>::new();
+    for node in program.nodes.iter().filter(|it| it.origin.mirror.is_none() && is_principal(&it.op))
+    {
+        let name = &*node.origin.layer;
+        // Clipping takes the moments of gradients, but a norm has more than its moments.
+        if name.is_empty()
+            || matches!(node.op, Op::Moments(_))
+            || layers.iter().any(|it| it.name == name)
+        {
+            continue;
+        }
+        let kind = match node.op {
+            Op::Conv(_) => "conv",
+            Op::MatMul(_) | Op::OutputLoss(_) => "linear",
+            Op::Pool(_) => "pool",
+            Op::Attention(_) => "attention",
+            Op::Lookup(_) => "embedding",
+            _ => "norm",
+        };
+        let space = Space::of(program, node);
+        // A fused loss is built from its parts when its channels are cut.
+        let is_composed = |axis| matches!(node.op, Op::OutputLoss(_)) && matches!(axis, 'c' | 'k');
+        let axes = AXES.into_iter().filter(|&axis| space.size(axis).is_some() || is_composed(axis));
+        layers.push(Layer { name: name.into(), kind, axes: axes.collect() });
+    }
+    layers
+}

@@ -1,0 +1,118 @@
+//! Times a team's kernels and links, for the simulator.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use shardwise_comm::Compression;
+use shardwise_graph::Graph;
+use shardwise_graph::ops::Share;
+use shardwise_runtime::cost::{Kernels, Link, Probe};
+use shardwise_runtime::split::Split;
+use shardwise_runtime::{Device, Input};
+
+use crate::team::{agree, gather_one};
+use crate::{Learner, Result};
+
+/// Each figure is the median of so many runs.
+const RUNS: usize = 3;
+/// A network's protocol takes a whole core at about this rate.
+const BYTES_PER_BUSY_SECOND: f64 = 3e9;
+/// A GPU needs layers this much larger than one thread does.
+const GPU_SCALE: usize = 64;
+
+pub(crate) struct Measurements {
+    pub kernels: Kernels,
+    /// Between the team's own workers.
+    pub link: Link,
+}
+
+impl Measurements {
+    /// All workers call it, so that they contend for memory as they will in training.
+    pub fn take(learner: &mut Learner) -> Result<Self> {
+        let team = learner.team().clone();
+        let link = link(learner)?;
+        // A worker that would only take worker 0's cores stays out of its way.
+        let has_cores = team.rank() == 0 || team.threads() >= Some(learner.engine().threads());
+        let kernels = agree(&team, has_cores.then(|| kernels(learner)).transpose())?;
+        Ok(Self { kernels: kernels.unwrap_or_default(), link })
+    }
+
+    pub fn network(bytes_per_second: f64, latency: f64, device: Device) -> Link {
+        let busy_share = if device == Device::Cpu {
+            (bytes_per_second / BYTES_PER_BUSY_SECOND).min(1.0)
+        } else {
+            0.0
+        };
+        Link { bytes_per_second, latency, busy_share }
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn kernels(learner: &mut Learner) -> Result<Kernels> {
+    let (precision, engine) = (learner.options().precision, learner.engine_mut());
+    let probe =
+        Probe::new(if engine.device() == Device::Cpu { engine.threads() } else { GPU_SCALE });
+    let mut plan = engine.compile(probe.graph(), precision)?;
+    // Untouched memory would all be one page of zeros, and so always in cache.
+    for (name, shape) in plan.states() {
+        engine.set_state(name, shape, &vec![0.01; shape.iter().product()])?;
+    }
+    let mut timings = HashMap::<_, Vec<f64>>::new();
+    for run in 0..=RUNS {
+        plan.start_profile();
+        engine.run(&mut plan, &[("step", Input::I32(&[1]))])?.get("loss")?;
+        // The first run also takes its memory from the system.
+        for unit in plan.profile().into_iter().filter(|_| run > 0) {
+            timings.entry((unit.layer, unit.backward)).or_insert(vec![0.0; RUNS])[run - 1] +=
+                unit.seconds;
+        }
+    }
+    Ok(probe.kernels(precision, |layer, backward| {
+        timings.get(&(layer.into(), backward)).cloned().map_or(0.0, median)
+    }))
+}
+
+/// A team of one has no link, and gets that of shared memory on a usual machine.
+fn link(learner: &mut Learner) -> Result<Link> {
+    let (team, precision) = (learner.team().clone(), learner.options().precision);
+    if team.size() == 1 {
+        return Ok(Link { bytes_per_second: 5e9, latency: 1e-6, busy_share: 1.0 });
+    }
+    let slowest = |work: &mut dyn FnMut() -> Result<()>, runs: usize| -> Result<f64> {
+        let mut timed = || {
+            gather_one(&team, 0u8)?;
+            let began = Instant::now();
+            work().map(|()| began.elapsed().as_secs_f64())
+        };
+        let own = median((0..=runs).map(|_| timed()).collect::<Result<Vec<_>>>()?.split_off(1));
+        Ok(gather_one(&team, own)?.into_iter().fold(0.0, f64::max))
+    };
+    // It takes two rounds: to agree on the call, and to exchange.
+    let latency = slowest(&mut || gather_one(&team, 0u8).map(drop), 15)? / 2.0;
+
+    let (engine, mut len) = (learner.engine_mut(), 1 << 16);
+    let seconds = loop {
+        let graph = Graph::new();
+        let values = graph.state(&format!("link {len}"), [len]);
+        let sums = values.share(Share { sums: true, feedback: None });
+        graph.assign(&values, &sums);
+        graph.output("first", &sums.slice(0, 0..1).detach());
+        let mut split = Split { shares: vec![0; team.size()], ..Split::default() };
+        let mut plan = engine.compile_split(&graph, precision, &mut split, Compression::None)?;
+        let seconds =
+            slowest(&mut || Ok(engine.run(&mut plan, &[])?.get("first").map(drop)?), RUNS)?;
+        // Long enough for neither latency nor a link's first burst to count.
+        if seconds > 0.05 || len >= 1 << 22 {
+            break seconds;
+        }
+        len *= 4;
+    };
+    let sent = 8.0 * len as f64 * (team.size() - 1) as f64 / team.size() as f64;
+    let link = Measurements::network(sent / seconds, latency, engine.device());
+    let copies_itself = team.transport(engine.device()) == "shm";
+    Ok(if copies_itself { Link { busy_share: 1.0, ..link } } else { link })
+}
