@@ -28,13 +28,13 @@ pub use check::{Check, CheckOptions, CheckReport, check};
 pub use error::{Error, Result};
 pub use hardware::Hardware;
 pub use job::{
-    Benchmark, ClusterOptions, Evaluation, Explanation, Generation, LayerExplanation, Prediction,
-    Predictions, Summary, bench, evaluate, generate, plan, predict, resume, train, workers_of,
+    Benchmark, Evaluation, Generation, Prediction, Predictions, Summary, bench, evaluate, generate,
+    plan, predict, resume, train, workers_of,
 };
 pub use learner::{Learner, LearnerOptions};
 pub use monitor::{Event, Monitor, Overview};
 pub use options::{GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
 pub use profile::{Profile, ProfileRow};
 pub use run::{Metrics, SyncInterval};
-pub use strategy::StrategyChoice;
+pub use strategy::{ClusterOptions, Explanation, LayerExplanation, StrategyChoice};
 pub use tables::{Coefficients, LinearFit};

@@ -14,6 +14,7 @@ mod order;
 mod route;
 mod span;
 mod strategy;
+mod tasks;
 mod tiling;
 
 use std::collections::HashMap;

@@ -1,5 +1,7 @@
 //! Where a job's strategy comes from: a file, or a search on the machines that it has.
 
+mod cluster;
+mod explanation;
 mod file;
 mod flexflow;
 mod measure;
@@ -15,7 +17,11 @@ use shardwise_runtime::cost::{Cluster, Simulator};
 use shardwise_runtime::search::Search;
 use shardwise_runtime::split::{Layer, Split, Strategy, layers};
 
-pub(crate) use self::file::{Stored, describe, to_toml};
+pub use self::cluster::ClusterOptions;
+pub(crate) use self::cluster::describe_cluster;
+pub use self::explanation::{Explanation, LayerExplanation};
+pub(crate) use self::explanation::{rows, verdict};
+pub(crate) use self::file::{Stored, to_toml};
 pub(crate) use self::measure::Measurements;
 use crate::run::Teamwork;
 use crate::task::{BY_SAMPLE, Model, Parts};
