@@ -57,8 +57,8 @@ impl<'a> Traffic<'a> {
     pub unsafe fn run(&mut self, step: usize, work: &Fused<Tensor>) -> Result<(), Error> {
         let transfer = work.transfer().expect("the step is a transfer");
         let op = match transfer {
-            // SAFETY: the caller's promise.
             Transfer::Route(route) => {
+                // SAFETY: the caller's promise.
                 return unsafe { self.route(route, &work.inputs[0], &work.outputs[0]) };
             }
             Transfer::AllReduce { kind: ReduceKind::Max, .. } => Op::Max,

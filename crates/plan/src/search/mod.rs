@@ -3,11 +3,13 @@
 //! Tables give each layer's cost under each of its placements, and the cost of moving a tensor
 //! between two layers. Their least sum is found exactly, once for each of several opinions on how
 //! much communication hides behind work and on how dear memory is. Only those finalists are split
-//! and simulated. What is left of a fixed budget then goes to changing one layer at a time.
+//! and simulated. What is left of a fixed budget then goes to small changes of the best.
 
 mod network;
 mod solve;
 mod tables;
+
+use std::collections::HashSet;
 
 use shardwise_graph::{GraphError, Program};
 
@@ -89,64 +91,88 @@ impl Search<'_> {
         let network = Network::of(&program);
         let tables = Tables::new(&network, self.simulator);
         let data_parallel = self.price(Strategy::new())?;
-        let fits = |it: &Candidate| it.simulation.memory_bytes <= cluster.memory_bytes;
-        let rank = |it: &Candidate| {
-            (
-                !fits(it),
-                if fits(it) { it.simulation.seconds } else { it.simulation.memory_bytes as f64 },
-            )
+        let plain = Standing::of(&data_parallel, cluster.memory_bytes);
+        let mut trials = Trials {
+            tables: &tables,
+            seen: HashSet::from([tables.data_parallel()]),
+            unexplored: vec![(plain, tables.data_parallel())],
+            best: (plain, data_parallel.clone()),
         };
-
-        let (mut best, mut best_picks) = (data_parallel.clone(), tables.data_parallel());
-        let mut tried = vec![best_picks.clone()];
-        let mut consider = |search: &mut Self,
-                            picks: Vec<usize>,
-                            best: &mut Candidate,
-                            best_picks: &mut Vec<usize>| {
-            if tried.contains(&picks) {
-                return Ok(false);
-            }
-            tried.push(picks.clone());
-            let candidate = search.price(tables.strategy(&picks))?;
-            if rank(&candidate) < rank(best) {
-                (*best, *best_picks) = (candidate, picks);
-            }
-            Ok(true)
-        };
-        let mut budget = (BUDGET / (program.nodes.len() * (4 + cluster.workers))) as isize;
         for exposed in EXPOSED {
-            let picks = tables.solve(exposed, 0.0);
-            budget -= isize::from(consider(self, picks, &mut best, &mut best_picks)?);
+            trials.add(self, tables.solve(exposed, 0.0))?;
         }
         // A byte's price starts where all the memory is worth a small part of the step.
-        let mut price =
-            0.03 * data_parallel.simulation.seconds / data_parallel.simulation.memory_bytes as f64;
-        for _ in 0..12 {
-            if !fits(&best) {
-                budget -= isize::from(consider(
-                    self,
-                    tables.solve(1.0, price),
-                    &mut best,
-                    &mut best_picks,
-                )?);
+        let Simulation { seconds, memory_bytes, .. } = data_parallel.simulation;
+        for price in (0..12).map(|it| 0.03 * 3f64.powi(it) * seconds / memory_bytes as f64) {
+            if trials.best.0.is_too_large {
+                trials.add(self, tables.solve(1.0, price))?;
             }
-            price *= 3.0;
         }
-        let mut has_moved = true;
-        while std::mem::take(&mut has_moved) {
-            let start = best_picks.clone();
-            for (layers, picks) in tables.changes(&start) {
-                if budget > 0 {
-                    let mut changed = best_picks.clone();
-                    layers.into_iter().zip(picks).for_each(|(layer, pick)| changed[layer] = pick);
-                    budget -= isize::from(consider(self, changed, &mut best, &mut best_picks)?);
+        trials.explore(self, BUDGET / (program.nodes.len() * (4 + cluster.workers)))?;
+
+        let (standing, best) = trials.best;
+        let is_faster = best.simulation.seconds * (1.0 + ERROR) < seconds;
+        let is_clear_gain = is_faster || (plain.is_too_large && standing < plain);
+        Ok(Found { best, data_parallel, is_clear_gain })
+    }
+}
+
+/// Orders candidates, the best first.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct Standing {
+    is_too_large: bool,
+    /// Its memory if that is too much, and else its time.
+    cost: f64,
+}
+
+impl Standing {
+    fn of(Candidate { simulation, .. }: &Candidate, memory_bytes: u64) -> Self {
+        let is_too_large = simulation.memory_bytes > memory_bytes;
+        Self {
+            is_too_large,
+            cost: if is_too_large { simulation.memory_bytes as f64 } else { simulation.seconds },
+        }
+    }
+}
+
+/// The strategies that have been simulated, each as every layer's pick among its placements.
+struct Trials<'a> {
+    tables: &'a Tables<'a>,
+    seen: HashSet<Vec<usize>>,
+    /// Those whose neighbours have not all been tried, the best last.
+    unexplored: Vec<(Standing, Vec<usize>)>,
+    best: (Standing, Candidate),
+}
+
+impl Trials<'_> {
+    /// Returns whether `picks` are the best so far.
+    fn add(&mut self, search: &mut Search, picks: Vec<usize>) -> Result<bool, GraphError> {
+        if !self.seen.insert(picks.clone()) {
+            return Ok(false);
+        }
+        let candidate = search.price(self.tables.strategy(&picks))?;
+        let standing = Standing::of(&candidate, search.simulator.cluster.memory_bytes);
+        let place = self.unexplored.partition_point(|other| other.0 > standing);
+        self.unexplored.insert(place, (standing, picks));
+        let is_best = standing < self.best.0;
+        if is_best {
+            self.best = (standing, candidate);
+        }
+        Ok(is_best)
+    }
+
+    /// Tries small changes to the best strategy, and then to the next best, until there have been
+    /// `most` trials.
+    fn explore(&mut self, search: &mut Search, most: usize) -> Result<(), GraphError> {
+        while let Some((_, mut picks)) = self.unexplored.pop().filter(|_| self.seen.len() < most) {
+            for (layers, changes) in self.tables.changes(&picks) {
+                let mut changed = picks.clone();
+                layers.into_iter().zip(changes).for_each(|(layer, pick)| changed[layer] = pick);
+                if self.seen.len() < most && self.add(search, changed.clone())? {
+                    picks = changed;
                 }
             }
-            has_moved = best_picks != start;
         }
-        let is_faster = best.simulation.seconds * (1.0 + ERROR) < data_parallel.simulation.seconds;
-        let is_clear_gain =
-            is_faster || (!fits(&data_parallel) && rank(&best) < rank(&data_parallel));
-        Ok(Found { best, data_parallel, is_clear_gain })
+        Ok(())
     }
 }

@@ -66,7 +66,7 @@ impl<'a> Rerouting<'a> {
         let fill = (copied < volume(wanted)).then_some(fill);
         let is_local = sends.iter().chain(&receives).all(|piece| piece.worker == rank);
         let keeps = is_local && fill.is_none() && self.from.region(rank) == Some(wanted);
-        (!keeps).then(|| Route { result: TensorType { shape, ..*ty }, fill, sends, receives })
+        (!keeps).then_some(Route { result: TensorType { shape, ..*ty }, fill, sends, receives })
     }
 
     /// What `worker` gets of the shard that `holders` have. They share the sending.
@@ -86,7 +86,9 @@ impl<'a> Rerouting<'a> {
 fn boxes(held: &[Span], part: &[Span]) -> impl Iterator<Item = Vec<Range<usize>>> + use<> {
     let places = held.iter().zip(part).map(|(held, part)| held.places_of(part));
     let all = places.fold(vec![Vec::new()], |outer: Vec<Vec<_>>, places| {
-        let longer = |start: &Vec<_>, place: &Range<usize>| [&start[..], &[place.clone()]].concat();
+        let longer = |start: &Vec<_>, place: &Range<usize>| {
+            [&start[..], std::slice::from_ref(place)].concat()
+        };
         outer.iter().flat_map(|start| places.iter().map(|place| longer(start, place))).collect()
     });
     all.into_iter()

@@ -116,7 +116,11 @@ impl Builder {
         let (graph, random) = (Graph::new(), Random::new(seed));
         let builder =
             Self { graph, random, parameters: RefCell::default(), steps: RefCell::default() };
-        let loss = if seed % 3 == 0 { builder.sequences(samples) } else { builder.images(samples) };
+        let loss = if seed.is_multiple_of(3) {
+            builder.sequences(samples)
+        } else {
+            builder.images(samples)
+        };
         builder.descend(&loss);
         builder
     }

@@ -39,7 +39,7 @@ pub fn plan(
         _ => Ok(None),
     };
     let given = agree(team, given)?;
-    let free = memory::room_for_plan(&subject.learner, per_node);
+    let free = memory::room_for_plan(&subject.learner, per_node.min(cores));
     let measured = Measurements::take(&mut subject.learner)?;
 
     let explain = || {
