@@ -11,21 +11,27 @@ use crate::vector_math::total;
 const PIECE: usize = 1 << 18;
 /// For a single run, how many elements further on memory is asked for.
 const AHEAD: usize = 1024;
+const ROUNDS: usize = 5;
 
 /// The time in which all threads read `tensors` once. How many runs a core best reads side by side
 /// differs between CPUs, so the fastest of several ways counts, each by its median.
 pub(crate) fn measure_read_seconds<S: Simd>(s: S, tensors: &[&[f32]], pool: &mut Pool) -> f64 {
     let pieces: Vec<_> = tensors.iter().flat_map(|tensor| tensor.chunks(PIECE)).collect();
-    let medians = [sum::<S, 1>, sum::<S, 4>, sum::<S, 8>].map(|sum| {
-        let mut times = [(); 3].map(|()| {
+    let ways = [sum::<S, 1>, sum::<S, 4>, sum::<S, 8>];
+    // The ways take turns, so that a short lull among other users of the memory moves no median.
+    let rounds = [(); ROUNDS].map(|()| {
+        ways.map(|sum| {
             let start = Instant::now();
             pool.run(pieces.len(), &|index, _| _ = black_box(sum(s, pieces[index])));
             start.elapsed()
-        });
-        times.sort_unstable();
-        times[1].as_secs_f64()
+        })
     });
-    medians.into_iter().fold(f64::INFINITY, f64::min)
+    let medians = (0..ways.len()).map(|way| {
+        let mut times = rounds.map(|round| round[way]);
+        times.sort_unstable();
+        times[ROUNDS / 2].as_secs_f64()
+    });
+    medians.fold(f64::INFINITY, f64::min)
 }
 
 fn sum<S: Simd, const RUNS: usize>(s: S, values: &[f32]) -> f32 {
