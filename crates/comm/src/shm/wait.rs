@@ -13,6 +13,9 @@ use crate::transport::{Lane, Patience};
 /// Longer than waking a thread takes. Otherwise two ranks would each fall asleep while the other
 /// wakes up.
 const SPIN: Duration = Duration::from_micros(200);
+/// After that it keeps looking for this long, but offers its core to any thread that wants it. A
+/// core that goes idle is slow to come back, above all in a virtual machine.
+const LINGER: Duration = Duration::from_millis(20);
 /// How often a sleeper looks for dead ranks.
 const NAP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
@@ -45,11 +48,13 @@ impl Shm {
                 continue;
             }
             let since = Instant::now();
-            if self.has_core_to_itself() && patience.may_spin() {
-                while outcome == Step::Stuck && since.elapsed() < SPIN {
-                    std::hint::spin_loop();
-                    outcome = attempt(&mut awaited);
+            while outcome == Step::Stuck && self.has_core_to_itself() && patience.may_spin() {
+                match since.elapsed() {
+                    waited if waited < SPIN => std::hint::spin_loop(),
+                    waited if waited < LINGER => std::thread::yield_now(),
+                    _ => break,
                 }
+                outcome = attempt(&mut awaited);
             }
             while outcome == Step::Stuck {
                 // Look for the dead first: what a rank sent before it left still counts.
