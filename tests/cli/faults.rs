@@ -9,6 +9,9 @@ use crate::workers::ROUNDING;
 
 const RUN: &str = "train -d data -b 9 -e 16 -p 2 --dropout 0.1 --threads 1 --workers 3";
 
+/// Worker 0 never gets a sample.
+const IDLE: &str = "--sync-every 4 -b 2 --steps 80";
+
 /// The processes that `running` has started, in the order of ranks.
 fn workers_of(running: &Running) -> Vec<u32> {
     let threads = fs::read_dir(format!("/proc/{}/task", running.child.id())).unwrap();
@@ -23,7 +26,8 @@ fn is_alive(process: u32) -> bool {
 
 #[test]
 fn a_run_whose_workers_are_killed_ends_as_an_unbroken_one() {
-    for flags in ["", "--compress topk:0.1", "--sync-every 4 --compress f16", "--local-batch-norm"]
+    for flags in
+        ["", "--compress topk:0.1", "--sync-every 4 --compress f16", "--local-batch-norm", IDLE]
     {
         let place = Place::new();
         place.run(&format!("{RUN} {flags} -o unbroken"));

@@ -138,6 +138,23 @@ fn compression_and_averaging_send_less_and_still_learn() {
 }
 
 #[test]
+fn a_profile_follows_the_warm_up_of_top_k() {
+    let place = Place::new();
+    let (summary, _) =
+        place.run("train -d data --steps 40 --workers 2 --compress topk:0.1 --profile");
+    assert_mentions(&summary["profile"]["kinds"].to_string(), &["compressed all-reduce"]);
+}
+
+#[test]
+fn workers_can_be_started_in_a_shell_of_slurms() {
+    let place = Place::new();
+    let mut command = place.command("bench --steps 1 --workers 2");
+    let shell = [("STEP_ID", "0"), ("PROCID", "0"), ("NTASKS", "1"), ("STEP_NUM_NODES", "1")];
+    command.envs(shell.map(|(name, value)| (format!("SLURM_{name}"), value)));
+    assert_mentions(&messages(&command.output().unwrap()), &["2 over shm"]);
+}
+
+#[test]
 fn a_mistake_is_reported_once() {
     let place = Place::new();
     for (flags, code, cause) in [

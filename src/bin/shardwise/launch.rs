@@ -21,9 +21,14 @@ pub enum Role {
 /// `usual` is the number of workers if neither a flag nor a launcher gives one.
 pub fn role(flags: &WorkerFlags, usual: usize) -> Result<Role> {
     let wanted = flags.workers.map(usize::from);
-    let mistake = match (Launch::detect()?.map(|launch| launch.place.size), wanted) {
+    // A shell from `srun --pty` looks like a launch of one, and workers can be started in it.
+    let launched = Launch::detect()?.map(|launch| launch.place.size);
+    let is_shell = launched == Some(1) && wanted.is_some_and(|wanted| wanted > 1);
+    let mistake = match (launched.filter(|_| !is_shell), wanted) {
         (Some(size), Some(wanted)) if size != wanted => {
-            format!("--workers is {wanted}, but the launcher has started {size}")
+            format!(
+                "--workers is {wanted}, but the launcher has started {size}; leave the flag out"
+            )
         }
         (None, _) if flags.transport == Some(TransportKind::Mpi) => {
             "--transport mpi needs a launcher: put `mpirun -np N` or `srun` first".into()

@@ -71,10 +71,13 @@ fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a shardwise::Err
 /// Reports `error`, unless that is for worker 0 to do.
 fn fail(error: &(dyn Error + 'static), console: &mut Console) -> ExitCode {
     use shardwise::Error::{Comm, Interrupted, Usage, Worker};
+    use shardwise::comm::Error::{Gone, TimedOut};
     console.clear_bar();
     match (root_cause(error), console.rank) {
         (Some(Worker { .. } | Interrupted), 1..) => {}
-        (Some(cause @ Comm(_)), rank) if supervisor::is_supervised() => {
+        (Some(Comm(cause @ (Gone { .. } | TimedOut { .. }))), rank)
+            if supervisor::is_supervised() =>
+        {
             console.say(format_args!("worker {rank} stops: {cause}"));
             return ExitCode::from(supervisor::LOST_OTHERS);
         }
@@ -171,12 +174,12 @@ fn train(
     console: &mut Console,
 ) -> shardwise::Result<Summary> {
     // A fault may have come before the run had its config.
-    let (restarted, is_new) = (supervisor::restarted_run(), resume.is_none());
+    let restarted = supervisor::restarted_run();
     if let Some(run) = resume.or(restarted.clone().filter(|run| run.join("config.json").exists())) {
         let mut options = ResumeOptions::from(flags);
         options.team = team.clone();
         // A new search could choose otherwise, and so round otherwise.
-        options.strategy.take_if(|_| restarted.is_some() && is_new);
+        options.strategy.take_if(|_| restarted.is_some());
         return jobs::resume(run, &options, console);
     }
     let mut options = TrainOptions::from(flags);

@@ -67,12 +67,12 @@ pub fn supervise(
 
         let codes = workers.children().iter_mut().map(|child| child.wait().ok()?.code());
         let codes: Vec<_> = codes.collect();
-        // A worker that ends with a usual code has said all that there is to say.
-        let verdict = codes[0].filter(|&code| code == 0).or(codes
-            .iter()
-            .copied()
-            .flatten()
-            .find(|code| matches!(code, 1 | 2)));
+        // A worker that ends with a usual code has said all that there is to say, unless it only
+        // stumbled over one that was killed.
+        let was_killed =
+            matches!(&ended, Err(Error::Worker { status, .. }) if status.code().is_none());
+        let refusal = codes.iter().copied().flatten().find(|code| matches!(code, 1 | 2));
+        let verdict = codes[0].filter(|&code| code == 0).or(refusal.filter(|_| !was_killed));
         if let Some(code) = verdict {
             crate::check_printed(io::stdout().write_all(result))?;
             return Ok(ExitCode::from(code as u8));

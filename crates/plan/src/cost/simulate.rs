@@ -30,7 +30,7 @@ pub struct Simulator {
     pub backend: Backend,
     /// The bytes of a compressed sum, as a share of a plain one's.
     pub compressed_share: f64,
-    /// The parts in which a batch is computed. They take its time, but a share of its arena.
+    /// How often the program runs in a step. If more than once, gradients travel after the last.
     pub parts: usize,
 }
 
@@ -102,6 +102,8 @@ struct Player {
     arrivals: Vec<f64>,
     /// When the last of them does.
     link_free: f64,
+    /// The time of the buckets that travel after the last part.
+    put_off: f64,
     layers: BTreeMap<Arc<str>, LayerCost>,
     counted_states: HashSet<usize>,
     timeline: Vec<Interval>,
@@ -131,6 +133,7 @@ impl Simulator {
                 next: 0,
                 clock: 0.0,
                 link_free: 0.0,
+                put_off: 0.0,
                 layers: BTreeMap::new(),
                 counted_states: HashSet::new(),
                 timeline: Vec::new(),
@@ -150,9 +153,8 @@ impl Simulator {
             player.compute(&self.kernels);
             player.wait_until(player.link_free, "".into());
             let states: usize = player.plan.states.iter().map(|(_, ty)| ty.bytes()).sum();
-            all.seconds = all.seconds.max(player.clock);
-            all.memory_bytes =
-                all.memory_bytes.max((states + player.plan.arena_bytes / self.parts) as u64);
+            all.seconds = all.seconds.max(player.clock * self.parts as f64 + player.put_off);
+            all.memory_bytes = all.memory_bytes.max((states + player.plan.arena_bytes) as u64);
             for (name, own) in player.layers {
                 let most = all.layers.entry(name).or_default();
                 most.compute_seconds = most.compute_seconds.max(own.compute_seconds);
@@ -201,7 +203,7 @@ impl Player {
     /// the time at which its buckets end.
     fn transfer(
         &mut self,
-        Simulator { kernels, cluster, compressed_share, .. }: &Simulator,
+        Simulator { kernels, cluster, compressed_share, parts, .. }: &Simulator,
         ready: &[(usize, f64, f64)],
     ) {
         let Step { work, origin, .. } = &self.plan.steps[self.next];
@@ -252,7 +254,9 @@ impl Player {
         let (is_background, copying) =
             (transfer.is_background(), kernels.stream(2.0 * packed_bytes(transfer)));
         self.transfers.pop();
-        if is_background {
+        if is_background && *parts > 1 {
+            self.put_off += passage.seconds;
+        } else if is_background {
             let start = start.max(link_free);
             self.link_free = start + passage.seconds;
             self.arrivals[self.next] = self.link_free;

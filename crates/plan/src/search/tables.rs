@@ -214,8 +214,8 @@ fn cost(layer: &Layer, cut: Cut, simulator: &Simulator) -> Cost {
         return Cost { seconds, background_seconds: 0.0, memory_bytes };
     }
     // Small gradients share a bucket, and so its latency.
-    let [full, empty] =
-        [gradient_bytes * simulator.compressed_share, 0.0].map(|it| cluster.all_reduce(0, it));
+    let [full, empty] = [gradient_bytes * simulator.compressed_share / simulator.parts as f64, 0.0]
+        .map(|it| cluster.all_reduce(0, it));
     let (busy, all) = (full.busy - empty.busy, full.seconds - empty.seconds);
     Cost { seconds: seconds + busy, background_seconds: all - busy, memory_bytes }
 }

@@ -12,7 +12,8 @@ use crate::run::{Origin, Teamwork};
 use crate::task::{Feed, Model, Parts, Purpose, Setup, Wishes};
 use crate::team::{agree, check_alike, counters, gather_one};
 use crate::{
-    Error, Learner, LearnerOptions, Monitor, Profile, Result, TrainOptions, memory, strategy,
+    Error, Learner, LearnerOptions, Monitor, Profile, Result, SyncInterval, TrainOptions, memory,
+    strategy,
 };
 
 const DEFAULT_STEPS: u64 = 10;
@@ -56,6 +57,10 @@ pub struct Benchmark {
 /// SGD with momentum for images, no dropout, no clipping, and 1,000 classes (10 for `convnet`).
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
     let team = &options.team;
+    if options.sync_every == Some(SyncInterval::Epoch) {
+        let cause = "bench has no epochs; give --sync-every a number of steps";
+        return agree(team, Err(Error::Usage(cause.into())));
+    }
     let Timed { model, origin, parts, setting } = Timed::new(options, monitor)?;
     let (batch_size, steps, teamwork) =
         (parts.batch_size, setting.steps, &mut Teamwork::new(options));

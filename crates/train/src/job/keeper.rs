@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::report::Report;
 use crate::run::{Checkpoints, Config, Log, Progress, Teamwork, Timing, WritableRun};
 use crate::strategy::{Stored, to_toml};
-use crate::task::Task;
+use crate::task::{Model, Task};
 use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result, files};
 
 /// Without `--checkpoint-every`, one is saved this often and after each epoch...
@@ -133,7 +133,8 @@ impl Keeper {
         if !learner.is_sharded() {
             return Ok(Some(work(learner)));
         }
-        if self.overview.parameters > MOST_PARAMETERS_GATHERED {
+        let has_use = !matches!(config.model, Model::Images(_));
+        if !has_use || self.overview.parameters > MOST_PARAMETERS_GATHERED {
             return Ok(None);
         }
         let mut options = LearnerOptions::new(config.settings.optimizer, 0);

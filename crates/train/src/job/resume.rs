@@ -38,7 +38,6 @@ pub fn resume(
         monitor.observe(Event::Notice("this run is finished, so there is nothing to do"));
         return Ok(Summary { out: folder.0, ..summary });
     }
-    monitor.observe(Event::Claimed(&folder.0));
 
     let choice = agree(team, move_over(&mut config.settings, options, monitor))?;
     choice.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
@@ -54,6 +53,7 @@ pub fn resume(
         Keeper::new(run, checkpoints, overview, &config)
     };
     let keeper = agree(team, run.map(keep).transpose())?;
+    monitor.observe(Event::Claimed(&folder.0));
     Training::new(keeper, config, task, learner, progress)?.run(options.profile, monitor)
 }
 

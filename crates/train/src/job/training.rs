@@ -119,8 +119,10 @@ impl Training {
             } else if wishes.save {
                 self.save(monitor)?;
             }
+            let compression = settings.teamwork.compression_at(step, settings.steps);
+            let has_new_plan = self.learner.compress(compression)? && step > first;
             // A first step also pays for its memory, so it is timed only if it is the only one.
-            if profile && step == (first + 1).min(settings.steps - 1) {
+            if profile && (has_new_plan || step == (first + 1).min(settings.steps - 1)) {
                 self.learner.start_profile_of_batch(settings.batch_size)?;
             }
             self.step(&mut feed, monitor)?;
@@ -131,8 +133,6 @@ impl Training {
         let (began, settings) = (Instant::now(), &self.config.settings);
         // A batch of unreadable images takes its place in the schedule, and changes nothing.
         self.learner.set_steps(self.progress.step);
-        self.learner
-            .compress(settings.teamwork.compression_at(self.progress.step, settings.steps))?;
         let step = self.progress.step + 1;
         let tally = feed.step(&mut self.learner, step < settings.steps, monitor)?;
         self.progress.step = step;

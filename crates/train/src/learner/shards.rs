@@ -69,7 +69,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     ) -> Result<Cow<'_, [f32]>> {
         let layout = self.layout_of(tensor);
         if layout.is_none() && worker.is_none_or(|it| it == self.team().rank()) {
-            return Ok(self.engine.state(&tensor.name)?[range].into());
+            return self.stored(tensor, range);
         }
         let index = self.all_states().position(|it| it.name == tensor.name).expect("it is one");
         self.request([index, range.start, range.end, worker.unwrap_or(NONE)])?;
@@ -91,11 +91,11 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// The states that differ from worker to worker.
     pub(crate) fn private_states(&self) -> Vec<Parameter> {
-        let shared = match self.coupling() {
-            Coupling::Weights => 0,
-            _ => self.parameters.len() + self.moments.len(),
-        };
-        self.all_states().skip(shared).filter(|it| self.engine.has_state(&it.name)).collect()
+        // Worker 0 may have had no samples yet, and so lack moments that others have.
+        let own = self.parameters.iter().chain(&self.moments);
+        let apart = own.clone().filter(|_| self.coupling() == Coupling::Weights).cloned();
+        let others = self.all_states().skip(own.count());
+        apart.chain(others.filter(|it| self.engine.has_state(&it.name))).collect()
     }
 
     /// Loads the private states that each worker of an earlier team saved. Another number of workers

@@ -216,12 +216,12 @@ impl Learner {
         Ok(())
     }
 
-    /// Sets how the next steps' sums travel. The weights must be the same on all workers, or have
-    /// been loaded with their private states.
-    pub(crate) fn compress(&mut self, compression: Compression) -> Result<()> {
+    /// Sets how the next steps' sums travel, and returns whether that is new. The weights must be the
+    /// same on all workers, or have been loaded with their private states.
+    pub(crate) fn compress(&mut self, compression: Compression) -> Result<bool> {
         let Some(teamwork) = self.teamwork.as_mut().filter(|it| it.compression != compression)
         else {
-            return Ok(());
+            return Ok(false);
         };
         teamwork.compression = compression;
         let is_anchored =
@@ -233,7 +233,7 @@ impl Learner {
                 self.engine.set_state(&anchor.name, &anchor.shape, &values)?;
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// The shape in which to score `own` samples. Where weights are sharded, that takes all workers,

@@ -92,14 +92,14 @@ impl Teamwork {
     /// Early gradients change too fast to be sent late, so top-k warms up: it sends everything for
     /// the first fortieth of the run, and then four times its fraction for a twentieth.
     pub fn compression_at(&self, step: u64, steps: u64) -> Compression {
-        match (self.compress, step * 40 / steps) {
-            (Compression::TopK(_), 0) if self.sync_every.is_none() && steps >= 40 => {
-                Compression::None
+        let Compression::TopK(fraction) = self.compress else { return self.compress };
+        match step * 40 / steps {
+            // Compressed averaging must know each mean, so it cannot turn compression off.
+            0 if steps >= 40 => {
+                self.sync_every.map_or(Compression::None, |_| Compression::TopK(1.0))
             }
-            (Compression::TopK(fraction), 1 | 2) if steps >= 40 => {
-                Compression::TopK((4.0 * fraction).min(1.0))
-            }
-            (other, _) => other,
+            1 | 2 if steps >= 40 => Compression::TopK((4.0 * fraction).min(1.0)),
+            _ => self.compress,
         }
     }
 }

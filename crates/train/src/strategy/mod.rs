@@ -107,7 +107,7 @@ impl Subject {
         simulator: &Simulator,
         work: impl FnOnce(&mut Search) -> Result<T, shardwise_graph::GraphError>,
     ) -> Result<T> {
-        let (samples, compression) = (self.parts.batch_size, self.compression);
+        let (samples, compression) = (self.parts.size(), self.compression);
         let split = Split {
             shares: even_shares(samples, simulator.cluster.workers),
             by_sample: BY_SAMPLE.map(String::from).into(),

@@ -187,7 +187,7 @@ pub struct TrainFlags {
     /// Print the time and GFLOP/s of each layer
     #[arg(long)]
     profile: bool,
-    /// Where to compute [default: cpu, or where a resumed run last did]
+    /// Where to compute. cuda has had only one short run on a GPU [default: cpu, or where a resumed run last did]
     #[arg(long, value_parser = device())]
     device: Option<Device>,
     /// How layers are split over the workers: data (by sample), auto, or a strategy file [default:
