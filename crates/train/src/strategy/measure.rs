@@ -1,20 +1,22 @@
 //! Times a team's kernels and links, for the simulator.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use shardwise_comm::Compression;
-use shardwise_graph::Graph;
 use shardwise_graph::ops::Share;
+use shardwise_graph::{Graph, Precision};
 use shardwise_runtime::cost::{Kernels, Link, Probe};
 use shardwise_runtime::split::Split;
-use shardwise_runtime::{Device, Input};
+use shardwise_runtime::{Device, Engine, Input};
 
-use crate::team::{agree, gather_one};
+use crate::team::{agree, gather, gather_one};
 use crate::{Learner, Result};
 
 /// Each figure is the median of so many runs.
 const RUNS: usize = 3;
+/// Kernels take more, as a shared machine's speed changes from second to second.
+const KERNEL_RUNS: usize = 8;
 /// A network's protocol takes a whole core at about this rate.
 const BYTES_PER_BUSY_SECOND: f64 = 3e9;
 /// A GPU needs layers this much larger than one thread does.
@@ -33,8 +35,23 @@ impl Measurements {
         let link = link(learner)?;
         // A worker that would only take worker 0's cores stays out of its way.
         let has_cores = team.rank() == 0 || team.threads() >= Some(learner.engine().threads());
-        let kernels = agree(&team, has_cores.then(|| kernels(learner)).transpose())?;
-        Ok(Self { kernels: kernels.unwrap_or_default(), link })
+        let (precision, engine) = (learner.options().precision, learner.engine_mut());
+        let probe =
+            Probe::new(if engine.device() == Device::Cpu { engine.threads() } else { GPU_SCALE });
+        let timed = agree(&team, has_cores.then(|| time(&probe, engine, precision)).transpose())?;
+        let timed = timed.unwrap_or_default();
+        let all = gather(&team, &timed.values().copied().collect::<Vec<_>>())?;
+        // Workers wait for each other, so a step goes at the pace of the slowest.
+        let typical = |place: usize| {
+            let slowest = |run: usize| {
+                all.iter().filter_map(|it| Some(it.get(place)?[run])).fold(0.0, f64::max)
+            };
+            median((0..KERNEL_RUNS).map(slowest).collect())
+        };
+        let seconds: BTreeMap<_, _> = timed.into_keys().zip((0..).map(typical)).collect();
+        let of =
+            |layer: &str, backward| seconds.get(&(layer.into(), backward)).copied().unwrap_or(0.0);
+        Ok(Self { kernels: probe.kernels(precision, of), link })
     }
 
     pub fn network(bytes_per_second: f64, latency: f64, device: Device) -> Link {
@@ -49,31 +66,28 @@ impl Measurements {
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
-fn kernels(learner: &mut Learner) -> Result<Kernels> {
-    let (precision, engine) = (learner.options().precision, learner.engine_mut());
-    let probe =
-        Probe::new(if engine.device() == Device::Cpu { engine.threads() } else { GPU_SCALE });
+/// The seconds of each run, for each layer's forward and backward pass.
+type Timings = BTreeMap<(String, bool), [f64; KERNEL_RUNS]>;
+
+fn time(probe: &Probe, engine: &mut Engine, precision: Precision) -> Result<Timings> {
     let mut plan = engine.compile(probe.graph(), precision)?;
     // Untouched memory would all be one page of zeros, and so always in cache.
     for (name, shape) in plan.states() {
         engine.set_state(name, shape, &vec![0.01; shape.iter().product()])?;
     }
-    let mut timings = HashMap::<_, Vec<f64>>::new();
-    for run in 0..=RUNS {
+    let mut timings = Timings::new();
+    for run in 0..=KERNEL_RUNS {
         plan.start_profile();
         engine.run(&mut plan, &[("step", Input::I32(&[1]))])?.get("loss")?;
         // The first run also takes its memory from the system.
         for unit in plan.profile().into_iter().filter(|_| run > 0) {
-            timings.entry((unit.layer, unit.backward)).or_insert(vec![0.0; RUNS])[run - 1] +=
-                unit.seconds;
+            timings.entry((unit.layer, unit.backward)).or_default()[run - 1] += unit.seconds;
         }
     }
-    Ok(probe.kernels(precision, |layer, backward| {
-        timings.get(&(layer.into(), backward)).cloned().map_or(0.0, median)
-    }))
+    Ok(timings)
 }
 
 /// A team of one has no link, and gets that of shared memory on a usual machine.
