@@ -22,6 +22,11 @@ pub mod engine {
     pub use shardwise_runtime::{Engine, EngineError, EngineOptions, Isa, Plan, StepProfile};
 }
 
+/// A run's folder and report, for a training loop of your own.
+pub mod run {
+    pub use shardwise_train::{Chart, Folder, Report, Scale, Series};
+}
+
 /// What the commands do, as functions.
 ///
 /// ```no_run

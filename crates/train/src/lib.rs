@@ -35,6 +35,7 @@ pub use learner::{Learner, LearnerOptions};
 pub use monitor::{Event, Monitor, Overview};
 pub use options::{GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
 pub use profile::{Profile, ProfileRow};
-pub use run::{Metrics, SyncInterval};
+pub use report::{Chart, Report, Scale, Series};
+pub use run::{Folder, Metrics, SyncInterval};
 pub use strategy::{ClusterOptions, Explanation, LayerExplanation, StrategyChoice};
 pub use tables::{Coefficients, LinearFit};

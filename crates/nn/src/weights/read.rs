@@ -34,6 +34,15 @@ impl WeightFile {
         let path = path.as_ref();
         let files = Self::parts(path)?;
         let shards = files.iter().map(|file| Shard::open(file)).collect::<Result<_, _>>()?;
+        Self::of_shards(path, shards)
+    }
+
+    /// A file's content, such as that of `include_bytes!`. Messages call it `name`.
+    pub fn from_bytes(name: impl AsRef<Path>, bytes: &[u8]) -> Result<Self, WeightError> {
+        Self::of_shards(name.as_ref(), vec![Shard::copy_of(name.as_ref(), bytes)?])
+    }
+
+    fn of_shards(path: &Path, shards: Vec<Shard>) -> Result<Self, WeightError> {
         let mut file = Self { path: path.into(), shards, wrapper: "" };
         let (names, mut seen) = (file.names(), HashSet::new());
         if let Some(name) = names.iter().find(|&name| !seen.insert(name)) {

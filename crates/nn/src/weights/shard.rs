@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{SafeTensorError, SafeTensors};
 use serde::Deserialize;
@@ -25,8 +25,21 @@ pub(super) struct Shard {
 impl Shard {
     /// Maps `path` and checks that it is whole.
     pub fn open(path: &Path) -> Result<Self, WeightError> {
+        Self::new(path, map(path))
+    }
+
+    /// The same of a copy of `bytes`, which messages call `name`.
+    pub fn copy_of(name: &Path, bytes: &[u8]) -> Result<Self, WeightError> {
+        let copy = MmapMut::map_anon(bytes.len()).and_then(|mut copy| {
+            copy.copy_from_slice(bytes);
+            copy.make_read_only()
+        });
+        Self::new(name, copy)
+    }
+
+    fn new(path: &Path, bytes: std::io::Result<Mmap>) -> Result<Self, WeightError> {
         let error = |cause: String| WeightError { path: path.into(), cause };
-        let bytes = map(path).map_err(|cause| error(cause.to_string()))?;
+        let bytes = bytes.map_err(|cause| error(cause.to_string()))?;
         let (length, header) =
             SafeTensors::read_metadata(&bytes).map_err(|cause| error(diagnose(&bytes, &cause)))?;
         let version = header.metadata().as_ref().and_then(|entries| entries.get(VERSION_KEY));

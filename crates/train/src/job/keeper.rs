@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::report::Report;
+use crate::report::JobReport;
 use crate::run::{Checkpoints, Config, Log, Progress, Teamwork, Timing, WritableRun};
 use crate::strategy::{Stored, to_toml};
 use crate::task::{Model, Task};
@@ -111,7 +111,7 @@ impl Keeper {
     }
 
     pub fn write_report(&self, status: &str, run: &Standing) -> Result<()> {
-        let report = Report {
+        let report = JobReport {
             status,
             progress: run.progress,
             config: run.config,

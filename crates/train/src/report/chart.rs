@@ -11,16 +11,17 @@ const BOTTOM: f64 = 226.0;
 /// More points than pixels only make the page larger.
 const MAX_POINTS: usize = 400;
 const MAX_DOTS: usize = 40;
+/// How many the template has.
+const COLOURS: usize = 3;
 
-pub(super) struct Series {
-    pub name: &'static str,
-    /// Pairs of a step and a value.
-    pub points: Vec<(f64, f64)>,
-}
+/// A line's name and its points.
+pub type Series<'a> = (&'a str, Vec<(f64, f64)>);
 
-#[derive(Serialize)]
-pub(super) struct Chart {
-    title: &'static str,
+/// A line chart in a [`Report`](super::Report).
+#[derive(Clone, Debug, Serialize)]
+pub struct Chart {
+    title: String,
+    along: String,
     lines: Vec<Line>,
     x_ticks: Vec<Tick>,
     y_ticks: Vec<Tick>,
@@ -29,55 +30,73 @@ pub(super) struct Chart {
     bottom: f64,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Debug, Serialize)]
 struct Line {
-    name: &'static str,
+    name: String,
+    colour: usize,
     points: String,
     dots: Vec<Dot>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Debug, Serialize)]
 struct Dot {
     x: f64,
     y: f64,
     label: String,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Debug, Serialize)]
 struct Tick {
     at: f64,
     label: String,
 }
 
 /// What the vertical axis shows.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Scale {
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Scale {
+    /// Numbers, on an axis that includes zero.
     FromZero,
+    /// Fractions as percentages, on an axis that spans only them.
     Percent,
 }
 
 impl Chart {
-    /// `None` where there is nothing to draw.
-    pub fn new(title: &'static str, scale: Scale, series: Vec<Series>) -> Option<Self> {
+    /// Draws `series` over an axis from zero that is named `along`, such as `step`. Points that are
+    /// not finite are left out. `None` where there is nothing to draw.
+    pub fn new(
+        title: &str,
+        along: &str,
+        scale: Scale,
+        mut series: Vec<Series<'_>>,
+    ) -> Option<Self> {
+        for (_, points) in &mut series {
+            points.retain(|(at, value)| at.is_finite() && value.is_finite());
+        }
         let (factor, unit) = if scale == Scale::Percent { (100.0, "%") } else { (1.0, "") };
-        let series: Vec<_> = (series.iter().filter(|series| !series.points.is_empty()))
-            .map(|series| (series.name, thinned(&series.points)))
+        let series: Vec<_> = (series.iter().enumerate().filter(|(_, it)| !it.1.is_empty()))
+            .map(|(colour, (name, points))| (colour % COLOURS, *name, thinned(points)))
             .collect();
-        let points = || series.iter().flat_map(|(_, points)| points);
+        let points = || series.iter().flat_map(|(.., points)| points);
         let values = || points().map(|(_, value)| value * factor);
         let lowest =
-            if scale == Scale::Percent { values().reduce(f64::min)?.min(99.0) } else { 0.0 };
+            values().reduce(f64::min)?.min(if scale == Scale::Percent { 99.0 } else { 0.0 });
         let y = Axis::covering(lowest, values().reduce(f64::max)?, [BOTTOM, TOP]);
         let x = Axis::of_steps(points().map(|(step, _)| *step).reduce(f64::max)?);
 
-        let line = |(name, points): &(&'static str, Vec<(f64, f64)>)| {
-            let mut line = Line { name, points: String::new(), dots: Vec::new() };
+        let line = |&(colour, name, ref points): &(usize, &str, Vec<(f64, f64)>)| {
+            let mut line =
+                Line { name: name.into(), colour, points: String::new(), dots: Vec::new() };
             for &(step, value) in points {
                 let (at_x, at_y) = (x.position(step), y.position(value * factor));
                 write!(line.points, "{at_x},{at_y} ").expect("a string takes any text");
                 if points.len() <= MAX_DOTS {
-                    let label =
-                        format!("step {step}: {:.*}{unit}", y.decimals() + 2, value * factor);
+                    let label = format!(
+                        "{along} {}: {:.*}{unit}",
+                        (step * 10.0).round() / 10.0,
+                        y.decimals() + 2,
+                        value * factor
+                    );
                     line.dots.push(Dot { x: at_x, y: at_y, label });
                 }
             }
@@ -85,7 +104,17 @@ impl Chart {
         };
         let lines = series.iter().map(line).collect();
         let (x_ticks, y_ticks) = (x.ticks(""), y.ticks(unit));
-        Some(Self { title, lines, x_ticks, y_ticks, left: LEFT, right: RIGHT, bottom: BOTTOM })
+        let (title, along) = (title.into(), along.into());
+        Some(Self {
+            title,
+            along,
+            lines,
+            x_ticks,
+            y_ticks,
+            left: LEFT,
+            right: RIGHT,
+            bottom: BOTTOM,
+        })
     }
 }
 
@@ -115,6 +144,7 @@ impl Axis {
     }
 
     fn of_steps(last: f64) -> Self {
+        let last = last.max(1.0);
         Self { low: 0.0, high: last, spacing: round_spacing(last).max(1.0), pixels: [LEFT, RIGHT] }
     }
 
@@ -155,7 +185,7 @@ mod tests {
     use super::*;
 
     fn chart(scale: Scale, points: Vec<(f64, f64)>) -> Option<Chart> {
-        Chart::new("", scale, vec![Series { name: "", points }])
+        Chart::new("", "step", scale, vec![("", points)])
     }
 
     fn labels(ticks: &[Tick]) -> Vec<&str> {
@@ -173,9 +203,12 @@ mod tests {
     #[test]
     fn one_point_a_flat_line_and_a_long_run_all_fit() {
         assert!(chart(Scale::FromZero, vec![]).is_none());
-        for (scale, value) in
-            [(Scale::FromZero, 0.0), (Scale::Percent, 1.0), (Scale::FromZero, 1e30)]
-        {
+        for (scale, value) in [
+            (Scale::FromZero, 0.0),
+            (Scale::Percent, 1.0),
+            (Scale::FromZero, 1e30),
+            (Scale::FromZero, -35.0),
+        ] {
             let dot = &chart(scale, vec![(1.0, value)]).unwrap().lines[0].dots[0];
             assert!((TOP..=BOTTOM).contains(&dot.y), "{value} is drawn at {}", dot.y);
         }

@@ -1,7 +1,7 @@
 //! Where a run's files are, and who may write them.
 
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
@@ -130,6 +130,37 @@ impl Deref for WritableRun {
 
     fn deref(&self) -> &RunFolder {
         &self.folder
+    }
+}
+
+/// A folder for a run of your own, which no other process writes while this value lives.
+#[derive(Debug)]
+pub struct Folder(WritableRun);
+
+impl Folder {
+    /// Claims `out`, which must be new or empty, or else the next free `runs/STEM-N`.
+    pub fn create(out: Option<&Path>, stem: &str) -> Result<Self> {
+        out.map(|out| RunFolder(out.into()).check_vacant()).transpose()?;
+        WritableRun::create(out, stem).map(Self)
+    }
+
+    /// Claims the folder of an earlier run.
+    pub fn open(path: impl Into<PathBuf>) -> Result<Self> {
+        WritableRun::lock(RunFolder(path.into())).map(Self)
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.0.folder.0
+    }
+
+    /// Has `fill` write the file `name`. A crash or a full disk leaves the old file or the new one.
+    pub fn write(
+        &self,
+        name: impl AsRef<Path>,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        files::replace(&self.path().join(name), fill)
     }
 }
 

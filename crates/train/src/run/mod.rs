@@ -8,6 +8,7 @@ mod teamwork;
 
 pub(crate) use checkpoint::{Checkpoints, Progress, Tally};
 pub(crate) use config::{Config, Origin, Settings, precision_name};
+pub use folder::Folder;
 pub(crate) use folder::{RunFolder, WritableRun};
 pub use log::Metrics;
 pub(crate) use log::{Log, Timing};
