@@ -32,6 +32,12 @@ impl Console {
         }
     }
 
+    pub fn catch_interrupts(&self) {
+        if let Err(cause) = signals::catch_interrupts() {
+            self.say(format_args!("note: Ctrl-C will end it without saving: {cause}"));
+        }
+    }
+
     pub fn clear_bar(&mut self) {
         self.bar.take().inspect(|bar| bar.finish_and_clear());
     }
@@ -46,6 +52,17 @@ impl Console {
             bar.reset_eta();
             bar
         })
+    }
+
+    /// Shows that `done` of `total` are done. Without a terminal, that is a line for each twentieth.
+    pub fn count(&mut self, done: u64, total: u64, message: String) {
+        let bar = self.bar(done, total);
+        if !bar.is_hidden() {
+            bar.set_position(done);
+            bar.set_message(printable(&message));
+        } else if done.is_multiple_of(total.div_ceil(20)) {
+            self.say(format_args!("{done}/{total}  {message}"));
+        }
     }
 
     fn speed(&self) -> String {
@@ -80,9 +97,7 @@ impl Monitor for Console {
     fn observe(&mut self, event: Event<'_>) {
         if let Event::Started { .. } = event {
             // Until now there was nothing to save, and a signal could end the process.
-            if let Err(cause) = signals::catch_interrupts() {
-                self.say(format_args!("note: Ctrl-C will not save a checkpoint: {cause}"));
-            }
+            self.catch_interrupts();
         }
         match event {
             Event::Skipped(skipped) => self.say(format_args!("left out {skipped}")),

@@ -4,6 +4,7 @@ mod args;
 mod bench_comm;
 mod console;
 mod launch;
+mod othello;
 mod results;
 mod signals;
 mod supervisor;
@@ -20,6 +21,7 @@ use shardwise::Profile;
 use shardwise::jobs::{
     self, CheckOptions, Hardware, InferenceOptions, ResumeOptions, Summary, Team, TrainOptions,
 };
+use shardwise_othello::Error as OthelloError;
 
 use crate::args::{Cli, Command, TrainFlags};
 use crate::console::{Console, printable};
@@ -38,9 +40,7 @@ fn main() -> ExitCode {
     let team = match role.unwrap_or(Ok(Role::Worker(Team::default()))) {
         Ok(Role::Worker(team)) => team,
         Ok(Role::Supervisor(count)) => {
-            let restarts =
-                if let Command::Train { restarts, .. } = cli.command { restarts } else { 0 };
-            let ended = supervisor::supervise(count, restarts, &console);
+            let ended = supervisor::supervise(count, cli.command.restarts(), &console);
             return ended.unwrap_or_else(|error| fail(&*error, &mut console));
         }
         Err(error) => return fail(&error, &mut console),
@@ -62,6 +62,9 @@ fn main() -> ExitCode {
 }
 
 fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a shardwise::Error> {
+    if let Some(OthelloError::Library(cause)) = error.downcast_ref() {
+        return Some(cause);
+    }
     match error.downcast_ref()? {
         shardwise::Error::Stopped { cause, .. } => Some(cause),
         other => Some(other),
@@ -74,6 +77,8 @@ fn fail(error: &(dyn Error + 'static), console: &mut Console) -> ExitCode {
     use shardwise::comm::Error::{Gone, TimedOut};
     console.clear_bar();
     match (root_cause(error), console.rank) {
+        // Every worker has these, or has told worker 0 of them.
+        (None, 1..) if error.is::<OthelloError>() => {}
         (Some(Worker { .. } | Interrupted), 1..) => {}
         (Some(Comm(cause @ (Gone { .. } | TimedOut { .. }))), rank)
             if supervisor::is_supervised() =>
@@ -89,7 +94,9 @@ fn fail(error: &(dyn Error + 'static), console: &mut Console) -> ExitCode {
         }
         _ => console.say(format_args!("error: {error}")),
     }
-    if let Some(Usage(_)) = error.downcast_ref() { USAGE_ERROR.into() } else { ExitCode::FAILURE }
+    let is_usage = matches!(error.downcast_ref(), Some(Usage(_)))
+        || matches!(error.downcast_ref(), Some(OthelloError::Usage(_)));
+    if is_usage { USAGE_ERROR.into() } else { ExitCode::FAILURE }
 }
 
 fn run(
@@ -153,6 +160,7 @@ fn run(
             bench_comm::Timing::for_people,
             console,
         ),
+        Command::Othello(command) => othello::run(command, json, team, console),
         Command::Info => print(&Hardware::detect()?, json, results::hardware, console),
         Command::Check { device, only } => {
             let mut options = CheckOptions::default();

@@ -45,7 +45,7 @@ pub fn report(run: Option<&Path>) {
 /// counted from the last checkpoint.
 pub fn supervise(
     count: usize,
-    restarts: u32,
+    (restarts, trainer): (u32, &str),
     console: &Console,
 ) -> Result<ExitCode, Box<dyn std::error::Error>> {
     signals::catch_interrupts()?;
@@ -101,7 +101,9 @@ pub fn supervise(
             };
             let advice = Some(&run).filter(|run| !run.is_empty()).map(|run| {
                 let run = shlex::try_quote(&run.to_string_lossy()).unwrap_or_default().into_owned();
-                format!("\nOnce that is put right, go on with:\n  shardwise train --resume {run}")
+                format!(
+                    "\nOnce that is put right, go on with:\n  shardwise {trainer} --resume {run}"
+                )
             });
             return Err(format!("{fault}{after}{}", advice.unwrap_or_default()).into());
         }

@@ -1,6 +1,7 @@
 //! The commands and their flags. The library checks their values.
 
 mod options;
+pub mod othello;
 
 use std::path::PathBuf;
 
@@ -13,6 +14,8 @@ use shardwise::jobs::{
 };
 use shardwise::nn::OptimizerKind;
 use shardwise::{Device, Precision};
+
+use self::othello::OthelloCommand;
 
 const OPTIMIZERS: &[(&str, OptimizerKind)] =
     &[("sgd", OptimizerKind::Sgd), ("adam", OptimizerKind::Adam), ("adamw", OptimizerKind::AdamW)];
@@ -104,6 +107,9 @@ pub enum Command {
         #[command(flatten)]
         cluster: ClusterFlags,
     },
+    /// Learn Othello by self-play, and play it against engines and people
+    #[command(subcommand)]
+    Othello(OthelloCommand),
     /// List the hardware and the libraries found
     Info,
     /// Test every op and model on a device against the portable kernels
@@ -362,6 +368,15 @@ impl Command {
         Ok(())
     }
 
+    /// How often its workers may be started again, and the command that resumes its run.
+    pub fn restarts(&self) -> (u32, &'static str) {
+        match self {
+            Self::Train { restarts, .. } => (*restarts, "train"),
+            Self::Othello(OthelloCommand::Train(flags)) => (flags.restarts, "othello train"),
+            _ => (0, ""),
+        }
+    }
+
     /// The flags of a command that several workers can run, and how many do by default.
     pub fn workers(&self) -> Option<(WorkerFlags, usize)> {
         Some(match self {
@@ -371,6 +386,7 @@ impl Command {
             Self::Train { flags, .. } | Self::Bench(flags) => (flags.workers, 1),
             Self::Eval { workers, .. } => (*workers, 1),
             Self::BenchComm(flags) => (flags.workers, 2),
+            Self::Othello(OthelloCommand::Train(flags)) => (flags.workers, 1),
             // Two measure the link, however many are planned for. There may be only one GPU.
             Self::Plan { flags, .. } => (
                 WorkerFlags { workers: None, ..flags.workers },

@@ -1,0 +1,59 @@
+//! Where the games of a match start. Most players always answer a position alike, so only its
+//! openings keep a match from being one game many times.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use crate::formats::ggf;
+use crate::rules::{Game, Size, Symmetry};
+use crate::{Error, Result};
+
+/// After this many draws in a row with nothing new, openings of that length count as used up.
+const PATIENCE: usize = 500;
+/// Moves that are taken from each game of a file, unless a number is given.
+const USUAL_BOOK_MOVES: usize = 8;
+
+/// Up to `count` random openings, no two of which are images of each other. Unless their `moves` are
+/// given, they start short and grow as far as it takes.
+pub fn random(
+    size: Size,
+    moves: Option<usize>,
+    count: usize,
+    rng: &mut fastrand::Rng,
+) -> Vec<Game> {
+    let (mut openings, mut seen) = (Vec::new(), HashSet::new());
+    for moves in moves.map_or(size.side() / 2..=size.area() / 2, |moves| moves..=moves) {
+        let mut misses = 0;
+        while openings.len() < count && misses < PATIENCE {
+            let game = Game::random(size, moves, rng);
+            misses += 1;
+            if game.result().is_none() && seen.insert(Symmetry::canonical(game.now().board).0) {
+                openings.push(game);
+                misses = 0;
+            }
+        }
+    }
+    openings
+}
+
+/// The different beginnings of the games in a GGF file, in its order.
+pub fn from_file(path: &Path, moves: Option<usize>) -> Result<Vec<Game>> {
+    let (mut openings, mut seen) = (Vec::new(), HashSet::new());
+    for ggf::Record { mut game, .. } in ggf::read(path)? {
+        // A file of unfinished games is one of openings.
+        let whole = if game.result().is_some() { USUAL_BOOK_MOVES } else { usize::MAX };
+        while game.moves().len() > moves.unwrap_or(whole) {
+            game.undo();
+        }
+        if game.result().is_none() && seen.insert(game.now()) {
+            openings.push(game);
+        }
+    }
+    if openings.is_empty() {
+        return Err(Error::file(
+            path,
+            "all its games are over by then; give fewer --opening-moves",
+        ));
+    }
+    Ok(openings)
+}

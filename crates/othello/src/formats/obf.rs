@@ -1,0 +1,75 @@
+//! OBF: on each line the squares and the side to move, and then anything.
+
+use std::path::Path;
+
+use crate::Result;
+use crate::rules::Position;
+
+/// The positions, each with its line's number.
+pub fn read(path: &Path) -> Result<Vec<(usize, Position)>> {
+    super::read(path, parse)
+}
+
+fn parse(text: &str) -> Result<Vec<(usize, Position)>, String> {
+    let mut positions = Vec::new();
+    for (number, line) in (1..).zip(super::lines(text)) {
+        let line = line.split(['%', '#']).next().unwrap_or_default().replace('"', " ");
+        let mut fields = line.split([';', ',', '\t', '|']).filter(|it| !it.trim().is_empty());
+        let Some(first) = fields.next() else { continue };
+        // The side to move may be a column of its own.
+        let with_next = [first, fields.next().unwrap_or_default()].concat();
+        match Position::parse(first).or_else(|cause| Position::parse(&with_next).or(Err(cause))) {
+            Ok(position) => positions.push((number, position)),
+            Err(_) if positions.is_empty() && is_title(&line) => {}
+            Err(cause) => return Err(format!("line {number}: {cause}")),
+        }
+    }
+    if positions.is_empty() {
+        return Err(
+            "it holds no position: a line of 64 squares (X, O or -) and the side to move".into()
+        );
+    }
+    Ok(positions)
+}
+
+/// Whether it has too few discs in a row to be a position with a mistake in it.
+fn is_title(line: &str) -> bool {
+    let mut runs = line.split(|it| !"XOxo*-. ".contains(it));
+    !runs.any(|run| run.contains(['X', 'O', 'x', 'o']) && run.replace(' ', "").len() >= 12)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SQUARES: &str = "--XO-OX--XO-----";
+
+    #[test]
+    fn files_as_people_save_them_give_the_same_position() {
+        let clean = Position::parse(&format!("{SQUARES} O")).unwrap();
+        assert_eq!((clean.board.own, clean.board.other), (0x04_0208, 0x02_0404));
+        for text in [
+            format!("{SQUARES} O; A1:+2; B1:-4;"),
+            format!("My problems\r\n-----------------\r\n\r\n% hard\r\n{SQUARES} O % first\r\n"),
+            format!("board,side\r\"{SQUARES}\",\"O\"\r,\r"),
+            format!("{}\to", SQUARES.to_lowercase()),
+            "..*O .O*. .*O. .... O".into(),
+        ] {
+            let positions: Vec<_> = parse(&text).unwrap().iter().map(|it| it.1).collect();
+            assert_eq!(positions, [clean], "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_line_is_named_with_its_cause() {
+        for (text, cause) in [
+            (format!("\n{SQUARES};"), "line 2: the side to move"),
+            (format!("{SQUARES}-- X"), "line 1: a position is 64, 36 or 16 squares"),
+            (format!("{SQUARES} X\n?{} X", &SQUARES[1..]), "line 2: A1 holds '?'"),
+            ("nothing here".into(), "no position"),
+        ] {
+            let found = parse(&text).unwrap_err();
+            assert!(found.contains(cause), "{found}");
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! One game of self-play, which advances whenever it is given an evaluation.
+
+use std::sync::Arc;
+
+use super::Settings;
+use super::sample::Sample;
+use crate::net::{Evaluation, Model, utility};
+use crate::rules::{Board, Colour, Move, Position, Solver, Stop};
+use crate::search::{Conclusion, Gumbel, softmax};
+
+/// How much of a value's target comes from later in the game, and not from its own search. The
+/// result alone is noisy, as every move explores.
+const LATER_SHARE: f32 = 0.9;
+/// The logits of a solved move's utility and of each disc. A win comes first, and then its size.
+const SOLVED_SCALES: (f32, f32) = (20.0, 0.25);
+
+/// A game to be played.
+#[derive(Clone)]
+pub struct Fixture {
+    pub start: Position,
+    /// The first net's colour.
+    pub first: Colour,
+    pub nets: [Arc<Model>; 2],
+}
+
+pub struct Episode {
+    fixture: Fixture,
+    now: Position,
+    search: Option<Gumbel>,
+    taught: Vec<(Colour, Sample)>,
+}
+
+impl Episode {
+    pub fn new(fixture: Fixture) -> Self {
+        Self { now: fixture.start, fixture, search: None, taught: Vec::new() }
+    }
+
+    /// The net of the side to move.
+    pub fn net(&self) -> &Arc<Model> {
+        &self.fixture.nets[usize::from(self.now.turn != self.fixture.first)]
+    }
+
+    /// Plays on until its [`net`](Self::net) must be run on a board, or else to the end.
+    pub fn question(
+        &mut self,
+        settings: &Settings,
+        solver: &mut Solver,
+        rng: &mut fastrand::Rng,
+    ) -> Option<Board> {
+        loop {
+            let board = self.now.board;
+            let conclusion = if board.moves() == 0 {
+                self.now = self.now.after(Move::Pass).ok()?;
+                continue;
+            } else if board.empties() <= settings.exact {
+                solved(board, solver, rng)
+            } else {
+                let net = self.net().clone();
+                let search = self.search.get_or_insert_with(|| {
+                    Gumbel::new(board, settings.simulations, settings.exact)
+                });
+                while let Some(leaf) = search.question(solver, rng) {
+                    match net.recall(leaf) {
+                        Some(evaluation) => search.answer(&evaluation),
+                        None => return Some(leaf),
+                    }
+                }
+                search.conclusion()
+            };
+            self.taught.push((self.now.turn, Sample::new(board, &conclusion)));
+            self.now =
+                self.now.after(Move::Place(conclusion.square)).expect("a search plays legally");
+            self.search = None;
+        }
+    }
+
+    pub fn answer(&mut self, evaluation: &Evaluation) {
+        self.search.as_mut().expect("it has asked").answer(evaluation);
+    }
+
+    /// Adds a finished game's samples, and gives the first net's lead.
+    pub fn finish(&self, settings: &Settings, samples: &mut Vec<Sample>) -> i32 {
+        let lead = self.now.board.score() * self.now.turn.sign();
+        // Both are Black's, so that a pass needs no thought.
+        let (mut value, mut margin) = (utility(lead as f32, settings.size), lead as f32);
+        for &(colour, sample) in self.taught.iter().rev() {
+            let sign = colour.sign() as f32;
+            let is_exact = sample.board(settings.size).empties() <= settings.exact;
+            let later = if is_exact { 0.0 } else { LATER_SHARE };
+            value = later * value + (1.0 - later) * sign * sample.value;
+            margin = later * margin + (1.0 - later) * sign * sample.margin;
+            let final_discs = [colour, colour.opponent()].map(|it| self.now.discs(it));
+            samples.push(Sample {
+                value: sign * value,
+                margin: sign * margin,
+                final_discs,
+                ..sample
+            });
+        }
+        lead * self.fixture.first.sign()
+    }
+}
+
+fn solved(board: Board, solver: &mut Solver, rng: &mut fastrand::Rng) -> Conclusion {
+    let mut scores = solver.solve_each(board, Stop::default()).expect("nothing stops it");
+    let logit = |score: f32| SOLVED_SCALES.0 * utility(score, board.size) + SOLVED_SCALES.1 * score;
+    let policy = softmax(scores.iter().map(|&(_, score)| logit(score as f32))).collect();
+    rng.shuffle(&mut scores);
+    let (square, score) =
+        scores.into_iter().max_by_key(|&(_, score)| score).expect("it has a move");
+    Conclusion { square, policy, value: utility(score as f32, board.size), margin: score as f32 }
+}

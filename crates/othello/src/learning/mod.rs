@@ -1,0 +1,76 @@
+//! Learning by self-play. A round plays games with the best net, trains on the latest games, and
+//! lets the result try to beat the best net.
+
+mod crew;
+mod episode;
+mod replay;
+mod report;
+mod run;
+mod sample;
+mod selfplay;
+mod settings;
+mod store;
+mod trainer;
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use self::run::Run;
+pub use self::settings::{Origin, Round, Settings, TrainOptions};
+use crate::error::check_range;
+use crate::{Error, Event, Observer, Result};
+
+/// Ten years.
+const MAX_MINUTES: f64 = 5_256_000.0;
+
+/// What a run has done, over all its sittings.
+#[derive(Clone, Debug, Serialize)]
+pub struct Summary {
+    /// Its folder.
+    pub out: PathBuf,
+    /// The games played.
+    pub games: u64,
+    /// The optimiser's steps.
+    pub steps: u64,
+    /// The time taken.
+    pub seconds: f64,
+    /// The boards that self-play ran a net on in a second, search included and cache hits left out.
+    pub evaluations_per_second: f64,
+    /// The best net's rating, where the untrained one has 0.
+    pub elo: f64,
+    /// The workers of this sitting.
+    pub workers: usize,
+}
+
+/// Learns by self-play. Every worker of the team makes the same call.
+pub fn train(options: &TrainOptions, observer: &mut dyn Observer) -> Result<Summary> {
+    check_range("--minutes", options.minutes.unwrap_or(0.0), 0.0..=MAX_MINUTES)?;
+    options.compute.check()?;
+    if let Origin::Fresh(settings, _) = &options.origin {
+        settings.check()?;
+    }
+    let mut run = Run::begin(options)?;
+    let device = run.describe_device();
+    observer.observe(Event::Started {
+        run: &run.path,
+        settings: &run.config.settings,
+        device: &device,
+        done: &run.done(),
+    });
+    while let Some(games) = run.next_games() {
+        if !run.play_round(games, observer)? {
+            let folder =
+                shlex::try_quote(&run.path.to_string_lossy()).unwrap_or_default().into_owned();
+            return run.crew.agree(Err(Error::Failed(format!(
+                "interrupted\nThe run is kept as of round {}. You can go on with:\n  \
+                 shardwise othello train --resume {folder}",
+                run.done().round
+            ))));
+        }
+        observer.observe(Event::Round(&run.done()));
+    }
+    let done @ Round { games, steps, seconds, elo, .. } = run.done();
+    let (evaluations_per_second, workers) = (done.evaluations_per_second(), run.crew.0.size());
+    Ok(Summary { out: run.path, games, steps, seconds, evaluations_per_second, elo, workers })
+}

@@ -1,0 +1,42 @@
+//! The `report.html` of a run.
+
+use super::settings::{Round, Settings};
+use crate::library::{Chart, Report, Scale};
+
+pub(super) fn html(settings: &Settings, rounds: &[Round], device: &str, workers: usize) -> String {
+    let last = rounds.last().copied().unwrap_or_default();
+    let subtitle = format!("{0}×{0} · self-play, after round {1}", settings.size, last.round);
+    let mut report = Report::new("Othello", subtitle);
+    let rows = |rows: &[(&str, String)]| {
+        rows.iter().map(|(label, it)| (label.to_string(), it.clone())).collect()
+    };
+    report.figures = rows(&[
+        ("Elo of the best net", format!("{:.0}", last.elo)),
+        ("Games", last.games.to_string()),
+        ("Training steps", last.steps.to_string()),
+        ("Evaluations per second", format!("{:.0}", last.evaluations_per_second())),
+        ("Minutes", format!("{:.1}", last.seconds / 60.0)),
+    ]);
+    let chart = |title, scale, figure: fn(&Round) -> f64| {
+        let points = rounds.iter().map(|round| (round.seconds / 60.0, figure(round))).collect();
+        Chart::new(title, "minute", scale, vec![(title, points)])
+    };
+    let charts = [
+        chart("Elo, from the trials", Scale::FromZero, |it| it.elo),
+        chart("Each new net's score against the best", Scale::Percent, |it| it.trial.share()),
+        chart("Policy loss", Scale::FromZero, |it| it.policy_loss.into()),
+        chart("Value loss", Scale::FromZero, |it| it.value_loss.into()),
+    ];
+    report.charts = charts.into_iter().flatten().collect();
+    report.settings = rows(&[
+        ("Residual blocks", settings.net.blocks.to_string()),
+        ("Channels", settings.net.channels.to_string()),
+        ("Simulations for a move", settings.simulations.to_string()),
+        ("Solved from", format!("{} empty squares", settings.exact)),
+        ("Seed", settings.seed.to_string()),
+        ("Device", device.into()),
+        ("Workers", workers.to_string()),
+        ("shardwise", env!("CARGO_PKG_VERSION").into()),
+    ]);
+    report.html()
+}

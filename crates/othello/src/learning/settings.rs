@@ -1,0 +1,124 @@
+//! What a run is asked to do, and what it has done.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::check_range;
+use crate::net::{Compute, Shape};
+use crate::rules::Size;
+use crate::{Result, Score};
+
+/// Beyond this, solving every game's end takes longer than playing the rest of it.
+const MAX_EXACT: u32 = 16;
+
+/// What a run keeps from start to end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// The board.
+    pub size: Size,
+    /// The net's size.
+    pub net: Shape,
+    /// Simulations for each move of self-play.
+    pub simulations: usize,
+    /// Self-play solves positions with up to this many empty squares.
+    pub exact: u32,
+    /// Decides the first weights and the openings.
+    pub seed: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            size: Size::EIGHT,
+            net: Shape { blocks: 5, channels: 48 },
+            simulations: 16,
+            exact: 10,
+            seed: 0,
+        }
+    }
+}
+
+impl Settings {
+    pub(super) fn check(&self) -> Result<()> {
+        check_range("--blocks", self.net.blocks, 0..=Shape::MAX.blocks)?;
+        check_range("--channels", self.net.channels, 1..=Shape::MAX.channels)?;
+        check_range("--sims", self.simulations, 2..=10_000)?;
+        check_range("--exact", self.exact, 0..=MAX_EXACT)
+    }
+}
+
+/// Where a run begins.
+#[derive(Clone, Debug)]
+pub enum Origin {
+    /// With no knowledge, in this folder or else in a new one under `runs/`.
+    Fresh(Settings, Option<PathBuf>),
+    /// Where the run in this folder stopped.
+    Resumed(PathBuf),
+}
+
+/// How to [`train`](crate::train).
+#[derive(Clone, Debug)]
+pub struct TrainOptions {
+    /// A new run or an earlier one.
+    pub origin: Origin,
+    /// How long to go on. With neither this nor `games`, a new run takes an hour, and an earlier one
+    /// does what it had left.
+    pub minutes: Option<f64>,
+    /// How many games to play at most.
+    pub games: Option<u64>,
+    /// The device and the workers.
+    pub compute: Compute,
+}
+
+/// The totals at which a run ends.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Goal {
+    pub seconds: Option<f64>,
+    pub games: Option<u64>,
+}
+
+impl Goal {
+    /// The part of the way that `done` has come.
+    pub fn progress(self, done: &Round) -> f64 {
+        let part = |done: f64, whole: f64| if done < whole { done / whole } else { 1.0 };
+        let of_time = self.seconds.map_or(0.0, |whole| part(done.seconds, whole));
+        of_time.max(self.games.map_or(0.0, |whole| part(done.games as f64, whole as f64)))
+    }
+}
+
+/// A run's state after a round of self-play, training and the new net's trial.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Round {
+    /// Its number, from 1.
+    pub round: u64,
+    /// The run's time so far.
+    pub seconds: f64,
+    /// The games so far, those of trials too.
+    pub games: u64,
+    /// Their positions.
+    pub samples: u64,
+    /// The optimiser's steps so far.
+    pub steps: u64,
+    /// The boards that self-play has run a net on. Those that a cache knew do not count.
+    pub evaluations: u64,
+    /// The time that self-play has taken.
+    pub play_seconds: f64,
+    /// This round's mean cross-entropy of the policy.
+    pub policy_loss: f32,
+    /// This round's mean squared error of the value.
+    pub value_loss: f32,
+    /// How the new net did against the best one.
+    pub trial: Score,
+    /// Whether it has replaced it.
+    pub promoted: bool,
+    /// The best net's rating, where the untrained one has 0.
+    pub elo: f64,
+}
+
+impl Round {
+    /// Of self-play, over all workers.
+    pub fn evaluations_per_second(&self) -> f64 {
+        if self.play_seconds > 0.0 { self.evaluations as f64 / self.play_seconds } else { 0.0 }
+    }
+}

@@ -1,0 +1,215 @@
+//! Gathers the boards of many games into batches, for any number of nets.
+//!
+//! On a CPU each thread has an engine of its own: a net this small runs faster as whole batches
+//! side by side than as one batch with a barrier after each layer.
+
+use std::collections::VecDeque;
+use std::num::NonZero;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+
+use super::lane::Lane;
+use super::model::turned_back;
+use super::{Evaluation, Model};
+use crate::library::{Device, Engine, EngineOptions, Precision, Team};
+use crate::rules::{Board, Symmetry};
+use crate::{Error, Result};
+
+const MAX_THREADS: usize = 1024;
+const MAX_BATCH: usize = 16_384;
+
+/// Where and how nets are run.
+#[derive(Clone, Debug, Default)]
+pub struct Compute {
+    /// A CPU or a GPU.
+    pub device: Device,
+    /// By default, this worker's share of the cores allowed.
+    pub threads: Option<usize>,
+    /// By default bf16 where that is faster, and else f32.
+    pub precision: Option<Precision>,
+    /// The most boards in a batch. By default 64 on a CPU and 1,024 on a GPU.
+    pub batch: Option<usize>,
+    /// The workers, each of which takes a GPU of its own.
+    pub team: Team,
+}
+
+impl Compute {
+    pub(crate) fn threads(&self) -> usize {
+        let allowed = || thread::available_parallelism().map_or(1, NonZero::get);
+        self.threads.or(self.team.threads()).unwrap_or_else(allowed)
+    }
+
+    pub(crate) fn batch(&self) -> usize {
+        self.batch.unwrap_or(if self.device == Device::Cpu { 64 } else { 1024 })
+    }
+
+    pub(crate) fn engine(&self, threads: usize) -> EngineOptions {
+        let mut options = EngineOptions::default();
+        (options.device, options.threads) = (self.device, Some(threads));
+        options.team = self.team.clone();
+        options
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        crate::error::check_range("--threads", self.threads(), 1..=MAX_THREADS)?;
+        crate::error::check_range("--batch-size", self.batch(), 1..=MAX_BATCH)
+    }
+}
+
+struct Request {
+    model: Arc<Model>,
+    boards: Vec<Board>,
+    reply: mpsc::SyncSender<Result<Vec<Evaluation>, String>>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// None once the server has stopped.
+    requests: Mutex<Option<VecDeque<Request>>>,
+    changed: Condvar,
+}
+
+impl Queue {
+    fn lock(&self) -> MutexGuard<'_, Option<VecDeque<Request>>> {
+        self.requests.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for the oldest request, and adds those that can share its batch.
+    fn take(&self, mut room: usize) -> Option<Vec<Request>> {
+        let waited =
+            self.changed.wait_while(self.lock(), |it| it.as_ref().is_some_and(VecDeque::is_empty));
+        let mut guard = waited.unwrap_or_else(PoisonError::into_inner);
+        let requests = guard.as_mut()?;
+        let kind = |it: &Request| (Arc::as_ptr(&it.model), it.boards[0].size);
+        let (wanted, mut taken) = (kind(&requests[0]), Vec::new());
+        for request in std::mem::take(requests) {
+            if kind(&request) == wanted && request.boards.len() <= room {
+                room -= request.boards.len();
+                taken.push(request);
+            } else {
+                requests.push_back(request);
+            }
+        }
+        Some(taken)
+    }
+
+    fn close(&self) {
+        *self.lock() = None;
+        self.changed.notify_all();
+    }
+}
+
+/// Closes the queue when a lane ends, so that even its panic leaves nobody waiting.
+struct Closing(Arc<Queue>);
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+pub struct Server {
+    queue: Arc<Queue>,
+    lanes: Vec<JoinHandle<()>>,
+    batch: usize,
+    computed: AtomicU64,
+    pub precision: Precision,
+    /// The device, in words.
+    pub description: String,
+}
+
+impl Server {
+    pub fn start(compute: &Compute) -> Result<Self> {
+        compute.check()?;
+        let mut server = Self {
+            queue: Arc::new(Queue {
+                requests: Mutex::new(Some(VecDeque::new())),
+                ..Queue::default()
+            }),
+            lanes: Vec::new(),
+            batch: compute.batch(),
+            computed: AtomicU64::new(0),
+            precision: Precision::F32,
+            description: String::new(),
+        };
+        for _ in 0..if compute.device == Device::Cpu { compute.threads() } else { 1 } {
+            let (started, outcome) = mpsc::channel();
+            let (queue, compute) = (Closing(server.queue.clone()), compute.clone());
+            let lane = move || match Engine::new(compute.engine(1)) {
+                Ok(engine) => {
+                    let fastest =
+                        if engine.has_fast_bf16() { Precision::Bf16 } else { Precision::F32 };
+                    let precision = compute.precision.unwrap_or(fastest);
+                    let _ = started.send(Ok((precision, engine.describe())));
+                    serve(Lane::new(engine, precision, compute.batch()), &queue.0, compute.batch());
+                }
+                Err(cause) => drop(started.send(Err(Error::library(cause)))),
+            };
+            let spawned = thread::Builder::new().name("net".into()).spawn(lane);
+            server
+                .lanes
+                .push(spawned.map_err(|it| Error::Failed(format!("cannot start a thread: {it}")))?);
+            (server.precision, server.description) = outcome.recv().map_err(|_| stopped())??;
+        }
+        Ok(server)
+    }
+
+    /// The boards that a net has been run on so far.
+    pub fn computed(&self) -> u64 {
+        self.computed.load(Ordering::Relaxed)
+    }
+
+    /// Runs `model` on boards of one size that it does not [recall](Model::recall), and waits.
+    pub fn compute(&self, model: &Arc<Model>, boards: &[Board]) -> Result<Vec<Evaluation>> {
+        let (images, symmetries): (Vec<_>, Vec<_>) =
+            boards.iter().map(|&board| Symmetry::canonical(board)).unzip();
+        let mut replies = Vec::new();
+        for part in images.chunks(self.batch) {
+            let (reply, receiver) = mpsc::sync_channel(1);
+            let request = Request { model: model.clone(), boards: part.into(), reply };
+            self.queue.lock().as_mut().ok_or_else(stopped)?.push_back(request);
+            self.queue.changed.notify_one();
+            replies.push(receiver);
+        }
+        let mut evaluations = Vec::with_capacity(boards.len());
+        for reply in replies {
+            evaluations.extend(reply.recv().map_err(|_| stopped())?.map_err(Error::Failed)?);
+        }
+        self.computed.fetch_add(boards.len() as u64, Ordering::Relaxed);
+        for (index, evaluation) in evaluations.iter_mut().enumerate() {
+            if !(evaluation.logits.iter().sum::<f32>() + evaluation.value + evaluation.margin)
+                .is_finite()
+            {
+                return Err(Error::Failed(
+                    "the net's output is not a number; its weights are damaged".into(),
+                ));
+            }
+            model.cache.put(images[index], *evaluation);
+            *evaluation = turned_back(evaluation, boards[index], symmetries[index]);
+        }
+        Ok(evaluations)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.queue.close();
+        self.lanes.drain(..).for_each(|lane| drop(lane.join()));
+    }
+}
+
+fn serve(mut lane: Lane, queue: &Queue, batch: usize) {
+    while let Some(requests) = queue.take(batch) {
+        let boards: Vec<_> = requests.iter().flat_map(|it| &it.boards).copied().collect();
+        let mut all = lane.run(&requests[0].model, &boards).map(Vec::into_iter);
+        for Request { boards, reply, .. } in requests {
+            let own = all.as_mut().map(|all| all.take(boards.len()).collect());
+            let _ = reply.send(own.map_err(|cause| cause.to_string()));
+        }
+    }
+}
+
+fn stopped() -> Error {
+    Error::Failed("the thread that runs the net has stopped".into())
+}

@@ -1,0 +1,53 @@
+//! An outside engine that speaks the NBoard protocol.
+
+use std::time::Duration;
+
+use super::{Answer, Player, Process, Turn};
+use crate::formats::ggf::Record;
+
+pub struct NboardEngine {
+    process: Process,
+    pings: u64,
+}
+
+impl NboardEngine {
+    pub fn new(mut process: Process, depth: u32) -> Self {
+        process.tell("nboard 2");
+        process.tell(&format!("set depth {depth}"));
+        Self { process, pings: 0 }
+    }
+}
+
+impl Player for NboardEngine {
+    fn answer(&mut self, turn: &Turn<'_>) -> Result<Answer, String> {
+        let left = turn.clock.map_or(Duration::ZERO, |(_, left)| left);
+        let mut record = Record::new(turn.game.clone());
+        if turn.clock.is_some() {
+            record.add_tag("TI", format!("{}:{:02}", left.as_secs() / 60, left.as_secs() % 60));
+        }
+        self.process.tell(&format!("set game {record}"));
+
+        // Whatever it says before the pong is about an earlier position.
+        self.pings += 1;
+        let number = self.pings.to_string();
+        let is_pong = |line: &str| line.split_whitespace().eq(["pong", &number]).then_some(());
+        self.process.ask(&format!("ping {number}"), (left, turn.stop), is_pong)?;
+
+        // A banner's rule of equals signs is no answer.
+        let reply = self.process.ask("go", (left, turn.stop), |line| {
+            line.strip_prefix("===")
+                .filter(|it| !it.starts_with('='))
+                .map(|it| it.trim().to_owned())
+        })?;
+        let mut parts = reply.split(['/', ' ', '\t']);
+        let played = parts
+            .next()
+            .unwrap_or_default()
+            .parse()
+            .map_err(|cause| format!("gave no move: {cause}"))?;
+        Ok(Answer::Play(
+            played,
+            parts.next().and_then(|it| it.parse().ok()).filter(|it: &f32| it.is_finite()),
+        ))
+    }
+}

@@ -1,0 +1,167 @@
+//! Elo ratings with confidence intervals, from the results of games.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+/// Elo points for a unit of log-odds.
+const POINTS: f64 = 400.0 / std::f64::consts::LN_10;
+/// Standard deviations either side of a 95% interval's middle.
+const Z: f64 = 1.959_964;
+
+/// One player's games against another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Score {
+    /// Games won.
+    pub wins: u64,
+    /// Games drawn.
+    pub draws: u64,
+    /// Games lost.
+    pub losses: u64,
+}
+
+/// A rating with its 95% confidence interval.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Elo {
+    /// The estimate.
+    pub elo: f64,
+    /// The interval's lower end.
+    pub elo_low: f64,
+    /// Its upper end.
+    pub elo_high: f64,
+}
+
+impl Elo {
+    pub(crate) fn above(self, base: f64) -> Self {
+        Self { elo: base + self.elo, elo_low: base + self.elo_low, elo_high: base + self.elo_high }
+    }
+}
+
+impl Score {
+    /// Counts a game that ended with this player `lead` discs ahead.
+    pub(crate) fn add(&mut self, lead: i32) {
+        *match lead {
+            1.. => &mut self.wins,
+            0 => &mut self.draws,
+            ..0 => &mut self.losses,
+        } += 1;
+    }
+
+    /// All games.
+    pub fn games(self) -> u64 {
+        self.wins + self.draws + self.losses
+    }
+
+    /// The part of the points won, where a draw is half a win.
+    pub fn share(self) -> f64 {
+        self.points() / self.games() as f64
+    }
+
+    fn points(self) -> f64 {
+        self.wins as f64 + self.draws as f64 / 2.0
+    }
+
+    /// The points and games with one more game, which goes as the starting ratings, `ahead` apart,
+    /// predict. It keeps the rating of a clean sweep finite.
+    fn tempered(self, ahead: f64) -> (f64, f64) {
+        let expected = 1.0 / (1.0 + (-ahead / POINTS).exp());
+        (self.points() + expected.clamp(0.01, 0.99), self.games() as f64 + 1.0)
+    }
+
+    /// The lead over the opponent of one who started `ahead` of it, with Wilson's interval.
+    pub(crate) fn elo(self, ahead: f64) -> Elo {
+        let (points, games) = self.tempered(ahead);
+        let reach = Z * (points * (games - points) / games + Z * Z / 4.0).sqrt();
+        let bound = |reach: f64| (points + Z * Z / 2.0 + reach) / (games + Z * Z);
+        let [elo, elo_low, elo_high] =
+            [points / games, bound(-reach), bound(reach)].map(|it| POINTS * (it / (1.0 - it)).ln());
+        Elo { elo, elo_low, elo_high }
+    }
+}
+
+impl AddAssign for Score {
+    fn add_assign(&mut self, other: Self) {
+        self.wins += other.wins;
+        self.draws += other.draws;
+        self.losses += other.losses;
+    }
+}
+
+/// The likeliest ratings, whose mean is that of the `starting` ones, if `table[a][b]` is the score
+/// of `a` against `b`. Each interval takes the other players' ratings as known.
+pub(crate) fn rate(table: &[Vec<Score>], starting: &[f64]) -> Vec<Elo> {
+    let mut ratings = vec![0.0; table.len()];
+    // The points that a player has over those expected, and the variance of the expected ones.
+    let surplus = |player: usize, ratings: &[f64]| {
+        let others = (0..table.len()).filter(|&other| other != player);
+        others.fold((0.0, 0.0), |(surplus, variance), other| {
+            let (points, games) = table[player][other].tempered(starting[player] - starting[other]);
+            let chance = 1.0 / (1.0 + (ratings[other] - ratings[player]).exp());
+            (surplus + points - games * chance, variance + games * chance * (1.0 - chance))
+        })
+    };
+    for _ in 0..10_000 {
+        let mut largest = 0.0f64;
+        for player in 0..table.len() {
+            let (surplus, variance) = surplus(player, &ratings);
+            let step = (surplus / variance).clamp(-1.0, 1.0);
+            ratings[player] += step;
+            largest = largest.max(step.abs());
+        }
+        if largest < 1e-9 {
+            break;
+        }
+    }
+    let mean = (ratings.iter().sum::<f64>() - starting.iter().sum::<f64>() / POINTS)
+        / ratings.len() as f64;
+    let rating = |player: usize| {
+        let reach = POINTS * Z / surplus(player, &ratings).1.sqrt();
+        Elo { elo: 0.0, elo_low: -reach, elo_high: reach }.above(POINTS * (ratings[player] - mean))
+    };
+    (0..table.len()).map(rating).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn score(wins: u64, draws: u64, losses: u64) -> Score {
+        Score { wins, draws, losses }
+    }
+
+    #[test]
+    fn three_points_in_four_are_191_elo_and_a_sweep_is_finite() {
+        assert!((score(7000, 1000, 2000).elo(0.0).elo - 190.85).abs() < 0.1);
+        assert_eq!(score(0, 10, 0).elo(0.0).elo, 0.0);
+        let (sweep, swept) = (score(10, 0, 0).elo(0.0), score(0, 0, 10).elo(0.0));
+        assert!(0.0 < sweep.elo_low && sweep.elo_low < sweep.elo && sweep.elo_high.is_finite());
+        assert!((sweep.elo_low + swept.elo_high).abs() < 1e-6);
+    }
+
+    #[test]
+    fn the_interval_holds_the_truth_in_about_19_matches_of_20() {
+        let (mut rng, truth) = (fastrand::Rng::with_seed(4), 147.19);
+        let covers = |_: &u32| {
+            let wins = (0..100).filter(|_| rng.f64() < 0.7).count() as u64;
+            let found = score(wins, 0, 100 - wins).elo(0.0);
+            (found.elo_low..found.elo_high).contains(&truth)
+        };
+        let covered = (0..2000).filter(covers).count();
+        assert!((1850..1950).contains(&covered), "{covered}");
+    }
+
+    #[test]
+    fn a_league_recovers_the_ratings_that_made_its_scores() {
+        let truth = [-300.0, -50.0, 100.0, 250.0];
+        let against = |a: f64, b: f64| {
+            let wins = (1e5 / (1.0 + 10f64.powf((b - a) / 400.0))).round() as u64;
+            score(wins, 0, 100_000 - wins)
+        };
+        let table: Vec<_> = truth.iter().map(|&a| truth.map(|b| against(a, b)).to_vec()).collect();
+        for (found, truth) in rate(&table, &[1500.0; 4]).iter().zip(truth) {
+            assert!(
+                (found.elo - 1500.0 - truth).abs() < 0.1 && found.elo_high - found.elo_low < 10.0
+            );
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Two searches over one kind of tree: Gumbel's to learn, and PUCT to play.
+
+mod gumbel;
+mod thinker;
+mod tree;
+
+pub use gumbel::{Conclusion, Gumbel};
+pub use thinker::{Line, Strength, Thinker};
+pub use tree::softmax;
