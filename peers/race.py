@@ -8,7 +8,6 @@ ratio counts. With several models, or `all`, the last line is the geometric mean
 """
 
 import argparse
-import ctypes.util
 import math
 import os
 import statistics
@@ -82,10 +81,7 @@ class Peer:
 
     def __init__(self, a: argparse.Namespace, variant: str) -> None:
         env = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-        if tcmalloc := ctypes.util.find_library("tcmalloc_minimal"):
-            env["LD_PRELOAD"] = tcmalloc
-        else:
-            env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+        env |= twins.warm_allocator()
         command = [
             sys.executable, __file__, a.model, "--variant", variant, "--precision", a.precision,
             "--device", a.device, "--batch-size", str(a.batch_size), "--size", str(a.size),

@@ -4,6 +4,8 @@ mod bench;
 mod devices;
 #[cfg(target_os = "linux")]
 mod faults;
+#[cfg(target_os = "linux")]
+mod othello;
 mod refusals;
 mod resuming;
 mod running;

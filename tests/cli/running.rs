@@ -19,6 +19,12 @@ pub struct Running {
 impl Running {
     /// Starts a command, and returns once it has said a line that starts with `cue`.
     pub fn until(place: &Place, line: &str, cue: &str) -> Self {
+        let mut running = Self::start(place, line);
+        running.hear(cue);
+        running
+    }
+
+    pub fn start(place: &Place, line: &str) -> Self {
         // Unlike a pipe's, a socket's buffer can be made small on every Unix.
         let (ours, theirs) = UnixStream::pair().unwrap();
         let (ours, theirs) =
@@ -26,9 +32,7 @@ impl Running {
         ours.set_recv_buffer_size(256).unwrap();
         theirs.set_send_buffer_size(256).unwrap();
         let child = place.command(line).stderr(OwnedFd::from(theirs)).spawn().unwrap();
-        let mut running = Self { child, said: BufReader::with_capacity(1, ours) };
-        running.hear(cue);
-        running
+        Self { child, said: BufReader::with_capacity(1, ours) }
     }
 
     /// Reads on to a line that starts with `cue`, and returns all that it read.

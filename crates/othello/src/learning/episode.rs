@@ -110,3 +110,41 @@ fn solved(board: Board, solver: &mut Solver, rng: &mut fastrand::Rng) -> Conclus
         scores.into_iter().max_by_key(|&(_, score)| score).expect("it has a move");
     Conclusion { square, policy, value: utility(score as f32, board.size), margin: score as f32 }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::{Game, Size};
+
+    #[test]
+    fn targets_and_the_winner_are_right_for_both_colours_through_passes_and_draws() {
+        let size = Size::try_from(4).unwrap();
+        let settings = Settings { size, exact: 12, ..Settings::default() };
+        let (mut rng, mut solver, net) =
+            (fastrand::Rng::with_seed(10), Solver::default(), Model::embedded().unwrap());
+        let (mut draws, mut passes) = (0, 0);
+        for first in [Colour::Black, Colour::White].repeat(100) {
+            let start = Game::random(size, rng.usize(2..7), &mut rng).now();
+            let mut episode =
+                Episode::new(Fixture { start, first, nets: [net.clone(), net.clone()] });
+            assert_eq!(episode.question(&settings, &mut solver, &mut rng), None);
+            let mut samples = Vec::new();
+            let lead = episode.finish(&settings, &mut samples);
+
+            let truth = solver.solve(start.board, Stop::default()).unwrap().score;
+            assert_eq!(lead, if start.turn == first { truth } else { -truth });
+            for sample in samples {
+                let score = solver.solve(sample.board(size), Stop::default()).unwrap().score;
+                let [own, other] = sample.final_discs;
+                assert_eq!(
+                    (sample.margin, Board { own, other, size }.score()),
+                    (score as f32, score)
+                );
+                assert_eq!(sample.value.partial_cmp(&0.0), Some(score.cmp(&0)));
+            }
+            draws += u32::from(lead == 0);
+            passes += episode.taught.windows(2).filter(|it| it[0].0 == it[1].0).count();
+        }
+        assert!(draws > 0 && passes > 0);
+    }
+}

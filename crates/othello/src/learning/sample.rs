@@ -82,3 +82,28 @@ impl Batch {
         .map(|(name, values)| (name, Input::F32(values)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::{Game, Square};
+
+    #[test]
+    fn every_target_turns_with_the_board() {
+        let size = Size::try_from(6).unwrap();
+        let board = Game::random(size, 9, &mut fastrand::Rng::with_seed(11)).now().board;
+        let square = Square::first_of(board.moves());
+        let policy = squares(board.moves()).map(|it| f32::from(it == square)).collect();
+        let sample = Sample::new(board, &Conclusion { square, policy, value: 0.0, margin: 0.0 });
+        for symmetry in Symmetry::all() {
+            let mut batch = Batch::default();
+            batch.push(&Sample { final_discs: [square.bit(), 0], ..sample }, size, symmetry);
+            let place = symmetry.square(square, size).place(size);
+            assert_eq!(
+                (batch.policy[place], batch.legal[place], batch.planes[8 * place + 3]),
+                (1.0, 1.0, 1.0)
+            );
+            assert_eq!(batch.policy, batch.owners);
+        }
+    }
+}

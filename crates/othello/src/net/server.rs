@@ -213,3 +213,70 @@ fn serve(mut lane: Lane, queue: &Queue, batch: usize) {
 fn stopped() -> Error {
     Error::Failed("the thread that runs the net has stopped".into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::{Game, Size, squares};
+
+    #[test]
+    fn callers_of_several_nets_and_sizes_get_what_each_would_alone() {
+        let trained = Model::embedded().unwrap();
+        let scaled = |factor: f32| {
+            Model::new(
+                trained.shape,
+                trained.tensors.iter().map(|it| it.iter().map(|x| x * factor).collect()).collect(),
+            )
+        };
+        let compute = Compute {
+            threads: Some(2),
+            batch: Some(8),
+            precision: Some(Precision::F32),
+            ..Compute::default()
+        };
+        let (shared, alone) = (Server::start(&compute).unwrap(), Server::start(&compute).unwrap());
+        // The second pair of nets takes over the first one's slots.
+        for nets in [[1.0, 0.9], [0.8, 1.0]].map(|it| it.map(scaled)) {
+            thread::scope(|scope| {
+                for caller in 0..8 {
+                    let (net, size) =
+                        (&nets[caller % 2], Size::try_from(6 + caller / 4 * 2).unwrap());
+                    let (shared, compute) = (&shared, &compute);
+                    scope.spawn(move || {
+                        let game = Game::random(
+                            size,
+                            2 + 2 * caller,
+                            &mut fastrand::Rng::with_seed(caller as u64),
+                        );
+                        let boards: Vec<_> = game.positions().iter().map(|it| it.board).collect();
+                        let alone = Server::start(&Compute { threads: Some(1), ..compute.clone() })
+                            .unwrap();
+                        for (&board, found) in
+                            boards.iter().zip(shared.compute(net, &boards).unwrap())
+                        {
+                            let wanted = alone.compute(net, &[board]).unwrap()[0];
+                            assert!((found.value - wanted.value).abs() < 1e-3);
+                            assert!(
+                                found
+                                    .logits
+                                    .iter()
+                                    .zip(wanted.logits)
+                                    .all(|(a, b)| (a - b).abs() < 1e-2)
+                            );
+                        }
+                    });
+                }
+            });
+        }
+
+        let board = Game::random(Size::EIGHT, 15, &mut fastrand::Rng::with_seed(12)).now().board;
+        assert_eq!(trained.recall(board), None);
+        let first = alone.compute(&trained, &[board]).unwrap()[0];
+        for symmetry in Symmetry::all() {
+            let again = trained.recall(symmetry.board(board)).unwrap();
+            let at = |square| again.logits[symmetry.square(square, board.size).index()];
+            assert!(squares(board.moves()).all(|it| at(it) == first.logits[it.index()]));
+        }
+        assert_eq!(alone.computed(), 1);
+    }
+}

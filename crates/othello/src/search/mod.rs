@@ -1,6 +1,8 @@
 //! Two searches over one kind of tree: Gumbel's to learn, and PUCT to play.
 
 mod gumbel;
+#[cfg(test)]
+mod tests;
 mod thinker;
 mod tree;
 

@@ -78,7 +78,10 @@ fn read_more(
     match waiting.and_then(|()| stream.read(&mut piece)) {
         Ok(read @ 1..) => bytes.extend(&piece[..read]),
         _ => {
-            return Err(Response::text("408 Request Timeout", "the request did not arrive whole\n"));
+            return Err(Response::text(
+                "408 Request Timeout",
+                "the request did not arrive whole\n",
+            ));
         }
     }
     Ok(())

@@ -1,0 +1,143 @@
+#!/usr/bin/env python3
+"""Holds Othello's net to its twin in PyTorch.
+
+    othello.py parity    the embedded net's evaluations, along a random game
+    othello.py race      self-play, search included, against PyTorch running the net alone
+
+In the race PyTorch gets its fastest way: eager or frozen with batch norm folded in or compiled, in
+f32 or bf16, as one process on all cores or as one process on each. Its rounds alternate with ours.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import twins
+from othello_rules import OTHER, Board
+from safetensors.torch import load_file
+from torch import nn
+
+EMBEDDED = Path(__file__).parent.parent / "crates/othello/assets/default.safetensors"
+SECONDS = 5
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in "12")
+        self.bn1, self.bn2 = nn.BatchNorm2d(width), nn.BatchNorm2d(width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + x).relu()
+
+
+class Twin(nn.Module):
+    def __init__(self, blocks: int = 5, width: int = 48) -> None:
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(8, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(blocks)))
+        self.squares, self.value = nn.Conv2d(width, 2, 1), nn.Conv2d(width, 32, 1)
+        self.outcome = nn.Linear(32, 2)
+        self.load_state_dict(load_file(EMBEDDED))
+        self.eval()
+
+    def forward(self, planes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = self.blocks(self.bn(self.conv(planes)).relu())
+        return self.squares(x)[:, 0].flatten(1), self.outcome(self.value(x).relu().mean((2, 3)))
+
+
+def images_of(board: Board, colour: str) -> torch.Tensor:
+    """The net's input under all eight symmetries, as shardwise evaluates any one of them."""
+    empties, moves = 64 - len(board.discs), [board.moves(it) for it in (colour, OTHER[colour])]
+    rows = [
+        [board.discs.get(square) == it for it in (colour, OTHER[colour], None)]
+        + [name in moves[0], name in moves[1], empties / 64, empties % 2, 1]
+        for name, square in board.squares.items()
+    ]
+    planes = torch.tensor(rows, dtype=torch.float32).T.reshape(8, 8, 8)
+    return torch.stack([it.rot90(k, (1, 2)) for it in (planes, planes.mT) for k in range(4)])
+
+
+def parity() -> None:
+    board, colour, rng, twin = Board(), "black", random.Random(0), Twin()
+    commands, wanted = "", []
+    while len(board.discs) < 58:
+        if moves := board.moves(colour):
+            outcome = twin(images_of(board, colour))[1] * (1 if colour == "black" else -1)
+            wanted.append(torch.stack([outcome[:, 0].tanh(), outcome[:, 1]], 1))
+            commands += "shardwise-evaluate\n"
+        move = rng.choice(moves or ["pass"])
+        board.play(colour, move)
+        commands += f"play {colour} {move}\n"
+        colour = OTHER[colour]
+    engine = [twins.BINARY, *"othello gtp --sims 0 --exact 0 --precision f32".split()]
+    replies = subprocess.check_output(engine, input=commands, text=True).split("\n\n")
+    found = [json.loads(reply[2:]) for reply in replies if "{" in reply]
+    errors = [
+        (images - torch.tensor([it["value"], it["lead"] / 32])).abs().amax(1).min().item()
+        for it, images in zip(found, wanted, strict=True)
+    ]
+    print(f"the largest error over {len(errors)} positions is {max(errors):.1e}")
+    assert max(errors) < 1e-3
+
+
+@torch.no_grad()
+def torch_rate(variant: str, precision: str, threads: int, batch: int, start: float) -> float:
+    torch.set_num_threads(threads)
+    kind = torch.bfloat16 if precision == "bf16" else torch.float32
+    planes = torch.rand(batch, 8, 8, 8).to(kind, memory_format=torch.channels_last)
+    net: Callable[[torch.Tensor], object] = Twin().to(kind, memory_format=torch.channels_last)
+    if variant == "frozen":
+        net = torch.jit.freeze(torch.jit.trace(net, planes))
+    elif variant == "compiled":
+        net = torch.compile(net, options={"freezing": True})
+    for _ in range(20):
+        net(planes)
+    time.sleep(max(start - time.time(), 0))
+    began, count = time.perf_counter(), 0
+    while time.perf_counter() < began + SECONDS:
+        net(planes)
+        count += batch
+    return count / (time.perf_counter() - began)
+
+
+def race(batch: int) -> None:
+    cores = len(os.sched_getaffinity(0))
+    os.environ |= twins.warm_allocator()
+    precisions = ["f32", "bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["f32"]
+    with multiprocessing.get_context("spawn").Pool(cores) as pool:
+
+        def theirs(variant: str, precision: str, processes: int) -> float:
+            job = (variant, precision, cores // processes, batch, time.time() + 3)
+            return sum(pool.starmap(torch_rate, [job] * processes, chunksize=1))
+
+        ways = [(v, p, n) for v in ("eager", "frozen", "compiled") for p in precisions for n in {1, cores}]
+        # The first run of each compiles, so its processes may not overlap.
+        rates = {way: [theirs(*way) for _ in range(2)][1] for way in ways}
+        for way, rate in rates.items():
+            print(*way, f"processes: {rate:.0f} positions/s")
+        best, ratios = max(rates, key=lambda way: rates[way]), []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as run:
+                flags = ["--games", batch * cores * 5, "--batch-size", batch, "--out", run]
+                ours = twins.shardwise("othello", "train", *flags)["evaluations_per_second"]
+            ratios.append(ours / (rate := theirs(*best)))
+            print(f"self-play {ours:.0f}/s, PyTorch {rate:.0f}/s")
+    print(f"ratio {statistics.median(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["parity", "race"])
+    parser.add_argument("--batch-size", type=int, default=64)
+    arguments = parser.parse_args()
+    parity() if arguments.what == "parity" else race(arguments.batch_size)
