@@ -120,7 +120,12 @@ def race(batch: int) -> None:
             job = (variant, precision, cores // processes, batch, time.time() + 3)
             return sum(pool.starmap(torch_rate, [job] * processes, chunksize=1))
 
-        ways = [(v, p, n) for v in ("eager", "frozen", "compiled") for p in precisions for n in {1, cores}]
+        ways = [
+            (v, p, n)
+            for v in ("eager", "frozen", "compiled")
+            for p in precisions
+            for n in {1, cores}
+        ]
         # The first run of each compiles, so its processes may not overlap.
         rates = {way: [theirs(*way) for _ in range(2)][1] for way in ways}
         for way, rate in rates.items():
@@ -136,7 +141,9 @@ def race(batch: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("what", choices=["parity", "race"])
     parser.add_argument("--batch-size", type=int, default=64)
     arguments = parser.parse_args()

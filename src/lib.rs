@@ -17,6 +17,9 @@ pub use shardwise_train::{Error, Learner, LearnerOptions, Profile, ProfileRow, R
 #[doc(inline)]
 pub use {shardwise_comm as comm, shardwise_data as data, shardwise_nn as nn};
 
+#[doc(hidden)]
+pub mod cli;
+
 /// Compiles graphs and runs them on named inputs.
 pub mod engine {
     pub use shardwise_runtime::{Engine, EngineError, EngineOptions, Isa, Plan, StepProfile};
@@ -42,11 +45,11 @@ pub mod run {
 pub mod jobs {
     pub use shardwise_runtime::Team;
     pub use shardwise_train::{
-        Benchmark, Check, CheckOptions, CheckReport, ClusterOptions, Coefficients, Evaluation,
-        Event, Explanation, GenerateOptions, Generation, Hardware, InferenceOptions,
+        Benchmark, Check, CheckOptions, CheckReport, ClusterOptions, Coefficients, Description,
+        Evaluation, Event, Explanation, GenerateOptions, Generation, Hardware, InferenceOptions,
         LayerExplanation, LinearFit, Metrics, Monitor, Overview, Prediction, Predictions,
         ResumeOptions, ScheduleKind, StrategyChoice, Summary, SyncInterval, TrainOptions, bench,
-        check, evaluate, generate, plan, predict, resume, train, workers_of,
+        check, describe, evaluate, generate, plan, predict, resume, train, workers_of,
     };
 }
 

@@ -1,7 +1,9 @@
 //! Starts copies of this program as the ranks of a group on one machine.
 
 use std::io;
+use std::ops::Range;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
@@ -21,6 +23,8 @@ const POLL: Duration = Duration::from_millis(20);
 /// They are killed when this is dropped and, on Linux, when this process dies in any way.
 pub struct Workers {
     children: Vec<Child>,
+    /// The rank of the first of them.
+    first: usize,
     failure: Option<(usize, ExitStatus, Instant)>,
     /// Keeps alive the thread that started them: the kernel kills them when that *thread* ends.
     _parent: Sender<()>,
@@ -29,13 +33,25 @@ pub struct Workers {
 impl Workers {
     /// Starts the current executable `count` times. `prepare` gives each rank's command its
     /// arguments, and whatever else it needs.
-    pub fn start(count: usize, mut prepare: impl FnMut(usize, &mut Command)) -> Result<Self> {
+    pub fn start(count: usize, prepare: impl FnMut(usize, &mut Command)) -> Result<Self> {
+        Self::start_program(None, 0..count, &GroupId::random(), prepare)
+    }
+
+    /// The same for another `program`, and only the last `ranks` of `group`. Earlier ranks
+    /// [`join`](crate::Communicator::join) by themselves.
+    pub fn start_program(
+        program: Option<&Path>,
+        ranks: Range<usize>,
+        group: &GroupId,
+        mut prepare: impl FnMut(usize, &mut Command),
+    ) -> Result<Self> {
+        let (first, count, group) = (ranks.start, ranks.end, group.to_string());
         if !(1..=MOST_WORKERS).contains(&count) {
             let limits = format!("a machine takes 1 to {MOST_WORKERS} workers, not {count}");
             return Err(Error::Invalid(limits));
         }
-        let program = std::env::current_exe().map_err(cannot("find this program's file"))?;
-        let group = GroupId::random().to_string();
+        let program = program.map_or_else(std::env::current_exe, |it| Ok(it.into()));
+        let program = program.map_err(cannot("find this program's file"))?;
         let command = |rank: usize| {
             let mut command = Command::new(&program);
             command.env(RANK, rank.to_string()).env(SIZE, count.to_string()).env(GROUP, &group);
@@ -43,7 +59,7 @@ impl Workers {
             die_with_parent(&mut command);
             command
         };
-        let commands: Vec<_> = (0..count).map(command).collect();
+        let commands: Vec<_> = ranks.map(command).collect();
 
         let ((report, spawned), (parent, dropped)) = (mpsc::channel(), mpsc::channel());
         let spawn = move || {
@@ -54,7 +70,7 @@ impl Workers {
         thread.map_err(cannot("start a thread"))?;
         let spawned: Vec<io::Result<Child>> = spawned.recv().map_err(cannot("start a worker"))?;
 
-        let mut workers = Self { children: Vec::new(), failure: None, _parent: parent };
+        let mut workers = Self { children: Vec::new(), first, failure: None, _parent: parent };
         let mut outcome = Ok(());
         for child in spawned {
             outcome = outcome.and(child.map(|child| workers.children.push(child)));
@@ -62,7 +78,7 @@ impl Workers {
         outcome.map(|()| workers).map_err(cannot("start a worker"))
     }
 
-    /// The processes, by rank: for their ids and pipes.
+    /// The processes, in the order of their ranks: for their ids and pipes.
     pub fn children(&mut self) -> &mut [Child] {
         &mut self.children
     }
@@ -80,7 +96,7 @@ impl Workers {
     /// worker runs.
     pub fn poll(&mut self) -> Result<bool> {
         let (mut running, mut failed) = (false, Vec::new());
-        for (rank, child) in self.children.iter_mut().enumerate() {
+        for (rank, child) in (self.first..).zip(&mut self.children) {
             match child.try_wait().map_err(cannot("wait for a worker"))? {
                 None => running = true,
                 Some(status) if status.success() => {}

@@ -22,7 +22,7 @@ mod tests;
 
 pub use device::{Cuda, Tuning};
 pub use error::CudaError;
-pub use gpu::{CudaReport, GpuReport, LibraryReport, cuda_report};
+pub use gpu::{CudaReport, ForeignCollective, ForeignGpu, GpuReport, LibraryReport, cuda_report};
 pub use group::Group;
 pub use memory::{Allocation, State, Upload};
 pub use replay::{Feed, Replay};

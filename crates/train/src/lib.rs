@@ -28,8 +28,8 @@ pub use check::{Check, CheckOptions, CheckReport, check};
 pub use error::{Error, Result};
 pub use hardware::Hardware;
 pub use job::{
-    Benchmark, Evaluation, Generation, Prediction, Predictions, Summary, bench, evaluate, generate,
-    plan, predict, resume, train, workers_of,
+    Benchmark, Description, Evaluation, Generation, Prediction, Predictions, Summary, bench,
+    describe, evaluate, generate, plan, predict, resume, train, workers_of,
 };
 pub use learner::{Learner, LearnerOptions};
 pub use monitor::{Event, Monitor, Overview};

@@ -145,6 +145,8 @@ pub struct InferenceOptions {
     pub device: Device,
     /// The threads that compute.
     pub threads: Option<usize>,
+    /// Whether [`predict`](crate::predict) gives every class's probability.
+    pub all_probabilities: bool,
     /// The workers that share the batches of [`evaluate`](crate::evaluate).
     pub team: Team,
 }

@@ -5,6 +5,7 @@ mod context;
 mod cublas;
 mod cudnn;
 mod descriptor;
+mod foreign;
 mod graph;
 pub(crate) mod libraries;
 mod nccl;
@@ -21,6 +22,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use cudarc::driver::sys::{CUevent_flags, CUresult};
 
 pub use self::context::GpuReport;
+pub use self::foreign::{ForeignCollective, ForeignGpu};
 pub use self::report::{CudaReport, LibraryReport, cuda_report};
 
 use self::context::Context;

@@ -233,11 +233,36 @@ impl ImageArray {
 
     /// Pairs the images with their labels, which `labels_name` holds.
     pub fn with_labels(self, labels: Vec<i32>, labels_name: &str) -> Result<ArrayPart, Cause> {
-        let (name, count) = (&self.name, self.array.header.shape[0]);
+        let (name, count) = (&self.name, self.len());
         if count != labels.len() {
             fail!("{name} has {count} images, but {labels_name} has {} labels", labels.len());
         }
         Ok(ArrayPart { images: self, labels })
+    }
+
+    pub fn len(&self) -> usize {
+        self.array.header.shape[0]
+    }
+
+    pub fn channels(&self) -> usize {
+        self.traits.channels
+    }
+
+    pub fn picture<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Picture<'a> {
+        let Traits { kind, size, channels, .. } = self.traits;
+        let len = size.area() * channels;
+        let pixels = if kind == Kind::Floats {
+            let out = room(&mut canvas.floats, len);
+            self.gather(index, out, |value| value as f32);
+            Pixels::Floats(out)
+        } else if self.array.header.element == Element::U8 && self.is_channels_last() {
+            Pixels::Bytes(&self.array.data[index * self.strides[0]..][..len])
+        } else {
+            let out = room(&mut canvas.bytes, len);
+            self.gather(index, out, |value| value as u8);
+            Pixels::Bytes(out)
+        };
+        Picture { size, channels, pixels }
     }
 
     fn is_channels_last(&self) -> bool {
@@ -275,20 +300,7 @@ fn channels_first(first: usize, last: usize) -> bool {
 
 impl Source for ImageArray {
     fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Fault> {
-        let Traits { kind, size, channels, .. } = self.traits;
-        let len = size.area() * channels;
-        let pixels = if kind == Kind::Floats {
-            let out = room(&mut canvas.floats, len);
-            self.gather(index, out, |value| value as f32);
-            Pixels::Floats(out)
-        } else if self.array.header.element == Element::U8 && self.is_channels_last() {
-            Pixels::Bytes(&self.array.data[index * self.strides[0]..][..len])
-        } else {
-            let out = room(&mut canvas.bytes, len);
-            self.gather(index, out, |value| value as u8);
-            Pixels::Bytes(out)
-        };
-        Ok(Picture { size, channels, pixels })
+        Ok(self.picture(index, canvas))
     }
 
     fn name(&self, index: usize) -> String {

@@ -1,11 +1,11 @@
 //! Loading a trained model, and scoring it on a data set.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde_json::json;
 use shardwise_data::Split;
-use shardwise_nn::Optimizer;
+use shardwise_nn::{Optimizer, WeightFile};
 
 use super::overview::note_slow_precision;
 use crate::images::defaults;
@@ -79,6 +79,32 @@ pub fn evaluate(
         )),
     };
     agree(team, evaluation)
+}
+
+/// What a trained model is, and where its weights are.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Description {
+    /// The architecture's name.
+    pub model: &'static str,
+    /// What it takes: `images`, `text` or `table`.
+    pub kind: &'static str,
+    /// A classifier's classes, in the order of its outputs.
+    pub classes: Vec<String>,
+    /// The safetensors files that hold its weights.
+    pub weights: Vec<PathBuf>,
+}
+
+/// Describes `run`, a run's folder or a Hugging Face id, and checks that its weights are whole.
+pub fn describe(run: impl AsRef<Path>) -> Result<Description> {
+    let Trained { model, weights, .. } = Trained::open(run.as_ref())?;
+    WeightFile::open(&weights)?;
+    let (kind, classes) = match &model {
+        Model::Images(model) => ("images", model.class_names.clone()),
+        Model::Text(_) => ("text", Vec::new()),
+        Model::Table(model) => ("table", model.schema.classes.clone()),
+    };
+    Ok(Description { model: model.name(), kind, classes, weights: WeightFile::parts(&weights)? })
 }
 
 /// A model that is ready for its data.

@@ -14,7 +14,7 @@ mod training;
 
 pub use bench::{Benchmark, bench};
 pub use generate::{Generation, generate};
-pub use inference::{Evaluation, evaluate};
+pub use inference::{Description, Evaluation, describe, evaluate};
 pub(crate) use overview::describe_optimizer;
 pub use plan::plan;
 pub use predict::{Prediction, Predictions, predict};

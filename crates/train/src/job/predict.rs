@@ -1,5 +1,6 @@
 //! What a trained model makes of images, or of the rows of tables.
 
+use std::iter::once_with;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -35,12 +36,18 @@ pub struct Prediction {
     /// The row's line in the table, from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub line: Option<u64>,
+    /// The image's place in a `.npy` file, from 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<usize>,
     /// The class's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
     /// The class's probability.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub probability: Option<f64>,
+    /// That of every class, if [`InferenceOptions::all_probabilities`] asks for them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub probabilities: Vec<f32>,
     /// A regression's target, in its own units.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<f64>,
@@ -48,12 +55,22 @@ pub struct Prediction {
 
 impl Prediction {
     /// `None` unless the logits are finite.
-    fn of_logits(file: &Path, logits: &[f32], classes: &[String]) -> Option<Self> {
+    fn of_logits(
+        file: &Path,
+        logits: &[f32],
+        classes: &[String],
+        options: &InferenceOptions,
+    ) -> Option<Self> {
         let Guess { class, probability, .. } = Guess::new(logits);
+        let kept = if options.all_probabilities { logits } else { &[] };
         probability.is_finite().then(|| Self {
             file: file.into(),
             label: Some(classes[class].clone()),
             probability: Some(probability),
+            probabilities: kept
+                .iter()
+                .map(|it| (it - logits[class]).exp() * probability as f32)
+                .collect(),
             ..Self::default()
         })
     }
@@ -63,8 +80,8 @@ impl Prediction {
     }
 }
 
-/// Classifies image files, or predicts the rows of tables, with `run`, a run's folder or a Hugging
-/// Face id. A file that cannot be read does not stop the others.
+/// Classifies image files and `.npy` arrays of images, or predicts the rows of tables, with `run`, a
+/// run's folder or a Hugging Face id. A file that cannot be read does not stop the others.
 pub fn predict(
     run: impl AsRef<Path>,
     files: &[impl AsRef<Path>],
@@ -91,30 +108,46 @@ fn predict_images(
     monitor: &mut dyn Monitor,
 ) -> Result<Predictions> {
     ImageTask::check_flags(options.seq_len)?;
-    let (mut learner, batch_size) = load(trained, &trained.model, files.len(), options, monitor)?;
-    let (mut result, mut done) = (Predictions::default(), 0);
-    for batch in files.chunks(batch_size) {
+    type Images<'a> = Box<dyn ExactSizeIterator<Item = shardwise_data::Result<Vec<f32>>> + 'a>;
+    let (mut result, mut sources) = (Predictions::default(), Vec::<(&Path, Images<'_>)>::new());
+    let is_array = |file: &Path| file.extension().is_some_and(|it| it.eq_ignore_ascii_case("npy"));
+    for &file in files {
+        match is_array(file).then(|| model.preprocessing.load_array(file)) {
+            Some(Ok(images)) => sources.push((file, Box::new(images.map(Ok)))),
+            Some(Err(failure)) => result.failures.push(failure.into()),
+            None => {
+                sources.push((file, Box::new(once_with(move || model.preprocessing.load(file)))))
+            }
+        }
+    }
+    let total = sources.iter().map(|(_, images)| images.len()).sum();
+    let (mut learner, batch_size) = load(trained, &trained.model, total, options, monitor)?;
+    let mut all = sources.into_iter().flat_map(|(file, images)| {
+        images.enumerate().map(move |(index, image)| (file, is_array(file).then_some(index), image))
+    });
+    for first in (0..total).step_by(batch_size) {
         if monitor.should_stop() {
             return Err(Error::Interrupted);
         }
         let (mut images, mut readable) = (Vec::new(), Vec::new());
-        for &file in batch {
-            match model.preprocessing.load(file) {
+        for (file, index, image) in all.by_ref().take(batch_size) {
+            match image {
                 Ok(image) => {
                     images.extend(image);
-                    readable.push(file);
+                    readable.push((file, index));
                 }
                 Err(failure) => result.failures.push(failure.into()),
             }
         }
         if !readable.is_empty() {
-            for (logits, file) in model.logits(&mut learner, &images)?.zip(readable) {
-                let prediction = Prediction::of_logits(file, logits, &model.class_names);
-                result.predictions.push(prediction.ok_or_else(|| overflowed(trained))?);
+            for (logits, (file, index)) in model.logits(&mut learner, &images)?.zip(readable) {
+                let prediction = Prediction::of_logits(file, logits, &model.class_names, options);
+                result
+                    .predictions
+                    .push(Prediction { index, ..prediction.ok_or_else(|| overflowed(trained))? });
             }
         }
-        done += batch.len();
-        monitor.observe(Event::Scored { done, total: files.len() });
+        monitor.observe(Event::Scored { done: total.min(first + batch_size), total });
     }
     Ok(result)
 }
@@ -152,7 +185,7 @@ fn predict_rows(
             for (outputs, line) in model.infer(&mut learner, batch)?.zip(&mut lines) {
                 let prediction = match model.scaling.target() {
                     Some(scale) => Prediction::of_value(file, scale.undo(outputs[0].into())),
-                    None => Prediction::of_logits(file, outputs, &model.schema.classes),
+                    None => Prediction::of_logits(file, outputs, &model.schema.classes, options),
                 };
                 let prediction = prediction.ok_or_else(|| {
                     Error::file(

@@ -1,8 +1,10 @@
-//! The command line: it parses flags, calls a job of the library and prints the result.
+//! The command line: it parses flags, calls a job of the library and prints the result. It is
+//! in the library so that the Python package can be the command too, and is no stable interface.
 
 mod args;
 mod bench_comm;
 mod console;
+mod hosted;
 mod launch;
 mod othello;
 mod results;
@@ -11,27 +13,66 @@ mod supervisor;
 mod typewriter;
 
 use std::error::Error;
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
-use std::process::ExitCode;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::Command as Process;
 
+pub use self::hosted::run_hosted;
+use crate::Profile;
+use crate::comm::{GroupId, Workers};
+use crate::jobs::{
+    self, CheckOptions, Hardware, InferenceOptions, Monitor, ResumeOptions, Summary, Team,
+    TrainOptions,
+};
 use clap::Parser;
 use serde::Serialize;
-use shardwise::Profile;
-use shardwise::jobs::{
-    self, CheckOptions, Hardware, InferenceOptions, ResumeOptions, Summary, Team, TrainOptions,
-};
 use shardwise_othello::Error as OthelloError;
 
-use crate::args::{Cli, Command, TrainFlags};
-use crate::console::{Console, printable};
-use crate::launch::Role;
-use crate::typewriter::Typewriter;
+use crate::cli::args::{Cli, Command, TrainFlags};
+use crate::cli::console::{Console, printable};
+use crate::cli::launch::Role;
+use crate::cli::typewriter::Typewriter;
 
 const USAGE_ERROR: u8 = 2;
 
-fn main() -> ExitCode {
-    let cli = Cli::parse();
+/// A call of the command.
+struct Invocation<'a> {
+    /// What starts it, such as `python -m shardwise`. Empty for the current executable.
+    program: &'a [OsString],
+    arguments: Vec<OsString>,
+}
+
+impl Invocation<'_> {
+    fn words(&self) -> impl Iterator<Item = OsString> {
+        ["shardwise".into()].into_iter().chain(self.arguments.iter().cloned())
+    }
+
+    /// Makes the same call as the last `ranks` of a group.
+    fn start(
+        &self,
+        ranks: Range<usize>,
+        group: &GroupId,
+        mut prepare: impl FnMut(usize, &mut Process),
+    ) -> crate::comm::Result<Workers> {
+        Workers::start_program(
+            self.program.first().map(Path::new),
+            ranks,
+            group,
+            |rank, process| {
+                process.args(self.program.iter().skip(1)).args(&self.arguments);
+                prepare(rank, process);
+            },
+        )
+    }
+}
+
+/// Runs the command, and gives its exit code. `program` starts another copy of it, and is empty if the
+/// current executable does.
+pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
+    let invocation = Invocation { program, arguments };
+    let cli = Cli::parse_from(invocation.words());
     signals::survive_file_size_limit();
     let mut console = Console::default();
     let role = cli.command.workers().map(|(flags, usual)| {
@@ -40,41 +81,42 @@ fn main() -> ExitCode {
     let team = match role.unwrap_or(Ok(Role::Worker(Team::default()))) {
         Ok(Role::Worker(team)) => team,
         Ok(Role::Supervisor(count)) => {
-            let ended = supervisor::supervise(count, cli.command.restarts(), &console);
+            let ended = supervisor::supervise(&invocation, count, cli.command.restarts(), &console);
             return ended.unwrap_or_else(|error| fail(&*error, &mut console));
         }
         Err(error) => return fail(&error, &mut console),
     };
     console.rank = team.rank();
-    let ended = run(cli, &team, &mut console);
-    let code =
-        ended.as_ref().map_or_else(|error| fail(&**error, &mut console), |()| ExitCode::SUCCESS);
-    if let Some(mut world) = team.world() {
-        // A launcher may end all workers when the first fails, and worker 0 must have its say.
-        match ended.as_ref().err().and_then(|error| root_cause(&**error)) {
-            Some(shardwise::Error::Engine(_) | shardwise::Error::Comm(_)) => {
-                world.canceller().cancel()
-            }
-            _ => drop(world.barrier()),
-        }
-    }
+    let error = run(cli, &team, &mut console).err();
+    let code = error.as_deref().map_or(0, |error| fail(error, &mut console));
+    part_with(&team, error.as_deref());
     code
 }
 
-fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a shardwise::Error> {
+/// A launcher may end all workers when the first fails, so they wait until worker 0 has had its say.
+fn part_with(team: &Team, error: Option<&(dyn Error + 'static)>) {
+    if let Some(mut world) = team.world() {
+        match error.and_then(root_cause) {
+            Some(crate::Error::Engine(_) | crate::Error::Comm(_)) => world.canceller().cancel(),
+            _ => drop(world.barrier()),
+        }
+    }
+}
+
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a crate::Error> {
     if let Some(OthelloError::Library(cause)) = error.downcast_ref() {
         return Some(cause);
     }
     match error.downcast_ref()? {
-        shardwise::Error::Stopped { cause, .. } => Some(cause),
+        crate::Error::Stopped { cause, .. } => Some(cause),
         other => Some(other),
     }
 }
 
 /// Reports `error`, unless that is for worker 0 to do.
-fn fail(error: &(dyn Error + 'static), console: &mut Console) -> ExitCode {
-    use shardwise::Error::{Comm, Interrupted, Usage, Worker};
-    use shardwise::comm::Error::{Gone, TimedOut};
+fn fail(error: &(dyn Error + 'static), console: &mut Console) -> u8 {
+    use crate::Error::{Comm, Interrupted, Usage, Worker};
+    use crate::comm::Error::{Gone, TimedOut};
     console.clear_bar();
     match (root_cause(error), console.rank) {
         // Every worker has these, or has told worker 0 of them.
@@ -84,7 +126,7 @@ fn fail(error: &(dyn Error + 'static), console: &mut Console) -> ExitCode {
             if supervisor::is_supervised() =>
         {
             console.say(format_args!("worker {rank} stops: {cause}"));
-            return ExitCode::from(supervisor::LOST_OTHERS);
+            return supervisor::LOST_OTHERS;
         }
         (Some(cause), rank @ 1..) => console.say(format_args!("error: worker {rank}: {cause}")),
         (Some(Interrupted), _)
@@ -96,7 +138,7 @@ fn fail(error: &(dyn Error + 'static), console: &mut Console) -> ExitCode {
     }
     let is_usage = matches!(error.downcast_ref(), Some(Usage(_)))
         || matches!(error.downcast_ref(), Some(OthelloError::Usage(_)));
-    if is_usage { USAGE_ERROR.into() } else { ExitCode::FAILURE }
+    if is_usage { USAGE_ERROR } else { 1 }
 }
 
 fn run(
@@ -116,8 +158,10 @@ fn run(
             let evaluation = jobs::evaluate(run, dataset.as_deref(), &options, console)?;
             print(&evaluation, json, results::evaluation, console)
         }
-        Command::Predict { run, files, flags } => {
-            let all = jobs::predict(run, &files, &flags.into(), console)?;
+        Command::Predict { run, files, probabilities, flags } => {
+            let mut options = InferenceOptions::from(flags);
+            options.all_probabilities = probabilities;
+            let all = jobs::predict(run, &files, &options, console)?;
             print(&all, json, results::predictions, console)?;
             all.failures.iter().for_each(|failure| console.say(format_args!("left out {failure}")));
             match all.failures.len() {
@@ -179,8 +223,8 @@ fn train(
     resume: Option<PathBuf>,
     flags: TrainFlags,
     team: &Team,
-    console: &mut Console,
-) -> shardwise::Result<Summary> {
+    monitor: &mut dyn Monitor,
+) -> crate::Result<Summary> {
     // A fault may have come before the run had its config.
     let restarted = supervisor::restarted_run();
     if let Some(run) = resume.or(restarted.clone().filter(|run| run.join("config.json").exists())) {
@@ -188,11 +232,11 @@ fn train(
         options.team = team.clone();
         // A new search could choose otherwise, and so round otherwise.
         options.strategy.take_if(|_| restarted.is_some());
-        return jobs::resume(run, &options, console);
+        return jobs::resume(run, &options, monitor);
     }
     let mut options = TrainOptions::from(flags);
     (options.team, options.out) = (team.clone(), restarted.or(options.out));
-    jobs::train(&options, console)
+    jobs::train(&options, monitor)
 }
 
 fn show_profile(profile: Option<&Profile>, console: &Console) {

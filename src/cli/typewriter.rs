@@ -2,9 +2,9 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use shardwise::jobs::{Event, Monitor};
+use crate::jobs::{Event, Monitor};
 
-use crate::console::{Console, printable};
+use crate::cli::console::{Console, printable};
 
 /// A terminal is shown the prompt too, and no control characters. A pipe gets the text as it is.
 pub struct Typewriter<'a> {

@@ -1,6 +1,6 @@
 //! From flags to the library's options.
 
-use shardwise::jobs::{GenerateOptions, InferenceOptions, ResumeOptions, TrainOptions};
+use crate::jobs::{GenerateOptions, InferenceOptions, ResumeOptions, TrainOptions};
 
 use super::{GenerateFlags, InferenceFlags, TrainFlags};
 

@@ -5,15 +5,15 @@ pub mod othello;
 
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
-use shardwise::comm::{Compression, Options, TransportKind};
-use shardwise::data::images::{Augmentation, Size};
-use shardwise::jobs::{
+use crate::comm::{Compression, Options, TransportKind};
+use crate::data::images::{Augmentation, Size};
+use crate::jobs::{
     ClusterOptions, GenerateOptions, ScheduleKind, StrategyChoice, SyncInterval, workers_of,
 };
-use shardwise::nn::OptimizerKind;
-use shardwise::{Device, Precision};
+use crate::nn::OptimizerKind;
+use crate::{Device, Precision};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
 
 use self::othello::OthelloCommand;
 
@@ -70,9 +70,12 @@ pub enum Command {
     Predict {
         /// A run's folder or a Hugging Face id
         run: PathBuf,
-        /// The images, or tables with or without the target column
+        /// The images or .npy arrays of them, or tables with or without the target column
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
+        /// Give the probability of every class too
+        #[arg(long)]
+        probabilities: bool,
         #[command(flatten)]
         flags: InferenceFlags,
     },
@@ -353,7 +356,7 @@ pub struct GenerateFlags {
 
 impl Command {
     /// Refuses NCCL where there is no GPU for it. A resumed run may name its own.
-    pub fn check_transport(&self) -> shardwise::Result<()> {
+    pub fn check_transport(&self) -> crate::Result<()> {
         let device = match self {
             Self::Train { resume: Some(_), flags, .. } => flags.device.or(Some(Device::Cuda)),
             Self::Train { flags, .. } | Self::Bench(flags) => flags.device,
@@ -363,7 +366,7 @@ impl Command {
         let transport = self.workers().and_then(|(flags, _)| flags.transport);
         if transport == Some(TransportKind::Nccl) && device != Some(Device::Cuda) {
             let mistake = "--transport nccl is for train, bench and eval with --device cuda";
-            return Err(shardwise::Error::Usage(mistake.into()));
+            return Err(crate::Error::Usage(mistake.into()));
         }
         Ok(())
     }

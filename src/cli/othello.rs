@@ -3,16 +3,16 @@
 use std::error::Error;
 use std::io;
 
-use shardwise::jobs::Team;
+use crate::jobs::Team;
 use shardwise_othello::{
     self as othello, Compute, ContestOptions, Event, Games, LeagueResult, MatchResult, Observer,
     Origin, Rating, Score, ServeOptions, Site, Solutions, Standings, Summary, TrainOptions,
 };
 use shardwise_train::units::{count, duration, percent};
 
-use crate::args::othello::{LearnFlags, OthelloCommand};
-use crate::console::Console;
-use crate::{print, signals, supervisor};
+use crate::cli::args::othello::{LearnFlags, OthelloCommand};
+use crate::cli::console::Console;
+use crate::cli::{print, signals, supervisor};
 
 pub fn run(
     command: OthelloCommand,

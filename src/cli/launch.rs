@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use shardwise::comm::{Communicator, Launch, Options, TransportKind};
-use shardwise::jobs::Team;
-use shardwise::{Error, Result};
+use crate::comm::{Communicator, Launch, Options, TransportKind};
+use crate::jobs::Team;
+use crate::{Error, Result};
 
-use crate::args::WorkerFlags;
+use crate::cli::args::WorkerFlags;
 
 /// Larger gradients are reduced where they lie, which is faster than copying them together.
 const FUSION_LIMIT: usize = 1 << 16;
@@ -16,6 +16,13 @@ pub enum Role {
     Worker(Team),
     /// It starts this many workers with its own arguments, and watches them.
     Supervisor(usize),
+}
+
+pub fn options(flags: &WorkerFlags) -> Options {
+    let mut options = Options::default();
+    (options.transport, options.fusion_limit) = (flags.transport, FUSION_LIMIT);
+    options.timeout = Duration::from_secs(flags.timeout);
+    options
 }
 
 /// `usual` is the number of workers if neither a flag nor a launcher gives one.
@@ -37,12 +44,7 @@ pub fn role(flags: &WorkerFlags, usual: usize) -> Result<Role> {
             return Ok(Role::Supervisor(wanted.unwrap_or(usual)));
         }
         (None, _) if flags.transport.is_none() => return Ok(Role::Worker(Team::default())),
-        _ => {
-            let mut options = Options::default();
-            (options.transport, options.fusion_limit) = (flags.transport, FUSION_LIMIT);
-            options.timeout = Duration::from_secs(flags.timeout);
-            return Ok(Role::Worker(Team::new(Communicator::from_env(&options)?)?));
-        }
+        _ => return Ok(Role::Worker(Team::new(Communicator::from_env(&options(flags))?)?)),
     };
     Err(Error::Usage(mistake))
 }

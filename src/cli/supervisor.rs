@@ -7,15 +7,15 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
+use crate::comm::{Error, GroupId, Workers};
 use rustix::process::{Pid, Signal, kill_process};
-use shardwise::comm::{Error, Workers};
 
-use crate::console::Console;
-use crate::signals;
+use crate::cli::console::Console;
+use crate::cli::{Invocation, signals};
 
 /// Set for every worker of a supervisor. After a restart it holds the run's folder.
 const VARIABLE: &str = "SHARDWISE_SUPERVISED";
@@ -43,18 +43,20 @@ pub fn report(run: Option<&Path>) {
 
 /// Runs this same command as `count` workers. After a fault it tries up to `restarts` times more,
 /// counted from the last checkpoint.
-pub fn supervise(
+pub(super) fn supervise(
+    invocation: &Invocation<'_>,
     count: usize,
     (restarts, trainer): (u32, &str),
     console: &Console,
-) -> Result<ExitCode, Box<dyn std::error::Error>> {
+) -> Result<u8, Box<dyn std::error::Error>> {
     signals::catch_interrupts()?;
     let (mut run, mut tries) = (OsString::new(), 0);
     loop {
-        let mut workers = Workers::start(count, |rank, command: &mut Command| {
-            command.args(env::args_os().skip(1)).env(VARIABLE, &run);
-            command.stdout(if rank == 0 { Stdio::piped() } else { Stdio::null() });
-        })?;
+        let mut workers =
+            invocation.start(0..count, &GroupId::random(), |rank, command: &mut Command| {
+                command.env(VARIABLE, &run);
+                command.stdout(if rank == 0 { Stdio::piped() } else { Stdio::null() });
+            })?;
         let mut pipe = workers.children()[0].stdout.take().expect("it was piped");
         let listener = thread::spawn(move || {
             let mut heard = Vec::new();
@@ -74,8 +76,8 @@ pub fn supervise(
         let refusal = codes.iter().copied().flatten().find(|code| matches!(code, 1 | 2));
         let verdict = codes[0].filter(|&code| code == 0).or(refusal.filter(|_| !was_killed));
         if let Some(code) = verdict {
-            crate::check_printed(io::stdout().write_all(result))?;
-            return Ok(ExitCode::from(code as u8));
+            crate::cli::check_printed(io::stdout().write_all(result))?;
+            return Ok(code as u8);
         }
         let fault =
             match (ended.expect_err("worker 0 has failed"), codes.iter().position(Option::is_none))
@@ -113,7 +115,7 @@ pub fn supervise(
 }
 
 /// Waits for the workers, and passes on a request to stop.
-fn watch(workers: &mut Workers) -> shardwise::comm::Result<()> {
+fn watch(workers: &mut Workers) -> crate::comm::Result<()> {
     let mut has_passed_on = false;
     while !workers.poll()? {
         if signals::interrupted() && !std::mem::replace(&mut has_passed_on, true) {

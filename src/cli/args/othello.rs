@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::{Device, Precision};
 use clap::{ArgAction, Args, Subcommand};
-use shardwise::{Device, Precision};
 use shardwise_othello::{
     Colours, Compute, ContestOptions, EngineOptions, Entrant, Error, Settings, Shape, Size, Spec,
     Strength,

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
+use crate::comm::{self, Communicator, Error, Op, Options};
+use crate::jobs::Team;
 use serde::Serialize;
-use shardwise::comm::{self, Communicator, Error, Op, Options};
-use shardwise::jobs::Team;
 
 const WARM_UP: usize = 2;
 const CALLS: usize = 100;
@@ -29,11 +29,9 @@ impl Timing {
     }
 }
 
-pub fn run(bytes: u64, team: &Team) -> shardwise::Result<Timing> {
+pub fn run(bytes: u64, team: &Team) -> crate::Result<Timing> {
     if !bytes.is_multiple_of(4) {
-        return Err(shardwise::Error::Usage(format!(
-            "--bytes must be a multiple of 4, not {bytes}"
-        )));
+        return Err(crate::Error::Usage(format!("--bytes must be a multiple of 4, not {bytes}")));
     }
     Ok(match team.world() {
         Some(mut world) => measure(bytes, &mut world)?,

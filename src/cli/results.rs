@@ -1,6 +1,6 @@
 //! Each command's result, as people read it.
 
-use shardwise::jobs::{Benchmark, Evaluation, Generation, Hardware, Predictions, Summary};
+use crate::jobs::{Benchmark, Evaluation, Generation, Hardware, Predictions, Summary};
 use shardwise_train::units::{bytes, count, duration, number, percent};
 
 pub fn summary(summary: &Summary) -> String {
@@ -37,9 +37,11 @@ pub fn predictions(all: &Predictions) -> String {
     let lines = all.predictions.iter().map(|it| {
         let mut text = it.file.display().to_string();
         text.extend(it.line.map(|line| format!(":{line}")));
+        text.extend(it.index.map(|index| format!("[{index}]")));
         text.extend(it.value.map(|value| format!(": {value:?}")));
         text.extend(it.label.as_ref().map(|label| format!(": {label}")));
         text.extend(it.probability.map(|probability| format!(" ({})", percent(probability))));
+        text.extend(it.probabilities.iter().map(|it| format!(" {it:.4}")));
         text.replace('\n', "\\n") + "\n"
     });
     lines.collect()

@@ -3,11 +3,11 @@
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write as _};
 
+use crate::jobs::{Event, Metrics, Monitor};
 use indicatif::{ProgressBar, ProgressStyle};
-use shardwise::jobs::{Event, Metrics, Monitor};
 use shardwise_train::units::percent;
 
-use crate::{signals, supervisor};
+use crate::cli::{signals, supervisor};
 
 #[derive(Default)]
 pub struct Console {
@@ -21,6 +21,10 @@ pub struct Console {
 }
 
 impl Console {
+    pub fn of(rank: usize) -> Self {
+        Self { rank, ..Self::default() }
+    }
+
     /// Writes a line. A closed standard error is no reason to lose a run.
     pub fn say(&self, text: impl Display) {
         // In one piece, as other workers may be writing too.
@@ -91,14 +95,8 @@ impl Console {
             self.say(format_args!("step {}/{steps}  {training}  {speed}", row.step));
         }
     }
-}
 
-impl Monitor for Console {
-    fn observe(&mut self, event: Event<'_>) {
-        if let Event::Started { .. } = event {
-            // Until now there was nothing to save, and a signal could end the process.
-            self.catch_interrupts();
-        }
+    pub fn show_event(&mut self, event: Event<'_>) {
         match event {
             Event::Skipped(skipped) => self.say(format_args!("left out {skipped}")),
             _ if self.rank > 0 => {}
@@ -133,6 +131,16 @@ impl Monitor for Console {
             Event::Metrics(row) => self.show(row),
             _ => {}
         }
+    }
+}
+
+impl Monitor for Console {
+    fn observe(&mut self, event: Event<'_>) {
+        if let Event::Started { .. } = event {
+            // Until now there was nothing to save, and a signal could end the process.
+            self.catch_interrupts();
+        }
+        self.show_event(event);
     }
 
     fn should_stop(&mut self) -> bool {

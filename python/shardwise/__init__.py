@@ -1,0 +1,40 @@
+"""Trains neural networks, and sums arrays between processes.
+
+`train` and `load` do what the commands do. `Communicator` sums NumPy arrays and PyTorch tensors in
+place, and `shardwise.torch.comm_hook` does that for DistributedDataParallel.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ._communicator import Communicator, IdHolder
+from ._model import Model, load
+from ._native import VERSION, CommunicationError, Error
+from ._training import Epoch, Run, Step, train
+
+__version__: str = VERSION
+NcclIdHolder = IdHolder
+
+__all__ = [
+    "CommunicationError",
+    "Communicator",
+    "Epoch",
+    "Error",
+    "IdHolder",
+    "Model",
+    "NcclIdHolder",
+    "Run",
+    "Step",
+    "load",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        # PyTorch is no dependency, and takes seconds to import.
+        if name == "torch":
+            return import_module(".torch", __name__)
+        raise AttributeError(f"module 'shardwise' has no attribute {name!r}")

@@ -1,0 +1,136 @@
+"""A trained model."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from html import escape
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _commands, _native
+from ._arrays import CLASS_PREFIX, Data, as_array, as_path, write_table
+
+Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | ArrayLike
+
+TYPES = {
+    "F64": "<f8",
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": "<u2",
+    "I64": "<i8",
+    "U8": "u1",
+    "BOOL": "?",
+}
+
+
+class Model:
+    """A run's folder, a checkpoint's folder or a Hugging Face id.
+
+    Each call reads the weights anew, so give `predict` many inputs at once. Keyword arguments are
+    the flags of the command of the same name, such as `batch_size`, `precision` or `device`.
+    """
+
+    def __init__(self, run: str | os.PathLike[str]) -> None:
+        description = json.loads(_native.describe(run))
+        self.path: Path = Path(run).resolve() if os.path.exists(run) else Path(run)
+        self.architecture: str = description["model"]
+        #: A classifier's classes, in the order of its outputs. Numbered ones are integers.
+        self.classes: list[str] | list[int] = _numbered(description["classes"])
+        self._label_of = dict(zip(description["classes"], self.classes, strict=True))
+        self._kind: str = description["kind"]
+        self._weight_files = [Path(file).absolute() for file in description["weights"]]
+
+    def predict(self, inputs: Inputs, **options: object) -> NDArray[Any]:
+        """The class or value of each image or row, from files or from an array."""
+        predictions = self._predict(inputs, options)
+        return np.array(
+            [it["value"] if "value" in it else self._label_of[it["label"]] for it in predictions]
+        )
+
+    def probabilities(self, inputs: Inputs, **options: object) -> NDArray[np.float32]:
+        """For each input, the probability of each of `classes`."""
+        if not self.classes:
+            raise ValueError("this model is no classifier")
+        predictions = self._predict(inputs, options | {"probabilities": True})
+        return np.array([it["probabilities"] for it in predictions], np.float32)
+
+    def generate(
+        self, prompt: str = "", *, on_text: Callable[[str], object] | None = None, **options: object
+    ) -> str:
+        """Continues `prompt`. `on_text` gets the text as it is made."""
+        generation = _commands.run(
+            "generate", options | {"prompt": prompt}, [self.path], {"text": on_text}
+        )
+        return str(generation["text"])
+
+    def evaluate(self, data: Data | None = None, **options: object) -> dict[str, Any]:
+        """The `loss`, the `accuracy` and the `samples` of a data set's validation part."""
+        with as_path(data) as path:
+            return _commands.run("eval", {"dataset": path} | options, [self.path])
+
+    def weights(self) -> dict[str, NDArray[Any]]:
+        """Copies of the weights, with PyTorch's names and layouts."""
+        return {name: array for file in self._weight_files for name, array in _read(file).items()}
+
+    def _predict(self, inputs: Inputs, options: dict[str, object]) -> list[dict[str, Any]]:
+        given: Any = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        with TemporaryDirectory(prefix="shardwise-") as folder:
+            if len(given) == 0:
+                return []
+            if isinstance(given, list | tuple) and isinstance(given[0], str | os.PathLike):
+                files = list(given)
+            elif self._kind == "table":
+                files = [write_table(Path(folder, "rows.csv"), as_array(given))]
+            else:
+                files = [Path(folder, "images.npy")]
+                np.save(files[0], as_array(given), allow_pickle=False)
+            return list(_commands.run("predict", options, [self.path, *files])["predictions"])
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<shardwise {self.architecture} at {str(self.path)!r}>"
+
+    def _repr_html_(self) -> str | None:
+        report = self.path / "report.html"
+        if not report.exists():
+            return None
+        # The frame keeps the report's styles out of the notebook.
+        page = escape(report.read_text(encoding="utf-8"))
+        style = "width: 100%; height: 720px; border: 0"
+        return f'<iframe sandbox srcdoc="{page}" style="{style}"></iframe>'
+
+
+def load(run: str | os.PathLike[str]) -> Model:
+    """Opens a run's folder, a checkpoint's folder or a Hugging Face id."""
+    return Model(run)
+
+
+def _numbered(classes: list[str]) -> list[str] | list[int]:
+    numbers = [name.removeprefix(CLASS_PREFIX) for name in classes]
+    try:
+        integers = [int(it) for it in numbers]
+    except ValueError:
+        return classes
+    return integers if [str(it) for it in integers] == numbers else classes
+
+
+def _read(path: Path) -> dict[str, NDArray[Any]]:
+    """The tensors of a safetensors file that is known to be whole."""
+    content = np.memmap(path, np.uint8, "r")
+    start = 8 + int(content[:8].view("<u8")[0])
+    header = json.loads(content[8:start].tobytes())
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, tensor in header.items():
+        first, end = tensor["data_offsets"]
+        values = np.array(content[start + first : start + end]).view(TYPES[tensor["dtype"]])
+        if tensor["dtype"] == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        tensors[name] = values.reshape(tensor["shape"])
+    return tensors

@@ -1,0 +1,36 @@
+//! From the library's errors to Python's exceptions.
+
+use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::{PyErr, create_exception};
+use shardwise::comm;
+use shardwise_cuda::CudaError;
+
+create_exception!(shardwise, Error, PyException, "A job has failed. The message says why.");
+create_exception!(
+    shardwise,
+    CommunicationError,
+    Error,
+    "Another rank has died, hangs or disagrees."
+);
+
+pub fn of_job(error: shardwise::Error) -> PyErr {
+    match error {
+        shardwise::Error::Usage(mistake) => PyValueError::new_err(mistake),
+        shardwise::Error::Comm(cause) => of_comm(cause),
+        other => Error::new_err(other.to_string()),
+    }
+}
+
+pub fn of_comm(error: comm::Error) -> PyErr {
+    match error {
+        comm::Error::Invalid(mistake) => PyValueError::new_err(mistake),
+        other => CommunicationError::new_err(other.to_string()),
+    }
+}
+
+pub fn of_gpu(error: CudaError) -> PyErr {
+    match error {
+        CudaError::Comm(cause) => of_comm(cause),
+        other => Error::new_err(other.to_string()),
+    }
+}

@@ -1,0 +1,126 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import shardwise
+import torch
+import torchvision
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def images(count=96, side=8, dtype=np.uint8):
+    """Class k has a bright channel k."""
+    labels = np.arange(count) % 3
+    noise = np.random.default_rng(0).integers(0, 128, (count, side, side, 3))
+    pixels = noise + 127 * np.eye(3)[labels, None, None]
+    return (pixels if dtype == np.uint8 else pixels / 128 - 1).astype(dtype), labels
+
+
+def test_arrays_train_with_callbacks_and_predict():
+    (x, y), steps, epochs = images(), [], []
+    run = shardwise.train(
+        dataset=(x, y, x[:12], y[:12]),
+        epochs=5,
+        batch_size=16,
+        on_step=steps.append,
+        on_epoch=epochs.append,
+    )
+    assert [it["step"] for it in steps] == list(range(1, 31)) and steps[-1]["loss"] < steps[0][
+        "loss"
+    ]
+    assert len(epochs) == 5 and epochs[-1]["val_loss"] == run.summary["val_loss"]
+
+    model = shardwise.load(run.summary["out"])
+    assert (model.predict(x) == y).all() and model.classes == [0, 1, 2]
+    assert (model.predict(torch.from_numpy(x).permute(0, 3, 1, 2)) == y).all()
+    assert model.evaluate((x, y, x[:12], y[:12]))["loss"] == pytest.approx(run.summary["val_loss"])
+    torchvision.io.write_png(torch.from_numpy(x[1]).permute(2, 0, 1), "-one.png")
+    assert model.probabilities("-one.png") == pytest.approx(model.probabilities(x[1:2]))
+    assert run._repr_html_().startswith("<iframe sandbox") and "&lt;svg" in run._repr_html_()
+
+
+def test_weights_load_into_the_torchvision_twin_which_predicts_the_same():
+    x, y = images(48, side=32, dtype=np.float32)
+    run = shardwise.train("resnet18", (x, y), steps=4, batch_size=8, lr=1e-4, verbose=False)
+    twin = torchvision.models.resnet18(num_classes=3).eval()
+    twin.load_state_dict({name: torch.from_numpy(it) for name, it in run.weights().items()})
+    wanted = twin(torch.from_numpy(x).permute(0, 3, 1, 2)).softmax(1).detach().numpy()
+    assert 0.001 < wanted.std(0).max() and run.probabilities(x) == pytest.approx(wanted, abs=1e-4)
+    assert (run.predict(x) == wanted.argmax(1)).all()
+
+
+def test_a_tables_target_decides_between_regression_and_classes():
+    x = np.random.default_rng(0).normal(1000, 5, (400, 2)).round(3)
+    y = 3 * x[:, 0] - x[:, 1] + 7
+    line = shardwise.train("linear", (x, y))
+    assert line.summary["coefficients"] == pytest.approx([3, -1], abs=1e-3)
+    assert line.predict(x[:1]) == pytest.approx(y[:1], abs=0.01)
+    for names in ([5, -1], ['low, "very"', "high"]):
+        labels = np.array(names)[(y > np.median(y)).astype(int)]
+        assert (shardwise.train("linear", (x, labels)).predict(x.tolist()) == labels).mean() > 0.95
+
+
+def test_text_and_tokens_train_and_text_streams_out(tmp_path):
+    (tmp_path / "verse.txt").write_text("one two three, " * 300)
+    run = shardwise.train("gpt2-tiny", tmp_path / "verse.txt", steps=60, seq_len=16, batch_size=8)
+    pieces = []
+    text = run.generate("one two", max_tokens=11, temperature=0, on_text=pieces.append)
+    assert text == " three, one" == "".join(pieces)
+    tokens = np.frombuffer((tmp_path / "verse.txt").read_bytes(), np.uint8)
+    assert run.evaluate(tokens)["loss"] == pytest.approx(run.summary["val_loss"])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_and_a_callbacks_exception_keep_the_run(workers):
+    options = dict(dataset=images(), steps=30, batch_size=16, threads=1, workers=workers)
+    whole = shardwise.train(**options)
+    assert whole.summary["workers"] == workers
+
+    def interrupt(step):
+        if step["step"] == 7:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        shardwise.train(**options, out="run", on_step=interrupt)
+    assert "shardwise.train(resume=" in raised.value.__notes__[0]
+    with pytest.raises(ZeroDivisionError):
+        shardwise.train(resume="run", dataset=images(), on_step=lambda it: 1 / (it["step"] - 20))
+    steps = []
+    resumed = shardwise.train(resume="run", dataset=images(), on_step=steps.append)
+    assert steps[0]["step"] == 21
+    assert all((it == resumed.weights()[name]).all() for name, it in whole.weights().items())
+
+
+def test_mistakes_are_named_as_python_spells_them():
+    x, y = images()
+    for options, kind, cause in [
+        (dict(batchsize=3), ValueError, "similar argument exists: 'batch_size'"),
+        (dict(batch_size="many"), ValueError, "'many' for 'batch_size'"),
+        (dict(dataset="absent"), shardwise.Error, "absent: No such file"),
+        (dict(dataset=(x, y[:5])), shardwise.Error, "96 images, but y_train has 5"),
+        (dict(dataset=(x, y.astype(str))), TypeError, "y_train must hold numbers"),
+        (dict(dataset=x), ValueError, "a tuple"),
+        (dict(model="mlp", dataset=([[1], [np.nan]], [1, 2])), ValueError, r"x\[1, 0\] is nan"),
+    ]:
+        with pytest.raises(kind, match=cause):
+            shardwise.train(**options)
+    with pytest.raises(shardwise.Error):
+        shardwise.load(".")
+
+
+def test_the_package_is_the_command_and_imports_no_pytorch():
+    command = [sys.executable, "-m", "shardwise"]
+    said = subprocess.check_output([*command, *"train --steps 3 --workers 2 --json".split()])
+    assert json.loads(said)["workers"] == 2
+    assert subprocess.run([*command, "train", "--lr", "fast"]).returncode == 2
+    subprocess.check_call(
+        [sys.executable, "-c", "import shardwise, sys; assert 'torch' not in sys.modules"]
+    )
