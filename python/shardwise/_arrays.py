@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 Data = str | os.PathLike[str] | tuple[ArrayLike, ...] | NDArray[np.integer[Any]]
 
 # A table's target is taken for classes only if it is text.
-CLASS_PREFIX = "class_"
+INTEGER_PREFIX, NUMERAL_PREFIX = "integer:", "text:"
 TOKEN_FILE_HEADER = (20240801, 7)
 
 
@@ -62,6 +63,7 @@ def write_table(path: Path, x: NDArray[Any], y: NDArray[Any] | None = None) -> P
     """A target of floats makes a regression, and any other a classifier."""
     x = x[:, None] if x.ndim == 1 else x
     x = x.astype(np.float64) if x.dtype == object else x
+    y = np.array(y.tolist()) if y is not None and y.dtype == object else y
     _check_numbers("x", x)
     if x.ndim != 2:
         raise ValueError(f"the rows of a table have the shape [n, columns], not {list(x.shape)}")
@@ -86,10 +88,24 @@ def write_table(path: Path, x: NDArray[Any], y: NDArray[Any] | None = None) -> P
             if y.dtype.kind == "f":
                 file.write(f"{target:.17e}\r\n")
             else:
-                writer.writerow(
-                    [target if isinstance(target, str) else f"{CLASS_PREFIX}{int(target)}"]
-                )
+                writer.writerow([_class_name(target)])
     return path
+
+
+def _class_name(label: object) -> str:
+    if isinstance(label, int):
+        return f"{INTEGER_PREFIX}{label:d}"
+    if not isinstance(label, str):
+        raise TypeError(f"y must hold numbers or text, not {type(label).__name__}")
+    return label if any(it.isalpha() and it not in "eE" for it in label) else NUMERAL_PREFIX + label
+
+
+def labels_of(class_names: list[str]) -> list[str] | list[int]:
+    """The labels that these classes stand for. Numbered ones are integers."""
+    numbers = [name.removeprefix(INTEGER_PREFIX) for name in class_names]
+    if all(re.fullmatch("0|-?[1-9][0-9]*", it) for it in numbers):
+        return [int(it) for it in numbers]
+    return [name.removeprefix(NUMERAL_PREFIX) for name in class_names]
 
 
 def _write_tokens(path: Path, tokens: NDArray[Any]) -> Path:

@@ -13,6 +13,8 @@ from . import _native
 # -P keeps a folder named `shardwise` in the working directory from being taken for the package.
 PROGRAM = [sys.executable, "-P", "-m", "shardwise"]
 
+SWITCHES = {"local_batch_norm", "nesterov", "no_shuffle", "probabilities", "profile"}
+
 Listeners = Mapping[str, Callable[[Any], object] | None]
 
 
@@ -22,9 +24,9 @@ def flags_of(options: Mapping[str, object]) -> list[str]:
         flag = "--" + name.replace("_", "-")
         if isinstance(value, tuple | list):
             value = ("x" if name == "image_size" else ",").join(map(str, value))
-        if value is True:
-            flags.append(flag)
-        elif value is not None and value is not False:
+        if name in SWITCHES:
+            flags += [flag] if value else []
+        elif value is not None:
             flags.append(f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
     return flags
 
@@ -44,7 +46,7 @@ def run(
     def listen(kind: str, content: str) -> None:
         heard[kind](json.loads(content))
 
-    arguments = [command, *flags_of(options), "--", *map(os.fspath, paths)]
+    arguments = [command, *flags_of(options), "--", *(os.fspath(path) for path in paths)]
     try:
         result: dict[str, Any] = json.loads(
             _native.run(PROGRAM, arguments, verbose, [*heard], listen)

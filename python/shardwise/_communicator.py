@@ -30,8 +30,8 @@ class IdHolder:
 class Communicator:
     """One rank's end of a group.
 
-    Every call sums float32 arrays or tensors over all ranks, in place. It returns at once, and the
-    arrays must be left alone until `wait`. All ranks make the same calls in the same order.
+    Every call sums float32 arrays or tensors over all ranks, in place. They must be left alone
+    until `wait`. All ranks make the same calls in the same order.
     """
 
     @overload
@@ -165,6 +165,8 @@ class Communicator:
         # After an exception the others may never make the calls that a wait would need.
         if raised is None:
             self.close()
+        else:
+            self._world.cancel()
 
     # Apache SINGA's spellings.
     fusedSynch = fused_synch

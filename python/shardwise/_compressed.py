@@ -1,6 +1,6 @@
 """Compressed sums in PyTorch's operations, for tensors that travel by NCCL or a process group.
 
-They choose and keep what the native ones do, and give every rank the same bits.
+Like the native ones, they add in float32 and give every rank the same bits.
 """
 
 import math
@@ -17,6 +17,9 @@ class Wire(Protocol):
     """Collectives on contiguous tensors."""
 
     size: int
+
+    def wait(self) -> None:
+        """Comes before a result is read on the host, which would wait for a dead rank for ever."""
 
     def sum(self, values: torch.Tensor) -> None:
         """Sums float32 values in place."""
@@ -81,10 +84,13 @@ def _sum_sparse(
     if kind == "topk":
         places = values.abs().topk(math.ceil(amount * len(values)), sorted=False).indices
     else:
+        wire.wait()
         # NaN is sent, so that every rank sees it.
         places = (~(values.abs() < amount)).nonzero()[:, 0]
-    own = torch.tensor([len(places)], device=values.device)
-    counts = wire.gather(own.view(torch.uint8)).view(own.dtype)[:, 0].tolist()
+    own = torch.full([1], len(places), device=values.device)
+    everyones = wire.gather(own.view(torch.uint8))
+    wire.wait()
+    counts = everyones.view(own.dtype)[:, 0].tolist()
     pairs = torch.zeros(max(*counts, 1), 2, dtype=torch.int32, device=values.device)
     pairs[: len(places)] = torch.stack([places.int(), values[places].view(torch.int32)], 1)
     if kept is not None:

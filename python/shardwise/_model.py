@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _commands, _native
-from ._arrays import CLASS_PREFIX, Data, as_array, as_path, write_table
+from ._arrays import Data, as_array, as_path, labels_of, write_table
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | ArrayLike
 
@@ -38,9 +38,14 @@ class Model:
         description = json.loads(_native.describe(run))
         self.path: Path = Path(run).resolve() if os.path.exists(run) else Path(run)
         self.architecture: str = description["model"]
-        #: A classifier's classes, in the order of its outputs. Numbered ones are integers.
-        self.classes: list[str] | list[int] = _numbered(description["classes"])
-        self._label_of = dict(zip(description["classes"], self.classes, strict=True))
+        labels: list[Any] = labels_of(description["classes"])
+        self._label_of = dict(zip(description["classes"], labels, strict=True))
+        #: A classifier's classes. Numbered ones are integers, in rising order.
+        self.classes: list[Any] = (
+            sorted(labels) if labels and isinstance(labels[0], int) else labels
+        )
+        output_of = {label: output for output, label in enumerate(labels)}
+        self._outputs = [output_of[label] for label in self.classes]
         self._kind: str = description["kind"]
         self._weight_files = [Path(file).absolute() for file in description["weights"]]
 
@@ -56,7 +61,8 @@ class Model:
         if not self.classes:
             raise ValueError("this model is no classifier")
         predictions = self._predict(inputs, options | {"probabilities": True})
-        return np.array([it["probabilities"] for it in predictions], np.float32)
+        rows = np.array([it["probabilities"] for it in predictions], np.float32)
+        return rows.reshape(-1, len(self.classes))[:, self._outputs]
 
     def generate(
         self, prompt: str = "", *, on_text: Callable[[str], object] | None = None, **options: object
@@ -109,15 +115,6 @@ class Model:
 def load(run: str | os.PathLike[str]) -> Model:
     """Opens a run's folder, a checkpoint's folder or a Hugging Face id."""
     return Model(run)
-
-
-def _numbered(classes: list[str]) -> list[str] | list[int]:
-    numbers = [name.removeprefix(CLASS_PREFIX) for name in classes]
-    try:
-        integers = [int(it) for it in numbers]
-    except ValueError:
-        return classes
-    return integers if [str(it) for it in integers] == numbers else classes
 
 
 def _read(path: Path) -> dict[str, NDArray[Any]]:

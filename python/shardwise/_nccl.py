@@ -13,7 +13,6 @@ class Nccl:
         self.size, self._world, self._device = world.size, world, device
         self._gpu = _native.Gpu(world, device.index)
         self._stream = torch.cuda.ExternalStream(self._gpu.stream, device)
-        self._lent: list[object] = []
 
     def start(
         self, tensors: list[torch.Tensor], compression: str, kept: torch.Tensor | None
@@ -26,7 +25,9 @@ class Nccl:
         if len(set(calls)) > 1:
             raise _native.CommunicationError(f"the ranks disagree: {b', '.join(calls).decode()}")
 
-        self._lent += [tensors, kept]
+        for tensor in [*tensors, *([] if kept is None else [kept])]:
+            # Its memory is then not reused before this stream has finished with it.
+            tensor.record_stream(self._stream)
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             values = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
@@ -37,7 +38,6 @@ class Nccl:
 
     def wait(self) -> None:
         self._gpu.wait()
-        self._lent.clear()
 
     def sum(self, values: torch.Tensor) -> None:
         self._gpu.sum(values.data_ptr(), values.nbytes)

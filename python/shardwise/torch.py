@@ -5,7 +5,6 @@ model.register_comm_hook(*shardwise.torch.comm_hook(compress="topk:0.01"))
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,17 @@ class HookState:
         has_cpu_backend = dist.get_backend(group) != "nccl"
         self._world = _join(group, timeout) if has_cpu_backend else None
         self._started: list[tuple[_native.Pending, Callable[[], None]]] = []
+        self._has_a_last_bucket = False
         self._feedback = _Feedback()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model sends through the default process group."""
+        return vars(self) | {
+            "_world": None,
+            "_started": [],
+            "_feedback": _Feedback(),
+            "_wire": _ProcessGroup(None),
+        }
 
     @property
     def transport(self) -> str:
@@ -39,7 +48,8 @@ class HookState:
         gradients = bucket.buffer()
         is_native = self._world and gradients.is_cpu
         # The native sums are of float32, and float64 must not lose digits unasked.
-        if self._compress == "none" and not (is_native and gradients.dtype != torch.float64):
+        is_plain = self._compress == "none" and not (is_native and gradients.dtype != torch.float64)
+        if is_plain or gradients.is_sparse:
             work = dist.all_reduce(
                 gradients.div_(self._wire.size), group=self._wire.group, async_op=True
             )
@@ -60,16 +70,16 @@ class HookState:
             return future
         arrays = [values.numpy()], self._compress, None if kept is None else kept.numpy()
         self._started.append((self._world.start(*arrays), finish))
-        # Waiting only at the end leaves the cores to the backward pass until then.
-        if bucket.is_last():
-            self._finish()
-        elif len(self._started) == 1:
-            # The last bucket may be skipped as unused. Outside a backward pass, it never is.
-            with suppress(RuntimeError):
-                torch.autograd.Variable._execution_engine.queue_callback(self._finish)
         return future
 
-    def _finish(self) -> None:
+    def _follow(self, bucket: dist.GradBucket) -> None:
+        """Waits only after the last bucket, which leaves the cores to the backward pass.
+
+        A static graph's first step has no last bucket, nor has a model that skips it as unused.
+        """
+        if self._has_a_last_bucket and not bucket.is_last():
+            return
+        self._has_a_last_bucket = bucket.is_last()
         started, self._started = self._started, []
         for pending, finish in started:
             pending.wait()
@@ -91,7 +101,9 @@ def comm_hook(
 
 
 def _hook(state: HookState, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-    return state._average(bucket)
+    future = state._average(bucket)
+    state._follow(bucket)
+    return future
 
 
 class _Feedback:
@@ -118,6 +130,9 @@ class _Feedback:
 class _ProcessGroup:
     def __init__(self, group: Any) -> None:
         self.group, self.size = group, dist.get_world_size(group)
+
+    def wait(self) -> None:
+        """The group has a watchdog of its own."""
 
     def sum(self, values: torch.Tensor) -> None:
         dist.all_reduce(values, group=self.group)
@@ -146,7 +161,7 @@ def _join(group: Any, timeout: float) -> _native.World | None:
     """Shared memory on one machine, and else MPI if its launcher started just these ranks."""
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     launched = os.environ.get("OMPI_COMM_WORLD_SIZE", os.environ.get("PMI_SIZE"))
-    has_mpi = launched == str(size)
+    has_mpi = launched == str(size) and "LOCAL_WORLD_SIZE" not in os.environ
     ranks: list[Any] = [None] * size
     dist.all_gather_object(ranks, (_machine(), has_mpi, _native.random_group()), group=group)
     machines, have_mpi, ids = zip(*ranks, strict=True)

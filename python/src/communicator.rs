@@ -24,7 +24,7 @@ unsafe impl Send for Loan {}
 impl AsMut<[f32]> for Loan {
     fn as_mut(&mut self) -> &mut [f32] {
         // SAFETY: the buffer is writable, overlaps no other of its bucket, and is not released before
-        // the bucket is done. Buckets are reduced one at a time.
+        // the bucket is done. Buckets are reduced one at a time, and starting one reads only lengths.
         unsafe { self.memory.as_mut() }
     }
 }
@@ -45,7 +45,9 @@ pub fn check_compression(text: &str) -> PyResult<()> {
 pub struct World {
     /// None once it is closed.
     shared: Arc<Mutex<Option<Communicator>>>,
-    canceller: Canceller,
+    pub canceller: Canceller,
+    /// A forked process inherits the memory, but not the threads.
+    process: u32,
     /// Each loan that is out holds a clone.
     lender: Arc<()>,
     #[pyo3(get)]
@@ -87,6 +89,7 @@ impl World {
         Ok(Self {
             shared: Arc::new(Mutex::new(Some(world))),
             canceller,
+            process: std::process::id(),
             lender: Arc::default(),
             rank,
             local_rank,
@@ -104,6 +107,7 @@ impl World {
         compression: &str,
         accumulation: Option<PyBuffer<f32>>,
     ) -> PyResult<Pending> {
+        self.check_process()?;
         let (count, mut buffers) = (arrays.len(), arrays);
         buffers.extend(accumulation);
         let mut loans = memory_of(&buffers)?
@@ -128,8 +132,14 @@ impl World {
             .ok_or_else(closed)
     }
 
+    /// Leaves the group at once.
+    fn cancel(&self) -> PyResult<()> {
+        self.check_process().map(|()| self.canceller.cancel())
+    }
+
     /// Leaves the group, once the sums that were started are done.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.check_process()?;
         let shared = self.shared.clone();
         interruptibly(py, move || drop(lock(&shared).take()))
             .inspect_err(|_| self.canceller.cancel())
@@ -137,12 +147,22 @@ impl World {
 }
 
 impl World {
+    fn check_process(&self) -> PyResult<()> {
+        match self.process == std::process::id() {
+            true => Ok(()),
+            false => Err(PyValueError::new_err(
+                "a communicator does not survive a fork; make it in the child",
+            )),
+        }
+    }
+
     /// Makes a call that waits for the other ranks. An interrupt stops the communicator for good.
     pub fn blocking<T: Send + 'static>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&mut Communicator) -> PyResult<T> + Send + 'static,
     ) -> PyResult<T> {
+        self.check_process()?;
         let shared = self.shared.clone();
         let ended = interruptibly(py, move || call(lock(&shared).as_mut().ok_or_else(closed)?));
         ended.inspect_err(|_| self.canceller.cancel())?
@@ -152,7 +172,9 @@ impl World {
 impl Drop for World {
     /// Finishing a sum that nobody waits for could block the interpreter for the whole time-out.
     fn drop(&mut self) {
-        if Arc::strong_count(&self.lender) > 1 {
+        if self.process != std::process::id() {
+            std::mem::forget(self.shared.clone());
+        } else if Arc::strong_count(&self.lender) > 1 {
             self.canceller.cancel();
         }
     }

@@ -31,6 +31,7 @@ pub fn of_comm(error: comm::Error) -> PyErr {
 pub fn of_gpu(error: CudaError) -> PyErr {
     match error {
         CudaError::Comm(cause) => of_comm(cause),
+        CudaError::Call { function: "NCCL", .. } => CommunicationError::new_err(error.to_string()),
         other => Error::new_err(other.to_string()),
     }
 }

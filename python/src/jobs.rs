@@ -86,7 +86,8 @@ pub fn run(
             Message::Event(..) => {}
             Message::Ended(Err(shardwise::Error::Stopped { run, step, .. })) => {
                 let note = format!(
-                    "The run is kept as of step {step}. Go on with shardwise.train(resume={run:?})."
+                    "The run is kept as of step {step}. Go on with shardwise.train(resume={run:?}), \
+                     and give the dataset again if it was arrays."
                 );
                 return raised.add_note(py, note).and(Err(raised));
             }

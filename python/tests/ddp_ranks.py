@@ -1,5 +1,6 @@
 """What each rank of the hook's tests does: `ddp_ranks.py TRANSPORT`, under a launcher."""
 
+import copy
 import os
 import sys
 from unittest import mock
@@ -34,9 +35,12 @@ def trained(hook, steps=4, dtype=torch.float32, **options):
 
 
 def check_hook(transport):
+    states = []
+
     def hook(compress="none"):
         state, function = shardwise.torch.comm_hook(compress)
-        assert state.transport == transport
+        assert (state.transport == "process group") == (transport == "process group")
+        states.append(state)
         return state, function
 
     plain = trained(None)
@@ -47,6 +51,32 @@ def check_hook(transport):
             assert compress not in ("f16", "bf16") or (found != plain).any()
     for dtype, error in [(torch.float64, 1e-14), (torch.bfloat16, 2e-2)]:
         assert (trained(hook(), dtype=dtype) - trained(None, dtype=dtype)).abs().max() < error
+
+    assert transport == "process group" or states[0]._world.bytes_sent > 200_000
+
+    # Buckets of several types, of which one is sparse, and a first step that has no last bucket.
+    class Mixed(nn.Module):
+        def __init__(self, sparse):
+            super().__init__()
+            self.table = nn.Embedding(3, 2, sparse=sparse)
+            self.narrow, self.wide = (
+                nn.Parameter(torch.ones(2, dtype=it)) for it in (torch.bfloat16, torch.float64)
+            )
+
+        def forward(self, x):
+            return x * (self.table(torch.tensor([1])).sum() + self.narrow.sum() + self.wide.sum())
+
+    for is_static in (False, True):
+        model = nn.parallel.DistributedDataParallel(Mixed(not is_static), static_graph=is_static)
+        model.register_comm_hook(*hook())
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.tensor(6.0 * dist.get_rank())).backward()
+            assert all(
+                it.grad.to_dense().max() == 3 * (dist.get_world_size() - 1)
+                for it in model.parameters()
+            )
+        copy.deepcopy(model)
 
     # What is left out arrives later, though the buckets are rebuilt after the first step.
     class Weights(nn.Module):
@@ -90,10 +120,9 @@ def check_sums_in_pytorchs_operations():
 if __name__ == "__main__":
     transport = sys.argv[1]
     if "OMPI_COMM_WORLD_RANK" in os.environ:
-        rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{it}"]) for it in ("RANK", "SIZE"))
-        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=size)
-    else:
-        dist.init_process_group("gloo")
+        os.environ["RANK"] = os.environ["OMPI_COMM_WORLD_RANK"]
+        os.environ["WORLD_SIZE"] = os.environ["OMPI_COMM_WORLD_SIZE"]
+    dist.init_process_group("gloo")
     machine = "one" if transport == "shm" else f"machine {dist.get_rank()}"
     with mock.patch("shardwise.torch._machine", return_value=machine):
         check_hook(transport)

@@ -22,6 +22,7 @@ def launch(launcher, ranks, script, argument, folder):
         "multiprocessing": [*python, *program, str(ranks)],
     }[launcher]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     done = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600
     )

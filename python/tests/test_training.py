@@ -63,9 +63,12 @@ def test_a_tables_target_decides_between_regression_and_classes():
     line = shardwise.train("linear", (x, y))
     assert line.summary["coefficients"] == pytest.approx([3, -1], abs=1e-3)
     assert line.predict(x[:1]) == pytest.approx(y[:1], abs=0.01)
-    for names in ([5, -1], ['low, "very"', "high"]):
+    for names in ([10, 9], ["1", "2.5"], ['low, "very"', "high"]):
         labels = np.array(names)[(y > np.median(y)).astype(int)]
-        assert (shardwise.train("linear", (x, labels)).predict(x.tolist()) == labels).mean() > 0.95
+        model = shardwise.train("linear", (x, labels.astype(object)))
+        assert (model.predict(x.tolist()) == labels).mean() > 0.95
+        assert model.classes == sorted(names)
+        assert (np.take(model.classes, model.probabilities(x).argmax(1)) == model.predict(x)).all()
 
 
 def test_text_and_tokens_train_and_text_streams_out(tmp_path):
@@ -103,6 +106,7 @@ def test_mistakes_are_named_as_python_spells_them():
     x, y = images()
     for options, kind, cause in [
         (dict(batchsize=3), ValueError, "similar argument exists: 'batch_size'"),
+        (dict(shuffle=False), ValueError, "unexpected argument 'shuffle'"),
         (dict(batch_size="many"), ValueError, "'many' for 'batch_size'"),
         (dict(dataset="absent"), shardwise.Error, "absent: No such file"),
         (dict(dataset=(x, y[:5])), shardwise.Error, "96 images, but y_train has 5"),
@@ -114,6 +118,12 @@ def test_mistakes_are_named_as_python_spells_them():
             shardwise.train(**options)
     with pytest.raises(shardwise.Error):
         shardwise.load(".")
+
+
+def test_a_worker_that_cannot_start_is_noticed_at_once(monkeypatch):
+    monkeypatch.setattr("shardwise._commands.PROGRAM", ["false"])
+    with pytest.raises(shardwise.CommunicationError, match="worker 1 failed"):
+        shardwise.train(steps=1, workers=2)
 
 
 def test_the_package_is_the_command_and_imports_no_pytorch():

@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
+use std::thread;
+use std::time::Duration;
 
 use clap::Parser;
 use serde::Serialize;
@@ -44,7 +46,7 @@ pub fn run_hosted(
         Error::Usage(cause.unwrap_or_default().trim_start_matches("error: ").trim().into())
     })?;
     command.check_transport()?;
-    let (team, mut others) = gather_team(&command, &invocation)?;
+    let (team, mut others) = gather_team(&command, &invocation, monitor)?;
 
     let mut both = Both(verbose.then(|| Console::of(team.rank())), monitor);
     let ended = run(command, &team, &mut both);
@@ -55,7 +57,11 @@ pub fn run_hosted(
     ended
 }
 
-fn gather_team(command: &Command, invocation: &Invocation<'_>) -> Result<(Team, Option<Workers>)> {
+fn gather_team(
+    command: &Command,
+    invocation: &Invocation<'_>,
+    monitor: &mut dyn Monitor,
+) -> Result<(Team, Option<Workers>)> {
     let Some((flags, usual)) = command.workers() else { return Ok((Team::default(), None)) };
     let count = match launch::role(&flags, usual)? {
         Role::Worker(team) => return Ok((team, None)),
@@ -63,10 +69,21 @@ fn gather_team(command: &Command, invocation: &Invocation<'_>) -> Result<(Team, 
     };
     let group = GroupId::random();
     // The terminal's Ctrl-C is for the host alone, which stops the others in good order.
-    let others = invocation.start(1..count, &group, |_, process| {
+    let mut others = invocation.start(1..count, &group, |_, process| {
         process.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
     })?;
-    Ok((Team::new(Communicator::join(0, count, &group, &launch::options(&flags))?)?, Some(others)))
+    // A worker that cannot start would otherwise be waited for until the time-out.
+    let joining = thread::spawn(move || {
+        Team::new(Communicator::join(0, count, &group, &launch::options(&flags))?)
+    });
+    while !joining.is_finished() {
+        others.poll()?;
+        if monitor.should_stop() {
+            return Err(Error::Interrupted);
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    Ok((joining.join().expect("joining does not panic")?, Some(others)))
 }
 
 fn run(command: Command, team: &Team, monitor: &mut dyn Monitor) -> Result<String> {

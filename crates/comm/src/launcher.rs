@@ -88,10 +88,18 @@ impl Launch {
             GroupId::from(values.join("/"))
         };
         let srun = number("SLURM_STEP_ID").is_ok_and(|step| step < SLURM_SHELL_STEPS);
+        // A script copies its launcher's variables to PyTorch's names, which torchrun alone sets in full.
+        let originals = [
+            ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+            ["PMI_RANK", "PMI_SIZE"],
+            ["SLURM_PROCID", "SLURM_NTASKS"],
+        ];
+        let are_copies = !set("LOCAL_WORLD_SIZE")
+            && originals.iter().any(|names| names.map(&get) == ["RANK", "WORLD_SIZE"].map(&get));
 
         let (launcher, [rank, local_rank, size], group) = if set(RANK) {
             (Launcher::Workers, [RANK, RANK, SIZE], Some(text(GROUP)?.into()))
-        } else if set("RANK") && set("WORLD_SIZE") && set("MASTER_PORT") {
+        } else if set("RANK") && set("WORLD_SIZE") && set("MASTER_PORT") && !are_copies {
             let local = !set("LOCAL_WORLD_SIZE") || get("LOCAL_WORLD_SIZE") == get("WORLD_SIZE");
             let names =
                 ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"];
@@ -135,6 +143,7 @@ mod tests {
             (format!("{slurm} SLURM_STEP_NUM_NODES=1 PMI_RANK=3"), Launcher::Slurm, true),
             (format!("{torch} LOCAL_WORLD_SIZE=4"), Launcher::Torchrun, true),
             (format!("{torch} LOCAL_WORLD_SIZE=2 {outer}"), Launcher::Torchrun, false),
+            (format!("{open} {torch}"), Launcher::OpenMpi, false),
             (format!("{open} {outer}"), Launcher::OpenMpi, false),
             (format!("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 {outer}"), Launcher::Mpich, false),
         ] {

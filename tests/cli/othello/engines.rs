@@ -1,4 +1,4 @@
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use crate::support::{Place, assert_mentions, messages};
@@ -113,10 +113,19 @@ fn nboard_answers_each_command_and_does_not_play_its_own_move() {
 
 #[test]
 fn a_ping_ends_a_search_that_would_take_for_ever() {
-    let heard = converse(
-        &Place::new(),
-        "othello nboard --exact 30",
-        "set game (;BO[6 ------ ------ --O*-- --*O-- ------ ------ *]B[c2]W[b2];)\nhint 9\nping 7\n",
-    );
-    assert!(heard.ends_with("pong 7\n") && !heard.contains("100%"), "{heard}");
+    let place = Place::new();
+    let mut engine =
+        place.command("othello nboard --exact 30").stdin(Stdio::piped()).spawn().unwrap();
+    let (mut input, output) = engine.stdin.take().zip(engine.stdout.take()).unwrap();
+    let mut heard = BufReader::new(output).lines().map(Result::unwrap);
+    writeln!(
+        input,
+        "set game (;BO[6 ------ ------ --O*-- --*O-- ------ ------ *]B[c2]W[b2];)\nhint 9"
+    )
+    .unwrap();
+    assert_eq!(heard.next().unwrap(), "status thinking");
+    writeln!(input, "ping 7\nset game (;BO[10];)\ngo\nquit").unwrap();
+    let rest = heard.collect::<Vec<_>>().join("\n");
+    assert_mentions(&rest, &["pong 7", "not 10", "the position is unknown"]);
+    assert!(!rest.contains("100%") && engine.wait().unwrap().success(), "{rest}");
 }

@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::fs;
 use std::process::Command;
 
@@ -57,6 +58,17 @@ fn a_net_that_has_not_won_a_trial_stays_out() {
     // So few games leave none for a trial.
     let (summary, _) = place.run("othello train --resume run --games 8");
     assert!(number(&summary["steps"]) > 0.0 && untrained == place.read("run/model.safetensors"));
+
+    let mut outcomes = HashSet::new();
+    while outcomes.len() < 2 {
+        let before = place.read("run/model.safetensors");
+        place.run("othello train --resume run --games 80 --threads 1");
+        let trial = &rounds(&place, "run").pop().unwrap()["trial"];
+        let has_won = number(&trial["wins"]) > number(&trial["losses"]);
+        assert_eq!(before != place.read("run/model.safetensors"), has_won, "{trial}");
+        assert!(number(&trial["wins"]) + number(&trial["draws"]) + number(&trial["losses"]) > 0.0);
+        outcomes.insert(has_won);
+    }
 }
 
 #[test]
@@ -74,7 +86,11 @@ fn a_stopped_run_goes_on_with_its_goal_and_its_replay_buffer() {
         let before = rounds(&place, run);
         let (summary, _) = place.run(&format!("othello train --resume {run} --games 30 {flags}"));
         assert_eq!(number(&summary["games"]), number(&before.last().unwrap()["games"]) + 30.0);
-        assert_eq!(rounds(&place, run)[..before.len()], before);
+        let after = rounds(&place, run);
+        assert_eq!(after[..before.len()], before);
+        assert!(
+            number(&after[before.len()]["buffered"]) > number(&before.last().unwrap()["buffered"])
+        );
         assert_eq!(
             place.run(&format!("othello train --resume {run}")).0["games"],
             summary["games"]
@@ -92,6 +108,9 @@ fn a_stopped_run_goes_on_with_its_goal_and_its_replay_buffer() {
     );
     fs::remove_file(place.path(&name)).unwrap();
     place.run("othello train --resume a --games 9");
+
+    fs::remove_file(place.path("b/metrics.jsonl")).unwrap();
+    place.refuses("othello train --resume b --minutes 0", 1, &["b/metrics.jsonl"]);
 
     let newer =
         place.text("a/config.json").replace("\"othello_version\": 1", "\"othello_version\": 2");

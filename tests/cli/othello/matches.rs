@@ -124,6 +124,7 @@ fn an_engine_that_fails_is_named_and_the_finished_games_are_kept() {
             "echo 'out of memory' >&2; exit 3",
             &["crashed at `genmove", "exit status: 3", "out of memory"][..],
         ),
+        ("sleep 600 & exit 4", &["crashed", "exit status: 4"]),
         ("sleep 600", &["hangs", "--timeout"]),
         ("yes thinking", &["hangs"]),
         ("echo '= b2'", &["illegal move", "may not play B2"]),
@@ -193,6 +194,14 @@ fn mistakes_are_named() {
         &["--sims has 3 values for 2 players"],
     );
     place.refuses("othello match random random -n 0", 2, &["--games must be from 1"]);
+    fs::write(place.path("odd.ggf"), "(;BO[4 ---- -O*- -*O- *--- *];)").unwrap();
+    place.refuses(
+        "othello match random gtp:true --openings odd.ggf",
+        1,
+        &["odd.ggf: game 1", "GTP cannot"],
+    );
+    let full = place.command("othello match random random -o /dev/full").output().unwrap();
+    assert_mentions(&messages(&full), &["/dev/full: No space", "are in runs/othello-games-1"]);
     place.refuses("othello gtp random", 2, &["`random` is no net"]);
 }
 

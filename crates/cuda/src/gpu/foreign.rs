@@ -1,6 +1,7 @@
 //! NCCL on memory that another library, such as PyTorch, has allocated.
 
 use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::sys::CUcontext;
 use shardwise_comm::{Communicator, Op};
@@ -85,13 +86,20 @@ impl ForeignGpu {
         unsafe { self.nccl.queue(&exchange, &spans, &self.stream) }
     }
 
-    /// Waits for all that is on the stream, or for the communicator's time-out.
-    pub fn wait(&self) -> Result<()> {
-        self.enter().and_then(|()| self.nccl.wait(&self.stream))
+    /// Waits for all that is on the stream, for the communicator's time-out, or for `stop`.
+    pub fn wait(&self, stop: &AtomicBool) -> Result<()> {
+        self.enter().and_then(|()| self.nccl.wait_unless(&self.stream, stop))
     }
 
     fn enter(&self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.context)) }
+    }
+}
+
+impl Drop for ForeignGpu {
+    /// Aborts what is outstanding, as destroying the communicator would wait for it without end.
+    fn drop(&mut self) {
+        let _ = self.wait(&AtomicBool::new(true));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -117,6 +118,11 @@ impl Nccl {
 
     /// Waits for `stream`. NCCL's kernels would wait for a lost rank for ever, so this watches them.
     pub fn wait(&self, stream: &Stream) -> Result<()> {
+        self.wait_unless(stream, &AtomicBool::new(false))
+    }
+
+    /// The same, but it aborts once `stop` is set.
+    pub fn wait_unless(&self, stream: &Stream, stop: &AtomicBool) -> Result<()> {
         let began = Instant::now();
         while self.check().and_then(|()| stream.is_busy())? {
             let mut outcome = Outcome(0);
@@ -126,6 +132,7 @@ impl Nccl {
                 || format!("a step has taken {:.0?}: a worker hangs, or has died", self.timeout);
             match outcome.failure().or_else(|| (began.elapsed() > self.timeout).then(late)) {
                 Some(cause) => self.abort(cause),
+                None if stop.load(Ordering::Relaxed) => self.abort("it was stopped".into()),
                 None => thread::yield_now(),
             }
         }

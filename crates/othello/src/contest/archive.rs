@@ -8,26 +8,28 @@ use crate::formats::ggf::Record;
 use crate::library::Folder;
 use crate::{Error, Result};
 
-pub enum Archive {
-    File(PathBuf, File),
-    /// Nobody has asked for them, but they are written out if the contest ends early.
-    Memory(String),
+pub struct Archive {
+    /// The user's file, for as long as it can be written.
+    file: Option<(PathBuf, File)>,
+    /// All games, in case the contest ends early and that file lacks some.
+    text: String,
 }
 
 impl Archive {
     pub fn open(out: Option<&Path>) -> Result<Self> {
-        let Some(out) = out else { return Ok(Self::Memory(String::new())) };
-        let file = File::options().append(true).create(true).open(out);
-        Ok(Self::File(out.into(), file.map_err(|cause| Error::file(out, cause))?))
+        let open = |out: &Path| match File::options().append(true).create(true).open(out) {
+            Ok(file) => Ok((out.into(), file)),
+            Err(cause) => Err(Error::file(out, cause)),
+        };
+        Ok(Self { file: out.map(open).transpose()?, text: String::new() })
     }
 
     pub fn add(&mut self, record: &Record) -> Result<()> {
         let line = format!("{record}\n");
-        match self {
-            Self::File(path, file) => {
-                file.write_all(line.as_bytes()).map_err(|it| Error::file(path, it))?
-            }
-            Self::Memory(text) => text.push_str(&line),
+        self.text.push_str(&line);
+        if let Some((path, mut file)) = self.file.take() {
+            file.write_all(line.as_bytes()).map_err(|cause| Error::file(&path, cause))?;
+            self.file = Some((path, file));
         }
         Ok(())
     }
@@ -35,13 +37,11 @@ impl Archive {
     /// Makes sure that the games are in a file, and names it.
     pub fn keep(self) -> Result<PathBuf> {
         const NAME: &str = "games.ggf";
-        match self {
-            Self::File(path, _) => Ok(path),
-            Self::Memory(text) => {
-                let folder = Folder::create(None, "othello-games")?;
-                folder.write(NAME, |writer| writer.write_all(text.as_bytes()))?;
-                Ok(folder.path().join(NAME))
-            }
+        if let Some((path, _)) = self.file {
+            return Ok(path);
         }
+        let folder = Folder::create(None, "othello-games")?;
+        folder.write(NAME, |writer| writer.write_all(self.text.as_bytes()))?;
+        Ok(folder.path().join(NAME))
     }
 }

@@ -127,7 +127,10 @@ impl<'a> Contest<'a> {
 
         let uses = if options.colours == Colours::Alternate { 2 } else { 1 };
         let openings = match &options.openings {
-            Some(path) => openings::from_file(path, options.opening_moves)?,
+            Some(path) => {
+                let has_gtp = options.entrants.iter().any(|it| matches!(it.spec, Spec::Gtp(_)));
+                openings::from_file(path, options.opening_moves, has_gtp)?
+            }
             None => {
                 let mut rng = fastrand::Rng::with_seed(options.seed);
                 openings::random(
@@ -195,9 +198,9 @@ impl<'a> Contest<'a> {
             (_, Some((server, model))) => {
                 Box::new(NetPlayer(Thinker::new(server, model), entrant.strength))
             }
-            (Spec::Gtp(command), _) => Box::new(GtpEngine::new(start(command)?)),
+            (Spec::Gtp(command), _) => Box::new(GtpEngine::new(start(command)?, &self.stop)?),
             (Spec::Nboard(depth, command), _) => {
-                Box::new(NboardEngine::new(start(command)?, *depth))
+                Box::new(NboardEngine::new(start(command)?, *depth, &self.stop)?)
             }
             _ => Box::new(Chance(fastrand::Rng::with_seed(
                 self.options.seed ^ ((game as u64 + 1) << 16 | index as u64),

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use crate::formats::ggf;
+use crate::players::GtpEngine;
 use crate::rules::{Game, Size, Symmetry};
 use crate::{Error, Result};
 
@@ -37,11 +38,18 @@ pub fn random(
 }
 
 /// The different beginnings of the games in a GGF file, in its order.
-pub fn from_file(path: &Path, moves: Option<usize>) -> Result<Vec<Game>> {
+pub fn from_file(path: &Path, moves: Option<usize>, for_gtp: bool) -> Result<Vec<Game>> {
     let (mut openings, mut seen) = (Vec::new(), HashSet::new());
-    for ggf::Record { mut game, .. } in ggf::read(path)? {
+    for (number, record) in (1..).zip(ggf::read(path)?) {
+        let has_result = record.tag("RE").is_some_and(|it| !["", "?"].contains(&it.trim()));
+        let mut game = record.game;
+        if for_gtp && GtpEngine::view_of(&game).is_none() {
+            let cause = format!("game {number} has an unusual start, which GTP cannot set up");
+            return Err(Error::file(path, cause));
+        }
         // A file of unfinished games is one of openings.
-        let whole = if game.result().is_some() { USUAL_BOOK_MOVES } else { usize::MAX };
+        let whole =
+            if has_result || game.result().is_some() { USUAL_BOOK_MOVES } else { usize::MAX };
         while game.moves().len() > moves.unwrap_or(whole) {
             game.undo();
         }

@@ -14,13 +14,16 @@ fn parse(text: &str) -> Result<Vec<(usize, Position)>, String> {
     let mut positions = Vec::new();
     for (number, line) in (1..).zip(super::lines(text)) {
         let line = line.split(['%', '#']).next().unwrap_or_default().replace('"', " ");
+        // A scored move, such as `G8:+18`, ends the position even with no semicolon before it.
+        let moves_at = line.find(':').and_then(|colon| line[..colon].rfind([' ', ';']));
+        let line = &line[..moves_at.unwrap_or(line.len())];
         let mut fields = line.split([';', ',', '\t', '|']).filter(|it| !it.trim().is_empty());
         let Some(first) = fields.next() else { continue };
         // The side to move may be a column of its own.
         let with_next = [first, fields.next().unwrap_or_default()].concat();
         match Position::parse(first).or_else(|cause| Position::parse(&with_next).or(Err(cause))) {
             Ok(position) => positions.push((number, position)),
-            Err(_) if positions.is_empty() && is_title(&line) => {}
+            Err(_) if positions.is_empty() && is_title(first) => {}
             Err(cause) => return Err(format!("line {number}: {cause}")),
         }
     }
@@ -32,10 +35,11 @@ fn parse(text: &str) -> Result<Vec<(usize, Position)>, String> {
     Ok(positions)
 }
 
-/// Whether it has too few discs in a row to be a position with a mistake in it.
-fn is_title(line: &str) -> bool {
-    let mut runs = line.split(|it| !"XOxo*-. ".contains(it));
-    !runs.any(|run| run.contains(['X', 'O', 'x', 'o']) && run.replace(' ', "").len() >= 12)
+/// Whether it is too unlike squares to be a position with mistakes in it.
+fn is_title(text: &str) -> bool {
+    let marks = text.matches(['X', 'O', 'x', 'o', '*', '-', '.']).count();
+    let length = text.chars().filter(|it| !it.is_whitespace()).count();
+    length < 15 || 3 * marks < length || !text.contains(['X', 'O', 'x', 'o'])
 }
 
 #[cfg(test)]
@@ -50,6 +54,7 @@ mod tests {
         assert_eq!((clean.board.own, clean.board.other), (0x04_0208, 0x02_0404));
         for text in [
             format!("{SQUARES} O; A1:+2; B1:-4;"),
+            format!("Note: hard\n{SQUARES} O A1:+2"),
             format!("My problems\r\n-----------------\r\n\r\n% hard\r\n{SQUARES} O % first\r\n"),
             format!("board,side\r\"{SQUARES}\",\"O\"\r,\r"),
             format!("{}\to", SQUARES.to_lowercase()),
@@ -66,6 +71,7 @@ mod tests {
             (format!("\n{SQUARES};"), "line 2: the side to move"),
             (format!("{SQUARES}-- X"), "line 1: a position is 64, 36 or 16 squares"),
             (format!("{SQUARES} X\n?{} X", &SQUARES[1..]), "line 2: A1 holds '?'"),
+            (format!("{} X\n{SQUARES} X", SQUARES.replace('O', "0")), "line 1: D1 holds '0'"),
             ("nothing here".into(), "no position"),
         ] {
             let found = parse(&text).unwrap_err();

@@ -58,7 +58,8 @@ pub fn train(options: &TrainOptions, observer: &mut dyn Observer) -> Result<Summ
         device: &device,
         done: &run.done(),
     });
-    while let Some(games) = run.next_games() {
+    let mut must_play = options.minutes.is_some_and(|minutes| minutes > 0.0);
+    while let Some(games) = run.next_games(std::mem::take(&mut must_play)) {
         if !run.play_round(games, observer)? {
             let folder =
                 shlex::try_quote(&run.path.to_string_lossy()).unwrap_or_default().into_owned();

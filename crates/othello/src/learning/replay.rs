@@ -37,8 +37,8 @@ impl Replay {
         &self.0[rng.usize(..self.0.len())]
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 }
 

@@ -20,6 +20,8 @@ use crate::{Error, Observer, Result, Score};
 
 /// A round's games of self-play, for each game of its trial.
 const GAMES_PER_TRIAL_GAME: usize = 4;
+/// With fewer games in a round, its trial would promote by luck.
+const FEWEST_GAMES: usize = 64;
 
 pub(super) struct Run {
     pub path: PathBuf,
@@ -52,7 +54,7 @@ impl Run {
         let done: Round = rounds.last().copied().unwrap_or_default();
         let load = |store: &Store| {
             if rounds.is_empty() {
-                store.write_model(&*trainer.model()?)?;
+                store.begin(&*trainer.model()?)?;
             } else {
                 store.load_learner(&mut trainer.learner, done.steps)?;
             }
@@ -94,12 +96,14 @@ impl Run {
         self.rounds.last().copied().unwrap_or_default()
     }
 
-    /// The games of the next round, its trial's too. None once the goal is reached.
-    pub fn next_games(&self) -> Option<usize> {
+    /// The games of the next round, its trial's too. None once the goal is reached, or the
+    /// time left is too short for a round and it is not told that it `must_play`.
+    pub fn next_games(&self, must_play: bool) -> Option<usize> {
         let (done, Goal { seconds, games }) = (self.done(), self.config.goal);
         // Rounds start short, as early nets improve fast, and each fills the batches.
         let waves = (done.games as usize / (8 * self.in_flight)).clamp(1, 4);
-        let usual = waves * self.in_flight * (GAMES_PER_TRIAL_GAME + 1) / GAMES_PER_TRIAL_GAME;
+        let usual = (waves * self.in_flight).max(FEWEST_GAMES) * (GAMES_PER_TRIAL_GAME + 1)
+            / GAMES_PER_TRIAL_GAME;
         let pace = match self.rounds[..] {
             [.., before, last] => {
                 (last.games - before.games) as f64 / (last.seconds - before.seconds)
@@ -109,8 +113,8 @@ impl Run {
         };
         let in_time = seconds.map_or(usize::MAX, |it| ((it - done.seconds) * pace) as usize);
         let wanted = games.map_or(usize::MAX, |it| it.saturating_sub(done.games) as usize);
-        // A trial of a few games would promote by luck.
-        (in_time >= usual / 4 && in_time > 0 && wanted > 0).then(|| usual.min(in_time).min(wanted))
+        let in_time = in_time.max(if must_play { FEWEST_GAMES } else { 0 });
+        (in_time >= FEWEST_GAMES && wanted > 0).then(|| usual.min(in_time).min(wanted))
     }
 
     /// Plays, trains, holds the trial and saves. False if it was stopped, which leaves the files as
@@ -128,7 +132,7 @@ impl Run {
         let Some(own) = self.play(&fixtures, &mut round, &mut rng, observer)? else {
             return Ok(false);
         };
-        if self.replay.is_empty() {
+        if self.replay.len() == 0 {
             return self
                 .crew
                 .agree(Err(Error::Failed("the games have given nothing to learn from".into())));
@@ -211,6 +215,7 @@ impl Run {
         round.evaluations += evaluations;
         round.play_seconds += began.elapsed().as_secs_f64();
         self.replay.extend(&samples, Replay::window(round.samples));
+        round.buffered = self.replay.len();
         Ok(Some(Harvest { samples, score }))
     }
 

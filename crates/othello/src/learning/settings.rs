@@ -98,6 +98,9 @@ pub struct Round {
     pub games: u64,
     /// Their positions.
     pub samples: u64,
+    /// Those of them that the replay buffer holds.
+    #[serde(default)]
+    pub buffered: usize,
     /// The optimiser's steps so far.
     pub steps: u64,
     /// The boards that self-play has run a net on. Those that a cache knew do not count.

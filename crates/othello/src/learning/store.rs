@@ -78,7 +78,9 @@ impl Store {
     pub fn rounds(&self) -> Result<Vec<Round>> {
         let path = self.0.path().join(METRICS);
         let text = match fs::read_to_string(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            Err(cause) if cause.kind() == ErrorKind::NotFound && !self.has_model() => {
+                return Ok(Vec::new());
+            }
             text => text.map_err(|cause| Error::file(&path, cause))?,
         };
         let rows =
@@ -98,7 +100,17 @@ impl Store {
         Ok(learner.load_state(self.0.path().join(LEARNER), steps)?)
     }
 
-    pub fn write_model(&self, best: &Model) -> Result<()> {
+    /// Gives a run with no rounds the `untrained` net, unless it has one.
+    pub fn begin(&self, untrained: &Model) -> Result<()> {
+        self.0.write(METRICS, |_| Ok(()))?;
+        if self.has_model() { Ok(()) } else { self.write_model(untrained) }
+    }
+
+    fn has_model(&self) -> bool {
+        self.0.path().join(Model::FILE).exists()
+    }
+
+    fn write_model(&self, best: &Model) -> Result<()> {
         Ok(self.0.write(Model::FILE, |writer| best.write(writer))?)
     }
 

@@ -1,10 +1,11 @@
 //! An outside engine that speaks GTP.
 
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::{Answer, Player, Process, Turn};
 use crate::error::excerpt;
-use crate::rules::{Game, Move, Position, Symmetry, squares};
+use crate::rules::{Game, Move, Position, Size, Symmetry, squares};
 
 pub struct GtpEngine {
     process: Process,
@@ -13,8 +14,17 @@ pub struct GtpEngine {
 }
 
 impl GtpEngine {
-    pub fn new(process: Process) -> Self {
-        Self { process, known: None }
+    /// Waits until it is ready, so that its start is not on its clock.
+    pub fn new(process: Process, stop: &AtomicBool) -> Result<Self, String> {
+        let (mut engine, game) =
+            (Self { process, known: None }, Game::new(Position::start(Size::EIGHT)));
+        engine.offer("set_game Othello", &Turn { game: &game, clock: None, stop }).map(|_| engine)
+    }
+
+    /// How to turn `game` so that it has the usual start. GTP cannot set up any other.
+    pub fn view_of(game: &Game) -> Option<Symmetry> {
+        let (start, usual) = (game.positions()[0], Position::start(game.size()));
+        Symmetry::all().find(|it| Position { board: it.board(start.board), ..start } == usual)
     }
 
     /// The outer error is a crash or a hang, and the inner one a refusal.
@@ -40,9 +50,6 @@ impl GtpEngine {
     /// Brings the engine's board to the present position.
     fn catch_up(&mut self, turn: &Turn<'_>, symmetry: Symmetry) -> Result<(), String> {
         let (game, known) = (turn.game, self.known.take());
-        if known.is_none() {
-            let _ = self.offer("set_game Othello", turn)?;
-        }
         let known = known.filter(|it| game.positions().starts_with(it.positions()));
         if known.is_none() {
             self.demand(&format!("boardsize {}", game.size()), turn)?;
@@ -70,13 +77,8 @@ impl GtpEngine {
 
 impl Player for GtpEngine {
     fn answer(&mut self, turn: &Turn<'_>) -> Result<Answer, String> {
-        let (start, size) = (turn.game.positions()[0], turn.game.size());
-        let to_usual = |it: &Symmetry| {
-            Position { board: it.board(start.board), ..start } == Position::start(size)
-        };
-        let symmetry = Symmetry::all()
-            .find(to_usual)
-            .ok_or("cannot play an opening with an unusual start: GTP cannot set up a board")?;
+        let size = turn.game.size();
+        let symmetry = Self::view_of(turn.game).ok_or("cannot be told an unusual start")?;
         self.catch_up(turn, symmetry)?;
 
         let colour = turn.game.now().turn;

@@ -1,5 +1,6 @@
 //! An outside engine that speaks the NBoard protocol.
 
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::{Answer, Player, Process, Turn};
@@ -11,10 +12,20 @@ pub struct NboardEngine {
 }
 
 impl NboardEngine {
-    pub fn new(mut process: Process, depth: u32) -> Self {
+    /// Waits until it is ready, so that its start is not on its clock.
+    pub fn new(mut process: Process, depth: u32, stop: &AtomicBool) -> Result<Self, String> {
         process.tell("nboard 2");
         process.tell(&format!("set depth {depth}"));
-        Self { process, pings: 0 }
+        let mut engine = Self { process, pings: 0 };
+        engine.ping(stop).map(|()| engine)
+    }
+
+    /// Whatever it says before the pong is about an earlier position.
+    fn ping(&mut self, stop: &AtomicBool) -> Result<(), String> {
+        self.pings += 1;
+        let number = self.pings.to_string();
+        let is_pong = |line: &str| line.split_whitespace().eq(["pong", &number]).then_some(());
+        self.process.ask(&format!("ping {number}"), (Duration::ZERO, stop), is_pong)
     }
 }
 
@@ -26,12 +37,7 @@ impl Player for NboardEngine {
             record.add_tag("TI", format!("{}:{:02}", left.as_secs() / 60, left.as_secs() % 60));
         }
         self.process.tell(&format!("set game {record}"));
-
-        // Whatever it says before the pong is about an earlier position.
-        self.pings += 1;
-        let number = self.pings.to_string();
-        let is_pong = |line: &str| line.split_whitespace().eq(["pong", &number]).then_some(());
-        self.process.ask(&format!("ping {number}"), (left, turn.stop), is_pong)?;
+        self.ping(turn.stop)?;
 
         // A banner's rule of equals signs is no answer.
         let reply = self.process.ask("go", (left, turn.stop), |line| {

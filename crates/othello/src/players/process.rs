@@ -71,6 +71,7 @@ impl Process {
         self.tell(question);
         self.owes_an_answer = true;
         let (began, patience) = (Instant::now(), self.timeout + clock);
+        let mut has_ended = false;
         while began.elapsed() < patience && !stop.load(Ordering::Relaxed) {
             match self.lines.recv_timeout(POLL).map(|line| recognise(&line)) {
                 Ok(Some(answer)) => {
@@ -78,7 +79,10 @@ impl Process {
                     return Ok(answer);
                 }
                 Err(RecvTimeoutError::Disconnected) => return Err(self.obituary(question)),
-                _ => {}
+                // A child of its own may be keeping the pipe open.
+                Err(_) if has_ended => return Err(self.obituary(question)),
+                Err(_) => has_ended = !matches!(self.child.try_wait(), Ok(None)),
+                Ok(None) => {}
             }
         }
         Err(format!(
@@ -117,11 +121,9 @@ impl Drop for Process {
             drop(self.child.stdin.take());
             self.wait_briefly();
         }
-        if let Ok(None) = self.child.try_wait() {
-            // It can only fail if the program has just ended.
-            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-            let _ = self.child.wait();
-        }
+        // It fails if the program and all its children have ended.
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        let _ = self.child.wait();
     }
 }
 

@@ -36,6 +36,8 @@ const COMMANDS: [&str; 22] = [
     "undo",
     "version",
 ];
+/// The solver's table is then 4 MB for each request.
+const VISITORS_DEEPEST_SOLVE: u32 = 16;
 const SYNTAX: &str = "syntax error";
 
 /// Answers the commands of `input`, until `quit` or its end.
@@ -153,7 +155,8 @@ impl Session {
                 let strength =
                     Strength { simulations: number(simulations)?, exact: number(exact)? };
                 strength.check().map_err(|cause| cause.to_string())?;
-                self.strength = strength;
+                let deepest = self.longest_search.map_or(u32::MAX, |_| VISITORS_DEEPEST_SOLVE);
+                self.strength = Strength { exact: strength.exact.min(deepest), ..strength };
             }
             [name, ..] if COMMANDS.contains(&name) => return Err(SYNTAX.into()),
             _ => return Err("unknown command".into()),
@@ -197,7 +200,7 @@ impl Session {
             turn: colour,
         };
         let began = Instant::now();
-        let played = self.think(position, thinker)?.moves[0];
+        let played = self.think(position, self.longest_search, thinker)?.moves[0];
         if plays {
             self.play(colour, played)?;
             if let Some(clock) = &mut self.clocks[colour as usize] {
@@ -210,7 +213,12 @@ impl Session {
         Ok(vertex(played))
     }
 
-    fn think(&self, position: Position, thinker: &mut Thinker) -> Result<Line, String> {
+    fn think(
+        &self,
+        position: Position,
+        longest: Option<Duration>,
+        thinker: &mut Thinker,
+    ) -> Result<Line, String> {
         let per_move = |clock: Clock| match clock.moves {
             0 => time_for_a_move(clock.left, position.board),
             moves => (clock.left / moves).mul_f64(0.8),
@@ -218,8 +226,7 @@ impl Session {
         let of_period = self.time_settings.map_or(Duration::ZERO, |(_, period)| per_move(period));
         let on_clock = self.clocks[position.turn as usize]
             .map(|it| if it.moves > 0 { per_move(it) } else { per_move(it).max(of_period) });
-        let deadline =
-            on_clock.into_iter().chain(self.longest_search).min().map(|it| Instant::now() + it);
+        let deadline = on_clock.into_iter().chain(longest).min().map(|it| Instant::now() + it);
         thinker
             .best(position.board, self.strength, Stop { flag: None, deadline })
             .map_err(|it| it.to_string())
@@ -264,8 +271,10 @@ impl Session {
 
     /// For Black, whoever is to move.
     fn evaluation(&self, thinker: &mut Thinker) -> Result<String, String> {
+        // A visitor's next move waits for it.
+        let longest = self.longest_search.map(|it| it / 10);
         let (line, sign) =
-            (self.think(self.game.now(), thinker)?, self.game.now().turn.sign() as f32);
+            (self.think(self.game.now(), longest, thinker)?, self.game.now().turn.sign() as f32);
         let moves: Vec<_> = line.moves.iter().copied().map(vertex).collect();
         Ok(json!({ "value": sign * line.value, "lead": sign * line.margin, "exact": line.is_exact, "line": moves }).to_string())
     }

@@ -39,7 +39,8 @@ pub fn nboard(
     mut output: impl Write,
 ) -> Result<()> {
     let (thinker, game) = (options.thinker()?, Game::new(Position::start(Size::EIGHT)));
-    let mut engine = Engine { thinker, game, strength: options.strength, pings: Arc::default() };
+    let mut engine =
+        Engine { thinker, game, is_lost: false, strength: options.strength, pings: Arc::default() };
     let ((sender, lines), pings) = (mpsc::sync_channel(1024), engine.pings.clone());
     thread::spawn(move || {
         let mut input = BufReader::new(input);
@@ -74,6 +75,8 @@ fn split(line: &str) -> (&str, &str) {
 struct Engine {
     thinker: Thinker,
     game: Game,
+    /// Set from a refused game or move until the next game, as an answer would be about another board.
+    is_lost: bool,
     strength: Strength,
     pings: Arc<Pings>,
 }
@@ -95,7 +98,11 @@ impl Engine {
             // It has no opening book, which is all that `learn` and `set contempt` are about.
             ("learn", _) => say("learned".into()),
             ("set", setting) => match split(setting) {
-                ("game", record) => self.game = ggf::parse(record)?.swap_remove(0).game,
+                ("game", record) => {
+                    let parsed = ggf::parse(record);
+                    self.is_lost = parsed.is_err();
+                    self.game = parsed?.swap_remove(0).game;
+                }
                 ("depth", depth) => {
                     let depth =
                         depth.parse::<u32>().or(Err("a depth is a whole number"))?.min(MAX_DEPTH);
@@ -104,13 +111,18 @@ impl Engine {
                 }
                 _ => {}
             },
+            ("move" | "go" | "hint" | "analyze", _) if self.is_lost => {
+                return Err("the position is unknown; send `set game`".into());
+            }
             ("move", played) => {
+                self.is_lost = true;
                 let played = played.split(['/', ' ']).next().unwrap_or_default().parse()?;
                 // A forced pass may go unsaid.
                 let mover = self.game.now().turn;
                 self.game
                     .play(played)
                     .or_else(|cause| self.game.play_as(mover.opponent(), played).or(Err(cause)))?;
+                self.is_lost = false;
             }
             ("go", _) => {
                 let began = Instant::now();

@@ -141,9 +141,9 @@ element("undo").addEventListener("click", undo);
 element("new").addEventListener("click", () => act(() => gtp(`boardsize ${element("size").value}`)));
 
 for (const id of SETTINGS) {
-  element(id).value = sessionStorage.getItem(id) ?? element(id).value;
+  element(id).value = localStorage.getItem(id) ?? element(id).value;
   element(id).addEventListener("change", () => {
-    sessionStorage.setItem(id, element(id).value);
+    localStorage.setItem(id, element(id).value);
     act(() => {});
   });
 }
