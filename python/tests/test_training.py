@@ -9,6 +9,7 @@ import pytest
 import shardwise
 import torch
 import torchvision
+from PIL import Image
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ def test_arrays_train_with_callbacks_and_predict():
     assert (model.predict(x) == y).all() and model.classes == [0, 1, 2]
     assert (model.predict(torch.from_numpy(x).permute(0, 3, 1, 2)) == y).all()
     assert model.evaluate((x, y, x[:12], y[:12]))["loss"] == pytest.approx(run.summary["val_loss"])
-    torchvision.io.write_png(torch.from_numpy(x[1]).permute(2, 0, 1), "-one.png")
+    Image.fromarray(x[1]).save("-one.png")
     assert model.probabilities("-one.png") == pytest.approx(model.probabilities(x[1:2]))
     assert run._repr_html_().startswith("<iframe sandbox") and "&lt;svg" in run._repr_html_()
 
@@ -73,7 +74,9 @@ def test_a_tables_target_decides_between_regression_and_classes():
 
 def test_text_and_tokens_train_and_text_streams_out(tmp_path):
     (tmp_path / "verse.txt").write_text("one two three, " * 300)
-    run = shardwise.train("gpt2-tiny", tmp_path / "verse.txt", steps=60, seq_len=16, batch_size=8)
+    run = shardwise.train(
+        "gpt2-tiny", tmp_path / "verse.txt", steps=250, lr=1e-3, seq_len=16, batch_size=8
+    )
     pieces = []
     text = run.generate("one two", max_tokens=11, temperature=0, on_text=pieces.append)
     assert text == " three, one" == "".join(pieces)

@@ -168,7 +168,7 @@ impl Observer for Console {
                     count(round.games),
                     round.policy_loss,
                     round.value_loss,
-                    show_score(round.trial),
+                    show_score(round.trial) + &round.playoff.map(|it| format!(", playoff {}", show_score(it))).unwrap_or_default(),
                     round.elo,
                 ));
             }

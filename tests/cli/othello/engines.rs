@@ -3,8 +3,8 @@ use std::process::Stdio;
 
 use crate::support::{Place, assert_mentions, messages};
 
-/// A 4x4 game in which White's fourth move leaves Black none.
-const TO_A_PASS: [&str; 4] = ["b1", "c1", "d4", "a1"];
+/// A 4x4 game in which the fourth move leaves Black none.
+const TO_A_PASS: [&str; 4] = ["b1", "c1", "d3", "a1"];
 
 pub fn converse(place: &Place, line: &str, said: &str) -> String {
     let mut engine = place.command(line).stdin(Stdio::piped()).spawn().unwrap();
@@ -92,7 +92,7 @@ fn gtp_takes_a_forced_pass_said_or_unsaid_and_scores_the_end() {
 fn nboard_answers_each_command_and_does_not_play_its_own_move() {
     let game = "(;GM[Othello]BO[4 ---- -O*- -*O- ---- *]B[b1];)";
     let said = format!(
-        "nboard 2\nset depth 8\nset contempt 0\nwhatever\nset game {game}\ngo\ngo\nhint 2\nmove C1/0.5/1\nmove D4\nmove a1\ngo\nanalyze\nlearn\nmove H8\n"
+        "nboard 2\nset depth 8\nset contempt 0\nwhatever\nset game {game}\ngo\ngo\nhint 2\nmove C1/0.5/1\nmove D3\nmove a1\ngo\nanalyze\nlearn\nmove H8\n"
     );
     let heard = converse(&Place::new(), "othello nboard", &said);
     assert_eq!(heard.matches("=== A1/10.00/").count(), 2, "{heard}");

@@ -15,17 +15,17 @@ const PATIENCE: usize = 500;
 const USUAL_BOOK_MOVES: usize = 8;
 
 /// Up to `count` random openings, no two of which are images of each other. Unless their `moves` are
-/// given, they start short and grow as far as it takes.
+/// given, they are as short as can be. All have one length, or one could lead into another.
 pub fn random(
     size: Size,
     moves: Option<usize>,
     count: usize,
     rng: &mut fastrand::Rng,
 ) -> Vec<Game> {
-    let (mut openings, mut seen) = (Vec::new(), HashSet::new());
+    let mut most = Vec::new();
     for moves in moves.map_or(size.side() / 2..=size.area() / 2, |moves| moves..=moves) {
-        let mut misses = 0;
-        while openings.len() < count && misses < PATIENCE {
+        let (mut openings, mut seen, mut misses) = (Vec::new(), HashSet::new(), 0);
+        while most.len() < count && openings.len() < count && misses < PATIENCE {
             let game = Game::random(size, moves, rng);
             misses += 1;
             if game.result().is_none() && seen.insert(Symmetry::canonical(game.now().board).0) {
@@ -33,8 +33,9 @@ pub fn random(
                 misses = 0;
             }
         }
+        most = std::cmp::max_by_key(openings, most, Vec::len);
     }
-    openings
+    most
 }
 
 /// The different beginnings of the games in a GGF file, in its order.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Settings;
 use super::sample::Sample;
 use crate::net::{Evaluation, Model, utility};
-use crate::rules::{Board, Colour, Move, Position, Solver, Stop};
+use crate::rules::{Board, Colour, Move, Position, Solver, Square, Stop, squares};
 use crate::search::{Conclusion, Gumbel, softmax};
 
 /// How much of a value's target comes from later in the game, and not from its own search. The
@@ -21,6 +21,8 @@ pub struct Fixture {
     /// The first net's colour.
     pub first: Colour,
     pub nets: [Arc<Model>; 2],
+    /// Whether the policies play alone, which teaches nothing.
+    pub is_playoff: bool,
 }
 
 pub struct Episode {
@@ -52,6 +54,8 @@ impl Episode {
             let conclusion = if board.moves() == 0 {
                 self.now = self.now.after(Move::Pass).ok()?;
                 continue;
+            } else if self.fixture.is_playoff {
+                return Some(board);
             } else if board.empties() <= settings.exact {
                 solved(board, solver, rng)
             } else {
@@ -75,7 +79,12 @@ impl Episode {
     }
 
     pub fn answer(&mut self, evaluation: &Evaluation) {
-        self.search.as_mut().expect("it has asked").answer(evaluation);
+        if let Some(search) = &mut self.search {
+            return search.answer(evaluation);
+        }
+        let logit = |square: &Square| evaluation.logits[square.index()];
+        let choice = squares(self.now.board.moves()).max_by(|a, b| logit(a).total_cmp(&logit(b)));
+        self.now = self.now.after(choice.map_or(Move::Pass, Move::Place)).expect("it is legal");
     }
 
     /// Adds a finished game's samples, and gives the first net's lead.
@@ -125,8 +134,12 @@ mod tests {
         let (mut draws, mut passes) = (0, 0);
         for first in [Colour::Black, Colour::White].repeat(100) {
             let start = Game::random(size, rng.usize(2..7), &mut rng).now();
-            let mut episode =
-                Episode::new(Fixture { start, first, nets: [net.clone(), net.clone()] });
+            let mut episode = Episode::new(Fixture {
+                start,
+                first,
+                nets: [net.clone(), net.clone()],
+                is_playoff: false,
+            });
             assert_eq!(episode.question(&settings, &mut solver, &mut rng), None);
             let mut samples = Vec::new();
             let lead = episode.finish(&settings, &mut samples);

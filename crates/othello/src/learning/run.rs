@@ -149,7 +149,19 @@ impl Run {
         let Some(trial) = self.play(&fixtures, &mut round, &mut rng, observer)? else {
             return Ok(false);
         };
-        (round.trial, round.promoted) = (trial.score, trial.score.wins > trial.score.losses);
+        (round.trial, round.playoff) = (trial.score, None);
+        if trial.score.wins == trial.score.losses {
+            // On a small board the search hides all faults of a net, and no trial is ever won.
+            let fixtures: Vec<_> =
+                fixtures.into_iter().map(|it| Fixture { is_playoff: true, ..it }).collect();
+            let Some(playoff) = self.play(&fixtures, &mut round.clone(), &mut rng, observer)?
+            else {
+                return Ok(false);
+            };
+            round.playoff = Some(playoff.score);
+        }
+        let decisive = round.playoff.unwrap_or(round.trial);
+        round.promoted = decisive.wins > decisive.losses;
         if round.promoted {
             self.best = candidate.model;
             round.elo += trial.score.elo(0.0).elo;
@@ -173,7 +185,12 @@ impl Run {
         let (size, mut fixtures) = (self.config.settings.size, Vec::new());
         while fixtures.len() < self.crew.share(openings) * colours.len() {
             let start = Game::random(size, rng.usize(..=size.side()), rng).now();
-            let fixture = |&first| Fixture { start, first, nets: [net.clone(), self.best.clone()] };
+            let fixture = |&first| Fixture {
+                start,
+                first,
+                nets: [net.clone(), self.best.clone()],
+                is_playoff: false,
+            };
             fixtures.extend(colours.iter().filter(|_| !start.board.is_over()).map(fixture));
         }
         fixtures

@@ -113,6 +113,8 @@ pub struct Round {
     pub value_loss: f32,
     /// How the new net did against the best one.
     pub trial: Score,
+    /// How it did with neither net searching, if the trial was tied.
+    pub playoff: Option<Score>,
     /// Whether it has replaced it.
     pub promoted: bool,
     /// The best net's rating, where the untrained one has 0.
