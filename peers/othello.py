@@ -4,8 +4,8 @@
     othello.py parity    the embedded net's evaluations, along a random game
     othello.py race      self-play, search included, against PyTorch running the net alone
 
-In the race PyTorch gets its fastest way: eager or frozen with batch norm folded in or compiled, in
-f32 or bf16, as one process on all cores or as one process on each. Its rounds alternate with ours.
+In the race PyTorch has batch norm folded in, and gets its fastest way: eager or compiled, in f32 or
+bf16, as one process on all cores or as one process on each. Its rounds alternate with ours.
 """
 
 import argparse
@@ -17,7 +17,6 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -95,10 +94,13 @@ def torch_rate(variant: str, precision: str, threads: int, batch: int, start: fl
     torch.set_num_threads(threads)
     kind = torch.bfloat16 if precision == "bf16" else torch.float32
     planes = torch.rand(batch, 8, 8, 8).to(kind, memory_format=torch.channels_last)
-    net: Callable[[torch.Tensor], object] = Twin().to(kind, memory_format=torch.channels_last)
-    if variant == "frozen":
-        net = torch.jit.freeze(torch.jit.trace(net, planes))
-    elif variant == "compiled":
+    net = Twin()
+    for owner, number in [(net, ""), *((block, it) for block in net.blocks for it in "12")]:
+        conv, norm = getattr(owner, f"conv{number}"), getattr(owner, f"bn{number}")
+        setattr(owner, f"conv{number}", nn.utils.fuse_conv_bn_eval(conv, norm))
+        setattr(owner, f"bn{number}", nn.Identity())
+    net.to(kind, memory_format=torch.channels_last)
+    if variant == "compiled":
         net = torch.compile(net, options={"freezing": True})
     for _ in range(20):
         net(planes)
@@ -120,12 +122,7 @@ def race(batch: int) -> None:
             job = (variant, precision, cores // processes, batch, time.time() + 3)
             return sum(pool.starmap(torch_rate, [job] * processes, chunksize=1))
 
-        ways = [
-            (v, p, n)
-            for v in ("eager", "frozen", "compiled")
-            for p in precisions
-            for n in {1, cores}
-        ]
+        ways = [(v, p, n) for v in ("eager", "compiled") for p in precisions for n in {1, cores}]
         # The first run of each compiles, so its processes may not overlap.
         rates = {way: [theirs(*way) for _ in range(2)][1] for way in ways}
         for way, rate in rates.items():
