@@ -26,7 +26,7 @@ use crate::jobs::{
     self, CheckOptions, Hardware, InferenceOptions, Monitor, ResumeOptions, Summary, Team,
     TrainOptions,
 };
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use serde::Serialize;
 use shardwise_othello::Error as OthelloError;
 
@@ -205,6 +205,11 @@ fn run(
             console,
         ),
         Command::Othello(command) => othello::run(command, json, team, console),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "shardwise", &mut script);
+            check_printed(io::stdout().write_all(&script))
+        }
         Command::Info => print(&Hardware::detect()?, json, results::hardware, console),
         Command::Check { device, only } => {
             let mut options = CheckOptions::default();

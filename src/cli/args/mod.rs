@@ -113,6 +113,11 @@ pub enum Command {
     /// Learn Othello by self-play, and play it against engines and people
     #[command(subcommand)]
     Othello(OthelloCommand),
+    /// Print a script that lets a shell complete commands and flags
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     /// List the hardware and the libraries found
     Info,
     /// Test every op and model on a device against the portable kernels

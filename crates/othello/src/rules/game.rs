@@ -49,7 +49,7 @@ impl Position {
 
     /// Reads the squares row by row, and then the side to move. Spaces do not count.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let marks = text.chars().filter(|it| !it.is_whitespace());
+        let mut marks = text.chars().filter(|it| !it.is_whitespace());
         let size = match marks.clone().count() {
             17 => Size::try_from(4)?,
             37 => Size::try_from(6)?,
@@ -71,7 +71,7 @@ impl Position {
                 None => return Err(format!("{square} holds {mark:?}, and not X, O or -")),
             }
         }
-        match marks.last().and_then(Colour::of_mark) {
+        match marks.next_back().and_then(Colour::of_mark) {
             Some(turn @ Colour::Black) => Ok(Self { board: black, turn }),
             Some(turn) => Ok(Self { board: black.passed(), turn }),
             None => Err("the side to move is neither X nor O".into()),
