@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from ._nccl import Nccl
 
+__all__ = ["DEFAULT_LIMIT", "Communicator", "IdHolder"]
+
 Tensor: TypeAlias = "NDArray[np.float32] | torch.Tensor"
 
 DEFAULT_LIMIT = 1 << 20

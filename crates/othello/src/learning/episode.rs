@@ -132,8 +132,8 @@ mod tests {
         let (mut rng, mut solver, net) =
             (fastrand::Rng::with_seed(10), Solver::default(), Model::embedded().unwrap());
         let (mut draws, mut passes) = (0, 0);
-        for first in [Colour::Black, Colour::White].repeat(100) {
-            let start = Game::random(size, rng.usize(2..7), &mut rng).now();
+        for first in [Colour::Black, Colour::White].repeat(300) {
+            let start = Game::random(size, rng.usize(2..11), &mut rng).now();
             let mut episode = Episode::new(Fixture {
                 start,
                 first,
