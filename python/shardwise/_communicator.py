@@ -11,13 +11,11 @@ from numpy.typing import NDArray
 from . import _native
 
 if TYPE_CHECKING:
-    import torch
+    import torch as _torch
 
     from ._nccl import Nccl
 
-__all__ = ["DEFAULT_LIMIT", "Communicator", "IdHolder"]
-
-Tensor: TypeAlias = "NDArray[np.float32] | torch.Tensor"
+_Tensor: TypeAlias = "NDArray[np.float32] | _torch.Tensor"
 
 DEFAULT_LIMIT = 1 << 20
 
@@ -88,31 +86,31 @@ class Communicator:
         """What this rank has sent that way."""
         return self._world.bytes_sent
 
-    def synch(self, tensor: Tensor) -> None:
+    def synch(self, tensor: _Tensor) -> None:
         """Sums one array."""
         self._start([_checked(tensor)], "none")
 
-    def fused_synch(self, tensors: Iterable[Tensor], send: bool = True) -> None:
+    def fused_synch(self, tensors: Iterable[_Tensor], send: bool = True) -> None:
         """Sums several. Without `send`, they are only collected for the next fused call."""
         self._fuse(tensors, "none", send)
 
-    def synch_half(self, tensor: Tensor) -> None:
+    def synch_half(self, tensor: _Tensor) -> None:
         """Sums one array, which travels as f16. Scaling keeps the sum from overflowing."""
         self._start([_checked(tensor)], "f16")
 
-    def fused_synch_half(self, tensors: Iterable[Tensor], send: bool = True) -> None:
+    def fused_synch_half(self, tensors: Iterable[_Tensor], send: bool = True) -> None:
         """The same for several."""
         self._fuse(tensors, "f16", send)
 
     @overload
-    def sparsification(self, tensor: Tensor, /, threshold: float, top_k: bool = ...) -> None: ...
+    def sparsification(self, tensor: _Tensor, /, threshold: float, top_k: bool = ...) -> None: ...
 
     @overload
     def sparsification(
-        self, tensor: Tensor, /, accumulation: Tensor, threshold: float, top_k: bool = ...
+        self, tensor: _Tensor, /, accumulation: _Tensor, threshold: float, top_k: bool = ...
     ) -> None: ...
 
-    def sparsification(self, tensor: Tensor, /, *given: Any, **named: Any) -> None:
+    def sparsification(self, tensor: _Tensor, /, *given: Any, **named: Any) -> None:
         """Sums only each rank's values of at least `threshold` in size; with `top_k`, that fraction
         of its largest. `accumulation` is added first, and then takes what was left out.
         """
@@ -120,20 +118,22 @@ class Communicator:
 
     @overload
     def fused_sparsification(
-        self, tensors: Iterable[Tensor], /, threshold: float, top_k: bool = ...
+        self, tensors: Iterable[_Tensor], /, threshold: float, top_k: bool = ...
     ) -> None: ...
 
     @overload
     def fused_sparsification(
         self,
-        tensors: Iterable[Tensor],
+        tensors: Iterable[_Tensor],
         /,
-        accumulation: Tensor,
+        accumulation: _Tensor,
         threshold: float,
         top_k: bool = ...,
     ) -> None: ...
 
-    def fused_sparsification(self, tensors: Iterable[Tensor], /, *given: Any, **named: Any) -> None:
+    def fused_sparsification(
+        self, tensors: Iterable[_Tensor], /, *given: Any, **named: Any
+    ) -> None:
         """The same for several arrays as if they were one, which `accumulation` is as long as."""
         compression, accumulation = _sparsity(given, named)
         self._fuse(tensors, compression, True, accumulation)
@@ -177,7 +177,7 @@ class Communicator:
     fusedSparsification = fused_sparsification
 
     def _fuse(
-        self, tensors: Iterable[Tensor], compression: str, send: bool, accumulation: Any = None
+        self, tensors: Iterable[_Tensor], compression: str, send: bool, accumulation: Any = None
     ) -> None:
         if hasattr(tensors, "shape"):
             raise TypeError("a fused call takes a list of arrays, not one array")
