@@ -1,5 +1,7 @@
 """Sums of arrays between processes, in place and in the background."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
     from ._nccl import Nccl
 
-_Tensor: TypeAlias = "NDArray[np.float32] | _torch.Tensor"
+    _Tensor: TypeAlias = NDArray[np.float32] | _torch.Tensor
 
 DEFAULT_LIMIT = 1 << 20
 
