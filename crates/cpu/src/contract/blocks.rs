@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use shardwise_graph::fused::Stage;
 
+use super::row_tiles::{RowRun, RowTile, for_row_tiles};
 use crate::Tensor;
-use crate::epilogue::{Epilogue, Rows, Sink, TILE_ROWS, Values};
+use crate::epilogue::{Epilogue, Sink, TILE_ROWS, Values};
 use crate::simd::Simd;
 use crate::work::{Context, Scratch, SharedRegion, Split, Task, ThreadRegion};
 
@@ -155,31 +156,22 @@ impl Blocks {
         }
     }
 
-    /// Calls `visit` for each tile's worth of a block's rows, with the tile's number and the rows'
-    /// offsets, where `offset` gives that of each tap's first channel.
+    /// The rows of `block`, where `offset` gives that of each tap's first channel in A.
     #[inline(always)]
-    pub fn for_tiles(
+    pub fn row_runs(
         &self,
         block: &Block,
         offset: impl Fn(usize) -> usize,
-        mut visit: impl FnMut(usize, [usize; TILE_ROWS], &Rows),
-    ) {
-        let (mut offsets, mut rows, mut tile) = ([0; TILE_ROWS], Rows::default(), 0);
-        for tap in 0..self.cuts.taps {
-            let (first_row, first_offset) =
-                ((block.batch * self.cuts.taps + tap) * self.cuts.channels.total, offset(tap));
-            for channel in block.channels.clone() {
-                offsets[rows.count] = first_offset + channel - block.channels.start;
-                rows.push(first_row + channel);
-                if rows.count == TILE_ROWS {
-                    visit(tile, offsets, &rows);
-                    (rows.count, tile) = (0, tile + 1);
-                }
-            }
-        }
-        if rows.count > 0 {
-            visit(tile, offsets, &rows);
-        }
+    ) -> impl Iterator<Item = RowRun> {
+        let Cuts { taps, channels, .. } = self.cuts;
+        (0..taps).map(move |tap| RowRun {
+            first: [
+                (block.batch * taps + tap) * channels.total + block.channels.start,
+                offset(tap),
+            ],
+            steps: [1, 1],
+            count: block.channels.len(),
+        })
     }
 
     fn block(&self, index: usize) -> Block {
@@ -212,32 +204,28 @@ impl Blocks {
         // SAFETY: the caller's promise, and every share has been written.
         unsafe {
             let sink = self.epilogue.sink(task, block.group + finisher, block.columns.clone());
-            self.for_tiles(
-                block,
-                |_| 0,
-                |tile, _, rows| {
-                    if !own.contains(&tile) {
-                        return;
-                    }
-                    let first = sums.add(tile * TILE_ROWS * block.width);
-                    sink.prefetch(rows, block.columns.clone());
-                    for share in (1..shares).map(|share| first.add(share * self.block_size)) {
-                        s.enable(
-                            #[inline(always)]
-                            || {
-                                for at in (0..rows.count * block.width).step_by(S::LANES) {
-                                    let sum = s.add(
-                                        s.load(first.add(at), S::LANES),
-                                        s.load(share.add(at), S::LANES),
-                                    );
-                                    s.store(first.add(at), sum, S::LANES);
-                                }
-                            },
-                        );
-                    }
-                    sink.put(s, Values { first, pitch: block.width }, rows, block.columns.clone());
-                },
-            );
+            for_row_tiles(self.row_runs(block, |_| 0), |tile, RowTile { rows, .. }, next| {
+                if !own.contains(&tile) {
+                    return;
+                }
+                let first = sums.add(tile * TILE_ROWS * block.width);
+                sink.prefetch(next, block.columns.clone());
+                for share in (1..shares).map(|share| first.add(share * self.block_size)) {
+                    s.enable(
+                        #[inline(always)]
+                        || {
+                            for at in (0..rows.count * block.width).step_by(S::LANES) {
+                                let sum = s.add(
+                                    s.load(first.add(at), S::LANES),
+                                    s.load(share.add(at), S::LANES),
+                                );
+                                s.store(first.add(at), sum, S::LANES);
+                            }
+                        },
+                    );
+                }
+                sink.put(s, Values { first, pitch: block.width }, rows, block.columns.clone());
+            });
         }
     }
 }

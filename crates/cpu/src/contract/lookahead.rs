@@ -1,11 +1,10 @@
-//! Fetches what a task will pack next while it multiplies what it has.
+//! Fetches what a task will touch next while it multiplies what it has.
 //!
-//! Packing alone would wait for memory with the multipliers idle, and multiplying alone would
-//! leave memory idle. A few requests during each tile keep both busy.
+//! Packing or an epilogue alone would wait for memory with the multipliers idle, and multiplying
+//! alone would leave memory idle. A few requests during each tile keep both busy.
 
 use std::ops::Range;
 
-use super::tile::Ahead;
 use crate::epilogue::{Rows, Sink};
 use crate::simd::prefetch;
 use crate::tensor::Matrix;
@@ -30,15 +29,6 @@ impl Patch {
         match bytes == pitch {
             true => Self { first, pitch, rows: 1, lines: (rows.len() * bytes).div_ceil(LINE) },
             false => Self { first, pitch, rows: rows.len(), lines: bytes.div_ceil(LINE) },
-        }
-    }
-
-    /// Asks for all of it now.
-    #[inline(always)]
-    pub fn fetch(self) {
-        for first in (0..self.rows).map(|row| self.first + row * self.pitch) {
-            (0..self.lines)
-                .for_each(|line| prefetch(std::ptr::without_provenance(first + line * LINE)));
         }
     }
 }
@@ -82,93 +72,108 @@ impl<const N: usize> Lookahead<N> {
     }
 }
 
-/// The patches that the next tile is to ask for. The tile walks them itself, because scalar work
-/// is free between its multiplications and costly between tiles.
+/// Patches that a run of tiles asks for, a line at a time. The tiles walk them themselves, because
+/// scalar work is free between their multiplications and costly between tiles.
 pub(super) struct Requests {
-    patches: [Patch; 12],
-    count: usize,
+    patches: [Patch; 48],
+    /// The patches that have rows left.
+    pending: Range<usize>,
     lines: usize,
-    /// The words of the tile's sum over which the lines are spread.
-    span: usize,
+    /// The words of a sum from one request to the next.
+    period: usize,
+    pub cursor: Cursor,
+}
+
+/// The part of [`Requests`] that a tile keeps in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Cursor {
+    /// What is left of the current row.
+    line: usize,
+    end: usize,
+    /// The words until the next request.
+    wait: usize,
+}
+
+impl Cursor {
+    const IDLE: Self = Self { line: 0, end: 0, wait: usize::MAX };
 }
 
 impl Requests {
-    /// The last line is asked for this many words before the tile ends: about memory's latency.
-    const LEAD: usize = 40;
-    /// Few lines are asked for early on, which gives them the most time to arrive.
-    const LONGEST_PERIOD: usize = 8;
-
-    /// For tiles whose sums have `depth` words.
     #[inline]
-    pub fn new(depth: usize) -> Self {
-        let span = depth.saturating_sub(Self::LEAD);
-        Self { patches: Default::default(), count: 0, lines: 0, span }
+    pub fn new() -> Self {
+        let patches = [Patch::default(); _];
+        Self { patches, pending: 0..0, lines: 0, period: 1, cursor: Cursor::IDLE }
+    }
+
+    /// Adds `patch`, unless the list is full: a request is only ever a hint.
+    #[inline(always)]
+    pub fn push(&mut self, patch: Patch) {
+        let lines = patch.rows * patch.lines;
+        if let (Some(place), 1..) = (self.patches.get_mut(self.pending.end), lines) {
+            (*place, self.pending.end, self.lines) =
+                (patch, self.pending.end + 1, self.lines + lines);
+        }
     }
 
     /// Adds what `sink` will touch for these rows and columns.
     #[inline(always)]
     pub fn push_epilogue(&mut self, sink: &Sink<'_>, rows: &Rows, columns: Range<usize>) {
-        let Some(rows) = rows.range() else { return sink.prefetch(rows, columns) };
         for &stream in sink.streams() {
-            self.push(Patch::new(stream, rows.clone(), columns.clone()));
-        }
-    }
-
-    /// If the tile is too short for `patch`, it is asked for now.
-    #[inline(always)]
-    fn push(&mut self, patch: Patch) {
-        let lines = self.lines + patch.rows * patch.lines;
-        match self.patches.get_mut(self.count) {
-            Some(place) if lines <= self.span && lines > self.lines => {
-                (*place, self.count, self.lines) = (patch, self.count + 1, lines);
+            match rows.range() {
+                Some(rows) => self.push(Patch::new(stream, rows, columns.clone())),
+                None => rows.index[..rows.count]
+                    .iter()
+                    .for_each(|&row| self.push(Patch::new(stream, row..row + 1, columns.clone()))),
             }
-            _ => patch.fetch(),
         }
     }
 
-    /// Hands the patches to a tile, and starts a new list.
+    /// Spreads what has been added over tiles whose sums have this many `words` in all.
     #[inline(always)]
-    pub fn take(&mut self) -> Ahead<'_> {
-        let (count, lines) = (std::mem::take(&mut self.count), std::mem::take(&mut self.lines));
-        match self.span.checked_div(lines) {
-            Some(period) => Ahead::Patches {
-                patches: &self.patches[..count],
-                period: period.min(Self::LONGEST_PERIOD),
-            },
-            None => Ahead::Nothing,
+    pub fn start(&mut self, words: usize) {
+        self.period = (words * 7 / 8).checked_div(self.lines).unwrap_or(1).max(1);
+        self.cursor = self.next_row();
+    }
+
+    /// Counts a word of a tile's sum, and asks for a line if one is due.
+    #[inline(always)]
+    pub fn count_word(&mut self, cursor: &mut Cursor, mut ask: impl FnMut(*const u8)) {
+        cursor.wait -= 1;
+        if cursor.wait == 0 {
+            ask(std::ptr::without_provenance(cursor.line));
+            (cursor.line, cursor.wait) = (cursor.line + LINE, self.period);
+            if cursor.line == cursor.end {
+                *cursor = self.next_row();
+            }
         }
     }
-}
 
-/// Walks the lines of patches, none of which is empty.
-pub(super) struct Walk<'a> {
-    patches: std::slice::Iter<'a, Patch>,
-    rest: Patch,
-    line: usize,
-}
-
-impl<'a> Walk<'a> {
     #[inline(always)]
-    pub fn new(patches: &'a [Patch]) -> Self {
-        Self { patches: patches.iter(), rest: Patch::default(), line: 0 }
+    fn next_row(&mut self) -> Cursor {
+        let patch = self.patches.get_mut(self.pending.start).filter(|_| !self.pending.is_empty());
+        let Some(patch) = patch else { return Cursor::IDLE };
+        let line = patch.first;
+        (patch.first, patch.rows) = (line + patch.pitch, patch.rows - 1);
+        self.pending.start += usize::from(patch.rows == 0);
+        Cursor { line, end: line + patch.lines * LINE, wait: self.period }
     }
-}
 
-impl Iterator for Walk<'_> {
-    type Item = *const u8;
+    /// Asks at once for whatever the tiles were too short for, and empties the list.
+    #[inline(always)]
+    pub fn finish(&mut self) {
+        self.drain(prefetch);
+    }
 
     #[inline(always)]
-    fn next(&mut self) -> Option<*const u8> {
-        if self.rest.rows == 0 {
-            self.rest = *self.patches.next()?;
+    fn drain(&mut self, mut ask: impl FnMut(*const u8)) {
+        while self.cursor.line < self.cursor.end {
+            while self.cursor.line < self.cursor.end {
+                ask(std::ptr::without_provenance(self.cursor.line));
+                self.cursor.line += LINE;
+            }
+            self.cursor = self.next_row();
         }
-        let line = std::ptr::without_provenance(self.rest.first + self.line * LINE);
-        self.line += 1;
-        if self.line == self.rest.lines {
-            (self.rest.first, self.rest.rows, self.line) =
-                (self.rest.first + self.rest.pitch, self.rest.rows - 1, 0);
-        }
-        Some(line)
+        (self.pending, self.lines) = (0..0, 0);
     }
 }
 
@@ -186,18 +191,22 @@ mod tests {
                 (0..it.lines).map(move |line| it.first + row * it.pitch + line * LINE)
             })
             .collect();
-        for ticks in 1..80 {
-            let (mut lookahead, mut requests) =
-                (Lookahead::new(patches, ticks), Requests::new(200));
-            let mut asked = Vec::new();
+        for (ticks, words) in (1..80).flat_map(|ticks| [(ticks, 3), (ticks, 200)]) {
+            let (mut lookahead, mut requests) = (Lookahead::new(patches, ticks), Requests::new());
+            let (mut asked, mut late) = (Vec::new(), 0);
             for _ in 0..ticks {
                 lookahead.tick(&mut requests);
-                if let Ahead::Patches { patches, period } = requests.take() {
-                    assert!(period > 0 && period * Walk::new(patches).count() <= 200);
-                    asked.extend(Walk::new(patches).map(<*const u8>::addr));
-                }
+                requests.start(words);
+                let mut cursor = requests.cursor;
+                (0..words).for_each(|_| requests.count_word(&mut cursor, |line| asked.push(line)));
+                requests.cursor = cursor;
+                requests.drain(|line| {
+                    asked.push(line);
+                    late += 1;
+                });
             }
-            assert_eq!(asked, all, "{ticks} ticks");
+            assert!(asked.iter().map(|line| line.addr()).eq(all.iter().copied()), "{ticks} ticks");
+            assert!(words < all.len() || late == 0, "{ticks} ticks");
         }
     }
 }

@@ -12,6 +12,7 @@ mod outer;
 mod panels;
 mod peak;
 mod plain;
+mod row_tiles;
 mod stream;
 mod sweep;
 mod tile;

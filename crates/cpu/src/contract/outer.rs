@@ -11,7 +11,8 @@ use super::band::{Band, Images, Slide, Words};
 use super::blocks::{Block, Blocks, Cuts};
 use super::lookahead::{Lookahead, Patch, Requests};
 use super::panels::{Panels, RowChoice};
-use super::tile::{Tile, panel_width};
+use super::row_tiles::for_row_tiles;
+use super::tile::{Ahead, Tile, panel_width};
 use crate::Tensor;
 use crate::epilogue::{TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
@@ -205,6 +206,7 @@ impl<S: Simd> OuterProducts<S> {
             let sink = self.blocks.sink_if_unshared(task, &block);
             let keeps_sums = sink.is_none() || slabs.parts > 1;
             let c_pitch = if keeps_sums { block.width } else { self.panel_width };
+            let mut requests = Requests::new();
             for (number, slab) in slabs.iter().enumerate() {
                 let slab = lines.start + slab.start..lines.start + slab.end;
                 let panels = Panels {
@@ -230,46 +232,50 @@ impl<S: Simd> OuterProducts<S> {
                         })
                     }
                 };
-                let tiles = self.blocks.cuts.taps * block.channels.len() / TILE_ROWS
-                    * (block.width / self.panel_width);
-                let mut requests = Requests::new(panels.depth);
+                let tiles = self.blocks.cuts.taps * block.channels.len() / TILE_ROWS;
                 let mut lookahead = Lookahead::new(ahead, tiles);
                 runs.iter_mut()
                     .zip(band.walk(slab))
                     .for_each(|(run, (_, _, offset))| *run = offset as u32);
                 let sink = sink.as_ref().filter(|_| number + 1 == slabs.parts);
-                self.blocks.for_tiles(&block, tap_offset, |tile, offsets, rows| {
+                let words = panels.depth * (block.width / self.panel_width);
+                for_row_tiles(self.blocks.row_runs(&block, tap_offset), |place, rows, next| {
+                    if let Some(sink) = sink {
+                        if place == 0 {
+                            requests.push_epilogue(sink, &rows.rows, block.columns.clone());
+                        }
+                        requests.push_epilogue(sink, next, block.columns.clone());
+                    }
+                    lookahead.tick(&mut requests);
+                    requests.start(words);
+                    let mut tile = Tile {
+                        a: rows.offsets.map(|offset| pixels.add(offset).cast_const()),
+                        runs,
+                        run_length,
+                        a_step: band.across.step() * band.pitch,
+                        b: panels.first,
+                        b_pitch: self.panel_width,
+                        c: sums,
+                        c_pitch,
+                        accumulate: number > 0,
+                        rows: rows.rows.count,
+                        vectors: 0,
+                        pairs: band.words == Words::ImagePairs,
+                    };
                     for panel in chunks(block.columns.clone(), self.panel_width) {
                         let column = panel.start - block.columns.start;
-                        let c = if keeps_sums {
-                            sums.add(tile * TILE_ROWS * c_pitch + column)
-                        } else {
-                            sums
-                        };
-                        if let Some(sink) = sink {
-                            requests.push_epilogue(sink, rows, panel.clone());
+                        (tile.b, tile.vectors) =
+                            (panels.panel(column), panel.len().div_ceil(S::LANES));
+                        if keeps_sums {
+                            tile.c = sums.add(place * TILE_ROWS * c_pitch + column);
                         }
-                        lookahead.tick(&mut requests);
-                        let tile = Tile {
-                            a: offsets.map(|offset| pixels.add(offset).cast_const()),
-                            runs,
-                            run_length,
-                            a_step: band.across.step() * band.pitch,
-                            b: panels.panel(column),
-                            b_pitch: self.panel_width,
-                            c,
-                            c_pitch,
-                            accumulate: number > 0,
-                            rows: rows.count,
-                            vectors: panel.len().div_ceil(S::LANES),
-                            pairs: band.words == Words::ImagePairs,
-                            ahead: requests.take(),
-                        };
-                        tile.run(self.s);
+                        tile.run(self.s, Ahead::Requests(&mut requests));
                         if let Some(sink) = sink {
-                            sink.put(self.s, Values { first: c, pitch: c_pitch }, rows, panel);
+                            let values = Values { first: tile.c, pitch: c_pitch };
+                            sink.put(self.s, values, &rows.rows, panel);
                         }
                     }
+                    requests.finish();
                 });
             }
         }

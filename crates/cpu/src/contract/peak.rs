@@ -38,10 +38,10 @@ pub(crate) fn measure_peak_gflops<S: Simd>(s: S, precision: Precision, pool: &mu
                 rows: TILE_ROWS,
                 vectors: S::TILE_VECTORS,
                 pairs,
-                ahead: Ahead::Nothing,
             };
             // SAFETY: A and B are the first rows of `operands`, and C is the rest.
-            (0..TILES_PER_TASK).for_each(|_| unsafe { std::hint::black_box(&tile).run(s) });
+            (0..TILES_PER_TASK)
+                .for_each(|_| unsafe { std::hint::black_box(&tile).run(s, Ahead::Nothing) });
         });
         best = best.min(start.elapsed().as_secs_f64());
     }

@@ -101,10 +101,9 @@ impl Plain {
                     rows: rows.len(),
                     vectors: columns.len().div_ceil(S::LANES),
                     pairs: false,
-                    ahead: Ahead::Nothing,
                 };
                 // SAFETY: the caller's promise.
-                unsafe { tile.run(s) };
+                unsafe { tile.run(s, Ahead::Nothing) };
             }
         }
     }

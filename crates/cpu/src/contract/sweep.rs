@@ -11,10 +11,11 @@ use shardwise_graph::fused::Stage;
 use super::band::{Band, Images, Slide, Words};
 use super::lookahead::{Lookahead, Patch, Requests};
 use super::panels::Panels;
-use super::tile::{Tile, panel_width};
+use super::row_tiles::{RowRun, for_row_tiles};
+use super::tile::{Ahead, Tile, panel_width};
 use super::weights::Weights;
 use crate::Tensor;
-use crate::epilogue::{Epilogue, Rows, TILE_ROWS, Values};
+use crate::epilogue::{Epilogue, TILE_ROWS, Values};
 use crate::simd::Simd;
 
 use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, task_count};
@@ -182,6 +183,25 @@ impl Blocked {
         Self { sweep, band, in_place, lines, columns, slabs, first_task: 0, first_group: 0 }
     }
 
+    /// The result's rows for `lines`, and where their windows start in the band.
+    #[inline(always)]
+    fn row_runs(&self, lines: Range<usize>) -> impl Iterator<Item = RowRun> {
+        let (Sweep { first_row, row_steps, .. }, band) = (self.sweep, &self.band);
+        // Lines of one pixel in one image run on into each other.
+        let (lines, steps, count) = match (band.across.outputs, band.images.count) {
+            (1, 1) => {
+                let steps = [row_steps[1], band.down.step() * band.row_pitch()];
+                (lines.start..lines.start + 1, steps, lines.len())
+            }
+            (outputs, _) => (lines, [row_steps[2], band.across.step() * band.pitch], outputs),
+        };
+        band.walk(lines).map(move |(image, y, offset)| RowRun {
+            first: [first_row + image * row_steps[0] + y * row_steps[1], offset],
+            steps,
+            count,
+        })
+    }
+
     /// Pixels that are read in place, one tile further on than `lines`.
     fn next_rows(&self, lines: &Range<usize>, slab: &Slab) -> Patch {
         let rows = lines.start + TILE_ROWS..lines.end + TILE_ROWS;
@@ -252,6 +272,7 @@ impl<S: Simd> Sweeps<S> {
             if !it.in_place && it.slabs[0].depth() > 0 && task.worker.must_fill(0, group) {
                 band.fill(self.s, lines.clone(), 0..band.images.channels, pixels);
             }
+            let mut requests = Requests::new();
             for (number, slab) in it.slabs.iter().enumerate() {
                 let is_last = number + 1 == it.slabs.len();
                 let panels = Panels {
@@ -263,62 +284,50 @@ impl<S: Simd> Sweeps<S> {
                     let part = [slab.down.clone(), slab.across.clone(), slab.channels.clone()];
                     sweep.weights.pack(self.s, part, columns.clone(), self.pairs, panels);
                 }
-                let tiles =
-                    lines.len() * band.across.outputs / TILE_ROWS * (width / self.panel_width);
-                let mut requests = Requests::new(panels.depth);
-                let mut lookaheads = [it.next_source(index, number), it.next_rows(&lines, slab)]
+                let tiles = lines.len() * band.across.outputs / TILE_ROWS;
+                let mut lookaheads = [it.next_rows(&lines, slab), it.next_source(index, number)]
                     .map(|patch| Lookahead::new([patch], tiles));
-                let mut sums = task.own(self.sums);
                 let c_pitch = if keeps_sums { width } else { self.panel_width };
-                let mut multiply = |a: [*const f32; TILE_ROWS], rows: &Rows| {
+                let words = panels.depth * (width / self.panel_width);
+                for_row_tiles(it.row_runs(lines.clone()), |place, rows, next| {
+                    lookaheads[0].tick(&mut requests);
+                    if is_last {
+                        if place == 0 {
+                            requests.push_epilogue(&sink, &rows.rows, columns.clone());
+                        }
+                        requests.push_epilogue(&sink, next, columns.clone());
+                    }
+                    lookaheads[1].tick(&mut requests);
+                    requests.start(words);
+                    let mut tile = Tile {
+                        a: rows.offsets.map(|offset| pixels.add(offset).cast_const()),
+                        runs: &slab.runs,
+                        run_length: slab.run_length,
+                        a_step: 1,
+                        b: panels.first,
+                        b_pitch: self.panel_width,
+                        c: task.own(self.sums),
+                        c_pitch,
+                        accumulate: number > 0,
+                        rows: rows.rows.count,
+                        vectors: 0,
+                        pairs: self.pairs,
+                    };
                     for panel in chunks(columns.clone(), self.panel_width) {
-                        let c =
-                            if keeps_sums { sums.add(panel.start - columns.start) } else { sums };
+                        let column = panel.start - columns.start;
+                        (tile.b, tile.vectors) =
+                            (panels.panel(column), panel.len().div_ceil(S::LANES));
+                        if keeps_sums {
+                            tile.c = task.own(self.sums).add(place * TILE_ROWS * width + column);
+                        }
+                        tile.run(self.s, Ahead::Requests(&mut requests));
                         if is_last {
-                            requests.push_epilogue(&sink, rows, panel.clone());
-                        }
-                        lookaheads.iter_mut().for_each(|it| it.tick(&mut requests));
-                        let tile = Tile {
-                            a,
-                            runs: &slab.runs,
-                            run_length: slab.run_length,
-                            a_step: 1,
-                            b: panels.panel(panel.start - columns.start),
-                            b_pitch: self.panel_width,
-                            c,
-                            c_pitch,
-                            accumulate: number > 0,
-                            rows: rows.count,
-                            vectors: panel.len().div_ceil(S::LANES),
-                            pairs: self.pairs,
-                            ahead: requests.take(),
-                        };
-                        tile.run(self.s);
-                        if is_last {
-                            sink.put(self.s, Values { first: c, pitch: c_pitch }, rows, panel);
+                            let values = Values { first: tile.c, pitch: c_pitch };
+                            sink.put(self.s, values, &rows.rows, panel);
                         }
                     }
-                    if keeps_sums {
-                        sums = sums.add(TILE_ROWS * width);
-                    }
-                };
-                let (mut a, mut rows) = ([pixels.cast_const(); TILE_ROWS], Rows::default());
-                let a_step = band.across.step() * band.pitch;
-                for (image, y, offset) in band.walk(lines.clone()) {
-                    let first_row =
-                        sweep.first_row + image * sweep.row_steps[0] + y * sweep.row_steps[1];
-                    for x in 0..band.across.outputs {
-                        a[rows.count] = pixels.wrapping_add(offset + x * a_step);
-                        rows.push(first_row + x * sweep.row_steps[2]);
-                        if rows.count == TILE_ROWS {
-                            multiply(a, &rows);
-                            rows.count = 0;
-                        }
-                    }
-                }
-                if rows.count > 0 {
-                    multiply(a, &rows);
-                }
+                    requests.finish();
+                });
             }
         }
     }

@@ -3,7 +3,7 @@
 //!
 //! It works on 4-byte words, each an f32 or a pair of bf16 values.
 
-use super::lookahead::{Patch, Walk};
+use super::lookahead::Requests;
 use crate::epilogue::TILE_ROWS;
 use crate::simd::{Simd, prefetch};
 
@@ -30,23 +30,18 @@ pub(super) struct Tile<'a> {
     pub vectors: usize,
     /// Whether the words are pairs.
     pub pairs: bool,
-    pub ahead: Ahead<'a>,
 }
 
 /// Memory to ask for while a tile runs. Spread out over its sum, the requests never fill the queue
 /// and stall the multipliers.
-#[derive(Clone, Copy)]
 pub(super) enum Ahead<'a> {
     Nothing,
-    /// One address for each word of the sum.
+    Requests(&'a mut Requests),
+    /// Besides the requests, one address for each word of the sum.
     Strided {
+        requests: &'a mut Requests,
         first: *const f32,
         step: usize,
-    },
-    /// One line of the `patches` after every `period` words, which is at least one.
-    Patches {
-        patches: &'a [Patch],
-        period: usize,
     },
 }
 
@@ -54,16 +49,16 @@ impl Tile<'_> {
     /// # Safety
     /// Every word that the fields describe exists.
     #[inline(always)]
-    pub unsafe fn run<S: Simd>(&self, s: S) {
+    pub unsafe fn run<S: Simd>(&self, s: S, ahead: Ahead<'_>) {
         macro_rules! choose {
             ($($rows:literal $vectors:literal,)*) => {
                 match (self.rows.next_multiple_of(2), self.vectors) {
                     // SAFETY: the caller's promise.
                     $(($rows, $vectors) if const { $vectors <= S::TILE_VECTORS } => unsafe {
                         if const { S::HAS_PAIRS } && self.pairs {
-                            self.shaped::<S, $rows, $vectors, true>(s)
+                            self.shaped::<S, $rows, $vectors, true>(s, ahead)
                         } else {
-                            self.shaped::<S, $rows, $vectors, false>(s)
+                            self.shaped::<S, $rows, $vectors, false>(s, ahead)
                         }
                     })*
                     _ => unreachable!("no tile has this shape"),
@@ -77,45 +72,37 @@ impl Tile<'_> {
     unsafe fn shaped<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(
         &self,
         s: S,
+        ahead: Ahead<'_>,
     ) {
+        macro_rules! asking {
+            ($requests:ident $(, $first:ident, $step:ident)?) => {
+                s.enable(#[inline(always)] move || {
+                    let mut cursor = $requests.cursor;
+                    $(let mut $first = $first;)?
+                    self.multiply::<S, ROWS, VECTORS, PAIRS>(s, #[inline(always)] || {
+                        $(prefetch($first.cast());
+                        $first = $first.wrapping_add($step);)?
+                        $requests.count_word(&mut cursor, prefetch);
+                    });
+                    $requests.cursor = cursor;
+                })
+            };
+        }
         // SAFETY: the caller's promise.
         unsafe {
-            match self.ahead {
-                Ahead::Strided { first, step } if const { ROWS == TILE_ROWS && VECTORS > 1 } => s
-                    .enable(
-                        #[inline(always)]
-                        move || {
-                            let mut next = first;
-                            self.multiply::<S, ROWS, VECTORS, PAIRS>(s, || {
-                                prefetch(next.cast());
-                                next = next.wrapping_add(step);
-                            })
-                        },
-                    ),
-                Ahead::Patches { patches, period } if const { ROWS == TILE_ROWS && VECTORS > 1 } => {
-                    s.enable(
-                        #[inline(always)]
-                        move || {
-                            let (mut walk, mut wait) = (Walk::new(patches), 1);
-                            self.multiply::<S, ROWS, VECTORS, PAIRS>(s, || {
-                                wait -= 1;
-                                if wait == 0 {
-                                    wait =
-                                        walk.next().map(prefetch).map_or(usize::MAX, |()| period);
-                                }
-                            })
-                        },
-                    )
+            match ahead {
+                Ahead::Requests(requests) if const { ROWS == TILE_ROWS && VECTORS > 1 } => {
+                    asking!(requests)
                 }
-                _ => {
-                    if let Ahead::Patches { patches, .. } = self.ahead {
-                        patches.iter().for_each(|patch| patch.fetch());
-                    }
-                    s.enable(
-                        #[inline(always)]
-                        move || self.multiply::<S, ROWS, VECTORS, PAIRS>(s, || {}),
-                    )
+                Ahead::Strided { requests, first, step }
+                    if const { ROWS == TILE_ROWS && VECTORS > 1 } =>
+                {
+                    asking!(requests, first, step)
                 }
+                _ => s.enable(
+                    #[inline(always)]
+                    move || self.multiply::<S, ROWS, VECTORS, PAIRS>(s, || {}),
+                ),
             }
         }
     }
@@ -124,7 +111,7 @@ impl Tile<'_> {
     unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(
         &self,
         s: S,
-        mut after_word: impl FnMut(),
+        mut before_word: impl FnMut(),
     ) {
         let Self { a, runs, run_length, a_step, mut b, b_pitch, c, c_pitch, .. } = *self;
         let mut sums = [[s.zero(); VECTORS]; ROWS];
@@ -137,6 +124,8 @@ impl Tile<'_> {
                 let mut offset = run as usize;
                 let end = offset + run_length * a_step;
                 while offset != end {
+                    // After the products, its branches would draw them apart and spill the sums.
+                    before_word();
                     let mut row = [s.zero(); VECTORS];
                     unroll!(j < VECTORS => row[j] = s.load(b.add(j * S::LANES), S::LANES));
                     unroll!(r < ROWS => {
@@ -147,7 +136,6 @@ impl Tile<'_> {
                             false => s.mul_add(word, row[j], sums[r][j]),
                         });
                     });
-                    after_word();
                     b = b.wrapping_add(b_pitch);
                     offset += a_step;
                 }

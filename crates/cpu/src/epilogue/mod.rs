@@ -38,10 +38,10 @@ impl Rows {
         Self { index: std::array::from_fn(|i| rows.start + i), count: rows.len() }
     }
 
-    /// The rows, if they are neighbours. They always ascend.
+    /// The rows, if there are any and they are neighbours. They always ascend.
     #[inline(always)]
     pub fn range(&self) -> Option<Range<usize>> {
-        let range = self.index[0]..self.index[self.count - 1] + 1;
+        let range = self.index[0]..self.index[self.count.checked_sub(1)?] + 1;
         (range.len() == self.count).then_some(range)
     }
 

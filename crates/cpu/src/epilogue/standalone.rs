@@ -7,6 +7,10 @@ use crate::Tensor;
 use crate::simd::{MAX_LANES, Simd};
 use crate::work::{Context, Scratch, Split, Work, chunks, task_count};
 
+/// The elements between those that are asked for and those in use. The hardware's own prefetcher
+/// loses track of six rows at a time.
+const PREFETCH_DISTANCE: usize = 2048;
+
 struct Pass<S> {
     s: S,
     rows: Split,
@@ -25,6 +29,9 @@ pub(crate) fn standalone<S: Simd>(s: S, work: &Fused<Tensor>, threads: usize) ->
     let mut scratch = Scratch::default();
     let mut epilogue = Epilogue::new(&work.stages, columns.total, rows.parts, &mut scratch);
     epilogue.actions.insert(0, Action::Load(source.matrix()));
+    if epilogue.streams.iter().all(|stream| stream.data != source.data) {
+        epilogue.streams.push(source.matrix());
+    }
     Box::new(Pass { s, rows, columns, epilogue, scratch })
 }
 
@@ -40,9 +47,14 @@ impl<S: Simd> Work for Pass<S> {
             context.parallel(self.rows.parts * self.columns.parts, |task| {
                 let group = task.index / self.columns.parts;
                 let columns = self.columns.part(task.index % self.columns.parts);
+                let ahead = PREFETCH_DISTANCE / (TILE_ROWS * columns.len()) * TILE_ROWS;
                 let sink = self.epilogue.sink(task, group, columns.clone());
                 for rows in chunks(self.rows.part(group), TILE_ROWS) {
-                    block::apply(self.s, &sink, None, &Rows::consecutive(rows), columns.clone());
+                    let (rows, next) = (Rows::consecutive(rows.clone()), rows.end + ahead);
+                    for columns in chunks(columns.clone(), 4 * MAX_LANES) {
+                        sink.prefetch_rows(next..next + TILE_ROWS, columns.clone());
+                        block::apply(self.s, &sink, None, &rows, columns);
+                    }
                 }
             });
             self.epilogue.finish(self.s, context);

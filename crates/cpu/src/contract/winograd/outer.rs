@@ -6,12 +6,12 @@ use std::ops::Range;
 
 use shardwise_graph::fused::Stage;
 
-use super::squares::{RowCursor, Squares, Sum};
+use super::squares::{Squares, Sum};
 use super::transform::{evaluate, gather, transform_square};
 use super::transformed::{Pairing, Transformed};
 use crate::Tensor;
 use crate::contract::blocks::{Block, Blocks, Cuts};
-use crate::contract::lookahead::Patch;
+use crate::contract::lookahead::{Patch, Requests};
 use crate::contract::tile::{Ahead, Tile, panel_width};
 use crate::epilogue::TILE_ROWS;
 use crate::simd::{Element, MAX_LANES, Simd};
@@ -124,43 +124,47 @@ impl<S: Simd> Outer<S> {
             (&self.squares, block.channels.len(), TILE_ROWS * self.panel_width);
         let (points, depth) = (all.side.pow(2), count.div_ceil(all.per_word()));
         let tiles = points * height.div_ceil(TILE_ROWS) * (block.width / self.panel_width);
-        let (mut next, step) = (RowCursor::new(all, next, tiles), tile_size.div_ceil(depth));
+        let (mut requests, step) = (Requests::new(), tile_size.div_ceil(depth));
+        all.input_runs(next.clone(), |run| {
+            requests.push(Patch::new(all.images.matrix, run, block.channels.clone()))
+        });
+        all.output_runs(next, |run| {
+            requests.push(Patch::new(self.gradient, run, block.columns.clone()))
+        });
+        requests.start(tiles * depth);
+        let mut tile = Tile {
+            a: [std::ptr::null(); TILE_ROWS],
+            runs: &[0],
+            run_length: depth,
+            a_step: inputs.pitch,
+            b: std::ptr::null(),
+            b_pitch: gradients.pitch,
+            c: sums,
+            c_pitch: self.panel_width,
+            accumulate,
+            rows: 0,
+            vectors: 0,
+            pairs: all.pairs(),
+        };
         for point in 0..points {
-            let mut c = sums.wrapping_add(point * self.point_pitch);
+            tile.c = sums.wrapping_add(point * self.point_pitch);
             for panel in chunks(0..block.columns.len(), self.panel_width) {
+                tile.b = gradients.at(0, point, panel.start);
+                tile.vectors = panel.len().div_ceil(S::LANES);
                 for rows in chunks(0..height, TILE_ROWS) {
-                    next.tick(all, |square, row| {
-                        all.input_row(square, row, block.channels.clone()).fetch();
-                        Patch::new(
-                            self.gradient,
-                            all.output_row(square, row),
-                            block.columns.clone(),
-                        )
-                        .fetch();
+                    tile.a = std::array::from_fn(|r| {
+                        inputs.at(0, point, (rows.start + r).min(height - 1)).cast_const()
                     });
-                    let tile = Tile {
-                        a: std::array::from_fn(|r| {
-                            inputs.at(0, point, (rows.start + r).min(height - 1)).cast_const()
-                        }),
-                        runs: &[0],
-                        run_length: depth,
-                        a_step: inputs.pitch,
-                        b: gradients.at(0, point, panel.start),
-                        b_pitch: gradients.pitch,
-                        c,
-                        c_pitch: self.panel_width,
-                        accumulate,
-                        rows: rows.len(),
-                        vectors: panel.len().div_ceil(S::LANES),
-                        pairs: all.pairs(),
-                        ahead: Ahead::Strided { first: c.wrapping_add(tile_size), step },
-                    };
+                    tile.rows = rows.len();
+                    let first = tile.c.wrapping_add(tile_size);
+                    let ahead = Ahead::Strided { requests: &mut requests, first, step };
                     // SAFETY: the caller's promise.
-                    unsafe { tile.run(self.s) };
-                    c = c.wrapping_add(tile_size);
+                    unsafe { tile.run(self.s, ahead) };
+                    tile.c = first;
                 }
             }
         }
+        requests.finish();
     }
 
     /// Brings the `sums` back from the points, as the rows of `block`.

@@ -5,7 +5,6 @@ use std::ops::Range;
 use super::transform::{spread, transform_square};
 use super::transformed::{Pairing, Transformed};
 use crate::contract::band::{Images, Slide};
-use crate::contract::lookahead::Patch;
 use crate::simd::{Bf16, Element, Simd};
 use crate::work::chunks;
 
@@ -127,26 +126,47 @@ impl Squares {
         ((image * height + y) * width + x, self.step().min(height - y), self.step().min(width - x))
     }
 
-    /// The output pixels in one row of `square`.
-    #[inline(always)]
-    pub(super) fn output_row(&self, square: Square, row: usize) -> Range<usize> {
-        let (corner, height, width) = self.outputs(square);
-        let first = corner + row * self.across.outputs;
-        first..first + if row < height && square.image < self.images.count { width } else { 0 }
+    /// Calls `visit` for a few runs of pixels, which together are the outputs of `squares`.
+    pub(super) fn output_runs(&self, squares: Range<usize>, visit: impl FnMut(Range<usize>)) {
+        let size = [self.down.outputs, self.across.outputs];
+        self.runs(squares, size, [0; 2], self.step(), visit);
     }
 
-    /// One row of the pixels that a square adds to those of its left neighbour, if it exists.
-    #[inline(always)]
-    pub(super) fn input_row(&self, square: Square, row: usize, channels: Range<usize>) -> Patch {
-        let Self { images, down, across, side } = self;
-        let y = (square.y + row).wrapping_add_signed(down.origin);
-        if y >= down.size || square.image >= images.count {
-            return Patch::default();
+    /// The same for their inputs.
+    pub(super) fn input_runs(&self, squares: Range<usize>, visit: impl FnMut(Range<usize>)) {
+        let Self { down, across, side, .. } = *self;
+        self.runs(squares, [down.size, across.size], [down.origin, across.origin], side, visit);
+    }
+
+    /// For images of this `size`, where the first square lies at `origin` and each has this `side`.
+    fn runs(
+        &self,
+        squares: Range<usize>,
+        size: [usize; 2],
+        origin: [isize; 2],
+        side: usize,
+        mut visit: impl FnMut(Range<usize>),
+    ) {
+        let (end, across) =
+            (squares.end.min(self.count()), self.across.outputs.div_ceil(self.step()));
+        let clip = |axis: usize, at: usize| size[axis].min(at.saturating_add_signed(origin[axis]));
+        // The rest of a row of squares, whole rows, and the start of one.
+        let head = end.min(squares.start.next_multiple_of(across));
+        let tail = head.max(end - end % across);
+        for part in [squares.start..head, head..tail, tail..end] {
+            if part.is_empty() {
+                continue;
+            }
+            let (first, last) = (self.square(part.start), self.square(part.end - 1));
+            let top = first.image * size[0] + clip(0, first.y);
+            let bottom = last.image * size[0] + clip(0, last.y + side);
+            let (left, right) = (clip(1, first.x), clip(1, last.x + side));
+            if right - left == size[1] {
+                visit(top * size[1]..bottom * size[1]);
+            } else {
+                (top..bottom).for_each(|line| visit(line * size[1] + left..line * size[1] + right));
+            }
         }
-        let line = (square.image * down.size + y) * across.size;
-        let end = across.size.min((square.x + side).saturating_add_signed(across.origin));
-        let start = if square.x == 0 { 0 } else { end.saturating_sub(self.step()) };
-        Patch::new(images.matrix, line + start..line + end, channels)
     }
 
     /// Transforms `channels` of the pixels under `squares`.
@@ -219,39 +239,6 @@ impl Squares {
                         place => pairing.store(s, place, v),
                     });
                 }
-            }
-        }
-    }
-}
-
-/// Visits the rows of some squares evenly over a number of ticks, to fetch them between tiles.
-pub(super) struct RowCursor {
-    square: Square,
-    row: usize,
-    rows: usize,
-    ticks: usize,
-    credit: usize,
-}
-
-impl RowCursor {
-    pub fn new(all: &Squares, squares: Range<usize>, ticks: usize) -> Self {
-        Self {
-            square: all.square(squares.start),
-            row: 0,
-            rows: squares.len() * all.side,
-            ticks,
-            credit: 0,
-        }
-    }
-
-    #[inline(always)]
-    pub fn tick(&mut self, all: &Squares, mut visit: impl FnMut(Square, usize)) {
-        self.credit += self.rows;
-        while self.credit >= self.ticks {
-            visit(self.square, self.row);
-            (self.row, self.credit) = (self.row + 1, self.credit - self.ticks);
-            if self.row == all.side {
-                (self.square, self.row) = (all.after(self.square), 0);
             }
         }
     }

@@ -7,10 +7,11 @@ use std::ops::Range;
 
 use shardwise_graph::fused::Stage;
 
-use super::squares::{RowCursor, Squares, Sum};
+use super::squares::{Squares, Sum};
 use super::transform::{evaluate, gather, transform_square};
 use super::transformed::{Pairing, Transformed};
 use crate::Tensor;
+use crate::contract::lookahead::{Patch, Requests};
 use crate::contract::panels::Panels;
 use crate::contract::tile::{Ahead, Tile, panel_width};
 use crate::contract::weights::Weights;
@@ -151,46 +152,52 @@ impl<S: Simd> Sweep<S> {
         let (all, count, points) = (&self.squares, squares.len(), self.squares.side.pow(2));
         let tiles = count.div_ceil(TILE_ROWS);
         // Meanwhile it fetches what its results will touch, and its share of the next block's channels.
-        let mut own = RowCursor::new(all, squares.clone(), points * tiles);
-        let mut next = RowCursor::new(all, squares.end..squares.end + count, points * tiles);
+        let mut requests = Requests::new();
+        for &stream in sink.streams() {
+            all.output_runs(squares.clone(), |run| {
+                requests.push(Patch::new(stream, run, panel.clone()))
+            });
+        }
         let [first, end] = [panel.start, panel.end].map(|column| {
             (all.images.channels * column / self.columns.total)
                 .next_multiple_of(2 * MAX_LANES)
                 .min(all.images.channels)
         });
+        all.input_runs(squares.end..squares.end + count, |run| {
+            requests.push(Patch::new(all.images.matrix, run, first..end))
+        });
+        requests.start(points * tiles * self.depth);
+        let mut tile = Tile {
+            a: [std::ptr::null(); TILE_ROWS],
+            runs: &[0],
+            run_length: self.depth,
+            a_step: 1,
+            b: weights,
+            b_pitch: self.panel_width,
+            c: std::ptr::null_mut(),
+            c_pitch: products.pitch,
+            accumulate: false,
+            rows: 0,
+            vectors: panel.len().div_ceil(S::LANES),
+            pairs: all.pairs(),
+        };
         // Between them, the tiles of one point fetch the weights of the next.
         let step = self.panel_width.div_ceil(tiles);
         for point in 0..points {
-            let b = weights.wrapping_add(point * self.point_pitch);
+            tile.b = weights.wrapping_add(point * self.point_pitch);
             for (number, rows) in chunks(0..count, TILE_ROWS).enumerate() {
-                own.tick(all, |square, row| {
-                    sink.prefetch_rows(all.output_row(square, row), panel.clone())
+                tile.a = std::array::from_fn(|r| {
+                    inputs.at((rows.start + r).min(count - 1), point, 0).cast_const()
                 });
-                next.tick(all, |square, row| all.input_row(square, row, first..end).fetch());
-                let tile = Tile {
-                    a: std::array::from_fn(|r| {
-                        inputs.at((rows.start + r).min(count - 1), point, 0).cast_const()
-                    }),
-                    runs: &[0],
-                    run_length: self.depth,
-                    a_step: 1,
-                    b,
-                    b_pitch: self.panel_width,
-                    c: products.at(rows.start, point, 0),
-                    c_pitch: products.pitch,
-                    accumulate: false,
-                    rows: rows.len(),
-                    vectors: panel.len().div_ceil(S::LANES),
-                    pairs: all.pairs(),
-                    ahead: Ahead::Strided {
-                        first: b.wrapping_add(self.point_pitch + number * step * self.depth),
-                        step,
-                    },
-                };
+                (tile.c, tile.rows) = (products.at(rows.start, point, 0), rows.len());
+                let first = tile.b.wrapping_add(self.point_pitch + number * step * self.depth);
                 // SAFETY: the caller's promise.
-                unsafe { tile.run(self.s) };
+                unsafe {
+                    tile.run(self.s, Ahead::Strided { requests: &mut requests, first, step })
+                };
             }
         }
+        requests.finish();
     }
 
     /// Turns the products of `squares` back into pixels, and passes them on.
