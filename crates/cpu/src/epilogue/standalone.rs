@@ -7,10 +7,6 @@ use crate::Tensor;
 use crate::simd::{MAX_LANES, Simd};
 use crate::work::{Context, Scratch, Split, Work, chunks, task_count};
 
-/// The elements between those that are asked for and those in use. The hardware's own prefetcher
-/// loses track of six rows at a time.
-const PREFETCH_DISTANCE: usize = 2048;
-
 struct Pass<S> {
     s: S,
     rows: Split,
@@ -47,12 +43,12 @@ impl<S: Simd> Work for Pass<S> {
             context.parallel(self.rows.parts * self.columns.parts, |task| {
                 let group = task.index / self.columns.parts;
                 let columns = self.columns.part(task.index % self.columns.parts);
-                let ahead = PREFETCH_DISTANCE / (TILE_ROWS * columns.len()) * TILE_ROWS;
                 let sink = self.epilogue.sink(task, group, columns.clone());
                 for rows in chunks(self.rows.part(group), TILE_ROWS) {
-                    let (rows, next) = (Rows::consecutive(rows.clone()), rows.end + ahead);
+                    // The hardware's own prefetcher loses track of six rows at a time.
+                    let (next, rows) = (rows.end..rows.end + TILE_ROWS, Rows::consecutive(rows));
                     for columns in chunks(columns.clone(), 4 * MAX_LANES) {
-                        sink.prefetch_rows(next..next + TILE_ROWS, columns.clone());
+                        sink.prefetch_rows(next.clone(), columns.clone());
                         block::apply(self.s, &sink, None, &rows, columns);
                     }
                 }

@@ -14,7 +14,7 @@ use crate::contract::blocks::{Block, Blocks, Cuts};
 use crate::contract::lookahead::{Patch, Requests};
 use crate::contract::tile::{Ahead, Tile, panel_width};
 use crate::epilogue::TILE_ROWS;
-use crate::simd::{Element, MAX_LANES, Simd};
+use crate::simd::{Element, MAX_LANES, Simd, prefetch_near};
 use crate::tensor::Matrix;
 use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks};
 
@@ -85,6 +85,7 @@ impl<S: Simd> Outer<S> {
     ) {
         let (s, gradient, line, count) =
             (self.s, self.gradient, self.squares.across.outputs, squares.len());
+        let ahead = self.squares.pixels_ahead(columns.len()) * gradient.pitch;
         s.enable(
             #[inline(always)]
             move || {
@@ -98,7 +99,11 @@ impl<S: Simd> Outer<S> {
                         unsafe {
                             transform_square!(s, OUT => SIDE, evaluate::<S, SIDE, OUT, false>,
                                 |y, x| match y < height && x < width {
-                                    true => E::load(s, from.add((y * line + x) * gradient.pitch), lanes),
+                                    true => {
+                                        let pixel = from.add((y * line + x) * gradient.pitch);
+                                        prefetch_near(pixel.wrapping_add(ahead).cast());
+                                        E::load(s, pixel, lanes)
+                                    }
                                     false => s.zero(),
                                 },
                                 |i, j, v| pairing.store(s, first.add((i * SIDE + j) * to.point), v));

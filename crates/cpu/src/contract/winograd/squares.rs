@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::transform::{spread, transform_square};
 use super::transformed::{Pairing, Transformed};
 use crate::contract::band::{Images, Slide};
-use crate::simd::{Bf16, Element, Simd};
+use crate::simd::{Bf16, Element, Simd, prefetch_near};
 use crate::work::chunks;
 
 #[derive(Clone, Copy, Debug)]
@@ -169,6 +169,13 @@ impl Squares {
         }
     }
 
+    /// How far to the right a transform of this many `channels` prefetches. A square's pixels lie
+    /// in too many short runs for the hardware to foresee.
+    #[inline(always)]
+    pub(super) fn pixels_ahead(&self, channels: usize) -> usize {
+        self.step() * if channels > 64 { 1 } else { 2 }
+    }
+
     /// Transforms `channels` of the pixels under `squares`.
     ///
     /// # Safety
@@ -201,6 +208,7 @@ impl Squares {
     ) {
         let Self { images, down, across, .. } = *self;
         let (pixel_pitch, row_pitch) = (images.matrix.pitch, across.size * images.matrix.pitch);
+        let ahead = self.pixels_ahead(channels.len()) * pixel_pitch;
         let (count, narrow) = (squares.len(), SIDE == 4 && sum == Sum::OverChannels);
         for (slot, square) in self.walk(squares) {
             let (row, pairing) = Pairing::of(slot, count, SIDE == 4 && !narrow);
@@ -225,7 +233,12 @@ impl Squares {
                     };
                     transform_square!(s, SIDE => SIDE, spread::<S, SIDE>,
                     |y, x| if top.wrapping_add(y) < down.size && left.wrapping_add(x) < across.size {
-                        let v = E::load(s, from.wrapping_add(y * row_pitch + x * pixel_pitch), lanes);
+                        let pixel = from.wrapping_add(y * row_pitch + x * pixel_pitch);
+                        // The first two columns are shared with the square before.
+                        if x >= 2 {
+                            prefetch_near(pixel.wrapping_add(ahead).cast());
+                        }
+                        let v = E::load(s, pixel, lanes);
                         match &norm {
                             Some(norm) => s.relu(norm.apply(s, v)),
                             None => v,
@@ -246,12 +259,41 @@ impl Squares {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use shardwise_graph::DType;
 
     use super::*;
     use crate::Address;
     use crate::simd::StandIn;
     use crate::tensor::Matrix;
+
+    /// Only prefetches follow the runs, so no result would show a wrong one.
+    #[test]
+    fn the_runs_are_the_pixels_of_their_squares() {
+        let matrix = Matrix { data: Address::default(), pitch: 1, dtype: DType::F32 };
+        let images = Images { matrix, count: 2, channels: 1, activation: None };
+        let slide = |size| Slide { size, kernel: 3, stride: 1, origin: -1, outputs: size };
+        let all = Squares { images, down: slide(6), across: slide(11), side: 6 };
+        let ranges = (0..all.count()).flat_map(|start| (start..20).map(move |end| start..end));
+        for squares in ranges {
+            let pixels = |before: usize, after: usize| {
+                let covers =
+                    |at: usize, first: usize| (first..first + after).contains(&(at + before));
+                let existing = || all.walk(squares.start..squares.end.min(all.count()));
+                let under = |pixel: &usize| {
+                    existing().any(|(_, Square { image, y, x })| {
+                        image == pixel / 66 && covers(pixel / 11 % 6, y) && covers(pixel % 11, x)
+                    })
+                };
+                (0..132).filter(under).collect::<BTreeSet<_>>()
+            };
+            let [mut outputs, mut inputs] = [BTreeSet::new(), BTreeSet::new()];
+            all.output_runs(squares.clone(), |run| outputs.extend(run));
+            all.input_runs(squares.clone(), |run| inputs.extend(run));
+            assert_eq!([outputs, inputs], [pixels(0, 4), pixels(1, 6)], "{squares:?}");
+        }
+    }
 
     /// The op tests have these shapes, and would pass just as well without ever meeting a scheme.
     #[test]
