@@ -1,11 +1,14 @@
+//! Functions of elements: their meaning in f64, which the twin uses, and their cases.
+
 use shardwise_graph::Expr;
+use shardwise_graph::ops::{Binary, Unary};
 
 use crate::harness::{CHANNELS, Named, check, check_graph, pairs};
 
-type Unary = Named<fn(&Expr) -> Expr>;
-type Binary = Named<fn(&Expr, &Expr) -> Expr>;
+type OfOne = Named<fn(&Expr) -> Expr>;
+type OfTwo = Named<fn(&Expr, &Expr) -> Expr>;
 
-const ANY_SIGN: [Unary; 8] = [
+const ANY_SIGN: [OfOne; 8] = [
     Named("neg", |x| -x),
     Named("abs", Expr::abs),
     Named("exp", Expr::exp),
@@ -15,15 +18,15 @@ const ANY_SIGN: [Unary; 8] = [
     Named("square", Expr::square),
     Named("gelu", Expr::gelu),
 ];
-const POSITIVE: [Unary; 3] =
+const POSITIVE: [OfOne; 3] =
     [Named("log", Expr::log), Named("sqrt", Expr::sqrt), Named("rsqrt", Expr::rsqrt)];
-const ARITHMETIC: [Binary; 4] = [
+const ARITHMETIC: [OfTwo; 4] = [
     Named("add", |a, b| a + b),
     Named("sub", |a, b| a - b),
     Named("mul", |a, b| a * b),
     Named("div", |a, b| a / b),
 ];
-const SELECTIONS: [Binary; 5] = [
+const SELECTIONS: [OfTwo; 5] = [
     Named("maximum", Expr::maximum),
     Named("minimum", Expr::minimum),
     Named("equal", Expr::equal),
@@ -31,6 +34,47 @@ const SELECTIONS: [Binary; 5] = [
     Named("where_positive", Expr::where_positive),
 ];
 const SHAPES: [&[usize]; 4] = [&[], &[17], &[3, 5, 70], &[9001]];
+
+pub fn unary(op: Unary, x: f64) -> f64 {
+    match op {
+        Unary::Detach => x,
+        Unary::Neg => -x,
+        Unary::Abs => x.abs(),
+        Unary::Exp => x.exp(),
+        Unary::Log => x.ln(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Rsqrt => 1.0 / x.sqrt(),
+        Unary::Tanh => x.tanh(),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::Relu => binary(Binary::Max, x, 0.0),
+        Unary::Gelu => 0.5 * x * (1.0 + gelu_argument(x).0.tanh()),
+    }
+}
+
+/// What GELU takes the tanh of, and its derivative.
+fn gelu_argument(x: f64) -> (f64, f64) {
+    let factor = std::f64::consts::FRAC_2_PI.sqrt();
+    (factor * (x + 0.044715 * x.powi(3)), factor * (1.0 + 3.0 * 0.044715 * x * x))
+}
+
+pub fn binary(op: Binary, a: f64, b: f64) -> f64 {
+    match op {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => a / b,
+        Binary::Max if a.is_nan() || b.is_nan() => f64::NAN,
+        Binary::Max => a.max(b),
+        Binary::Equal => f64::from(a == b),
+        Binary::Greater => f64::from(a > b),
+        Binary::Gate if b > 0.0 => a,
+        Binary::Gate => 0.0,
+        Binary::GeluGradient => {
+            let (argument, slope) = gelu_argument(b);
+            a * 0.5 * (1.0 + argument.tanh() + b * slope / argument.cosh().powi(2))
+        }
+    }
+}
 
 #[test]
 fn functions_of_one_element() {

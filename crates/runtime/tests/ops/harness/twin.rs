@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use shardwise_graph::ops::{
     Binary, Conv, MatMul, Op, Pass, Pool, PoolGradient, PoolKind, Reduce, ReduceKind, Regions,
-    Source, Unary, Uniform, Update, Window,
+    Source, Uniform, Update, Window,
 };
 use shardwise_graph::{Node, Program};
 
 use super::case::Data;
 use super::sequence_twin as sequences;
+use crate::elementwise::{binary, unary};
 
 /// The elements of each value of a program, by id.
 pub type Values = Vec<Vec<f64>>;
@@ -99,47 +100,6 @@ pub fn evaluate(program: &Program, data: &Data, node: &Node, x: &[&[f64]]) -> Va
         Op::Update(rule) => return update(*rule, x),
         Op::Share(_) | Op::Transfer(_) => unreachable!("the twin is one worker"),
     }]
-}
-
-fn unary(op: Unary, x: f64) -> f64 {
-    match op {
-        Unary::Detach => x,
-        Unary::Neg => -x,
-        Unary::Abs => x.abs(),
-        Unary::Exp => x.exp(),
-        Unary::Log => x.ln(),
-        Unary::Sqrt => x.sqrt(),
-        Unary::Rsqrt => 1.0 / x.sqrt(),
-        Unary::Tanh => x.tanh(),
-        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-        Unary::Relu => binary(Binary::Max, x, 0.0),
-        Unary::Gelu => 0.5 * x * (1.0 + gelu_argument(x).0.tanh()),
-    }
-}
-
-/// What GELU takes the tanh of, and its derivative.
-fn gelu_argument(x: f64) -> (f64, f64) {
-    let factor = std::f64::consts::FRAC_2_PI.sqrt();
-    (factor * (x + 0.044715 * x.powi(3)), factor * (1.0 + 3.0 * 0.044715 * x * x))
-}
-
-fn binary(op: Binary, a: f64, b: f64) -> f64 {
-    match op {
-        Binary::Add => a + b,
-        Binary::Sub => a - b,
-        Binary::Mul => a * b,
-        Binary::Div => a / b,
-        Binary::Max if a.is_nan() || b.is_nan() => f64::NAN,
-        Binary::Max => a.max(b),
-        Binary::Equal => f64::from(a == b),
-        Binary::Greater => f64::from(a > b),
-        Binary::Gate if b > 0.0 => a,
-        Binary::Gate => 0.0,
-        Binary::GeluGradient => {
-            let (argument, slope) = gelu_argument(b);
-            a * 0.5 * (1.0 + argument.tanh() + b * slope / argument.cosh().powi(2))
-        }
-    }
 }
 
 fn elements(shape: &[usize]) -> usize {
