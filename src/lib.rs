@@ -25,9 +25,9 @@ pub mod engine {
     pub use shardwise_runtime::{Engine, EngineError, EngineOptions, Isa, Plan, StepProfile};
 }
 
-/// A run's folder and report, for a training loop of your own.
+/// For a training loop of your own: a run's folder, its report, and workers that fail together.
 pub mod run {
-    pub use shardwise_train::{Chart, Folder, Report, Scale, Series};
+    pub use shardwise_train::{Chart, Folder, Report, Scale, Series, agree, decide};
 }
 
 /// What the commands do, as functions.
@@ -49,7 +49,7 @@ pub mod jobs {
         Evaluation, Event, Explanation, GenerateOptions, Generation, Hardware, InferenceOptions,
         LayerExplanation, LinearFit, Metrics, Monitor, Overview, Prediction, Predictions,
         ResumeOptions, ScheduleKind, StrategyChoice, Summary, SyncInterval, TrainOptions, bench,
-        check, describe, evaluate, generate, plan, predict, resume, train, workers_of,
+        check, describe, evaluate, generate, plan, predict, resume, train,
     };
 }
 

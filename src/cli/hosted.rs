@@ -14,7 +14,7 @@ use super::console::Console;
 use super::launch::{self, Role};
 use super::{Invocation, part_with};
 use crate::comm::{Communicator, GroupId, Workers};
-use crate::jobs::{self, Event, InferenceOptions, Monitor, Team};
+use crate::jobs::{Event, Monitor, Team};
 use crate::{Error, Result};
 
 /// Shows the job as the command would, and tells the host of it too.
@@ -88,24 +88,14 @@ fn gather_team(
 
 fn run(command: Command, team: &Team, monitor: &mut dyn Monitor) -> Result<String> {
     match command {
-        Command::Train { resume, flags, .. } => {
-            super::train(resume, flags, team, monitor).map(json)
-        }
-        Command::Eval { run, dataset, flags, .. } => {
-            let mut options = InferenceOptions::from(flags);
-            options.team = team.clone();
-            jobs::evaluate(run, dataset.as_deref(), &options, monitor).map(json)
-        }
-        Command::Predict { run, files, probabilities, flags } => {
-            let mut options = InferenceOptions::from(flags);
-            options.all_probabilities = probabilities;
-            let mut all = jobs::predict(run, &files, &options, monitor)?;
+        Command::Train(train) => train.run(team, monitor).map(json),
+        Command::Eval(eval) => eval.run(team, monitor).map(json),
+        Command::Predict(predict) => {
+            let mut all = predict.run(monitor)?;
             // A caller pairs the predictions with its files, so none may be left out.
             if all.failures.is_empty() { Ok(json(all)) } else { Err(all.failures.swap_remove(0)) }
         }
-        Command::Generate { run, prompt, flags } => {
-            jobs::generate(run, &prompt, &flags.into(), monitor).map(json)
-        }
+        Command::Generate(generate) => generate.run(monitor).map(json),
         _ => Err(Error::Usage("only train, eval, predict and generate can be hosted".into())),
     }
 }

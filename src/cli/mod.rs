@@ -16,21 +16,17 @@ use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command as Process;
 
 pub use self::hosted::run_hosted;
 use crate::Profile;
 use crate::comm::{GroupId, Workers};
-use crate::jobs::{
-    self, CheckOptions, Hardware, InferenceOptions, Monitor, ResumeOptions, Summary, Team,
-    TrainOptions,
-};
+use crate::jobs::{self, CheckOptions, Hardware, Team};
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
-use shardwise_othello::Error as OthelloError;
 
-use crate::cli::args::{Cli, Command, TrainFlags};
+use crate::cli::args::{Cli, Command};
 use crate::cli::console::{Console, printable};
 use crate::cli::launch::Role;
 use crate::cli::typewriter::Typewriter;
@@ -104,9 +100,6 @@ fn part_with(team: &Team, error: Option<&(dyn Error + 'static)>) {
 }
 
 fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a crate::Error> {
-    if let Some(OthelloError::Library(cause)) = error.downcast_ref() {
-        return Some(cause);
-    }
     match error.downcast_ref()? {
         crate::Error::Stopped { cause, .. } => Some(cause),
         other => Some(other),
@@ -120,7 +113,6 @@ fn fail(error: &(dyn Error + 'static), console: &mut Console) -> u8 {
     console.clear_bar();
     match (root_cause(error), console.rank) {
         // Every worker has these, or has told worker 0 of them.
-        (None, 1..) if error.is::<OthelloError>() => {}
         (Some(Worker { .. } | Interrupted), 1..) => {}
         (Some(Comm(cause @ (Gone { .. } | TimedOut { .. }))), rank)
             if supervisor::is_supervised() =>
@@ -136,9 +128,7 @@ fn fail(error: &(dyn Error + 'static), console: &mut Console) -> u8 {
         }
         _ => console.say(format_args!("error: {error}")),
     }
-    let is_usage = matches!(error.downcast_ref(), Some(Usage(_)))
-        || matches!(error.downcast_ref(), Some(OthelloError::Usage(_)));
-    if is_usage { USAGE_ERROR } else { 1 }
+    if matches!(error.downcast_ref(), Some(Usage(_))) { USAGE_ERROR } else { 1 }
 }
 
 fn run(
@@ -147,37 +137,33 @@ fn run(
     console: &mut Console,
 ) -> Result<(), Box<dyn Error>> {
     match command {
-        Command::Train { resume, flags, .. } => {
-            let summary = train(resume, flags, team, console)?;
+        Command::Train(train) => {
+            let summary = train.run(team, console)?;
             show_profile(summary.profile.as_ref(), console);
             print(&summary, json, results::summary, console)
         }
-        Command::Eval { run, dataset, flags, .. } => {
-            let mut options = InferenceOptions::from(flags);
-            options.team = team.clone();
-            let evaluation = jobs::evaluate(run, dataset.as_deref(), &options, console)?;
+        Command::Eval(eval) => {
+            let evaluation = eval.run(team, console)?;
             print(&evaluation, json, results::evaluation, console)
         }
-        Command::Predict { run, files, probabilities, flags } => {
-            let mut options = InferenceOptions::from(flags);
-            options.all_probabilities = probabilities;
-            let all = jobs::predict(run, &files, &options, console)?;
+        Command::Predict(predict) => {
+            let files = predict.files.len();
+            let all = predict.run(console)?;
             print(&all, json, results::predictions, console)?;
             all.failures.iter().for_each(|failure| console.say(format_args!("left out {failure}")));
             match all.failures.len() {
                 0 => Ok(()),
-                failed => {
-                    Err(format!("{failed} of {} files could not be read", files.len()).into())
-                }
+                failed => Err(format!("{failed} of {files} files could not be read").into()),
             }
         }
-        Command::Generate { run, prompt, flags } if json => {
-            let generation = jobs::generate(run, &prompt, &flags.into(), console)?;
+        Command::Generate(generate) if json => {
+            let generation = generate.run(console)?;
             print(&generation, json, results::generation, console)
         }
-        Command::Generate { run, prompt, flags } => {
+        Command::Generate(generate) => {
+            let prompt = generate.prompt.clone();
             let mut typewriter = Typewriter::new(console, &prompt);
-            let generation = jobs::generate(run, &prompt, &flags.into(), &mut typewriter);
+            let generation = generate.run(&mut typewriter);
             match typewriter.finish() {
                 Ok(()) => console.say(results::generation(&generation?)),
                 failed => check_printed(failed)?,
@@ -185,17 +171,13 @@ fn run(
             Ok(())
         }
         Command::Bench(flags) => {
-            let mut options = TrainOptions::from(flags);
-            options.team = team.clone();
-            let benchmark = jobs::bench(&options, console)?;
+            let benchmark = jobs::bench(&flags.options(team), console)?;
             show_profile(benchmark.profile.as_ref(), console);
             print(&benchmark, json, results::benchmark, console)
         }
         Command::Plan { flags, cluster } => {
             let cluster = cluster.options(flags.workers.workers);
-            let mut options = TrainOptions::from(flags);
-            options.team = team.clone();
-            let explanation = jobs::plan(&options, &cluster, console)?;
+            let explanation = jobs::plan(&flags.options(team), &cluster, console)?;
             explanation.map_or(Ok(()), |it| print(&it, json, ToString::to_string, console))
         }
         Command::BenchComm(flags) => print(
@@ -222,26 +204,6 @@ fn run(
             }
         }
     }
-}
-
-fn train(
-    resume: Option<PathBuf>,
-    flags: TrainFlags,
-    team: &Team,
-    monitor: &mut dyn Monitor,
-) -> crate::Result<Summary> {
-    // A fault may have come before the run had its config.
-    let restarted = supervisor::restarted_run();
-    if let Some(run) = resume.or(restarted.clone().filter(|run| run.join("config.json").exists())) {
-        let mut options = ResumeOptions::from(flags);
-        options.team = team.clone();
-        // A new search could choose otherwise, and so round otherwise.
-        options.strategy.take_if(|_| restarted.is_some());
-        return jobs::resume(run, &options, monitor);
-    }
-    let mut options = TrainOptions::from(flags);
-    (options.team, options.out) = (team.clone(), restarted.or(options.out));
-    jobs::train(&options, monitor)
 }
 
 fn show_profile(profile: Option<&Profile>, console: &Console) {

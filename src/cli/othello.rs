@@ -8,7 +8,7 @@ use shardwise_othello::{
     self as othello, Compute, ContestOptions, Event, Games, LeagueResult, MatchResult, Observer,
     Origin, Rating, Score, ServeOptions, Site, Solutions, Standings, Summary, TrainOptions,
 };
-use shardwise_train::units::{count, duration, percent};
+use shardwise_train::units::{count, duration, percent, shell_word};
 
 use crate::cli::args::othello::{LearnFlags, OthelloCommand};
 use crate::cli::console::Console;
@@ -23,7 +23,16 @@ pub fn run(
     match command {
         OthelloCommand::Train(flags) => {
             let summary = othello::train(&train_options(flags, team), console)?;
-            print(&summary, json, show_summary, console)
+            match summary.stopped_after {
+                None => print(&summary, json, show_summary, console),
+                Some(_) if team.rank() > 0 => Err(crate::Error::Interrupted.into()),
+                Some(round) => Err(format!(
+                    "interrupted\nThe run is kept as of round {round}. You can go on with:\n  \
+                     shardwise othello train --resume {}",
+                    shell_word(&summary.out)
+                )
+                .into()),
+            }
         }
         OthelloCommand::Match { first, second, flags } => {
             let standings = contest(&flags.options(vec![first, second])?, console)?;
@@ -58,7 +67,7 @@ pub fn run(
     }
 }
 
-fn contest(options: &ContestOptions, console: &mut Console) -> othello::Result<Standings> {
+fn contest(options: &ContestOptions, console: &mut Console) -> crate::Result<Standings> {
     console.catch_interrupts();
     let standings = othello::contest(options, console)?;
     let (distinct, games) = (standings.distinct_games, standings.games());

@@ -13,6 +13,7 @@ use std::{env, thread};
 
 use crate::comm::{Error, GroupId, Workers};
 use rustix::process::{Pid, Signal, kill_process};
+use shardwise_train::units::shell_word;
 
 use crate::cli::console::Console;
 use crate::cli::{Invocation, signals};
@@ -102,7 +103,7 @@ pub(super) fn supervise(
                 String::new()
             };
             let advice = Some(&run).filter(|run| !run.is_empty()).map(|run| {
-                let run = shlex::try_quote(&run.to_string_lossy()).unwrap_or_default().into_owned();
+                let run = shell_word(run.as_ref());
                 format!(
                     "\nOnce that is put right, go on with:\n  shardwise {trainer} --resume {run}"
                 )

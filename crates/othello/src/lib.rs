@@ -17,10 +17,11 @@ mod rules;
 mod search;
 mod serve;
 
+use library::{Error, Result};
+
 pub use contest::{
     Colours, ContestOptions, Entrant, LeagueResult, MatchResult, Rating, Standings, contest,
 };
-pub use error::{Error, Result};
 pub use files::{Games, Replayed, Solutions, Solved, replay, solve};
 pub use learning::{Origin, Round, Settings, Summary, TrainOptions, train};
 pub use net::{Compute, Shape};

@@ -4,7 +4,8 @@ use std::fmt;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use shardwise_comm::{Communicator, Op};
+use bytemuck::Pod;
+use shardwise_comm::{Communicator, Element, Op, Result};
 use shardwise_cuda::Group;
 
 use crate::Device;
@@ -26,7 +27,7 @@ struct Member {
 
 impl Team {
     /// The ranks of `world`, all of which must call this.
-    pub fn new(mut world: Communicator) -> Result<Self, shardwise_comm::Error> {
+    pub fn new(mut world: Communicator) -> Result<Self> {
         let read = |file| std::fs::read_to_string(file).unwrap_or_default();
         let (machine, status) =
             (read("/proc/sys/kernel/random/boot_id"), read("/proc/self/status"));
@@ -34,7 +35,7 @@ impl Team {
             status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default();
         let mut count_alike = |text: &str| {
             let all = world.all_gather_uneven(text.as_bytes())?;
-            Ok(all.iter().filter(|other| *other == text.as_bytes()).count())
+            Result::<_>::Ok(all.iter().filter(|other| *other == text.as_bytes()).count())
         };
         let (on_machine, on_cores) = (count_alike(&machine)?, count_alike(&(machine + cores))?);
         let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
@@ -56,7 +57,23 @@ impl Team {
         self.0.as_ref().map_or(1, |member| member.size)
     }
 
+    /// Every worker's `part`, in the order of ranks.
+    pub fn gather<T: Pod>(&self, part: &[T]) -> Result<Vec<Vec<T>>> {
+        self.world().map_or_else(|| Ok(vec![part.into()]), |mut it| it.all_gather_uneven(part))
+    }
+
+    /// Replaces `values` by their sums over all workers.
+    pub fn sum<T: Element>(&self, values: &mut [T]) -> Result<()> {
+        self.world().map_or(Ok(()), |mut world| world.all_reduce(values, Op::Sum))
+    }
+
+    /// Replaces `values` by those of worker 0.
+    pub fn broadcast<T: Pod>(&self, values: &mut [T]) -> Result<()> {
+        self.world().map_or(Ok(()), |mut world| world.broadcast(values, 0))
+    }
+
     /// The name of the transport for `device`'s tensors, which is `none` for a team of one.
+    #[doc(hidden)]
     pub fn transport(&self, device: Device) -> &'static str {
         if device == Device::Cuda && self.group().is_some_and(|group| group.uses_nccl()) {
             return "nccl";
@@ -65,6 +82,7 @@ impl Team {
     }
 
     /// The number of workers that share this machine.
+    #[doc(hidden)]
     pub fn on_machine(&self) -> usize {
         self.0.as_ref().map_or(1, |member| member.on_machine)
     }
@@ -75,6 +93,7 @@ impl Team {
     }
 
     /// The communicator, unless the team was made without one.
+    #[doc(hidden)]
     pub fn world(&self) -> Option<MutexGuard<'_, Communicator>> {
         Some(self.0.as_ref()?.world.lock().unwrap_or_else(PoisonError::into_inner))
     }

@@ -40,6 +40,7 @@ pub enum Error {
         /// Its message.
         cause: String,
         /// Whether it came between two steps, and so spoilt nothing.
+        #[doc(hidden)]
         is_sound: bool,
     },
     /// A data set or an image cannot be used.
@@ -103,7 +104,7 @@ pub enum Error {
     #[error(
         "{cause}\nThe run is kept as of step {step}. {} go on with:\n  shardwise train --resume {}",
         if matches!(**cause, Error::Interrupted) { "You can" } else { "Once that is put right," },
-        shell_word(run)
+        units::shell_word(run)
     )]
     #[non_exhaustive]
     Stopped {
@@ -114,6 +115,9 @@ pub enum Error {
         /// [`Interrupted`](Self::Interrupted), or what went wrong.
         cause: Box<Error>,
     },
+    /// Any other failure, such as one of your own that workers must [`agree`](crate::agree) on.
+    #[error("{0}")]
+    Failed(String),
 }
 
 impl From<EngineError> for Error {
@@ -134,7 +138,8 @@ impl Error {
         )
     }
 
-    pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
+    /// An [`Error::File`], for a file of a loop of your own.
+    pub fn file(path: &Path, cause: impl Display) -> Self {
         Self::File { path: path.into(), cause: cause.to_string() }
     }
 
@@ -152,10 +157,4 @@ fn smaller_batch(fits: Option<usize>) -> String {
         Some(size) => format!("--batch-size {size} fits"),
         None => "no batch size fits: choose a smaller model, image size or --seq-len".into(),
     }
-}
-
-/// `path` as it must be typed in a shell.
-pub(crate) fn shell_word(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    shlex::try_quote(&text).unwrap_or_default().into_owned()
 }

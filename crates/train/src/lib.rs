@@ -39,3 +39,4 @@ pub use report::{Chart, Report, Scale, Series};
 pub use run::{Folder, Metrics, SyncInterval};
 pub use strategy::{ClusterOptions, Explanation, LayerExplanation, StrategyChoice};
 pub use tables::{Coefficients, LinearFit};
+pub use team::{agree, decide};

@@ -8,17 +8,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use shardwise_comm::Counters;
+use shardwise_data::Share;
 use shardwise_runtime::Team;
-use shardwise_runtime::split::even_part;
 
 use crate::{Error, Result};
 
-/// Every worker's `part`, in the order of ranks.
-pub(crate) fn gather<T: Pod>(team: &Team, part: &[T]) -> Result<Vec<Vec<T>>> {
-    team.world().map_or(Ok(vec![part.into()]), |mut world| Ok(world.all_gather_uneven(part)?))
-}
-
-/// As [`gather`] for one value from each, in a single exchange.
+/// As [`Team::gather`] for one value from each, in a single exchange.
 pub(crate) fn gather_one<T: Pod>(team: &Team, own: T) -> Result<Vec<T>> {
     let mut all = vec![own; team.size()];
     if let Some(mut world) = team.world() {
@@ -28,7 +23,7 @@ pub(crate) fn gather_one<T: Pod>(team: &Team, own: T) -> Result<Vec<T>> {
 }
 
 fn gather_json<T: Serialize + DeserializeOwned>(team: &Team, own: &T) -> Result<Vec<T>> {
-    let texts = gather(team, &serde_json::to_vec(own).expect("it is plain data"))?;
+    let texts = team.gather(&serde_json::to_vec(own).expect("it is plain data"))?;
     let parse = |(rank, text): (usize, &Vec<u8>)| {
         serde_json::from_slice(text).map_err(|_| unlike(rank, "runs another version of shardwise"))
     };
@@ -41,8 +36,20 @@ pub(crate) fn spread<T: Serialize + DeserializeOwned>(team: &Team, first: Option
     Ok(first.expect("worker 0 has a value"))
 }
 
-/// Fails on every worker if `result` is an error on any. Worker 0 gets the error to report.
-pub(crate) fn agree<T>(team: &Team, result: Result<T>) -> Result<T> {
+/// Has worker 0 alone do `work`, and gives every worker its value. All of `team` must call this,
+/// and they [`agree`] on a failure.
+pub fn decide<T: Serialize + DeserializeOwned>(
+    team: &Team,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    spread(team, agree(team, (team.rank() == 0).then(work).transpose())?)
+}
+
+/// Fails on every worker if `result` is an error on any, so that none waits for one that has left.
+///
+/// All of `team` must call this. Worker 0 keeps an error of its own and is the one to report it.
+/// Any other comes as [`Error::Worker`].
+pub fn agree<T>(team: &Team, result: Result<T>) -> Result<T> {
     if team.size() == 1 || matches!(result, Err(Error::Comm(_))) {
         return result;
     }
@@ -93,7 +100,7 @@ fn unlike(rank: usize, cause: &str) -> Error {
 
 /// Each worker's share of `samples`, as the loaders deal them.
 pub(crate) fn even_shares(samples: usize, workers: usize) -> Vec<usize> {
-    (0..workers).map(|rank| even_part(samples, rank, workers).len()).collect()
+    (0..workers).map(|rank| Share { rank, workers }.rows(samples).len()).collect()
 }
 
 pub(crate) fn counters(team: &Team) -> Counters {

@@ -1,4 +1,6 @@
-//! Quantities as messages and reports write them.
+//! Numbers and paths, as people read and type them.
+
+use std::path::Path;
 
 /// `1,234,567`.
 pub fn count(number: u64) -> String {
@@ -51,6 +53,11 @@ pub fn number(value: f64) -> String {
         true => rounded.to_string(),
         false => format!("{rounded:e}"),
     }
+}
+
+/// `path` as it must be typed in a shell.
+pub fn shell_word(path: &Path) -> String {
+    shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned()
 }
 
 #[cfg(test)]

@@ -1,19 +1,19 @@
 //! The commands and their flags. The library checks their values.
 
-mod options;
+mod calls;
+mod help;
 pub mod othello;
 
 use std::path::PathBuf;
 
 use crate::comm::{Compression, Options, TransportKind};
 use crate::data::images::{Augmentation, Size};
-use crate::jobs::{
-    ClusterOptions, GenerateOptions, ScheduleKind, StrategyChoice, SyncInterval, workers_of,
-};
+use crate::jobs::{ClusterOptions, GenerateOptions, ScheduleKind, StrategyChoice, SyncInterval};
 use crate::nn::OptimizerKind;
 use crate::{Device, Precision};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
+use shardwise_train::workers_of;
 
 use self::othello::OthelloCommand;
 
@@ -29,9 +29,17 @@ const TRANSPORTS: &[(&str, TransportKind)] =
 const PRECISIONS: &[(&str, Precision)] =
     &[("f32", Precision::F32), ("bf16", Precision::Bf16), ("f16", Precision::F16)];
 
+const COMPLETIONS: &str = "\
+Add one line to the shell's start-up file:
+  ~/.bashrc                    eval \"$(shardwise completions bash)\"
+  ~/.zshrc, after compinit     eval \"$(shardwise completions zsh)\"
+  ~/.config/fish/config.fish   shardwise completions fish | source";
+
 /// Trains neural networks by compiling the training step once and replaying it
 #[derive(Parser)]
 #[command(version, max_term_width = 100, args_override_self = true)]
+#[command(mut_subcommand("train", help::train), mut_subcommand("bench", help::bench))]
+#[command(mut_subcommand("plan", help::plan))]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -44,59 +52,21 @@ pub struct Cli {
 pub enum Command {
     /// Train a model; with no flags, convnet on an embedded sample of Fashion-MNIST
     #[command(allow_negative_numbers = true)]
-    Train {
-        /// Go on with this run from its last checkpoint, with its own settings
-        #[arg(long, value_name = "RUN", conflicts_with = "Settings")]
-        resume: Option<PathBuf>,
-        /// Times to start again from a checkpoint after a worker has died or hung
-        #[arg(long, value_name = "N", default_value_t = 5)]
-        restarts: u32,
-        #[command(flatten)]
-        flags: TrainFlags,
-    },
+    Train(Train),
     /// Score a model on the validation part of a data set
-    Eval {
-        /// A run's folder or a Hugging Face id
-        run: PathBuf,
-        /// The data set [default: the run's own]
-        #[arg(short, long)]
-        dataset: Option<PathBuf>,
-        #[command(flatten)]
-        flags: InferenceFlags,
-        #[command(flatten)]
-        workers: WorkerFlags,
-    },
+    Eval(Eval),
     /// Classify images, or predict the rows of tables
-    Predict {
-        /// A run's folder or a Hugging Face id
-        run: PathBuf,
-        /// The images or .npy arrays of them, or tables with or without the target column
-        #[arg(required = true, value_name = "FILE")]
-        files: Vec<PathBuf>,
-        /// Give the probability of every class too
-        #[arg(long)]
-        probabilities: bool,
-        #[command(flatten)]
-        flags: InferenceFlags,
-    },
+    Predict(Predict),
     /// Continue a text
     #[command(allow_negative_numbers = true)]
-    Generate {
-        /// A run's folder or a Hugging Face id
-        run: PathBuf,
-        /// The text to continue
-        #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
-        prompt: String,
-        #[command(flatten)]
-        flags: GenerateFlags,
-    },
+    Generate(Generate),
     /// Time training steps on random data
     ///
     /// Takes the flags of `train` and runs the same plan, but writes nothing. Its own defaults are 10
     /// steps of SGD with momentum (text: AdamW), no dropout, no clipping, and 1,000 classes (convnet: 10).
     #[command(allow_negative_numbers = true)]
     Bench(TrainFlags),
-    /// Time an f32 all-reduce between workers
+    /// Time an f32 all-reduce between workers, by default two
     BenchComm(BenchCommFlags),
     /// Search for the fastest way to split each layer over workers, and explain it
     ///
@@ -114,6 +84,7 @@ pub enum Command {
     #[command(subcommand)]
     Othello(OthelloCommand),
     /// Print a script that lets a shell complete commands and flags
+    #[command(after_help = COMPLETIONS)]
     Completions {
         /// The shell
         shell: clap_complete::Shell,
@@ -129,6 +100,57 @@ pub enum Command {
         #[arg(long, value_name = "TEXT")]
         only: Option<String>,
     },
+}
+
+#[derive(Args)]
+pub struct Train {
+    /// Go on with this run from its last checkpoint. It keeps its model, steps, optimiser and
+    /// precision, but can move to other workers or another device
+    #[arg(long, value_name = "RUN", conflicts_with = "Settings")]
+    resume: Option<PathBuf>,
+    /// Times to start again from a checkpoint after a worker has died or hung
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    restarts: u32,
+    #[command(flatten)]
+    flags: TrainFlags,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    /// A run's folder or a Hugging Face id
+    run: PathBuf,
+    /// The data set [default: the run's own]
+    #[arg(short, long)]
+    dataset: Option<PathBuf>,
+    #[command(flatten)]
+    flags: InferenceFlags,
+    #[command(flatten)]
+    workers: WorkerFlags,
+}
+
+#[derive(Args)]
+pub struct Predict {
+    /// A run's folder or a Hugging Face id
+    run: PathBuf,
+    /// The images or .npy arrays of them, or tables with or without the target column
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Give the probability of every class too
+    #[arg(long)]
+    probabilities: bool,
+    #[command(flatten)]
+    flags: InferenceFlags,
+}
+
+#[derive(Args)]
+pub struct Generate {
+    /// A run's folder or a Hugging Face id
+    run: PathBuf,
+    /// The text to continue
+    #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
+    pub prompt: String,
+    #[command(flatten)]
+    flags: GenerateFlags,
 }
 
 #[derive(Args)]
@@ -172,8 +194,7 @@ impl ClusterFlags {
 
 #[derive(Args, Clone, Copy)]
 pub struct WorkerFlags {
-    /// Processes that share the work [default: those of mpirun or srun, a resumed run's own, or 1;
-    /// bench-comm 2]
+    /// Processes that share the work [default: those of mpirun or srun, a resumed run's own, or 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pub workers: Option<u16>,
     /// How they reach each other. nccl has never run on several GPUs [default: nccl on GPUs,
@@ -189,13 +210,13 @@ pub struct WorkerFlags {
 #[derive(Args)]
 pub struct TrainFlags {
     /// A folder of classes or of IDX files, an .npz file; a text file, a token .bin or a folder
-    /// of either; a CSV or TSV table; or `synthetic`
+    /// of either; a CSV or TSV table; or `synthetic` [default: a sample of Fashion-MNIST]
     #[arg(short, long)]
     dataset: Option<PathBuf>,
     /// Save a checkpoint this often [default: each epoch and each minute]
     #[arg(long, value_name = "STEPS")]
     checkpoint_every: Option<u64>,
-    /// Threads that load batches ahead
+    /// Threads that load batches ahead [default: 1; for photos, half of --threads]
     #[arg(long, value_name = "N")]
     loaders: Option<usize>,
     /// Print the time and GFLOP/s of each layer
@@ -216,11 +237,11 @@ pub struct TrainFlags {
 
 /// The flags that a run keeps, and that `--resume` therefore refuses.
 #[derive(Args)]
-#[command(next_help_heading = "Settings, which a resumed run keeps")]
 struct Settings {
-    /// convnet (the default), alexnet, vgg16, inception_v3, densenet121, resnet18, resnet50,
+    /// convnet, alexnet, vgg16, inception_v3, densenet121, resnet18, resnet50,
     /// resnet101, gpt2, gpt2-tiny, linear or mlp; or a folder or Hugging Face id to fine-tune,
-    /// such as timm/resnet18.a1_in1k or openai-community/gpt2
+    /// such as timm/resnet18.a1_in1k or openai-community/gpt2 [default: convnet; gpt2-tiny for a
+    /// .txt, mlp for a .csv or .tsv]
     #[arg(short, long)]
     model: Option<PathBuf>,
     /// Start from these safetensors weights
@@ -242,7 +263,7 @@ struct Settings {
     /// Compute each batch in this many parts, which takes less memory
     #[arg(long, value_name = "PARTS")]
     accumulate: Option<usize>,
-    /// The optimiser [default: adamw]
+    /// The optimiser [default: adamw, or sgd with --momentum or --nesterov]
     #[arg(long, value_name = "NAME", value_parser = one_of(OPTIMIZERS))]
     optimizer: Option<OptimizerKind>,
     /// The peak learning rate [default: by optimiser and model]
@@ -251,13 +272,13 @@ struct Settings {
     /// Weight decay, which skips biases and norms [default: adamw 0.1, sgd 0.0005, adam 0]
     #[arg(long, visible_alias = "weight-decay", value_name = "DECAY")]
     wd: Option<f64>,
-    /// SGD's momentum
+    /// SGD's momentum [default: 0.9]
     #[arg(long, value_name = "M")]
     momentum: Option<f64>,
     /// Use Nesterov's momentum in SGD
     #[arg(long)]
     nesterov: bool,
-    /// Adam's betas
+    /// Adam's betas [default: 0.9,0.999; for text a lower B2]
     #[arg(long, value_name = "B1,B2", value_parser = pair)]
     betas: Option<[f64; 2]>,
     /// Limit the gradient's norm; 0 turns clipping off [default: images 0, text 1]
@@ -363,9 +384,11 @@ impl Command {
     /// Refuses NCCL where there is no GPU for it. A resumed run may name its own.
     pub fn check_transport(&self) -> crate::Result<()> {
         let device = match self {
-            Self::Train { resume: Some(_), flags, .. } => flags.device.or(Some(Device::Cuda)),
-            Self::Train { flags, .. } | Self::Bench(flags) => flags.device,
-            Self::Eval { flags, .. } => flags.device,
+            Self::Train(Train { resume: Some(_), flags, .. }) => {
+                flags.device.or(Some(Device::Cuda))
+            }
+            Self::Train(Train { flags, .. }) | Self::Bench(flags) => flags.device,
+            Self::Eval(Eval { flags, .. }) => flags.device,
             _ => None,
         };
         let transport = self.workers().and_then(|(flags, _)| flags.transport);
@@ -379,7 +402,7 @@ impl Command {
     /// How often its workers may be started again, and the command that resumes its run.
     pub fn restarts(&self) -> (u32, &'static str) {
         match self {
-            Self::Train { restarts, .. } => (*restarts, "train"),
+            Self::Train(Train { restarts, .. }) => (*restarts, "train"),
             Self::Othello(OthelloCommand::Train(flags)) => (flags.restarts, "othello train"),
             _ => (0, ""),
         }
@@ -388,11 +411,11 @@ impl Command {
     /// The flags of a command that several workers can run, and how many do by default.
     pub fn workers(&self) -> Option<(WorkerFlags, usize)> {
         Some(match self {
-            Self::Train { resume: Some(run), flags, .. } => {
+            Self::Train(Train { resume: Some(run), flags, .. }) => {
                 (flags.workers, workers_of(run).unwrap_or(1))
             }
-            Self::Train { flags, .. } | Self::Bench(flags) => (flags.workers, 1),
-            Self::Eval { workers, .. } => (*workers, 1),
+            Self::Train(Train { flags, .. }) | Self::Bench(flags) => (flags.workers, 1),
+            Self::Eval(Eval { workers, .. }) => (*workers, 1),
             Self::BenchComm(flags) => (flags.workers, 2),
             Self::Othello(OthelloCommand::Train(flags)) => (flags.workers, 1),
             // Two measure the link, however many are planned for. There may be only one GPU.

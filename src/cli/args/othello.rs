@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::Error;
 use crate::{Device, Precision};
 use clap::{ArgAction, Args, Subcommand};
 use shardwise_othello::{
-    Colours, Compute, ContestOptions, EngineOptions, Entrant, Error, Settings, Shape, Size, Spec,
-    Strength,
+    Colours, Compute, ContestOptions, EngineOptions, Entrant, Settings, Shape, Size, Spec, Strength,
 };
 
 use super::{PRECISIONS, WorkerFlags, device, one_of};

@@ -20,7 +20,7 @@ mod uses_the_public_library_alone {
         pub use shardwise::run::*;
         pub use shardwise::*;
     }
-    use shardwise::{comm as shardwise_comm, nn as shardwise_nn};
+    use shardwise::nn as shardwise_nn;
     use {public as shardwise_graph, public as shardwise_runtime, public as shardwise_train};
 
     include!("../../../crates/othello/src/library.rs");

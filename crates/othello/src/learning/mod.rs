@@ -1,7 +1,6 @@
 //! Learning by self-play. A round plays games with the best net, trains on the latest games, and
 //! lets the result try to beat the best net.
 
-mod crew;
 mod episode;
 mod replay;
 mod report;
@@ -19,7 +18,8 @@ use serde::Serialize;
 use self::run::Run;
 pub use self::settings::{Origin, Round, Settings, TrainOptions};
 use crate::error::check_range;
-use crate::{Error, Event, Observer, Result};
+use crate::library::agree;
+use crate::{Event, Observer, Result};
 
 /// Ten years.
 const MAX_MINUTES: f64 = 5_256_000.0;
@@ -41,15 +41,15 @@ pub struct Summary {
     pub elo: f64,
     /// The workers of this sitting.
     pub workers: usize,
+    /// The last round that was saved, if it was stopped short of its goal.
+    #[serde(skip)]
+    pub stopped_after: Option<u64>,
 }
 
 /// Learns by self-play. Every worker of the team makes the same call.
 pub fn train(options: &TrainOptions, observer: &mut dyn Observer) -> Result<Summary> {
-    check_range("--minutes", options.minutes.unwrap_or(0.0), 0.0..=MAX_MINUTES)?;
-    options.compute.check()?;
-    if let Origin::Fresh(settings, _) = &options.origin {
-        settings.check()?;
-    }
+    let team = &options.compute.team;
+    agree(team, check(options))?;
     let mut run = Run::begin(options)?;
     let device = run.describe_device();
     observer.observe(Event::Started {
@@ -59,19 +59,32 @@ pub fn train(options: &TrainOptions, observer: &mut dyn Observer) -> Result<Summ
         done: &run.done(),
     });
     let mut must_play = options.minutes.is_some_and(|minutes| minutes > 0.0);
+    let mut stopped_after = None;
     while let Some(games) = run.next_games(std::mem::take(&mut must_play)) {
         if !run.play_round(games, observer)? {
-            let folder =
-                shlex::try_quote(&run.path.to_string_lossy()).unwrap_or_default().into_owned();
-            return run.crew.agree(Err(Error::Failed(format!(
-                "interrupted\nThe run is kept as of round {}. You can go on with:\n  \
-                 shardwise othello train --resume {folder}",
-                run.done().round
-            ))));
+            stopped_after = Some(run.done().round);
+            break;
         }
         observer.observe(Event::Round(&run.done()));
     }
     let done @ Round { games, steps, seconds, elo, .. } = run.done();
-    let (evaluations_per_second, workers) = (done.evaluations_per_second(), run.crew.0.size());
-    Ok(Summary { out: run.path, games, steps, seconds, evaluations_per_second, elo, workers })
+    Ok(Summary {
+        out: run.path,
+        games,
+        steps,
+        seconds,
+        evaluations_per_second: done.evaluations_per_second(),
+        elo,
+        workers: team.size(),
+        stopped_after,
+    })
+}
+
+fn check(options: &TrainOptions) -> Result<()> {
+    check_range("--minutes", options.minutes.unwrap_or(0.0), 0.0..=MAX_MINUTES)?;
+    options.compute.check()?;
+    match &options.origin {
+        Origin::Fresh(settings, _) => settings.check(),
+        Origin::Resumed(_) => Ok(()),
+    }
 }

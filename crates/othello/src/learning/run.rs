@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::crew::Crew;
 use super::episode::Fixture;
 use super::replay::Replay;
 use super::report;
@@ -13,7 +12,7 @@ use super::selfplay::{Harvest, SelfPlay};
 use super::settings::{Goal, Origin, Round, TrainOptions};
 use super::store::{Config, Store};
 use super::trainer::Trainer;
-use crate::library::Folder;
+use crate::library::{Folder, Team, agree, decide};
 use crate::net::{Compute, Model, Server};
 use crate::rules::{Colour, Game};
 use crate::{Error, Observer, Result, Score};
@@ -27,10 +26,9 @@ pub(super) struct Run {
     pub path: PathBuf,
     pub config: Config,
     pub rounds: Vec<Round>,
-    pub crew: Crew,
     pub server: Server,
     compute: Compute,
-    /// Only the leader has the files.
+    /// Only worker 0 has the files.
     store: Option<Store>,
     trainer: Trainer,
     best: Arc<Model>,
@@ -41,15 +39,15 @@ pub(super) struct Run {
 
 impl Run {
     pub fn begin(options: &TrainOptions) -> Result<Self> {
-        let (crew, compute) = (Crew(options.compute.team.clone()), options.compute.clone());
-        let server = crew.agree(Server::start(&compute))?;
+        let (team, compute) = (&options.compute.team, options.compute.clone());
+        let server = agree(team, Server::start(&compute))?;
         let mut store = None;
-        let (config, rounds) = crew.decide(|| {
+        let (config, rounds) = decide(team, || {
             let (claimed, config, rounds) = claim(options)?;
             store = Some(claimed);
             Ok((config, rounds))
         })?;
-        let mut trainer = crew.agree(Trainer::new(&config.settings, &compute, server.precision))?;
+        let mut trainer = agree(team, Trainer::new(&config.settings, &compute, server.precision))?;
 
         let done: Round = rounds.last().copied().unwrap_or_default();
         let load = |store: &Store| {
@@ -68,28 +66,22 @@ impl Run {
             Ok((best.tensors.concat(), store.samples(&rounds)?))
         };
         let (weights, samples) =
-            crew.agree(store.as_ref().map(load).transpose())?.unwrap_or_default();
-        let (best, mut replay) = (trainer.model_of(&crew.gather(weights)?), Replay::default());
-        replay.extend(&crew.gather(samples)?, Replay::window(done.samples));
+            agree(team, store.as_ref().map(load).transpose())?.unwrap_or_default();
+        let (best, mut replay) =
+            (trainer.model_of(&team.gather(&weights)?.concat()), Replay::default());
+        replay.extend(&team.gather(&samples)?.concat(), Replay::window(done.samples));
 
-        let [in_flight] = crew.count([(compute.threads() * compute.batch()) as u64])?;
+        let [in_flight] = totals(team, [(compute.threads() * compute.batch()) as u64])?;
         let path = store.as_ref().map(|it| it.0.path().into()).unwrap_or_default();
         let in_flight = in_flight as usize;
-        let run = Self {
-            path,
-            config,
-            rounds,
-            crew,
-            server,
-            compute,
-            store,
-            trainer,
-            best,
-            replay,
-            in_flight,
-        };
-        run.crew.agree(run.write_report())?;
+        let run =
+            Self { path, config, rounds, server, compute, store, trainer, best, replay, in_flight };
+        agree(team, run.write_report())?;
         Ok(run)
+    }
+
+    fn team(&self) -> &Team {
+        &self.compute.team
     }
 
     pub fn done(&self) -> Round {
@@ -121,7 +113,7 @@ impl Run {
     /// they were.
     pub fn play_round(&mut self, games: usize, observer: &mut dyn Observer) -> Result<bool> {
         let (began, mut round) = (Instant::now(), self.done());
-        let place = (round.round << 32) ^ self.crew.0.rank() as u64;
+        let place = (round.round << 32) ^ self.team().rank() as u64;
         let mut rng = fastrand::Rng::with_seed(
             self.config.settings.seed ^ place.wrapping_mul(0x9e37_79b9_7f4a_7c15),
         );
@@ -133,14 +125,15 @@ impl Run {
             return Ok(false);
         };
         if self.replay.len() == 0 {
-            return self
-                .crew
-                .agree(Err(Error::Failed("the games have given nothing to learn from".into())));
+            return agree(
+                self.team(),
+                Err(Error::Failed("the games have given nothing to learn from".into())),
+            );
         }
         let fresh = (own.samples.len() * games / (games - 2 * pairs), progress);
         let trained = self
             .trainer
-            .train(&self.replay, fresh, &self.crew, &mut rng, || observer.should_stop());
+            .train(&self.replay, fresh, &self.compute.team, &mut rng, || observer.should_stop());
         let Some(candidate) = trained? else { return Ok(false) };
 
         // Each opening is played with both colours, so that a lopsided one favours neither net.
@@ -170,8 +163,8 @@ impl Run {
         (round.round, round.steps) = (round.round + 1, self.trainer.learner.steps());
         round.seconds += began.elapsed().as_secs_f64();
         // Every worker must plan the next round by the same clock.
-        self.rounds.push(self.crew.decide(|| Ok(round))?);
-        self.crew.agree(self.save(&[own.samples, trial.samples].concat())).map(|()| true)
+        self.rounds.push(decide(self.team(), || Ok(round))?);
+        agree(self.team(), self.save(&[own.samples, trial.samples].concat())).map(|()| true)
     }
 
     /// This worker's share of `openings`, each with `net` as each of `colours` against the best net.
@@ -183,7 +176,8 @@ impl Run {
         rng: &mut fastrand::Rng,
     ) -> Vec<Fixture> {
         let (size, mut fixtures) = (self.config.settings.size, Vec::new());
-        while fixtures.len() < self.crew.share(openings) * colours.len() {
+        let own = (self.team().rank()..openings).step_by(self.team().size()).len();
+        while fixtures.len() < own * colours.len() {
             let start = Game::random(size, rng.usize(..=size.side()), rng).now();
             let fixture = |&first| Fixture {
                 start,
@@ -212,20 +206,19 @@ impl Run {
         };
         let played = play.play(fixtures, rng.u64(..), |is_busy| {
             let busy;
-            [busy, stopping] = self.crew.count([is_busy.into(), observer.should_stop().into()])?;
+            [busy, stopping] =
+                totals(self.team(), [is_busy.into(), observer.should_stop().into()])?;
             Ok(busy > 0 && stopping == 0)
         });
-        let Harvest { samples, score } = self.crew.agree(played)?;
+        let Harvest { samples, score } = agree(self.team(), played)?;
         if stopping > 0 {
             return Ok(None);
         }
-        let samples = self.crew.gather(samples)?;
-        let [wins, draws, losses, evaluations] = self.crew.count([
-            score.wins,
-            score.draws,
-            score.losses,
-            self.server.computed() - computed,
-        ])?;
+        let samples = self.team().gather(&samples)?.concat();
+        let [wins, draws, losses, evaluations] = totals(
+            self.team(),
+            [score.wins, score.draws, score.losses, self.server.computed() - computed],
+        )?;
         let score = Score { wins, draws, losses };
         round.games += score.games();
         round.samples += samples.len() as u64;
@@ -249,14 +242,19 @@ impl Run {
             &self.config.settings,
             &self.rounds,
             &self.describe_device(),
-            self.crew.0.size(),
+            self.team().size(),
         );
-        Ok(store.0.write("report.html", |writer| writer.write_all(html.as_bytes()))?)
+        store.0.write("report.html", |writer| writer.write_all(html.as_bytes()))
     }
 
     pub fn describe_device(&self) -> String {
         format!("{}, {:?}", self.trainer.learner.engine().describe(), self.server.precision)
     }
+}
+
+fn totals<const N: usize>(team: &Team, mut counts: [u64; N]) -> Result<[u64; N]> {
+    team.sum(&mut counts)?;
+    Ok(counts)
 }
 
 /// Takes the run's folder, and writes its goal there.

@@ -69,10 +69,10 @@ pub(super) struct Store(pub Folder);
 
 impl Store {
     pub fn write_config(&self, config: &Config) -> Result<()> {
-        Ok(self.0.write(CONFIG, |writer| {
+        self.0.write(CONFIG, |writer| {
             serde_json::to_writer_pretty(&mut *writer, config)?;
             writeln!(writer)
-        })?)
+        })
     }
 
     pub fn rounds(&self) -> Result<Vec<Round>> {
@@ -97,7 +97,7 @@ impl Store {
     }
 
     pub fn load_learner(&self, learner: &mut Learner, steps: u64) -> Result<()> {
-        Ok(learner.load_state(self.0.path().join(LEARNER), steps)?)
+        learner.load_state(self.0.path().join(LEARNER), steps)
     }
 
     /// Gives a run with no rounds the `untrained` net, unless it has one.
@@ -111,7 +111,7 @@ impl Store {
     }
 
     fn write_model(&self, best: &Model) -> Result<()> {
-        Ok(self.0.write(Model::FILE, |writer| best.write(writer))?)
+        self.0.write(Model::FILE, |writer| best.write(writer))
     }
 
     /// Saves the last of `rounds`, in which `samples` were played.

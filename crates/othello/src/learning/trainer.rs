@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use super::Settings;
-use super::crew::Crew;
 use super::replay::Replay;
 use super::sample::Batch;
-use crate::library::{Learner, LearnerOptions, Optimizer, Parameter, Precision};
+use crate::library::{Learner, LearnerOptions, Optimizer, Parameter, Precision, Team, agree};
 use crate::net::{Compute, Model, forward, loss};
 use crate::rules::Symmetry;
 use crate::{Error, Result};
@@ -69,14 +68,14 @@ impl Trainer {
         &mut self,
         replay: &Replay,
         (fresh, progress): (usize, f64),
-        crew: &Crew,
+        team: &Team,
         rng: &mut fastrand::Rng,
         mut should_stop: impl FnMut() -> bool,
     ) -> Result<Option<Candidate>> {
-        let steps = (fresh * REUSE).div_ceil(self.share * crew.0.size()).max(1);
-        let (mut mean, mut losses) = (self.share_weights(crew)?, [0.0; 2]);
+        let steps = (fresh * REUSE).div_ceil(self.share * team.size()).max(1);
+        let (mut mean, mut losses) = (self.share_weights(team)?, [0.0; 2]);
         for step in 0..steps {
-            if crew.count([should_stop().into()])? != [0] {
+            if team.gather(&[u8::from(should_stop())])?.concat().contains(&1) {
                 return Ok(None);
             }
             let mut batch = Batch::default();
@@ -84,7 +83,7 @@ impl Trainer {
                 batch.push(replay.draw(rng), self.settings.size, Symmetry::random(rng));
             }
             self.learner.set_learning_rate(learning_rate(self.learner.steps(), progress));
-            let own = self.step(&batch, crew)?;
+            let own = self.step(&batch, team)?;
             losses = [0, 1].map(|it| losses[it] + own[it] / steps as f32);
             if let Some(earlier) = step.checked_sub(steps / 3) {
                 let weight = 1.0 / (earlier + 1) as f32;
@@ -93,22 +92,25 @@ impl Trainer {
                     .for_each(|(mean, it)| *mean += weight * (it - *mean));
             }
         }
-        crew.broadcast(&mut mean)?;
+        team.broadcast(&mut mean)?;
         if mean.iter().any(|it| !it.is_finite()) {
-            return crew.agree(Err(Error::Failed("training diverged; try --precision f32".into())));
+            return agree(
+                team,
+                Err(Error::Failed("training diverged; try --precision f32".into())),
+            );
         }
         Ok(Some(Candidate { model: self.model_of(&mean), losses }))
     }
 
-    /// Only the leader has the optimiser's state, so it updates for all.
-    fn step(&mut self, batch: &Batch, crew: &Crew) -> Result<[f32; 2]> {
-        let outputs = match crew.0.size() {
+    /// Only worker 0 has the optimiser's state, so it updates for all.
+    fn step(&mut self, batch: &Batch, team: &Team) -> Result<[f32; 2]> {
+        let outputs = match team.size() {
             1 => self.learner.step(self.share, &batch.inputs())?,
             _ => self.learner.compute_gradients(self.share, &batch.inputs())?,
         };
-        let read = |name| outputs.get(name).map(|it| it[0]).map_err(Error::library);
+        let read = |name| outputs.get(name).map(|it| it[0]);
         let losses = [read("policy_loss")?, read("value_loss")?];
-        if crew.0.size() > 1 {
+        if team.size() > 1 {
             let trained = || self.parameters.iter().filter(|it| it.trainable);
             let mut gradients = Vec::new();
             for parameter in trained() {
@@ -116,26 +118,26 @@ impl Trainer {
                     self.learner
                         .gradient(&parameter.name)?
                         .iter()
-                        .map(|it| it / crew.0.size() as f32),
+                        .map(|it| it / team.size() as f32),
                 );
             }
-            crew.sum(&mut gradients)?;
-            if crew.leads() {
+            team.sum(&mut gradients)?;
+            if team.rank() == 0 {
                 for (parameter, values) in cut(trained(), &gradients) {
                     self.learner.set_gradient(&parameter.name, values)?;
                 }
                 self.learner.apply_gradients()?;
             }
-            self.share_weights(crew)?;
+            self.share_weights(team)?;
         }
         Ok(losses)
     }
 
-    /// Gives every worker the leader's weights, and returns them.
-    fn share_weights(&mut self, crew: &Crew) -> Result<Vec<f32>> {
+    /// Gives every worker the weights of worker 0, and returns them.
+    fn share_weights(&mut self, team: &Team) -> Result<Vec<f32>> {
         let mut weights = self.weights()?;
-        crew.broadcast(&mut weights)?;
-        if !crew.leads() {
+        team.broadcast(&mut weights)?;
+        if team.rank() > 0 {
             for (parameter, values) in cut(self.parameters.iter(), &weights) {
                 self.learner.set_parameter(&parameter.name, values)?;
             }

@@ -29,13 +29,13 @@ impl Model {
     pub fn embedded() -> Result<Arc<Self>> {
         let name = Path::new("the embedded net");
         let file = WeightFile::from_bytes(name, include_bytes!("../../assets/default.safetensors"));
-        Self::read(&file.map_err(Error::library)?, name)
+        Self::read(&file?, name)
     }
 
     /// Reads a run's best net, or a weight file.
     pub fn open(path: &Path) -> Result<Arc<Self>> {
         let path = if path.is_dir() { &path.join(Self::FILE) } else { path };
-        Self::read(&WeightFile::open(path).map_err(Error::library)?, path)
+        Self::read(&WeightFile::open(path)?, path)
     }
 
     fn read(file: &WeightFile, path: &Path) -> Result<Arc<Self>> {
@@ -48,8 +48,8 @@ impl Model {
             _ => return Err(Error::file(path, "it is not a net of `shardwise othello train`")),
         };
         let parameters = Self::parameters(shape);
-        file.check(&parameters, None).map_err(Error::library)?;
-        let tensors = parameters.iter().map(|it| file.read(it).map_err(Error::library));
+        file.check(&parameters, None)?;
+        let tensors = parameters.iter().map(|it| Ok(file.read(it)?));
         Ok(Self::new(shape, tensors.collect::<Result<_>>()?))
     }
 

@@ -144,7 +144,7 @@ impl Server {
                     let _ = started.send(Ok((precision, engine.describe())));
                     serve(Lane::new(engine, precision, compute.batch()), &queue.0, compute.batch());
                 }
-                Err(cause) => drop(started.send(Err(Error::library(cause)))),
+                Err(cause) => drop(started.send(Err(Error::from(cause)))),
             };
             let spawned = thread::Builder::new().name("net".into()).spawn(lane);
             server

@@ -9,7 +9,7 @@ use super::keeper::Keeper;
 use super::overview::first_weights;
 use super::start::{choose_strategy, host, plan};
 use super::training::Training;
-use crate::error::{memory_name, shell_word};
+use crate::error::memory_name;
 use crate::options::check_profile;
 use crate::run::{Checkpoints, Config, Origin, RunFolder, Settings, WritableRun};
 use crate::task::{DataSource, Setup, Task};
@@ -151,7 +151,7 @@ fn advise_on_resuming(error: Error, run: &RunFolder) -> Error {
         units::bytes(needed),
         memory_name(on_gpu),
         units::bytes(available),
-        shell_word(&run.0)
+        units::shell_word(&run.0)
     );
     Error::file(&run.0, cause)
 }

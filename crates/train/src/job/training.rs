@@ -276,10 +276,7 @@ impl Training {
         &mut self,
         write: impl FnOnce(&mut Keeper, &mut Learner, Standing) -> Result<T>,
     ) -> Result<Option<T>> {
-        let names = crate::team::gather(
-            &self.team,
-            self.learner.first_non_finite().unwrap_or("").as_bytes(),
-        )?;
+        let names = self.team.gather(self.learner.first_non_finite().unwrap_or("").as_bytes())?;
         if let Some(name) = names.iter().find(|name| !name.is_empty()) {
             let name = String::from_utf8_lossy(name);
             return Err(self.diverged(&format!("`{name}` is no longer finite")));

@@ -138,7 +138,7 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// Worker 0's request: a tensor's index, a range of its elements, and a worker.
     fn request(&self, mut request: [usize; 4]) -> Result<[usize; 4]> {
-        self.team().world().map(|mut world| world.broadcast(&mut request, 0)).transpose()?;
+        self.team().broadcast(&mut request)?;
         Ok(request)
     }
 

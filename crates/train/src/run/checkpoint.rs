@@ -14,10 +14,12 @@ use shardwise_nn::{Parameter, WeightFile, stream_weights};
 use shardwise_runtime::Tuning;
 
 use super::{Metrics, RunFolder, WritableRun};
-use crate::error::shell_word;
+use crate::units::shell_word;
 use crate::{Error, Learner, Result, files};
 
 const FORMAT: u64 = 1;
+/// Far above any team, and few enough to list.
+const MOST_PRIVATE_FILES: usize = 1 << 20;
 
 /// Where a run stands: with the learner's tensors, all that it takes to go on exactly.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -143,6 +145,12 @@ impl Checkpoints {
                     "it has format {}, and this shardwise reads {FORMAT}; update shardwise",
                     progress.format
                 );
+                return Err(Error::file(&path, cause));
+            }
+            let of_fallback = progress.fallback.as_ref().map_or(0, |it| it.private_files);
+            let claimed = progress.private_files.max(of_fallback);
+            if claimed > MOST_PRIVATE_FILES {
+                let cause = format!("it is damaged: no run has had {claimed} workers");
                 return Err(Error::file(&path, cause));
             }
             found = match progress.fallback.take() {

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use super::Config;
-use crate::error::shell_word;
+use crate::units::shell_word;
 use crate::{Error, Result, files};
 
 /// Where runs go that are given no folder.

@@ -10,7 +10,7 @@ use shardwise_runtime::cost::{Kernels, Link, Probe};
 use shardwise_runtime::split::Split;
 use shardwise_runtime::{Device, Engine, Input};
 
-use crate::team::{agree, gather, gather_one};
+use crate::team::{agree, gather_one};
 use crate::{Learner, Result};
 
 /// Each figure is the median of so many runs.
@@ -40,7 +40,7 @@ impl Measurements {
             Probe::new(if engine.device() == Device::Cpu { engine.threads() } else { GPU_SCALE });
         let timed = agree(&team, has_cores.then(|| time(&probe, engine, precision)).transpose())?;
         let timed = timed.unwrap_or_default();
-        let all = gather(&team, &timed.values().copied().collect::<Vec<_>>())?;
+        let all = team.gather(&timed.values().copied().collect::<Vec<_>>())?;
         // Workers wait for each other, so a step goes at the pace of the slowest.
         let typical = |place: usize| {
             let slowest = |run: usize| {

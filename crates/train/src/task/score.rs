@@ -6,7 +6,6 @@ use shardwise_runtime::Team;
 
 use crate::Result;
 use crate::run::Tally;
-use crate::team::gather;
 
 const MAX_MISTAKES: usize = 24;
 
@@ -95,17 +94,17 @@ impl Score {
     pub fn merged(self, team: &Team) -> Result<Self> {
         let batches: Vec<_> = self.batches.iter().map(|it| it.to_numbers()).collect();
         let batches =
-            gather(team, &batches)?.concat().into_iter().map(Tally::from_numbers).collect();
+            team.gather(&batches)?.concat().into_iter().map(Tally::from_numbers).collect();
         let mut all = Self { batches, ..Self::default() };
         let cells: Vec<_> =
             self.confusion.iter().map(|(&(truth, class), &n)| [truth, class, n]).collect();
-        for [truth, class, count] in gather(team, &cells)?.concat() {
+        for [truth, class, count] in team.gather(&cells)?.concat() {
             *all.confusion.entry((truth, class)).or_default() += count;
         }
         let row = |it: &Mistake| {
             [it.sample as f64, it.truth as f64, it.class as f64, it.probability, it.loss]
         };
-        for row in gather(team, &self.mistakes.iter().map(row).collect::<Vec<_>>())?.concat() {
+        for row in team.gather(&self.mistakes.iter().map(row).collect::<Vec<_>>())?.concat() {
             let [sample, truth, class] = [0, 1, 2].map(|it| row[it] as usize);
             all.note(Mistake { sample, truth, class, probability: row[3], loss: row[4] });
         }

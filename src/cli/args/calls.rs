@@ -1,18 +1,63 @@
-//! From flags to the library's options.
+//! From flags to calls of the library, for the command line and for a host alike.
 
-use crate::jobs::{GenerateOptions, InferenceOptions, ResumeOptions, TrainOptions};
+use super::{Eval, Generate, GenerateFlags, InferenceFlags, Predict, Train, TrainFlags};
+use crate::Result;
+use crate::cli::supervisor;
+use crate::jobs::{
+    self, Evaluation, GenerateOptions, Generation, InferenceOptions, Monitor, Predictions,
+    ResumeOptions, Summary, Team, TrainOptions,
+};
 
-use super::{GenerateFlags, InferenceFlags, TrainFlags};
+impl Train {
+    pub fn run(self, team: &Team, monitor: &mut dyn Monitor) -> Result<Summary> {
+        // A fault may have come before the run had its config.
+        let restarted = supervisor::restarted_run();
+        let begun = restarted.clone().filter(|run| run.join("config.json").exists());
+        if let Some(run) = self.resume.or(begun) {
+            let mut options = ResumeOptions::from(self.flags);
+            options.team = team.clone();
+            // A new search could choose otherwise, and so round otherwise.
+            options.strategy.take_if(|_| restarted.is_some());
+            return jobs::resume(run, &options, monitor);
+        }
+        let mut options = self.flags.options(team);
+        options.out = restarted.or(options.out);
+        jobs::train(&options, monitor)
+    }
+}
 
-impl From<TrainFlags> for TrainOptions {
-    fn from(flags: TrainFlags) -> Self {
-        let (mut options, settings) = (Self::default(), flags.settings);
-        options.dataset = flags.dataset;
-        options.checkpoint_every = flags.checkpoint_every;
-        options.loaders = flags.loaders;
-        options.profile = flags.profile;
-        options.strategy = flags.strategy;
-        options.device = flags.device.unwrap_or_default();
+impl Eval {
+    pub fn run(self, team: &Team, monitor: &mut dyn Monitor) -> Result<Evaluation> {
+        let mut options = InferenceOptions::from(self.flags);
+        options.team = team.clone();
+        jobs::evaluate(self.run, self.dataset.as_deref(), &options, monitor)
+    }
+}
+
+impl Predict {
+    pub fn run(self, monitor: &mut dyn Monitor) -> Result<Predictions> {
+        let mut options = InferenceOptions::from(self.flags);
+        options.all_probabilities = self.probabilities;
+        jobs::predict(self.run, &self.files, &options, monitor)
+    }
+}
+
+impl Generate {
+    pub fn run(self, monitor: &mut dyn Monitor) -> Result<Generation> {
+        jobs::generate(self.run, &self.prompt, &self.flags.into(), monitor)
+    }
+}
+
+impl TrainFlags {
+    pub fn options(self, team: &Team) -> TrainOptions {
+        let (mut options, settings) = (TrainOptions::default(), self.settings);
+        options.team = team.clone();
+        options.dataset = self.dataset;
+        options.checkpoint_every = self.checkpoint_every;
+        options.loaders = self.loaders;
+        options.profile = self.profile;
+        options.strategy = self.strategy;
+        options.device = self.device.unwrap_or_default();
         options.model = settings.model;
         options.init = settings.init;
         options.out = settings.out;
