@@ -5,7 +5,6 @@ model.register_comm_hook(*shardwise.torch.comm_hook(compress="topk:0.01"))
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -148,22 +147,14 @@ class _ProcessGroup:
         return result
 
 
-def _machine() -> str | None:
-    """Equal for processes that can share memory: one kernel, network namespace and user."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return f"{boot} {os.stat('/proc/self/ns/net').st_ino} {os.geteuid()}"
-    except OSError:
-        return None
-
-
 def _join(group: Any, timeout: float) -> _native.World | None:
     """Shared memory on one machine, and else MPI if its launcher started just these ranks."""
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     launched = os.environ.get("OMPI_COMM_WORLD_SIZE", os.environ.get("PMI_SIZE"))
     has_mpi = launched == str(size) and "LOCAL_WORLD_SIZE" not in os.environ
     ranks: list[Any] = [None] * size
-    dist.all_gather_object(ranks, (_machine(), has_mpi, _native.random_group()), group=group)
+    own = _native.machine(), has_mpi, _native.random_group()
+    dist.all_gather_object(ranks, own, group=group)
     machines, have_mpi, ids = zip(*ranks, strict=True)
     if machines[0] and len(set(machines)) == 1:
         return _native.World((rank, size, ids[0]), DEFAULT_LIMIT, timeout)

@@ -34,6 +34,12 @@ pub fn random_group() -> String {
     GroupId::random().to_string()
 }
 
+/// Equal for processes that can share memory.
+#[pyfunction]
+pub fn machine() -> Option<String> {
+    comm::machine()
+}
+
 /// Raises unless `text` names a compression.
 #[pyfunction]
 pub fn check_compression(text: &str) -> PyResult<()> {

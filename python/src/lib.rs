@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::communicator::{Pending, World, check_compression, random_group};
+    use crate::communicator::{Pending, World, check_compression, machine, random_group};
     #[pymodule_export]
     use crate::errors::{CommunicationError, Error};
     #[pymodule_export]

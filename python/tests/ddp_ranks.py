@@ -124,7 +124,7 @@ if __name__ == "__main__":
         os.environ["WORLD_SIZE"] = os.environ["OMPI_COMM_WORLD_SIZE"]
     dist.init_process_group("gloo")
     machine = "one" if transport == "shm" else f"machine {dist.get_rank()}"
-    with mock.patch("shardwise.torch._machine", return_value=machine):
+    with mock.patch("shardwise._native.machine", return_value=machine):
         check_hook(transport)
     if transport == "process group":
         check_sums_in_pytorchs_operations()

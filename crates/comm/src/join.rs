@@ -123,7 +123,8 @@ impl Communicator {
 }
 
 /// Equal for processes that can meet at a local socket: one kernel, network namespace and user.
-fn machine() -> Option<String> {
+#[doc(hidden)]
+pub fn machine() -> Option<String> {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let network = std::fs::metadata("/proc/self/ns/net").ok()?.ino();
     Some(format!("{boot} {network} {}", rustix::process::geteuid().as_raw()))

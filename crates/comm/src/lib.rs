@@ -42,6 +42,6 @@ pub use bucket::{Bucket, Compression};
 pub use communicator::{Canceller, Communicator, Counters};
 pub use element::{Element, Op};
 pub use error::{Error, Result};
-pub use join::{GroupId, Options, TransportKind};
+pub use join::{GroupId, Options, TransportKind, machine};
 pub use launcher::{Launch, Launcher, Place};
 pub use workers::Workers;
