@@ -90,6 +90,7 @@ impl Communicator {
     }
 
     /// Adds what a device has sent on its own, as a GPU does through NCCL, to the counters.
+    #[doc(hidden)]
     pub fn count_sent(&self, bytes: u64) {
         self.link.bytes_sent.fetch_add(bytes, Relaxed);
     }

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 
 /// An independent stream of messages between each pair of ranks. No lane may hold up another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Lane {
     /// What each rank is about to call. A send here is 32 bytes, and must not wait for its
     /// receiver, though it may once hundreds are unread.

@@ -49,6 +49,7 @@ pub struct Optimizer {
 
 impl Optimizer {
     /// The state that counts the steps that [loss scaling](Self::scales_loss) has skipped.
+    #[doc(hidden)]
     pub const SKIPPED_STEPS: &str = loss_scale::SKIPPED_STEPS;
 
     /// A constant rate, momentum 0.9, second beta 0.999, and neither weight decay nor clipping.
@@ -153,6 +154,7 @@ impl Optimizer {
     }
 
     /// What is wrong with these settings, if anything. [`minimize`](Self::minimize) refuses them.
+    #[doc(hidden)]
     pub fn mistake(&self) -> Option<String> {
         let limits = [
             ("the learning rate", self.learning_rate, f64::INFINITY),

@@ -61,6 +61,7 @@ impl Parameter {
     }
 
     /// Whether it belongs to `layer` or to a layer within it.
+    #[doc(hidden)]
     pub fn is_in(&self, layer: &str) -> bool {
         is_in_layer(&self.name, layer)
     }

@@ -108,6 +108,7 @@ fn field<'a, T: Deserialize<'a>>(config: &'a Value, key: &str) -> Result<Option<
 
 impl Gpt2 {
     /// The `config.json` with which transformers loads this model's weights.
+    #[doc(hidden)]
     pub fn transformers_config(&self) -> Value {
         // As the decimals that were written, which a plain widening to f64 would not give.
         let decimal = |value: f32| value.to_string().parse::<f64>().ok();

@@ -62,6 +62,7 @@ impl Gpt2 {
     };
 
     /// The models that the command line knows by name.
+    #[doc(hidden)]
     pub const NAMED: &[(&str, Self)] = &[("gpt2", Self::SMALL), ("gpt2-tiny", Self::TINY)];
 
     /// What the model makes of `tokens`, which are integers `[n, t]`: features `[n, t, width]`
@@ -115,6 +116,7 @@ impl Gpt2 {
     }
 
     /// What is wrong with these sizes, if anything.
+    #[doc(hidden)]
     pub fn mistake(&self) -> Option<String> {
         let sizes = [
             ("the vocabulary", self.vocabulary, MAX_SIZE),

@@ -20,6 +20,7 @@ impl Tabular {
     /// Every such model.
     pub const ALL: &[Self] = &[Self::Linear, Self::Mlp];
     /// The name of the last layer.
+    #[doc(hidden)]
     pub const HEAD: &str = "fc";
 
     /// Its name on the command line.

@@ -56,11 +56,10 @@ impl LearnerOptions {
 /// compiled when it first comes, and all share the parameters.
 ///
 /// ```
-/// use shardwise_graph::Expr;
-/// use shardwise_nn::{Net, Optimizer};
-/// use shardwise_runtime::Input;
-/// use shardwise_train::{Learner, LearnerOptions};
-///
+/// # use shardwise_graph::Expr;
+/// # use shardwise_nn::{Net, Optimizer};
+/// # use shardwise_runtime::Input;
+/// # use shardwise_train::{Learner, LearnerOptions};
 /// fn forward(net: &Net, batch: usize) -> Expr {
 ///     let y = net.linear("line", &net.graph().input("x", [batch, 1]), 1);
 ///     net.graph().output("y", &y);
