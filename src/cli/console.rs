@@ -2,12 +2,17 @@
 
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write as _};
+use std::time::{Duration, Instant};
 
 use crate::jobs::{Event, Metrics, Monitor};
 use indicatif::{ProgressBar, ProgressStyle};
 use shardwise_train::units::percent;
 
 use crate::cli::{signals, supervisor};
+
+/// A table can take hundreds of epochs in a second. Only so many get a line, unless they are slow.
+const EPOCH_LINES: u64 = 20;
+const SLOW_EPOCHS: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Console {
@@ -18,6 +23,7 @@ pub struct Console {
     length: Option<(u64, u64)>,
     samples_per_second: f64,
     tokens_per_sample: Option<usize>,
+    epoch_shown: Option<Instant>,
 }
 
 impl Console {
@@ -76,13 +82,20 @@ impl Console {
         }
     }
 
-    fn show(&self, row: &Metrics) {
+    fn show(&mut self, row: &Metrics) {
         let (steps, epochs) = self.length.unwrap_or_default();
         let accuracy = |it: Option<f64>| {
             it.map(|it| format!(", accuracy {}", percent(it))).unwrap_or_default()
         };
         let training = format!("loss {:.4}{}", row.train_loss, accuracy(row.train_accuracy));
         if let Some(loss) = row.val_loss {
+            let is_due = row.epoch == epochs
+                || row.epoch.is_multiple_of(epochs.div_ceil(EPOCH_LINES))
+                || self.epoch_shown.is_none_or(|then| then.elapsed() > SLOW_EPOCHS);
+            if !is_due {
+                return;
+            }
+            self.epoch_shown = Some(Instant::now());
             let mut validation = format!("loss {loss:.4}{}", accuracy(row.val_accuracy));
             validation
                 .extend(self.tokens_per_sample.map(|_| format!(", perplexity {:.2}", loss.exp())));

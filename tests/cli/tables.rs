@@ -187,3 +187,12 @@ fn unfit_tables_and_flags_are_refused_before_a_run_is_made() {
     place.refuses("train -m convnet -d data --target y", 2, &["--target"]);
     assert!(!place.path("runs").exists());
 }
+
+#[test]
+fn hundreds_of_quick_epochs_do_not_flood_the_screen() {
+    let place = Place::new();
+    write_table(&place, "line.tsv", "x\ty", &noisy_line(50, 0.0));
+    let (_, said) = place.run(&format!("{LINEAR} -d line.tsv -e 301"));
+    assert_mentions(&said, &["epoch 1/301", "epoch 301/301", "optimiser 1 kB"]);
+    assert!(said.matches("epoch ").count() < 100, "{said}");
+}

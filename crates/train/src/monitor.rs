@@ -103,7 +103,7 @@ pub struct Overview {
 impl fmt::Display for Overview {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [states, activations, memory] =
-            [self.state_bytes, self.activation_bytes, self.memory_bytes].map(units::bytes);
+            [self.state_bytes, self.activation_bytes, self.memory_bytes].map(units::fine_bytes);
         writeln!(f, "model     {}: {} parameters", self.model, units::count(self.parameters))?;
         writeln!(f, "data      {}", self.data)?;
         writeln!(f, "training  {}", self.training)?;
