@@ -76,13 +76,21 @@ pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let file = File::open(path).map_err(|cause| Error::file(path, cause))?;
-    serde_json::from_reader(io::BufReader::new(file)).map_err(|cause| Error::file(path, cause))
+    let text = fs::read_to_string(path).map_err(|cause| Error::file(path, cause))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|cause| Error::file(path, cause))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn json_may_have_a_byte_order_mark() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "\u{feff}[1,\r\n2]").unwrap();
+        assert_eq!(read_json::<[u8; 2]>(file.path()).unwrap(), [1, 2]);
+    }
 
     #[test]
     fn a_failed_write_keeps_the_old_file_and_leaves_no_draft() {

@@ -1,6 +1,8 @@
 //! What a sheet's cells mean. That depends on whole columns, so they are surveyed first.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+
+use unicode_normalization::UnicodeNormalization;
 
 use super::number::{Mark, is_missing, is_number, is_quantity};
 use super::records::Record;
@@ -113,6 +115,26 @@ pub(super) fn find_classes(sheet: &Sheet, target: &Column) -> Result<Vec<String>
         ),
         _ => Ok(classes.into_iter().collect()),
     }
+}
+
+/// A note on classes that may be one, typed in two ways. They stay apart, as `a` and `A` can be two.
+pub(super) fn note_lookalikes(classes: &[String]) -> Option<String> {
+    let mut firsts = HashMap::new();
+    let mut pairs = classes.iter().filter_map(|class| {
+        let plain = class.nfkc().flat_map(char::to_lowercase);
+        let plain: String = plain.filter(|&it| !it.is_whitespace() && it != '.').collect();
+        Some((firsts.insert(plain, class)?, class))
+    });
+    let (first, second) = pairs.next()?;
+    let more = match pairs.count() {
+        0 => String::new(),
+        count => format!(", as are {count} more that look alike"),
+    };
+    Some(format!(
+        "`{}` and `{}` are taken for two classes{more}; if they are one, spell them the same",
+        brief(first),
+        brief(second)
+    ))
 }
 
 /// The place of a cell's text among the sorted `classes`.

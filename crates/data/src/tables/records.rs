@@ -130,9 +130,14 @@ fn split(text: &str, delimiter: u8) -> impl Iterator<Item = Record> {
 /// The first delimiter that sets a number apart in about as many rows as any does.
 fn find_delimiter(text: &str, like: Option<&Schema>) -> u8 {
     let sample = |delimiter| split(text, delimiter).take(SAMPLED_ROWS);
+    // A title may be the name too, but then a header follows it.
+    let heads_numbers = |name: &str| {
+        let below = sample(NO_DELIMITER).skip_while(|row| row.cell(0) != name).nth(1);
+        below.is_some_and(|row| !row.cell(0).contains(name) || is_number(row.cell(0)))
+    };
     if let Some(Schema { inputs, decimal_comma, .. }) = like
         && let [name] = &inputs[..]
-        && (sample(NO_DELIMITER).any(|row| row.cell(0) == name && !is_number(name))
+        && (!is_number(name) && heads_numbers(name)
             || *decimal_comma && sample(NO_DELIMITER).all(|row| is_number(row.cell(0))))
     {
         return NO_DELIMITER;

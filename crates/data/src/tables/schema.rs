@@ -1,5 +1,7 @@
 //! Which columns a model takes and predicts, and where a file has them.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::sheet::{Column, Sheet};
@@ -39,7 +41,7 @@ impl Schema {
         }
         let target_place = target.map_or(Ok(inputs.len() - 1), |name| {
             let at = |it: &Column| name.parse() == Ok(it.place + 1);
-            find(sheet, name).or_else(|| sheet.columns.iter().position(at)).ok_or_else(|| {
+            finder(sheet)(name).or_else(|| sheet.columns.iter().position(at)).ok_or_else(|| {
                 Cause(format!(
                     "it has no column `{name}`; give --target one of {}, or a number from 1",
                     excerpt(&inputs)
@@ -55,7 +57,8 @@ impl Schema {
     pub(super) fn select<'a>(&self, sheet: &'a Sheet) -> Result<Selection<'a>, Cause> {
         let columns = &sheet.columns;
         if self.has_header && sheet.has_header {
-            let named = |name: &String| find(sheet, name).map(|at| &columns[at]);
+            let find = finder(sheet);
+            let named = |name: &String| find(name).map(|at| &columns[at]);
             if let Some(lacking) = self.inputs.iter().find(|name| named(name).is_none()) {
                 let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
                 fail!("the model takes a column `{lacking}`, and it has only {}", excerpt(&names));
@@ -77,10 +80,10 @@ impl Schema {
     }
 }
 
-/// The column of this name, if need be in another case.
-fn find(sheet: &Sheet, name: &str) -> Option<usize> {
-    let names = || sheet.columns.iter().map(|column| &column.name);
-    names()
-        .position(|it| it == name)
-        .or_else(|| names().position(|it| it.eq_ignore_ascii_case(name)))
+/// Finds the column of a name, if need be the first that has it in another case.
+fn finder(sheet: &Sheet) -> impl Fn(&str) -> Option<usize> {
+    let names = || sheet.columns.iter().map(|column| column.name.as_str()).enumerate().rev();
+    let exact: HashMap<_, _> = names().map(|(at, name)| (name, at)).collect();
+    let lowered: HashMap<_, _> = names().map(|(at, name)| (name.to_lowercase(), at)).collect();
+    move |name| exact.get(name).or_else(|| lowered.get(&name.to_lowercase())).copied()
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Schema;
-use super::cells::{Numbers, find_classes, read_class};
+use super::cells::{Numbers, find_classes, note_lookalikes, read_class};
 use super::number::Mark;
 use super::schema::Selection;
 use super::sheet::Sheet;
@@ -36,9 +36,11 @@ impl Table {
             let mut inputs = Vec::from_iter(&sheet.columns);
             let target = inputs.remove(schema.target_place);
             schema.classes = find_classes(&sheet, target)?;
-            Self::read(&sheet, schema, Selection { inputs, target: Some(target) })
+            let mut table = Self::read(&sheet, schema, Selection { inputs, target: Some(target) })?;
+            table.notes.extend(note_lookalikes(&table.schema.classes));
+            Ok(table)
         };
-        attempt().map_err(|cause| Error::file(&path, cause))
+        attempt().map_err(|cause: Cause| Error::file(&path, cause))
     }
 
     /// Reads the inputs and the target of `schema` from another table.
@@ -122,7 +124,7 @@ impl Table {
         self.lines[row]
     }
 
-    /// What was left out of the file, apart from comments and empty rows.
+    /// What was left out of the file, apart from comments and empty rows, and classes in doubt.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }

@@ -10,6 +10,7 @@ use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::tokenizer::step_decode_stream;
 
+use super::read_text;
 use crate::storage::check_file;
 use crate::{Error, Result};
 
@@ -50,7 +51,8 @@ impl Tokenizer {
             ["tokenizer.json", "vocab.json", "merges.txt"].map(|name| folder.as_ref().join(name));
         let (path, opened) = if whole.exists() {
             check_size(&whole)?;
-            (&whole, tokenizers::Tokenizer::from_file(&whole))
+            let text = read_text(&whole).map_err(|cause| Error::file(&whole, cause))?;
+            (&whole, text.parse::<tokenizers::Tokenizer>())
         } else if vocabulary.exists() {
             check_size(&vocabulary).and(check_size(&merges))?;
             let model = BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy());

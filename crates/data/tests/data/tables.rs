@@ -151,6 +151,24 @@ fn the_target_is_found_by_name_or_number_and_text_gives_classes() {
 }
 
 #[test]
+fn classes_that_look_alike_stay_apart_with_a_note() {
+    let with_class = |class: &str| open(format!("x,kind\n1,iris\n2,C\n3,iris\n4,{class}")).unwrap();
+    for class in ["Iris", "iris.", "ir is", "ｉｒｉｓ"] {
+        let table = with_class(class);
+        assert_eq!(table.schema().classes.len(), 3);
+        assert!(table.notes()[0].contains(&format!("`{class}`")), "{:?}", table.notes());
+    }
+    assert!(with_class("C++").notes().is_empty());
+}
+
+#[test]
+fn a_name_in_its_own_case_comes_before_one_in_another() {
+    let trained = open("Größe,b,y\n1,2,3").unwrap();
+    let other = with_file("B,GRÖßE,b\n4,5,6", |path| Table::open_inputs(path, trained.schema()));
+    assert_eq!(inputs_of(&other.unwrap()), [[5.0, 6.0]]);
+}
+
+#[test]
 fn other_tables_give_a_models_inputs_with_or_without_the_target() {
     let trained = with_file("a,y,b\n1,2,3\n", |path| Table::open(path, Some("y"))).unwrap();
     let read = |text: &str| with_file(text, |path| Table::open_inputs(path, trained.schema()));
@@ -166,6 +184,7 @@ fn other_tables_give_a_models_inputs_with_or_without_the_target() {
         ("x,y\n1.5,2", "2,5", 2.0),
         ("x,y\n1.5,2", "x\n2,5", 2.5),
         ("x,y\n1.5,2", "Trial 7\nx\n2.5", 2.5),
+        ("x,y\n1.5,2", "x\nx,y\n2,5", 2.0),
         ("1.5,2", "2.5", 2.5),
     ] {
         let table = with_file(text, |it| Table::open_inputs(it, open(trained).unwrap().schema()));

@@ -173,7 +173,10 @@ fn a_folder_of_texts_is_joined_by_end_of_text_and_names_what_it_leaves_out() {
 fn a_tokenizer_comes_back_from_its_files() {
     let folder = tempfile::tempdir().unwrap();
     for tokenizer in [small_tokenizer(folder.path()), Tokenizer::bytes()] {
-        tokenizer.files().iter().for_each(|(name, text)| write(folder.path().join(name), text));
+        // As Notepad may save them.
+        for (name, text) in tokenizer.files() {
+            write(folder.path().join(name), format!("\u{feff}{text}\r\n"));
+        }
         let reopened = Tokenizer::open(folder.path()).unwrap().unwrap();
         let text = "hi hi<|endoftext|>";
         assert_eq!(reopened.encode(text).unwrap(), tokenizer.encode(text).unwrap());
