@@ -1,10 +1,11 @@
 //! Folders of IDX files, as MNIST and its relatives come.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use flate2::bufread::MultiGzDecoder;
+use flate2::read::MultiGzDecoder;
 
 use super::array::{Array, ArrayPart, Element, Header, ImageArray, join};
 use super::source::Contents;
@@ -112,7 +113,8 @@ fn read(path: &Path) -> Result<Array, Cause> {
     let file = Bytes::open(path)?;
     // Browsers inflate downloads and keep their names, so the name is no guide.
     if file.starts_with(&[0x1f, 0x8b]) {
-        let mut reader = MultiGzDecoder::new(&file[..]);
+        // Not from the map, where it would stay in memory beside what it inflates to.
+        let mut reader = MultiGzDecoder::new(File::open(path)?);
         let header = read_header(&mut reader)?;
         let data = Bytes::inflate(reader, header.data_len()? as u64)?;
         Array::new(header, data)

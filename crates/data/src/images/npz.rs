@@ -1,6 +1,7 @@
 //! NumPy archives with the members that Keras writes.
 
-use std::io::Cursor;
+use std::fs::File;
+use std::io::BufReader;
 use std::path::Path;
 
 use zip::{CompressionMethod, ZipArchive};
@@ -21,7 +22,8 @@ pub(super) fn open(path: &Path) -> Result<Contents, Cause> {
              or a folder with a subfolder for each class"
         );
     }
-    let zip = match ZipArchive::new(Cursor::new(&file[..])) {
+    // Not from the map, where compressed data would stay in memory beside what it inflates to.
+    let zip = match ZipArchive::new(BufReader::new(File::open(path)?)) {
         Ok(zip) => zip,
         Err(error) => fail!("the archive is truncated or damaged ({error})"),
     };
@@ -35,7 +37,7 @@ pub(super) fn open(path: &Path) -> Result<Contents, Cause> {
 
 struct Archive<'a> {
     file: &'a Bytes,
-    zip: ZipArchive<Cursor<&'a [u8]>>,
+    zip: ZipArchive<BufReader<File>>,
 }
 
 impl Archive<'_> {

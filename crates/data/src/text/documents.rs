@@ -28,7 +28,13 @@ pub(crate) fn read(path: &Path) -> Result<String, Cause> {
     if let Some(at) = text.find(char::REPLACEMENT_CHARACTER).filter(|_| malformed) {
         fail!("line {} is not valid {}; save the file as UTF-8", line_of(at), encoding.name());
     }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    // In one copy, as this is a job's peak of memory.
+    let mut plain = String::with_capacity(text.len());
+    for (number, piece) in text.split('\r').enumerate() {
+        let ends_line = number > 0 && !piece.starts_with('\n');
+        plain.extend([if ends_line { "\n" } else { "" }, piece]);
+    }
+    Ok(plain)
 }
 
 fn too_much_text() -> String {
