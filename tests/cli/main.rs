@@ -5,6 +5,7 @@ mod completions;
 mod devices;
 #[cfg(target_os = "linux")]
 mod faults;
+mod fuzzing;
 #[cfg(target_os = "linux")]
 mod othello;
 mod refusals;

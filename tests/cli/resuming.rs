@@ -120,6 +120,16 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
 }
 
 #[test]
+fn a_checkpoint_that_claims_countless_workers_is_refused() {
+    let (place, name) = (Place::new(), "run/checkpoint/progress.json");
+    Running::until(&place, &format!("{RUN} -o run"), "step 4/").end("INT");
+    let mut progress: Value = serde_json::from_slice(&place.read(name)).unwrap();
+    progress["private_files"] = u64::MAX.into();
+    fs::write(place.path(name), progress.to_string()).unwrap();
+    place.refuses("train --resume run", 1, &[name, "damaged", "workers"]);
+}
+
+#[test]
 fn divergence_keeps_the_last_good_checkpoint() {
     let place = Place::new();
     // The decay multiplies the weights by -99 in each step.

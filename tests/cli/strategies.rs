@@ -124,6 +124,7 @@ fn a_mistake_in_a_file_is_named_with_its_place_and_the_choices() {
         ("conv9 = {}", &["line 4", "`conv9`", "conv1, conv2"][..]),
         ("fc = { split = { h = 2 } }", &["line 4", "no axis `h`, only n, c, k"]),
         ("fc = { split = { x = 2 } }", &["`x` is no axis; the axes are n, c, h, w, k"]),
+        ("fc = { split = { C = 2, c = 1 } }", &["the axis `c` is named twice"]),
         ("fc = { split = { c = 0 } }", &["1 part or more"]),
         ("fc = { split = { c = 3 } }", &["3 parts need as many workers, and there are 2"]),
         ("fc = { workers = [2] }", &["no worker 2; the workers are 0 to 1"]),

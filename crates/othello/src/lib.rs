@@ -6,6 +6,8 @@ mod contest;
 mod error;
 mod files;
 mod formats;
+#[doc(hidden)]
+pub mod fuzzing;
 mod learning;
 mod library;
 mod net;

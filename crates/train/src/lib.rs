@@ -7,6 +7,8 @@
 mod check;
 mod error;
 mod files;
+#[doc(hidden)]
+pub mod fuzzing;
 mod hardware;
 mod images;
 mod job;

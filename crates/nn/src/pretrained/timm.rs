@@ -118,7 +118,8 @@ impl Config {
     }
 
     fn class_names(self) -> Result<Vec<String>, String> {
-        const MAX_CLASSES: usize = 1 << 24;
+        // Each class gets a name before any weights show that it exists.
+        const MAX_CLASSES: usize = 1_000_000;
         let classes = self.num_classes.or(self.pretrained_cfg.num_classes).unwrap_or(1000);
         match self.label_names {
             _ if !(1..=MAX_CLASSES).contains(&classes) => {

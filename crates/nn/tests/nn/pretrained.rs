@@ -60,6 +60,7 @@ fn what_cannot_be_reproduced_is_refused_by_name() {
         (config(|c| c["global_pool"] = json!("max")), "global_pool"),
         (config(|c| c["model_args"] = json!({ "act_layer": "silu" })), "act_layer"),
         (config(|c| c["num_classes"] = json!(0)), "num_classes"),
+        (config(|c| c["num_classes"] = json!(1 << 24)), "num_classes"),
         (config(|c| c["num_classes"] = json!(u64::MAX)), "num_classes"),
         (config(|c| c["label_names"] = json!(["ant"])), "1 `label_names` for 1000"),
         (config(|c| c["pretrained_cfg"]["std"] = json!([1, 0, 1])), "positive `std`"),

@@ -10,7 +10,7 @@ pub fn read(path: &Path) -> Result<Vec<(usize, Position)>> {
     super::read(path, parse)
 }
 
-fn parse(text: &str) -> Result<Vec<(usize, Position)>, String> {
+pub fn parse(text: &str) -> Result<Vec<(usize, Position)>, String> {
     let mut positions = Vec::new();
     for (number, line) in (1..).zip(super::lines(text)) {
         let line = line.split(['%', '#']).next().unwrap_or_default().replace('"', " ");

@@ -7,7 +7,7 @@ use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
 pub use self::gtp::{Session, gtp};
-pub use self::nboard::nboard;
+pub use self::nboard::{Engine, nboard};
 use crate::net::{Compute, Server};
 use crate::players::Spec;
 use crate::search::{Strength, Thinker};
@@ -39,7 +39,7 @@ impl EngineOptions {
 }
 
 /// None at the end of `input`.
-fn read_line(input: &mut impl BufRead) -> Result<Option<String>> {
+pub fn read_line(input: &mut impl BufRead) -> Result<Option<String>> {
     let mut line = Vec::new();
     match input.take(MAX_LINE).read_until(b'\n', &mut line) {
         Ok(0) => Ok(None),

@@ -38,9 +38,7 @@ pub fn nboard(
     input: impl Read + Send + 'static,
     mut output: impl Write,
 ) -> Result<()> {
-    let (thinker, game) = (options.thinker()?, Game::new(Position::start(Size::EIGHT)));
-    let mut engine =
-        Engine { thinker, game, is_lost: false, strength: options.strength, pings: Arc::default() };
+    let mut engine = Engine::new(options.thinker()?, options.strength);
     let ((sender, lines), pings) = (mpsc::sync_channel(1024), engine.pings.clone());
     thread::spawn(move || {
         let mut input = BufReader::new(input);
@@ -72,7 +70,7 @@ fn split(line: &str) -> (&str, &str) {
     (word, rest.trim_start())
 }
 
-struct Engine {
+pub struct Engine {
     thinker: Thinker,
     game: Game,
     /// Set from a refused game or move until the next game, as an answer would be about another board.
@@ -82,7 +80,17 @@ struct Engine {
 }
 
 impl Engine {
-    fn obey(
+    pub fn new(thinker: Thinker, strength: Strength) -> Self {
+        let game = Game::new(Position::start(Size::EIGHT));
+        Self { thinker, game, is_lost: false, strength, pings: Arc::default() }
+    }
+
+    /// Stops its thinking, as a ping that waits for its turn does.
+    pub fn hurry(&self) {
+        self.pings.add(1);
+    }
+
+    pub fn obey(
         &mut self,
         line: &str,
         say: &mut dyn FnMut(String),

@@ -10,6 +10,7 @@ const MAX_BODY: usize = 4 << 10;
 /// For a whole request to arrive, and for a response to leave.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+#[derive(Debug, PartialEq)]
 pub struct Request {
     pub method: String,
     pub path: String,
@@ -22,11 +23,26 @@ impl Request {
         self.headers.iter().find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1.as_str())
     }
 
+    /// The first cookie of this name that is a hexadecimal number.
+    pub fn cookie(&self, name: &str) -> Option<u128> {
+        self.header("cookie")?.split(';').find_map(|it| {
+            u128::from_str_radix(it.trim().strip_prefix(name)?.strip_prefix('=')?, 16).ok()
+        })
+    }
+
     /// An error is the response that the client has earned.
     pub fn read(stream: &mut TcpStream) -> Result<Self, Response> {
-        let (deadline, mut bytes) = (Instant::now() + PATIENCE, Vec::new());
+        let deadline = Instant::now() + PATIENCE;
+        Self::parse(|bytes| read_more(stream, bytes, deadline))
+    }
+
+    /// The same of what `fetch` appends, a piece at a time.
+    pub fn parse(
+        mut fetch: impl FnMut(&mut Vec<u8>) -> Result<(), Response>,
+    ) -> Result<Self, Response> {
+        let mut bytes = Vec::new();
         let (mut request, head) = loop {
-            read_more(stream, &mut bytes, deadline)?;
+            fetch(&mut bytes)?;
             let mut headers = [httparse::EMPTY_HEADER; 100];
             let mut parsed = httparse::Request::new(&mut headers);
             match parsed.parse(&bytes) {
@@ -60,7 +76,7 @@ impl Request {
             _ => return Err(Response::text("411 Length Required", "send a Content-Length\n")),
         };
         while bytes.len() < head + length {
-            read_more(stream, &mut bytes, deadline)?;
+            fetch(&mut bytes)?;
         }
         request.body = String::from_utf8_lossy(&bytes[head..head + length]).into();
         Ok(request)
@@ -87,6 +103,7 @@ fn read_more(
     Ok(())
 }
 
+#[derive(Debug, PartialEq)]
 pub struct Response {
     status: &'static str,
     headers: String,

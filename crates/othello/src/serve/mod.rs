@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use self::http::{Request, Response};
+pub use self::http::{Request, Response};
 use self::visitors::{Visitor, Visitors};
 use crate::error::check_range;
 use crate::protocols::{EngineOptions, Session};
@@ -98,10 +98,7 @@ impl Site {
     }
 
     fn respond(&self, request: &Request, peer: IpAddr) -> Response {
-        let mut cookies = request.header("cookie").unwrap_or_default().split(';');
-        let cookie = cookies.find_map(|it| {
-            u128::from_str_radix(it.trim().strip_prefix(COOKIE)?.strip_prefix('=')?, 16).ok()
-        });
+        let cookie = request.cookie(COOKIE);
         match (request.method.as_str(), request.path.split('?').next().unwrap_or_default()) {
             ("GET" | "HEAD", "/") => {
                 let page = Response::new(OK, "text/html", include_str!("page.html"));

@@ -32,8 +32,7 @@ struct Entry {
     workers: Option<Vec<i64>>,
 }
 
-/// The rules in a file of either kind, in its order.
-pub(super) fn read(path: &Path, layers: &[Layer]) -> Result<Vec<Rule>, String> {
+pub(super) fn read(path: &Path) -> Result<Vec<u8>, String> {
     // Asked first, because opening a pipe would wait for its writer.
     let is_file = fs::metadata(path)
         .map_err(|cause| format!("{cause}; a strategy is data, auto or a file"))?
@@ -46,10 +45,15 @@ pub(super) fn read(path: &Path, layers: &[Layer]) -> Result<Vec<Rule>, String> {
     if read.map_err(|cause| cause.to_string())? as u64 > MOST_BYTES {
         return Err(format!("a strategy has at most {} MB", MOST_BYTES >> 20));
     }
-    if flexflow::recognises(&bytes) {
-        return flexflow::rules(&bytes, layers);
+    Ok(bytes)
+}
+
+/// The rules in a file of either kind, in its order.
+pub(super) fn parse(bytes: &[u8], layers: &[Layer]) -> Result<Vec<Rule>, String> {
+    if flexflow::recognises(bytes) {
+        return flexflow::rules(bytes, layers);
     }
-    let text = str::from_utf8(&bytes)
+    let text = str::from_utf8(bytes)
         .map_err(|_| "it is neither TOML in UTF-8 nor a file of FlexFlow's")?;
     let line = |at: usize| 1 + text.as_bytes()[..at].iter().filter(|&&byte| byte == b'\n').count();
     let Document { version, layers } = toml::from_str(text).map_err(|error| {

@@ -121,9 +121,13 @@ impl Subject {
 
 /// The strategy in `path`, for `workers` workers.
 pub(crate) fn read(path: &std::path::Path, layers: &[Layer], workers: usize) -> Result<Strategy> {
-    file::read(path, layers)
-        .and_then(|rules| rules::resolve(rules, layers, workers))
-        .map_err(|it| Error::file(path, it))
+    let parsed = file::read(path).and_then(|bytes| parse(&bytes, layers, workers));
+    parsed.map_err(|it| Error::file(path, it))
+}
+
+/// The same of a file's content.
+pub(crate) fn parse(bytes: &[u8], layers: &[Layer], workers: usize) -> Result<Strategy, String> {
+    rules::resolve(file::parse(bytes, layers)?, layers, workers)
 }
 
 /// Settles the strategy of `teamwork`. All workers call it, and worker 0 decides.

@@ -1,5 +1,7 @@
 //! From what a file says of layers to the placement of each.
 
+use std::collections::HashSet;
+
 use shardwise_runtime::split::{AXES, Layer, Placement, Strategy};
 use wildmatch::WildMatch;
 
@@ -50,15 +52,18 @@ pub(super) fn resolve(
 
 impl Rule {
     pub fn placement(&self, team: usize) -> Result<Placement, String> {
-        let mut parts = [1; AXES.len()];
+        let mut parts = [None; AXES.len()];
         for (name, count) in &self.split {
             let axis = AXES.iter().position(|axis| name.eq_ignore_ascii_case(&axis.to_string()));
             let axis =
                 axis.ok_or_else(|| format!("`{name}` is no axis; the axes are {}", list(&AXES)))?;
             let count = usize::try_from(*count).ok().filter(|&count| count > 0);
-            parts[axis] =
-                count.ok_or_else(|| format!("`{name}` must be cut into 1 part or more"))?;
+            let count = count.ok_or_else(|| format!("`{name}` must be cut into 1 part or more"))?;
+            if parts[axis].replace(count).is_some() {
+                return Err(format!("the axis `{}` is named twice", AXES[axis]));
+            }
         }
+        let parts = parts.map(|count| count.unwrap_or(1));
         let tiles = parts.iter().fold(1usize, |product, &count| product.saturating_mul(count));
         if tiles > team {
             return Err(format!(
@@ -74,7 +79,7 @@ impl Rule {
                 named.len()
             ));
         }
-        let mut workers = Vec::new();
+        let (mut workers, mut seen) = (Vec::new(), HashSet::new());
         for &worker in named {
             match usize::try_from(worker).ok().filter(|&worker| worker < team) {
                 None => {
@@ -83,7 +88,7 @@ impl Rule {
                         team - 1
                     ));
                 }
-                Some(worker) if workers.contains(&worker) => {
+                Some(worker) if !seen.insert(worker) => {
                     return Err(format!("worker {worker} is named twice; each part needs its own"));
                 }
                 Some(worker) => workers.push(worker),

@@ -1,0 +1,39 @@
+//! Tables, in whatever form their text suggests.
+
+use std::path::Path;
+
+use shardwise::data::Split;
+use shardwise::data::tables::{Scaling, Table};
+
+use super::{Target, naming, texts, write};
+
+pub const TABLE: Target = Target { name: "table", seeds: || texts(SEEDS), read };
+
+const SEEDS: &[&str] = &[
+    "a,b,y\n1.5,-2,1e3\n0.125,4,7 # odd\n3,6.5,-0.001\n",
+    "\u{feff}Prices\r\n\r\n;size;\"price; net\"\r\n0;1.234,5;7\r\n1;−2,25;8,5\r\n;;\r\n",
+    "# flowers\nlength\twidth\tkind\n5.1\t3.5\tiris\n4.9\t3\trosé\n4.7\t3.2\tiris\n",
+    "  1  2\n  3.5  4\n  5  6\n",
+    "0|1|2\n0.5|1.5|1 000\n2|3|4\n",
+];
+
+fn read(bytes: &[u8], folder: &Path) -> Result<(), String> {
+    let path = write(folder, "table", bytes);
+    let table = Table::open(&path, None).map_err(|error| naming(&path, error))?;
+    // `eval` must see in a run's own table what training saw. Only two columns can pass for one,
+    // as in `1 234,5`, and then lack the target.
+    match Table::open_like(&path, table.schema()) {
+        Ok(again) => assert_eq!(again.fingerprint(), table.fingerprint()),
+        Err(error) => assert_eq!(table.schema().inputs.len(), 1, "{error}"),
+    }
+
+    let rows = table.rows(Split::Validation).len();
+    assert_eq!(table.targets().len(), rows);
+    let (table, mut scaled) = (table.hold_out(0), Vec::new());
+    let scaling = Scaling::standardising(&table);
+    for &row in table.rows(Split::Train) {
+        scaling.apply(table.inputs(row), &mut scaled);
+        assert!(scaled.iter().all(|value| value.is_finite()), "line {}", table.line(row));
+    }
+    Ok(())
+}
