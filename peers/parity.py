@@ -48,9 +48,7 @@ def gpt2_case(a: argparse.Namespace, tmp: Path) -> tuple[torch.nn.Module, Batche
     model.save_pretrained(tmp / "init")
     span = a.batch_size * length
     tokens = torch.randint(vocab, (40 * span,))
-    header = np.zeros(256, "<i4")
-    header[:3] = 20240520, 1, len(tokens)
-    (tmp / "tokens.bin").write_bytes(header.tobytes() + tokens.numpy().astype("<u2").tobytes())
+    twins.write_tokens(tmp / "tokens.bin", tokens)
     windows = [tokens[k * span : (k + 1) * span + 1] for k in range(2)]
     batches = [(w[:-1].view(-1, length), w[1:].view(-1, length)) for w in windows]
     flags = ["--model", tmp / "init", "--dataset", tmp / "tokens.bin", "--seq-len", length]

@@ -1,0 +1,394 @@
+#!/usr/bin/env python3
+"""Measures the figures of docs/performance.md, and prints them as that page's tables.
+
+    eval "$(peers/setup --figures)"
+    peers/figures.py                   everything, which takes hours
+    peers/figures.py memory othello    some sections
+    peers/figures.py --quick           only shows that each measurement runs
+
+Run it from the project's root. It builds the binary, unless $SHARDWISE names one. What this machine
+cannot measure is left out, with the reason. The output of the other scripts goes to standard error.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any, TypeVar
+
+import figure_data as data
+import twins
+from figure_data import Missing
+
+FASHION_RECIPE = "-e 30 --augment shift-flip"
+IMAGE_MODELS = [name for name in twins.WORKLOADS if name != "gpt2"]
+AVX2 = {
+    "SHARDWISE_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+T = TypeVar("T")
+Rows = Iterator[list[object]]
+options = argparse.Namespace()
+#: For each section, what prints its tables.
+SECTIONS: dict[str, list[Callable[[], None]]] = {}
+
+
+def table(section: str, head: str) -> Callable[[Callable[[], Rows]], Callable[[], Rows]]:
+    """Adds a table, whose rows are printed as they are measured."""
+
+    def add(rows: Callable[[], Rows]) -> Callable[[], Rows]:
+        def show() -> None:
+            for number, row in enumerate(rows()):
+                if number == 0:
+                    print(f"| {head} |\n" + "| --- " * len(row) + "|")
+                print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+        SECTIONS.setdefault(section, []).append(show)
+        return rows
+
+    return add
+
+
+def pick(full: T, quick: T) -> T:
+    return quick if options.quick else full
+
+
+def some(cases: Iterable[T]) -> list[T]:
+    return list(cases)[: pick(None, 1)]
+
+
+def shardwise(words: str, *more: object) -> dict[str, Any]:
+    print("shardwise", words, *more, file=sys.stderr)
+    return twins.shardwise(*words.split(), *more)
+
+
+def scratch() -> Path:
+    return Path(tempfile.mkdtemp(dir=options.folder))
+
+
+def train(words: str, *more: object) -> dict[str, Any]:
+    return shardwise(f"train {words}", *more, *pick([], ["--steps", 4]), "-o", scratch())
+
+
+def script(words: str, env: dict[str, str] | None = None) -> str:
+    """The output of another script of this folder."""
+    name, *arguments = words.split()
+    print(words, file=sys.stderr)
+    command = [sys.executable, str(Path(__file__).with_name(name)), *arguments]
+    done = subprocess.run(command, env=os.environ | (env or {}), stdout=subprocess.PIPE, text=True)
+    sys.stderr.write(done.stdout)
+    if done.returncode:
+        raise SystemExit(f"{words} failed")
+    return done.stdout
+
+
+def find(pattern: str, output: str) -> float:
+    return float(re.findall(pattern, output)[-1])
+
+
+@cache
+def hardware() -> dict[str, Any]:
+    return twins.shardwise("info")
+
+
+def precisions() -> list[str]:
+    return ["f32", "bf16"] if hardware()["fast_bf16"] else ["f32"]
+
+
+def race(words: str, env: dict[str, str] | None = None) -> tuple[float, str, float]:
+    """Our rate, the fastest peer, and the ratio."""
+    output = script(f"race.py {words} {pick('', '--no-compile --rounds 1')}", env)
+    fastest = re.findall(r": (\S+)", output)[0]
+    return find(r"shardwise ([\d.]+)/s", output), fastest, find(r"([\d.]+)x the fastest", output)
+
+
+def gigabytes(words: str) -> str:
+    return f"{shardwise(f'bench {words} --steps 3')['peak_memory_bytes'] / 1e9:.2f} GB"
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+@table("pytorch", "Model | Batch × side | f32, images/s | Ratio | bf16, images/s | Ratio")
+def against_pytorch() -> Rows:
+    ratios: dict[str, list[float]] = {precision: [] for precision in precisions()}
+    absent = ["no bf16 on this CPU", ""] * (2 - len(ratios))
+    for model in some(IMAGE_MODELS):
+        row: list[object] = [f"`{model}`", "{} × {}".format(*twins.WORKLOADS[model])]
+        for precision, found in ratios.items():
+            rate, _, ratio = race(f"{model} --precision {precision}")
+            found.append(ratio)
+            row += [f"{rate:,.1f}", f"{ratio:.2f}×"]
+        yield [*row, *absent]
+    means = [cell for it in ratios.values() for cell in ("", f"**{geometric_mean(it):.2f}×**")]
+    yield ["Geometric mean", "", *means, *absent]
+
+
+@table("avx2", "Model, with both sides held to AVX2 | f32, images/s | Ratio")
+def held_to_avx2() -> Rows:
+    if not hardware()["isa"].startswith("avx"):
+        raise Missing("this CPU has no AVX2")
+    for model in some(["convnet", "alexnet", "resnet50"]):
+        rate, _, ratio = race(f"{model} --no-compile", AVX2)
+        yield [f"`{model}`", f"{rate:,.1f}", f"{ratio:.2f}×"]
+
+
+@table("gpu", "Model, in bf16 | Batch | Step | Ratio")
+def on_a_gpu() -> Rows:
+    if not hardware()["cuda"]["gpus"]:
+        raise Missing("this machine has no NVIDIA GPU")
+    for model, batch, size in some(
+        [("convnet", 128, 28), ("resnet50", 256, 224), ("gpt2", 16, 1024)]
+    ):
+        flags = f"--batch-size {batch} --size {size} --device cuda --precision bf16"
+        rate, _, ratio = race(f"{model} {flags}")
+        items = batch * size if model == "gpt2" else batch
+        yield [f"`{model}`", f"{batch} × {size}", f"{1e3 * items / rate:.3g} ms", f"{ratio:.2f}×"]
+
+
+@table("memory", "Model | Batch | Peak resident size")
+def memory() -> Rows:
+    for model in some(["convnet", "resnet18", "resnet50"]):
+        batch = twins.WORKLOADS[model][0]
+        yield [f"`{model}`", batch, gigabytes(f"-m {model} -b {batch}")]
+
+
+@table("real-data", "Command | Accuracy | Seconds")
+def accuracy() -> Rows:
+    run = train("")
+    yield ["`shardwise train`", f"{run['val_accuracy']:.2%}", f"{run['seconds']:.0f}"]
+    for flags in "-e 3", FASHION_RECIPE:
+        run = train(flags, "-d", data.fashion_mnist())
+        command = f"`shardwise train -d FASHION_MNIST {flags}`"
+        yield [command, f"{run['val_accuracy']:.2%}", f"{run['seconds']:.0f}"]
+
+
+@table("real-data", "`resnet18` on 500×375 JPEGs | Share of the speed of `bench`")
+def photos() -> Rows:
+    folder = data.photos(scratch(), pick(240, 40))
+    for precision in some(precisions()):
+        flags, shares = f"-m resnet18 -b {pick(16, 2)} --precision {precision}", []
+        for _ in range(pick(6, 1)):
+            bench = shardwise(f"bench {flags} --steps {pick(8, 2)}")["samples_per_second"]
+            run = train(f"{flags} --steps 12 -p 4", "-d", folder)
+            last = Path(run["out"], "timing.jsonl").read_text().splitlines()[-1]
+            shares.append(json.loads(last)["samples_per_second"] / bench)
+        yield [precision, spread(shares, ".0%")]
+
+
+@table("agreement", "Script | Result")
+def agreement() -> Rows:
+    steps = [*twins.WORKLOADS, "convnet --precision bf16", "gpt2 --precision bf16"]
+    for case in some(steps):
+        yield [f"`parity.py {case}`", script(f"parity.py {case}").split(": ")[-1].strip()]
+    for name in some(["timm/resnet18.a1_in1k", "distilbert/distilgpt2", "openai-community/gpt2"]):
+        yield [f"`pretrained.py {name}`", script(f"pretrained.py {name}").strip()]
+
+
+@table("gpt2", "Batch × length | Precision | Tokens/s | Fastest peer | Ratio")
+def gpt2_speed() -> Rows:
+    for precision, length in some((it, length) for it in precisions() for length in (64, 256)):
+        rate, peer, ratio = race(f"gpt2 --size {length} --precision {precision}")
+        yield [f"4 × {length}", precision, f"{rate:.0f}", peer, f"{ratio:.2f}×"]
+
+
+@table("gpt2", "Batch × length, in f32 | Peak resident size | With `--clip 1`, as in `train`")
+def gpt2_memory() -> Rows:
+    for length in some([64, 1024]):
+        flags = f"-m gpt2 -b 4 --seq-len {length}"
+        yield [f"4 × {length:,}", gigabytes(flags), gigabytes(f"{flags} --clip 1")]
+
+
+@table("text", "Command | Result")
+def text() -> Rows:
+    file, gpt2 = options.text or data.text(scratch()), "openai-community/gpt2"
+    for precision in some(["f32", "f16"]):
+        flags = f"-m gpt2-tiny --steps 2000 -b 12 --seq-len 64 --threads 1 --precision {precision}"
+        loss = train(flags, "-d", file)["val_loss"]
+        yield [f"`shardwise train -d TEXT {flags}`", f"A validation loss of {loss:.3f}"]
+    for flags in pick([f"-m {gpt2} --steps 40"], []):
+        before = shardwise(f"eval {gpt2} --seq-len 256 -d", file)["loss"]
+        after = train(flags, "-d", file)["val_loss"]
+        result = f"The validation loss goes from {before:.2f} to {after:.2f}"
+        yield [f"`shardwise train -d TEXT {flags}`", result]
+    words = f"generate {gpt2} -n {pick(200, 5)} --prompt"
+    runs = [shardwise(words, "Once upon a time") for _ in range(pick(9, 1))]
+    rate = median(it["tokens_per_second"] for it in runs)
+    share = spread([it["tokens_per_second"] / it["peak_tokens_per_second"] for it in runs], ".0%")
+    result = f"{rate:.0f} tokens/s, which is {share} of a bare read of the weights"
+    yield [f"`shardwise generate {gpt2}`", result]
+
+
+@table("workers", "`peers/race_workers.py` with | Ours | Ratio")
+def against_other_workers() -> Rows:
+    sizes = [f"{peer} {size}" for peer in ("gloo", "openmpi") for size in (1_000_000, 26_000_000)]
+    for case in some(["gloo 4096", *sizes, "ddp resnet18"]):
+        if case.startswith("openmpi"):
+            data.program("mpirun.openmpi")
+        output = script(f"race_workers.py {case}")
+        seconds, ratio = find(r"shardwise (\S+) s", output), find(r"([\d.]+)x the peer", output)
+        ours = f"{seconds * 1e6:.3g} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
+        yield [f"`{case}`", ours, f"{ratio:.2f}×"]
+
+
+@table("workers", "Model | Two workers of one thread, against one of two")
+def against_threads() -> Rows:
+    for model, extra in some(
+        [("convnet", ""), ("resnet18", ""), ("resnet18", " --local-batch-norm")]
+    ):
+        bench = f"bench -m {model} -b {twins.WORKLOADS[model][0]} --steps {pick(10, 2)}"
+        ratios = [
+            shardwise(f"{bench} --threads 2")["step_seconds"]
+            / shardwise(f"{bench} --workers 2 --threads 1{extra}")["step_seconds"]
+            for _ in range(pick(9, 1))
+        ]
+        yield [f"`{model}{extra}`", spread(ratios, ".2f")]
+
+
+@table(
+    "compression",
+    "`train -d FASHION_MNIST -e 3 --workers 4` with | Test accuracy | Sent by a worker",
+)
+def compression() -> Rows:
+    for flags in some(
+        ["--compress none", "--compress f16", "--compress topk:0.01", "--sync-every 20"]
+    ):
+        run = train(f"-e 3 --workers 4 --threads 1 {flags}", "-d", data.fashion_mnist())
+        yield [f"`{flags}`", f"{run['val_accuracy']:.2%}", f"{run['bytes_sent'] / 1e6:,.0f} MB"]
+
+
+def simulated(link: str, cases: list[str]) -> Rows:
+    errors: list[float] = []
+    for case in pick(cases, ["convnet:16"]):
+        output = script(f"simulator.py {link} {case}")
+        times = re.findall(r"([\d.]+) ms, predicted +([\d.]+)", output)
+        errors += [abs(float(guess) / float(time) - 1) for time, guess in times]
+        plain, found = float(times[0][0]), float(times[-1][0])
+        yield [f"`{case}`", f"{plain:,.0f} ms", f"{found:,.0f} ms", f"{plain / found:.2f}×"]
+    yield ["The simulator's error", "", "", spread(errors, ".0%")]
+
+
+@table("strategies", "Model and batch, over shared memory | `data` | `auto` | Gain")
+def over_shared_memory() -> Rows:
+    return simulated("shm", ["alexnet:16", "vgg16:8"])
+
+
+@table("strategies", "Model and batch, over 1 Gbit/s | `data` | `auto` | Gain")
+def over_a_slow_link() -> Rows:
+    for name in "mpirun.openmpi", "tc":
+        data.program(name)
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        raise Missing("peers/slow-link needs root, to make a network namespace")
+    return simulated(
+        "1000", ["alexnet:16", "gpt2:4", "inception_v3:8", "resnet50:8", "resnet101:8"]
+    )
+
+
+@table("strategies", "Command | Result")
+def search_and_sharding() -> Rows:
+    for model in pick(["inception_v3", "gpt2"], ["convnet"]):
+        words = f"plan -m {model} -b 512 --nodes 64 --memory 64"
+        yield [f"`shardwise {words}`", f"Searches for {shardwise(words)['search_seconds']:.1f} s"]
+    for flags in "--workers 1", "--workers 4 -s examples/strategies/gpt2-sharded.toml":
+        words = f"-m {pick('gpt2', 'gpt2-tiny')} -b 4 --seq-len 64 {flags}"
+        yield [f"`shardwise bench {words}`", f"A worker holds {gigabytes(words)}"]
+
+
+@table("clusters", "Model | Samples per node | Strategy | 1 node | 8 | 64 | 512")
+def clusters() -> Rows:
+    for model, each in pick([("resnet50", 8), ("gpt2", 1), ("alexnet", 8)], [("convnet", 8)]):
+        flags = f"-m {model} --bandwidth 10 --threads 2 --memory 64"
+        plans = [shardwise(f"plan {flags} -b {each * it} --nodes {it}") for it in (1, 8, 64, 512)]
+        for name, key in ("`data`", "data_parallel_step_seconds"), ("`auto`", "step_seconds"):
+            yield [f"`{model}`", each, name, *(f"{plan[key]:.2f}" for plan in plans)]
+
+
+def scaling() -> None:
+    print(script("scaling.py"), end="")
+
+
+SECTIONS["scaling"] = [scaling]
+
+
+@table("othello", "Net | Level | GRhino's depth | Won, drawn, lost | Score")
+def against_grhino() -> Rows:
+    rhino, untrained = data.program("/usr/games/gtp-rhino"), scratch()
+    shardwise("othello train --minutes 0 -o", untrained)
+    matches: list[tuple[str, object, int]] = [("Embedded", "default", it) for it in (1, 2, 3, 4)]
+    for name, net, level in some([*matches, ("Untrained", untrained, 2)]):
+        games = pick(50 if level == 4 else 100, 2)
+        flags = f"--games {games} --sims {pick(800, 16)} --exact 12 --timeout 3600"
+        match = shardwise(f"othello match {flags}", net, f"gtp:{rhino} -l {level}")
+        score = (match["wins"] + match["draws"] / 2) / games
+        yield [name, level, 2 * level, "{wins}, {draws}, {losses}".format(**match), f"{score:.0%}"]
+
+
+@table("othello", "What | Result")
+def othello_speed() -> Rows:
+    solved = shardwise("othello solve", data.endgames(scratch(), pick(20, 2), 16))["positions"]
+    yield [
+        "Seconds to solve a random position of 16 empty squares",
+        spread([it["seconds"] for it in solved], ".3f"),
+    ]
+    if not options.quick:
+        output = script("othello.py race")
+        rate = median(map(float, re.findall(r"self-play (\d+)/s", output)))
+        yield ["Positions that self-play evaluates in a second", f"{rate:,.0f}"]
+        yield ["Against PyTorch running the net alone", f"{find(r'ratio (.+)', output):.1f}×"]
+
+
+@table("python", "Model | A step with the hook | With gloo | Ratio")
+def hook() -> Rows:
+    if "SHARDWISE" not in os.environ:
+        subprocess.run("maturin develop --release --locked".split(), stdout=sys.stderr, check=True)
+    elif not importlib.util.find_spec("shardwise"):
+        raise Missing("the Python package is not installed: run maturin develop --release")
+    output = script(f"race_hook.py alexnet {pick(4, 1)}")
+    ours, gloo = (find(rf"{side} ([\d.]+) s", output) for side in ("hook", "gloo"))
+    yield ["`alexnet`", f"{ours:.2f} s", f"{gloo:.2f} s", f"{gloo / ours:.2f}×"]
+
+
+def main() -> None:
+    p = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    p.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    p.add_argument(
+        "--quick", action="store_true", help="one small case of each, whose figures mean nothing"
+    )
+    p.add_argument("--text", type=Path, help="for `text`, in place of the King James Bible")
+    p.parse_args(namespace=options)
+    if unknown := set(options.sections) - set(SECTIONS):
+        p.error(f"there is no section {min(unknown)}; choose from {', '.join(SECTIONS)}")
+    if "SHARDWISE" not in os.environ:
+        subprocess.run("cargo build --release --locked".split(), check=True)
+
+    print("{cpu}, {threads} threads, {isa}\n".format(**hardware()))
+    failed = []
+    for name in options.sections or SECTIONS:
+        print(f"## {name}\n")
+        for show in SECTIONS[name]:
+            try:
+                with tempfile.TemporaryDirectory() as options.folder:
+                    show()
+            except Missing as reason:
+                print(f"Left out: {reason}.")
+            except SystemExit as failure:  # One failure must not cost the hours that follow it.
+                print(f"\nFailed: {failure}")
+                failed.append(name)
+            print(flush=True)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
