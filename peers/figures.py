@@ -22,14 +22,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import figure_data as data
 import twins
 from figure_data import Missing
 
 FASHION_RECIPE = "-e 30 --augment shift-flip"
-IMAGE_MODELS = [name for name in twins.WORKLOADS if name != "gpt2"]
 AVX2 = {
     "SHARDWISE_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -106,11 +105,28 @@ def precisions() -> list[str]:
     return ["f32", "bf16"] if hardware()["fast_bf16"] else ["f32"]
 
 
-def race(words: str, env: dict[str, str] | None = None) -> tuple[float, str, float]:
-    """Our rate, the fastest peer, and the ratio."""
+class Race(NamedTuple):
+    rate: float
+    fastest_peer: str
+    ratio: float
+
+    def cells(self) -> list[str]:
+        return [f"{self.rate:,.1f}", f"{self.ratio:.2f}×"]
+
+
+def races(words: str, env: dict[str, str] | None = None) -> list[Race]:
+    """One result for each model."""
     output = script(f"race.py {words} {pick('', '--no-compile --rounds 1')}", env)
-    fastest = re.findall(r": (\S+)", output)[0]
-    return find(r"shardwise ([\d.]+)/s", output), fastest, find(r"([\d.]+)x the fastest", output)
+    found = re.findall(r": (\S+) .*\n.*: shardwise ([\d.]+)/s .* ([\d.]+)x the fastest", output)
+    return [Race(float(rate), peer, float(ratio)) for peer, rate, ratio in found]
+
+
+def race(words: str, env: dict[str, str] | None = None) -> Race:
+    return races(words, env)[0]
+
+
+def both_precisions(cells: list[str]) -> list[str]:
+    return cells if len(precisions()) == 2 else [*cells, "no bf16 on this CPU", ""]
 
 
 def gigabytes(words: str) -> str:
@@ -121,19 +137,25 @@ def spread(values: list[float], form: str) -> str:
     return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-@table("pytorch", "Model | Batch × side | f32, images/s | Ratio | bf16, images/s | Ratio")
+@table("pytorch", "Model | Batch × size | f32, a second | Ratio | bf16, a second | Ratio")
 def against_pytorch() -> Rows:
-    ratios: dict[str, list[float]] = {precision: [] for precision in precisions()}
-    absent = ["no bf16 on this CPU", ""] * (2 - len(ratios))
-    for model in some(IMAGE_MODELS):
-        row: list[object] = [f"`{model}`", "{} × {}".format(*twins.WORKLOADS[model])]
-        for precision, found in ratios.items():
-            rate, _, ratio = race(f"{model} --precision {precision}")
-            found.append(ratio)
-            row += [f"{rate:,.1f}", f"{ratio:.2f}×"]
-        yield [*row, *absent]
-    means = [cell for it in ratios.values() for cell in ("", f"**{geometric_mean(it):.2f}×**")]
-    yield ["Geometric mean", "", *means, *absent]
+    columns = [races(f"{pick('all', 'convnet')} --precision {it}") for it in precisions()]
+    for model, *results in zip(some(twins.WORKLOADS), *columns, strict=True):
+        cells = [cell for result in results for cell in result.cells()]
+        yield [f"`{model}`", "{} × {}".format(*twins.WORKLOADS[model]), *both_precisions(cells)]
+    means = [geometric_mean(result.ratio for result in column) for column in columns]
+    cells = [cell for mean in means for cell in ("", f"**{mean:.2f}×**")]
+    yield ["Geometric mean", "", *both_precisions(cells)]
+
+
+@table("odd-sizes", "Model | Batch × side | f32, images/s | Ratio | bf16, images/s | Ratio")
+def at_odd_sizes() -> Rows:
+    for model, batch, side in some(
+        [("convnet", 37, 45), ("alexnet", 11, 131), ("resnet18", 5, 97)]
+    ):
+        words = f"{model} --batch-size {batch} --size {side} --precision"
+        cells = [cell for it in precisions() for cell in race(f"{words} {it}").cells()]
+        yield [f"`{model}`", f"{batch} × {side}", *both_precisions(cells)]
 
 
 @table("avx2", "Model, with both sides held to AVX2 | f32, images/s | Ratio")
@@ -141,8 +163,7 @@ def held_to_avx2() -> Rows:
     if not hardware()["isa"].startswith("avx"):
         raise Missing("this CPU has no AVX2")
     for model in some(["convnet", "alexnet", "resnet50"]):
-        rate, _, ratio = race(f"{model} --no-compile", AVX2)
-        yield [f"`{model}`", f"{rate:,.1f}", f"{ratio:.2f}×"]
+        yield [f"`{model}`", *race(f"{model} --no-compile", AVX2).cells()]
 
 
 @table("gpu", "Model, in bf16 | Batch | Step | Ratio")
@@ -165,7 +186,7 @@ def memory() -> Rows:
         yield [f"`{model}`", batch, gigabytes(f"-m {model} -b {batch}")]
 
 
-@table("real-data", "Command | Accuracy | Seconds")
+@table("accuracy", "Command | Accuracy | Seconds")
 def accuracy() -> Rows:
     run = train("")
     yield ["`shardwise train`", f"{run['val_accuracy']:.2%}", f"{run['seconds']:.0f}"]
@@ -173,6 +194,16 @@ def accuracy() -> Rows:
         run = train(flags, "-d", data.fashion_mnist())
         command = f"`shardwise train -d FASHION_MNIST {flags}`"
         yield [command, f"{run['val_accuracy']:.2%}", f"{run['seconds']:.0f}"]
+
+
+@table("real-data", "`convnet` on Fashion-MNIST | Share of the speed of `bench`")
+def arrays() -> Rows:
+    batch = 64
+    bench = f"bench -b {batch} --steps {pick(400, 2)}"
+    before, run = shardwise(bench), train(f"-b {batch} -e 3", "-d", data.fashion_mnist())
+    best = median(it["samples_per_second"] for it in (before, shardwise(bench)))
+    rate = batch * run["steps"] / run["seconds"]
+    yield ["Three epochs, with their validation and checkpoints", f"{rate / best:.0%}"]
 
 
 @table("real-data", "`resnet18` on 500×375 JPEGs | Share of the speed of `bench`")
@@ -199,7 +230,8 @@ def agreement() -> Rows:
 
 @table("gpt2", "Batch × length | Precision | Tokens/s | Fastest peer | Ratio")
 def gpt2_speed() -> Rows:
-    for precision, length in some((it, length) for it in precisions() for length in (64, 256)):
+    length = pick(256, 16)
+    for precision in some(precisions()):
         rate, peer, ratio = race(f"gpt2 --size {length} --precision {precision}")
         yield [f"4 × {length}", precision, f"{rate:.0f}", peer, f"{ratio:.2f}×"]
 
