@@ -5,7 +5,7 @@ use shardwise_graph::Precision;
 use shardwise_graph::fused::{Fused, Head};
 use shardwise_graph::ops::Op;
 
-use crate::contract::attention;
+use crate::contract::{Multiplier, attention};
 use crate::isa::with_simd;
 use crate::simd::Simd;
 use crate::threads::Pool;
@@ -62,7 +62,12 @@ impl Cpu {
     /// Chooses the algorithm and the blocking for `work`. They depend on shapes, the instruction
     /// set and the number of threads alone, and they fix the order of every sum.
     pub fn prepare(&self, work: &Fused<Tensor>, precision: Precision) -> Kernel {
-        let work = with_simd!(self.isa, |s| select(s, work, precision, self.threads()));
+        let work = with_simd!(self.isa, |s| select(
+            s,
+            work,
+            Multiplier::choose(s, self.isa, precision),
+            self.threads()
+        ));
         let work = work.expect("`new` has checked the instruction set");
         Kernel { scratch: work.scratch(), work }
     }
@@ -120,8 +125,12 @@ impl Cpu {
 
     /// The speed of the register tile on all threads, with its operands in cache.
     pub fn measure_peak_gflops(&mut self, precision: Precision) -> f64 {
-        with_simd!(self.isa, |s| contract::measure_peak_gflops(s, precision, &mut self.pool))
-            .expect("`new` has checked the instruction set")
+        with_simd!(self.isa, |s| contract::measure_peak_gflops(
+            s,
+            Multiplier::choose(s, self.isa, precision),
+            &mut self.pool
+        ))
+        .expect("`new` has checked the instruction set")
     }
 
     /// The time in which all threads can read `tensors` once.
@@ -134,7 +143,7 @@ impl Cpu {
 fn select<S: Simd>(
     s: S,
     work: &Fused<Tensor>,
-    precision: Precision,
+    multiplier: Multiplier,
     threads: usize,
 ) -> Box<dyn Work> {
     let op = match &work.head {
@@ -143,8 +152,8 @@ fn select<S: Simd>(
         Head::Op(op) => op,
     };
     match op {
-        Op::Conv(conv) => contract::conv(s, conv, work, precision, threads),
-        Op::MatMul(form) => contract::matmul(s, *form, work, precision, threads),
+        Op::Conv(conv) => contract::conv(s, conv, work, multiplier, threads),
+        Op::MatMul(form) => contract::matmul(s, *form, work, multiplier, threads),
         Op::Pool(pool) => pooling::forward(s, pool, work, threads),
         Op::PoolGradient(gradient) => pooling::backward(s, &gradient.pool, work, threads),
         Op::Reduce(op) => reduce::prepare(s, op, work, threads),
@@ -159,7 +168,7 @@ fn select<S: Simd>(
         Op::Attention(op) => attention::forward(s, op.heads, work),
         Op::AttentionGradient(op) => attention::backward(s, op.heads, work),
         Op::CachedAttention(op) => attention::cached(s, op.heads, work, threads),
-        Op::OutputLoss(_) => output_loss::prepare(s, work, precision, threads),
+        Op::OutputLoss(_) => output_loss::prepare(s, work, multiplier, threads),
         Op::Source(_)
         | Op::Unary(_)
         | Op::Binary(_)

@@ -2,6 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::CpuError;
+use crate::simd::{MatrixUnit, StandIn};
 
 /// An instruction set that the kernels are built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,28 +13,44 @@ pub enum Isa {
     /// Plain Rust in the tile shapes and the bf16 arithmetic of AVX-512. It is slow, and exists so
     /// that any CPU can test them.
     PortableWide,
+    /// The same with the matrix registers of AMX.
+    PortableAmx,
     /// AVX2 with FMA and F16C.
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
     /// The same with bf16 dot products.
     Avx512Bf16,
+    /// The same with the matrix registers of Intel's AMX for bf16 products, on Linux.
+    Amx,
 }
 
-const ALL: [Isa; 5] = [Isa::PortableWide, Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Avx512Bf16];
+const ALL: [Isa; 7] = [
+    Isa::PortableWide,
+    Isa::PortableAmx,
+    Isa::Portable,
+    Isa::Avx2,
+    Isa::Avx512,
+    Isa::Avx512Bf16,
+    Isa::Amx,
+];
 
 /// Evaluates `$body` with `$simd` bound to the token of `$isa`, or gives `None` if the CPU lacks it.
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
             $crate::Isa::Portable => Some($crate::simd::Portable).map(|$simd| $body),
-            $crate::Isa::PortableWide => Some($crate::simd::StandIn).map(|$simd| $body),
+            $crate::Isa::PortableWide | $crate::Isa::PortableAmx => {
+                Some($crate::simd::StandIn).map(|$simd| $body)
+            }
             #[cfg(target_arch = "x86_64")]
             $crate::Isa::Avx2 => $crate::simd::Avx2::detect().map(|$simd| $body),
             #[cfg(target_arch = "x86_64")]
             $crate::Isa::Avx512 => $crate::simd::Avx512::<false>::detect().map(|$simd| $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx512Bf16 => $crate::simd::Avx512::<true>::detect().map(|$simd| $body),
+            $crate::Isa::Avx512Bf16 | $crate::Isa::Amx => {
+                $crate::simd::Avx512::<true>::detect().map(|$simd| $body)
+            }
             #[cfg(not(target_arch = "x86_64"))]
             _ => None,
         }
@@ -44,12 +61,14 @@ pub(crate) use with_simd;
 impl Isa {
     /// The instruction sets that this CPU runs, slowest first.
     pub fn available() -> Vec<Self> {
-        ALL.into_iter().filter(|&isa| isa != Self::PortableWide && isa.is_supported()).collect()
+        ALL.into_iter()
+            .filter(|isa| !Self::stand_ins().contains(isa) && isa.is_supported())
+            .collect()
     }
 
     /// Portable imitations of the tile shapes that [`Portable`](Self::Portable) does not have.
     pub fn stand_ins() -> Vec<Self> {
-        vec![Self::PortableWide]
+        vec![Self::PortableWide, Self::PortableAmx]
     }
 
     /// The name that `SHARDWISE_ISA` takes.
@@ -57,9 +76,11 @@ impl Isa {
         match self {
             Self::Portable => "portable",
             Self::PortableWide => "portable-wide",
+            Self::PortableAmx => "portable-amx",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512-bf16",
+            Self::Amx => "amx",
         }
     }
 
@@ -73,6 +94,15 @@ impl Isa {
 
     pub(crate) fn is_supported(self) -> bool {
         with_simd!(self, |_simd| ()).is_some()
+            && (self != Self::Amx || self.matrix_unit().is_some())
+    }
+
+    pub(crate) fn matrix_unit(self) -> Option<MatrixUnit> {
+        match self {
+            Self::Amx => MatrixUnit::detect(),
+            Self::PortableAmx => Some(MatrixUnit::StandIn(StandIn)),
+            _ => None,
+        }
     }
 
     pub(crate) fn names() -> String {

@@ -9,8 +9,9 @@ use std::sync::{Mutex, PoisonError};
 
 use shardwise_graph::fused::{Fused, Head, Stage};
 use shardwise_graph::ops::MatMul;
-use shardwise_graph::{DType, Precision, TensorType};
+use shardwise_graph::{DType, TensorType};
 
+use crate::contract::Multiplier;
 use crate::simd::{Bf16, Element, MAX_LANES, Simd};
 use crate::vector_math::{RunningSoftmax, exp};
 use crate::work::{Context, Scratch, SharedRegion, Split, Task, Work, chunks, task_count};
@@ -26,7 +27,7 @@ const CLASSES_AT_ONCE: usize = 8;
 struct Layer<S> {
     s: S,
     work: Fused<Tensor>,
-    precision: Precision,
+    multiplier: Multiplier,
     threads: usize,
     /// Words from one class's logits to the next's.
     pitch: usize,
@@ -53,7 +54,7 @@ struct OutputLoss<S> {
 pub(crate) fn prepare<S: Simd>(
     s: S,
     work: &Fused<Tensor>,
-    precision: Precision,
+    multiplier: Multiplier,
     threads: usize,
 ) -> Box<dyn Work> {
     let classes = work.inputs[1].ty.rows();
@@ -61,7 +62,7 @@ pub(crate) fn prepare<S: Simd>(
     let rows = Split::at_most(work.inputs[0].ty.rows(), 64, most_rows);
     // An odd number of cache lines between classes uses every set.
     let pitch = (rows.longest().div_ceil(MAX_LANES) | 1) * MAX_LANES;
-    let layer = Layer { s, work: work.clone(), precision, threads, pitch };
+    let layer = Layer { s, work: work.clone(), multiplier, threads, pitch };
     let mut kinds: Vec<_> = rows.iter().collect();
     kinds.sort_by_key(|block| (block.len(), block.start > 0));
     kinds.dedup_by_key(|block| (block.len(), block.start > 0));
@@ -84,8 +85,7 @@ pub(crate) fn prepare<S: Simd>(
 impl<S: Simd> Layer<S> {
     /// The logits' gradient overwrites them, in the type that the products multiply.
     fn gradient_of(&self, logits: Tensor) -> Tensor {
-        let dtype =
-            if contract::uses_pairs::<S>(self.precision) { DType::BF16 } else { DType::F32 };
+        let dtype = if self.multiplier.takes_pairs() { DType::BF16 } else { DType::F32 };
         let pitch = self.pitch * size_of::<f32>() / dtype.size();
         Tensor { ty: TensorType { dtype, ..logits.ty }, data: logits.data, pitch }
     }
@@ -115,7 +115,7 @@ impl<S: Simd> Layer<S> {
                 shape: result.ty.shape.clone(),
                 stages: earlier.into_iter().chain([Stage::Store(result.clone())]).collect(),
             };
-            contract::matmul(self.s, form, &work, self.precision, self.threads)
+            contract::matmul(self.s, form, &work, self.multiplier, self.threads)
         };
         let (x, weight) = (block(&self.work.inputs[0]), &self.work.inputs[1]);
         let logits = self.logits(rows.len(), logits);
@@ -218,7 +218,7 @@ impl<S: Simd> OutputLoss<S> {
             }
             if products.len() > 1 {
                 let (maxima, scales) = (&maxima[..rows], &scales[..rows]);
-                match contract::uses_pairs::<S>(self.layer.precision) {
+                match self.layer.multiplier.takes_pairs() {
                     true => {
                         self.differentiate::<Bf16>(context, [maxima, scales, &at_labels], labels)
                     }

@@ -225,7 +225,7 @@ impl Engine {
     /// Whether [`Precision::Bf16`] has instructions of its own here. Without them it saves memory
     /// and little time.
     pub fn has_fast_bf16(&self) -> bool {
-        self.cuda().is_some() || self.isa() == Isa::Avx512Bf16
+        self.cuda().is_some() || matches!(self.isa(), Isa::Avx512Bf16 | Isa::Amx)
     }
 
     /// The rate of the CPU's innermost kernel on all threads, with its operands in cache, or of one

@@ -9,6 +9,7 @@ use std::ops::Range;
 use shardwise_graph::DType;
 
 use super::lookahead::Patch;
+use super::row_tiles::RowRun;
 use crate::simd::{Element, Simd};
 use crate::tensor::{Matrix, Normalizer};
 
@@ -143,6 +144,30 @@ impl Band {
         })
     }
 
+    /// The pixels of `lines`. The row of `[n, y, x]` is `first_row` plus its dot product with
+    /// `row_steps`.
+    #[inline(always)]
+    pub fn row_runs(
+        &self,
+        lines: Range<usize>,
+        first_row: usize,
+        row_steps: [usize; 3],
+    ) -> impl Iterator<Item = RowRun> {
+        // Lines of one pixel in one image run on into each other.
+        let (lines, steps, count) = match (self.across.outputs, self.layers()) {
+            (1, 1) => {
+                let steps = [row_steps[1], self.down.step() * self.row_pitch()];
+                (lines.start..lines.start + 1, steps, lines.len())
+            }
+            (outputs, _) => (lines, [row_steps[2], self.across.step() * self.pitch], outputs),
+        };
+        self.walk(lines).map(move |(image, y, offset)| RowRun {
+            first: [first_row + image * row_steps[0] + y * row_steps[1], offset],
+            steps,
+            count,
+        })
+    }
+
     /// What [`fill`](Self::fill) reads for `lines`: one patch, and one more for pairs of images.
     pub fn sources(&self, lines: Range<usize>, channels: Range<usize>) -> [Patch; 2] {
         let Self { images, down, across, .. } = self;
@@ -160,7 +185,7 @@ impl Band {
             .map(|pixels| Patch::new(images.matrix, pixels, channels.clone()))
     }
 
-    /// Copies `channels` of the pixels under `lines` to `to`.
+    /// Copies `channels` of the pixels under `lines` to `to`, and returns where they end.
     ///
     /// # Safety
     /// The images exist, and `to` has room for [`size`](Self::size) words and one more vector.
@@ -170,7 +195,7 @@ impl Band {
         lines: Range<usize>,
         channels: Range<usize>,
         to: *mut f32,
-    ) {
+    ) -> *mut f32 {
         macro_rules! choose {
             ($($words:ident $supported:expr,)*) => {
                 // SAFETY: the caller's promise.
@@ -187,7 +212,7 @@ impl Band {
                 })
             };
         }
-        choose!(Floats true, ChannelPairs const { S::HAS_PAIRS && E::IN_PAIRS }, ImagePairs const { S::HAS_PAIRS && E::IN_PAIRS },);
+        choose!(Floats true, ChannelPairs const { S::HAS_PAIRS && E::IN_PAIRS }, ImagePairs const { S::HAS_PAIRS && E::IN_PAIRS },)
     }
 
     #[inline(always)]
@@ -198,7 +223,7 @@ impl Band {
         lines: Range<usize>,
         channels: Range<usize>,
         mut to: *mut f32,
-    ) {
+    ) -> *mut f32 {
         let Self { images, down, across, pitch, .. } = *self;
         let (row_pitch, (columns, first_x)) = (self.row_pitch(), across.inside(0..across.outputs));
         // Without margins or gaps, all rows of an image are one run.
@@ -249,6 +274,7 @@ impl Band {
                 (image, y, left) = (image + 1, 0, left - windows.len());
             }
         }
+        to
     }
 }
 
@@ -294,6 +320,9 @@ unsafe fn copy_pixel<S: Simd, E: Element, const ACTIVATE: bool>(
                     read!(from, $channel + S::LANES, $left - S::LANES),
                 ),
                 (Words::ImagePairs, None) => s.zip_pairs(read!(from, $channel, $left), s.zero()),
+                (Words::ImagePairs, Some(distance)) if !ACTIVATE => {
+                    E::load_zipped(s, from.add($channel), from.add(distance + $channel), $left)
+                }
                 (Words::ImagePairs, Some(distance)) => s.zip_pairs(
                     read!(from, $channel, $left),
                     read!(from.add(distance), $channel, $left),

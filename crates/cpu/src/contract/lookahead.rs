@@ -79,7 +79,7 @@ pub(super) struct Requests {
     /// The patches that have rows left.
     pending: Range<usize>,
     lines: usize,
-    /// The words of a sum from one request to the next.
+    /// The words of a sum from one request to the next, or the lines of one [`ask`](Self::ask).
     period: usize,
     pub cursor: Cursor,
 }
@@ -124,6 +124,45 @@ impl Requests {
                 None => rows.index[..rows.count]
                     .iter()
                     .for_each(|&row| self.push(Patch::new(stream, row..row + 1, columns.clone()))),
+            }
+        }
+    }
+
+    /// The same for several ranges of rows.
+    #[inline(always)]
+    pub fn push_rows(
+        &mut self,
+        sink: &Sink<'_>,
+        rows: impl Iterator<Item = Range<usize>>,
+        columns: Range<usize>,
+    ) {
+        for rows in rows {
+            sink.streams()
+                .iter()
+                .for_each(|&it| self.push(Patch::new(it, rows.clone(), columns.clone())));
+        }
+    }
+
+    /// Spreads what has been added over this many calls of [`ask`](Self::ask).
+    #[inline(always)]
+    pub fn spread(&mut self, calls: usize) {
+        self.period = self.lines.div_ceil(calls.max(1));
+        self.cursor = self.next_row();
+    }
+
+    /// Asks for the next few lines.
+    #[inline(always)]
+    pub fn ask(&mut self) {
+        let mut left = self.period * LINE;
+        while left > 0 && self.cursor.line < self.cursor.end {
+            let Cursor { line, end, .. } = self.cursor;
+            let stop = end.min(line + left);
+            (line..stop)
+                .step_by(LINE)
+                .for_each(|line| prefetch(std::ptr::without_provenance(line)));
+            (self.cursor.line, left) = (stop, left - (stop - line));
+            if stop == end {
+                self.cursor = self.next_row();
             }
         }
     }

@@ -2,8 +2,9 @@
 //!
 //! A matrix product is a convolution with a window of one, so two loop nests serve all six cases:
 //! [`sweep`] sums over channels, and [`outer`] over pixels. A product of only a few rows is a
-//! [`stream`], which needs no tile.
+//! [`stream`], which needs no tile. [`amx`] has the two nests for matrix registers.
 
+mod amx;
 pub(crate) mod attention;
 mod band;
 mod blocks;
@@ -11,40 +12,102 @@ mod lookahead;
 mod outer;
 mod panels;
 mod peak;
+mod pixel_sum;
 mod plain;
 mod row_tiles;
+mod slab;
 mod stream;
 mod sweep;
 mod tile;
 mod weights;
 mod winograd;
 
-use shardwise_graph::fused::Fused;
+use shardwise_graph::fused::{Fused, Stage};
 use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
 use shardwise_graph::{DType, Precision};
 
 use self::band::{Images, Slide};
-use self::outer::Outer;
 pub(crate) use self::peak::measure_peak_gflops;
+use self::pixel_sum::Outer;
 use self::sweep::Sweep;
 use self::weights::Weights;
 use self::winograd::Squares;
-use crate::Tensor;
-use crate::simd::Simd;
+use crate::simd::{MatrixUnit, Simd};
 use crate::tensor::Normalizer;
 use crate::work::Work;
+use crate::{Isa, Tensor};
 
-/// Without instructions for pairs, bf16 is only a way to store images, and products are f32.
-/// So it always is with f16.
-pub(crate) fn uses_pairs<S: Simd>(precision: Precision) -> bool {
-    S::HAS_PAIRS && precision == Precision::Bf16
+/// What multiplies in a plan.
+#[derive(Clone, Copy)]
+pub(crate) enum Multiplier {
+    /// Without instructions for pairs, bf16 is only a way to store images. So f16 always is.
+    Floats,
+    Pairs,
+    Matrices(MatrixUnit),
+}
+
+impl Multiplier {
+    pub fn choose<S: Simd>(_: S, isa: Isa, precision: Precision) -> Self {
+        match S::HAS_PAIRS && precision == Precision::Bf16 {
+            true => isa.matrix_unit().map_or(Self::Pairs, Self::Matrices),
+            false => Self::Floats,
+        }
+    }
+
+    pub fn takes_pairs(self) -> bool {
+        !matches!(self, Self::Floats)
+    }
+
+    /// Winograd's squares, if they are faster. Their transforms cost more than matrix registers save.
+    fn squares<S: Simd>(
+        self,
+        images: Images,
+        [down, across]: [Slide; 2],
+        columns: usize,
+    ) -> Option<Squares> {
+        match self {
+            Self::Matrices(_) => None,
+            _ => Squares::if_faster::<S>(images, down, across, columns, self.takes_pairs()),
+        }
+    }
+
+    fn sweep<S: Simd>(
+        self,
+        s: S,
+        sweeps: &[Sweep],
+        columns: usize,
+        stages: &[Stage<Tensor>],
+        threads: usize,
+    ) -> Box<dyn Work> {
+        match self {
+            Self::Matrices(unit) if const { S::HAS_PAIRS } => {
+                amx::sweep::prepare(s, unit, sweeps, columns, stages, threads)
+            }
+            _ => sweep::prepare(s, sweeps, columns, stages, self.takes_pairs(), threads),
+        }
+    }
+
+    fn outer<S: Simd>(
+        self,
+        s: S,
+        outer: Outer,
+        stages: &[Stage<Tensor>],
+        threads: usize,
+    ) -> Box<dyn Work> {
+        match self {
+            Self::Matrices(unit) if const { S::HAS_PAIRS } => {
+                amx::outer::prepare(s, unit, outer, stages, threads)
+            }
+            _ => outer::prepare(s, outer, stages, self.takes_pairs(), threads),
+        }
+    }
 }
 
 pub(crate) fn conv<S: Simd>(
     s: S,
     conv: &Conv,
     work: &Fused<Tensor>,
-    precision: Precision,
+    multiplier: Multiplier,
     threads: usize,
 ) -> Box<dyn Work> {
     let (first, second, Window { kernel, stride, padding }) =
@@ -62,7 +125,7 @@ pub(crate) fn conv<S: Simd>(
             outputs: outputs[1 + axis],
         })
     };
-    let (pairs, columns) = (uses_pairs::<S>(precision), work.shape[3]);
+    let columns = work.shape[3];
     let sweeps = match conv.pass {
         Pass::Forward => {
             let [down, across] = slides(&work.shape);
@@ -77,7 +140,7 @@ pub(crate) fn conv<S: Simd>(
         }
         Pass::WeightGradient => {
             let [down, across] = slides(&second.ty.shape);
-            if let Some(squares) = Squares::if_faster::<S>(images, down, across, columns, pairs) {
+            if let Some(squares) = multiplier.squares::<S>(images, [down, across], columns) {
                 return winograd::outer::prepare(
                     s,
                     squares,
@@ -89,15 +152,15 @@ pub(crate) fn conv<S: Simd>(
             }
             let outer =
                 Outer { images, down, across, gradient: second.matrix(), columns, batches: 1 };
-            return outer::prepare(s, outer, &work.stages, pairs, threads);
+            return multiplier.outer(s, outer, &work.stages, threads);
         }
     };
     if let ([1, 1], [Sweep { images, down, across, weights, .. }]) = (stride, &sweeps[..])
-        && let Some(squares) = Squares::if_faster::<S>(*images, *down, *across, columns, pairs)
+        && let Some(squares) = multiplier.squares::<S>(*images, [*down, *across], columns)
     {
         return winograd::sweep::prepare(s, squares, *weights, columns, &work.stages, threads);
     }
-    sweep::prepare(s, &sweeps, columns, &work.stages, pairs, threads)
+    multiplier.sweep(s, &sweeps, columns, &work.stages, threads)
 }
 
 /// The pixels of `dx` that share a position modulo the stride are reached by the same taps of the
@@ -150,10 +213,10 @@ pub(crate) fn matmul<S: Simd>(
     s: S,
     form: MatMul,
     work: &Fused<Tensor>,
-    precision: Precision,
+    multiplier: Multiplier,
     threads: usize,
 ) -> Box<dyn Work> {
-    let (a, b, pairs) = (&work.inputs[0], &work.inputs[1], uses_pairs::<S>(precision));
+    let (a, b) = (&work.inputs[0], &work.inputs[1]);
     let batches: usize = b.ty.shape.iter().rev().skip(2).product();
     let (rows, columns) = (a.ty.rows() / batches, work.shape[work.shape.len() - 1]);
     let images =
@@ -161,7 +224,7 @@ pub(crate) fn matmul<S: Simd>(
     let (down, across) = (Slide::pointwise(rows), Slide::pointwise(1));
     if form == MatMul::LeftTransposed {
         let outer = Outer { images, down, across, gradient: b.matrix(), columns, batches };
-        return outer::prepare(s, outer, &work.stages, pairs, threads);
+        return multiplier.outer(s, outer, &work.stages, threads);
     }
     if rows <= stream::MOST_ROWS && batches == 1 && b.ty.dtype == DType::F32 {
         return stream::prepare(s, form == MatMul::RightTransposed, work, threads);
@@ -179,12 +242,11 @@ pub(crate) fn matmul<S: Simd>(
         row_steps: [rows, 1, 1],
         first_row: batch * rows,
     };
-    sweep::prepare(
+    multiplier.sweep(
         s,
         &(0..batches).map(sweep).collect::<Vec<_>>(),
         columns,
         &work.stages,
-        pairs,
         threads,
     )
 }

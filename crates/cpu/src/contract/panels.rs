@@ -62,7 +62,7 @@ impl Panels {
             match rows.partners {
                 Some((distance, paired)) if const { S::HAS_PAIRS && E::IN_PAIRS } => {
                     pack!(0..paired, |row, column, lanes| {
-                        s.zip_pairs(E::load(s, from.at(row, column), lanes), E::load(s, from.at(row + distance, column), lanes))
+                        E::load_zipped(s, from.at(row, column), from.at(row + distance, column), lanes)
                     });
                     pack!(paired..rows.count, |row, column, lanes| s.zip_pairs(E::load(s, from.at(row, column), lanes), s.zero()));
                 }

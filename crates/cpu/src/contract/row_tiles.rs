@@ -59,7 +59,7 @@ pub(super) fn for_row_tiles(
 
 impl RowRun {
     #[inline(always)]
-    fn skip(&mut self, rows: usize) {
+    pub fn skip(&mut self, rows: usize) {
         self.first = [0, 1].map(|part| self.first[part] + rows * self.steps[part]);
         self.count -= rows;
     }

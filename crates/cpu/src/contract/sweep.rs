@@ -11,13 +11,13 @@ use shardwise_graph::fused::Stage;
 use super::band::{Band, Images, Slide, Words};
 use super::lookahead::{Lookahead, Patch, Requests};
 use super::panels::Panels;
-use super::row_tiles::{RowRun, for_row_tiles};
+use super::row_tiles::for_row_tiles;
+use super::slab::{Slab, slabs};
 use super::tile::{Ahead, Tile, panel_width};
 use super::weights::Weights;
 use crate::Tensor;
 use crate::epilogue::{Epilogue, TILE_ROWS, Values};
 use crate::simd::Simd;
-
 use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, task_count};
 
 /// `out[n, y, x] = Σ image[n, window (y, x) at (i, j)] · weights[i, j]`
@@ -32,14 +32,20 @@ pub(super) struct Sweep {
     pub first_row: usize,
 }
 
-/// The part of the sum that is packed at one time. It is the whole window, or part of one row of
-/// it, so that it is a regular list of runs in the band.
-struct Slab {
-    down: Range<usize>,
-    across: Range<usize>,
-    channels: Range<usize>,
-    runs: Vec<u32>,
-    run_length: usize,
+impl Sweep {
+    /// If it is a plain matrix product, makes each pixel a line, so that blocks and tiles may end
+    /// anywhere. Returns whether it is one.
+    pub fn flatten(&mut self) -> bool {
+        let Self { images, down, across, .. } = *self;
+        let dense = self.row_steps == [down.size * across.size, across.size, 1];
+        let plain = dense && down.is_pointwise() && across.is_pointwise();
+        if plain {
+            (self.images.count, self.row_steps) = (1, [0, 1, 0]);
+            self.down = Slide::pointwise(images.count * down.size * across.size);
+            self.across = Slide::pointwise(1);
+        }
+        plain
+    }
 }
 
 /// A sweep with its blocking.
@@ -100,12 +106,6 @@ pub(super) fn prepare<S: Simd>(
     Box::new(Sweeps { s, sweeps, tasks, pairs, panel_width, band, panels, sums, epilogue, scratch })
 }
 
-impl Slab {
-    fn depth(&self) -> usize {
-        self.runs.len() * self.run_length
-    }
-}
-
 impl Blocked {
     /// Blocks one of `siblings` sweeps that share the threads.
     fn new<S: Simd>(
@@ -116,19 +116,13 @@ impl Blocked {
         siblings: usize,
     ) -> Self {
         let pixels = sweep.images.count * sweep.down.outputs * sweep.across.outputs;
-        let pointwise = sweep.down.is_pointwise() && sweep.across.is_pointwise();
-        let dense = sweep.row_steps == [sweep.down.size * sweep.across.size, sweep.across.size, 1];
-        if pointwise && dense {
-            // Each pixel becomes a line, so that blocks and tiles may end anywhere.
-            (sweep.images.count, sweep.row_steps) = (1, [0, 1, 0]);
-            (sweep.down, sweep.across) = (Slide::pointwise(pixels), Slide::pointwise(1));
-        }
+        let plain = sweep.flatten();
         let Sweep { images, down, across, weights, .. } = sweep;
         let per_word = 1 + usize::from(pairs);
         let words = images.channels.div_ceil(per_word);
         let stored = images.matrix.dtype == if pairs { DType::BF16 } else { DType::F32 };
         let whole_words = images.channels % per_word == 0 && images.matrix.pitch % per_word == 0;
-        let in_place = pointwise && dense && stored && whole_words && images.activation.is_none();
+        let in_place = plain && stored && whole_words && images.activation.is_none();
         let pitch = match across.kernel {
             _ if in_place => images.matrix.pitch / per_word,
             // Rows a multiple of 1 KB apart would compete for the same cache sets.
@@ -153,7 +147,7 @@ impl Blocked {
             _ if depth * panel <= cache * 5 / 8 => (depth, cache / 2 / depth.max(1)),
             _ => (cache / 4 / panel, panel),
         };
-        let slabs = slabs(&band, words, per_word, slab_depth);
+        let slabs = slabs(&band, words, slab_depth);
         let columns = Split::at_most(columns, panel, block_width);
 
         let cycles = pixels * (depth + 16) * columns.total.div_ceil(S::LANES);
@@ -181,25 +175,6 @@ impl Blocked {
             parts,
         );
         Self { sweep, band, in_place, lines, columns, slabs, first_task: 0, first_group: 0 }
-    }
-
-    /// The result's rows for `lines`, and where their windows start in the band.
-    #[inline(always)]
-    fn row_runs(&self, lines: Range<usize>) -> impl Iterator<Item = RowRun> {
-        let (Sweep { first_row, row_steps, .. }, band) = (self.sweep, &self.band);
-        // Lines of one pixel in one image run on into each other.
-        let (lines, steps, count) = match (band.across.outputs, band.images.count) {
-            (1, 1) => {
-                let steps = [row_steps[1], band.down.step() * band.row_pitch()];
-                (lines.start..lines.start + 1, steps, lines.len())
-            }
-            (outputs, _) => (lines, [row_steps[2], band.across.step() * band.pitch], outputs),
-        };
-        band.walk(lines).map(move |(image, y, offset)| RowRun {
-            first: [first_row + image * row_steps[0] + y * row_steps[1], offset],
-            steps,
-            count,
-        })
     }
 
     /// Pixels that are read in place, one tile further on than `lines`.
@@ -230,29 +205,6 @@ impl Blocked {
     }
 }
 
-/// Cuts the sum over a window into slabs of at most about `limit` words.
-fn slabs(band: &Band, words: usize, per_word: usize, limit: usize) -> Vec<Slab> {
-    let (height, width, channels) = (band.down.kernel, band.across.kernel, band.images.channels);
-    let slab = |down: Range<usize>, across: Range<usize>, channels: Range<usize>| {
-        let start = across.start * band.pitch + channels.start / per_word;
-        let offset =
-            |i| u32::try_from(i * band.row_pitch() + start).expect("a window is under 16 GB");
-        let run_length = across.len() * channels.len().div_ceil(per_word);
-        Slab { runs: down.clone().map(offset).collect(), run_length, down, across, channels }
-    };
-    if height * width * words <= limit {
-        return vec![slab(0..height, 0..width, 0..channels)];
-    }
-    let mut slabs = Vec::new();
-    for i in 0..height {
-        for across in Split::at_most(width, 1, limit / words).iter() {
-            let parts = Split::at_most(channels, 32, limit * per_word).iter();
-            slabs.extend(parts.map(|channels| slab(i..i + 1, across.clone(), channels)));
-        }
-    }
-    slabs
-}
-
 impl<S: Simd> Sweeps<S> {
     unsafe fn task(&self, task: &mut Task<'_>) {
         let it = &self.sweeps[self.sweeps.partition_point(|it| it.first_task <= task.index) - 1];
@@ -281,15 +233,15 @@ impl<S: Simd> Sweeps<S> {
                     depth: slab.depth(),
                 };
                 if task.worker.must_fill(1, block) || keeps_sums {
-                    let part = [slab.down.clone(), slab.across.clone(), slab.channels.clone()];
-                    sweep.weights.pack(self.s, part, columns.clone(), self.pairs, panels);
+                    slab.pack(self.s, &sweep.weights, columns.clone(), self.pairs, panels);
                 }
                 let tiles = lines.len() * band.across.outputs / TILE_ROWS;
                 let mut lookaheads = [it.next_rows(&lines, slab), it.next_source(index, number)]
                     .map(|patch| Lookahead::new([patch], tiles));
                 let c_pitch = if keeps_sums { width } else { self.panel_width };
                 let words = panels.depth * (width / self.panel_width);
-                for_row_tiles(it.row_runs(lines.clone()), |place, rows, next| {
+                let runs = band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps);
+                for_row_tiles(runs, |place, rows, next| {
                     lookaheads[0].tick(&mut requests);
                     if is_last {
                         if place == 0 {

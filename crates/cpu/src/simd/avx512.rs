@@ -131,6 +131,12 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let halves = _mm256_maskz_loadu_epi16(first_lanes(lanes), from.cast());
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
         }
+        unsafe fn load_zipped_bf16(low: *const Bf16, high: *const Bf16, lanes: usize) -> __m512 {
+            let low = _mm256_maskz_loadu_epi16(first_lanes(lanes), low.cast());
+            let high = _mm256_maskz_loadu_epi16(first_lanes(lanes), high.cast());
+            let halves = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high);
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(transmute::<[u16; 32], __m512i>(INTERLEAVE), halves))
+        }
         unsafe fn store_bf16(to: *mut Bf16, v: __m512, lanes: usize) -> () {
             let halves = if BF16 {
                 transmute::<__m256bh, __m256i>(_mm512_cvtneps_pbh(v))

@@ -31,6 +31,18 @@ pub(crate) trait Element: Copy {
         // SAFETY: the caller's promise.
         unsafe { store_each(s, to, v, lanes) }
     }
+
+    /// Loads both, and pairs them as [`Simd::zip_pairs`] does.
+    #[inline(always)]
+    unsafe fn load_zipped<S: Simd>(
+        s: S,
+        low: *const Self,
+        high: *const Self,
+        lanes: usize,
+    ) -> S::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { s.zip_pairs(Self::load(s, low, lanes), Self::load(s, high, lanes)) }
+    }
 }
 
 macro_rules! element {
@@ -72,7 +84,12 @@ element!(
     |a| f32::from_bits(u32::from(a.0) << 16),
     |x| round_to_bf16(x),
     load_bf16,
-    store_bf16
+    store_bf16;
+    #[inline(always)]
+    unsafe fn load_zipped<S: Simd>(s: S, low: *const Self, high: *const Self, lanes: usize) -> S::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { s.load_zipped_bf16(low, high, lanes) }
+    }
 );
 
 element!(F16, |a| widen_f16(a), |x| round_to_f16(x), load_f16, store_f16; const IN_PAIRS: bool = false;);

@@ -113,14 +113,18 @@ macro_rules! intrinsics {
     )*};
 }
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod element;
+mod matrix_unit;
 mod portable;
 mod stand_in;
 
+pub(crate) use self::matrix_unit::{MatrixUnit, Registers, Routine, SIDE, Shaped};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{avx2::Avx2, avx512::Avx512};
 pub(crate) use self::{
@@ -215,6 +219,18 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// In each lane, the pair of `low`'s and `high`'s values, rounded to bf16.
     fn zip_pairs(self, _low: Self::Vector, _high: Self::Vector) -> Self::Vector {
         unreachable!("this instruction set has no pairs")
+    }
+
+    /// The same of stored values.
+    #[inline(always)]
+    unsafe fn load_zipped_bf16(
+        self,
+        low: *const Bf16,
+        high: *const Bf16,
+        lanes: usize,
+    ) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { self.zip_pairs(self.load_bf16(low, lanes), self.load_bf16(high, lanes)) }
     }
 
     /// The values of `first` and then `second`, rounded to bf16, with neighbours paired.

@@ -1,7 +1,9 @@
-//! AVX-512's lanes, tile shapes and bf16 pairs in plain Rust, so that any CPU can test them.
+//! AVX-512's lanes, tile shapes and bf16 pairs, and AMX's registers, in plain Rust, so that any CPU
+//! can test them.
 //!
 //! Nothing here is inlined: that would multiply the time to compile, for speed that nobody needs.
 
+use super::matrix_unit::{Registers, SIDE, extent};
 use super::{Bf16, Element, MAX_LANES, Simd};
 
 const LANES: usize = 16;
@@ -90,6 +92,53 @@ impl Simd for StandIn {
         let both = [first, second];
         let values = both.as_flattened();
         std::array::from_fn(|lane| pair(values[2 * lane], values[2 * lane + 1]))
+    }
+}
+
+pub(super) struct StandInRegisters {
+    words: [[[f32; SIDE]; SIDE]; 8],
+    depth: usize,
+}
+
+impl StandInRegisters {
+    /// They start as NaN, which shows if one is used before it is set.
+    pub fn new(depth: usize) -> Self {
+        Self { words: [[[f32::from_bits(u32::MAX); SIDE]; SIDE]; 8], depth }
+    }
+}
+
+impl Registers for StandInRegisters {
+    unsafe fn clear<const R: usize>(&mut self) {
+        self.words[R] = Default::default();
+    }
+
+    #[inline(never)]
+    unsafe fn load<const R: usize>(&mut self, from: *const f32, pitch: usize, _once: bool) {
+        let [rows, words] = extent(R, self.depth);
+        for (r, row) in self.words[R][..rows].iter_mut().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { from.add(r * pitch).copy_to_nonoverlapping(row.as_mut_ptr(), words) };
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn store<const R: usize>(&mut self, to: *mut f32, pitch: usize) {
+        for (r, row) in self.words[R].iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { to.add(r * pitch).copy_from_nonoverlapping(row.as_ptr(), SIDE) };
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn multiply<const C: usize, const A: usize, const B: usize>(&mut self) {
+        let (a, b) = (self.words[A], self.words[B]);
+        for (sums, a) in self.words[C].iter_mut().zip(a) {
+            for (&a, b) in a.iter().zip(&b[..self.depth]) {
+                for (sum, &b) in sums.iter_mut().zip(b) {
+                    *sum += low(a) * low(b) + high(a) * high(b);
+                }
+            }
+        }
     }
 }
 

@@ -1,0 +1,271 @@
+//! Sums over channels. The rows of a product are two strips of pixels, and its columns output
+//! channels.
+
+use std::ops::Range;
+
+use shardwise_graph::fused::Stage;
+
+use super::CACHE;
+use super::product::{Operand, Product, WIDTH};
+use super::strips::{self, Pair, strips};
+use crate::Tensor;
+use crate::contract::band::{Band, Words};
+use crate::contract::lookahead::Requests;
+use crate::contract::panels::Panels;
+use crate::contract::slab::{Slab, slabs};
+use crate::contract::sweep::Sweep;
+use crate::epilogue::{Epilogue, Values};
+use crate::simd::{MatrixUnit, SIDE, Simd};
+use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, task_count};
+
+/// The columns that go to the epilogue together.
+const GROUP: usize = 2 * WIDTH;
+
+/// A slab as the steps of a product, each over `depth` words.
+struct Stepped {
+    slab: Slab,
+    depth: usize,
+    steps: Vec<[u32; 2]>,
+}
+
+/// A sweep with its blocking.
+struct Blocked {
+    sweep: Sweep,
+    band: Band,
+    lines: Split,
+    columns: Split,
+    slabs: Vec<Stepped>,
+    /// The numbers of its first task and its first group of sums.
+    first_task: usize,
+    first_group: usize,
+}
+
+struct Sweeps<S> {
+    s: S,
+    unit: MatrixUnit,
+    sweeps: Vec<Blocked>,
+    tasks: usize,
+    band: ThreadRegion,
+    panels: ThreadRegion,
+    sums: ThreadRegion,
+    epilogue: Epilogue,
+    scratch: Scratch,
+}
+
+/// A kernel whose `sweeps` together make every row of a result of `columns` channels.
+pub(in crate::contract) fn prepare<S: Simd>(
+    s: S,
+    unit: MatrixUnit,
+    sweeps: &[Sweep],
+    columns: usize,
+    stages: &[Stage<Tensor>],
+    threads: usize,
+) -> Box<dyn Work> {
+    let (mut tasks, mut groups, mut sizes) = (0, 0, [0; 3]);
+    let block = |sweep: &Sweep| {
+        let mut it = Blocked::new(*sweep, columns, threads, sweeps.len());
+        (it.first_task, it.first_group) = (tasks, groups);
+        tasks += it.lines.parts * it.columns.parts;
+        groups += it.lines.parts;
+        sizes = std::array::from_fn(|i| it.scratch_words()[i].max(sizes[i]));
+        it
+    };
+    let sweeps = sweeps.iter().map(block).collect();
+    let mut scratch = Scratch::default();
+    let [band, panels, sums] = sizes.map(|words| scratch.per_thread(words));
+    let epilogue = Epilogue::new(stages, columns, groups, &mut scratch);
+    Box::new(Sweeps { s, unit, sweeps, tasks, band, panels, sums, epilogue, scratch })
+}
+
+/// The most words of a run that each step can take, if all take the same.
+fn step_depth(run_length: usize) -> usize {
+    (1..=SIDE).rfind(|&depth| run_length.is_multiple_of(depth)).unwrap_or(1)
+}
+
+/// The words of a pixel, with the zeros that make the fewest steps of `kernel` pixels in a row.
+fn padded_words(channels: usize, kernel: usize) -> usize {
+    let words = channels.div_ceil(2);
+    // Rows that straddle cache lines load more slowly.
+    let time = |&words: &usize| {
+        kernel * words / step_depth(kernel * words) * if words.is_multiple_of(SIDE) { 2 } else { 3 }
+    };
+    (words..=words.next_multiple_of(SIDE)).min_by_key(time).unwrap_or(words)
+}
+
+impl Stepped {
+    fn new(slab: Slab) -> Self {
+        let depth = step_depth(slab.run_length);
+        let in_a =
+            slab.runs.iter().flat_map(|&run| (run..run + slab.run_length as u32).step_by(depth));
+        let steps = in_a.zip((0..).step_by(depth * WIDTH)).map(Into::into).collect();
+        Self { slab, depth, steps }
+    }
+}
+
+impl Blocked {
+    /// Blocks one of `siblings` sweeps that share the threads.
+    fn new(mut sweep: Sweep, columns: usize, threads: usize, siblings: usize) -> Self {
+        sweep.flatten();
+        let Sweep { images, down, across, weights, .. } = sweep;
+        let words = padded_words(images.channels, across.kernel);
+        // An odd number of cache lines between a register's rows uses every set.
+        let pitch = if across.kernel == 1 && words > 4 * SIDE { words | SIDE } else { words };
+        let band = Band { images, down, across, words: Words::ChannelPairs, pitch };
+        let (pixels, depth) = (band.lines() * across.outputs, down.kernel * across.kernel * words);
+
+        // With few pixels they all stay in the cache, and the weights stream past them.
+        let streams_weights = band.size(band.lines()) <= (CACHE * 3 / 8).min(depth * columns);
+        let (slab_depth, block_width) = match (streams_weights, weights.transposed) {
+            (true, false) if pixels <= 2 * WIDTH => {
+                (64, (columns / (2 * threads)).min(CACHE / 512))
+            }
+            _ if depth > CACHE / 4 / WIDTH => (CACHE / 8 / GROUP, GROUP),
+            (true, _) => {
+                (depth, (CACHE / 8 / depth.max(1)).min(columns / (4 * threads)).max(GROUP))
+            }
+            _ => (depth, CACHE * 3 / 8 / depth.max(1)),
+        };
+        let slabs: Vec<_> = slabs(&band, words, slab_depth).into_iter().map(Stepped::new).collect();
+        let columns =
+            Split::at_most(columns, if block_width < GROUP { WIDTH } else { GROUP }, block_width);
+
+        let line = (band.down.step() * band.row_pitch()).max(1);
+        let cycles = pixels * (depth + 256) * columns.total / 256;
+        let wanted = task_count(cycles * siblings, threads).div_ceil(siblings * columns.parts);
+        let (most_lines, parts) = match slabs.len() {
+            _ if streams_weights => (band.lines(), threads.div_ceil(siblings * columns.parts)),
+            // Every task packs every slab, so tasks are as long as their sums allow.
+            2.. => (
+                (CACHE / 4 / GROUP / across.outputs).min(8 * CACHE / line),
+                threads.div_ceil(columns.parts),
+            ),
+            _ => (
+                (CACHE / 12 / line).max((2 * WIDTH).div_ceil(across.outputs)).max(2 * down.kernel),
+                wanted.min(pixels / (4 * WIDTH)),
+            ),
+        };
+        let parts = parts.max(band.lines().div_ceil(most_lines.max(1)));
+        let lines = Split::new(band.lines(), (WIDTH / across.outputs).max(1), parts);
+        Self { sweep, band, lines, columns, slabs, first_task: 0, first_group: 0 }
+    }
+
+    /// The sizes of the band, the panels and the sums.
+    fn scratch_words(&self) -> [usize; 3] {
+        let (lines, width) = (self.lines.longest(), self.columns.longest().next_multiple_of(GROUP));
+        let depth = self.slabs.iter().map(|it| it.slab.depth()).max().unwrap_or(0);
+        let pairs = strips::most(&self.band, lines).div_ceil(2);
+        let sums = WIDTH * if self.slabs.len() > 1 { pairs * width } else { GROUP };
+        [self.band.size(lines) + SIDE * strips::spacing(&self.band), depth * width, sums]
+    }
+
+    /// Adds what a thread most likely reads after slab `number` of the task at `index`: the next
+    /// slab's or block's weights, or the next task's pixels.
+    fn request_next(&self, index: usize, number: usize, requests: &mut Requests) {
+        let (lines, columns) = (index % self.lines.parts, index / self.lines.parts);
+        let (slab, columns) = match self.slabs.get(number + 1) {
+            Some(next) => (&next.slab, columns),
+            None if self.lines.parts == 1 => (&self.slabs[0].slab, columns + 1),
+            None => {
+                let next = self.lines.part((lines + 1) % self.lines.parts);
+                return requests.push(self.band.sources(next, 0..self.band.images.channels)[0]);
+            }
+        };
+        for position in slab.positions() {
+            let (channels, columns) = (slab.channels.clone(), self.columns.part(columns));
+            requests.push(self.sweep.weights.source(position, channels, columns));
+        }
+    }
+}
+
+impl<S: Simd> Sweeps<S> {
+    unsafe fn task(&self, task: &mut Task<'_>) {
+        let it = &self.sweeps[self.sweeps.partition_point(|it| it.first_task <= task.index) - 1];
+        let (Blocked { sweep, band, .. }, index) = (it, task.index - it.first_task);
+        let (group, lines) =
+            (it.first_group + index % it.lines.parts, it.lines.part(index % it.lines.parts));
+        let columns = it.columns.part(index / it.lines.parts);
+        let (keeps_sums, block) = (it.slabs.len() > 1, task.index - index % it.lines.parts);
+        let (pixels, spacing) = (task.own(self.band), strips::spacing(band));
+        // SAFETY: the caller's promise, and the regions were sized for the longest parts.
+        unsafe {
+            let sink = self.epilogue.sink(task, group, columns.clone());
+            if it.slabs[0].slab.depth() > 0 && task.worker.must_fill(0, group) {
+                band.fill(self.s, lines.clone(), 0..band.images.channels, pixels);
+            }
+            let [mut soon, mut later] = [Requests::new(), Requests::new()];
+            for (number, Stepped { slab, depth, steps }) in it.slabs.iter().enumerate() {
+                let sink = Some(&sink).filter(|_| number + 1 == it.slabs.len());
+                let panels =
+                    Panels { first: task.own(self.panels), width: WIDTH, depth: slab.depth() };
+                if task.worker.must_fill(1, block) || keeps_sums {
+                    slab.pack(self.s, &sweep.weights, columns.clone(), true, panels);
+                }
+                let groups = columns.len().div_ceil(GROUP);
+                let ticks =
+                    steps.len() * columns.len().div_ceil(WIDTH) + sink.map_or(0, |_| 6 * groups);
+                it.request_next(index, number, &mut later);
+                later.spread(ticks * (lines.len() * band.across.outputs).div_ceil(WIDTH));
+
+                let unit = self.unit.shape(*depth);
+                let mut strips =
+                    strips(band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps), spacing);
+                let (mut pair, mut sums) = (Pair::take(&mut strips), task.own(self.sums));
+                while pair.used() != 0 {
+                    let next = Pair::take(&mut strips);
+                    if let Some(sink) = sink {
+                        soon.push_rows(sink, next.rows(), columns.clone());
+                    }
+                    soon.spread(ticks);
+                    let mut ask = || (soon.ask(), later.ask()).0;
+                    let start = |strip: usize| pixels.add(pair.0[strip].offset).cast_const();
+                    let a = Operand {
+                        first: start(0),
+                        second: (pair.0[1].used != 0).then(|| start(1)),
+                        pitch: spacing,
+                    };
+                    for group in chunks(columns.clone(), GROUP) {
+                        for Range { start, end } in chunks(group.clone(), WIDTH) {
+                            let first = panels.panel(start - columns.start).cast_const();
+                            let b = Operand {
+                                first,
+                                second: (end - start > SIDE).then(|| first.add(SIDE)),
+                                pitch: WIDTH,
+                            };
+                            let (c, accumulate) = (sums.add(start - group.start), number > 0);
+                            Product { a, b, steps, keeps_a: true, c, c_pitch: GROUP, accumulate }
+                                .run(&unit, &mut ask);
+                        }
+                        if let Some(sink) = sink {
+                            for (slot, rows) in pair.groups() {
+                                ask();
+                                let values = Values { first: sums.add(slot * GROUP), pitch: GROUP };
+                                sink.put(self.s, values, &rows, group.clone());
+                            }
+                        }
+                        if keeps_sums {
+                            sums = sums.add(WIDTH * GROUP);
+                        }
+                    }
+                    soon.finish();
+                    pair = next;
+                }
+                later.finish();
+            }
+        }
+    }
+}
+
+impl<S: Simd> Work for Sweeps<S> {
+    fn scratch(&self) -> Scratch {
+        self.scratch
+    }
+
+    unsafe fn run(&self, context: &mut Context<'_>) {
+        // SAFETY: the caller's promise, and each task makes its own part of the result.
+        unsafe {
+            self.epilogue.start();
+            context.parallel(self.tasks, |task| self.task(task));
+            self.epilogue.finish(self.s, context);
+        }
+    }
+}
