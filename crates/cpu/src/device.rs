@@ -103,6 +103,11 @@ impl Cpu {
     pub unsafe fn run(&mut self, kernel: &Kernel) {
         let sizes = self.scratch_sizes;
         assert_eq!(sizes.max(kernel.scratch), sizes, "scratch memory was not reserved");
+        if self.isa.is_stand_in() {
+            // Stand-ins are for tests, where NaN shows a kernel that counts on what it finds here.
+            // SAFETY: `reserve` has made it this large.
+            unsafe { self.scratch.address().0.write_bytes(u8::MAX, self.bytes_for(sizes)) };
+        }
         let mut context = Context { pool: &mut self.pool, memory: self.scratch.address(), sizes };
         // SAFETY: the caller's promise, and the assertion.
         unsafe { kernel.work.run(&mut context) }

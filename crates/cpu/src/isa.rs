@@ -61,14 +61,12 @@ pub(crate) use with_simd;
 impl Isa {
     /// The instruction sets that this CPU runs, slowest first.
     pub fn available() -> Vec<Self> {
-        ALL.into_iter()
-            .filter(|isa| !Self::stand_ins().contains(isa) && isa.is_supported())
-            .collect()
+        ALL.into_iter().filter(|isa| !isa.is_stand_in() && isa.is_supported()).collect()
     }
 
     /// Portable imitations of the tile shapes that [`Portable`](Self::Portable) does not have.
     pub fn stand_ins() -> Vec<Self> {
-        vec![Self::PortableWide, Self::PortableAmx]
+        ALL.into_iter().filter(|isa| isa.is_stand_in()).collect()
     }
 
     /// The name that `SHARDWISE_ISA` takes.
@@ -95,6 +93,10 @@ impl Isa {
     pub(crate) fn is_supported(self) -> bool {
         with_simd!(self, |_simd| ()).is_some()
             && (self != Self::Amx || self.matrix_unit().is_some())
+    }
+
+    pub(crate) fn is_stand_in(self) -> bool {
+        matches!(self, Self::PortableWide | Self::PortableAmx)
     }
 
     pub(crate) fn matrix_unit(self) -> Option<MatrixUnit> {

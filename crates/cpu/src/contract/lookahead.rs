@@ -128,21 +128,6 @@ impl Requests {
         }
     }
 
-    /// The same for several ranges of rows.
-    #[inline(always)]
-    pub fn push_rows(
-        &mut self,
-        sink: &Sink<'_>,
-        rows: impl Iterator<Item = Range<usize>>,
-        columns: Range<usize>,
-    ) {
-        for rows in rows {
-            sink.streams()
-                .iter()
-                .for_each(|&it| self.push(Patch::new(it, rows.clone(), columns.clone())));
-        }
-    }
-
     /// Spreads what has been added over this many calls of [`ask`](Self::ask).
     #[inline(always)]
     pub fn spread(&mut self, calls: usize) {

@@ -63,8 +63,8 @@ fn run_tiles<S: Simd>(s: S, pairs: bool, operands: &mut Operands) {
 
 fn run_products(unit: MatrixUnit, operands: &mut Operands) {
     let first = operands.0.as_mut_ptr();
-    let second = Some(first.wrapping_add(SIDE * SIDE).cast_const());
-    let (a, c) = (Operand { first, second, pitch: SIDE }, first.wrapping_add(DEPTH * WIDTH));
+    let (a, c) =
+        (Operand::new(first, [0, SIDE * SIDE], true, SIDE), first.wrapping_add(DEPTH * WIDTH));
     let steps = &[[0; 2]; DEPTH];
     let product = Product { a, b: a, steps, keeps_a: true, c, c_pitch: WIDTH, accumulate: true };
     // SAFETY: all lies in `operands`, and no kernel is running on this thread.

@@ -31,6 +31,8 @@ fn any_small_size() {
 #[test]
 fn several_blocks_and_tasks() {
     check_products([[9, 2100, 35], [5100, 17, 19], [14, 33, 650], [130, 270, 140]]);
+    // Too deep for the weights of even the narrowest product to stay in the cache.
+    check_products([[67, 8301, 17]]);
 }
 
 #[test]

@@ -6,7 +6,9 @@
 //! that the blocking serves the memory first.
 
 pub(super) mod outer;
+mod pace;
 mod product;
+mod segments;
 mod strips;
 pub(super) mod sweep;
 
@@ -14,3 +16,5 @@ pub(super) use self::product::{Operand, Product, WIDTH};
 
 /// The second-level cache of one core, in words, on the CPUs that have AMX.
 const CACHE: usize = (2 << 20) / 4;
+/// The columns that go to the epilogue together.
+const GROUP: usize = 2 * WIDTH;

@@ -7,20 +7,19 @@ use std::ops::Range;
 
 use shardwise_graph::fused::Stage;
 
-use super::CACHE;
+use super::pace::Pace;
 use super::product::{Operand, Product, WIDTH};
+use super::segments::{Pair, segments};
 use super::strips::{self, Strip, strips};
+use super::{CACHE, GROUP};
 use crate::Tensor;
 use crate::contract::band::Band;
 use crate::contract::blocks::{Block, Blocks};
-use crate::contract::lookahead::Requests;
 use crate::contract::pixel_sum::{Costs, Outer, PixelSum};
-use crate::epilogue::{Rows, TILE_ROWS, Values};
+use crate::epilogue::Values;
 use crate::simd::{Element, MatrixUnit, SIDE, Simd};
 use crate::work::{Context, Scratch, Task, ThreadRegion, Work, chunks};
 
-/// The columns that go to the epilogue together.
-const GROUP: usize = 2 * WIDTH;
 /// The words of a register.
 const SQUARE: usize = SIDE * SIDE;
 
@@ -33,16 +32,6 @@ const COSTS: Costs = Costs {
     packing: 100,
     sharing: 150,
 };
-
-/// Up to a register's worth of the result's rows, which are neighbours in the band too.
-#[derive(Clone, Copy, Default)]
-struct Segment {
-    /// Where they start in a window, in the block's sums and in the result.
-    offset: usize,
-    place: usize,
-    row: usize,
-    count: usize,
-}
 
 struct OuterProducts<S> {
     s: S,
@@ -94,27 +83,6 @@ pub(in crate::contract) fn prepare<S: Simd>(
 }
 
 impl<S: Simd> OuterProducts<S> {
-    /// The segments of `block` two by two, and then empty ones.
-    #[inline(always)]
-    fn segments(&self, block: &Block) -> impl FnMut() -> [Segment; 2] {
-        let (band, cuts, channels) = (&self.sum.band, &self.blocks.cuts, block.channels.clone());
-        // With so few channels that pixels touch, a row of the window is one span.
-        let touch = band.pitch == channels.len() && cuts.channels.parts == 1;
-        let (width, span) = (band.across.kernel, if touch { band.across.kernel } else { 1 });
-        let mut all = (0..cuts.taps).step_by(span).flat_map(move |tap| {
-            let offset = tap / width * band.row_pitch() + tap % width * band.pitch;
-            let row = (block.batch * cuts.taps + tap) * cuts.channels.total + channels.start;
-            let place = tap * channels.len();
-            chunks(0..span * channels.len(), SIDE).map(move |part| Segment {
-                offset: offset + part.start,
-                place: place + part.start,
-                row: row + part.start,
-                count: part.len(),
-            })
-        });
-        move || [(); 2].map(|()| all.next().unwrap_or_default())
-    }
-
     /// Fills the band for `lines` and, if it `packs` them, their gradients. Returns the steps.
     unsafe fn load<'a>(
         &self,
@@ -184,142 +152,107 @@ impl<S: Simd> OuterProducts<S> {
         });
     }
 
-    /// Transposes `columns` of the `sums` of a segment into `rows` rows that are `pitch` apart.
+    /// Transposes `columns` of a product's `sums`, and writes each segment's rows from `to` on.
     unsafe fn turn(
         &self,
         sums: *const f32,
-        [rows, columns]: [usize; 2],
-        to: *mut f32,
+        pair: &Pair,
+        columns: usize,
+        to: [*mut f32; 2],
         pitch: usize,
     ) {
         let s = self.s;
         // SAFETY: the caller's promise.
         s.enable(#[inline(always)] move || unsafe {
-            for column in (0..columns).step_by(SIDE) {
-                let mut square = [s.zero(); SIDE];
-                unroll!(wide i < SIDE => square[i] = s.load(sums.add((column + i) * WIDTH), SIDE));
-                s.transpose(&mut square);
-                unroll!(wide i < SIDE => if i < rows { s.store(to.add(i * pitch + column), square[i], SIDE) });
+            for half in (0..2).filter(|&half| pair.0[half].count > 0) {
+                let (sums, rows, to) = (sums.add(half * SIDE), pair.0[half].count, to[half]);
+                for column in (0..columns).step_by(SIDE) {
+                    let mut square = [s.zero(); SIDE];
+                    unroll!(wide i < SIDE => square[i] = s.load(sums.add((column + i) * WIDTH), SIDE));
+                    s.transpose(&mut square);
+                    unroll!(wide i < SIDE => if i < rows { s.store(to.add(i * pitch + column), square[i], SIDE) });
+                }
             }
         });
     }
 
+    /// Where the finished sums of `pair` go from `column` of the block on, with their pitch: to
+    /// the block's own if it is shared, and else to the group that the epilogue takes next.
+    #[inline(always)]
+    fn destination(
+        &self,
+        task: &Task<'_>,
+        block: &Block,
+        pair: &Pair,
+        column: usize,
+    ) -> ([*mut f32; 2], usize) {
+        let (first, rows, pitch) = match self.blocks.cuts.shares.parts {
+            1 => (task.own(self.upright).wrapping_add(column % GROUP), [0, pair.0[0].count], GROUP),
+            _ => (
+                self.blocks.sums(task).wrapping_add(column),
+                pair.0.map(|it| it.place),
+                block.width,
+            ),
+        };
+        (rows.map(|row| first.wrapping_add(row * pitch)), pitch)
+    }
+
     unsafe fn task(&self, task: &mut Task<'_>) {
-        let (block, lines) = self.blocks.of_task(task);
-        let (pixels, spacing) = (task.own(self.pixels), strips::spacing(&self.sum.band));
-        let (keeps_sums, columns) = (lines.len() > self.sum.slab_lines, block.columns.clone());
+        let (Self { sum, blocks, .. }, (block, lines)) = (self, self.blocks.of_task(task));
+        let (pixels, spacing) = (task.own(self.pixels), strips::spacing(&sum.band));
+        let (keeps_sums, columns) = (lines.len() > sum.slab_lines, block.columns.clone());
+        let size = [blocks.cuts.taps * block.channels.len(), columns.len()];
         // SAFETY: the caller's promise, and the regions were sized for the longest parts.
         unsafe {
-            let sink = self.blocks.sink_if_unshared(task, &block);
+            let sink = blocks.sink_if_unshared(task, &block);
             let repacks = keeps_sums || sink.is_none();
-            let unit = self.unit.shape(SIDE);
-            let [mut soon, mut later] = [Requests::new(), Requests::new()];
-            for slab in self.sum.slabs(&lines) {
+            let (unit, mut pace) = (self.unit.shape(SIDE), Pace::new());
+            for slab in sum.slabs(&lines) {
                 let (accumulate, is_last) = (slab.start > lines.start, slab.end == lines.end);
                 let sink = sink.as_ref().filter(|_| is_last);
-                let packs = repacks
-                    || task.worker.must_fill(0, task.index / self.blocks.cuts.channels.parts);
+                let packs =
+                    repacks || task.worker.must_fill(0, task.index / blocks.cuts.channels.parts);
                 let steps = self.load(task, &block, slab.clone(), packs);
-                let groups = columns.len().div_ceil(GROUP);
-                let ticks =
-                    steps.len() * columns.len().div_ceil(WIDTH) + sink.map_or(0, |_| 6 * groups);
-                let upcoming =
-                    self.sum.upcoming(&self.blocks, task, &block, slab.end..lines.end, repacks);
-                upcoming.into_iter().for_each(|patch| later.push(patch));
-                later
-                    .spread(ticks * (self.blocks.cuts.taps * block.channels.len()).div_ceil(WIDTH));
+                let upcoming = sum.upcoming(blocks, task, &block, slab.end..lines.end, repacks);
+                pace.start(size, steps.len(), sink.is_some(), upcoming);
 
-                let mut segments = self.segments(&block);
-                let (mut pair, mut sums) = (segments(), task.own(self.sums));
-                while pair[0].count > 0 {
-                    let next = segments();
-                    if let Some(sink) = sink {
-                        soon.push_rows(
-                            sink,
-                            next.iter().map(|it| it.row..it.row + it.count),
-                            columns.clone(),
-                        );
-                    }
-                    soon.spread(ticks);
-                    let mut ask = || (soon.ask(), later.ask()).0;
-                    let start = |segment: usize| pixels.add(pair[segment].offset).cast_const();
-                    let b = Operand {
-                        first: start(0),
-                        second: (pair[1].count > 0).then(|| start(1)),
-                        pitch: spacing,
-                    };
-                    for group in chunks(0..columns.len(), GROUP) {
-                        // The rows of each segment, in the group's columns.
-                        let place = |segment: usize| match sink {
-                            Some(_) => {
-                                (task.own(self.upright).add(segment * pair[0].count * GROUP), GROUP)
-                            }
-                            None => (
-                                self.blocks
-                                    .sums(task)
-                                    .wrapping_add(pair[segment].place * block.width + group.start),
-                                block.width,
-                            ),
-                        };
-                        for Range { start, end } in chunks(group.clone(), WIDTH) {
-                            let first = task
-                                .own(self.gradients)
-                                .add(start * self.most_strips * SIDE)
-                                .cast_const();
-                            let a = Operand {
-                                first,
-                                second: (end - start > SIDE).then(|| first.add(SQUARE)),
-                                pitch: SIDE,
-                            };
-                            Product {
-                                a,
-                                b,
-                                steps,
-                                keeps_a: false,
-                                c: sums,
-                                c_pitch: WIDTH,
-                                accumulate,
-                            }
-                            .run(&unit, &mut ask);
-                            for segment in (0..2).filter(|&it| is_last && pair[it].count > 0) {
-                                let ((to, pitch), size) =
-                                    (place(segment), [pair[segment].count, end - start]);
-                                self.turn(
-                                    sums.add(segment * SIDE),
-                                    size,
-                                    to.add(start - group.start),
-                                    pitch,
-                                );
+                let mut segments = segments(&sum.band, &blocks.cuts, &block);
+                let (mut pair, mut c) = (Pair::take(&mut segments), task.own(self.sums));
+                while pair.0[0].count > 0 {
+                    let next = Pair::take(&mut segments);
+                    pace.start_round(sink, next.rows(), &columns);
+                    let b = Operand::new(
+                        pixels,
+                        pair.0.map(|it| it.offset),
+                        pair.0[1].count > 0,
+                        spacing,
+                    );
+                    for group in chunks(columns.clone(), GROUP) {
+                        for part in chunks(group.clone(), WIDTH) {
+                            let column = part.start - columns.start;
+                            let first =
+                                task.own(self.gradients).add(column * self.most_strips * SIDE);
+                            let a = Operand::new(first, [0, SQUARE], part.len() > SIDE, SIDE);
+                            Product { a, b, steps, keeps_a: false, c, c_pitch: WIDTH, accumulate }
+                                .run(&unit, || pace.tick());
+                            if is_last {
+                                let (to, pitch) = self.destination(task, &block, &pair, column);
+                                self.turn(c, &pair, part.len(), to, pitch);
                             }
                             if keeps_sums {
-                                sums = sums.add(WIDTH * WIDTH);
+                                c = c.add(WIDTH * WIDTH);
                             }
                         }
                         let Some(sink) = sink else { continue };
-                        for part in chunks(0..pair[0].count + pair[1].count, TILE_ROWS) {
-                            ask();
-                            let row = |r: usize| match r.checked_sub(pair[0].count) {
-                                Some(r) => pair[1].row + r,
-                                None => pair[0].row + r,
-                            };
-                            let rows = Rows {
-                                index: std::array::from_fn(|r| row(part.start + r)),
-                                count: part.len(),
-                            };
-                            let values =
-                                Values { first: place(0).0.add(part.start * GROUP), pitch: GROUP };
-                            sink.put(
-                                self.s,
-                                values,
-                                &rows,
-                                columns.start + group.start..columns.start + group.end,
-                            );
+                        for (row, rows) in pair.groups() {
+                            pace.tick();
+                            let first = task.own(self.upright).add(row * GROUP);
+                            sink.put(self.s, Values { first, pitch: GROUP }, &rows, group.clone());
                         }
                     }
-                    soon.finish();
                     pair = next;
                 }
-                later.finish();
+                pace.finish();
             }
         }
     }

@@ -8,10 +8,18 @@ pub(in crate::contract) const WIDTH: usize = 2 * SIDE;
 /// One side of a product.
 #[derive(Clone, Copy)]
 pub(in crate::contract) struct Operand {
-    /// Where its first register starts, and its second, if it has one.
-    pub first: *const f32,
-    pub second: Option<*const f32>,
-    pub pitch: usize,
+    first: *const f32,
+    second: Option<*const f32>,
+    pitch: usize,
+}
+
+impl Operand {
+    /// The registers at `offsets` from `base`. The second is used only if there are `two`.
+    #[inline(always)]
+    pub fn new(base: *const f32, offsets: [usize; 2], two: bool, pitch: usize) -> Self {
+        let [first, second] = offsets.map(|offset| base.wrapping_add(offset));
+        Self { first, second: two.then_some(second), pitch }
+    }
 }
 
 /// `C (+)= Σ A · B`, in whole registers.

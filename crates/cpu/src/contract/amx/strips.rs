@@ -30,7 +30,8 @@ pub(super) fn spacing(band: &Band) -> usize {
 
 /// No `lines` of `band` make more strips than this.
 pub(super) fn most(band: &Band, lines: usize) -> usize {
-    match band.down.kernel == 1 && band.row_pitch() == spacing(band) {
+    let is_one_run = (band.across.outputs, band.layers()) == (1, 1);
+    match is_one_run || band.down.kernel == 1 && band.row_pitch() == spacing(band) {
         true => (lines * band.across.outputs).div_ceil(SIDE),
         false => lines * band.across.outputs.div_ceil(SIDE),
     }

@@ -1,25 +1,21 @@
 //! Sums over channels. The rows of a product are two strips of pixels, and its columns output
 //! channels.
 
-use std::ops::Range;
-
 use shardwise_graph::fused::Stage;
 
-use super::CACHE;
+use super::pace::Pace;
 use super::product::{Operand, Product, WIDTH};
 use super::strips::{self, Pair, strips};
+use super::{CACHE, GROUP};
 use crate::Tensor;
 use crate::contract::band::{Band, Words};
-use crate::contract::lookahead::Requests;
+use crate::contract::lookahead::Patch;
 use crate::contract::panels::Panels;
 use crate::contract::slab::{Slab, slabs};
 use crate::contract::sweep::Sweep;
 use crate::epilogue::{Epilogue, Values};
 use crate::simd::{MatrixUnit, SIDE, Simd};
 use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, task_count};
-
-/// The columns that go to the epilogue together.
-const GROUP: usize = 2 * WIDTH;
 
 /// A slab as the steps of a product, each over `depth` words.
 struct Stepped {
@@ -145,7 +141,8 @@ impl Blocked {
             ),
         };
         let parts = parts.max(band.lines().div_ceil(most_lines.max(1)));
-        let lines = Split::new(band.lines(), (WIDTH / across.outputs).max(1), parts);
+        let lines =
+            Split::new(band.lines(), (WIDTH / across.outputs).min(most_lines).max(1), parts);
         Self { sweep, band, lines, columns, slabs, first_task: 0, first_group: 0 }
     }
 
@@ -158,22 +155,25 @@ impl Blocked {
         [self.band.size(lines) + SIDE * strips::spacing(&self.band), depth * width, sums]
     }
 
-    /// Adds what a thread most likely reads after slab `number` of the task at `index`: the next
+    /// What a thread most likely reads after slab `number` of the task at `index`: the next
     /// slab's or block's weights, or the next task's pixels.
-    fn request_next(&self, index: usize, number: usize, requests: &mut Requests) {
+    fn upcoming(&self, index: usize, number: usize) -> impl Iterator<Item = Patch> {
         let (lines, columns) = (index % self.lines.parts, index / self.lines.parts);
-        let (slab, columns) = match self.slabs.get(number + 1) {
-            Some(next) => (&next.slab, columns),
-            None if self.lines.parts == 1 => (&self.slabs[0].slab, columns + 1),
-            None => {
-                let next = self.lines.part((lines + 1) % self.lines.parts);
-                return requests.push(self.band.sources(next, 0..self.band.images.channels)[0]);
-            }
+        let weights = match self.slabs.get(number + 1) {
+            Some(next) => Some((&next.slab, self.columns.part(columns))),
+            None => (self.lines.parts == 1)
+                .then(|| (&self.slabs[0].slab, self.columns.part(columns + 1))),
         };
-        for position in slab.positions() {
-            let (channels, columns) = (slab.channels.clone(), self.columns.part(columns));
-            requests.push(self.sweep.weights.source(position, channels, columns));
-        }
+        let pixels = weights.is_none().then(|| {
+            let next = self.lines.part((lines + 1) % self.lines.parts);
+            self.band.sources(next, 0..self.band.images.channels)[0]
+        });
+        let weights = weights.into_iter().flat_map(move |(slab, columns)| {
+            slab.positions().map(move |at| {
+                self.sweep.weights.source(at, slab.channels.clone(), columns.clone())
+            })
+        });
+        weights.chain(pixels)
     }
 }
 
@@ -192,7 +192,7 @@ impl<S: Simd> Sweeps<S> {
             if it.slabs[0].slab.depth() > 0 && task.worker.must_fill(0, group) {
                 band.fill(self.s, lines.clone(), 0..band.images.channels, pixels);
             }
-            let [mut soon, mut later] = [Requests::new(), Requests::new()];
+            let mut pace = Pace::new();
             for (number, Stepped { slab, depth, steps }) in it.slabs.iter().enumerate() {
                 let sink = Some(&sink).filter(|_| number + 1 == it.slabs.len());
                 let panels =
@@ -200,44 +200,34 @@ impl<S: Simd> Sweeps<S> {
                 if task.worker.must_fill(1, block) || keeps_sums {
                     slab.pack(self.s, &sweep.weights, columns.clone(), true, panels);
                 }
-                let groups = columns.len().div_ceil(GROUP);
-                let ticks =
-                    steps.len() * columns.len().div_ceil(WIDTH) + sink.map_or(0, |_| 6 * groups);
-                it.request_next(index, number, &mut later);
-                later.spread(ticks * (lines.len() * band.across.outputs).div_ceil(WIDTH));
+                let size = [lines.len() * band.across.outputs, columns.len()];
+                pace.start(size, steps.len(), sink.is_some(), it.upcoming(index, number));
 
                 let unit = self.unit.shape(*depth);
-                let mut strips =
-                    strips(band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps), spacing);
+                let runs = band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps);
+                let mut strips = strips(runs, spacing);
                 let (mut pair, mut sums) = (Pair::take(&mut strips), task.own(self.sums));
                 while pair.used() != 0 {
                     let next = Pair::take(&mut strips);
-                    if let Some(sink) = sink {
-                        soon.push_rows(sink, next.rows(), columns.clone());
-                    }
-                    soon.spread(ticks);
-                    let mut ask = || (soon.ask(), later.ask()).0;
-                    let start = |strip: usize| pixels.add(pair.0[strip].offset).cast_const();
-                    let a = Operand {
-                        first: start(0),
-                        second: (pair.0[1].used != 0).then(|| start(1)),
-                        pitch: spacing,
-                    };
+                    pace.start_round(sink, next.rows(), &columns);
+                    let [first, second] = &pair.0;
+                    let a = Operand::new(
+                        pixels,
+                        [first.offset, second.offset],
+                        second.used != 0,
+                        spacing,
+                    );
                     for group in chunks(columns.clone(), GROUP) {
-                        for Range { start, end } in chunks(group.clone(), WIDTH) {
-                            let first = panels.panel(start - columns.start).cast_const();
-                            let b = Operand {
-                                first,
-                                second: (end - start > SIDE).then(|| first.add(SIDE)),
-                                pitch: WIDTH,
-                            };
-                            let (c, accumulate) = (sums.add(start - group.start), number > 0);
+                        for part in chunks(group.clone(), WIDTH) {
+                            let panel = panels.panel(part.start - columns.start);
+                            let b = Operand::new(panel, [0, SIDE], part.len() > SIDE, WIDTH);
+                            let (c, accumulate) = (sums.add(part.start - group.start), number > 0);
                             Product { a, b, steps, keeps_a: true, c, c_pitch: GROUP, accumulate }
-                                .run(&unit, &mut ask);
+                                .run(&unit, || pace.tick());
                         }
                         if let Some(sink) = sink {
                             for (slot, rows) in pair.groups() {
-                                ask();
+                                pace.tick();
                                 let values = Values { first: sums.add(slot * GROUP), pitch: GROUP };
                                 sink.put(self.s, values, &rows, group.clone());
                             }
@@ -246,10 +236,9 @@ impl<S: Simd> Sweeps<S> {
                             sums = sums.add(WIDTH * GROUP);
                         }
                     }
-                    soon.finish();
                     pair = next;
                 }
-                later.finish();
+                pace.finish();
             }
         }
     }

@@ -15,6 +15,13 @@ pub enum Setup {
     Other(Device),
 }
 
+impl Setup {
+    /// Matrix registers multiply only bf16.
+    pub fn repeats_another(self, precision: Precision) -> bool {
+        matches!(self, Self::Cpu(Isa::Amx | Isa::PortableAmx, _)) && precision != Precision::Bf16
+    }
+}
+
 /// Every instruction set that runs here, on one thread and on three, or else the device that
 /// `SHARDWISE_TEST_DEVICE` names.
 pub fn setups() -> Vec<Setup> {

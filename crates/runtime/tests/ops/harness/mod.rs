@@ -151,10 +151,11 @@ fn compare_with_differences<'a>(
 /// Runs `case` on every setup, and also `part`, which is an earlier stage of the same graph.
 fn compare_with_engine(case: &Case, exact: &Values, part: Option<&Case>) -> Result<(), String> {
     let (program, data) = (finish(case)?, case.data.borrow());
-    let (mut first_fault, mut faulty_setups) = (None, Vec::new());
+    let (mut first_fault, mut faulty_setups, mut tried) = (None, Vec::new(), 0);
     for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
         let allowed = rounding::allowances(&program, &data, exact, precision);
-        for setup in setups() {
+        for setup in setups().into_iter().filter(|setup| !setup.repeats_another(precision)) {
+            tried += 1;
             let mut engine = engine(setup);
             let outcome = part.into_iter().chain([case]).try_for_each(|case| {
                 let runs = device::run_twice(&mut engine, &case.graph, &data, precision);
@@ -166,7 +167,7 @@ fn compare_with_engine(case: &Case, exact: &Values, part: Option<&Case>) -> Resu
             }
         }
     }
-    first_fault.map_or(Ok(()), |cause| match faulty_setups.len() == 3 * setups().len() {
+    first_fault.map_or(Ok(()), |cause| match faulty_setups.len() == tried {
         true => Err(format!("{cause}\n    on every setup")),
         false => Err(format!("{cause}\n    on {}", faulty_setups.join(" "))),
     })
