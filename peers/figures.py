@@ -28,7 +28,9 @@ import figure_data as data
 import twins
 from figure_data import Missing
 
-FASHION_RECIPE = "-e 30 --augment shift-flip"
+FASHION_RECIPE = (
+    "-m timm/resnet18.a1_in1k --image-size 64 -b 128 -e 5 --augment shift-flip --precision bf16"
+)
 AVX2 = {
     "SHARDWISE_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -200,10 +202,12 @@ def accuracy() -> Rows:
 def arrays() -> Rows:
     batch = 64
     bench = f"bench -b {batch} --steps {pick(400, 2)}"
-    before, run = shardwise(bench), train(f"-b {batch} -e 3", "-d", data.fashion_mnist())
-    best = median(it["samples_per_second"] for it in (before, shardwise(bench)))
-    rate = batch * run["steps"] / run["seconds"]
-    yield ["Three epochs, with their validation and checkpoints", f"{rate / best:.0%}"]
+    rates, shares = [shardwise(bench)["samples_per_second"]], []
+    for _ in range(pick(3, 1)):  # A machine's speed can drift by a fifth within one run.
+        run = train(f"-b {batch} -e 3", "-d", data.fashion_mnist())
+        rates.append(shardwise(bench)["samples_per_second"])
+        shares.append(batch * run["steps"] / run["seconds"] / median(rates[-2:]))
+    yield ["Three epochs, with their validation and checkpoints", spread(shares, ".0%")]
 
 
 @table("real-data", "`resnet18` on 500×375 JPEGs | Share of the speed of `bench`")
