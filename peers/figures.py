@@ -162,7 +162,7 @@ def at_odd_sizes() -> Rows:
 
 @table("avx2", "Model, with both sides held to AVX2 | f32, images/s | Ratio")
 def held_to_avx2() -> Rows:
-    if not hardware()["isa"].startswith("avx"):
+    if not hardware()["isa"].startswith(("avx", "amx")):
         raise Missing("this CPU has no AVX2")
     for model in some(["convnet", "alexnet", "resnet50"]):
         yield [f"`{model}`", *race(f"{model} --no-compile", AVX2).cells()]

@@ -15,7 +15,6 @@ def ones(*shape):
 
 def interrupt_soon():
     """It fires only if the main thread lets go of the GIL."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
