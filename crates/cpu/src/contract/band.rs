@@ -144,6 +144,22 @@ impl Band {
         })
     }
 
+    /// Lines of one pixel in one image run on into each other.
+    #[inline(always)]
+    pub fn is_one_run(&self) -> bool {
+        (self.across.outputs, self.layers()) == (1, 1)
+    }
+
+    /// Words from one window of a run to the next. It is never zero, even if they are empty.
+    #[inline(always)]
+    pub fn spacing(&self) -> usize {
+        match self.is_one_run() {
+            true => self.down.step() * self.row_pitch(),
+            false => self.across.step() * self.pitch,
+        }
+        .max(1)
+    }
+
     /// The pixels of `lines`. The row of `[n, y, x]` is `first_row` plus its dot product with
     /// `row_steps`.
     #[inline(always)]
@@ -153,14 +169,11 @@ impl Band {
         first_row: usize,
         row_steps: [usize; 3],
     ) -> impl Iterator<Item = RowRun> {
-        // Lines of one pixel in one image run on into each other.
-        let (lines, steps, count) = match (self.across.outputs, self.layers()) {
-            (1, 1) => {
-                let steps = [row_steps[1], self.down.step() * self.row_pitch()];
-                (lines.start..lines.start + 1, steps, lines.len())
-            }
-            (outputs, _) => (lines, [row_steps[2], self.across.step() * self.pitch], outputs),
+        let (lines, row_step, count) = match self.is_one_run() {
+            true => (lines.start..lines.start + 1, row_steps[1], lines.len()),
+            false => (lines, row_steps[2], self.across.outputs),
         };
+        let steps = [row_step, self.spacing()];
         self.walk(lines).map(move |(image, y, offset)| RowRun {
             first: [first_row + image * row_steps[0] + y * row_steps[1], offset],
             steps,

@@ -117,14 +117,20 @@ impl Requests {
 
     /// Adds what `sink` will touch for these rows and columns.
     #[inline(always)]
-    pub fn push_epilogue(&mut self, sink: &Sink<'_>, rows: &Rows, columns: Range<usize>) {
+    pub fn push_rows(&mut self, sink: &Sink<'_>, rows: Range<usize>, columns: &Range<usize>) {
         for &stream in sink.streams() {
-            match rows.range() {
-                Some(rows) => self.push(Patch::new(stream, rows, columns.clone())),
-                None => rows.index[..rows.count]
-                    .iter()
-                    .for_each(|&row| self.push(Patch::new(stream, row..row + 1, columns.clone()))),
-            }
+            self.push(Patch::new(stream, rows.clone(), columns.clone()));
+        }
+    }
+
+    /// The same for rows that need not be neighbours.
+    #[inline(always)]
+    pub fn push_epilogue(&mut self, sink: &Sink<'_>, rows: &Rows, columns: Range<usize>) {
+        match rows.range() {
+            Some(rows) => self.push_rows(sink, rows, &columns),
+            None => rows.index[..rows.count]
+                .iter()
+                .for_each(|&row| self.push_rows(sink, row..row + 1, &columns)),
         }
     }
 

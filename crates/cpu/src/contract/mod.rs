@@ -8,6 +8,7 @@ mod amx;
 pub(crate) mod attention;
 mod band;
 mod blocks;
+mod channel_sum;
 mod lookahead;
 mod outer;
 mod panels;
@@ -27,9 +28,9 @@ use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
 use shardwise_graph::{DType, Precision};
 
 use self::band::{Images, Slide};
+use self::channel_sum::Sweep;
 pub(crate) use self::peak::measure_peak_gflops;
 use self::pixel_sum::Outer;
-use self::sweep::Sweep;
 use self::weights::Weights;
 use self::winograd::Squares;
 use crate::simd::{MatrixUnit, Simd};
@@ -79,11 +80,17 @@ impl Multiplier {
         stages: &[Stage<Tensor>],
         threads: usize,
     ) -> Box<dyn Work> {
+        let (siblings, sweeps) = (sweeps.len(), sweeps.iter().copied());
         match self {
             Self::Matrices(unit) if const { S::HAS_PAIRS } => {
-                amx::sweep::prepare(s, unit, sweeps, columns, stages, threads)
+                let block = |it| amx::sweep::Blocked::new(it, columns, unit, threads, siblings);
+                channel_sum::prepare(s, sweeps.map(block), columns, stages)
             }
-            _ => sweep::prepare(s, sweeps, columns, stages, self.takes_pairs(), threads),
+            _ => {
+                let pairs = self.takes_pairs();
+                let block = |it| sweep::Blocked::new::<S>(it, columns, pairs, threads, siblings);
+                channel_sum::prepare(s, sweeps.map(block), columns, stages)
+            }
         }
     }
 

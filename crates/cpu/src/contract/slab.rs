@@ -27,7 +27,7 @@ impl Slab {
         self.down.clone().flat_map(|i| self.across.clone().map(move |j| [i, j]))
     }
 
-    /// Packs its weights for `columns`, with zeros for the words that pad a pixel.
+    /// Packs its weights for `columns`.
     ///
     /// # Safety
     /// As for [`Weights::pack`].
@@ -39,19 +39,10 @@ impl Slab {
         pairs: bool,
         to: Panels,
     ) {
-        let used = self.channels.len().div_ceil(1 + usize::from(pairs));
-        for (index, [i, j]) in self.positions().enumerate() {
-            let words = self.run_length / self.across.len();
-            let (part, to) =
-                ([i..i + 1, j..j + 1, self.channels.clone()], to.skip_rows(index * words));
-            // SAFETY: the caller's promise.
-            unsafe {
-                weights.pack(s, part, columns.clone(), pairs, to);
-                for column in (0..columns.len()).step_by(to.width).filter(|_| used < words) {
-                    to.skip_rows(used).panel(column).write_bytes(0, (words - used) * to.width);
-                }
-            }
-        }
+        let part = [&self.down, &self.across, &self.channels].map(Range::clone);
+        let words = self.run_length / self.across.len().max(1);
+        // SAFETY: the caller's promise.
+        unsafe { weights.pack(s, part, words, columns, pairs, to) }
     }
 }
 

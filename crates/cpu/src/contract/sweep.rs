@@ -6,50 +6,20 @@
 use std::ops::Range;
 
 use shardwise_graph::DType;
-use shardwise_graph::fused::Stage;
 
-use super::band::{Band, Images, Slide, Words};
+use super::band::{Band, Words};
+use super::channel_sum::{Blocking, Part, Sweep};
 use super::lookahead::{Lookahead, Patch, Requests};
 use super::panels::Panels;
 use super::row_tiles::for_row_tiles;
 use super::slab::{Slab, slabs};
 use super::tile::{Ahead, Tile, panel_width};
-use super::weights::Weights;
-use crate::Tensor;
-use crate::epilogue::{Epilogue, TILE_ROWS, Values};
+use crate::epilogue::{TILE_ROWS, Values};
 use crate::simd::Simd;
-use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, task_count};
-
-/// `out[n, y, x] = Σ image[n, window (y, x) at (i, j)] · weights[i, j]`
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Sweep {
-    pub images: Images,
-    pub down: Slide,
-    pub across: Slide,
-    pub weights: Weights,
-    /// The result's row for `[n, y, x]` is `first_row` plus their dot product with these.
-    pub row_steps: [usize; 3],
-    pub first_row: usize,
-}
-
-impl Sweep {
-    /// If it is a plain matrix product, makes each pixel a line, so that blocks and tiles may end
-    /// anywhere. Returns whether it is one.
-    pub fn flatten(&mut self) -> bool {
-        let Self { images, down, across, .. } = *self;
-        let dense = self.row_steps == [down.size * across.size, across.size, 1];
-        let plain = dense && down.is_pointwise() && across.is_pointwise();
-        if plain {
-            (self.images.count, self.row_steps) = (1, [0, 1, 0]);
-            self.down = Slide::pointwise(images.count * down.size * across.size);
-            self.across = Slide::pointwise(1);
-        }
-        plain
-    }
-}
+use crate::work::{Split, chunks, task_count};
 
 /// A sweep with its blocking.
-struct Blocked {
+pub(super) struct Blocked {
     sweep: Sweep,
     band: Band,
     /// Whether the tile reads the images where they are.
@@ -57,58 +27,12 @@ struct Blocked {
     lines: Split,
     columns: Split,
     slabs: Vec<Slab>,
-    /// The numbers of its first task and its first group of sums.
-    first_task: usize,
-    first_group: usize,
-}
-
-struct Sweeps<S> {
-    s: S,
-    sweeps: Vec<Blocked>,
-    tasks: usize,
-    pairs: bool,
     panel_width: usize,
-    band: ThreadRegion,
-    panels: ThreadRegion,
-    sums: ThreadRegion,
-    epilogue: Epilogue,
-    scratch: Scratch,
-}
-
-/// A kernel whose `sweeps` together make every row of a result of `columns` channels.
-pub(super) fn prepare<S: Simd>(
-    s: S,
-    sweeps: &[Sweep],
-    columns: usize,
-    stages: &[Stage<Tensor>],
-    pairs: bool,
-    threads: usize,
-) -> Box<dyn Work> {
-    let panel_width = panel_width::<S>(columns);
-    let (mut tasks, mut groups, mut sizes) = (0, 0, [0; 3]);
-    let block = |sweep: &Sweep| {
-        let mut it = Blocked::new::<S>(*sweep, columns, pairs, threads, sweeps.len());
-        (it.first_task, it.first_group) = (tasks, groups);
-        tasks += it.lines.parts * it.columns.parts;
-        groups += it.lines.parts;
-        let width = it.columns.longest().next_multiple_of(panel_width);
-        let depth = it.slabs.iter().map(Slab::depth).max().unwrap_or(0);
-        let rows = if it.slabs.len() > 1 { it.lines.longest() * it.band.across.outputs } else { 1 };
-        let band = if it.in_place { 0 } else { it.band.size(it.lines.longest()) };
-        let own = [band, depth * width, rows.next_multiple_of(TILE_ROWS) * width];
-        sizes = std::array::from_fn(|i| own[i].max(sizes[i]));
-        it
-    };
-    let sweeps = sweeps.iter().map(block).collect();
-    let mut scratch = Scratch::default();
-    let [band, panels, sums] = sizes.map(|words| scratch.per_thread(words));
-    let epilogue = Epilogue::new(stages, columns, groups, &mut scratch);
-    Box::new(Sweeps { s, sweeps, tasks, pairs, panel_width, band, panels, sums, epilogue, scratch })
 }
 
 impl Blocked {
     /// Blocks one of `siblings` sweeps that share the threads.
-    fn new<S: Simd>(
+    pub fn new<S: Simd>(
         mut sweep: Sweep,
         columns: usize,
         pairs: bool,
@@ -174,7 +98,7 @@ impl Blocked {
             if band.lines() >= 4 * whole_tiles * parts { whole_tiles } else { 1 },
             parts,
         );
-        Self { sweep, band, in_place, lines, columns, slabs, first_task: 0, first_group: 0 }
+        Self { sweep, band, in_place, lines, columns, slabs, panel_width: panel }
     }
 
     /// Pixels that are read in place, one tile further on than `lines`.
@@ -186,10 +110,9 @@ impl Blocked {
         }
     }
 
-    /// What a thread most likely reads after slab `number` of the task at `index`: the next slab's
-    /// or block's weights, or the next task's pixels.
-    fn next_source(&self, index: usize, number: usize) -> Patch {
-        let (lines, columns) = (index % self.lines.parts, index / self.lines.parts);
+    /// What a thread most likely reads after slab `number` of the part at this place: the next
+    /// slab's or block's weights, or the next task's pixels.
+    fn next_source(&self, [lines, columns]: [usize; 2], number: usize) -> Patch {
         let weights = |slab: &Slab, columns: usize| {
             let position = [slab.down.start, slab.across.start];
             self.sweep.weights.source(position, slab.channels.clone(), self.columns.part(columns))
@@ -205,39 +128,46 @@ impl Blocked {
     }
 }
 
-impl<S: Simd> Sweeps<S> {
-    unsafe fn task(&self, task: &mut Task<'_>) {
-        let it = &self.sweeps[self.sweeps.partition_point(|it| it.first_task <= task.index) - 1];
-        let (Blocked { sweep, band, .. }, index) = (it, task.index - it.first_task);
-        let (group, lines) =
-            (it.first_group + index % it.lines.parts, it.lines.part(index % it.lines.parts));
-        let columns = it.columns.part(index / it.lines.parts);
+impl Blocking for Blocked {
+    fn cuts(&self) -> [Split; 2] {
+        [self.lines, self.columns]
+    }
+
+    fn scratch_words(&self) -> [usize; 3] {
+        let (lines, width) =
+            (self.lines.longest(), self.columns.longest().next_multiple_of(self.panel_width));
+        let depth = self.slabs.iter().map(Slab::depth).max().unwrap_or(0);
+        let rows = if self.slabs.len() > 1 { lines * self.band.across.outputs } else { 1 };
+        let band = if self.in_place { 0 } else { self.band.size(lines) };
+        [band, depth * width, rows.next_multiple_of(TILE_ROWS) * width]
+    }
+
+    unsafe fn multiply<S: Simd>(&self, s: S, part: Part<'_>) {
+        let Self { sweep, band, .. } = self;
+        let Part { lines, columns, sink, .. } = part;
         let width = columns.len().next_multiple_of(self.panel_width);
-        let (keeps_sums, block) = (it.slabs.len() > 1, task.index - index % it.lines.parts);
-        // SAFETY: the caller's promise, and the regions were sized for the longest parts.
+        let (keeps_sums, pairs) = (self.slabs.len() > 1, band.words == Words::ChannelPairs);
+        // SAFETY: the caller's promise.
         unsafe {
-            let sink = self.epilogue.sink(task, group, columns.clone());
-            let pixels = match it.in_place {
+            let pixels = match self.in_place {
                 true => band.images.matrix.from(lines.start, 0).data.floats(),
-                false => task.own(self.band),
+                false => part.band,
             };
-            if !it.in_place && it.slabs[0].depth() > 0 && task.worker.must_fill(0, group) {
-                band.fill(self.s, lines.clone(), 0..band.images.channels, pixels);
+            if !self.in_place && self.slabs[0].depth() > 0 && part.new_lines {
+                band.fill(s, lines.clone(), 0..band.images.channels, pixels);
             }
             let mut requests = Requests::new();
-            for (number, slab) in it.slabs.iter().enumerate() {
-                let is_last = number + 1 == it.slabs.len();
-                let panels = Panels {
-                    first: task.own(self.panels),
-                    width: self.panel_width,
-                    depth: slab.depth(),
-                };
-                if task.worker.must_fill(1, block) || keeps_sums {
-                    slab.pack(self.s, &sweep.weights, columns.clone(), self.pairs, panels);
+            for (number, slab) in self.slabs.iter().enumerate() {
+                let is_last = number + 1 == self.slabs.len();
+                let panels =
+                    Panels { first: part.panels, width: self.panel_width, depth: slab.depth() };
+                if part.new_columns || keeps_sums {
+                    slab.pack(s, &sweep.weights, columns.clone(), pairs, panels);
                 }
                 let tiles = lines.len() * band.across.outputs / TILE_ROWS;
-                let mut lookaheads = [it.next_rows(&lines, slab), it.next_source(index, number)]
-                    .map(|patch| Lookahead::new([patch], tiles));
+                let mut lookaheads =
+                    [self.next_rows(&lines, slab), self.next_source(part.place, number)]
+                        .map(|patch| Lookahead::new([patch], tiles));
                 let c_pitch = if keeps_sums { width } else { self.panel_width };
                 let words = panels.depth * (width / self.panel_width);
                 let runs = band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps);
@@ -258,44 +188,29 @@ impl<S: Simd> Sweeps<S> {
                         a_step: 1,
                         b: panels.first,
                         b_pitch: self.panel_width,
-                        c: task.own(self.sums),
+                        c: part.sums,
                         c_pitch,
                         accumulate: number > 0,
                         rows: rows.rows.count,
                         vectors: 0,
-                        pairs: self.pairs,
+                        pairs,
                     };
                     for panel in chunks(columns.clone(), self.panel_width) {
                         let column = panel.start - columns.start;
                         (tile.b, tile.vectors) =
                             (panels.panel(column), panel.len().div_ceil(S::LANES));
                         if keeps_sums {
-                            tile.c = task.own(self.sums).add(place * TILE_ROWS * width + column);
+                            tile.c = part.sums.add(place * TILE_ROWS * width + column);
                         }
-                        tile.run(self.s, Ahead::Requests(&mut requests));
+                        tile.run(s, Ahead::Requests(&mut requests));
                         if is_last {
                             let values = Values { first: tile.c, pitch: c_pitch };
-                            sink.put(self.s, values, &rows.rows, panel);
+                            sink.put(s, values, &rows.rows, panel);
                         }
                     }
                     requests.finish();
                 });
             }
-        }
-    }
-}
-
-impl<S: Simd> Work for Sweeps<S> {
-    fn scratch(&self) -> Scratch {
-        self.scratch
-    }
-
-    unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise, and each task makes its own part of the result.
-        unsafe {
-            self.epilogue.start();
-            context.parallel(self.tasks, |task| self.task(task));
-            self.epilogue.finish(self.s, context);
         }
     }
 }

@@ -38,7 +38,7 @@ impl Weights {
     }
 
     /// Packs some rows and columns of the window, one position after the other, for some input
-    /// channels and `columns`.
+    /// channels and `columns`. Zeros fill each position up to this many `words`.
     ///
     /// # Safety
     /// Those weights exist, and the panels have room.
@@ -46,12 +46,13 @@ impl Weights {
         &self,
         s: S,
         [down, across, channels]: [Range<usize>; 3],
+        words: usize,
         columns: Range<usize>,
         pairs: bool,
         to: Panels,
     ) {
         let per_word = 1 + usize::from(pairs);
-        let words = channels.len().div_ceil(per_word);
+        let used = channels.len().div_ceil(per_word);
         for (index, [i, j]) in down.flat_map(|i| across.clone().map(move |j| [i, j])).enumerate() {
             let (first, to) = (self.first_row_at([i, j]), to.skip_rows(index * words));
             // SAFETY: the caller's promise.
@@ -61,7 +62,7 @@ impl Weights {
                     to.pack_transposed(s, from, channels.len(), columns.len(), pairs);
                 } else {
                     let rows = RowChoice {
-                        count: words,
+                        count: used,
                         step: per_word,
                         partners: pairs.then_some((1, channels.len() / 2)),
                     };
@@ -71,6 +72,9 @@ impl Weights {
                         rows,
                         columns.len(),
                     );
+                }
+                for column in (0..columns.len()).step_by(to.width).filter(|_| used < words) {
+                    to.skip_rows(used).panel(column).write_bytes(0, (words - used) * to.width);
                 }
             }
         }

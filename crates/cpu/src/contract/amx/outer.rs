@@ -67,7 +67,7 @@ pub(in crate::contract) fn prepare<S: Simd>(
     };
     let mut scratch = Scratch::default();
     Box::new(OuterProducts {
-        pixels: scratch.per_thread(band.size(sum.slab_lines) + SIDE * strips::spacing(band)),
+        pixels: scratch.per_thread(band.size(sum.slab_lines) + SIDE * band.spacing()),
         gradients: scratch.per_thread(most_strips * SIDE * width),
         zeros: scratch.per_thread(width),
         steps: scratch.per_thread(2 * most_strips),
@@ -92,7 +92,7 @@ impl<S: Simd> OuterProducts<S> {
         packs: bool,
     ) -> &'a [[u32; 2]] {
         let band = self.sum.band_of(block);
-        let (Band { down, across, .. }, spacing) = (band, strips::spacing(&band));
+        let (Band { down, across, .. }, spacing) = (band, band.spacing());
         let [own, partners] = self.sum.gradient_rows(block, 0..band.lines());
         let row_steps = [down.outputs * across.outputs, across.outputs, 1];
         let (pixels, steps) = (task.own(self.pixels), task.own(self.steps).cast::<[u32; 2]>());
@@ -100,7 +100,9 @@ impl<S: Simd> OuterProducts<S> {
         // SAFETY: the caller's promise, and the regions were sized for the most strips.
         unsafe {
             let end = band.fill(self.s, lines.clone(), block.channels.clone(), pixels);
-            task.own(self.zeros).write_bytes(0, block.columns.len());
+            if packs {
+                task.own(self.zeros).write_bytes(0, block.columns.len());
+            }
             for strip in strips(band.row_runs(lines, own.start, row_steps), spacing) {
                 let offset = u32::try_from(strip.offset).expect("a band is under 16 GB");
                 steps.add(count).write([(2 * count * SQUARE) as u32, offset]);
@@ -199,7 +201,7 @@ impl<S: Simd> OuterProducts<S> {
 
     unsafe fn task(&self, task: &mut Task<'_>) {
         let (Self { sum, blocks, .. }, (block, lines)) = (self, self.blocks.of_task(task));
-        let (pixels, spacing) = (task.own(self.pixels), strips::spacing(&sum.band));
+        let (pixels, spacing) = (task.own(self.pixels), sum.band.spacing());
         let (keeps_sums, columns) = (lines.len() > sum.slab_lines, block.columns.clone());
         let size = [blocks.cuts.taps * block.channels.len(), columns.len()];
         // SAFETY: the caller's promise, and the regions were sized for the longest parts.

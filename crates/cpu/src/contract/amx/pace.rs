@@ -46,11 +46,7 @@ impl Pace {
     ) {
         self.soon.finish();
         let Some(sink) = sink else { return };
-        for rows in next {
-            for &stream in sink.streams() {
-                self.soon.push(Patch::new(stream, rows.clone(), columns.clone()));
-            }
-        }
+        next.for_each(|rows| self.soon.push_rows(sink, rows, columns));
         self.soon.spread(self.ticks);
     }
 

@@ -19,19 +19,9 @@ pub(super) struct Strip {
     pub rows: [usize; SIDE],
 }
 
-/// Words from one slot to the next.
-pub(super) fn spacing(band: &Band) -> usize {
-    match (band.across.outputs, band.layers()) {
-        (1, 1) => band.down.step() * band.row_pitch(),
-        _ => band.across.step() * band.pitch,
-    }
-    .max(1)
-}
-
 /// No `lines` of `band` make more strips than this.
 pub(super) fn most(band: &Band, lines: usize) -> usize {
-    let is_one_run = (band.across.outputs, band.layers()) == (1, 1);
-    match is_one_run || band.down.kernel == 1 && band.row_pitch() == spacing(band) {
+    match band.is_one_run() || band.down.kernel == 1 && band.row_pitch() == band.spacing() {
         true => (lines * band.across.outputs).div_ceil(SIDE),
         false => lines * band.across.outputs.div_ceil(SIDE),
     }
@@ -70,7 +60,7 @@ pub(super) fn strips(
 }
 
 /// The strips of one product.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Pair(pub [Strip; 2]);
 
 impl Pair {
@@ -86,7 +76,7 @@ impl Pair {
 
     /// The rows of its pixels, in ranges.
     #[inline(always)]
-    pub fn rows(&self) -> impl Iterator<Item = Range<usize>> + Clone + '_ {
+    pub fn rows(&self) -> impl Iterator<Item = Range<usize>> + '_ {
         let slots = (0..2 * SIDE).filter(|slot| self.used() >> slot & 1 == 1);
         let mut rows = slots.map(|slot| self.0[slot / SIDE].rows[slot % SIDE]).peekable();
         std::iter::from_fn(move || {

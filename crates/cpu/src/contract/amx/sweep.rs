@@ -1,21 +1,18 @@
 //! Sums over channels. The rows of a product are two strips of pixels, and its columns output
 //! channels.
 
-use shardwise_graph::fused::Stage;
-
 use super::pace::Pace;
 use super::product::{Operand, Product, WIDTH};
 use super::strips::{self, Pair, strips};
 use super::{CACHE, GROUP};
-use crate::Tensor;
 use crate::contract::band::{Band, Words};
+use crate::contract::channel_sum::{Blocking, Part, Sweep};
 use crate::contract::lookahead::Patch;
 use crate::contract::panels::Panels;
 use crate::contract::slab::{Slab, slabs};
-use crate::contract::sweep::Sweep;
-use crate::epilogue::{Epilogue, Values};
+use crate::epilogue::Values;
 use crate::simd::{MatrixUnit, SIDE, Simd};
-use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, task_count};
+use crate::work::{Split, chunks, task_count};
 
 /// A slab as the steps of a product, each over `depth` words.
 struct Stepped {
@@ -25,52 +22,13 @@ struct Stepped {
 }
 
 /// A sweep with its blocking.
-struct Blocked {
+pub(in crate::contract) struct Blocked {
+    unit: MatrixUnit,
     sweep: Sweep,
     band: Band,
     lines: Split,
     columns: Split,
     slabs: Vec<Stepped>,
-    /// The numbers of its first task and its first group of sums.
-    first_task: usize,
-    first_group: usize,
-}
-
-struct Sweeps<S> {
-    s: S,
-    unit: MatrixUnit,
-    sweeps: Vec<Blocked>,
-    tasks: usize,
-    band: ThreadRegion,
-    panels: ThreadRegion,
-    sums: ThreadRegion,
-    epilogue: Epilogue,
-    scratch: Scratch,
-}
-
-/// A kernel whose `sweeps` together make every row of a result of `columns` channels.
-pub(in crate::contract) fn prepare<S: Simd>(
-    s: S,
-    unit: MatrixUnit,
-    sweeps: &[Sweep],
-    columns: usize,
-    stages: &[Stage<Tensor>],
-    threads: usize,
-) -> Box<dyn Work> {
-    let (mut tasks, mut groups, mut sizes) = (0, 0, [0; 3]);
-    let block = |sweep: &Sweep| {
-        let mut it = Blocked::new(*sweep, columns, threads, sweeps.len());
-        (it.first_task, it.first_group) = (tasks, groups);
-        tasks += it.lines.parts * it.columns.parts;
-        groups += it.lines.parts;
-        sizes = std::array::from_fn(|i| it.scratch_words()[i].max(sizes[i]));
-        it
-    };
-    let sweeps = sweeps.iter().map(block).collect();
-    let mut scratch = Scratch::default();
-    let [band, panels, sums] = sizes.map(|words| scratch.per_thread(words));
-    let epilogue = Epilogue::new(stages, columns, groups, &mut scratch);
-    Box::new(Sweeps { s, unit, sweeps, tasks, band, panels, sums, epilogue, scratch })
 }
 
 /// The most words of a run that each step can take, if all take the same.
@@ -100,7 +58,13 @@ impl Stepped {
 
 impl Blocked {
     /// Blocks one of `siblings` sweeps that share the threads.
-    fn new(mut sweep: Sweep, columns: usize, threads: usize, siblings: usize) -> Self {
+    pub fn new(
+        mut sweep: Sweep,
+        columns: usize,
+        unit: MatrixUnit,
+        threads: usize,
+        siblings: usize,
+    ) -> Self {
         sweep.flatten();
         let Sweep { images, down, across, weights, .. } = sweep;
         let words = padded_words(images.channels, across.kernel);
@@ -143,22 +107,12 @@ impl Blocked {
         let parts = parts.max(band.lines().div_ceil(most_lines.max(1)));
         let lines =
             Split::new(band.lines(), (WIDTH / across.outputs).min(most_lines).max(1), parts);
-        Self { sweep, band, lines, columns, slabs, first_task: 0, first_group: 0 }
+        Self { unit, sweep, band, lines, columns, slabs }
     }
 
-    /// The sizes of the band, the panels and the sums.
-    fn scratch_words(&self) -> [usize; 3] {
-        let (lines, width) = (self.lines.longest(), self.columns.longest().next_multiple_of(GROUP));
-        let depth = self.slabs.iter().map(|it| it.slab.depth()).max().unwrap_or(0);
-        let pairs = strips::most(&self.band, lines).div_ceil(2);
-        let sums = WIDTH * if self.slabs.len() > 1 { pairs * width } else { GROUP };
-        [self.band.size(lines) + SIDE * strips::spacing(&self.band), depth * width, sums]
-    }
-
-    /// What a thread most likely reads after slab `number` of the task at `index`: the next
+    /// What a thread most likely reads after slab `number` of the part at this place: the next
     /// slab's or block's weights, or the next task's pixels.
-    fn upcoming(&self, index: usize, number: usize) -> impl Iterator<Item = Patch> {
-        let (lines, columns) = (index % self.lines.parts, index / self.lines.parts);
+    fn upcoming(&self, [lines, columns]: [usize; 2], number: usize) -> impl Iterator<Item = Patch> {
         let weights = match self.slabs.get(number + 1) {
             Some(next) => Some((&next.slab, self.columns.part(columns))),
             None => (self.lines.parts == 1)
@@ -177,36 +131,42 @@ impl Blocked {
     }
 }
 
-impl<S: Simd> Sweeps<S> {
-    unsafe fn task(&self, task: &mut Task<'_>) {
-        let it = &self.sweeps[self.sweeps.partition_point(|it| it.first_task <= task.index) - 1];
-        let (Blocked { sweep, band, .. }, index) = (it, task.index - it.first_task);
-        let (group, lines) =
-            (it.first_group + index % it.lines.parts, it.lines.part(index % it.lines.parts));
-        let columns = it.columns.part(index / it.lines.parts);
-        let (keeps_sums, block) = (it.slabs.len() > 1, task.index - index % it.lines.parts);
-        let (pixels, spacing) = (task.own(self.band), strips::spacing(band));
-        // SAFETY: the caller's promise, and the regions were sized for the longest parts.
+impl Blocking for Blocked {
+    fn cuts(&self) -> [Split; 2] {
+        [self.lines, self.columns]
+    }
+
+    fn scratch_words(&self) -> [usize; 3] {
+        let (lines, width) = (self.lines.longest(), self.columns.longest().next_multiple_of(GROUP));
+        let depth = self.slabs.iter().map(|it| it.slab.depth()).max().unwrap_or(0);
+        let pairs = strips::most(&self.band, lines).div_ceil(2);
+        let sums = WIDTH * if self.slabs.len() > 1 { pairs * width } else { GROUP };
+        [self.band.size(lines) + SIDE * self.band.spacing(), depth * width, sums]
+    }
+
+    unsafe fn multiply<S: Simd>(&self, s: S, part: Part<'_>) {
+        let Self { sweep, band, .. } = self;
+        let Part { lines, columns, sink, .. } = part;
+        let (keeps_sums, pixels, spacing) = (self.slabs.len() > 1, part.band, band.spacing());
+        // SAFETY: the caller's promise.
         unsafe {
-            let sink = self.epilogue.sink(task, group, columns.clone());
-            if it.slabs[0].slab.depth() > 0 && task.worker.must_fill(0, group) {
-                band.fill(self.s, lines.clone(), 0..band.images.channels, pixels);
+            if self.slabs[0].slab.depth() > 0 && part.new_lines {
+                band.fill(s, lines.clone(), 0..band.images.channels, pixels);
             }
             let mut pace = Pace::new();
-            for (number, Stepped { slab, depth, steps }) in it.slabs.iter().enumerate() {
-                let sink = Some(&sink).filter(|_| number + 1 == it.slabs.len());
-                let panels =
-                    Panels { first: task.own(self.panels), width: WIDTH, depth: slab.depth() };
-                if task.worker.must_fill(1, block) || keeps_sums {
-                    slab.pack(self.s, &sweep.weights, columns.clone(), true, panels);
+            for (number, Stepped { slab, depth, steps }) in self.slabs.iter().enumerate() {
+                let sink = Some(&sink).filter(|_| number + 1 == self.slabs.len());
+                let panels = Panels { first: part.panels, width: WIDTH, depth: slab.depth() };
+                if part.new_columns || keeps_sums {
+                    slab.pack(s, &sweep.weights, columns.clone(), true, panels);
                 }
                 let size = [lines.len() * band.across.outputs, columns.len()];
-                pace.start(size, steps.len(), sink.is_some(), it.upcoming(index, number));
+                pace.start(size, steps.len(), sink.is_some(), self.upcoming(part.place, number));
 
                 let unit = self.unit.shape(*depth);
                 let runs = band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps);
                 let mut strips = strips(runs, spacing);
-                let (mut pair, mut sums) = (Pair::take(&mut strips), task.own(self.sums));
+                let (mut pair, mut sums) = (Pair::take(&mut strips), part.sums);
                 while pair.used() != 0 {
                     let next = Pair::take(&mut strips);
                     pace.start_round(sink, next.rows(), &columns);
@@ -218,10 +178,10 @@ impl<S: Simd> Sweeps<S> {
                         spacing,
                     );
                     for group in chunks(columns.clone(), GROUP) {
-                        for part in chunks(group.clone(), WIDTH) {
-                            let panel = panels.panel(part.start - columns.start);
-                            let b = Operand::new(panel, [0, SIDE], part.len() > SIDE, WIDTH);
-                            let (c, accumulate) = (sums.add(part.start - group.start), number > 0);
+                        for some in chunks(group.clone(), WIDTH) {
+                            let panel = panels.panel(some.start - columns.start);
+                            let b = Operand::new(panel, [0, SIDE], some.len() > SIDE, WIDTH);
+                            let (c, accumulate) = (sums.add(some.start - group.start), number > 0);
                             Product { a, b, steps, keeps_a: true, c, c_pitch: GROUP, accumulate }
                                 .run(&unit, || pace.tick());
                         }
@@ -229,7 +189,7 @@ impl<S: Simd> Sweeps<S> {
                             for (slot, rows) in pair.groups() {
                                 pace.tick();
                                 let values = Values { first: sums.add(slot * GROUP), pitch: GROUP };
-                                sink.put(self.s, values, &rows, group.clone());
+                                sink.put(s, values, &rows, group.clone());
                             }
                         }
                         if keeps_sums {
@@ -240,21 +200,6 @@ impl<S: Simd> Sweeps<S> {
                 }
                 pace.finish();
             }
-        }
-    }
-}
-
-impl<S: Simd> Work for Sweeps<S> {
-    fn scratch(&self) -> Scratch {
-        self.scratch
-    }
-
-    unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise, and each task makes its own part of the result.
-        unsafe {
-            self.epilogue.start();
-            context.parallel(self.tasks, |task| self.task(task));
-            self.epilogue.finish(self.s, context);
         }
     }
 }

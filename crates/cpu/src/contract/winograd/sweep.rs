@@ -120,7 +120,7 @@ impl<S: Simd> Sweep<S> {
             let part = [0..KERNEL, 0..KERNEL, channels.clone()];
             // SAFETY: the caller's promise, and the regions were sized for this.
             unsafe {
-                self.weights.pack(s, part, panel.clone(), false, packed);
+                self.weights.pack(s, part, channels.len(), panel.clone(), false, packed);
                 s.enable(
                     #[inline(always)]
                     move || {
