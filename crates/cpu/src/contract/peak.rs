@@ -15,6 +15,7 @@ const WIDTH: usize = 4 * MAX_LANES;
 const RUNS_PER_TASK: usize = 250;
 
 /// A and B are the first `DEPTH` rows, and C is the rest.
+#[derive(Clone)]
 #[repr(align(64))]
 struct Operands([f32; (DEPTH + amx::WIDTH) * WIDTH]);
 
@@ -25,12 +26,13 @@ pub(crate) fn measure_peak_gflops<S: Simd>(s: S, multiplier: Multiplier, pool: &
         Multiplier::Matrices(_) => amx::WIDTH * amx::WIDTH * SIDE * DEPTH,
         _ => TILE_ROWS * S::TILE_VECTORS * S::LANES * DEPTH,
     };
+    // Values with many bits set, since zeros draw less power and so run at a faster clock.
+    let operands = Operands(std::array::from_fn(|i| (i % 97) as f32 / 97.0 - 0.4975));
     let (began, mut best) = (Instant::now(), f64::INFINITY);
     while began.elapsed() < Duration::from_millis(100) {
         let start = Instant::now();
         pool.run(tasks, &|_, _| {
-            // Values with many bits set, since zeros draw less power and so run at a faster clock.
-            let mut operands = Operands(std::array::from_fn(|i| (i % 97) as f32 / 97.0 - 0.4975));
+            let mut operands = operands.clone();
             match multiplier {
                 Multiplier::Matrices(unit) => run_products(unit, &mut operands),
                 _ => run_tiles(s, pairs, &mut operands),
@@ -45,20 +47,21 @@ fn run_tiles<S: Simd>(s: S, pairs: bool, operands: &mut Operands) {
     let b = operands.0.as_mut_ptr();
     let tile = Tile {
         a: std::array::from_fn(|r| b.wrapping_add(r * WIDTH).cast_const()),
-        runs: &[0],
+        // Long enough for the tile's start and end to count for nothing.
+        runs: &[0; RUNS_PER_TASK],
         run_length: DEPTH,
         a_step: 1,
         b,
-        b_pitch: WIDTH,
+        b_pitch: 0,
         c: b.wrapping_add(DEPTH * WIDTH),
         c_pitch: WIDTH,
-        accumulate: true,
+        accumulate: false,
         rows: TILE_ROWS,
         vectors: S::TILE_VECTORS,
         pairs,
     };
     // SAFETY: all lies in `operands`.
-    (0..RUNS_PER_TASK).for_each(|_| unsafe { black_box(&tile).run(s, Ahead::Nothing) });
+    unsafe { black_box(&tile).run(s, Ahead::Nothing) };
 }
 
 fn run_products(unit: MatrixUnit, operands: &mut Operands) {
