@@ -8,6 +8,7 @@ use std::ops::Range;
 use shardwise_graph::fused::Stage;
 
 use super::row_tiles::{RowRun, RowTile, for_row_tiles};
+use super::tile::group_width;
 use crate::Tensor;
 use crate::epilogue::{Epilogue, Sink, TILE_ROWS, Values};
 use crate::simd::Simd;
@@ -71,7 +72,7 @@ impl Blocks {
             own_sums: scratch.per_thread(if keeps_sums && !shared {
                 block_size
             } else {
-                TILE_ROWS * panel_width
+                TILE_ROWS * group_width(panel_width)
             }),
             shared_sums: scratch.shared(if shared {
                 cuts.blocks() * shares.parts * block_size

@@ -13,7 +13,7 @@ use super::lookahead::{Lookahead, Requests};
 use super::panels::{Panels, RowChoice};
 use super::pixel_sum::{Costs, Outer, PixelSum};
 use super::row_tiles::for_row_tiles;
-use super::tile::{Ahead, Tile, panel_width};
+use super::tile::{Tile, group_width, panel_width};
 use crate::Tensor;
 use crate::epilogue::{TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
@@ -95,7 +95,8 @@ impl<S: Simd> OuterProducts<S> {
         unsafe {
             let sink = self.blocks.sink_if_unshared(task, &block);
             let keeps_sums = sink.is_none() || lines.len() > self.sum.slab_lines;
-            let c_pitch = if keeps_sums { block.width } else { self.panel_width };
+            let group_width = group_width(self.panel_width);
+            let c_pitch = if keeps_sums { block.width } else { group_width };
             let mut requests = Requests::new();
             for (number, slab) in self.sum.slabs(&lines).enumerate() {
                 let panels = Panels {
@@ -145,17 +146,16 @@ impl<S: Simd> OuterProducts<S> {
                         vectors: 0,
                         pairs: band.words == Words::ImagePairs,
                     };
-                    for panel in chunks(block.columns.clone(), self.panel_width) {
-                        let column = panel.start - block.columns.start;
-                        (tile.b, tile.vectors) =
-                            (panels.panel(column), panel.len().div_ceil(S::LANES));
+                    for group in chunks(block.columns.clone(), group_width) {
+                        let column = group.start - block.columns.start;
+                        tile.b = panels.panel(column);
                         if keeps_sums {
                             tile.c = sums.add(place * TILE_ROWS * c_pitch + column);
                         }
-                        tile.run(self.s, Ahead::Requests(&mut requests));
+                        tile.run_across(self.s, panels, group.len(), &mut requests);
                         if let Some(sink) = sink {
                             let values = Values { first: tile.c, pitch: c_pitch };
-                            sink.put(self.s, values, &rows.rows, panel);
+                            sink.put(self.s, values, &rows.rows, group);
                         }
                     }
                     requests.finish();

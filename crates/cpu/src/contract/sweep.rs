@@ -13,9 +13,9 @@ use super::lookahead::{Lookahead, Patch, Requests};
 use super::panels::Panels;
 use super::row_tiles::for_row_tiles;
 use super::slab::{Slab, slabs};
-use super::tile::{Ahead, Tile, panel_width};
+use super::tile::{Tile, group_width, panel_width};
 use crate::epilogue::{TILE_ROWS, Values};
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
 use crate::work::{Split, chunks, task_count};
 
 /// A sweep with its blocking.
@@ -62,14 +62,16 @@ impl Blocked {
         };
 
         let (cache, panel) = (S::CACHE / 4, panel_width::<S>(columns));
+        // Each block reads all pixels again, so it is no narrower than the widest tile of any CPU.
+        let narrowest = (4 * MAX_LANES / panel * panel).min(columns.next_multiple_of(panel));
         let depth = down.kernel * across.kernel * words;
         // With few rows, reading the weights takes the time, and it must be in long runs.
         let streams_weights = pixels <= 16 * TILE_ROWS && depth * columns > cache;
         let (slab_depth, block_width) = match (streams_weights, weights.transposed) {
             (true, true) => (1024, panel),
             (true, false) => (64, (columns / (2 * threads)).min(cache / 256)),
-            _ if depth * panel <= cache * 5 / 8 => (depth, cache / 2 / depth.max(1)),
-            _ => (cache / 4 / panel, panel),
+            _ if depth * narrowest <= cache * 5 / 8 => (depth, cache / 2 / depth.max(1)),
+            _ => (cache / 4 / narrowest, narrowest),
         };
         let slabs = slabs(&band, words, slab_depth);
         let columns = Split::at_most(columns, panel, block_width);
@@ -81,7 +83,7 @@ impl Blocked {
             _ if streams_weights => (band.lines(), 1),
             // Every task packs every slab, so tasks are as long as their sums allow.
             2.. => (
-                (cache / 4 / panel / across.outputs).min(8 * cache / line),
+                (cache / 4 / narrowest / across.outputs).min(8 * cache / line),
                 wanted.min(threads.div_ceil(columns.parts)),
             ),
             _ if in_place => (band.lines(), wanted),
@@ -168,7 +170,8 @@ impl Blocking for Blocked {
                 let mut lookaheads =
                     [self.next_rows(&lines, slab), self.next_source(part.place, number)]
                         .map(|patch| Lookahead::new([patch], tiles));
-                let c_pitch = if keeps_sums { width } else { self.panel_width };
+                let group_width = group_width(self.panel_width);
+                let c_pitch = if keeps_sums { width } else { group_width.min(width) };
                 let words = panels.depth * (width / self.panel_width);
                 let runs = band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps);
                 for_row_tiles(runs, |place, rows, next| {
@@ -195,17 +198,16 @@ impl Blocking for Blocked {
                         vectors: 0,
                         pairs,
                     };
-                    for panel in chunks(columns.clone(), self.panel_width) {
-                        let column = panel.start - columns.start;
-                        (tile.b, tile.vectors) =
-                            (panels.panel(column), panel.len().div_ceil(S::LANES));
+                    for group in chunks(columns.clone(), group_width) {
+                        let column = group.start - columns.start;
+                        tile.b = panels.panel(column);
                         if keeps_sums {
                             tile.c = part.sums.add(place * TILE_ROWS * width + column);
                         }
-                        tile.run(s, Ahead::Requests(&mut requests));
+                        tile.run_across(s, panels, group.len(), &mut requests);
                         if is_last {
                             let values = Values { first: tile.c, pitch: c_pitch };
-                            sink.put(s, values, &rows.rows, panel);
+                            sink.put(s, values, &rows.rows, group);
                         }
                     }
                     requests.finish();

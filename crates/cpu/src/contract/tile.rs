@@ -4,8 +4,10 @@
 //! It works on 4-byte words, each an f32 or a pair of bf16 values.
 
 use super::lookahead::Requests;
+use super::panels::Panels;
 use crate::epilogue::TILE_ROWS;
-use crate::simd::{Simd, prefetch};
+use crate::simd::{MAX_LANES, Simd, prefetch};
+use crate::work::chunks;
 
 /// `C[r] (+)= Σ A[r][k] · B[k]`, where the rows of A are broadcast and those of B are vectors.
 #[derive(Clone, Copy)]
@@ -66,6 +68,28 @@ impl Tile<'_> {
             };
         }
         choose!(6 4, 6 3, 6 2, 6 1, 4 4, 4 3, 4 2, 4 1, 2 4, 2 3, 2 2, 2 1,);
+    }
+
+    /// Runs on so many `columns` of B and C, a panel at a time.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), with each of those panels.
+    #[inline(always)]
+    pub unsafe fn run_across<S: Simd>(
+        &self,
+        s: S,
+        panels: Panels,
+        columns: usize,
+        requests: &mut Requests,
+    ) {
+        let mut tile = *self;
+        for panel in chunks(0..columns, panels.width) {
+            tile.b = self.b.wrapping_add(panel.start * panels.depth);
+            (tile.c, tile.vectors) =
+                (self.c.wrapping_add(panel.start), panel.len().div_ceil(S::LANES));
+            // SAFETY: the caller's promise.
+            unsafe { tile.run(s, Ahead::Requests(requests)) };
+        }
     }
 
     #[inline(always)]
@@ -151,4 +175,9 @@ pub(super) fn panel_width<S: Simd>(columns: usize) -> usize {
     let vectors = columns.div_ceil(S::LANES);
     let three = matches!((vectors % 4, vectors % 3), (1 | 2, 0) | (1, 2));
     S::LANES * vectors.min(S::TILE_VECTORS).min(if three { 3 } else { 4 })
+}
+
+/// How many columns go to the epilogue together. A narrow panel alone would not repay the call.
+pub(super) fn group_width(panel_width: usize) -> usize {
+    if panel_width > MAX_LANES { panel_width } else { 8 * panel_width }
 }
