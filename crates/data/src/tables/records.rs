@@ -58,6 +58,8 @@ pub(super) struct Records {
     /// Comments are blanked, so that their quotes count for nothing and lines keep their numbers.
     text: String,
     pub delimiter: u8,
+    /// The last comment above all else, split as a row is. NumPy writes a header that way.
+    pub top_comment: Option<Record>,
 }
 
 impl Records {
@@ -78,11 +80,17 @@ impl Records {
             whole = whole.nfc().filter(|it| !INVISIBLE.contains(it)).map(plain_space).collect();
         }
         let mut text = String::with_capacity(whole.len() + 1);
-        for line in whole.lines().map(|line| line.trim_matches([' ', DOS_END_OF_FILE])) {
+        let lines = || whole.lines().map(|line| line.trim_matches([' ', DOS_END_OF_FILE]));
+        for line in lines() {
             text.extend([without_comment(line), "\n"]);
         }
         let delimiter = find_delimiter(&text, like);
-        Ok(Self { text, delimiter })
+        let top = lines().zip(1..).take_while(|(it, _)| without_comment(it).trim().is_empty());
+        let top_comment =
+            top.filter(|(it, _)| it.starts_with('#')).last().and_then(|(it, line)| {
+                Some(Record { line, ..split(it.trim_start_matches(['#', ' ']), delimiter).next()? })
+            });
+        Ok(Self { text, delimiter, top_comment })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Record> {

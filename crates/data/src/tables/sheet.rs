@@ -43,6 +43,9 @@ impl Sheet {
         // A title has one cell.
         let header = above.iter().rfind(|it| it.cells().filter(|it| !it.is_empty()).count() > 1);
         let header = header.or(above.last().filter(|it| it.width() == row_width));
+        let comment = records.top_comment.as_ref().filter(|it| is_header(it, row_width, like));
+        let comment = comment.filter(|_| above.is_empty());
+        let header = header.or(comment);
         let width = header.map_or(row_width, Record::width);
         if let Some(Record { line, .. }) = header
             && !(row_width..=rows[0].len().max(row_width)).contains(&width)
@@ -60,6 +63,7 @@ impl Sheet {
             [line] => vec![format!("line {line} is taken for a title")],
             lines => vec![format!("lines {} are taken for a title", lines.join(", "))],
         };
+        notes.extend(comment.map(|it| format!("line {} is taken for the header", it.line)));
         let mut columns = Vec::new();
         for place in 0..width {
             let is_empty = || rows.iter().all(|row| row.cell(place).is_empty());
@@ -109,6 +113,14 @@ impl Sheet {
         let first = self.records.iter().nth(self.skipped);
         !self.has_header && first.is_some_and(|first| first.line == row.line)
     }
+}
+
+/// Whether a comment names each of `width` columns, and among them a model's if there is one.
+fn is_header(comment: &Record, width: usize, like: Option<&Schema>) -> bool {
+    let cells = comment.cells().filter(|cell| !cell.is_empty() && !is_number(cell));
+    let names: HashSet<_> = cells.map(str::to_lowercase).collect();
+    let knows = |like: &Schema| like.inputs.iter().any(|it| names.contains(&it.to_lowercase()));
+    comment.width() == width && names.len() == width && like.is_none_or(knows)
 }
 
 /// The commonest width of the records that hold a number.

@@ -161,6 +161,9 @@ impl Table {
             table.lines.push(row.line);
         }
         table.notes.clone_from(&sheet.notes);
+        if sheet.has_header && !table.schema.has_header && inputs.len() > 1 {
+            table.notes.push("the model's table had no header, so columns go by order".into());
+        }
         Ok(table)
     }
 }

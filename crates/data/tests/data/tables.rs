@@ -86,6 +86,26 @@ fn titles_and_indices_are_left_out_with_a_note() {
 }
 
 #[test]
+fn a_comment_that_names_the_columns_is_their_header() {
+    for text in ["# a,b,y\n1,2,3\n", "# by NumPy\n# a b y\n\n1 2 3\n", "#a\tb\ty\n1\t2\t3\n"] {
+        let trained = open(text).unwrap();
+        assert_eq!(trained.schema().inputs, ["a", "b"], "{text}");
+        assert!(trained.notes()[0].ends_with("is taken for the header"));
+        for other in ["b,a\n6,5", "# b a\n6 5", "# new rows\n5 6"] {
+            let table = with_file(other, |path| Table::open_inputs(path, trained.schema()));
+            assert_eq!(inputs_of(&table.unwrap()), [[5.0, 6.0]], "{other}");
+        }
+    }
+    for text in ["# Paris, 2021\n1,2\n", "# a,b,c\n1,2\n", "# a,a\n1,2\n", "1,2\n# a,b\n3,4\n"] {
+        assert_eq!(open(text).unwrap().schema().target, "2", "{text}");
+    }
+    assert_eq!(open("# a,b\nx,y\n1,2\n").unwrap().schema().target, "y");
+    let headless = open("1,2,3\n").unwrap();
+    let table = with_file("b,a\n6,5", |path| Table::open_inputs(path, headless.schema()));
+    assert!(table.unwrap().notes()[0].ends_with("go by order"));
+}
+
+#[test]
 fn a_bad_cell_is_named_by_line_and_column() {
     for (row, place, cause) in [
         ("abc,1", "column 1 (`x`)", "`abc` is not a number"),
