@@ -28,7 +28,7 @@ TYPES = {
 
 
 class Model:
-    """A run's folder, a checkpoint's folder or a Hugging Face id.
+    """A run's folder, a pretrained model's folder or a Hugging Face id.
 
     Each call reads the weights anew, so give `predict` many inputs at once. Keyword arguments are
     the flags of the command of the same name, such as `batch_size`, `precision` or `device`.
@@ -73,9 +73,9 @@ class Model:
         )
         return str(generation["text"])
 
-    def evaluate(self, data: Data | None = None, **options: object) -> dict[str, Any]:
+    def evaluate(self, dataset: Data | None = None, **options: object) -> dict[str, Any]:
         """The `loss`, the `accuracy` and the `samples` of a data set's validation part."""
-        with as_path(data) as path:
+        with as_path(dataset) as path:
             return _commands.run("eval", {"dataset": path} | options, [self.path])
 
     def weights(self) -> dict[str, NDArray[Any]]:
@@ -113,7 +113,7 @@ class Model:
 
 
 def load(run: str | os.PathLike[str]) -> Model:
-    """Opens a run's folder, a checkpoint's folder or a Hugging Face id."""
+    """Opens a run's folder, a pretrained model's folder or a Hugging Face id."""
     return Model(run)
 
 

@@ -81,7 +81,7 @@ def test_text_and_tokens_train_and_text_streams_out(tmp_path):
     text = run.generate("one two", max_tokens=11, temperature=0, on_text=pieces.append)
     assert text == " three, one" == "".join(pieces)
     tokens = np.frombuffer((tmp_path / "verse.txt").read_bytes(), np.uint8)
-    assert run.evaluate(tokens)["loss"] == pytest.approx(run.summary["val_loss"])
+    assert run.evaluate(dataset=tokens)["loss"] == pytest.approx(run.summary["val_loss"])
 
 
 @pytest.mark.parametrize("workers", [1, 2])

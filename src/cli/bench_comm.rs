@@ -30,9 +30,6 @@ impl Timing {
 }
 
 pub fn run(bytes: u64, team: &Team) -> crate::Result<Timing> {
-    if !bytes.is_multiple_of(4) {
-        return Err(crate::Error::Usage(format!("--bytes must be a multiple of 4, not {bytes}")));
-    }
     Ok(match team.world() {
         Some(mut world) => measure(bytes, &mut world)?,
         None => measure(bytes, &mut Communicator::from_env(&Options::default())?)?,

@@ -6,7 +6,6 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-use clap::Parser;
 use serde::Serialize;
 
 use super::args::{Cli, Command};
@@ -40,7 +39,7 @@ pub fn run_hosted(
     monitor: &mut dyn Monitor,
 ) -> Result<String> {
     let invocation = Invocation { program, arguments };
-    let Cli { command, .. } = Cli::try_parse_from(invocation.words()).map_err(|mistake| {
+    let Cli { command, .. } = Cli::read(invocation.words()).map_err(|mistake| {
         let text = mistake.to_string();
         let cause = text.split("\n\nUsage").next().and_then(|it| it.split("\n\nFor more").next());
         Error::Usage(cause.unwrap_or_default().trim_start_matches("error: ").trim().into())

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::comm::{Communicator, Launch, Options, TransportKind};
+use crate::comm::{Communicator, Launch, Options, TransportKind, Workers};
 use crate::jobs::Team;
 use crate::{Error, Result};
 
@@ -39,6 +39,9 @@ pub fn role(flags: &WorkerFlags, usual: usize) -> Result<Role> {
         }
         (None, _) if flags.transport == Some(TransportKind::Mpi) => {
             "--transport mpi needs a launcher: put `mpirun -np N` or `srun` first".into()
+        }
+        (None, Some(wanted)) if wanted > Workers::MOST => {
+            format!("--workers is {wanted}, but a machine takes up to {}", Workers::MOST)
         }
         (None, _) if wanted.unwrap_or(usual) > 1 => {
             return Ok(Role::Supervisor(wanted.unwrap_or(usual)));

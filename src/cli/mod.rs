@@ -23,7 +23,7 @@ pub use self::hosted::run_hosted;
 use crate::Profile;
 use crate::comm::{GroupId, Workers};
 use crate::jobs::{self, CheckOptions, Hardware, Team};
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use serde::Serialize;
 
 use crate::cli::args::{Cli, Command};
@@ -68,7 +68,7 @@ impl Invocation<'_> {
 /// current executable does.
 pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
     let invocation = Invocation { program, arguments };
-    let cli = Cli::parse_from(invocation.words());
+    let cli = Cli::read(invocation.words()).unwrap_or_else(|mistake| mistake.exit());
     signals::survive_file_size_limit();
     let mut console = Console::default();
     let role = cli.command.workers().map(|(flags, usual)| {

@@ -46,7 +46,10 @@ fn flags_out_of_range_or_at_odds_are_usage_errors() {
         }
     }
     place.refuses("train --model resnet19", 2, &["resnet19", "resnet18"]);
-    place.refuses("train --resume run --lr 0.1", 2, &["--lr"]);
+    place.refuses("train --resume run --lr 0.1", 2, &["no --lr", "--model RUN"]);
+    place.refuses("train --resume run -b 8", 2, &["no --batch-size"]);
+    place.refuses("train --workers 300", 2, &["--workers", "256"]);
+    place.refuses("train -d data --target y", 2, &["--target belongs to"]);
     place.refuses("eval run --threads 0", 2, &["--threads"]);
     assert!(!place.path("runs").exists());
 }
@@ -97,6 +100,8 @@ fn bad_files_are_named_with_their_cause() {
     place.refuses("train -d nowhere", 1, &["nowhere", "No such file"]);
     place.refuses("train --resume data", 1, &["data", "no run"]);
     place.refuses("eval data", 1, &["config.json"]);
+    place.refuses("eval run/checkpoint", 1, &["the run's folder"]);
+    place.refuses("train -d /dev/null", 1, &["/dev/null", "not a regular file"]);
     place.refuses("eval run -d strangers", 1, &["strangers", "`a`"]);
     assert!(!place.path("runs").exists());
 
@@ -110,6 +115,8 @@ fn bad_files_are_named_with_their_cause() {
         fs::write(place.path("run/config.json"), edited).unwrap();
         place.refuses("eval run", 1, &["run/config.json", cause]);
     }
+    fs::write(place.path("run/config.json"), r#"{"othello_version": 1}"#).unwrap();
+    place.refuses("train --resume run", 1, &["shardwise othello"]);
 }
 
 #[test]

@@ -120,13 +120,23 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
 }
 
 #[test]
-fn a_checkpoint_that_claims_countless_workers_is_refused() {
+fn a_checkpoint_of_countless_workers_or_a_later_format_is_refused() {
     let (place, name) = (Place::new(), "run/checkpoint/progress.json");
     Running::until(&place, &format!("{RUN} -o run"), "step 4/").end("INT");
     let mut progress: Value = serde_json::from_slice(&place.read(name)).unwrap();
     progress["private_files"] = u64::MAX.into();
     fs::write(place.path(name), progress.to_string()).unwrap();
     place.refuses("train --resume run", 1, &[name, "damaged", "workers"]);
+    fs::write(place.path(name), r#"{"format": 2}"#).unwrap();
+    place.refuses("train --resume run", 1, &[name, "update shardwise"]);
+}
+
+#[test]
+fn a_resumed_run_can_change_its_threads() {
+    let place = Place::new();
+    Running::until(&place, &format!("{RUN} --threads 3 -o run"), "step 4/").end("INT");
+    assert_mentions(&place.run("train --resume run --threads 1").1, &["threads goes from 3 to 1"]);
+    assert_mentions(&place.text("run/config.json"), &["\"threads\": 1"]);
 }
 
 #[test]

@@ -137,7 +137,7 @@ fn a_mistake_in_a_file_is_named_with_its_place_and_the_choices() {
         let said = place.refuses("bench --workers 2 -s bad.toml", 1, parts);
         assert!(said.starts_with("error: bad.toml: "), "{said}");
     }
-    fs::write(place.path("new.toml"), "version = 2").unwrap();
+    fs::write(place.path("new.toml"), "version = 2\nstages = 3").unwrap();
     place.refuses("bench -s new.toml", 1, &["version 2"]);
     place.refuses("bench -s atuo", 1, &["atuo", "data, auto or a file"]);
     place.refuses("bench -s new.toml --sync-every 2", 2, &["take no strategy file"]);
@@ -158,7 +158,10 @@ fn plan_splits_large_layers_on_a_slow_link_and_its_file_trains() {
         number(&plan["step_seconds"]) * 5.0 < number(&plan["data_parallel_step_seconds"]),
         "{plan}"
     );
-    assert_mentions(&place.text("found.html"), &["worker 1", "classifier.4", "Data parallelism"]);
+    assert_mentions(
+        &place.text("found.timeline.html"),
+        &["worker 1", "classifier.4", "Data parallelism"],
+    );
     let sent = |flags| {
         number(&place.run(&format!("bench {model} --workers 2 --steps 1 {flags}")).0["bytes_sent"])
     };

@@ -104,6 +104,11 @@ fn fine_tuning_keeps_the_head_only_for_the_same_classes() {
     };
     assert_eq!(preprocessing("tuned/config.json"), preprocessing("base/config.json"));
     place.run("train -d data --model base --image-size 12x16 --steps 1");
+
+    let (further, said) = place.run("train --model tuned --steps 1");
+    assert!(further["train_samples"] == summary["train_samples"] && !said.contains("new head"));
+    fs::remove_dir_all(place.path("other")).unwrap();
+    place.refuses("train --model tuned", 1, &["other", "is gone", "--dataset"]);
 }
 
 #[test]

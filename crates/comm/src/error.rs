@@ -35,6 +35,7 @@ pub enum Error {
     Cancelled,
     /// A process of [`Workers`](crate::Workers) ended badly.
     #[error("worker {rank} failed ({status})")]
+    #[non_exhaustive]
     Worker {
         /// Its rank.
         rank: usize,

@@ -31,6 +31,9 @@ pub struct Workers {
 }
 
 impl Workers {
+    /// The most that one machine takes.
+    pub const MOST: usize = MOST_WORKERS;
+
     /// Starts the current executable `count` times. `prepare` gives each rank's command its
     /// arguments, and whatever else it needs.
     pub fn start(count: usize, prepare: impl FnMut(usize, &mut Command)) -> Result<Self> {

@@ -12,7 +12,7 @@ const MAX_RANK: usize = 8;
 /// Records expressions. Clones share one graph.
 ///
 /// Building never fails on the spot, so that a model reads as plain arithmetic: the first
-/// mistake is kept, and [`finish`](Self::finish) returns it.
+/// mistake is kept, and [`check`](Self::check) returns it.
 #[derive(Clone, Debug, Default)]
 pub struct Graph(pub(crate) Rc<RefCell<Recording>>);
 
@@ -115,10 +115,15 @@ impl Graph {
         Expr { graph: self.clone(), id: None }
     }
 
+    /// The first mistake so far, which compiling the graph would return too.
+    pub fn check(&self) -> Result<(), GraphError> {
+        self.0.borrow().error.clone().map_or(Ok(()), Err)
+    }
+
     /// The program recorded so far, or the first mistake.
+    #[doc(hidden)]
     pub fn finish(&self) -> Result<Program, GraphError> {
-        let recording = self.0.borrow();
-        recording.error.clone().map_or_else(|| Ok(recording.program.clone()), Err)
+        self.check().map(|()| self.0.borrow().program.clone())
     }
 
     /// Has `layer` record a fused op as the ops that define it, which can be cut along more axes.

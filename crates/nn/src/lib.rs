@@ -17,7 +17,7 @@
 //! let (x, y) = (graph.input("x", [64, 28, 28, 1]), graph.integer_input("y", [64]));
 //! let (logits, parameters) = Net::build(&graph, Mode::Training, |net| model(net, &x));
 //! Optimizer::sgd(0.05).minimize(&logits.cross_entropy(&y, Reduction::Mean), &parameters);
-//! graph.finish()?;
+//! graph.check()?;
 //!
 //! let first_weights = parameters[0].initial_values(&mut Generator::new(0));
 //! assert_eq!((parameters[0].name.as_str(), first_weights.len()), ("conv.weight", 3 * 3 * 32));

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// How the learning rate changes over a run. It is a pure function of the step, so a resumed
 /// run needs no state for it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Schedule {
@@ -12,6 +12,7 @@ pub enum Schedule {
     #[default]
     Constant,
     /// It rises linearly to its peak, then falls towards zero as in `CosineAnnealingLR`.
+    #[non_exhaustive]
     Cosine {
         /// The length of the rise, which may be 0.
         warmup_steps: u64,
@@ -22,6 +23,11 @@ pub enum Schedule {
 }
 
 impl Schedule {
+    /// A [`Cosine`](Self::Cosine) after so many steps of warm-up.
+    pub const fn cosine(warmup_steps: u64) -> Self {
+        Self::Cosine { warmup_steps }
+    }
+
     /// The learning rate at `step` (from 0) of `total` steps, as a fraction of its peak. Steps
     /// past the end repeat the last.
     pub fn rate(self, step: u64, total: u64) -> f64 {

@@ -36,13 +36,20 @@ impl StepInputs {
     }
 
     /// The real inputs by name: `learning_rate` and `momentum`.
-    pub fn reals(&self) -> [(&'static str, &[f32]); 2] {
+    pub fn reals(&self) -> impl Iterator<Item = (&'static str, &[f32])> {
         use std::slice::from_ref;
         [(LEARNING_RATE, from_ref(&self.learning_rate)), (MOMENTUM, from_ref(&self.momentum))]
+            .into_iter()
     }
 
     /// The integer inputs by name: `step`, and the `random_counter` that dropout draws from.
-    pub fn integers(&self) -> [(&'static str, &[i32]); 2] {
+    pub fn integers(&self) -> impl Iterator<Item = (&'static str, &[i32])> {
+        self.step_and_counter().into_iter()
+    }
+
+    /// For a graph that takes only one of them.
+    #[doc(hidden)]
+    pub fn step_and_counter(&self) -> [(&'static str, &[i32]); 2] {
         [(STEP, std::slice::from_ref(&self.step)), (RANDOM_COUNTER, &self.random_counter)]
     }
 

@@ -26,6 +26,7 @@ pub struct EngineOptions {
     /// this CPU has.
     pub isa: Option<Isa>,
     /// An earlier engine's [`tuning`](Engine::tuning), with which this one gives the same bytes.
+    #[doc(hidden)]
     pub tuning: Tuning,
     /// The workers that compute together. Only the jobs split their graphs over them.
     #[doc(hidden)]
@@ -208,6 +209,7 @@ impl Engine {
     }
 
     /// The algorithms that a GPU has chosen by timing them. The CPU chooses none that way.
+    #[doc(hidden)]
     pub fn tuning(&self) -> Tuning {
         self.cuda().map(Cuda::tuning).unwrap_or_default()
     }

@@ -81,6 +81,13 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .map_err(|cause| Error::file(path, cause))
 }
 
+/// Comes before the rest of a file is parsed, which another format may lay out in any way.
+pub(crate) fn check_format(path: &Path, found: u64, known: u64) -> Result<()> {
+    let cause =
+        format!("it has format {found}, and this shardwise reads {known}; update shardwise");
+    if found == known { Ok(()) } else { Err(Error::file(path, cause)) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -121,6 +121,8 @@ pub struct ResumeOptions {
     pub dataset: Option<PathBuf>,
     /// The steps between checkpoints.
     pub checkpoint_every: Option<u64>,
+    /// The threads that compute. By default as before, unless the number of workers changes.
+    pub threads: Option<usize>,
     /// The threads that load batches ahead.
     pub loaders: Option<usize>,
     /// Whether to time each layer.
@@ -206,8 +208,8 @@ impl TrainOptions {
             [optimizer.momentum, optimizer.beta2] = betas;
         }
         optimizer.schedule = match (self.schedule, self.warmup) {
-            (_, Some(warmup_steps)) => Schedule::Cosine { warmup_steps },
-            (Some(ScheduleKind::Cosine), _) => Schedule::Cosine { warmup_steps: 0 },
+            (_, Some(warmup_steps)) => Schedule::cosine(warmup_steps),
+            (Some(ScheduleKind::Cosine), _) => Schedule::cosine(0),
             (Some(ScheduleKind::Constant), _) => Schedule::Constant,
             (Some(ScheduleKind::OneCycle), _) => Schedule::OneCycle,
             (None, _) => optimizer.schedule,
@@ -257,6 +259,7 @@ impl TrainOptions {
 
 impl ResumeOptions {
     pub(crate) fn check(&self) -> Result<()> {
+        check_compute(None, None, self.threads)?;
         within("--checkpoint-every", self.checkpoint_every, 1..=MAX_STEPS)?;
         within("--loaders", self.loaders, 0..=MAX_LOADERS)
     }

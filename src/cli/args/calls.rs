@@ -54,6 +54,7 @@ impl TrainFlags {
         options.team = team.clone();
         options.dataset = self.dataset;
         options.checkpoint_every = self.checkpoint_every;
+        options.threads = self.threads;
         options.loaders = self.loaders;
         options.profile = self.profile;
         options.strategy = self.strategy;
@@ -83,7 +84,6 @@ impl TrainFlags {
         options.no_shuffle = settings.no_shuffle;
         options.print_freq = settings.print_freq;
         options.precision = settings.precision.unwrap_or_default();
-        options.threads = settings.threads;
         options.compress = settings.compress.unwrap_or_default();
         options.sync_every = settings.sync_every;
         options.local_batch_norm = settings.local_batch_norm;
@@ -96,6 +96,7 @@ impl From<TrainFlags> for ResumeOptions {
         let mut options = Self::default();
         options.dataset = flags.dataset;
         options.checkpoint_every = flags.checkpoint_every;
+        options.threads = flags.threads;
         options.loaders = flags.loaders;
         options.profile = flags.profile;
         options.strategy = flags.strategy;

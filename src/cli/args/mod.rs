@@ -4,6 +4,7 @@ mod calls;
 mod help;
 pub mod othello;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::comm::{Compression, Options, TransportKind};
@@ -12,7 +13,8 @@ use crate::jobs::{ClusterOptions, GenerateOptions, ScheduleKind, StrategyChoice,
 use crate::nn::OptimizerKind;
 use crate::{Device, Precision};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, FromArgMatches, Id, Parser, Subcommand};
 use shardwise_train::workers_of;
 
 use self::othello::OthelloCommand;
@@ -46,6 +48,23 @@ pub struct Cli {
     /// Print the result as one JSON object on standard output
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+impl Cli {
+    /// As `try_parse_from`, but it also refuses a resumed run's settings. clap would list them all.
+    pub fn read(words: impl Iterator<Item = OsString>) -> Result<Self, clap::Error> {
+        let matches = Self::command().try_get_matches_from(words)?;
+        let resuming = matches.subcommand_matches("train").filter(|it| it.contains_id("resume"));
+        if let Some(setting) = resuming.and_then(|it| it.get_one::<Id>("Settings")) {
+            let mistake = format!(
+                "a resumed run keeps its settings, so --resume takes no --{}; to go on from its \
+                 weights with others, start a new run with --model RUN\n",
+                setting.as_str().replace('_', "-")
+            );
+            return Err(clap::Error::raw(ErrorKind::ArgumentConflict, mistake));
+        }
+        Self::from_arg_matches(&matches)
+    }
 }
 
 #[derive(Subcommand)]
@@ -105,8 +124,8 @@ pub enum Command {
 #[derive(Args)]
 pub struct Train {
     /// Go on with this run from its last checkpoint. It keeps its model, steps, optimiser and
-    /// precision, but can move to other workers or another device
-    #[arg(long, value_name = "RUN", conflicts_with = "Settings")]
+    /// precision, but can move to other threads, workers or another device
+    #[arg(long, value_name = "RUN")]
     resume: Option<PathBuf>,
     /// Times to start again from a checkpoint after a worker has died or hung
     #[arg(long, value_name = "N", default_value_t = 5)]
@@ -156,7 +175,7 @@ pub struct Generate {
 #[derive(Args)]
 pub struct BenchCommFlags {
     /// The size of each worker's buffer
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(4..=1 << 32))]
+    #[arg(long, value_name = "N", value_parser = bytes_of_floats())]
     pub bytes: u64,
     #[command(flatten)]
     pub workers: WorkerFlags,
@@ -210,12 +229,17 @@ pub struct WorkerFlags {
 #[derive(Args)]
 pub struct TrainFlags {
     /// A folder of classes or of IDX files, an .npz file; a text file, a token .bin or a folder
-    /// of either; a CSV or TSV table; or `synthetic` [default: a sample of Fashion-MNIST]
+    /// of either; a CSV or TSV table; or `synthetic` [default: that of a run given as --model,
+    /// else a sample of Fashion-MNIST]
     #[arg(short, long)]
     dataset: Option<PathBuf>,
     /// Save a checkpoint this often [default: each epoch and each minute]
     #[arg(long, value_name = "STEPS")]
     checkpoint_every: Option<u64>,
+    /// Threads that compute on each worker [default: its share of the cores allowed, or a
+    /// resumed run's own]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
     /// Threads that load batches ahead [default: 1; for photos, half of --threads]
     #[arg(long, value_name = "N")]
     loaders: Option<usize>,
@@ -241,7 +265,7 @@ struct Settings {
     /// convnet, alexnet, vgg16, inception_v3, densenet121, resnet18, resnet50,
     /// resnet101, gpt2, gpt2-tiny, linear or mlp; or a folder or Hugging Face id to fine-tune,
     /// such as timm/resnet18.a1_in1k or openai-community/gpt2 [default: convnet; gpt2-tiny for a
-    /// .txt, mlp for a .csv or .tsv]
+    /// .txt, .md or .bin, mlp for a .csv or .tsv]
     #[arg(short, long)]
     model: Option<PathBuf>,
     /// Start from these safetensors weights
@@ -318,9 +342,6 @@ struct Settings {
     /// bf16 and f16 are mixed precision with f32 master weights [default: f32]
     #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
     precision: Option<Precision>,
-    /// Threads that compute on each worker [default: its share of the cores allowed]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
     /// What workers send: none, f16, bf16, threshold:X or topk:FRACTION [default: none]
     #[arg(long, value_name = "HOW")]
     compress: Option<Compression>,
@@ -442,6 +463,11 @@ fn device() -> impl TypedValueParser<Value = Device> {
     let choice = |name| PossibleValue::new(name).hide(name == "cuda-stand-in");
     PossibleValuesParser::new(["cpu", "cuda", "cuda-stand-in"].map(choice))
         .try_map(|name| name.parse::<Device>())
+}
+
+fn bytes_of_floats() -> impl TypedValueParser<Value = u64> {
+    let whole = |bytes: u64| bytes.is_multiple_of(4).then_some(bytes).ok_or("not a multiple of 4");
+    clap::value_parser!(u64).range(4..=1 << 32).try_map(whole)
 }
 
 fn pair(text: &str) -> Result<[f64; 2], &'static str> {

@@ -110,7 +110,7 @@ impl Array {
     }
 
     /// The first element that `allowed` refuses, with the sample that it belongs to.
-    fn find_other_than(&self, allowed: impl Fn(f64) -> bool) -> Option<(usize, f64)> {
+    fn find_other_than(&self, mut allowed: impl FnMut(f64) -> bool) -> Option<(usize, f64)> {
         let (len, samples) = (self.data.len() / self.header.element.bytes(), self.header.shape[0]);
         let mut found = None;
         self.visit(0, 1, len, |k, value| {
@@ -182,6 +182,7 @@ pub(super) struct ImageArray {
     traits: Traits,
     /// Elements between neighbouring samples, rows, columns and channels.
     strides: [usize; 4],
+    float_range: Option<[f32; 2]>,
 }
 
 impl ImageArray {
@@ -207,8 +208,13 @@ impl ImageArray {
         }
 
         let element = array.header.element;
+        let (mut low, mut high) = (f32::INFINITY, f32::NEG_INFINITY);
         if element.is_float() {
-            if let Some((sample, value)) = array.find_other_than(|v| (v as f32).is_finite()) {
+            let is_finite = |value: f64| {
+                (low, high) = (low.min(value as f32), high.max(value as f32));
+                (value as f32).is_finite()
+            };
+            if let Some((sample, value)) = array.find_other_than(is_finite) {
                 fail!("image {sample} has a pixel of {value:e}; pixels must be finite in f32");
             }
         } else if element != Element::U8
@@ -221,7 +227,8 @@ impl ImageArray {
         }
         let kind = if element.is_float() { Kind::Floats } else { Kind::Bytes };
         let traits = Traits { kind, channels, size, uniform: true };
-        Ok(Self { name: name.into(), array, traits, strides })
+        let float_range = element.is_float().then_some([low, high]);
+        Ok(Self { name: name.into(), array, traits, strides, float_range })
     }
 
     /// Swaps rows and columns.
@@ -307,6 +314,10 @@ impl Source for ImageArray {
         format!("{}[{index}]", self.name)
     }
 
+    fn float_range(&self) -> Option<[f32; 2]> {
+        self.float_range
+    }
+
     fn digest(&self) -> u64 {
         self.array.data.digest().numbers(self.strides.map(|stride| stride as u64)).0
     }
@@ -338,5 +349,6 @@ pub(super) fn join(
         classes: numbered_classes(largest as usize + 1),
         traits,
         skipped: Vec::new(),
+        notes: Vec::new(),
     })
 }

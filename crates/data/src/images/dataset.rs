@@ -27,6 +27,7 @@ pub struct Dataset {
     classes: Arc<[String]>,
     traits: Traits,
     skipped: Arc<[Skipped]>,
+    notes: Arc<[String]>,
 }
 
 #[derive(Clone)]
@@ -81,7 +82,7 @@ impl Dataset {
     }
 
     fn new(origin: &Path, contents: Contents, seed: u64) -> Self {
-        let Contents { train, validation, classes, traits, skipped } = contents;
+        let Contents { train, validation, classes, traits, skipped, notes } = contents;
         let held_out = validation.is_none();
         let (train, validation) = match (&train, &validation) {
             (Some(train), Some(validation)) => (Part::all_of(train), Part::all_of(validation)),
@@ -93,7 +94,7 @@ impl Dataset {
             (None, None) => unreachable!("every reader refuses data without images"),
         };
         let (origin, classes, skipped) = (origin.to_owned(), classes.into(), skipped.into());
-        Self { origin, train, validation, held_out, classes, traits, skipped }
+        Self { origin, train, validation, held_out, classes, traits, skipped, notes: notes.into() }
     }
 
     /// The names of the classes, in the order of their labels. Arrays' classes are named by number.
@@ -135,6 +136,18 @@ impl Dataset {
     /// The files that opening left out.
     pub fn skipped(&self) -> &[Skipped] {
         &self.skipped
+    }
+
+    /// What may have been read otherwise than it was meant.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// A warning, if the images are floats on another scale than `preprocessing` gives bytes.
+    pub fn note_on_scale(&self, preprocessing: &Preprocessing) -> Option<String> {
+        let ranges = [&self.train, &self.validation].map(|part| part.source.float_range());
+        let range = ranges.into_iter().flatten().reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]);
+        preprocessing.note_on_floats(range?)
     }
 
     /// A sample's class.

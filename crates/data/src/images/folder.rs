@@ -60,13 +60,14 @@ pub(super) fn open(root: &Path) -> Result<Contents> {
     let (train, validation) = (labelled(&train), labelled(&validation));
     let classes = classes.into_iter().map(String::from).collect();
     skipped.extend(layout.skipped);
-    Ok(Contents { train, validation, classes, traits, skipped })
+    Ok(Contents { train, validation, classes, traits, skipped, notes: layout.notes })
 }
 
 fn nothing_readable(root: &Path, skipped: &[Skipped]) -> Error {
     let cause = match skipped.first() {
         Some(first) => format!("it has no readable images; the first left out is {first}"),
-        None => "it has no images and no IDX files; put images in one subfolder for each class"
+        None => "it has no images and no IDX files; put images in one subfolder for each class \
+                 or, for text, add --model gpt2-tiny"
             .to_owned(),
     };
     Error::file(root, cause)

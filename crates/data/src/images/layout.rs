@@ -1,6 +1,6 @@
 //! Tells from the paths of a folder's images which part and which class each belongs to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::walk::text;
@@ -19,6 +19,7 @@ pub(super) struct Layout {
     pub train: Groups,
     pub validation: Groups,
     pub skipped: Vec<Skipped>,
+    pub notes: Vec<String>,
 }
 
 /// The images under one folder.
@@ -55,14 +56,56 @@ impl Level {
             > images.len()
     }
 
-    /// The folders that have one of `names` in any letter case, in the order of `names`.
-    fn named(&self, names: &[&str]) -> Vec<String> {
-        let matches = |name| self.folders.keys().filter(move |key| key.eq_ignore_ascii_case(name));
-        names.iter().copied().flat_map(matches).cloned().collect()
+    /// The folders that have one of `names` between these affixes, in any letter case and in the
+    /// order of `names`.
+    fn named(&self, names: &[&str], [before, after]: [&str; 2]) -> Vec<String> {
+        let matches =
+            |name: String| self.folders.keys().filter(move |key| key.eq_ignore_ascii_case(&name));
+        names.iter().map(|name| [before, name, after].concat()).flat_map(matches).cloned().collect()
+    }
+
+    /// The folders for training and for validation. Longer names, such as `seg_train`, count only
+    /// in pairs that are otherwise alike, because `bullet_train` and `test_tube` are classes.
+    fn parts(&self) -> [Vec<String>; 2] {
+        let with =
+            |affixes| [&TRAIN_NAMES[..], &VALIDATION_NAMES].map(|it| self.named(it, affixes));
+        let plain = with(["", ""]);
+        let longer = self.folders.keys().filter(|_| plain[0].is_empty()).find_map(|key| {
+            let name = key.to_ascii_lowercase();
+            (name.contains(TRAIN_NAMES[0]) && self.has_subfolders(key)).then_some(name)
+        });
+        let affixes = TRAIN_NAMES.iter().filter_map(|it| longer.as_ref()?.split_once(it));
+        let mut pairs = affixes.map(|(before, after)| with([before, after]));
+        pairs.find(|[_, validation]| !validation.is_empty()).unwrap_or(plain)
     }
 
     fn enter(&mut self, root: &Path, name: &str) -> Self {
         Self::new(root, self.depth + 1, self.folders.remove(name).unwrap_or_default())
+    }
+
+    /// A part from an archive of its own is often in a second folder of the same name.
+    fn enter_part(&mut self, root: &Path, name: &str) -> Self {
+        let mut part = self.enter(root, name);
+        let is_wrapped = part.loose.is_empty() && part.folders.keys().eq([name]);
+        if is_wrapped && part.has_subfolders(name) { part.enter(root, name) } else { part }
+    }
+
+    /// Folders that all hold the same subfolders may be parts under names that are not known.
+    fn note_alike_folders(&self) -> Option<String> {
+        let below = |name: &String| {
+            let deep = self.folders[name].iter().filter(|it| it.iter().count() > self.depth + 2);
+            deep.filter_map(|it| it.iter().nth(self.depth + 1)).map(text).collect::<BTreeSet<_>>()
+        };
+        let names: Vec<_> = self.folders.keys().collect();
+        let inner = below(names.first()?);
+        (inner.len() > 1 && names.iter().all(|name| below(name) == inner)).then(|| {
+            format!(
+                "{} are taken for the classes, though each holds {}; for other classes, lay the \
+                 images out as train/CLASS and val/CLASS",
+                excerpt(&names),
+                excerpt(&Vec::from_iter(inner))
+            )
+        })
     }
 
     fn into_classes(self, root: &Path, skipped: &mut Vec<Skipped>) -> Result<Groups> {
@@ -85,7 +128,7 @@ impl Layout {
         let mut top = Level::new(root, 0, images);
         let mut layout = Self::default();
         loop {
-            let (train, validation) = (top.named(&TRAIN_NAMES), top.named(&VALIDATION_NAMES));
+            let [train, validation] = top.parts();
             let parts = train.len() + validation.len();
             let nested = train.first().or(validation.first()).filter(|n| top.has_subfolders(n));
             match nested {
@@ -106,6 +149,7 @@ impl Layout {
                         continue;
                     }
                     _ => {
+                        layout.notes.extend(top.note_alike_folders());
                         layout.train = top.into_classes(root, &mut layout.skipped)?;
                         return Ok(layout);
                     }
@@ -123,10 +167,10 @@ impl Layout {
         validation: &[String],
     ) -> Result<Self> {
         if let Some(name) = train.first() {
-            self.train = top.enter(root, name).into_classes(root, &mut self.skipped)?;
+            self.train = top.enter_part(root, name).into_classes(root, &mut self.skipped)?;
         }
         for name in validation {
-            let part = top.enter(root, name);
+            let part = top.enter_part(root, name);
             if !self.validation.is_empty() {
                 continue;
             }

@@ -38,6 +38,7 @@ mod statistics;
 mod synthetic;
 mod thumbnail;
 mod transform;
+mod unlabelled;
 mod walk;
 
 pub use augment::Augmentation;
@@ -46,3 +47,4 @@ pub use loader::{Batch, Loader};
 pub use picture::Size;
 pub use preprocess::{Interpolation, Preprocessing};
 pub use synthetic::Synthetic;
+pub use unlabelled::ArrayImages;

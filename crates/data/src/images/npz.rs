@@ -19,7 +19,8 @@ pub(super) fn open(path: &Path) -> Result<Contents, Cause> {
     } else if !file.starts_with(b"PK") {
         fail!(
             "it is not an .npz file. Images are read from an .npz file, a folder of IDX files, \
-             or a folder with a subfolder for each class"
+             or a folder with a subfolder for each class. For text add --model gpt2-tiny, and for \
+             a table --model mlp"
         );
     }
     // Not from the map, where compressed data would stay in memory beside what it inflates to.

@@ -5,14 +5,12 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::array::ImageArray;
+use super::Augmentation;
 use super::decode::decode;
 use super::picture::{Canvas, Size};
 use super::resize::Window;
 use super::transform::Transform;
-use super::{Augmentation, npy};
 use crate::random::{Purpose, Random};
-use crate::storage::Bytes;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
@@ -81,27 +79,6 @@ impl Preprocessing {
     /// The number of floats in one result.
     pub fn image_len(&self) -> usize {
         self.size.area() * self.channels
-    }
-
-    /// Reads the images of a `.npy` file one by one, each as `[height, width, channels]`. Its shape
-    /// and type are those of an `.npz` file's `x_train`.
-    pub fn load_array(
-        &self,
-        path: impl AsRef<Path>,
-    ) -> Result<impl ExactSizeIterator<Item = Vec<f32>>> {
-        let path = path.as_ref();
-        self.check()?;
-        let open = || ImageArray::new("", npy::parse(&Bytes::open(path)?)?);
-        let array = open().map_err(|cause| Error::file(path, cause))?;
-        self.accepts(array.channels()).map_err(|cause| Error::file(path, cause))?;
-        let (mut canvas, mut transform) =
-            (Canvas::default(), Transform::new(self, Augmentation::None));
-        let len = self.image_len();
-        Ok((0..array.len()).map(move |index| {
-            let (mut out, unused) = (vec![0.0; len], Random::new(Purpose::Augmentation, &[]));
-            transform.apply(array.picture(index, &mut canvas), unused, &mut out);
-            out
-        }))
     }
 
     /// Reads an image file as `[height, width, channels]`.

@@ -29,6 +29,11 @@ pub(super) trait Source: Send + Sync {
         self.name(index).into()
     }
 
+    /// The least and the greatest pixel, if they are floats.
+    fn float_range(&self) -> Option<[f32; 2]> {
+        None
+    }
+
     /// Changes when the images do.
     fn digest(&self) -> u64;
 }
@@ -67,6 +72,7 @@ pub(super) struct Contents {
     pub classes: Vec<String>,
     pub traits: Traits,
     pub skipped: Vec<Skipped>,
+    pub notes: Vec<String>,
 }
 
 pub(super) fn numbered_classes(count: usize) -> Vec<String> {

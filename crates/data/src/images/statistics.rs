@@ -93,9 +93,33 @@ fn mean_and_std(Moments { count, sum, squares }: Moments) -> (f32, f32) {
 
 /// The mean and deviation that carry bytes onto the range that floats were most likely scaled to.
 fn onto_range(low: f32, high: f32) -> (f32, f32) {
-    let usual = [(0.0, 1.0), (-1.0, 1.0), (0.0, 255.0)];
-    let fits = |&(from, to): &(f32, f32)| from <= low && high <= to && high > to / 8.0;
-    let (low, high) = usual.into_iter().find(fits).unwrap_or((low, high));
+    let [low, high] = usual_range([low, high]).unwrap_or([low, high]);
     let std = (high - low).recip();
     if std.is_normal() { ((0.0 - low) * std, std) } else { (0.0, 1.0) }
+}
+
+/// The range that floats with these extremes were scaled to, if it is a common one.
+fn usual_range([low, high]: [f32; 2]) -> Option<[f32; 2]> {
+    let usual = [[0.0, 1.0], [-1.0, 1.0], [0.0, 255.0]];
+    usual.into_iter().find(|&[from, to]| from <= low && high <= to && high > to / 8.0)
+}
+
+impl Preprocessing {
+    /// Floats are not scaled, so on another scale than the model knows they give nonsense.
+    pub(super) fn note_on_floats(&self, [low, high]: [f32; 2]) -> Option<String> {
+        let scaled = |end: f32| self.mean.iter().zip(&self.std).map(move |(m, s)| (end - m) / s);
+        let (from, to) = (scaled(0.0).reduce(f32::min)?, scaled(1.0).reduce(f32::max)?);
+        let slack = (to - from) / 4.0;
+        let is_off = match usual_range([low, high]) {
+            Some([least, most]) => (least - from).abs().max((most - to).abs()) > slack,
+            None => (from - low).max(high - to) > 2.0 * slack,
+        };
+        is_off.then(|| {
+            format!(
+                "its floats, from {low:.2} to {high:.2}, are used as they are, but the model \
+                 expects about {from:.2} to {to:.2}; give it integers from 0 to 255, which it \
+                 scales itself"
+            )
+        })
+    }
 }

@@ -53,6 +53,7 @@ impl Synthetic {
             classes: numbered_classes(classes),
             traits: Traits { kind: Kind::Bytes, channels, size, uniform: true },
             skipped: Vec::new(),
+            notes: Vec::new(),
         })
     }
 }

@@ -102,7 +102,7 @@ impl Tokenizer {
     }
 
     /// The names and contents of the files from which transformers loads this tokenizer.
-    pub fn files(&self) -> [(&'static str, String); 2] {
+    pub fn files(&self) -> Vec<(&'static str, String)> {
         let tokenizer = self.inner.to_string(false).expect("a tokenizer is plain data");
         // GPT-2's own class would add an end-of-text token where there is none.
         let mut config = json!({
@@ -115,7 +115,7 @@ impl Tokenizer {
                 config[role] = Value::from(END_OF_TEXT);
             }
         }
-        [("tokenizer.json", tokenizer), ("tokenizer_config.json", format!("{config:#}\n"))]
+        vec![("tokenizer.json", tokenizer), ("tokenizer_config.json", format!("{config:#}\n"))]
     }
 
     /// Encodes the pieces side by side, and joins their tokens.

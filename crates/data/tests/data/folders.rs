@@ -40,6 +40,33 @@ fn the_validation_part_is_found_under_its_usual_names() {
 }
 
 #[test]
+fn longer_names_are_parts_only_in_pairs() {
+    for (train, val) in [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("Train2017", "val2017"),
+    ] {
+        let [a, b, c] =
+            [format!("{train}/a/1.jpg"), format!("{train}/b/2.jpg"), format!("{val}/b/3.jpg")];
+        let data = open(&[&a, &b, &c, "seg_pred/4.jpg"]).unwrap();
+        assert_eq!(samples(&data, Split::Train), [format!("{a}=a"), format!("{b}=b")]);
+        assert_eq!(samples(&data, Split::Validation), [format!("{c}=b")]);
+    }
+    let data = open(&["bullet_train/images/1.jpg", "test_tube/images/2.jpg"]).unwrap();
+    assert_eq!(data.classes(), ["bullet_train", "test_tube"]);
+    assert!(data.notes().is_empty());
+}
+
+#[test]
+fn classes_that_look_like_parts_get_a_note() {
+    let paths = ["lernen/a/1.jpg", "lernen/b/2.jpg", "probe/a/3.jpg", "probe/b/4.jpg"];
+    let data = open(&paths).unwrap();
+    assert_eq!(data.classes(), ["lernen", "probe"]);
+    assert!(data.notes()[0].contains("each holds `a`, `b`"), "{:?}", data.notes());
+    assert!(open(&paths[..3]).unwrap().notes().is_empty());
+}
+
+#[test]
 fn unlabelled_test_images_are_left_out() {
     for unlabelled in ["test/3.jpg", "test/images/3.jpg"] {
         let data = open(&["train/a/1.jpg", "train/b/2.jpg", unlabelled]).unwrap();

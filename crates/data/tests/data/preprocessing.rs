@@ -34,6 +34,28 @@ fn image_files_are_carried_into_the_range_of_float_data() {
 }
 
 #[test]
+fn floats_on_another_scale_than_a_models_get_a_note() {
+    let size = Size::new(1, 2);
+    let scales = [[0.0, 0.9], [-0.9, 0.8], [3.0, 250.0], [-2.0, 2.5]];
+    let sets = scales.map(|values| dataset_of(&floats(&[1, 1, 2], &values), 1));
+    let (_folder, bytes) = dataset_of(&npy("|u1", &[1, 1, 2], &[100, 120]), 1);
+    let of_bytes = Preprocessing::new(size, vec![0.45], vec![0.22]);
+    assert_eq!(bytes.note_on_scale(&of_bytes), None);
+    for (given, (folder, data)) in sets.iter().enumerate() {
+        for (trained, (_, other)) in sets.iter().enumerate() {
+            let note = data.note_on_scale(&other.preprocessing(size, 1).unwrap());
+            // Normalised floats pass for a dark image of any wider range.
+            assert_eq!(note.is_none(), given == trained || (given, trained) == (3, 2), "{note:?}");
+        }
+        let path = folder.path().join("images.npy");
+        write(&path, floats(&[1, 1, 2], &scales[given]));
+        let images = of_bytes.load_array(path).unwrap();
+        assert_eq!(images.note_on_scale().is_none(), given == 3);
+        assert_eq!(Vec::from_iter(images), [scales[given]]);
+    }
+}
+
+#[test]
 fn bytes_are_normalised_by_channel_and_converted_between_grey_and_colour() {
     let (_folder, data) = dataset_of(&npy("|u1", &[1, 1, 2, 3], &[0, 51, 9, 255, 153, 9]), 1);
     let size = Size::new(1, 2);

@@ -88,6 +88,7 @@ impl Rules for Update {
 
 impl Graph {
     /// Assigns the states `parameter` and `moments` their values after one step of `rule`.
+    #[doc(hidden)]
     pub fn update(
         &self,
         rule: Update,

@@ -69,7 +69,7 @@ fn dropout_follows_the_seed_and_the_step() {
     let mut plan = engine.compile(&graph, Precision::F32).unwrap();
     let mut mask = |step, seed| {
         let scalars = Optimizer::sgd(0.1).step_inputs(step, 10, seed);
-        let [_, (name, counter)] = scalars.integers();
+        let [_, (name, counter)] = scalars.step_and_counter();
         engine.run(&mut plan, &[(name, Input::I32(counter))]).unwrap().get("y").unwrap().to_vec()
     };
     let first = mask(1, 2);

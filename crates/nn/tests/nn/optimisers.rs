@@ -53,7 +53,7 @@ fn train(optimizer: &Optimizer) -> Vec<f32> {
 #[test]
 fn training_follows_pytorch() {
     let expected: HashMap<String, Vec<f32>> = fixture("optimisers.json");
-    let (sgd, cosine) = (Optimizer::sgd(0.1), Schedule::Cosine { warmup_steps: 0 });
+    let (sgd, cosine) = (Optimizer::sgd(0.1), Schedule::cosine(0));
     let cases = [
         ("plain", with(sgd, |o| o.momentum = 0.0)),
         ("momentum", with(sgd, |o| o.weight_decay = 0.5)),
@@ -87,8 +87,8 @@ fn schedules_follow_pytorch() {
     let expected: HashMap<String, HashMap<String, Vec<f32>>> = fixture("schedules.json");
     for (case, values) in expected {
         let schedule = match case.split(' ').next().unwrap() {
-            "cosine" => Schedule::Cosine { warmup_steps: 0 },
-            "warmup" => Schedule::Cosine { warmup_steps: 4 },
+            "cosine" => Schedule::cosine(0),
+            "warmup" => Schedule::cosine(4),
             _ => Schedule::OneCycle,
         };
         let optimizer = with(Optimizer::sgd(2.0), |o| (o.momentum, o.schedule) = (0.5, schedule));
@@ -103,7 +103,7 @@ fn schedules_follow_pytorch() {
 
 #[test]
 fn schedules_stay_in_range_for_any_length() {
-    let cosines = [0, 1, 5, u64::MAX].map(|warmup_steps| Schedule::Cosine { warmup_steps });
+    let cosines = [0, 1, 5, u64::MAX].map(Schedule::cosine);
     for schedule in cosines.into_iter().chain([Schedule::Constant, Schedule::OneCycle]) {
         for (step, total) in (0..12).flat_map(|step| (0..12).map(move |total| (step, total))) {
             let rate = schedule.rate(step, total);
@@ -164,8 +164,7 @@ fn impossible_settings_are_refused() {
 #[test]
 fn settings_keep_their_stored_form() {
     let stored = r#"{"kind":"adamw","learning_rate":0.5,"schedule":{"cosine":{"warmup_steps":3}},"momentum":0.9,"nesterov":false,"beta2":0.999,"epsilon":1e-8,"weight_decay":0.01,"clip":0.0}"#;
-    let optimizer =
-        with(Optimizer::adamw(0.5), |o| o.schedule = Schedule::Cosine { warmup_steps: 3 });
+    let optimizer = with(Optimizer::adamw(0.5), |o| o.schedule = Schedule::cosine(3));
     assert_eq!(serde_json::from_str::<Optimizer>(stored).unwrap(), optimizer);
     assert_eq!(serde_json::to_string(&optimizer).unwrap(), stored);
 }

@@ -102,7 +102,7 @@ pub(crate) fn optimizer(
     let needs_cosine =
         options.momentum.is_some() || options.betas.is_some() || options.warmup.is_some();
     optimizer.schedule = match needs_cosine {
-        true => Schedule::Cosine { warmup_steps: steps / 20 },
+        true => Schedule::cosine(steps / 20),
         false => Schedule::OneCycle,
     };
     options.adjust(optimizer)

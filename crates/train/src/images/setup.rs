@@ -38,12 +38,7 @@ impl ImageTask {
                 Preprocessing::new(size, vec![0.5; channels], vec![0.2; channels])
             }
             _ if dataset.native_size() == Some(size) => dataset.preprocessing(size, channels)?,
-            _ => {
-                let [height, width] = [size.height, size.width].map(|it| it.min(MAX_SAMPLED_SIDE));
-                let mut sampled = dataset.preprocessing(Size::new(height, width), channels)?;
-                sampled.size = size;
-                sampled
-            }
+            _ => sampled_preprocessing(&dataset, size, channels)?,
         };
         let classifier = Classifier::new(architecture, dataset.classes().len());
         let model = ImageModel { classifier, preprocessing, class_names: dataset.classes().into() };
@@ -76,6 +71,13 @@ impl ImageTask {
         let head_resized = model.classifier.architecture == Architecture::ConvNet
             && model.preprocessing.size != own_size;
         origin.new_head = !same_classes || head_resized;
+        if let Some(note) = dataset.note_on_scale(&model.preprocessing) {
+            monitor.observe(Event::Notice(&format!("{source}: {note}")));
+            // The model learns the floats' scale, so later image files must be brought to it.
+            let input = &mut model.preprocessing;
+            let own = sampled_preprocessing(&dataset, input.size, input.channels)?;
+            (input.mean, input.std) = (own.mean, own.std);
+        }
         Self::for_training(model, dataset, options, purpose)
     }
 
@@ -101,9 +103,12 @@ impl ImageTask {
         let seed = config.map_or(0, |config| config.settings.seed);
         let dataset =
             open(source, seed, &model.synthetic(), monitor)?.with_classes(&model.class_names)?;
+        let is_own = config.is_some_and(|it| it.data_fingerprint == dataset.fingerprint());
+        if let Some(note) = dataset.note_on_scale(&model.preprocessing).filter(|_| !is_own) {
+            monitor.observe(Event::Notice(&format!("{source}: {note}")));
+        }
         let dataset = match config {
-            _ if !dataset.is_held_out() => dataset,
-            Some(config) if config.data_fingerprint == dataset.fingerprint() => dataset,
+            _ if is_own || !dataset.is_held_out() => dataset,
             Some(config) if config.dataset == *source => {
                 monitor.observe(Event::Notice(
                     "the data has changed since the run, so its held-out tenth may hold images that were trained on",
@@ -152,7 +157,15 @@ fn open(
         DataSource::Path(path) => Dataset::open(path, seed)?,
     };
     dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+    dataset.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
     Ok(dataset)
+}
+
+fn sampled_preprocessing(dataset: &Dataset, size: Size, channels: usize) -> Result<Preprocessing> {
+    let [height, width] = [size.height, size.width].map(|it| it.min(MAX_SAMPLED_SIDE));
+    let mut sampled = dataset.preprocessing(Size::new(height, width), channels)?;
+    sampled.size = size;
+    Ok(sampled)
 }
 
 fn sorted(names: &[String]) -> Vec<&String> {

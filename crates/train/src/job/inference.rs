@@ -125,14 +125,11 @@ impl Scoring {
     ) -> Result<Self> {
         options.check()?;
         let trained = Trained::open(run)?;
-        let source = match (dataset, &trained.config) {
-            (Some(_), _) => DataSource::named(dataset)?,
-            (None, Some(config)) => config.dataset.clone(),
-            (None, None) => {
-                return Err(Error::Usage(
-                    "this model is not a run with data of its own; add --dataset".into(),
-                ));
-            }
+        let source = match dataset {
+            Some(_) => DataSource::named(dataset)?,
+            None => trained.own_data()?.ok_or_else(|| {
+                Error::Usage("this model is not a run with data of its own; add --dataset".into())
+            })?,
         };
         let task = trained.scoring(&source, options, monitor)?;
         let samples = task.len(Split::Validation);

@@ -96,8 +96,8 @@ pub(crate) fn describe_optimizer(optimizer: &Optimizer) -> String {
     };
     let schedule = match optimizer.schedule {
         Schedule::OneCycle => "one-cycle".into(),
-        Schedule::Cosine { warmup_steps: 0 } => "cosine".into(),
-        Schedule::Cosine { warmup_steps } => {
+        Schedule::Cosine { warmup_steps: 0, .. } => "cosine".into(),
+        Schedule::Cosine { warmup_steps, .. } => {
             format!("cosine after {warmup_steps} steps of warm-up")
         }
         other => format!("{other:?}").to_lowercase(),

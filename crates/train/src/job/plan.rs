@@ -72,12 +72,7 @@ pub fn plan(
             verdict,
             layers: rows(&layers, [&chosen, &plain]),
             strategy: strategy::to_toml(&chosen.strategy, layers.iter().map(|it| &it.name[..])),
-            timeline: options.out.as_ref().map(|out| {
-                match out.extension().is_some_and(|it| it == "html") {
-                    true => out.with_extension("timeline.html"),
-                    false => out.with_extension("html"),
-                }
-            }),
+            timeline: options.out.as_ref().map(|out| out.with_extension("timeline.html")),
         };
         if let Some((out, page)) = options.out.as_ref().zip(explanation.timeline.as_ref()) {
             files::replace(out, |writer| writer.write_all(explanation.strategy.as_bytes()))?;

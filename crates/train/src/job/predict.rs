@@ -113,7 +113,12 @@ fn predict_images(
     let is_array = |file: &Path| file.extension().is_some_and(|it| it.eq_ignore_ascii_case("npy"));
     for &file in files {
         match is_array(file).then(|| model.preprocessing.load_array(file)) {
-            Some(Ok(images)) => sources.push((file, Box::new(images.map(Ok)))),
+            Some(Ok(images)) => {
+                if let Some(note) = images.note_on_scale() {
+                    monitor.observe(Event::Notice(&format!("{}: {note}", file.display())));
+                }
+                sources.push((file, Box::new(images.map(Ok))));
+            }
             Some(Err(failure)) => result.failures.push(failure.into()),
             None => {
                 sources.push((file, Box::new(once_with(move || model.preprocessing.load(file)))))

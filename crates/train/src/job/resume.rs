@@ -88,7 +88,7 @@ fn move_over(
 ) -> Result<Option<StrategyChoice>> {
     let (team, mut note) = (&options.team, |text: String| monitor.observe(Event::Notice(&text)));
     check_profile(options.profile, settings.accumulate)?;
-    let (host, then) = (host(team, None)?, arithmetic(settings.device, &settings.isa));
+    let (host, then) = (host(team, options.threads)?, arithmetic(settings.device, &settings.isa));
     settings.device = options.device.unwrap_or(settings.device);
     settings.isa = host.isa().to_string();
     settings.loaders = options.loaders.unwrap_or(settings.loaders);
@@ -102,6 +102,13 @@ fn move_over(
     if then != now {
         settings.threads = host.threads();
         note(format!("the number of workers goes from {then} to {now}, which rounds differently"));
+    } else if options.threads.is_some() && settings.threads != host.threads() {
+        let (then, now) =
+            (std::mem::replace(&mut settings.threads, host.threads()), host.threads());
+        note(format!("the number of threads goes from {then} to {now}, which rounds differently"));
+    } else if settings.threads > host.threads() {
+        let (own, cores) = (settings.threads, host.threads());
+        note(format!("the run keeps its {own} threads, though --threads {cores} would be faster"));
     }
     if choice.is_none() && teamwork.is_searched && then != now {
         choice = Some(StrategyChoice::Auto);

@@ -255,7 +255,8 @@ impl<S: Copy + PartialEq> Learner<S> {
         let shares = self.teamwork.iter().flat_map(|it| &it.split.shares);
         let own = shares.clone().nth(self.team().rank()).map_or(0, |&own| own);
         let weight = [own as f32 / shares.sum::<usize>() as f32];
-        let [step, random_counter] = scalars.integers().map(|(name, it)| (name, Input::I32(it)));
+        let [step, random_counter] =
+            scalars.step_and_counter().map(|(name, it)| (name, Input::I32(it)));
         let mut inputs = SmallVec::<[_; 16]>::from_slice(inputs);
         let updates = matches!(pass, Pass::Step(_) | Pass::Apply { .. });
         if updates {

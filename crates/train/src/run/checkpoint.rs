@@ -137,16 +137,14 @@ pub(crate) struct Checkpoints {
 impl Checkpoints {
     /// Finds the checkpoints of `run`.
     pub fn find(run: &RunFolder) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u64,
+        }
         let (path, mut found) = (run.progress(), Self::default());
         if path.try_exists().map_err(|cause| Error::file(&path, cause))? {
+            files::check_format(&path, files::read_json::<Header>(&path)?.format, FORMAT)?;
             let mut progress: Progress = files::read_json(&path)?;
-            if progress.format != FORMAT {
-                let cause = format!(
-                    "it has format {}, and this shardwise reads {FORMAT}; update shardwise",
-                    progress.format
-                );
-                return Err(Error::file(&path, cause));
-            }
             let of_fallback = progress.fallback.as_ref().map_or(0, |it| it.private_files);
             let claimed = progress.private_files.max(of_fallback);
             if claimed > MOST_PRIVATE_FILES {

@@ -85,27 +85,22 @@ impl Config {
         #[derive(Deserialize)]
         struct Header {
             shardwise_format: Option<u64>,
+            othello_version: Option<u64>,
         }
         let path = run.config();
         if !path.is_file() {
             return Ok(None);
         }
-        match files::read_json::<Header>(&path)?.shardwise_format {
-            None => Ok(None),
-            Some(FORMAT) => {
-                let config: Self = files::read_json(&path)?;
-                config
-                    .check()
-                    .map_err(|cause| Error::file(&path, format!("it is damaged: {cause}")))?;
-                Ok(Some(config))
-            }
-            Some(other) => Err(Error::file(
-                &path,
-                format!(
-                    "it has format {other}, and this shardwise reads {FORMAT}; update shardwise"
-                ),
-            )),
+        let header: Header = files::read_json(&path)?;
+        if header.othello_version.is_some() {
+            let cause = "it is a run of Othello, which the commands of `shardwise othello` take";
+            return Err(Error::file(&run.0, cause));
         }
+        let Some(format) = header.shardwise_format else { return Ok(None) };
+        files::check_format(&path, format, FORMAT)?;
+        let config: Self = files::read_json(&path)?;
+        config.check().map_err(|cause| Error::file(&path, format!("it is damaged: {cause}")))?;
+        Ok(Some(config))
     }
 
     pub fn write(&self, run: &RunFolder) -> Result<()> {

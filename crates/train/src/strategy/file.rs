@@ -17,9 +17,15 @@ const VERSION: i64 = 1;
 const MOST_BYTES: u64 = 16 << 20;
 
 #[derive(Deserialize)]
+struct Header {
+    version: i64,
+}
+
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Document {
-    version: i64,
+    #[serde(rename = "version")]
+    _version: i64,
     #[serde(default)]
     layers: BTreeMap<Spanned<String>, Entry>,
 }
@@ -56,16 +62,18 @@ pub(super) fn parse(bytes: &[u8], layers: &[Layer]) -> Result<Vec<Rule>, String>
     let text = str::from_utf8(bytes)
         .map_err(|_| "it is neither TOML in UTF-8 nor a file of FlexFlow's")?;
     let line = |at: usize| 1 + text.as_bytes()[..at].iter().filter(|&&byte| byte == b'\n').count();
-    let Document { version, layers } = toml::from_str(text).map_err(|error| {
+    if let Ok(Header { version }) = toml::from_str(text)
+        && version != VERSION
+    {
+        return Err(format!("it has version {version}, and this shardwise reads {VERSION}"));
+    }
+    let Document { layers, .. } = toml::from_str(text).map_err(|error| {
         let place = error.span().map(|span| format!("line {}: ", line(span.start)));
         let has_dots =
             error.message().starts_with("unknown field") && error.message().contains("`split`");
         let advice = if has_dots { "; a layer's name with dots in it needs quotes" } else { "" };
         format!("{}{}{advice}", place.unwrap_or_default(), error.message().trim_end())
     })?;
-    if version != VERSION {
-        return Err(format!("it has version {version}, and this shardwise reads {VERSION}"));
-    }
     let mut entries: Vec<_> = layers.into_iter().collect();
     entries.sort_by_key(|(name, _)| name.span().start);
     let (mut number, mut counted) = (1, 0);

@@ -42,7 +42,7 @@ pub(super) fn optimizer(options: &TrainOptions, model: &TableModel, steps: u64) 
     let mut optimizer = Optimizer::new(kind, rate);
     // Decay would pull a line away from that of least squares.
     optimizer.weight_decay = if kind == OptimizerKind::AdamW && !is_linear { 0.1 } else { 0.0 };
-    optimizer.schedule = Schedule::Cosine { warmup_steps: steps / 20 };
+    optimizer.schedule = Schedule::cosine(steps / 20);
     // Naming the schedule that is the default must not lose its warm-up.
     let schedule = options.schedule.filter(|&it| it != ScheduleKind::Cosine);
     TrainOptions { schedule, ..options.clone() }.adjust(optimizer)

@@ -25,6 +25,7 @@ pub struct LinearFit {
 #[non_exhaustive]
 pub enum Coefficients {
     /// Those that give the target.
+    #[non_exhaustive]
     Regression {
         /// One for each column.
         coefficients: Vec<f64>,
@@ -32,6 +33,7 @@ pub enum Coefficients {
         intercept: f64,
     },
     /// Those that give each class's logit.
+    #[non_exhaustive]
     Classifier {
         /// The classes.
         classes: Vec<String>,

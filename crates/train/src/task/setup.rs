@@ -33,7 +33,7 @@ impl Setup {
         purpose: Purpose,
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
-        let source = match (purpose, &options.dataset) {
+        let mut source = match (purpose, &options.dataset) {
             (Purpose::Timing, None) => DataSource::Synthetic,
             (_, dataset) => DataSource::named(dataset.as_deref())?,
         };
@@ -65,7 +65,11 @@ impl Setup {
                 return Err(Error::Usage(cause.into()));
             }
             _ => {
-                let Trained { model, weights, .. } = Trained::open(name)?;
+                let trained = Trained::open(name)?;
+                if source == DataSource::Embedded {
+                    source = trained.own_data()?.unwrap_or(source);
+                }
+                let Trained { model, weights, .. } = trained;
                 let origin = origin.insert(Origin::new(name, &weights)?);
                 if model.table().is_none() {
                     refuse_target(options)?;
@@ -112,9 +116,10 @@ impl Setup {
 }
 
 fn default_model(options: &TrainOptions) -> &'static Path {
-    Path::new(if options.target.is_some() || has_extension(options, TABLE_EXTENSIONS) {
+    let has_target = options.target.is_some() && !options.dataset.iter().any(|it| it.is_dir());
+    Path::new(if has_target || has_extension(options, TABLE_EXTENSIONS) {
         Tabular::Mlp.name()
-    } else if has_extension(options, &["txt"]) {
+    } else if has_extension(options, &["txt", "md", "bin"]) {
         "gpt2-tiny"
     } else {
         Architecture::ConvNet.name()
@@ -149,7 +154,7 @@ pub(crate) struct Trained {
 }
 
 impl Trained {
-    /// Opens a run's folder, a checkpoint's folder or a Hugging Face id.
+    /// Opens a run's folder, a pretrained model's folder or a Hugging Face id.
     pub fn open(name: &Path) -> Result<Self> {
         let run = RunFolder(name.into());
         if let Some(config) = Config::read(&run)? {
@@ -162,6 +167,10 @@ impl Trained {
             let (model, weights) = (config.model.clone(), run.weights());
             return Ok(Self { name: name.into(), model, weights, config: Some(config) });
         }
+        let above = RunFolder(name.parent().unwrap_or(name).into());
+        if above.checkpoint() == name && Config::read(&above)?.is_some() {
+            return Err(Error::file(name, "it is a part of a run; name the run's folder itself"));
+        }
         let (model, weights) = match PretrainedModel::open(name)? {
             PretrainedModel::Classifier(it) => {
                 (Model::Images(ImageModel::of_checkpoint(&it, name)?), it.weights)
@@ -173,6 +182,16 @@ impl Trained {
         };
         model.check().map_err(|cause| Error::file(name, cause))?;
         Ok(Self { name: name.into(), model, weights, config: None })
+    }
+
+    /// The data that it was trained on, if it is a run.
+    pub fn own_data(&self) -> Result<Option<DataSource>> {
+        match self.config.as_ref().map(|config| &config.dataset) {
+            Some(source @ DataSource::Path(path)) if !path.exists() => {
+                Err(Error::file(&self.name, format!("its data, {source}, is gone; add --dataset")))
+            }
+            source => Ok(source.cloned()),
+        }
     }
 
     /// The task of scoring this model on `source`.

@@ -21,6 +21,9 @@ impl DataSource {
         match dataset {
             None => Ok(Self::Embedded),
             Some(name) if name.as_os_str() == "synthetic" => Ok(Self::Synthetic),
+            Some(path) if path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()) => {
+                Err(Error::file(path, "it is not a regular file; save a pipe's content first"))
+            }
             Some(path) => {
                 path.canonicalize().map(Self::Path).map_err(|cause| Error::file(path, cause))
             }

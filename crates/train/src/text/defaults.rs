@@ -40,7 +40,7 @@ pub(super) fn optimizer(
     optimizer.beta2 = if is_small(gpt2) { 0.99 } else { 0.95 };
     optimizer.weight_decay = if kind == OptimizerKind::AdamW { 0.1 } else { 0.0 };
     optimizer.clip = 1.0;
-    optimizer.schedule = Schedule::Cosine { warmup_steps: (steps / 20).min(MAX_WARMUP) };
+    optimizer.schedule = Schedule::cosine((steps / 20).min(MAX_WARMUP));
     // Naming the schedule that is the default must not lose its warm-up.
     let schedule = options.schedule.filter(|&it| it != ScheduleKind::Cosine);
     TrainOptions { schedule, ..options.clone() }.adjust(optimizer)
