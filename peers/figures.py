@@ -31,12 +31,6 @@ from figure_data import Missing
 FASHION_RECIPE = (
     "-m timm/resnet18.a1_in1k --image-size 64 -b 128 -e 5 --augment shift-flip --precision bf16"
 )
-AVX2 = {
-    "SHARDWISE_ISA": "avx2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 
 T = TypeVar("T")
 Rows = Iterator[list[object]]
@@ -82,12 +76,12 @@ def train(words: str, *more: object) -> dict[str, Any]:
     return shardwise(f"train {words}", *more, *pick([], ["--steps", 4]), "-o", scratch())
 
 
-def script(words: str, env: dict[str, str] | None = None) -> str:
+def script(words: str) -> str:
     """The output of another script of this folder."""
     name, *arguments = words.split()
     print(words, file=sys.stderr)
     command = [sys.executable, str(Path(__file__).with_name(name)), *arguments]
-    done = subprocess.run(command, env=os.environ | (env or {}), stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     sys.stderr.write(done.stdout)
     if done.returncode:
         raise SystemExit(f"{words} failed")
@@ -116,15 +110,15 @@ class Race(NamedTuple):
         return [f"{self.rate:,.1f}", f"{self.ratio:.2f}×"]
 
 
-def races(words: str, env: dict[str, str] | None = None) -> list[Race]:
+def races(words: str) -> list[Race]:
     """One result for each model."""
-    output = script(f"race.py {words} {pick('', '--no-compile --rounds 1')}", env)
+    output = script(f"race.py {words} {pick('', '--no-compile --rounds 1')}")
     found = re.findall(r": (\S+) .*\n.*: shardwise ([\d.]+)/s .* ([\d.]+)x the fastest", output)
     return [Race(float(rate), peer, float(ratio)) for peer, rate, ratio in found]
 
 
-def race(words: str, env: dict[str, str] | None = None) -> Race:
-    return races(words, env)[0]
+def race(words: str) -> Race:
+    return races(words)[0]
 
 
 def both_precisions(cells: list[str]) -> list[str]:
@@ -158,14 +152,6 @@ def at_odd_sizes() -> Rows:
         words = f"{model} --batch-size {batch} --size {side} --precision"
         cells = [cell for it in precisions() for cell in race(f"{words} {it}").cells()]
         yield [f"`{model}`", f"{batch} × {side}", *both_precisions(cells)]
-
-
-@table("avx2", "Model, with both sides held to AVX2 | f32, images/s | Ratio")
-def held_to_avx2() -> Rows:
-    if not hardware()["isa"].startswith(("avx", "amx")):
-        raise Missing("this CPU has no AVX2")
-    for model in some(["convnet", "alexnet", "resnet50"]):
-        yield [f"`{model}`", *race(f"{model} --no-compile", AVX2).cells()]
 
 
 @table("gpu", "Model, in bf16 | Batch | Step | Ratio")
