@@ -314,7 +314,7 @@ def over_a_slow_link() -> Rows:
     if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         raise Missing("peers/slow-link needs root, to make a network namespace")
     return simulated(
-        "1000", ["alexnet:16", "gpt2:4", "inception_v3:8", "resnet50:8", "resnet101:8"]
+        "1000", ["alexnet:16", "gpt2:4", "inception_v3:2", "resnet50:2", "resnet101:2"]
     )
 
 

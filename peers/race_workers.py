@@ -64,6 +64,8 @@ def run_rank(peer: str, work: str) -> None:
         seconds.append(time.perf_counter() - start)
     if rank == 0:
         print(statistics.median(seconds[2:]))
+    if dist.is_initialized():  # Or gloo's threads can abort the process as it exits.
+        dist.destroy_process_group()
 
 
 def peer_seconds(peer: str, work: str) -> float:
