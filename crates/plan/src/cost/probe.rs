@@ -109,12 +109,12 @@ impl Probe {
 
     fn contractions(&mut self, kind: Kind, channels: usize, rows: &[usize], scale: usize) {
         let taps = if kind == Kind::Product { 1 } else { 9 };
-        let fits =
-            |rows: &&usize| 2 * taps * channels * channels * **rows <= MOST_FLOPS * scale.min(64);
+        // Winograd's way takes a quarter of the operations, and needs more rows to reach its rate.
+        let most = MOST_FLOPS * scale.min(64) * if kind == Kind::Square { 4 } else { 1 };
+        let fits = |rows: &&usize| 2 * taps * channels * channels * **rows <= most;
         // Beyond the limit, one more point shows where the rate levels off.
         for &rows in &rows[..rows.len().min(rows.iter().filter(fits).count() + 1)] {
-            let rows =
-                rows.min((2 * MOST_FLOPS * scale.min(64) / (taps * channels * channels)).max(1));
+            let rows = rows.min((2 * most / (taps * channels * channels)).max(1));
             let (side, stride) =
                 ((rows as f64).sqrt().min(56.0) as usize, 1 + usize::from(kind == Kind::Window));
             let (x, weight) = match kind {
