@@ -1,13 +1,19 @@
 //! The real binary, on data small enough that a run takes a moment.
 
 mod bench;
+mod columns;
 mod completions;
 mod devices;
 #[cfg(target_os = "linux")]
 mod faults;
 mod fuzzing;
+mod image_files;
+#[cfg(target_os = "linux")]
+mod launchers;
+mod limits;
 #[cfg(target_os = "linux")]
 mod othello;
+mod pretrained;
 mod refusals;
 mod resuming;
 mod running;

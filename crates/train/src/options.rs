@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use shardwise_comm::Compression;
 use shardwise_data::images::{Augmentation, Size};
+use shardwise_data::tables::TaskKind;
 use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::{Device, Team};
@@ -82,6 +83,12 @@ pub struct TrainOptions {
     pub seq_len: Option<usize>,
     /// The column of a table to predict, by name or by number from 1. By default, the last.
     pub target: Option<String>,
+    /// What to make of that column. By default, what its cells suggest.
+    pub task: Option<TaskKind>,
+    /// The input columns. If there are none, they are all others but ids.
+    pub inputs: Vec<String>,
+    /// Columns that are no inputs.
+    pub ignore: Vec<String>,
     /// Decides the first weights, the order of samples, augmentation and dropout.
     pub seed: u64,
     /// Whether samples come in file order.

@@ -80,6 +80,9 @@ impl TrainFlags {
         options.image_size = settings.image_size;
         options.seq_len = settings.seq_len;
         options.target = settings.target;
+        options.task = settings.task;
+        options.inputs = settings.inputs;
+        options.ignore = settings.ignore;
         options.seed = settings.seed.unwrap_or_default();
         options.no_shuffle = settings.no_shuffle;
         options.print_freq = settings.print_freq;

@@ -5,8 +5,9 @@ use clap::Command;
 const SECTIONS: &[(&str, &[&str])] = &[
     (
         "Model and data",
-        &["model", "dataset", "init", "image_size", "augment", "seq_len", "target", "no_shuffle"],
+        &["model", "dataset", "init", "image_size", "augment", "seq_len", "no_shuffle"],
     ),
+    ("Tables", &["target", "task", "inputs", "ignore"]),
     ("Steps", &["epochs", "steps", "batch_size", "accumulate", "dropout", "seed"]),
     ("The run", &["out", "resume", "checkpoint_every", "print_freq", "profile"]),
     (

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use crate::comm::{Compression, Options, TransportKind};
 use crate::data::images::{Augmentation, Size};
+use crate::data::tables::TaskKind;
 use crate::jobs::{ClusterOptions, GenerateOptions, ScheduleKind, StrategyChoice, SyncInterval};
 use crate::nn::OptimizerKind;
 use crate::{Device, Precision};
@@ -26,6 +27,8 @@ const SCHEDULES: &[(&str, ScheduleKind)] = &[
     ("cosine", ScheduleKind::Cosine),
     ("one-cycle", ScheduleKind::OneCycle),
 ];
+const TASKS: &[(&str, TaskKind)] =
+    &[("classify", TaskKind::Classify), ("regress", TaskKind::Regress)];
 const TRANSPORTS: &[(&str, TransportKind)] =
     &[("shm", TransportKind::Shm), ("mpi", TransportKind::Mpi), ("nccl", TransportKind::Nccl)];
 const PRECISIONS: &[(&str, Precision)] =
@@ -330,6 +333,15 @@ struct Settings {
     /// The column of a table to predict, by name or by number from 1 [default: the last]
     #[arg(long, value_name = "COLUMN")]
     target: Option<String>,
+    /// What to make of that column [default: classify for text, 0 and 1, or a few codes]
+    #[arg(long, value_name = "NAME", value_parser = one_of(TASKS))]
+    task: Option<TaskKind>,
+    /// A table's input columns [default: all but the target and ids]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    inputs: Vec<String>,
+    /// Columns of a table that are no inputs
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    ignore: Vec<String>,
     /// Decides the first weights, the order of samples, augmentation and dropout [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,

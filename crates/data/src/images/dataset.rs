@@ -21,26 +21,26 @@ const PHOTO_SIZE: Size = Size::square(224);
 #[derive(Clone)]
 pub struct Dataset {
     origin: PathBuf,
-    train: Part,
-    validation: Part,
-    held_out: bool,
+    pub(super) train: Part,
+    pub(super) validation: Part,
+    pub(super) held_out: bool,
     classes: Arc<[String]>,
     traits: Traits,
-    skipped: Arc<[Skipped]>,
-    notes: Arc<[String]>,
+    pub(super) skipped: Arc<[Skipped]>,
+    pub(super) notes: Arc<[String]>,
 }
 
 #[derive(Clone)]
-struct Part {
-    source: Arc<dyn Source>,
-    samples: Arc<[Sample]>,
+pub(super) struct Part {
+    pub(super) source: Arc<dyn Source>,
+    pub(super) samples: Arc<[Sample]>,
 }
 
 #[derive(Clone, Copy)]
-struct Sample {
+pub(super) struct Sample {
     /// The image's number in its source.
-    image: usize,
-    label: i32,
+    pub(super) image: usize,
+    pub(super) label: i32,
 }
 
 impl Part {
@@ -263,7 +263,7 @@ impl Dataset {
         }
     }
 
-    fn part(&self, split: Split) -> &Part {
+    pub(super) fn part(&self, split: Split) -> &Part {
         match split {
             Split::Train => &self.train,
             Split::Validation => &self.validation,

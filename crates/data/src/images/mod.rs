@@ -23,6 +23,7 @@ mod array;
 mod augment;
 mod dataset;
 mod decode;
+mod division;
 mod embedded;
 mod folder;
 mod idx;

@@ -13,6 +13,8 @@
 //! ```
 
 mod cells;
+mod choices;
+mod division;
 mod loader;
 mod number;
 mod records;
@@ -21,6 +23,7 @@ mod schema;
 mod sheet;
 mod table;
 
+pub use choices::{Choices, TaskKind};
 pub use loader::{Batch, Dataset, Loader};
 pub use scaling::{Scale, Scaling};
 pub use schema::Schema;

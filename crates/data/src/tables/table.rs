@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::Schema;
 use super::cells::{Numbers, find_classes, note_lookalikes, read_class};
 use super::number::Mark;
 use super::schema::Selection;
 use super::sheet::Sheet;
+use super::{Choices, Schema};
 use crate::error::{Cause, fail};
 use crate::order::hold_out;
 use crate::random::{Digest, Purpose, Random};
@@ -15,21 +15,27 @@ use crate::{Error, Result, Split};
 /// The rows of a file. They are all for validation until some are [held out](Self::hold_out).
 #[derive(Clone, Debug)]
 pub struct Table {
-    schema: Schema,
+    pub(super) schema: Schema,
     /// `[rows, inputs]`.
-    inputs: Vec<f64>,
+    pub(super) inputs: Vec<f64>,
     /// Numbers, or places among the classes. Empty if only the inputs were read.
-    targets: Vec<f64>,
-    lines: Vec<u64>,
-    train: Vec<usize>,
-    validation: Vec<usize>,
-    notes: Vec<String>,
+    pub(super) targets: Vec<f64>,
+    pub(super) lines: Vec<u64>,
+    pub(super) train: Vec<usize>,
+    pub(super) validation: Vec<usize>,
+    pub(super) notes: Vec<String>,
 }
 
 impl Table {
     /// Reads a table to train on. `target` is a column's name or its number from 1, and by
     /// default the last column.
     pub fn open(path: impl AsRef<Path>, target: Option<&str>) -> Result<Self> {
+        Self::open_with(path, &Choices { target: target.map(String::from), ..Choices::default() })
+    }
+
+    /// Reads a table to train on, whose columns have the roles that `choices` gives them.
+    pub fn open_with(path: impl AsRef<Path>, choices: &Choices) -> Result<Self> {
+        let target = choices.target.as_deref();
         let attempt = || {
             let sheet = Sheet::open(path.as_ref(), None)?;
             let mut schema = Schema::of(&sheet, target)?;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use shardwise_data::Split;
 use shardwise_data::images::Augmentation;
-use shardwise_data::tables::{Dataset, Scaling, Schema, Table};
+use shardwise_data::tables::{Choices, Dataset, Scaling, Schema, Table};
 use shardwise_nn::Tabular;
 
 use super::{TableModel, TableTask, defaults};
@@ -25,7 +25,7 @@ impl TableTask {
     ) -> Result<Self> {
         check_flags(options)?;
         let table = match source {
-            DataSource::Path(path) => Table::open(path, options.target.as_deref())?,
+            DataSource::Path(path) => Table::open_with(path, &choices(options))?,
             DataSource::Synthetic => Table::synthetic(),
             DataSource::Embedded => return Err(needs_a_table()),
         };
@@ -110,6 +110,13 @@ impl TableTask {
             model,
         }
     }
+}
+
+fn choices(options: &TrainOptions) -> Choices {
+    let mut choices = Choices::default();
+    (choices.target, choices.task) = (options.target.clone(), options.task);
+    (choices.inputs, choices.ignore) = (options.inputs.clone(), options.ignore.clone());
+    choices
 }
 
 fn check_flags(options: &TrainOptions) -> Result<()> {

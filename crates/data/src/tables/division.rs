@@ -1,0 +1,1 @@
+//! Which rows of a table are trained on, and which are validated on.

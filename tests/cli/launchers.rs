@@ -1,0 +1,1 @@
+//! Runs under launchers, and under what they leave behind.
