@@ -3,11 +3,13 @@
 mod bench;
 mod columns;
 mod completions;
+mod damage;
 mod devices;
 #[cfg(target_os = "linux")]
 mod faults;
 mod fuzzing;
 mod image_files;
+mod keeping;
 #[cfg(target_os = "linux")]
 mod launchers;
 mod limits;
@@ -15,6 +17,7 @@ mod limits;
 mod othello;
 mod pretrained;
 mod refusals;
+mod release;
 mod resuming;
 mod running;
 #[cfg(target_os = "linux")]
@@ -23,5 +26,6 @@ mod support;
 mod tables;
 mod text;
 mod training;
+mod unseen;
 #[cfg(target_os = "linux")]
 mod workers;

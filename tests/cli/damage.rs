@@ -1,0 +1,1 @@
+//! Damaged checkpoints and moved folders lose nothing.

@@ -1,0 +1,1 @@
+//! A run holds its best weights.

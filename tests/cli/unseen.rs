@@ -1,0 +1,1 @@
+//! No sample that the weights were trained on is validated on.
