@@ -58,12 +58,12 @@ impl Mark {
 }
 
 /// Whether `cell` is a number with either mark.
-pub(super) fn is_number(cell: &str) -> bool {
+pub(crate) fn is_number(cell: &str) -> bool {
     Mark::Point.parse(cell).or_else(|| Mark::Comma.parse(cell)).is_some()
 }
 
 /// Whether `cell` stands for a value that is not known.
-pub(super) fn is_missing(cell: &str) -> bool {
+pub(crate) fn is_missing(cell: &str) -> bool {
     MISSING.iter().chain(&FORMULA_ERRORS).any(|it| it.eq_ignore_ascii_case(cell))
 }
 

@@ -22,7 +22,7 @@ const NO_DELIMITER: u8 = 0;
 const INVISIBLE: [char; 2] = ['\u{200b}', '\u{feff}'];
 const DOS_END_OF_FILE: char = '\u{1a}';
 
-pub(super) struct Record {
+pub(crate) struct Record {
     /// From 1.
     pub line: u64,
     cells: StringRecord,
@@ -54,7 +54,7 @@ fn unpadded(cell: &str) -> &str {
     cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(cell)
 }
 
-pub(super) struct Records {
+pub(crate) struct Records {
     /// Comments are blanked, so that their quotes count for nothing and lines keep their numbers.
     text: String,
     pub delimiter: u8,
