@@ -46,6 +46,6 @@ pub use augment::Augmentation;
 pub use dataset::Dataset;
 pub use loader::{Batch, Loader};
 pub use picture::Size;
-pub use preprocess::{Interpolation, Preprocessing};
+pub use preprocess::{CropMode, Interpolation, Preprocessing};
 pub use synthetic::Synthetic;
 pub use unlabelled::ArrayImages;

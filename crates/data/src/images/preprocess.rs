@@ -46,9 +46,38 @@ impl FromStr for Interpolation {
     }
 }
 
+/// How an image of other proportions is fitted to a size: timm's `crop_mode`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum CropMode {
+    /// It keeps its proportions and covers the size, so the ends of its longer side are lost.
+    #[default]
+    Center,
+    /// It is stretched to the size.
+    Squash,
+    /// It keeps its proportions and fits inside the size. The mean colour fills the rest.
+    Border,
+}
+
+impl FromStr for CropMode {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "center" => Ok(Self::Center),
+            "squash" => Ok(Self::Squash),
+            "border" => Ok(Self::Border),
+            _ => Err(Error::Setting(format!(
+                "`{text}` is no crop mode: choose center, squash or border"
+            ))),
+        }
+    }
+}
+
 /// How an image becomes a model's input. A run stores it, so that later images are treated alike.
 ///
-/// The image is resized to cover `size / crop_fraction`, and its centre is cut out. A byte `b`
+/// The image is fitted to `size / crop_fraction`, and its centre is cut out. A byte `b`
 /// then becomes `(b / 255 - mean) / std`. Floats are always used as they are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -65,6 +94,9 @@ pub struct Preprocessing {
     pub std: Vec<f32>,
     /// The share of the resized image's side that is kept: timm's `crop_pct`.
     pub crop_fraction: f64,
+    /// How the image is fitted before its centre is cut out.
+    #[serde(default)]
+    pub crop_mode: CropMode,
     /// The filter that resizes.
     pub interpolation: Interpolation,
 }
@@ -72,8 +104,16 @@ pub struct Preprocessing {
 impl Preprocessing {
     /// Bilinear resizing with no margin cut off, for as many channels as `mean` has values.
     pub fn new(size: Size, mean: Vec<f32>, std: Vec<f32>) -> Self {
-        let (channels, interpolation) = (mean.len(), Interpolation::Bilinear);
-        Self { version: VERSION, size, channels, mean, std, crop_fraction: 1.0, interpolation }
+        Self {
+            version: VERSION,
+            size,
+            channels: mean.len(),
+            mean,
+            std,
+            crop_fraction: 1.0,
+            crop_mode: CropMode::Center,
+            interpolation: Interpolation::Bilinear,
+        }
     }
 
     /// The number of floats in one result.
@@ -125,21 +165,28 @@ impl Preprocessing {
 
     /// The part of an image that resizing and then cropping would keep, with the roundings of
     /// timm and torchvision. Resizing just that window gives the same pixels for less work.
-    pub(super) fn centre(&self, source: Size) -> Window {
-        let [height, width] = [source.height, source.width].map(|side| side as f64);
-        let kept = [self.size.height, self.size.width].map(|side| side as f64);
-        let cover = kept.map(|side| (side / self.crop_fraction).floor());
-        let resized = if cover[0] == cover[1] {
-            [height, width].map(|side| (cover[0] * side / height.min(width)).floor())
-        } else {
-            let ratio = (height / cover[0]).min(width / cover[1]);
-            [height, width].map(|side| (side / ratio).round_ties_even())
+    ///
+    /// The size is that of the window's pixels, which falls short only where there is a border.
+    pub(super) fn centre(&self, source: Size) -> (Window, Size) {
+        let sides = [source.height, source.width].map(|side| side as f64);
+        let [height, width] = sides;
+        let wanted = [self.size.height, self.size.width].map(|side| side as f64);
+        let cover = wanted.map(|side| (side / self.crop_fraction).floor());
+        let shrunk = |ratio: f64| sides.map(|side| (side / ratio).round_ties_even().max(1.0));
+        let resized = match self.crop_mode {
+            CropMode::Center if cover[0] == cover[1] => {
+                sides.map(|side| (cover[0] * side / height.min(width)).floor())
+            }
+            CropMode::Center => shrunk((height / cover[0]).min(width / cover[1])),
+            CropMode::Border => shrunk((height / cover[0]).max(width / cover[1])),
+            CropMode::Squash => cover,
         };
+        let kept = [0, 1].map(|axis| wanted[axis].min(resized[axis]));
         let span = |axis: usize, side: f64| {
             let start = ((resized[axis] - kept[axis]) / 2.0).round_ties_even();
             (start * side / resized[axis], kept[axis] * side / resized[axis])
         };
         let ((top, height), (left, width)) = (span(0, height), span(1, width));
-        Window { left, top, width, height }
+        (Window { left, top, width, height }, Size::new(kept[0] as usize, kept[1] as usize))
     }
 }

@@ -1,6 +1,6 @@
 //! Carries out a preprocessing and an augmentation on one picture after another.
 
-use super::picture::{Picture, Pixels, room};
+use super::picture::{Picture, Pixels, Size, room};
 use super::resize::Resizer;
 use super::{Augmentation, Preprocessing};
 use crate::random::Random;
@@ -10,6 +10,8 @@ pub(super) struct Transform {
     augmentation: Augmentation,
     resizers: [Resizer; 2],
     converted: Vec<u8>,
+    /// One pixel of the byte nearest to the mean, which is timm's border.
+    border: Vec<f32>,
     // These three are as long as a row, so that loops over them vectorise for any channel count.
     scale: Vec<f32>,
     offset: Vec<f32>,
@@ -22,11 +24,14 @@ impl Transform {
         let Preprocessing { size, mean, std, .. } = preprocessing;
         let scale: Vec<_> = std.iter().map(|std| 1.0 / (255.0 * std)).collect();
         let offset: Vec<_> = mean.iter().zip(std).map(|(mean, std)| -mean / std).collect();
+        let border =
+            |(mean, std): (&f32, &f32)| ((255.0 * mean).round_ties_even() / 255.0 - mean) / std;
         Self {
             preprocessing: preprocessing.clone(),
             augmentation,
             resizers: Default::default(),
             converted: Vec::new(),
+            border: mean.iter().zip(std).map(border).collect(),
             scale: scale.repeat(size.width),
             offset: offset.repeat(size.width),
             zeros: vec![0.0; size.width * mean.len()],
@@ -39,7 +44,7 @@ impl Transform {
         let picture = match self.augmentation.crop(picture.size, size, &mut random) {
             Some(window) => self.resizers[0].resize(picture, window, size, interpolation),
             None => {
-                let window = self.preprocessing.centre(picture.size);
+                let (window, size) = self.preprocessing.centre(picture.size);
                 Resizer::resize_like_pillow(
                     &mut self.resizers,
                     picture,
@@ -50,14 +55,16 @@ impl Transform {
             }
         };
 
+        let row = picture.size.width * channels;
+        let (whole, len) = (out, picture.size.height * row);
+        let out = &mut whole[..len];
         let black = match picture.pixels {
             Pixels::Bytes(mut bytes) => {
                 if picture.channels != channels {
-                    let converted = room(&mut self.converted, out.len());
+                    let converted = room(&mut self.converted, len);
                     convert(bytes, channels, converted, luma_of_bytes);
                     bytes = converted;
                 }
-                let row = self.scale.len();
                 for (out, bytes) in out.chunks_exact_mut(row).zip(bytes.chunks_exact(row)) {
                     let coefficients = self.scale.iter().zip(&self.offset);
                     for ((out, &byte), (scale, offset)) in
@@ -77,8 +84,28 @@ impl Transform {
                 &self.zeros
             }
         };
-        self.augmentation.displace(out, size, black, &mut random);
+        if picture.size != size {
+            surround(whole, picture.size, size, &self.border);
+        }
+        self.augmentation.displace(whole, size, black, &mut random);
     }
+}
+
+/// Moves the picture at the start of `image` to its centre, and puts the pixel `border` around it.
+fn surround(image: &mut [f32], inner: Size, outer: Size, border: &[f32]) {
+    let channels = border.len();
+    let (top, left) = ((outer.height - inner.height) / 2, (outer.width - inner.width) / 2);
+    let fill = |gap: &mut [f32]| {
+        gap.chunks_exact_mut(channels).for_each(|pixel| pixel.copy_from_slice(border));
+    };
+    let (row, mut end) = (inner.width * channels, image.len());
+    for y in (0..inner.height).rev() {
+        let start = ((top + y) * outer.width + left) * channels;
+        image.copy_within(y * row..(y + 1) * row, start);
+        fill(&mut image[start + row..end]);
+        end = start;
+    }
+    fill(&mut image[..end]);
 }
 
 /// Turns RGB into one channel, or grey into several.

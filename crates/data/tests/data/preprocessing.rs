@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use shardwise_data::images::{Augmentation, Dataset, Interpolation, Preprocessing, Size};
+use shardwise_data::images::{Augmentation, CropMode, Dataset, Interpolation, Preprocessing, Size};
 use shardwise_data::{LoaderOptions, Split};
 
 use crate::support::*;
@@ -88,6 +88,21 @@ fn the_centre_is_cut_where_torchvision_cuts_it() {
 }
 
 #[test]
+fn each_crop_mode_fits_a_wide_image_in_its_own_way() {
+    let (_folder, data) = dataset_of(&npy("|u1", &[1, 2, 4], &[10, 20, 30, 40].repeat(2)), 1);
+    let fitted = |crop_mode| {
+        let mut preprocessing = plain(Size::square(4), 1);
+        (preprocessing.crop_mode, preprocessing.interpolation) =
+            (crop_mode, Interpolation::Nearest);
+        Vec::from_iter(first_image(&data, &preprocessing).iter().map(|v| v.round() as u8))
+    };
+    let row = [10, 20, 30, 40];
+    assert_eq!(fitted(CropMode::Center), [20, 20, 30, 30].repeat(4));
+    assert_eq!(fitted(CropMode::Squash), row.repeat(4));
+    assert_eq!(fitted(CropMode::Border), [[0; 4], row, row, [0; 4]].concat());
+}
+
+#[test]
 fn any_size_can_be_made_from_any_other() {
     let sides = [1, 2, 7, 33, 100];
     let sizes = || sides.into_iter().flat_map(|h| sides.map(|w| Size::new(h, w)));
@@ -110,9 +125,11 @@ fn any_size_can_be_made_from_any_other() {
 
 #[test]
 fn the_stored_form_is_stable_and_checked() {
-    let text = r#"{"version":1,"height":2,"width":3,"channels":1,"mean":[0.286],"std":[0.353],"crop_fraction":0.95,"interpolation":"bicubic"}"#;
+    let text = r#"{"version":1,"height":2,"width":3,"channels":1,"mean":[0.286],"std":[0.353],"crop_fraction":0.95,"crop_mode":"center","interpolation":"bicubic"}"#;
     let preprocessing: Preprocessing = serde_json::from_str(text).unwrap();
     assert_eq!(serde_json::to_string(&preprocessing).unwrap(), text);
+    let without_mode = text.replace(r#""crop_mode":"center","#, "");
+    assert_eq!(serde_json::from_str::<Preprocessing>(&without_mode).unwrap(), preprocessing);
     for (good, bad, cause) in [
         (":1,\"h", ":2,\"h", "version 2"),
         ("0.353", "0", "std must not be 0"),
@@ -147,14 +164,15 @@ fn preprocessing_matches_timm() {
     let python = std::env::var("PYTHON").unwrap_or("python3".into());
     assert!(Command::new(python).arg(script).arg(folder.path()).status().unwrap().success());
 
-    let cases: Vec<(String, String, usize, usize, f64, String)> =
+    let cases: Vec<(String, String, usize, usize, f64, String, String)> =
         serde_json::from_slice(&fs::read(folder.path().join("cases.json")).unwrap()).unwrap();
     assert!(!cases.is_empty());
-    for (photo, values, height, width, crop_fraction, interpolation) in cases {
+    for (photo, values, height, width, crop_fraction, interpolation, crop_mode) in cases {
         let (mean, std) = (vec![0.485, 0.456, 0.406], vec![0.229, 0.224, 0.225]);
         let mut preprocessing = Preprocessing::new(Size::new(height, width), mean, std);
         preprocessing.crop_fraction = crop_fraction;
         preprocessing.interpolation = interpolation.parse().unwrap();
+        preprocessing.crop_mode = crop_mode.parse().unwrap();
         let ours = preprocessing.load(&photo).unwrap();
         let bytes = fs::read(values).unwrap();
         let theirs: Vec<_> = bytes.as_chunks().0.iter().map(|&v| f32::from_ne_bytes(v)).collect();
@@ -164,7 +182,7 @@ fn preprocessing_matches_timm() {
         let (mean, most) =
             (total / ours.len() as f32 / level, largest_difference(&ours, &theirs) / level);
         println!(
-            "{photo} {height}x{width} {interpolation}: mean {mean:.2}, largest {most:.1} levels"
+            "{photo} {height}x{width} {interpolation} {crop_mode}: mean {mean:.2}, largest {most:.1} levels"
         );
         assert!(mean < 0.03 && most < 2.5);
     }
