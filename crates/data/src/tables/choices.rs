@@ -1,5 +1,17 @@
 //! What a user may say of a table's columns. Whatever they leave open is inferred from its cells.
 
+use std::collections::HashSet;
+
+use super::Schema;
+use super::ids::{find_ids, is_plainly_an_id};
+use super::schema::finder;
+use super::sheet::{Column, Sheet};
+use crate::error::{Cause, excerpt, fail};
+use crate::{Error, Result};
+
+/// The most parts into which commas may have cut one column's name.
+const MAX_NAME_PARTS: usize = 8;
+
 /// What a model makes of a table's target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -14,7 +26,7 @@ pub enum TaskKind {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Choices {
-    /// The column to predict. By default, the last.
+    /// The column to predict. By default, the last that is not ignored.
     pub target: Option<String>,
     /// What to make of it. By default, what its cells suggest.
     pub task: Option<TaskKind>,
@@ -22,4 +34,153 @@ pub struct Choices {
     pub inputs: Vec<String>,
     /// Columns that are no inputs.
     pub ignore: Vec<String>,
+}
+
+impl Choices {
+    /// Refuses whatever differs from the `schema` of a trained model, whose weights fit no other.
+    pub fn check_against(&self, schema: &Schema) -> Result<()> {
+        let columns = schema.columns();
+        let find = lookup(&columns);
+        let places = |names| {
+            let found = rejoined(names, &find).into_iter().map(Result::ok);
+            found.map(|at| Some(columns[at?].place)).collect::<HashSet<_>>()
+        };
+        let own_inputs: HashSet<_> = schema.input_places().into_iter().map(Some).collect();
+        let (task, word) = match schema.classes.len() {
+            0 => (TaskKind::Regress, "regress"),
+            _ => (TaskKind::Classify, "classify"),
+        };
+        let is_other =
+            |name: &String| find(name).is_none_or(|at| columns[at].name != schema.target);
+        let own = if self.target.as_ref().is_some_and(is_other) {
+            format!("--target is `{}`", schema.target)
+        } else if self.task.is_some_and(|it| it != task) {
+            format!("--task is {word}")
+        } else if !self.inputs.is_empty() && places(&self.inputs) != own_inputs
+            || !places(&self.ignore).is_disjoint(&own_inputs)
+        {
+            format!("choice of --inputs is {}", excerpt(&schema.inputs))
+        } else {
+            return Ok(());
+        };
+        Err(Error::Setting(format!(
+            "this model's {own}, and stays so; for another, start from --model linear or mlp"
+        )))
+    }
+
+    /// Finds the columns that are named, and the target if it is not.
+    pub(super) fn roles<'a>(&self, sheet: &'a Sheet) -> Result<Roles<'a>, Cause> {
+        let (columns, find) = (&sheet.columns, lookup(&sheet.columns));
+        if columns.len() < 2 {
+            fail!(
+                "it has one column, and training needs inputs and a target, with tabs, commas \
+                 or semicolons between them"
+            );
+        }
+        let all = |flag: &str, names: &[String]| -> Result<Vec<usize>, Cause> {
+            rejoined(names, &find).into_iter().collect::<Result<_, _>>().map_err(|name| {
+                let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
+                Cause(format!(
+                    "it has no column `{name}`; give {flag} one of {}, or a number from 1",
+                    excerpt(&names)
+                ))
+            })
+        };
+        let ignored: HashSet<_> = all("--ignore", &self.ignore)?.into_iter().collect();
+        let others = || (0..columns.len()).filter(|at| !ignored.contains(at));
+        let Some(target) = all("--target", self.target.as_slice())?.pop().or(others().next_back())
+        else {
+            fail!("--ignore leaves no column")
+        };
+        let name = &columns[target].name;
+        if ignored.contains(&target) {
+            fail!("column `{name}` is the --target, so --ignore cannot name it");
+        }
+        if self.target.is_none() && is_plainly_an_id(sheet, &columns[target]) {
+            fail!("the last column, `{name}`, is an id; name the column to predict with --target");
+        }
+        let (mut inputs, mut seen) = (all("--inputs", &self.inputs)?, HashSet::new());
+        for &at in &inputs {
+            let name = &columns[at].name;
+            if at == target {
+                fail!(
+                    "column `{name}` is the target; take it from --inputs, or give another --target"
+                );
+            } else if ignored.contains(&at) {
+                fail!("both --inputs and --ignore name column `{name}`");
+            } else if !seen.insert(at) {
+                fail!("--inputs names column `{name}` twice");
+            }
+        }
+        if self.inputs.is_empty() {
+            inputs.extend(others().filter(|&at| at != target));
+        }
+        if inputs.is_empty() {
+            fail!("--ignore leaves no input");
+        }
+        Ok(Roles { sheet, inputs, target })
+    }
+}
+
+/// The inputs and the target, by their places among a sheet's columns.
+pub(super) struct Roles<'a> {
+    pub sheet: &'a Sheet,
+    pub inputs: Vec<usize>,
+    pub target: usize,
+}
+
+impl<'a> Roles<'a> {
+    pub fn input_columns(&self) -> Vec<&'a Column> {
+        self.inputs.iter().map(|&at| &self.sheet.columns[at]).collect()
+    }
+
+    pub fn target_column(&self) -> &'a Column {
+        &self.sheet.columns[self.target]
+    }
+
+    /// Takes ids and row counters from the inputs, and gives a note if there are any.
+    pub fn leave_out_ids(&mut self, rows: usize) -> Result<Option<String>, Cause> {
+        let (sheet, inputs) = (self.sheet, self.input_columns());
+        let ids = find_ids(sheet, &inputs, self.target_column(), rows)?;
+        self.inputs.retain(|&at| !ids.contains(&sheet.columns[at].place));
+        let names = inputs.iter().filter(|it| ids.contains(&it.place)).map(|it| &it.name);
+        let names = excerpt(&Vec::from_iter(names));
+        let finding = match ids.len() {
+            0 => return Ok(None),
+            1 => format!("column {names} is taken for an id or a row counter"),
+            _ => format!("columns {names} are taken for ids or row counters"),
+        };
+        if self.inputs.is_empty() {
+            fail!("{finding}, which leaves no input; to train on it all the same, give --inputs");
+        }
+        Ok(Some(format!("{finding}, and left out; --inputs chooses the inputs")))
+    }
+}
+
+/// Finds a column by its name, or else by its number from 1.
+fn lookup(columns: &[Column]) -> impl Fn(&str) -> Option<usize> {
+    let by_name = finder(columns);
+    move |name| {
+        let by_number = || {
+            let place = name.trim().parse::<usize>().ok()?.checked_sub(1)?;
+            columns.binary_search_by_key(&place, |column| column.place).ok()
+        };
+        by_name(name.trim()).or_else(by_number)
+    }
+}
+
+/// The column of each name, or the name if it has none. A command line cuts its lists at commas, so
+/// neighbours that together spell a column's name are that column.
+fn rejoined<'a>(
+    mut names: &'a [String],
+    find: &impl Fn(&str) -> Option<usize>,
+) -> Vec<Result<usize, &'a str>> {
+    let mut columns = Vec::new();
+    while let [first, ..] = names {
+        let mut lengths = (1..=names.len().min(MAX_NAME_PARTS)).rev();
+        let found = lengths.find_map(|parts| Some((parts, find(&names[..parts].join(","))?)));
+        columns.push(found.map(|it| it.1).ok_or(first.as_str()));
+        names = &names[found.map_or(1, |it| it.0)..];
+    }
+    columns
 }

@@ -15,13 +15,16 @@
 mod cells;
 mod choices;
 mod division;
+mod ids;
 mod loader;
+mod names;
 pub(crate) mod number;
 pub(crate) mod records;
 mod scaling;
 mod schema;
 mod sheet;
 mod table;
+mod target;
 
 pub use choices::{Choices, TaskKind};
 pub use loader::{Batch, Dataset, Loader};

@@ -4,6 +4,9 @@
 pub(super) const FORMULA_ERRORS: [&str; 7] =
     ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"];
 const MISSING: [&str; 10] = ["", "na", "n/a", "nan", "null", "none", "inf", "-inf", "?", "-"];
+/// The gaps of pandas, R, SQL and statistics packages. `none`, `inf` and `-` can be classes.
+const NO_CLASS: [&str; 14] =
+    ["", "na", "n/a", "n.a.", "<na>", "nan", "null", "(null)", "\\N", "?", "??", "???", ".", "--"];
 
 /// What comes before a number's decimals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,9 +60,19 @@ impl Mark {
     }
 }
 
+/// The number in `cell`, with a point if that gives one and else with a comma.
+pub(super) fn either_number(cell: &str) -> Option<f64> {
+    Mark::Point.parse(cell).or_else(|| Mark::Comma.parse(cell))
+}
+
 /// Whether `cell` is a number with either mark.
 pub(crate) fn is_number(cell: &str) -> bool {
-    Mark::Point.parse(cell).or_else(|| Mark::Comma.parse(cell)).is_some()
+    either_number(cell).is_some()
+}
+
+/// Whether `cell` stands for a class that is not known. `Na` is sodium.
+pub(crate) fn names_no_class(cell: &str) -> bool {
+    cell != "Na" && NO_CLASS.iter().chain(&FORMULA_ERRORS).any(|it| it.eq_ignore_ascii_case(cell))
 }
 
 /// Whether `cell` stands for a value that is not known.

@@ -22,6 +22,7 @@ const NO_DELIMITER: u8 = 0;
 const INVISIBLE: [char; 2] = ['\u{200b}', '\u{feff}'];
 const DOS_END_OF_FILE: char = '\u{1a}';
 
+#[derive(Clone)]
 pub(crate) struct Record {
     /// From 1.
     pub line: u64,

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::cells::{Numbers, find_classes, note_lookalikes, read_class};
+use super::cells::Numbers;
 use super::number::Mark;
 use super::schema::Selection;
 use super::sheet::Sheet;
+use super::target::{Target, Targets, codes_of};
 use super::{Choices, Schema};
 use crate::error::{Cause, fail};
 use crate::order::hold_out;
@@ -35,15 +36,18 @@ impl Table {
 
     /// Reads a table to train on, whose columns have the roles that `choices` gives them.
     pub fn open_with(path: impl AsRef<Path>, choices: &Choices) -> Result<Self> {
-        let target = choices.target.as_deref();
         let attempt = || {
             let sheet = Sheet::open(path.as_ref(), None)?;
-            let mut schema = Schema::of(&sheet, target)?;
-            let mut inputs = Vec::from_iter(&sheet.columns);
-            let target = inputs.remove(schema.target_place);
-            schema.classes = find_classes(&sheet, target)?;
-            let mut table = Self::read(&sheet, schema, Selection { inputs, target: Some(target) })?;
-            table.notes.extend(note_lookalikes(&table.schema.classes));
+            let (mut roles, mut notes) = (choices.roles(&sheet)?, Vec::new());
+            let survey = Target::survey(&sheet, roles.target_column(), choices.task)?;
+            if choices.inputs.is_empty() {
+                notes.extend(roles.leave_out_ids(survey.rows)?);
+            }
+            let (inputs, target) = (roles.input_columns(), Some(roles.target_column()));
+            let numbers = Numbers::survey(&sheet, &inputs, target.filter(|_| survey.is_numeric))?;
+            let schema = Schema::of(&roles, survey.classes(numbers.mark, &mut notes)?);
+            let mut table = Self::read(&numbers, &schema, Selection { inputs, target })?;
+            table.notes.extend(notes);
             Ok(table)
         };
         attempt().map_err(|cause: Cause| Error::file(&path, cause))
@@ -57,7 +61,7 @@ impl Table {
             if selection.target.is_none() {
                 fail!("it lacks the target, column `{}`", schema.target);
             }
-            Self::read(&sheet, schema.clone(), selection)
+            Self::read_like(&sheet, schema, selection)
         };
         attempt().map_err(|cause| Error::file(&path, cause))
     }
@@ -66,7 +70,7 @@ impl Table {
     pub fn open_inputs(path: impl AsRef<Path>, schema: &Schema) -> Result<Self> {
         let attempt = || {
             let sheet = Sheet::open(path.as_ref(), Some(schema))?;
-            Self::read(&sheet, schema.clone(), Selection { target: None, ..schema.select(&sheet)? })
+            Self::read_like(&sheet, schema, Selection { target: None, ..schema.select(&sheet)? })
         };
         attempt().map_err(|cause| Error::file(&path, cause))
     }
@@ -78,6 +82,8 @@ impl Table {
             inputs: (1..=WIDTH).map(|place| format!("x{place}")).collect(),
             target: "y".into(),
             classes: Vec::new(),
+            left_out: Vec::new(),
+            places: Vec::new(),
             target_place: WIDTH,
             has_header: true,
             decimal_comma: false,
@@ -130,7 +136,7 @@ impl Table {
         self.lines[row]
     }
 
-    /// What was left out of the file, apart from comments and empty rows, and classes in doubt.
+    /// What was left out of the file, apart from comments and empty rows, and what was in doubt.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
@@ -146,27 +152,34 @@ impl Table {
         Self { schema, inputs, targets, lines, train, validation, notes }
     }
 
-    fn read(sheet: &Sheet, schema: Schema, selection: Selection) -> Result<Self, Cause> {
-        let Selection { inputs, target } = selection;
-        let numeric_target = target.filter(|_| schema.classes.is_empty());
-        let numbers = Numbers::survey(sheet, &[&inputs, numeric_target.as_slice()].concat())?;
+    fn read_like(sheet: &Sheet, schema: &Schema, selection: Selection) -> Result<Self, Cause> {
+        let numeric_target = selection.target.filter(|_| codes_of(&schema.classes).is_some());
+        Self::read(&Numbers::survey(sheet, &selection.inputs, numeric_target)?, schema, selection)
+    }
+
+    fn read(numbers: &Numbers, schema: &Schema, selection: Selection) -> Result<Self, Cause> {
+        let (sheet, Selection { inputs, target }) = (numbers.sheet, selection);
+        let mut targets = target.map(|column| Targets::new(column, &schema.classes));
         let mut table =
-            Self::empty(Schema { decimal_comma: numbers.mark == Mark::Comma, ..schema });
+            Self::empty(Schema { decimal_comma: numbers.mark == Mark::Comma, ..schema.clone() });
         for row in sheet.rows() {
             let row = row?;
+            let target = targets.as_mut().map(|it| it.read(numbers, &row)).transpose();
+            if matches!(target, Ok(Some(None))) {
+                continue;
+            }
             for column in &inputs {
                 table.inputs.push(numbers.read(&row, column)?);
             }
-            if let Some(column) = target {
-                table.targets.push(match &table.schema.classes[..] {
-                    [] => numbers.read(&row, column)?,
-                    classes => read_class(sheet, &row, column, classes)? as f64,
-                });
-            }
+            table.targets.extend(target?.flatten());
             table.validation.push(table.lines.len());
             table.lines.push(row.line);
         }
+        if target.is_some() && table.lines.is_empty() {
+            fail!("no row has a class in column `{}`", schema.target);
+        }
         table.notes.clone_from(&sheet.notes);
+        table.notes.extend(targets.and_then(|it| it.note()));
         if sheet.has_header && !table.schema.has_header && inputs.len() > 1 {
             table.notes.push("the model's table had no header, so columns go by order".into());
         }

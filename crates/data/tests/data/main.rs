@@ -1,6 +1,7 @@
 //! Tests of the crate as its users see it.
 
 mod arrays;
+mod columns;
 mod folders;
 mod formats;
 mod loading;
