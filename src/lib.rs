@@ -27,7 +27,7 @@ pub mod engine {
 
 /// For a training loop of your own: a run's folder, its report, and workers that fail together.
 pub mod run {
-    pub use shardwise_train::{Chart, Folder, Report, Scale, Series, agree, decide};
+    pub use shardwise_train::{Chart, Checksum, Folder, Report, Scale, Series, agree, decide};
 }
 
 /// What the commands do, as functions.
@@ -45,11 +45,12 @@ pub mod run {
 pub mod jobs {
     pub use shardwise_runtime::Team;
     pub use shardwise_train::{
-        Benchmark, Check, CheckOptions, CheckReport, ClusterOptions, Coefficients, Description,
-        Evaluation, Event, Explanation, GenerateOptions, Generation, Hardware, InferenceOptions,
-        LayerExplanation, LinearFit, Metrics, Monitor, Overview, Prediction, Predictions,
-        ResumeOptions, ScheduleKind, StrategyChoice, Summary, SyncInterval, TrainOptions, bench,
-        check, describe, evaluate, generate, plan, predict, resume, train,
+        Baseline, Benchmark, Check, CheckOptions, CheckReport, ClassScore, ClusterOptions,
+        Coefficients, Description, Evaluation, Event, Explanation, GenerateOptions, Generation,
+        Hardware, InferenceOptions, Keep, LayerExplanation, LinearFit, Metrics, Monitor, Overview,
+        Prediction, Predictions, ResumeOptions, ScheduleKind, StrategyChoice, Summary,
+        SyncInterval, TrainOptions, bench, check, describe, evaluate, generate, plan, predict,
+        resume, train,
     };
 }
 

@@ -21,6 +21,7 @@ pub struct Console {
     bar: Option<ProgressBar>,
     /// The steps and epochs of the run, once it has started.
     length: Option<(u64, u64)>,
+    steps_per_epoch: u64,
     samples_per_second: f64,
     tokens_per_sample: Option<usize>,
     epoch_shown: Option<Instant>,
@@ -89,7 +90,9 @@ impl Console {
         };
         let training = format!("loss {:.4}{}", row.train_loss, accuracy(row.train_accuracy));
         if let Some(loss) = row.val_loss {
-            let is_due = row.epoch == epochs
+            let is_within = row.step < steps && !row.step.is_multiple_of(self.steps_per_epoch);
+            let is_due = is_within
+                || row.epoch == epochs
                 || row.epoch.is_multiple_of(epochs.div_ceil(EPOCH_LINES))
                 || self.epoch_shown.is_none_or(|then| then.elapsed() > SLOW_EPOCHS);
             if !is_due {
@@ -99,10 +102,11 @@ impl Console {
             let mut validation = format!("loss {loss:.4}{}", accuracy(row.val_accuracy));
             validation
                 .extend(self.tokens_per_sample.map(|_| format!(", perplexity {:.2}", loss.exp())));
-            self.say(format_args!(
-                "epoch {}/{epochs}  training {training}  validation {validation}",
-                row.epoch
-            ));
+            let place = match is_within {
+                true => format!("step {}/{steps}", row.step),
+                false => format!("epoch {}/{epochs}", row.epoch),
+            };
+            self.say(format_args!("{place}  training {training}  validation {validation}"));
         } else if self.bar.as_ref().is_none_or(ProgressBar::is_hidden) {
             let speed = self.speed();
             self.say(format_args!("step {}/{steps}  {training}  {speed}", row.step));
@@ -120,7 +124,8 @@ impl Console {
                 self.tokens_per_sample = overview.tokens_per_sample;
                 self.say(overview);
             }
-            Event::Started { run, step, steps, epochs, .. } => {
+            Event::Started { run, step, steps, epochs, steps_per_epoch, .. } => {
+                self.steps_per_epoch = steps_per_epoch;
                 let resumed = if step > 0 { format!(", from step {step}") } else { String::new() };
                 self.say(format_args!("run       {}{resumed}", run.display()));
                 self.length = Some((steps, epochs));

@@ -1,15 +1,25 @@
 //! Each command's result, as people read it.
 
-use crate::jobs::{Benchmark, Evaluation, Generation, Hardware, Predictions, Summary};
+use crate::jobs::{
+    Baseline, Benchmark, ClassScore, Evaluation, Generation, Hardware, Predictions, Summary,
+};
 use shardwise_train::units::{bytes, count, duration, number, percent};
 
+/// Of more classes, the table shows those with the lowest F1.
+const MAX_CLASSES: usize = 20;
+
 pub fn summary(summary: &Summary) -> String {
-    let Summary { steps, seconds, train_loss, out, .. } = summary;
-    let mut text =
-        format!("{} steps in {}: training loss {train_loss:.4}", count(*steps), duration(*seconds));
+    let Summary { steps, best_step, seconds, train_loss, out, .. } = summary;
+    let mut text = format!("{} steps in {}", count(*steps), duration(*seconds));
+    if best_step != steps {
+        text += &format!(", keeping the best weights, of step {}", count(*best_step));
+    }
+    text += &format!(": training loss {train_loss:.4}");
     text.extend(summary.val_loss.map(|loss| format!(", validation loss {loss:.4}")));
     text.extend(summary.val_accuracy.map(|it| format!(", validation accuracy {}", percent(it))));
+    text.extend(summary.balanced_accuracy.map(|it| format!(", balanced {}", percent(it))));
     text.extend(summary.val_rmse.map(|it| format!(", validation RMSE {}", number(it))));
+    text.extend(summary.baseline.as_ref().map(|it| format!("\n{}", baseline(it))));
     if summary.workers > 1 {
         let (sent, waited) = (bytes(summary.bytes_sent), duration(summary.seconds_waiting));
         text += &format!("\nworker 0 of {} sent {sent} and waited {waited}", summary.workers);
@@ -21,16 +31,47 @@ pub fn summary(summary: &Summary) -> String {
 }
 
 pub fn evaluation(evaluation: &Evaluation) -> String {
-    let accuracy =
-        evaluation.accuracy.map(|it| format!(", accuracy {}", percent(it))).unwrap_or_default();
-    let rmse = evaluation.rmse.map(|it| format!(", RMSE {}", number(it))).unwrap_or_default();
-    let (loss, samples) = (evaluation.loss, count(evaluation.samples));
-    match evaluation.perplexity {
-        Some(perplexity) => {
-            format!("loss {loss:.4}, perplexity {perplexity:.2} on {samples} windows\n")
-        }
-        None => format!("loss {loss:.4}{accuracy}{rmse} on {samples} samples\n"),
+    let mut text = format!("loss {:.4}", evaluation.loss);
+    text.extend(evaluation.perplexity.map(|it| format!(", perplexity {it:.2}")));
+    text.extend(evaluation.accuracy.map(|it| format!(", accuracy {}", percent(it))));
+    text.extend(evaluation.balanced_accuracy.map(|it| format!(", balanced {}", percent(it))));
+    text.extend(evaluation.rmse.map(|it| format!(", RMSE {}", number(it))));
+    let unit = if evaluation.perplexity.is_some() { "windows" } else { "samples" };
+    let (samples, baseline) = (count(evaluation.samples), baseline(&evaluation.baseline));
+    format!("{text} on {samples} {unit}\n{baseline}\n{}", classes(&evaluation.per_class))
+}
+
+fn baseline(baseline: &Baseline) -> String {
+    let answer = match (baseline.accuracy, baseline.rmse) {
+        (Some(_), _) => "the commonest class",
+        (_, Some(_)) => "the mean",
+        _ => "the tokens' frequencies",
+    };
+    let mut text = format!("baseline, {answer}: loss {:.4}", baseline.loss);
+    text.extend(baseline.perplexity.map(|it| format!(", perplexity {it:.2}")));
+    text.extend(baseline.accuracy.map(|it| format!(", accuracy {}", percent(it))));
+    text.extend(baseline.balanced_accuracy.map(|it| format!(", balanced {}", percent(it))));
+    text.extend(baseline.rmse.map(|it| format!(", RMSE {}", number(it))));
+    text
+}
+
+fn classes(all: &[ClassScore]) -> String {
+    if all.is_empty() {
+        return String::new();
     }
+    let (mut shown, mut heading) = (Vec::from_iter(all), "class".to_string());
+    if all.len() > MAX_CLASSES {
+        shown.sort_by(|a, b| a.f1.total_cmp(&b.f1));
+        shown.truncate(MAX_CLASSES);
+        heading = format!("class (the worst {MAX_CLASSES} of {}; --json has all)", all.len());
+    }
+    let mut text = format!("\n  samples  precision   recall       F1  {heading}\n");
+    for class in shown {
+        let [precision, recall, f1] = [class.precision, class.recall, class.f1].map(percent);
+        let (samples, label) = (count(class.samples as u64), class.label.replace('\n', "\\n"));
+        text += &format!("{samples:>9}  {precision:>9}  {recall:>7}  {f1:>7}  {label}\n");
+    }
+    text
 }
 
 pub fn predictions(all: &Predictions) -> String {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use serde_json::Value;
+use shardwise::run::Folder;
 
 use crate::running::Running;
 use crate::support::{BINARY, Place, assert_mentions, messages};
@@ -19,10 +19,7 @@ fn a_run_killed_again_and_again_ends_as_an_unbroken_one() {
     let place = Place::new();
     place.run(&format!("{RUN} -o unbroken"));
     drop(Running::until(&place, &format!("{RUN} -o broken --checkpoint-every 7"), "run "));
-    let saved = || {
-        let progress = fs::read(place.path("broken/checkpoint/progress.json")).ok()?;
-        serde_json::from_slice::<Value>(&progress).unwrap()["step"].as_u64()
-    };
+    let saved = || place.checkpoints("broken").pop();
     // A multiple of 28 is said just before its checkpoint is written, and the others in between.
     for ahead in [28, 40, 28, 36, 28] {
         let step = saved().unwrap_or(0).next_multiple_of(28) + ahead;
@@ -102,7 +99,8 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     let place = Place::new();
     place.run(&format!("{RUN} -o unbroken"));
     Running::until(&place, &format!("{RUN} -o run"), "step 4/").end("INT");
-    let before = place.text("run/checkpoint/progress.json");
+    let files = || fs::read_dir(place.path("run/checkpoint")).unwrap().count();
+    let before = (place.checkpoints("run"), files());
 
     let limited = format!("ulimit -f 200; exec '{BINARY}' train --resume run --checkpoint-every 1");
     let output =
@@ -110,24 +108,21 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     assert_eq!(output.status.code(), Some(1), "{}", messages(&output));
     assert_mentions(
         &messages(&output),
-        &["cannot write run/checkpoint/step-", "too large", "--resume run"],
+        &["cannot write run/checkpoint/", "too large", "--resume run"],
     );
-    assert_eq!(place.text("run/checkpoint/progress.json"), before);
-    assert_eq!(fs::read_dir(place.path("run/checkpoint")).unwrap().count(), 2);
+    assert_eq!((place.checkpoints("run"), files()), before);
 
     place.run("train --resume run --checkpoint-every 100");
     place.assert_same_runs("unbroken", "run");
 }
 
 #[test]
-fn a_checkpoint_of_countless_workers_or_a_later_format_is_refused() {
-    let (place, name) = (Place::new(), "run/checkpoint/progress.json");
+fn a_checkpoint_of_a_later_format_is_refused() {
+    let place = Place::new();
     Running::until(&place, &format!("{RUN} -o run"), "step 4/").end("INT");
-    let mut progress: Value = serde_json::from_slice(&place.read(name)).unwrap();
-    progress["private_files"] = u64::MAX.into();
-    fs::write(place.path(name), progress.to_string()).unwrap();
-    place.refuses("train --resume run", 1, &[name, "damaged", "workers"]);
-    fs::write(place.path(name), r#"{"format": 2}"#).unwrap();
+    let (run, name) = (Folder::open(place.path("run")).unwrap(), "checkpoint/step-599.json");
+    run.write_sealed(name, 3, &"anything").unwrap();
+    drop(run);
     place.refuses("train --resume run", 1, &[name, "update shardwise"]);
 }
 
@@ -157,8 +152,7 @@ fn divergence_keeps_the_last_good_checkpoint() {
     assert_mentions(&place.text("run/report.html"), &["diverged at step"]);
 
     // The kept weights gave a finite loss: a resumed run gets past them before it diverges again.
-    let kept = place.read("run/checkpoint/progress.json");
-    let step = serde_json::from_slice::<Value>(&kept).unwrap()["step"].as_u64().unwrap();
+    let step = place.checkpoints("run").pop().unwrap();
     let cues = [format!("step {}/", step + 1), format!("checkpoint, of step {step},")];
     place.refuses("train --resume run", 1, &[&cues[0], &cues[1]]);
     assert!(place.read("run/model.safetensors") == weights);

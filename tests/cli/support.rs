@@ -76,6 +76,16 @@ impl Place {
         messages(&output)
     }
 
+    /// The steps of the checkpoints of `run`, oldest first.
+    pub fn checkpoints(&self, run: &str) -> Vec<u64> {
+        let entries = fs::read_dir(self.path(run).join("checkpoint")).into_iter().flatten();
+        let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let step = |name: String| name.strip_prefix("step-")?.strip_suffix(".json")?.parse().ok();
+        let mut steps: Vec<_> = names.filter_map(step).collect();
+        steps.sort_unstable();
+        steps
+    }
+
     /// How far apart the weights of two runs are, as the largest difference of any value.
     pub fn distance(&self, first: &str, second: &str) -> f32 {
         let [first, second] =

@@ -2,34 +2,83 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufWriter, Write};
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use shardwise_nn::WeightFile;
 
+use crate::run::{Checksum, Summing};
 use crate::{Error, Result};
 
 /// Has `fill` write a draft beside `path`, then puts the draft in its place, durably.
-///
-/// The draft's name is fixed, so a killed process leaves one at most, which the next write reuses.
 pub(crate) fn replace(
     path: &Path,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
-    let draft = draft_of(path);
-    let attempt = || {
-        let mut writer = BufWriter::with_capacity(1 << 18, File::create(&draft)?);
-        fill(&mut writer)?;
-        writer.into_inner()?.sync_all()?;
-        fs::rename(&draft, path)?;
-        sync_folder_of(path)
-    };
-    attempt().map_err(|cause| {
-        // On a full disk the draft holds the space that the user needs back.
-        let _ = fs::remove_file(&draft);
-        Error::write(path, cause)
-    })
+    Draft::write(CWD, path, path.into(), fill)?.commit().map(drop)
+}
+
+/// A file's new content, beside the old. Unless it is committed, it is removed: on a full disk it
+/// holds the space that the user needs back.
+///
+/// Its name is fixed, so a killed process leaves one at most, which the next write reuses.
+pub(crate) struct Draft<'a> {
+    base: BorrowedFd<'a>,
+    name: PathBuf,
+    /// What messages call the file.
+    shown: PathBuf,
+    written: Option<(File, Checksum)>,
+}
+
+impl<'a> Draft<'a> {
+    /// The draft of `name` within the folder `base`. An [`Error`] that `fill` wraps in its own is no
+    /// fault of the file, and is passed on as it is.
+    pub fn write(
+        base: BorrowedFd<'a>,
+        name: &Path,
+        shown: PathBuf,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<Self> {
+        let mut draft = Self { base, name: name.into(), shown, written: None };
+        let attempt = || -> io::Result<_> {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC;
+            let file = Summing::new(open_at(base, &draft_of(name), flags)?);
+            let mut writer = BufWriter::with_capacity(1 << 18, file);
+            fill(&mut writer)?;
+            Ok(writer.into_inner().map_err(io::IntoInnerError::into_error)?.finish())
+        };
+        let failed = |cause: io::Error| {
+            cause.downcast::<Error>().unwrap_or_else(|cause| Error::write(&draft.shown, cause))
+        };
+        draft.written = Some(attempt().map_err(failed)?);
+        Ok(draft)
+    }
+
+    pub fn checksum(&self) -> Checksum {
+        self.written.as_ref().expect("a draft is written").1
+    }
+
+    /// Puts it in the old file's place, so that it survives a power cut.
+    pub fn commit(self) -> Result<Checksum> {
+        let (file, checksum) = self.written.as_ref().expect("a draft is written");
+        let renamed = rename_durably(self.base, file, &draft_of(&self.name), &self.name);
+        renamed.map(|()| *checksum).map_err(|cause| Error::write(&self.shown, cause))
+    }
+
+    /// As [`commit`](Self::commit), without waiting for the disk.
+    pub fn commit_lazily(self) -> Result<Checksum> {
+        let renamed = rustix::fs::renameat(self.base, draft_of(&self.name), self.base, &self.name);
+        renamed.map(|()| self.checksum()).map_err(|cause| Error::write(&self.shown, cause.into()))
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        let _ = rustix::fs::unlinkat(self.base, draft_of(&self.name), AtFlags::empty());
+    }
 }
 
 pub(crate) fn draft_of(path: &Path) -> PathBuf {
@@ -38,15 +87,29 @@ pub(crate) fn draft_of(path: &Path) -> PathBuf {
     name.into()
 }
 
-/// Makes the name `path` survive a power cut.
-pub(crate) fn sync_folder_of(path: &Path) -> io::Result<()> {
-    match std::path::absolute(path)?.parent() {
-        Some(folder) if cfg!(unix) => match File::open(folder) {
-            // A folder may let a user write in it but not list it, and then cannot be synced.
-            Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Ok(()),
-            opened => opened?.sync_all(),
-        },
-        _ => Ok(()),
+pub(crate) fn open_at(base: BorrowedFd, name: &Path, flags: OFlags) -> io::Result<File> {
+    Ok(rustix::fs::openat(base, name, flags | OFlags::CLOEXEC, Mode::from(0o666))?.into())
+}
+
+/// `file` is the one that is called `from`.
+pub(crate) fn rename_durably(
+    base: BorrowedFd,
+    file: &File,
+    from: &Path,
+    to: &Path,
+) -> io::Result<()> {
+    file.sync_all()?;
+    rustix::fs::renameat(base, from, base, to)?;
+    sync_folder_of(base, to)
+}
+
+/// Makes `name` within the folder `base` survive a power cut.
+pub(crate) fn sync_folder_of(base: BorrowedFd, name: &Path) -> io::Result<()> {
+    let folder = name.parent().unwrap_or(name).join(".");
+    match open_at(base, &folder, OFlags::RDONLY) {
+        // A folder may let a user write in it but not list it, and then cannot be synced.
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+        opened => opened?.sync_all(),
     }
 }
 
@@ -68,11 +131,9 @@ pub(crate) fn digest(path: &Path) -> Result<String> {
     Ok(format!("crc32:{:08x}", hasher.finalize()))
 }
 
-pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    replace(path, |writer| {
-        serde_json::to_writer_pretty(&mut *writer, value)?;
-        writeln!(writer)
-    })
+pub(crate) fn write_json(writer: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer_pretty(&mut *writer, value)?;
+    writeln!(writer)
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -81,11 +142,10 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .map_err(|cause| Error::file(path, cause))
 }
 
-/// Comes before the rest of a file is parsed, which another format may lay out in any way.
-pub(crate) fn check_format(path: &Path, found: u64, known: u64) -> Result<()> {
+pub(crate) fn other_format(path: &Path, found: u64, known: u64) -> Error {
     let cause =
         format!("it has format {found}, and this shardwise reads {known}; update shardwise");
-    if found == known { Ok(()) } else { Err(Error::file(path, cause)) }
+    Error::file(path, cause)
 }
 
 #[cfg(test)]

@@ -35,10 +35,13 @@ pub use job::{
 };
 pub use learner::{Learner, LearnerOptions};
 pub use monitor::{Event, Monitor, Overview};
-pub use options::{GenerateOptions, InferenceOptions, ResumeOptions, ScheduleKind, TrainOptions};
+pub use options::{
+    GenerateOptions, InferenceOptions, Keep, ResumeOptions, ScheduleKind, TrainOptions,
+};
 pub use profile::{Profile, ProfileRow};
 pub use report::{Chart, Report, Scale, Series};
-pub use run::{Folder, Metrics, SyncInterval};
+pub use run::{Checksum, Folder, Metrics, SyncInterval};
 pub use strategy::{ClusterOptions, Explanation, LayerExplanation, StrategyChoice};
 pub use tables::{Coefficients, LinearFit};
+pub use task::{Baseline, ClassScore};
 pub use team::{agree, decide};

@@ -45,6 +45,8 @@ pub enum Event<'a> {
         steps: u64,
         /// Its epochs, the last of which may be partial.
         epochs: u64,
+        /// The steps of a whole epoch.
+        steps_per_epoch: u64,
     },
     /// A training step has ended.
     #[non_exhaustive]

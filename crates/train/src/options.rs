@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
 use shardwise_comm::Compression;
 use shardwise_data::images::{Augmentation, Size};
 use shardwise_data::tables::TaskKind;
@@ -32,6 +33,18 @@ pub enum ScheduleKind {
     OneCycle,
 }
 
+/// Which weights a finished run holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Keep {
+    /// Those with the lowest validation loss. A classifier's last weights count as better if they
+    /// are more accurate, and their loss is at most a quarter higher.
+    Best,
+    /// Those of the last step.
+    Last,
+}
+
 /// The options of [`train`](crate::train) and [`bench()`](crate::bench). Each is the flag of that
 /// name, and the defaults train `convnet` on the embedded sample.
 #[derive(Clone, Debug, Default)]
@@ -47,6 +60,12 @@ pub struct TrainOptions {
     pub out: Option<PathBuf>,
     /// The steps between checkpoints. By default they go by the clock.
     pub checkpoint_every: Option<u64>,
+    /// The steps between validations, beside the one that ends each epoch.
+    pub eval_every: Option<u64>,
+    /// Which weights the finished run holds: the best, but the last of a linear regression.
+    pub keep: Option<Keep>,
+    /// Ends the run after so many validations in a row that do not lower the loss.
+    pub patience: Option<u64>,
     /// The passes over the data.
     pub epochs: Option<u64>,
     /// The steps. With `epochs` too, the run ends at whichever comes first.
@@ -226,6 +245,8 @@ impl TrainOptions {
 
     pub(crate) fn check(&self) -> Result<()> {
         within("--checkpoint-every", self.checkpoint_every, 1..=MAX_STEPS)?;
+        within("--eval-every", self.eval_every, 1..=MAX_STEPS)?;
+        within("--patience", self.patience, 1..=MAX_STEPS)?;
         within("--epochs", self.epochs, 1..=MAX_EPOCHS)?;
         within("--steps", self.steps, 1..=MAX_STEPS)?;
         within("--warmup", self.warmup, 0..=MAX_STEPS)?;

@@ -62,6 +62,9 @@ impl TrainFlags {
         options.model = settings.model;
         options.init = settings.init;
         options.out = settings.out;
+        options.eval_every = settings.eval_every;
+        options.keep = settings.keep;
+        options.patience = settings.patience;
         options.epochs = settings.epochs;
         options.steps = settings.steps;
         options.batch_size = settings.batch_size;

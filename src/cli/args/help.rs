@@ -9,6 +9,7 @@ const SECTIONS: &[(&str, &[&str])] = &[
     ),
     ("Tables", &["target", "task", "inputs", "ignore"]),
     ("Steps", &["epochs", "steps", "batch_size", "accumulate", "dropout", "seed"]),
+    ("Validation", &["eval_every", "keep", "patience"]),
     ("The run", &["out", "resume", "checkpoint_every", "print_freq", "profile"]),
     (
         "Optimiser",
@@ -20,8 +21,17 @@ const SECTIONS: &[(&str, &[&str])] = &[
 ];
 
 /// They are accepted, so that a line of `train` can be timed as it is, and have no effect.
-const ONLY_FOR_A_RUN: [&str; 6] =
-    ["epochs", "augment", "no_shuffle", "checkpoint_every", "print_freq", "loaders"];
+const ONLY_FOR_A_RUN: &[&str] = &[
+    "epochs",
+    "augment",
+    "no_shuffle",
+    "checkpoint_every",
+    "print_freq",
+    "loaders",
+    "eval_every",
+    "keep",
+    "patience",
+];
 
 pub fn train(mut command: Command) -> Command {
     for &(heading, flags) in SECTIONS {
@@ -36,7 +46,7 @@ pub fn train(mut command: Command) -> Command {
 
 pub fn bench(command: Command) -> Command {
     let command = command.mut_arg("steps", |it| it.help("The steps to time [default: 10]"));
-    train(hide(hide(command, &ONLY_FOR_A_RUN), &["out"]))
+    train(hide(hide(command, ONLY_FOR_A_RUN), &["out"]))
 }
 
 pub fn plan(command: Command) -> Command {
@@ -44,7 +54,7 @@ pub fn plan(command: Command) -> Command {
         .mut_arg("out", |it| it.value_name("FILE").help("Write the strategy to this file"))
         .mut_arg("strategy", |it| it.help("Explain this strategy, and search for none"))
         .mut_arg("workers", |it| it.help("The workers to plan for [default: the cluster's, or 2]"));
-    train(hide(hide(command, &ONLY_FOR_A_RUN), &["steps", "profile"]))
+    train(hide(hide(command, ONLY_FOR_A_RUN), &["steps", "profile"]))
 }
 
 fn hide(command: Command, flags: &[&str]) -> Command {

@@ -10,7 +10,9 @@ use std::path::PathBuf;
 use crate::comm::{Compression, Options, TransportKind};
 use crate::data::images::{Augmentation, Size};
 use crate::data::tables::TaskKind;
-use crate::jobs::{ClusterOptions, GenerateOptions, ScheduleKind, StrategyChoice, SyncInterval};
+use crate::jobs::{
+    ClusterOptions, GenerateOptions, Keep, ScheduleKind, StrategyChoice, SyncInterval,
+};
 use crate::nn::OptimizerKind;
 use crate::{Device, Precision};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
@@ -27,6 +29,7 @@ const SCHEDULES: &[(&str, ScheduleKind)] = &[
     ("cosine", ScheduleKind::Cosine),
     ("one-cycle", ScheduleKind::OneCycle),
 ];
+const KEEPS: &[(&str, Keep)] = &[("best", Keep::Best), ("last", Keep::Last)];
 const TASKS: &[(&str, TaskKind)] =
     &[("classify", TaskKind::Classify), ("regress", TaskKind::Regress)];
 const TRANSPORTS: &[(&str, TransportKind)] =
@@ -277,6 +280,15 @@ struct Settings {
     /// A new or empty folder for the run [default: runs/MODEL-N]
     #[arg(short, long, value_name = "RUN")]
     out: Option<PathBuf>,
+    /// Validate this often, beside the end of each epoch
+    #[arg(long, value_name = "STEPS")]
+    eval_every: Option<u64>,
+    /// Which weights the finished run holds [default: best; last for a linear regression]
+    #[arg(long, value_name = "WHICH", value_parser = one_of(KEEPS))]
+    keep: Option<Keep>,
+    /// Stop after this many validations in a row with no lower loss
+    #[arg(long, value_name = "N")]
+    patience: Option<u64>,
     /// Passes over the data [default: images 6, text 1, a fresh gpt2-tiny 3, tables 10 to 300]
     #[arg(short, long, value_name = "N")]
     epochs: Option<u64>,

@@ -42,6 +42,12 @@ impl WeightFile {
         Self::of_shards(name.as_ref(), vec![Shard::copy_of(name.as_ref(), bytes)?])
     }
 
+    /// A single file that is open already. Messages call it `name`.
+    #[doc(hidden)]
+    pub fn from_file(name: impl AsRef<Path>, file: &std::fs::File) -> Result<Self, WeightError> {
+        Self::of_shards(name.as_ref(), vec![Shard::of_file(name.as_ref(), file)?])
+    }
+
     fn of_shards(path: &Path, shards: Vec<Shard>) -> Result<Self, WeightError> {
         let mut file = Self { path: path.into(), shards, wrapper: "" };
         let (names, mut seen) = (file.names(), HashSet::new());

@@ -28,6 +28,11 @@ impl Shard {
         Self::new(path, map(path))
     }
 
+    /// The same of a `file` that is open, which messages call `name`.
+    pub fn of_file(name: &Path, file: &File) -> Result<Self, WeightError> {
+        Self::new(name, map_file(file))
+    }
+
     /// The same of a copy of `bytes`, which messages call `name`.
     pub fn copy_of(name: &Path, bytes: &[u8]) -> Result<Self, WeightError> {
         let copy = MmapMut::map_anon(bytes.len()).and_then(|mut copy| {
@@ -86,9 +91,13 @@ fn map(path: &Path) -> std::io::Result<Mmap> {
     if !fs::metadata(path)?.is_file() {
         return Err(std::io::Error::other("it is not a file; name the .safetensors file itself"));
     }
+    map_file(&File::open(path)?)
+}
+
+fn map_file(file: &File) -> std::io::Result<Mmap> {
     // SAFETY: the bytes must not change while they are mapped. shardwise and the Hugging Face
     // cache replace a weight file by renaming another over it, which leaves a mapping intact.
-    unsafe { Mmap::map(&File::open(path)?) }
+    unsafe { Mmap::map(file) }
 }
 
 /// Says in a user's terms why `bytes` are no safetensors file.

@@ -90,7 +90,7 @@ impl ImageTask {
     ) -> Result<Option<Self>> {
         let dataset =
             open(source, seed, &model.synthetic(), monitor)?.with_classes(&model.class_names);
-        Ok(dataset.ok().map(|dataset| Self { model, dataset, score: None }))
+        Ok(dataset.ok().map(|dataset| Self { model, dataset }))
     }
 
     /// Data that has no validation part is scored whole, unless the run of `config` trained on it.
@@ -121,7 +121,7 @@ impl ImageTask {
                 dataset.all_for_validation()
             }
         };
-        Ok(Self { model, dataset, score: None })
+        Ok(Self { model, dataset })
     }
 
     pub fn check_flags(seq_len: Option<usize>) -> Result<()> {
@@ -140,7 +140,7 @@ impl ImageTask {
         let usual_dropout = if purpose == Purpose::Timing { 0.0 } else { model.classifier.dropout };
         model.classifier.dropout = options.dropout.unwrap_or(usual_dropout);
         model.check().map_err(|cause| Error::Usage(format!("--image-size: {cause}")))?;
-        Ok(Self { model, dataset, score: None })
+        Ok(Self { model, dataset })
     }
 }
 

@@ -8,14 +8,12 @@ use shardwise_runtime::Input;
 use super::{ImageModel, defaults};
 use crate::report::Findings;
 use crate::run::Origin;
-use crate::task::{Batch, Batches, Defaults, Model, Score, Task};
-use crate::{Learner, Result, TrainOptions, units};
+use crate::task::{Batch, Batches, Defaults, Model, Score, Scorer, Task};
+use crate::{Keep, Learner, Result, TrainOptions, units};
 
 pub(crate) struct ImageTask {
     pub(super) model: ImageModel,
     pub(super) dataset: Dataset,
-    /// That of the last validation in this sitting.
-    pub(super) score: Option<Score>,
 }
 
 impl Task for ImageTask {
@@ -44,6 +42,7 @@ impl Task for ImageTask {
             epochs: defaults::EPOCHS,
             loaders: defaults::loaders(&self.dataset, threads),
             augment: self.dataset.suggested_augmentation(),
+            keep: Keep::Best,
         }
     }
 
@@ -66,7 +65,7 @@ impl Task for ImageTask {
         &self,
         learner: &mut Learner,
         options: &LoaderOptions,
-        score: &mut Score,
+        score: &mut Scorer,
         after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
     ) -> Result<()> {
         let Self { model, dataset, .. } = self;
@@ -86,12 +85,8 @@ impl Task for ImageTask {
         Ok(())
     }
 
-    fn keep(&mut self, score: Score) {
-        self.score = Some(score);
-    }
-
-    fn findings(&self) -> Findings<'_> {
-        Findings::of_images(&self.model, &self.dataset, self.score.as_ref())
+    fn findings(&self, score: Option<&Score>) -> Findings<'_> {
+        Findings::of_images(&self.model, &self.dataset, score)
     }
 }
 

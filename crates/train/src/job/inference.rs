@@ -13,7 +13,8 @@ use crate::run::precision_name;
 use crate::task::{DataSource, Model, Task, Trained, validate};
 use crate::team::{agree, check_alike};
 use crate::{
-    Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, files, memory, tables, text,
+    Baseline, ClassScore, Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, files,
+    memory, tables, text,
 };
 
 /// A model's score on a data set.
@@ -32,6 +33,14 @@ pub struct Evaluation {
     pub rmse: Option<f64>,
     /// The number of samples that were scored. Of a text, a sample is a window.
     pub samples: u64,
+    /// The mean of the classes' recalls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub balanced_accuracy: Option<f64>,
+    /// How each class did that has samples or was predicted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub per_class: Vec<ClassScore>,
+    /// What an answer that ignores the inputs scores on the same samples.
+    pub baseline: Baseline,
 }
 
 /// Scores `run`, a run's folder or a Hugging Face id, on the validation part of `dataset`.
@@ -45,7 +54,7 @@ pub fn evaluate(
     monitor: &mut dyn Monitor,
 ) -> Result<Evaluation> {
     let team = &options.team;
-    let Scoring { trained, source, mut task, mut learner, batch_size } =
+    let Scoring { trained, source, task, mut learner, batch_size } =
         agree(team, Scoring::new(run.as_ref(), dataset, options, monitor))?;
     let model = task.model();
     if team.size() > 1 {
@@ -63,14 +72,17 @@ pub fn evaluate(
         )?;
     }
     let loaders = task.defaults(None, None, learner.engine().threads()).loaders;
-    let tally = validate(&mut *task, &mut learner, [batch_size, loaders], monitor)?;
-    let evaluation = match tally.loss() {
-        Some(loss) if loss.is_finite() => Ok(Evaluation {
+    let score = validate(&*task, &mut learner, [batch_size, loaders], monitor)?;
+    let evaluation = match score.and_then(|it| Some((it.tally.loss()?, it))) {
+        Some((loss, score)) if loss.is_finite() => Ok(Evaluation {
             loss,
-            accuracy: tally.accuracy(),
+            accuracy: score.tally.accuracy(),
             perplexity: model.tokens_per_sample().map(|_| loss.exp()),
             rmse: model.table().and_then(|model| model.rmse(loss)),
-            samples: tally.samples,
+            samples: score.tally.samples,
+            balanced_accuracy: score.balanced_accuracy(),
+            per_class: score.per_class(&model),
+            baseline: score.baseline(&model),
         }),
         Some(_) => Err(overflowed(&trained)),
         None => Err(Error::file(
@@ -99,11 +111,12 @@ pub struct Description {
 pub fn describe(run: impl AsRef<Path>) -> Result<Description> {
     let Trained { model, weights, .. } = Trained::open(run.as_ref())?;
     WeightFile::open(&weights)?;
-    let (kind, classes) = match &model {
-        Model::Images(model) => ("images", model.class_names.clone()),
-        Model::Text(_) => ("text", Vec::new()),
-        Model::Table(model) => ("table", model.schema.classes.clone()),
+    let kind = match &model {
+        Model::Images(_) => "images",
+        Model::Text(_) => "text",
+        Model::Table(_) => "table",
     };
+    let classes = model.class_names().into();
     Ok(Description { model: model.name(), kind, classes, weights: WeightFile::parts(&weights)? })
 }
 

@@ -3,10 +3,13 @@
 use std::time::{Duration, Instant};
 
 use crate::report::JobReport;
-use crate::run::{Checkpoints, Config, Log, Progress, Teamwork, Timing, WritableRun};
+use crate::run::folder::{METRICS, REPORT, STRATEGY, WEIGHTS};
+use crate::run::{
+    Checkpoints, Config, Folder, Log, Progress, Teamwork, Timing, Validation, weights,
+};
 use crate::strategy::{Stored, to_toml};
 use crate::task::{Model, Task};
-use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result, files};
+use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result};
 
 /// Without `--checkpoint-every`, one is saved this often and after each epoch...
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
@@ -16,7 +19,7 @@ const WORK_PER_SAVE: u32 = 30;
 const MOST_PARAMETERS_GATHERED: u64 = 16 << 20;
 
 pub(super) struct Keeper {
-    pub run: WritableRun,
+    pub run: Folder,
     pub checkpoints: Checkpoints,
     pub metrics: Log<Metrics>,
     pub timing: Log<Timing>,
@@ -34,21 +37,22 @@ pub(super) struct Standing<'a> {
 
 impl Keeper {
     pub fn new(
-        run: WritableRun,
+        run: Folder,
         checkpoints: Checkpoints,
         overview: Overview,
         config: &Config,
     ) -> Result<Self> {
         config.write(&run)?;
         let Teamwork { strategy: Stored(strategy), is_searched, .. } = &config.settings.teamwork;
-        if *is_searched || !strategy.is_empty() || run.strategy().exists() {
+        if *is_searched || !strategy.is_empty() || run.has(STRATEGY) {
             let text = to_toml(strategy, strategy.keys().map(String::as_str));
-            files::replace(&run.strategy(), |writer| writer.write_all(text.as_bytes()))?;
+            run.write(STRATEGY, |writer| writer.write_all(text.as_bytes()))?;
         }
-        let progress = checkpoints.newest().cloned().unwrap_or_default();
+        checkpoints.adopt(&run)?;
+        let metrics = checkpoints.newest().map(|it| it.metrics.clone()).unwrap_or_default();
         Ok(Self {
-            metrics: Log::open(run.metrics(), progress.metrics_bytes)?,
-            timing: Log::open_at_step(run.timing(), progress.step)?,
+            metrics: Log::open(&run, METRICS, metrics)?,
+            timing: Log::open_at_step(&run, checkpoints.step())?,
             saved_at: Instant::now(),
             saving_took: Duration::ZERO,
             run,
@@ -70,57 +74,72 @@ impl Keeper {
         monitor: &mut dyn Monitor,
     ) -> Result<()> {
         let began = Instant::now();
-        let mut progress = run.progress.clone();
-        progress.metrics_bytes = self.metrics.sync()?;
         self.timing.sync()?;
-        self.checkpoints.save(&self.run, learner, &progress)?;
-        learner.save_weights(self.run.weights())?;
+        let standing = (run.config, run.progress);
+        self.checkpoints.save(&self.run, learner, standing, self.metrics.text())?;
+        weights::write(&self.run, |writer| learner.write_weights(writer))?;
         if !monitor.should_stop() {
             self.with_whole_model(learner, run.config, |whole| {
                 run.task.illustrate(whole, monitor)
             })?;
         }
-        self.write_report("unfinished", &run)?;
+        self.write_report("unfinished", &run, run.progress.validated.as_ref())?;
         (self.saved_at, self.saving_took) = (Instant::now(), began.elapsed());
         Ok(())
     }
 
-    /// Writes the last weights and the report, and returns what `linear` has learnt.
+    /// Writes the weights of `kept` and the report, and returns what `linear` has learnt.
     pub fn finish(
         &mut self,
         learner: &mut Learner,
         run: Standing,
+        kept: &Validation,
         monitor: &mut dyn Monitor,
     ) -> Result<Option<LinearFit>> {
         self.metrics.sync()?;
         self.timing.sync()?;
         self.checkpoints.prepare_ending(&self.run)?;
-        learner.save_weights(self.run.weights())?;
         if let skipped @ 1.. = learner.skipped_steps() {
             monitor.observe(Event::Notice(&format!(
                 "{skipped} of the {} steps overflowed f16 and were skipped; a few are normal",
                 run.progress.step
             )));
         }
+        if kept.row.step == run.progress.step {
+            weights::write(&self.run, |writer| learner.write_weights(writer))?;
+        } else {
+            weights::write(&self.run, |writer| self.checkpoints.copy_best(&self.run, writer))?;
+            if !learner.is_sharded() {
+                learner.load_file(&self.run.weights(WEIGHTS)?)?;
+            }
+        }
         let fit = self.with_whole_model(learner, run.config, |whole| {
             run.task.illustrate(whole, monitor);
             run.config.model.table().map_or(Ok(None), |model| LinearFit::of(model, whole))
         })?;
-        self.write_report("finished", &run)?;
+        let is_early = run.progress.step < run.config.settings.steps;
+        self.write_report(if is_early { "stopped early" } else { "finished" }, &run, Some(kept))?;
         fit.unwrap_or(Ok(None))
     }
 
-    pub fn write_report(&self, status: &str, run: &Standing) -> Result<()> {
+    /// `validation` is the one that its figures and findings are of.
+    pub fn write_report(
+        &self,
+        status: &str,
+        run: &Standing,
+        validation: Option<&Validation>,
+    ) -> Result<()> {
         let report = JobReport {
             status,
             progress: run.progress,
+            validation,
             config: run.config,
             overview: &self.overview,
-            metrics: &self.metrics.rows()?,
-            timing: &self.timing.rows()?,
-            findings: run.task.findings(),
+            metrics: self.metrics.rows(),
+            timing: self.timing.rows(),
+            findings: run.task.findings(validation.and_then(|it| it.score.as_ref())),
         };
-        files::replace(&self.run.report(), |writer| writer.write_all(report.html().as_bytes()))
+        self.run.write(REPORT, |writer| writer.write_all(report.html().as_bytes()))
     }
 
     /// Gives `work` a learner with all the weights that were just saved, if one can be had.
@@ -140,7 +159,7 @@ impl Keeper {
         let mut options = LearnerOptions::new(config.settings.optimizer, 0);
         options.engine.threads = Some(config.settings.threads);
         let mut whole = config.model.learner(options)?;
-        whole.load_weights(self.run.weights(), None)?;
+        whole.load_file(&self.run.weights(WEIGHTS)?)?;
         Ok(Some(work(&mut whole)))
     }
 }

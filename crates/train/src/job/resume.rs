@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use serde_json::json;
 use shardwise_runtime::Device;
 
 use super::keeper::Keeper;
@@ -11,7 +10,8 @@ use super::start::{choose_strategy, host, plan};
 use super::training::Training;
 use crate::error::memory_name;
 use crate::options::check_profile;
-use crate::run::{Checkpoints, Config, Origin, RunFolder, Settings, WritableRun};
+use crate::run::folder::SUMMARY;
+use crate::run::{Checkpoint, Checkpoints, Config, Folder, Origin, Progress, RunFolder, Settings};
 use crate::task::{DataSource, Setup, Task};
 use crate::team::{agree, check_alike, spread};
 use crate::{
@@ -30,29 +30,35 @@ pub fn resume(
     monitor: &mut dyn Monitor,
 ) -> Result<Summary> {
     let (team, folder) = (&options.team, RunFolder(run.as_ref().into()));
-    let mut config = agree(team, options.check().and_then(|()| read_config(&folder)))?;
+    agree(team, options.check().and_then(|()| read_config(&folder)))?;
     let run = agree(team, if team.rank() == 0 { claim(&folder) } else { Ok(None) })?;
     if spread(team, Some(run.is_none()))? {
-        let summary = agree(team, files::read_json(&folder.summary()))?;
-        folder.remove_checkpoint();
+        let summary: Summary = agree(team, files::read_json(&folder.summary()))?;
+        // A finished run needs no checkpoint, and a failure here loses nothing.
+        let _ = std::fs::remove_dir_all(folder.checkpoint());
         monitor.observe(Event::Notice("this run is finished, so there is nothing to do"));
-        return Ok(Summary { out: folder.0, ..summary });
+        // A run of version 1 kept its last weights.
+        let best_step = if summary.best_step == 0 { summary.steps } else { summary.best_step };
+        return Ok(Summary { out: folder.0, best_step, ..summary });
     }
+    // Read again, as the lock may have been waited for.
+    let mut config = agree(team, read_config(&folder))?;
+    let checkpoints = run.as_ref().map(|run| Checkpoints::find(run, &config, monitor));
+    let checkpoints = agree(team, checkpoints.transpose())?;
+    let newest = checkpoints.as_ref().map(|it| it.newest().cloned());
+    let newest = spread(team, newest.map(Vec::from_iter))?.pop();
+    let mut progress = newest.as_ref().map(|it| it.progress.clone()).unwrap_or_default();
 
     let choice = agree(team, move_over(&mut config.settings, options, monitor))?;
     choice.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
-    let (task, checkpoints, learner, overview) =
-        agree(team, reopen(&folder, &mut config, options, monitor))?;
-    let mut progress = checkpoints.newest().cloned().unwrap_or_default();
-    check_alike(team, json!({ "config": config.for_comparing(), "step": progress.step }))?;
+    let (task, learner, overview) =
+        agree(team, reopen(&folder, &mut config, newest.as_ref(), options, monitor))?;
+    check_alike(team, config.for_comparing())?;
     if progress.unaveraged.len() != team.size() {
         progress.unaveraged.clear();
     }
-    let keep = |run: WritableRun| {
-        checkpoints.sweep(&run);
-        Keeper::new(run, checkpoints, overview, &config)
-    };
-    let keeper = agree(team, run.map(keep).transpose())?;
+    let keep = |(run, checkpoints)| Keeper::new(run, checkpoints, overview, &config);
+    let keeper = agree(team, run.zip(checkpoints).map(keep).transpose())?;
     monitor.observe(Event::Claimed(&folder.0));
     Training::new(keeper, config, task, learner, progress)?.run(options.profile, monitor)
 }
@@ -71,13 +77,10 @@ fn read_config(folder: &RunFolder) -> Result<Config> {
 }
 
 /// Locks the run, unless it is finished.
-fn claim(folder: &RunFolder) -> Result<Option<WritableRun>> {
+fn claim(folder: &RunFolder) -> Result<Option<Folder>> {
     // A finished run needs no lock, and may be read-only. Another may finish until it is locked.
-    let run =
-        (!folder.summary().exists()).then(|| WritableRun::lock(folder.clone())).transpose()?;
-    let run = run.filter(|run| !run.summary().exists());
-    run.iter().try_for_each(|run| run.check_resumable())?;
-    Ok(run)
+    let run = (!folder.summary().exists()).then(|| Folder::open(&folder.0)).transpose()?;
+    Ok(run.filter(|run| !run.has(SUMMARY)))
 }
 
 /// Brings `settings` to this sitting's workers and device. Returns the strategy if that must change.
@@ -124,24 +127,27 @@ fn move_over(
 fn reopen(
     run: &RunFolder,
     config: &mut Config,
+    checkpoint: Option<&Checkpoint>,
     options: &ResumeOptions,
     monitor: &mut dyn Monitor,
-) -> Result<(Box<dyn Task>, Checkpoints, Learner, Overview)> {
+) -> Result<(Box<dyn Task>, Learner, Overview)> {
     let team = &options.team;
     if options.dataset.is_some() {
         config.dataset = DataSource::named(options.dataset.as_deref())?;
         config.check_storable()?;
     }
     let task = Setup::reopen(config, run, monitor)?;
-    let checkpoints = Checkpoints::find(run)?;
-    let (mut learner, overview) = plan(config, &*task, &checkpoints, team, monitor)
-        .map_err(|it| advise_on_resuming(it, run))?;
-    checkpoints.load(run, &mut learner)?;
-    if checkpoints.newest().is_none() {
+    let start = Progress::default();
+    let progress = checkpoint.map_or(&start, |it| &it.progress);
+    let (mut learner, overview) =
+        plan(config, &*task, progress, team, monitor).map_err(|it| advise_on_resuming(it, run))?;
+    if let Some(checkpoint) = checkpoint {
+        checkpoint.load(run, &mut learner)?;
+    } else {
         config.origin.iter().try_for_each(check_unchanged)?;
         first_weights(&mut learner, &config.model, config.origin.as_ref())?;
     }
-    Ok((task, checkpoints, learner, overview))
+    Ok((task, learner, overview))
 }
 
 /// Names what decides a run's rounding.

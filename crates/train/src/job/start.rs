@@ -7,7 +7,7 @@ use shardwise_runtime::{Engine, EngineOptions, Team};
 use super::keeper::Keeper;
 use super::overview::{Proposal, first_weights};
 use super::training::Training;
-use crate::run::{Checkpoints, Config, Progress, RunFolder, Settings, Teamwork, WritableRun};
+use crate::run::{Checkpoints, Config, Folder, Progress, RunFolder, Settings, Teamwork};
 use crate::task::{Purpose, Setup, Task};
 use crate::team::{agree, check_alike};
 use crate::{
@@ -27,14 +27,14 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
     check_alike(team, config.for_comparing())?;
     options.strategy.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
     let (mut learner, overview) =
-        agree(team, plan(&config, &*task, &Checkpoints::default(), team, monitor))?;
+        agree(team, plan(&config, &*task, &Progress::default(), team, monitor))?;
     agree(team, first_weights(&mut learner, &config.model, config.origin.as_ref()))?;
 
     let create = || {
-        let run = WritableRun::create(options.out.as_deref(), config.model.name())?;
-        monitor.observe(Event::Claimed(&run.0));
+        let run = Folder::create(options.out.as_deref(), config.model.name())?;
+        monitor.observe(Event::Claimed(run.path()));
         for (name, content) in task.companions() {
-            files::replace(&run.0.join(name), |writer| writer.write_all(content.as_bytes()))?;
+            run.write(name, |writer| writer.write_all(content.as_bytes()))?;
         }
         Keeper::new(run, Checkpoints::default(), overview, &config)
     };
@@ -118,6 +118,9 @@ fn choose_settings(
         loaders: options.loaders.unwrap_or(usual.loaders),
         print_freq: options.print_freq.unwrap_or(print_freq(steps)),
         checkpoint_every: options.checkpoint_every,
+        eval_every: options.eval_every,
+        patience: options.patience,
+        keep: options.keep.unwrap_or(usual.keep),
         teamwork: Teamwork::new(options),
     })
 }
@@ -130,7 +133,7 @@ fn print_freq(steps: u64) -> u64 {
 pub(super) fn plan(
     config: &Config,
     task: &dyn Task,
-    checkpoints: &Checkpoints,
+    progress: &Progress,
     team: &Team,
     monitor: &mut dyn Monitor,
 ) -> Result<(Learner, Overview)> {
@@ -152,7 +155,7 @@ pub(super) fn plan(
         ),
     };
     let mut options = settings.learner_options(team);
-    options.engine.tuning = checkpoints.newest().map(|it| it.tuning.clone()).unwrap_or_default();
+    options.engine.tuning = progress.tuning.clone();
     let mut learner = model.learner(options)?;
     let overview = proposal.announce(&mut learner, monitor)?;
     Ok((learner, overview))

@@ -2,7 +2,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::{LinearFit, Profile};
+use crate::run::{Config, Progress, Validation};
+use crate::{Baseline, ClassScore, LinearFit, Profile};
 
 /// The result of a finished run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -10,9 +11,12 @@ use crate::{LinearFit, Profile};
 pub struct Summary {
     /// The steps taken.
     pub steps: u64,
+    /// The step whose weights the run holds. The losses and scores below are of those.
+    #[serde(default)]
+    pub best_step: u64,
     /// The time spent training, validating and saving, over all sittings.
     pub seconds: f64,
-    /// The mean loss over the last epoch.
+    /// The mean loss over the epoch up to that step.
     pub train_loss: f64,
     /// The loss of the saved weights on the validation part, unless that is empty.
     pub val_loss: Option<f64>,
@@ -21,6 +25,15 @@ pub struct Summary {
     /// The root of a regression's mean squared error there, in the target's units.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_rmse: Option<f64>,
+    /// The mean of the classes' recalls there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub balanced_accuracy: Option<f64>,
+    /// How each class did there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub per_class: Vec<ClassScore>,
+    /// What an answer that ignores the inputs scores there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Baseline>,
     /// What `linear` has learnt.
     #[serde(flatten)]
     pub fit: Option<LinearFit>,
@@ -42,6 +55,39 @@ pub struct Summary {
     /// The time of each layer, if it was asked for.
     #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
     pub profile: Option<Profile>,
+}
+
+impl Summary {
+    pub(super) fn new(
+        config: &Config,
+        progress: &Progress,
+        Validation { row, score }: &Validation,
+        [train_samples, val_samples]: [usize; 2],
+        out: PathBuf,
+    ) -> Self {
+        let Config { model, settings, .. } = config;
+        Self {
+            steps: progress.step,
+            best_step: row.step,
+            seconds: progress.seconds,
+            train_loss: row.train_loss,
+            val_loss: row.val_loss,
+            val_accuracy: row.val_accuracy,
+            val_rmse: model.table().and_then(|model| model.rmse(row.val_loss?)),
+            balanced_accuracy: score.as_ref().and_then(|it| it.balanced_accuracy()),
+            per_class: score.as_ref().map(|it| it.per_class(model)).unwrap_or_default(),
+            baseline: score.as_ref().map(|it| it.baseline(model)),
+            fit: None,
+            train_samples,
+            val_samples,
+            workers: settings.teamwork.workers,
+            device: settings.device.to_string(),
+            bytes_sent: progress.bytes_sent,
+            seconds_waiting: progress.seconds_waiting,
+            out,
+            profile: None,
+        }
+    }
 }
 
 /// A file's name need not be UTF-8, but JSON must.

@@ -9,10 +9,11 @@ use shardwise_data::{LoaderOptions, Position, Share, Split};
 use shardwise_runtime::Team;
 
 use super::keeper::{Keeper, Standing};
-use crate::run::{Config, Progress, Tally, Timing};
+use crate::run::folder::SUMMARY;
+use crate::run::{Checkpoints, Config, Progress, Tally, Timing, Validation};
 use crate::task::{Feed, Model, Task, Wishes, validate};
 use crate::team::{agree, counters, spread};
-use crate::{Error, Event, Learner, Metrics, Monitor, Result, Summary, files};
+use crate::{Error, Event, Keep, Learner, Metrics, Monitor, Result, Summary, files};
 
 pub(super) struct Training {
     team: Team,
@@ -43,8 +44,10 @@ impl Training {
     ) -> Result<Self> {
         let team = learner.team().clone();
         let folder = match &keeper {
-            Some(keeper) if team.size() == 1 => keeper.run.0.clone(),
-            _ => spread(&team, keeper.as_ref().map(|it| it.run.0.display().to_string()))?.into(),
+            Some(keeper) if team.size() == 1 => keeper.run.path().into(),
+            _ => {
+                spread(&team, keeper.as_ref().map(|it| it.run.path().display().to_string()))?.into()
+            }
         };
         Ok(Self {
             steps_per_epoch: task.len(Split::Train).div_ceil(config.settings.batch_size) as u64,
@@ -65,8 +68,9 @@ impl Training {
     pub fn run(mut self, profile: bool, monitor: &mut dyn Monitor) -> Result<Summary> {
         let monitor = &mut NamingOnce { monitor, named: HashSet::new() };
         let (step, steps) = (self.progress.step, self.config.settings.steps);
-        let epochs = steps.div_ceil(self.steps_per_epoch);
-        monitor.observe(Event::Started { run: &self.folder, step, steps, epochs });
+        let (epochs, steps_per_epoch) =
+            (steps.div_ceil(self.steps_per_epoch), self.steps_per_epoch);
+        monitor.observe(Event::Started { run: &self.folder, step, steps, epochs, steps_per_epoch });
 
         let ended = match self.take_steps(profile, monitor) {
             Ok(()) => self.finish(monitor),
@@ -76,7 +80,7 @@ impl Training {
         ended.map_err(|cause| match cause {
             Error::Diverged { .. } => cause,
             _ => Error::Stopped {
-                run: self.keeper.as_ref().map_or(self.folder, |it| it.run.0.clone()),
+                run: self.keeper.as_ref().map_or(self.folder, |it| it.run.current_path()),
                 step: self.keeper.map_or(self.saved_step, |it| it.checkpoints.step()),
                 cause: cause.into(),
             },
@@ -100,12 +104,18 @@ impl Training {
         loop {
             let step = self.progress.step;
             let ends_epoch = step > 0 && step.is_multiple_of(self.steps_per_epoch);
-            let validated = self.progress.validated.as_ref().is_some_and(|row| row.step == step);
-            if step >= settings.steps {
-                // No checkpoint follows this validation, so a resumed run repeats it for its report.
-                return self.validate(monitor);
-            } else if ends_epoch && !validated {
+            let validated = self.progress.validated.as_ref().is_some_and(|it| it.row.step == step);
+            if self.is_validated_after(step) && !validated {
                 self.validate(monitor)?;
+            }
+            if step >= settings.steps {
+                return Ok(());
+            } else if settings.patience.is_some_and(|it| self.progress.since_best >= it) {
+                monitor.observe(Event::Notice(&format!(
+                    "the run stops early, as its last {} validations brought no lower loss",
+                    self.progress.since_best
+                )));
+                return Ok(());
             }
             let is_due = match (settings.checkpoint_every, &self.keeper) {
                 (Some(every), _) => step.is_multiple_of(every),
@@ -129,6 +139,12 @@ impl Training {
         }
     }
 
+    fn is_validated_after(&self, step: u64) -> bool {
+        let settings = &self.config.settings;
+        let mut intervals = settings.eval_every.into_iter().chain([self.steps_per_epoch]);
+        step >= settings.steps || step > 0 && intervals.any(|it| step.is_multiple_of(it))
+    }
+
     fn step(&mut self, feed: &mut Feed, monitor: &mut dyn Monitor) -> Result<()> {
         let (began, settings) = (Instant::now(), &self.config.settings);
         // A batch of unreadable images takes its place in the schedule, and changes nothing.
@@ -137,13 +153,12 @@ impl Training {
         let tally = feed.step(&mut self.learner, step < settings.steps, monitor)?;
         self.progress.step = step;
         if let Some(interval) = settings.teamwork.sync_every.filter(|_| self.team.size() > 1) {
+            // A validation is of one set of weights.
+            let is_due = interval.ends_at(step) || self.is_validated_after(step);
             let unaveraged = &mut self.progress.unaveraged;
             unaveraged.resize(self.team.size(), 0);
             unaveraged.iter_mut().zip(feed.shares()).for_each(|(sum, &own)| *sum += own as u64);
-            if interval.ends_at(step)
-                || step.is_multiple_of(self.steps_per_epoch)
-                || step == settings.steps
-            {
+            if is_due {
                 self.learner.average(&std::mem::take(unaveraged))?;
             }
         }
@@ -151,7 +166,7 @@ impl Training {
             return Err(self.diverged(&format!("the loss is {}", tally.loss_sum)));
         }
         if let Some(keeper) = self.keeper.as_mut().filter(|_| tally.samples > 0) {
-            keeper.checkpoints.pass_trial(&keeper.run);
+            keeper.checkpoints.pass_trial();
         }
         self.progress.window.add(tally);
         self.progress.epoch.add(tally);
@@ -170,7 +185,7 @@ impl Training {
             if let Some(row) = self.row(window) {
                 self.count();
                 let timing = Timing { step, seconds: self.progress.seconds, samples_per_second };
-                self.log(&row, Some(&timing), monitor);
+                self.log(&row, Some(timing), monitor);
             }
             self.pace = Default::default();
         }
@@ -192,10 +207,10 @@ impl Training {
     }
 
     /// A failure waits in `logged` until the workers next meet.
-    fn log(&mut self, row: &Metrics, timing: Option<&Timing>, monitor: &mut dyn Monitor) {
+    fn log(&mut self, row: &Metrics, timing: Option<Timing>, monitor: &mut dyn Monitor) {
         if let (Some(keeper), Ok(())) = (&mut self.keeper, &self.logged) {
             let timed = timing.map_or(Ok(()), |timing| keeper.timing.append(timing));
-            self.logged = timed.and_then(|()| keeper.metrics.append(row));
+            self.logged = timed.and_then(|()| keeper.metrics.append(row.clone()));
         }
         monitor.observe(Event::Metrics(row));
     }
@@ -204,12 +219,13 @@ impl Training {
         agree(&self.team, std::mem::replace(&mut self.logged, Ok(())))?;
         let settings = &self.config.settings;
         let loading = [settings.scoring_batch(), settings.loaders];
-        let tally = validate(&mut *self.task, &mut self.learner, loading, monitor)?;
+        let score = validate(&*self.task, &mut self.learner, loading, monitor)?;
+        let (step, tally) =
+            (self.progress.step, score.as_ref().map(|it| it.tally).unwrap_or_default());
         if !tally.loss_sum.is_finite() {
             return Err(self.diverged(&format!("the validation loss is {}", tally.loss_sum)));
         }
-        let earlier =
-            || Some(Metrics { step: self.progress.step, ..self.progress.validated.clone()? });
+        let earlier = || Some(Metrics { step, ..self.progress.validated.as_ref()?.row.clone() });
         let row = if tally.samples == 0 && self.task.len(Split::Validation) > 0 {
             let data = self.config.dataset.to_string();
             Err(Error::file(Path::new(&data), "it has no validation image that can be read"))
@@ -224,8 +240,16 @@ impl Training {
             ..agree(&self.team, row)?
         };
         self.log(&row, None, monitor);
-        (self.progress.epoch, self.progress.validated) = (Tally::default(), Some(row));
-        agree(&self.team, std::mem::replace(&mut self.logged, Ok(())))
+        if step.is_multiple_of(self.steps_per_epoch) {
+            self.progress.epoch = Tally::default();
+        }
+        let is_best = self.progress.record(Validation { row, score });
+        agree(&self.team, std::mem::replace(&mut self.logged, Ok(())))?;
+        let settings = &self.config.settings;
+        if is_best && settings.keep == Keep::Best && step < settings.steps {
+            self.keep(|keeper, learner, _| keeper.checkpoints.set_best(&keeper.run, learner))?;
+        }
+        Ok(())
     }
 
     fn save(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
@@ -236,31 +260,16 @@ impl Training {
     }
 
     fn finish(&mut self, monitor: &mut dyn Monitor) -> Result<Summary> {
-        let workers = self.team.size();
         let summary = self.keep(|keeper, learner, standing| {
             let Standing { config, progress, .. } = standing;
-            let [train_samples, val_samples] =
-                [Split::Train, Split::Validation].map(|it| standing.task.len(it));
-            let last = progress.validated.clone().expect("a run ends with a validation");
+            let kept = progress.kept(config.settings.keep).expect("a run ends with a validation");
+            let samples = [Split::Train, Split::Validation].map(|it| standing.task.len(it));
             let summary = Summary {
-                fit: keeper.finish(learner, standing, monitor)?,
-                steps: last.step,
-                seconds: progress.seconds,
-                train_loss: last.train_loss,
-                val_loss: last.val_loss,
-                val_accuracy: last.val_accuracy,
-                val_rmse: config.model.table().and_then(|model| model.rmse(last.val_loss?)),
-                train_samples,
-                val_samples,
-                workers,
-                device: learner.engine().device().to_string(),
-                bytes_sent: progress.bytes_sent,
-                seconds_waiting: progress.seconds_waiting,
-                out: keeper.run.0.clone(),
-                profile: None,
+                fit: keeper.finish(learner, standing, kept, monitor)?,
+                ..Summary::new(config, progress, kept, samples, keeper.run.current_path())
             };
-            files::write_json(&keeper.run.summary(), &summary)?;
-            keeper.run.remove_checkpoint();
+            keeper.run.write(SUMMARY, |writer| files::write_json(writer, &summary))?;
+            Checkpoints::remove_all(&keeper.run);
             Ok(summary)
         })?;
         let summary = spread(&self.team, summary)?;
@@ -308,13 +317,13 @@ impl Training {
                 return failure;
             }
             // The curves help to see why, but the divergence is what must be told.
-            let _ =
-                keeper.write_report("diverged", &Standing { config, task: &mut **task, progress });
+            let standing = Standing { config, task: &mut **task, progress };
+            let _ = keeper.write_report("diverged", &standing, progress.validated.as_ref());
             let kept = match keeper.checkpoints.step() {
                 0 => "No good checkpoint had been saved yet.".into(),
                 step => format!(
                     "The last good checkpoint, of step {step}, is kept in {}.",
-                    keeper.run.0.display()
+                    keeper.run.current_path().display()
                 ),
             };
             Error::Diverged {

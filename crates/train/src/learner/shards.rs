@@ -2,8 +2,9 @@
 //! at a time, and keeps each worker's own part of what is read.
 
 use std::borrow::Cow;
+use std::io::{self, Write};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use shardwise_nn::{Parameter, WeightFile};
 use shardwise_runtime::split::Layout;
@@ -126,8 +127,8 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     /// Writes the [`private_states`](Self::private_states) of `worker`.
-    pub(crate) fn save_private(&self, path: &Path, worker: usize) -> Result<()> {
-        self.save(path, &self.private_states(), Some(worker))
+    pub(crate) fn write_private(&self, writer: &mut dyn Write, worker: usize) -> io::Result<()> {
+        self.write(writer, &self.private_states(), Some(worker))
     }
 
     /// Every state that may be saved, in an order that all workers share.

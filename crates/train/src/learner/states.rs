@@ -1,6 +1,6 @@
 //! Reading, setting, saving and loading what a learner has learnt.
 
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::Path;
 
@@ -66,7 +66,12 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// Writes the parameters and buffers as a safetensors file that PyTorch loads. An earlier
     /// file is replaced only once the new one is whole.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save(path.as_ref(), &self.parameters, None)
+        files::replace(path.as_ref(), |writer| self.write_weights(writer))
+    }
+
+    /// What [`save_weights`](Self::save_weights) saves, for [`Folder::write`](crate::Folder::write).
+    pub fn write_weights(&self, writer: &mut dyn Write) -> io::Result<()> {
+        self.write(writer, &self.parameters, None)
     }
 
     /// Loads a safetensors file that holds exactly this model's tensors, apart from those in
@@ -76,15 +81,25 @@ impl<S: Copy + PartialEq> Learner<S> {
         path: impl AsRef<Path>,
         except_layer: Option<&str>,
     ) -> Result<()> {
-        self.load(path.as_ref(), &self.parameters.clone(), except_layer)
+        self.load(&WeightFile::open(path)?, &self.parameters.clone(), except_layer)
+    }
+
+    /// As [`load_weights`](Self::load_weights), of a file that is open.
+    pub(crate) fn load_file(&mut self, file: &WeightFile) -> Result<()> {
+        self.load(file, &self.parameters.clone(), None)
     }
 
     /// As [`save_weights`](Self::save_weights), with the optimiser's state too. That and
     /// [`steps`](Self::steps) are all that it takes to go on exactly.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<()> {
+        files::replace(path.as_ref(), |writer| self.write_state(writer))
+    }
+
+    /// What [`save_state`](Self::save_state) saves, for [`Folder::write`](crate::Folder::write).
+    pub fn write_state(&self, writer: &mut dyn Write) -> io::Result<()> {
         let started = self.moments.iter().filter(|it| self.exists(&it.name));
         let tensors: Vec<_> = self.parameters.iter().chain(started).cloned().collect();
-        self.save(path.as_ref(), &tensors, None)
+        self.write(writer, &tensors, None)
     }
 
     /// Loads what [`save_state`](Self::save_state) wrote after `steps` steps.
@@ -93,7 +108,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         // A moment that no step has touched yet is not in the file, and is zero.
         let (saved, untouched): (Vec<_>, Vec<_>) =
             self.moments.iter().cloned().partition(|it| file.shape(&it.name).is_some());
-        self.load(path.as_ref(), &[&self.parameters[..], &saved].concat(), None)?;
+        self.load(&file, &[&self.parameters[..], &saved].concat(), None)?;
         for moment in untouched {
             self.set_own(&moment, |runs| Ok(vec![0.0; runs.iter().map(Range::len).sum()]))?;
         }
@@ -134,32 +149,23 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     /// Writes `tensors`: those of `worker`, or else the ones that all share.
-    pub(super) fn save(
+    pub(super) fn write(
         &self,
-        path: &Path,
+        writer: &mut dyn Write,
         tensors: &[Parameter],
         worker: Option<usize>,
-    ) -> Result<()> {
-        // The fault of a GPU or of another worker is no fault of the file.
-        let mut fault = None;
-        let written = files::replace(path, |writer| {
-            stream_weights(writer, tensors, |tensor, range| {
-                self.elements(tensor, range, worker).map_err(|cause| {
-                    fault = Some(cause);
-                    io::ErrorKind::Interrupted.into()
-                })
-            })
-        });
-        fault.map_or(written, Err)
+    ) -> io::Result<()> {
+        stream_weights(writer, tensors, |tensor, range| {
+            self.elements(tensor, range, worker).map_err(io::Error::other)
+        })
     }
 
     fn load(
         &mut self,
-        path: &Path,
+        file: &WeightFile,
         tensors: &[Parameter],
         except_layer: Option<&str>,
     ) -> Result<()> {
-        let file = WeightFile::open(path)?;
         file.check(tensors, except_layer)?;
         let is_left_out = |it: &Parameter| except_layer.is_some_and(|layer| it.is_in(layer));
         for tensor in tensors.iter().filter(|it| !is_left_out(it)) {

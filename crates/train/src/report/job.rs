@@ -5,13 +5,15 @@ use shardwise_nn::{OptimizerKind, Schedule};
 
 use super::{Chart, Findings, Report, Scale};
 use crate::job::describe_optimizer;
-use crate::run::{Config, Progress, Timing};
+use crate::run::{Config, Progress, Timing, Validation};
 use crate::task::Model;
 use crate::{Metrics, Overview, units};
 
 pub(crate) struct JobReport<'a> {
     pub status: &'a str,
     pub progress: &'a Progress,
+    /// That of the weights that a finished run keeps, or else the last one.
+    pub validation: Option<&'a Validation>,
     pub config: &'a Config,
     pub overview: &'a Overview,
     pub metrics: &'a [Metrics],
@@ -39,7 +41,8 @@ impl JobReport<'_> {
     }
 
     fn figures(&self) -> Vec<(&'static str, String)> {
-        let last = |figure: fn(&Metrics) -> Option<f64>| self.metrics.iter().rev().find_map(figure);
+        let row = self.validation.map(|it| &it.row).or(self.metrics.last());
+        let last = |figure: fn(&Metrics) -> Option<f64>| row.and_then(figure);
         let (speed_label, _, per_sample) = self.speed_unit();
         let mut speeds: Vec<_> =
             self.timing.iter().map(|row| row.samples_per_second * per_sample).collect();

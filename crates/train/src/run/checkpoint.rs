@@ -1,262 +1,277 @@
-//! Checkpoints. One is the tensors in `step-N.safetensors`, and a `progress.json` that names the
-//! step. Replacing that small file commits it, so a crash leaves the old or the new one whole.
-//!
-//! What differs between workers is in a `step-N.worker-R.safetensors` for each.
+//! Checkpoints. One is a few files of tensors, and a manifest that lists their checksums. Writing
+//! the manifest commits it. No two share a file, so that damage to one leaves the other whole.
 //!
 //! Finite weights may still give a loss that is not. So a checkpoint is on trial until a step from
-//! it has had a finite loss, and meanwhile the last one that passed is kept to fall back on.
+//! it has had a finite loss. The newest one that has passed is kept beside the newest of all.
 
-use std::path::PathBuf;
-use std::{fs, io};
+use std::collections::BTreeMap;
+use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
-use shardwise_nn::{Parameter, WeightFile, stream_weights};
-use shardwise_runtime::Tuning;
+use serde_json::Value;
+use shardwise_nn::{Parameter, stream_weights};
 
-use super::{Metrics, RunFolder, WritableRun};
+use super::folder::{CHECKPOINT, CONFIG, WEIGHTS};
+use super::{Checksum, Config, Folder, Progress, RunFolder, migration, weights};
 use crate::units::shell_word;
-use crate::{Error, Learner, Result, files};
+use crate::{Error, Event, Learner, Monitor, Result};
 
-const FORMAT: u64 = 1;
-/// Far above any team, and few enough to list.
-const MOST_PRIVATE_FILES: usize = 1 << 20;
+const FORMAT: u64 = 2;
+/// The best weights, from their validation until the next checkpoint takes them.
+const BEST: &str = "checkpoint/best.safetensors";
+/// Marks weights as those of a run that was ending before it had any checkpoint.
+const ENDING: &str = "checkpoint/ending";
 
-/// Where a run stands: with the learner's tensors, all that it takes to go on exactly.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Progress {
-    format: u64,
-    pub step: u64,
-    /// The samples since the last row of metrics.
-    pub window: Tally,
-    /// The samples since the last validation.
-    pub epoch: Tally,
-    /// The row of the last validation.
-    pub validated: Option<Metrics>,
-    pub metrics_bytes: u64,
-    pub seconds: f64,
-    /// What worker 0 has sent, and how long it has waited for the others.
-    pub bytes_sent: u64,
-    pub seconds_waiting: f64,
-    /// Each worker's samples since the weights were last averaged.
-    pub unaveraged: Vec<u64>,
-    /// The number of workers that have a file of their own.
-    private_files: usize,
-    /// The choices that a GPU has made by timing, which decide its rounding.
-    #[serde(default)]
-    pub tuning: Tuning,
-    /// The checkpoint to fall back on. Its tensors are removed once this one has passed its trial.
-    fallback: Option<Box<Progress>>,
+/// What a manifest holds.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Checkpoint {
+    pub progress: Progress,
+    /// The number of workers that have a file of their own, for what differs between them.
+    pub(super) private_files: usize,
+    pub(super) files: BTreeMap<String, Checksum>,
+    /// What the config said of all that decides the result.
+    pub(super) config: Value,
+    /// The text of `metrics.jsonl`.
+    pub metrics: String,
 }
 
-/// Running sums over samples.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Tally {
-    pub samples: u64,
-    /// Absent where samples have no class.
-    pub correct: Option<u64>,
-    pub loss_sum: f64,
+pub(super) fn name(step: u64, ending: &str) -> String {
+    format!("{CHECKPOINT}/step-{step}.{ending}")
 }
 
-impl Tally {
-    pub fn add(&mut self, other: Self) {
-        self.samples += other.samples;
-        self.correct = self.correct.into_iter().chain(other.correct).reduce(|a, b| a + b);
-        self.loss_sum += other.loss_sum;
+impl Checkpoint {
+    fn manifest(&self) -> String {
+        name(self.progress.step, "json")
     }
 
-    /// As it travels between workers.
-    pub fn to_numbers(self) -> [f64; 3] {
-        [self.samples as f64, self.correct.map_or(-1.0, |it| it as f64), self.loss_sum]
+    pub(super) fn tensors(&self) -> String {
+        name(self.progress.step, "safetensors")
     }
 
-    pub fn from_numbers([samples, correct, loss_sum]: [f64; 3]) -> Self {
-        Self {
-            samples: samples as u64,
-            correct: (correct >= 0.0).then_some(correct as u64),
-            loss_sum,
-        }
+    pub(super) fn private_tensors(&self) -> impl Iterator<Item = String> + use<> {
+        let step = self.progress.step;
+        (0..self.private_files).map(move |it| name(step, &format!("worker-{it}.safetensors")))
     }
 
-    pub fn loss(&self) -> Option<f64> {
-        (self.samples > 0).then(|| self.loss_sum / self.samples as f64)
+    fn best_weights(&self) -> String {
+        name(self.progress.step, "best.safetensors")
     }
 
-    pub fn accuracy(&self) -> Option<f64> {
-        self.correct
-            .filter(|_| self.samples > 0)
-            .map(|correct| correct as f64 / self.samples as f64)
-    }
-}
-
-impl RunFolder {
-    fn progress(&self) -> PathBuf {
-        self.checkpoint().join("progress.json")
+    /// Gives `learner` its tensors. Any worker can call this.
+    pub fn load(&self, run: &RunFolder, learner: &mut Learner) -> Result<()> {
+        learner.load_state(run.0.join(self.tensors()), self.progress.step)?;
+        learner.load_private(&self.private_tensors().map(|it| run.0.join(it)).collect::<Vec<_>>())
     }
 
-    fn tensors(&self, step: u64) -> PathBuf {
-        self.checkpoint().join(format!("step-{step}.safetensors"))
+    /// The inner error says what is damaged.
+    fn read(run: &Folder, step: u64) -> Result<Result<Self>> {
+        Ok(run.read_sealed(name(step, "json"), FORMAT)?.and_then(|found: Self| {
+            found.files.iter().try_for_each(|(name, &written)| run.verify(name, written))?;
+            Ok(found)
+        }))
     }
 
-    fn private_tensors(&self, progress: &Progress) -> Vec<PathBuf> {
-        let name = |worker| format!("step-{}.worker-{worker}.safetensors", progress.step);
-        (0..progress.private_files).map(|worker| self.checkpoint().join(name(worker))).collect()
-    }
-
-    /// Marks weights as those of a run that was ending before it had any checkpoint.
-    fn ending(&self) -> PathBuf {
-        self.checkpoint().join("ending")
-    }
-
-    /// Refuses a run that could only start over, and would overwrite its weights in doing so.
-    pub fn check_resumable(&self) -> Result<()> {
-        if !self.weights().exists() || self.progress().exists() || self.ending().exists() {
-            return Ok(());
-        }
-        let cause = format!(
-            "it has weights but no checkpoint to go on from; to train them further, start a new \
-             run with --model {}",
-            shell_word(&self.0)
-        );
-        Err(Error::file(&self.0, cause))
-    }
-
-    /// A finished run needs none. A failure here loses nothing.
-    pub fn remove_checkpoint(&self) {
-        let _ = fs::remove_dir_all(self.checkpoint());
+    fn commit(&self, run: &Folder) -> Result<()> {
+        run.write_sealed(self.manifest(), FORMAT, self)
     }
 }
 
 /// The checkpoints that a run has on disk.
 #[derive(Default)]
 pub(crate) struct Checkpoints {
-    /// The newest, unless it has passed its trial.
-    on_trial: Option<Progress>,
-    passed: Option<Progress>,
+    /// The newest, and whether it has passed its trial.
+    newest: Option<(Checkpoint, bool)>,
+    /// One that has passed.
+    older: Option<Checkpoint>,
+    /// The file that holds the best weights so far.
+    best: Option<(String, Checksum)>,
 }
 
 impl Checkpoints {
-    /// Finds the checkpoints of `run`.
-    pub fn find(run: &RunFolder) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Header {
-            format: u64,
-        }
-        let (path, mut found) = (run.progress(), Self::default());
-        if path.try_exists().map_err(|cause| Error::file(&path, cause))? {
-            files::check_format(&path, files::read_json::<Header>(&path)?.format, FORMAT)?;
-            let mut progress: Progress = files::read_json(&path)?;
-            let of_fallback = progress.fallback.as_ref().map_or(0, |it| it.private_files);
-            let claimed = progress.private_files.max(of_fallback);
-            if claimed > MOST_PRIVATE_FILES {
-                let cause = format!("it is damaged: no run has had {claimed} workers");
-                return Err(Error::file(&path, cause));
+    /// Finds those of `run` that are whole. It changes nothing.
+    pub fn find(run: &Folder, config: &Config, monitor: &mut dyn Monitor) -> Result<Self> {
+        let step_of = |it: &String| it.strip_prefix("step-")?.strip_suffix(".json")?.parse().ok();
+        let mut steps: Vec<u64> = run.list(CHECKPOINT)?.iter().filter_map(step_of).collect();
+        steps.sort_unstable();
+        let found = match migration::checkpoints(run, config)? {
+            Some(found) => found,
+            None => {
+                steps.iter().rev().map(|&it| Checkpoint::read(run, it)).collect::<Result<_>>()?
             }
-            found = match progress.fallback.take() {
-                Some(older) if !run.tensors(older.step).exists() => {
-                    Self { on_trial: None, passed: Some(progress) }
-                }
-                older => Self { on_trial: Some(progress), passed: older.map(|it| *it) },
+        };
+        let mut found = found.into_iter().peekable();
+        let faults: Vec<_> = std::iter::from_fn(|| found.next_if(Result::is_err)?.err()).collect();
+        let said = faults.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
+        let mut whole = found.flatten();
+        let further = || {
+            let run = shell_word(run.path());
+            format!("to train its weights further, start a new run with --model {run}")
+        };
+        let Some(newest) = whole.next() else {
+            // Starting over would overwrite the weights.
+            let cause = if !faults.is_empty() {
+                format!("none of its checkpoints is whole: {said}. Restore one, or, {}", further())
+            } else if run.has(WEIGHTS) && !run.has(ENDING) {
+                format!("it has weights but no checkpoint to go on from; {}", further())
+            } else {
+                return Ok(Self::default());
             };
+            return Err(Error::file(run.path(), cause));
+        };
+        config
+            .check_is_still(&newest.config)
+            .map_err(|it| Error::file(&run.path().join(CONFIG), it))?;
+        if !faults.is_empty() {
+            monitor.observe(Event::Notice(&format!(
+                "{said}. The run falls back to the checkpoint before, of step {}",
+                newest.progress.step
+            )));
         }
-        Ok(found)
+        let best = newest.files.get(&newest.best_weights()).map(|&it| (newest.best_weights(), it));
+        Ok(Self { newest: Some((newest, !faults.is_empty())), older: whole.next(), best })
     }
 
-    /// Loads the newest into `learner`, if there is one.
-    pub fn load(&self, run: &RunFolder, learner: &mut Learner) -> Result<()> {
-        let Some(progress) = self.newest() else { return Ok(()) };
-        learner.load_state(run.tensors(progress.step), progress.step)?;
-        learner.load_private(&run.private_tensors(progress))
-    }
-
-    /// The one that resuming would go on from.
-    pub fn newest(&self) -> Option<&Progress> {
-        self.on_trial.as_ref().or(self.passed.as_ref())
-    }
-
-    /// Its step, or 0 where there is none.
-    pub fn step(&self) -> u64 {
-        self.newest().map_or(0, |progress| progress.step)
-    }
-
-    /// The logs must be durable up to `progress`.
-    pub fn save(
-        &mut self,
-        run: &WritableRun,
-        learner: &Learner,
-        progress: &Progress,
-    ) -> Result<()> {
-        make_folder(run)?;
-        learner.save_state(run.tensors(progress.step))?;
-        let private_files =
-            if learner.private_states().is_empty() { 0 } else { learner.team().size() };
-        let tuning = learner.engine().tuning();
-        let progress = Progress { format: FORMAT, tuning, private_files, ..progress.clone() };
-        for (worker, path) in run.private_tensors(&progress).iter().enumerate() {
-            learner.save_private(path, worker)?;
+    /// Makes what [`find`](Self::find) gave the only checkpoints on disk, in today's format.
+    pub fn adopt(&self, run: &Folder) -> Result<()> {
+        if run.has(migration::PROGRESS) {
+            self.all().try_for_each(|it| it.commit(run))?;
+            run.remove(migration::PROGRESS)?;
         }
-        let fallback = self.passed.clone().map(Box::new);
-        files::write_json(&run.progress(), &Progress { fallback, ..progress.clone() })?;
-        self.on_trial = Some(progress);
         self.sweep(run);
         Ok(())
     }
 
-    /// To be called after each step with a finite loss.
-    pub fn pass_trial(&mut self, run: &WritableRun) {
-        if let Some(progress) = self.on_trial.take() {
-            self.passed = Some(progress);
-            self.sweep(run);
+    fn all(&self) -> impl Iterator<Item = &Checkpoint> {
+        self.newest().into_iter().chain(&self.older)
+    }
+
+    /// The one that resuming would go on from.
+    pub fn newest(&self) -> Option<&Checkpoint> {
+        self.newest.as_ref().map(|it| &it.0)
+    }
+
+    /// Its step, or 0 where there is none.
+    pub fn step(&self) -> u64 {
+        self.newest().map_or(0, |it| it.progress.step)
+    }
+
+    pub fn save(
+        &mut self,
+        run: &Folder,
+        learner: &Learner,
+        (config, progress): (&Config, &Progress),
+        metrics: &str,
+    ) -> Result<()> {
+        // Overwriting a checkpoint would leave it in pieces for a while.
+        if self.newest().is_some_and(|it| it.progress.step == progress.step) {
+            return Ok(());
         }
+        run.make_folder(CHECKPOINT)?;
+        let has_private = !learner.private_states().is_empty();
+        let mut new = Checkpoint {
+            progress: Progress { tuning: learner.engine().tuning(), ..progress.clone() },
+            private_files: if has_private { learner.team().size() } else { 0 },
+            files: BTreeMap::new(),
+            config: config.decisive(),
+            metrics: metrics.into(),
+        };
+        let checksum = run.write_summed(new.tensors(), |writer| learner.write_state(writer))?;
+        new.files.insert(new.tensors(), checksum);
+        for (worker, name) in new.private_tensors().enumerate() {
+            let checksum = run.write_summed(&name, |it| learner.write_private(it, worker))?;
+            new.files.insert(name, checksum);
+        }
+        if let Some((name, checksum)) = self.best.clone() {
+            if name == BEST {
+                run.rename(BEST, &new.best_weights())?;
+            } else {
+                run.write(new.best_weights(), |writer| self.copy_best(run, writer))?;
+            }
+            new.files.insert(new.best_weights(), checksum);
+            self.best = Some((new.best_weights(), checksum));
+        }
+        new.commit(run)?;
+        if let Some((passed, true)) = self.newest.replace((new, false)) {
+            self.older = Some(passed);
+        }
+        self.sweep(run);
+        Ok(())
+    }
+
+    /// Sets the learner's weights aside as the best so far. A crash before the next checkpoint
+    /// may lose them, and the resumed run then finds them again.
+    pub fn set_best(&mut self, run: &Folder, learner: &Learner) -> Result<()> {
+        run.make_folder(CHECKPOINT)?;
+        let draft = run.draft(BEST.as_ref(), |writer| learner.write_weights(writer))?;
+        self.best = Some((BEST.into(), draft.commit_lazily()?));
+        Ok(())
+    }
+
+    /// Writes the weights that were last set aside.
+    pub fn copy_best(&self, run: &Folder, writer: &mut dyn Write) -> io::Result<()> {
+        let open = || {
+            let absent = || Error::file(run.path(), "its checkpoint lacks the best weights");
+            let (name, checksum) = self.best.as_ref().ok_or_else(absent)?;
+            run.verify(name, *checksum)?;
+            run.file(name.as_ref())
+        };
+        io::copy(&mut open().map_err(io::Error::other)?, writer).map(drop)
+    }
+
+    /// To be called after each step with a finite loss.
+    pub fn pass_trial(&mut self) {
+        self.newest.iter_mut().for_each(|(_, has_passed)| *has_passed = true);
     }
 
     /// Drops a checkpoint that is on trial, and puts the run's weights back as they were before it.
-    pub fn fall_back(&mut self, run: &WritableRun, parameters: &[Parameter]) -> Result<()> {
-        if self.on_trial.is_none() {
-            return Ok(());
-        }
-        if let Some(passed) = &self.passed {
-            let file = WeightFile::open(run.tensors(passed.step))?;
-            files::replace(&run.weights(), |writer| {
-                stream_weights(writer, parameters, |tensor, range| {
-                    Ok(file.read_runs(tensor, &[range]).map_err(io::Error::other)?.into())
-                })
-            })?;
-            files::write_json(&run.progress(), passed)?;
-        } else {
-            for path in [run.weights(), run.progress()].iter().filter(|path| path.exists()) {
-                fs::remove_file(path).map_err(|cause| Error::write(path, cause))?;
+    pub fn fall_back(&mut self, run: &Folder, parameters: &[Parameter]) -> Result<()> {
+        let Some((failed, false)) = &self.newest else { return Ok(()) };
+        match &self.older {
+            Some(older) => {
+                let file = run.weights(&older.tensors())?;
+                weights::write(run, |writer| {
+                    stream_weights(writer, parameters, |tensor, range| {
+                        Ok(file.read_runs(tensor, &[range]).map_err(io::Error::other)?.into())
+                    })
+                })?;
             }
+            None => run.remove(WEIGHTS)?,
         }
-        self.on_trial = None;
+        run.remove(failed.manifest())?;
+        (self.newest, self.best) = (self.older.take().map(|it| (it, true)), None);
         self.sweep(run);
         Ok(())
     }
 
     /// Keeps the run resumable between the writing of its last weights and of its summary.
-    pub fn prepare_ending(&self, run: &WritableRun) -> Result<()> {
+    pub fn prepare_ending(&self, run: &Folder) -> Result<()> {
         if self.newest().is_some() {
             return Ok(());
         }
-        make_folder(run)?;
-        files::replace(&run.ending(), |_| Ok(()))
+        run.make_folder(CHECKPOINT)?;
+        run.write(ENDING, |_| Ok(()))
     }
 
-    /// Frees the space of older tensors, and of newer ones that were never committed.
-    pub fn sweep(&self, run: &WritableRun) {
-        let files = |it: &Progress| [vec![run.tensors(it.step)], run.private_tensors(it)].concat();
-        let kept: Vec<_> = self.on_trial.iter().chain(&self.passed).flat_map(files).collect();
-        for entry in fs::read_dir(run.checkpoint()).into_iter().flatten().flatten() {
-            let is_tensors = entry.file_name().as_encoded_bytes().starts_with(b"step-");
-            if is_tensors && !kept.contains(&entry.path()) {
-                // What stays is swept the next time.
-                let _ = fs::remove_file(entry.path());
-            }
+    /// A finished run needs none. A failure here loses nothing.
+    pub fn remove_all(run: &Folder) {
+        Self::default().sweep(run);
+        let _ = run.remove(ENDING).and_then(|()| run.remove(CHECKPOINT));
+    }
+
+    /// Frees the space of older checkpoints, of damaged ones, and of any that was never committed.
+    fn sweep(&self, run: &Folder) {
+        let names = run.list(CHECKPOINT).unwrap_or_default();
+        let mut names: Vec<_> = names.iter().map(|name| format!("{CHECKPOINT}/{name}")).collect();
+        names.retain(|name| {
+            let is_part = |it: &Checkpoint| *name == it.manifest() || it.files.contains_key(name);
+            let is_own = name.starts_with(BEST) || name[CHECKPOINT.len()..].starts_with("/step-");
+            is_own && !self.all().any(is_part)
+        });
+        // Manifests go first, so that none outlives its files.
+        names.sort_by_key(|name| !name.ends_with(".json"));
+        for name in names {
+            // What stays is swept the next time.
+            let _ = run.remove(name);
         }
     }
-}
-
-fn make_folder(run: &WritableRun) -> Result<()> {
-    let folder = run.checkpoint();
-    let made = fs::create_dir_all(&folder).and_then(|()| files::sync_folder_of(&folder));
-    made.map_err(|cause| Error::write(&folder, cause))
 }

@@ -3,17 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use shardwise_data::images::Augmentation;
 use shardwise_graph::Precision;
 use shardwise_nn::Optimizer;
 use shardwise_runtime::{Device, Team};
 
-use super::{RunFolder, Teamwork};
+use super::folder::CONFIG;
+use super::{Folder, RunFolder, Teamwork};
 use crate::task::{DataSource, Model, Parts};
-use crate::{Error, LearnerOptions, Result, TrainOptions, files};
+use crate::{Error, Keep, LearnerOptions, Result, TrainOptions, files};
 
 /// The version of the whole folder's layout, logs included.
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Config {
@@ -46,8 +48,16 @@ pub(crate) struct Settings {
     pub loaders: usize,
     pub print_freq: u64,
     pub checkpoint_every: Option<u64>,
+    pub eval_every: Option<u64>,
+    pub patience: Option<u64>,
+    #[serde(default = "keep_of_version_1")]
+    pub keep: Keep,
     #[serde(flatten)]
     pub teamwork: Teamwork,
+}
+
+fn keep_of_version_1() -> Keep {
+    Keep::Last
 }
 
 /// The weights that a run starts from.
@@ -97,27 +107,60 @@ impl Config {
             return Err(Error::file(&run.0, cause));
         }
         let Some(format) = header.shardwise_format else { return Ok(None) };
-        files::check_format(&path, format, FORMAT)?;
-        let config: Self = files::read_json(&path)?;
+        if !(1..=FORMAT).contains(&format) {
+            return Err(files::other_format(&path, format, FORMAT));
+        }
+        let config = Self { shardwise_format: FORMAT, ..files::read_json(&path)? };
         config.check().map_err(|cause| Error::file(&path, format!("it is damaged: {cause}")))?;
         Ok(Some(config))
     }
 
-    pub fn write(&self, run: &RunFolder) -> Result<()> {
+    pub fn write(&self, run: &Folder) -> Result<()> {
         #[derive(Serialize)]
         struct Whole<'a> {
             #[serde(flatten)]
             own: &'a Config,
             #[serde(flatten)]
-            foreign: Option<serde_json::Value>,
+            foreign: Option<Value>,
         }
-        files::write_json(&run.config(), &Whole { own: self, foreign: self.model.foreign_config() })
+        let whole = Whole { own: self, foreign: self.model.foreign_config() };
+        run.write(CONFIG, |writer| files::write_json(writer, &whole))
+    }
+
+    /// All that decides the result, and that no sitting may change.
+    pub fn decisive(&self) -> Value {
+        const OF_A_SITTING: &str = "device threads isa loaders checkpoint_every workers transport \
+                                    is_on_one_machine strategy is_searched";
+        let mut settings = json!(self.settings);
+        let keys = settings.as_object_mut().expect("it is a struct");
+        keys.retain(|key, _| OF_A_SITTING.split(' ').all(|it| it != key));
+        json!({ "settings": settings, "model": self.model, "data_fingerprint": self.data_fingerprint })
+    }
+
+    /// Names the first value that is no longer what [`decisive`](Self::decisive) `then` gave.
+    pub fn check_is_still(&self, then: &Value) -> Result<(), String> {
+        fn compare(name: &str, then: &Value, now: &Value) -> Result<(), String> {
+            match (then, now) {
+                (Value::Object(then), _) => {
+                    then.iter().try_for_each(|(key, then)| compare(key, then, &now[key]))
+                }
+                (Value::Array(then), Value::Array(now)) if then.len() == now.len() => {
+                    then.iter().zip(now).try_for_each(|(then, now)| compare(name, then, now))
+                }
+                _ if then == now => Ok(()),
+                _ => Err(format!(
+                    "it has changed since the last checkpoint: `{name}` was {then}, and is {now}. \
+                     Put that back, or start a new run with this one as its --model"
+                )),
+            }
+        }
+        compare("config", then, &self.decisive())
     }
 
     /// What all workers must have alike. Each may find the same files in a place of its own.
-    pub fn for_comparing(&self) -> serde_json::Value {
+    pub fn for_comparing(&self) -> Value {
         let Self { settings, data_fingerprint, model, origin, .. } = self;
-        serde_json::json!({
+        json!({
             "version": env!("CARGO_PKG_VERSION"),
             "settings": settings,
             "data_fingerprint": data_fingerprint,
@@ -149,6 +192,8 @@ impl Config {
             loaders: Some(settings.loaders),
             print_freq: Some(settings.print_freq),
             checkpoint_every: settings.checkpoint_every,
+            eval_every: settings.eval_every,
+            patience: settings.patience,
             ..TrainOptions::default()
         };
         as_flags.check()?;

@@ -1,13 +1,16 @@
-//! The run's logs: files of one JSON object a line, which a resumed run cuts back to its checkpoint.
+//! The run's logs: files of one JSON object a line, which a resumed run puts back as they were at
+//! its checkpoint.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{BufReader, Write};
-use std::marker::PhantomData;
+use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 
+use rustix::fs::OFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Folder;
+use super::folder::TIMING;
 use crate::{Error, Result};
 
 /// A row of `metrics.jsonl`. The same run always gives the same rows.
@@ -20,15 +23,15 @@ pub struct Metrics {
     pub epoch: u64,
     /// The last step's learning rate.
     pub learning_rate: f64,
-    /// The mean loss since the row before, or over the epoch in a row with validation figures.
+    /// The mean loss since the row before, or over the epoch so far in a row with validation figures.
     pub train_loss: f64,
     /// The share of those samples that were classified correctly.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_accuracy: Option<f64>,
-    /// The loss on the validation part, at the end of an epoch.
+    /// The loss on the validation part, in the row of a validation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
-    /// The accuracy on the validation part, at the end of an epoch.
+    /// The accuracy on the validation part, in the row of a validation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_accuracy: Option<f64>,
 }
@@ -47,55 +50,60 @@ pub(crate) struct Timing {
 pub(crate) struct Log<Row> {
     path: PathBuf,
     file: File,
-    bytes: u64,
-    rows: PhantomData<Row>,
+    text: String,
+    rows: Vec<Row>,
 }
 
 impl<Row: Serialize + DeserializeOwned> Log<Row> {
-    /// Opens or creates the log, and drops whatever follows its first `bytes`.
-    pub fn open(path: PathBuf, bytes: u64) -> Result<Self> {
-        let failed = |cause| Error::write(&path, cause);
-        let file = OpenOptions::new().create(true).append(true).open(&path).map_err(failed)?;
-        let found = file.metadata().map_err(failed)?.len();
-        if found < bytes {
-            let cause = format!("it has {found} bytes, but had {bytes} at the last checkpoint");
-            return Err(Error::file(&path, cause));
+    /// Opens the log `name`, and gives it `text` in place of whatever it holds.
+    pub fn open(run: &Folder, name: &str, text: String) -> Result<Self> {
+        let path = run.path().join(name);
+        let rows = text.lines().map(serde_json::from_str).collect::<Result<_, _>>();
+        let rows = rows.map_err(|cause| Error::file(&path, cause))?;
+        let (old, failed) = (run.read(name).unwrap_or_default(), |it| Error::write(&path, it));
+        // Cutting it where that is enough lets `tail -f` go on.
+        if !old.starts_with(text.as_bytes()) {
+            run.write(name, |writer| writer.write_all(text.as_bytes()))?;
         }
-        file.set_len(bytes).map_err(failed)?;
-        Ok(Self { path, file, bytes, rows: PhantomData })
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND;
+        let file = run.open_with(name.as_ref(), flags).map_err(failed)?;
+        file.set_len(text.len() as u64).map_err(failed)?;
+        Ok(Self { path, file, text, rows })
     }
 
-    pub fn append(&mut self, row: &Row) -> Result<()> {
-        let mut line = serde_json::to_vec(row).expect("a row is plain numbers");
-        line.push(b'\n');
-        self.file.write_all(&line).map_err(|cause| Error::write(&self.path, cause))?;
-        self.bytes += line.len() as u64;
+    pub fn append(&mut self, row: Row) -> Result<()> {
+        let line = serde_json::to_string(&row).expect("a row is plain numbers") + "\n";
+        self.file.write_all(line.as_bytes()).map_err(|cause| Error::write(&self.path, cause))?;
+        self.text += &line;
+        self.rows.push(row);
         Ok(())
     }
 
-    /// Makes the rows so far durable, and returns their length for [`open`](Self::open).
-    pub fn sync(&self) -> Result<u64> {
-        self.file.sync_data().map_err(|cause| Error::write(&self.path, cause))?;
-        Ok(self.bytes)
+    /// Makes the rows so far durable.
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_data().map_err(|cause| Error::write(&self.path, cause))
     }
 
-    pub fn rows(&self) -> Result<Vec<Row>> {
-        let file = File::open(&self.path).map_err(|cause| Error::file(&self.path, cause))?;
-        let rows = serde_json::Deserializer::from_reader(BufReader::new(file)).into_iter();
-        rows.map(|row| row.map_err(|cause| Error::file(&self.path, cause))).collect()
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn rows(&self) -> &[Row] {
+        &self.rows
     }
 }
 
 impl Log<Timing> {
     /// Opens the log with what is left of its rows up to `step`. No result depends on them.
-    pub fn open_at_step(path: PathBuf, step: u64) -> Result<Self> {
-        let is_kept = |line: &&[u8]| {
-            line.ends_with(b"\n")
-                && serde_json::from_slice(line).is_ok_and(|row: Timing| row.step <= step)
+    pub fn open_at_step(run: &Folder, step: u64) -> Result<Self> {
+        let is_kept = |line: &&str| {
+            line.ends_with('\n')
+                && serde_json::from_str(line).is_ok_and(|row: Timing| row.step <= step)
         };
-        let text = fs::read(&path).unwrap_or_default();
-        let kept = text.split_inclusive(|&byte| byte == b'\n').take_while(is_kept);
-        Self::open(path, kept.map(|line| line.len() as u64).sum())
+        let bytes = run.read(TIMING).unwrap_or_default();
+        let kept =
+            String::from_utf8_lossy(&bytes).split_inclusive('\n').take_while(is_kept).collect();
+        Self::open(run, TIMING, kept)
     }
 }
 
@@ -104,17 +112,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reopening_drops_later_rows_and_notices_lost_ones() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("log");
-        let mut log = Log::open(path.clone(), 0).unwrap();
-        log.append(&1).unwrap();
-        let kept = log.sync().unwrap();
-        log.append(&2).unwrap();
-
-        let mut log = Log::open(path.clone(), kept).unwrap();
-        log.append(&3).unwrap();
-        assert_eq!(log.rows().unwrap(), [1, 3]);
-        assert!(Log::<i32>::open(path, 99).unwrap_err().to_string().contains("had 99"));
+    fn reopening_drops_later_rows_and_restores_lost_ones() {
+        let place = tempfile::tempdir().unwrap();
+        let run = Folder::create(Some(place.path()), "").unwrap();
+        for found in ["1\n2\n", "7\n", ""] {
+            std::fs::write(place.path().join("log"), found).unwrap();
+            let mut log = Log::open(&run, "log", "1\n".into()).unwrap();
+            log.append(3).unwrap();
+            assert_eq!(log.rows(), [1, 3]);
+            assert_eq!(run.read("log").unwrap(), b"1\n3\n");
+        }
     }
 }

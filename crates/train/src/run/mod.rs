@@ -1,16 +1,24 @@
 //! A run's folder, and everything in it but the weights' format and the report.
 
 mod checkpoint;
+mod checksum;
 mod config;
-mod folder;
+pub(crate) mod folder;
+mod locked;
 mod log;
+mod migration;
+mod progress;
 mod teamwork;
+pub(crate) mod weights;
 
-pub(crate) use checkpoint::{Checkpoints, Progress, Tally};
+pub(crate) use checkpoint::{Checkpoint, Checkpoints};
+pub use checksum::Checksum;
+pub(crate) use checksum::Summing;
 pub(crate) use config::{Config, Origin, Settings, precision_name};
-pub use folder::Folder;
-pub(crate) use folder::{RunFolder, WritableRun};
+pub(crate) use folder::RunFolder;
+pub use locked::Folder;
 pub use log::Metrics;
 pub(crate) use log::{Log, Timing};
+pub(crate) use progress::{Progress, Tally, Validation};
 pub use teamwork::SyncInterval;
 pub(crate) use teamwork::Teamwork;

@@ -3,7 +3,7 @@
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule, Tabular};
 
 use super::TableModel;
-use crate::{ScheduleKind, TrainOptions};
+use crate::{Keep, ScheduleKind, TrainOptions};
 
 /// Decorrelating more would cost more than training does.
 pub(super) const MAX_DECORRELATED_INPUTS: usize = 256;
@@ -28,6 +28,12 @@ pub(super) fn epochs(model: &TableModel, rows: usize) -> u64 {
     let (steps, most) =
         if model.architecture == Tabular::Linear { (1000, SETTLING_STEPS) } else { (4000, 200) };
     (steps * batch_size(model, rows, None) / rows.max(1)).clamp(10, most) as u64
+}
+
+/// A line ends at that of least squares. An earlier one can beat it only by the luck of the split.
+pub(super) fn keep(model: &TableModel) -> Keep {
+    let is_line = model.architecture == Tabular::Linear && model.classes().is_none();
+    if is_line { Keep::Last } else { Keep::Best }
 }
 
 /// Adam on a cosine, unless the options say or imply otherwise.

@@ -105,7 +105,6 @@ impl TableTask {
                 .iter()
                 .map(|&it| table.line(it))
                 .collect(),
-            score: None,
             fit: None,
             model,
         }

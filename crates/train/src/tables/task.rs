@@ -8,8 +8,8 @@ use shardwise_runtime::Input;
 
 use super::{LinearFit, TableModel, defaults};
 use crate::report::{Confusion, Findings};
-use crate::run::{Origin, Tally};
-use crate::task::{Batch, Batches, Defaults, Model, Score, Task};
+use crate::run::Origin;
+use crate::task::{Batch, Batches, Defaults, Model, Score, Scorer, Task};
 use crate::{Learner, Monitor, Result, TrainOptions, units};
 
 pub(crate) struct TableTask {
@@ -17,8 +17,6 @@ pub(crate) struct TableTask {
     pub(super) dataset: Dataset,
     pub(super) fingerprint: String,
     pub(super) validation_lines: Vec<u64>,
-    /// That of the last validation in this sitting.
-    pub(super) score: Option<Score>,
     /// As of the last report.
     pub(super) fit: Option<LinearFit>,
 }
@@ -55,6 +53,7 @@ impl Task for TableTask {
             // Copying a batch takes less time than waking a thread.
             loaders: 0,
             augment: Augmentation::None,
+            keep: defaults::keep(&self.model),
         }
     }
 
@@ -75,7 +74,7 @@ impl Task for TableTask {
         &self,
         learner: &mut Learner,
         options: &LoaderOptions,
-        score: &mut Score,
+        score: &mut Scorer,
         after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
     ) -> Result<()> {
         let mut loader = Loader::new(&self.dataset, options)?;
@@ -86,8 +85,7 @@ impl Task for TableTask {
                 if let Some(&label) = batch.labels.get(row) {
                     score.classify(first + row, label as usize, outputs);
                 } else {
-                    let error = f64::from(outputs[0]) - f64::from(batch.values[row]);
-                    score.count(Tally { samples: 1, correct: None, loss_sum: error * error });
+                    score.regress(batch.values[row], outputs[0]);
                 }
             }
             after_batch(&[])?;
@@ -95,16 +93,12 @@ impl Task for TableTask {
         Ok(())
     }
 
-    fn keep(&mut self, score: Score) {
-        self.score = Some(score);
-    }
-
     fn illustrate(&mut self, learner: &mut Learner, _: &mut dyn Monitor) {
         // Weights that cannot be read have already failed to be saved.
         self.fit = LinearFit::of(&self.model, learner).ok().flatten();
     }
 
-    fn findings(&self) -> Findings<'_> {
+    fn findings(&self, score: Option<&Score>) -> Findings<'_> {
         let schema = &self.model.schema;
         let mut facts = vec![
             ("Target column", schema.target.clone()),
@@ -113,7 +107,7 @@ impl Task for TableTask {
             ("Validation rows", self.count_rows(Split::Validation)),
         ];
         facts.extend(self.model.classes().map(|it| ("Classes", units::count(it as u64))));
-        let classified = self.score.as_ref().filter(|_| self.model.classes().is_some());
+        let classified = score.filter(|_| self.model.classes().is_some());
         let terms = self.fit.iter().flat_map(LinearFit::terms);
         Findings {
             facts,

@@ -2,6 +2,7 @@
 //! supply it.
 
 mod feed;
+mod figures;
 mod model;
 mod score;
 mod setup;
@@ -13,14 +14,15 @@ use shardwise_data::{LoaderOptions, Skipped, Split};
 use shardwise_nn::Optimizer;
 
 pub(crate) use self::feed::{BY_SAMPLE, Batch, Batches, Feed, INPUTS, Parts, TARGETS, Wishes};
+pub use self::figures::{Baseline, ClassScore};
 pub(crate) use self::model::Model;
-pub(crate) use self::score::{Guess, Score};
+pub(crate) use self::score::{Guess, Score, Scorer};
 pub(crate) use self::setup::{Purpose, Setup, Trained};
 pub(crate) use self::source::DataSource;
 pub(crate) use self::validation::validate;
 use crate::report::Findings;
 use crate::run::Origin;
-use crate::{Learner, Monitor, Result, TrainOptions};
+use crate::{Keep, Learner, Monitor, Result, TrainOptions};
 
 /// A data set, with a model that fits it.
 pub(crate) trait Task {
@@ -54,18 +56,15 @@ pub(crate) trait Task {
         &self,
         learner: &mut Learner,
         options: &LoaderOptions,
-        score: &mut Score,
+        score: &mut Scorer,
         after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
     ) -> Result<()>;
-
-    /// Keeps whatever the report shows of the whole validation part's `score`.
-    fn keep(&mut self, _score: Score) {}
 
     /// Has the model as it is now make examples for the report.
     fn illustrate(&mut self, _learner: &mut Learner, _monitor: &mut dyn Monitor) {}
 
-    /// This kind's own parts of the report.
-    fn findings(&self) -> Findings<'_>;
+    /// This kind's own parts of the report, with what they show of a `score`.
+    fn findings(&self, score: Option<&Score>) -> Findings<'_>;
 
     /// The names and contents of the files that the model needs beside its config and weights.
     fn companions(&self) -> Vec<(&'static str, String)> {
@@ -78,4 +77,5 @@ pub(crate) struct Defaults {
     pub epochs: u64,
     pub loaders: usize,
     pub augment: Augmentation,
+    pub keep: Keep,
 }

@@ -69,6 +69,15 @@ impl Model {
         }
     }
 
+    /// A classifier's classes, in the order of its outputs.
+    pub fn class_names(&self) -> &[String] {
+        match self {
+            Self::Images(model) => &model.class_names,
+            Self::Text(_) => &[],
+            Self::Table(model) => &model.schema.classes,
+        }
+    }
+
     /// The model, if it is one of a table.
     pub fn table(&self) -> Option<&TableModel> {
         if let Self::Table(model) = self { Some(model) } else { None }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
 use shardwise_runtime::Team;
 
 use crate::Result;
@@ -34,7 +35,7 @@ impl Guess {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Mistake {
     /// The sample's index in the validation part.
     pub sample: usize,
@@ -45,23 +46,56 @@ pub(crate) struct Mistake {
     loss: f64,
 }
 
-#[derive(Clone, Debug, Default)]
+/// What a whole validation part shows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Score {
-    /// The tally of each batch.
-    batches: Vec<Tally>,
+    pub tally: Tally,
+    /// The loss of the best answer that is the same for every sample.
+    pub baseline_loss: f64,
     /// How many samples of each true class (first) got each predicted class (second).
+    #[serde(with = "as_pairs")]
     pub confusion: BTreeMap<(usize, usize), usize>,
     /// Those of the highest loss, worst first.
     pub mistakes: Vec<Mistake>,
 }
 
-impl Score {
+/// A [`Score`] in the making, on one worker.
+#[derive(Default)]
+pub(crate) struct Scorer {
+    /// The tally of each batch, and the sums of its targets and of their squares.
+    batches: Vec<(Tally, [f64; 2])>,
+    /// How often each class or token was the right one.
+    frequencies: Vec<u64>,
+    confusion: BTreeMap<(usize, usize), usize>,
+    mistakes: Vec<Mistake>,
+}
+
+impl Scorer {
     pub fn start_batch(&mut self) {
-        self.batches.push(Tally::default());
+        self.batches.push(Default::default());
     }
 
-    pub fn count(&mut self, tally: Tally) {
-        self.batches.last_mut().expect("a batch has started").add(tally);
+    fn count(&mut self, tally: Tally) -> &mut [f64; 2] {
+        let batch = self.batches.last_mut().expect("a batch has started");
+        batch.0.add(tally);
+        &mut batch.1
+    }
+
+    fn count_truth(&mut self, truth: usize, times: u64) {
+        self.frequencies.resize(self.frequencies.len().max(truth + 1), 0);
+        self.frequencies[truth] += times;
+    }
+
+    pub fn regress(&mut self, truth: f32, output: f32) {
+        let (truth, error) = (f64::from(truth), f64::from(output) - f64::from(truth));
+        let sums = self.count(Tally { samples: 1, correct: None, loss_sum: error * error });
+        *sums = [sums[0] + truth, sums[1] + truth * truth];
+    }
+
+    /// `loss` is the mean over all `targets` of so many `windows` of text.
+    pub fn predict_tokens(&mut self, windows: u64, targets: &[i32], loss: f64) {
+        self.count(Tally { samples: windows, correct: None, loss_sum: loss * windows as f64 });
+        targets.iter().for_each(|&token| self.count_truth(token as usize, 1));
     }
 
     pub fn classify(&mut self, sample: usize, truth: usize, logits: &[f32]) {
@@ -72,6 +106,7 @@ impl Score {
             correct: Some(u64::from(guess.class == truth)),
             loss_sum: loss,
         });
+        self.count_truth(truth, 1);
         *self.confusion.entry((truth, guess.class)).or_default() += 1;
         if guess.class != truth {
             self.note(Mistake {
@@ -84,18 +119,22 @@ impl Score {
         }
     }
 
-    pub fn tally(&self) -> Tally {
-        let mut all = Tally::default();
-        self.batches.iter().for_each(|&batch| all.add(batch));
-        all
-    }
-
-    /// The scores of all workers as one.
-    pub fn merged(self, team: &Team) -> Result<Self> {
-        let batches: Vec<_> = self.batches.iter().map(|it| it.to_numbers()).collect();
-        let batches =
-            team.gather(&batches)?.concat().into_iter().map(Tally::from_numbers).collect();
-        let mut all = Self { batches, ..Self::default() };
+    /// The score of all workers together, unless none had a sample.
+    pub fn finish(self, team: &Team) -> Result<Option<Score>> {
+        let numbers = |(tally, [sum, squares]): &(Tally, [f64; 2])| {
+            let [samples, correct, loss_sum] = tally.to_numbers();
+            [samples, correct, loss_sum, *sum, *squares]
+        };
+        let batches = team.gather(&self.batches.iter().map(numbers).collect::<Vec<_>>())?.concat();
+        let (mut tally, mut sums) = (Tally::default(), [0.0; 2]);
+        for [samples, correct, loss_sum, sum, squares] in batches {
+            tally.add(Tally::from_numbers([samples, correct, loss_sum]));
+            sums = [sums[0] + sum, sums[1] + squares];
+        }
+        let mut all = Self::default();
+        for own in team.gather(&self.frequencies)? {
+            own.into_iter().enumerate().for_each(|(truth, times)| all.count_truth(truth, times));
+        }
         let cells: Vec<_> =
             self.confusion.iter().map(|(&(truth, class), &n)| [truth, class, n]).collect();
         for [truth, class, count] in team.gather(&cells)?.concat() {
@@ -108,7 +147,14 @@ impl Score {
             let [sample, truth, class] = [0, 1, 2].map(|it| row[it] as usize);
             all.note(Mistake { sample, truth, class, probability: row[3], loss: row[4] });
         }
-        Ok(all)
+        let baseline_loss = if all.frequencies.is_empty() {
+            let [mean, mean_square] = sums.map(|sum| sum / tally.samples as f64);
+            (mean_square - mean * mean).max(0.0)
+        } else {
+            entropy(&all.frequencies)
+        };
+        let Self { confusion, mistakes, .. } = all;
+        Ok((tally.samples > 0).then_some(Score { tally, baseline_loss, confusion, mistakes }))
     }
 
     fn note(&mut self, mistake: Mistake) {
@@ -118,20 +164,45 @@ impl Score {
     }
 }
 
+fn entropy(frequencies: &[u64]) -> f64 {
+    let total = frequencies.iter().sum::<u64>() as f64;
+    let shares = frequencies.iter().filter(|&&times| times > 0).map(|&times| times as f64 / total);
+    shares.map(|share| share * share.recip().ln()).sum()
+}
+
+/// The keys of a map in JSON can only be text.
+mod as_pairs {
+    use std::collections::BTreeMap;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    type Counts = BTreeMap<(usize, usize), usize>;
+
+    pub fn serialize<S: Serializer>(counts: &Counts, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(counts)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Counts, D::Error> {
+        Vec::deserialize(from).map(Counts::from_iter)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn sums_the_cross_entropy_and_keeps_the_worst_mistakes_first() {
-        let mut score = Score::default();
+        let mut score = Scorer::default();
         score.start_batch();
         let logits = [0.1f32, 0.2, 0.7].map(|probability| probability.ln() + 1000.0);
         for (sample, truth) in [1, 2, 0].into_iter().enumerate() {
             score.classify(sample, truth, &logits);
         }
-        assert!((score.tally().loss_sum + (0.1f64 * 0.2 * 0.7).ln()).abs() < 1e-3);
-        assert_eq!(score.tally().correct, Some(1));
+        let score = score.finish(&Team::default()).unwrap().unwrap();
+        assert!((score.baseline_loss - 3f64.ln()).abs() < 1e-12);
+        assert!((score.tally.loss_sum + (0.1f64 * 0.2 * 0.7).ln()).abs() < 1e-3);
+        assert_eq!(score.tally.correct, Some(1));
         assert_eq!(score.mistakes.iter().map(|it| it.sample).collect::<Vec<_>>(), [2, 0]);
         assert!((score.mistakes[0].probability - 0.7).abs() < 1e-3);
         assert_eq!(score.confusion[&(0, 2)], 1);

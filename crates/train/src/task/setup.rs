@@ -6,7 +6,7 @@ use shardwise_nn::{Architecture, Gpt2, PretrainedModel, Tabular};
 
 use super::{DataSource, Model, Task};
 use crate::images::{ImageModel, ImageTask};
-use crate::run::{Config, Origin, RunFolder};
+use crate::run::{Config, Origin, RunFolder, weights};
 use crate::tables::TableTask;
 use crate::text::{TextModel, TextTask};
 use crate::{Error, InferenceOptions, Monitor, Result, TrainOptions};
@@ -164,6 +164,7 @@ impl Trained {
                     "the run has saved no weights yet; go on with --resume",
                 ));
             }
+            weights::verify(&run)?;
             let (model, weights) = (config.model.clone(), run.weights());
             return Ok(Self { name: name.into(), model, weights, config: Some(config) });
         }

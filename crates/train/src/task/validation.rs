@@ -4,25 +4,24 @@
 use shardwise_data::{LoaderOptions, Split};
 use shardwise_runtime::split::even_part;
 
-use super::Task;
-use crate::run::Tally;
+use super::{Score, Scorer, Task};
 use crate::team::agree;
 use crate::{Event, Learner, Monitor, Result};
 
-/// The task keeps whatever the report shows of the result.
+/// `None` if there is no sample that can be read.
 pub(crate) fn validate(
-    task: &mut dyn Task,
+    task: &dyn Task,
     learner: &mut Learner,
     [batch_size, loaders]: [usize; 2],
     monitor: &mut dyn Monitor,
-) -> Result<Tally> {
+) -> Result<Option<Score>> {
     let (team, total) = (learner.team().clone(), task.len(Split::Validation));
     let own = even_part(total.div_ceil(batch_size), team.rank(), team.size());
     let mut options = LoaderOptions::validation(batch_size);
     (options.start.batch, options.batches, options.threads) =
         (own.start, Some(own.len() as u64), loaders);
 
-    let (mut score, mut done) = (Default::default(), 0);
+    let (mut score, mut done) = (Scorer::default(), 0);
     let scored = task.score(learner, &options, &mut score, &mut |skipped| {
         skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
         done += 1;
@@ -31,10 +30,5 @@ pub(crate) fn validate(
     });
     learner.help_scoring(task.model().scores_with_loss())?;
     agree(&team, scored)?;
-    let score = score.merged(&team)?;
-    let tally = score.tally();
-    if tally.loss().is_some_and(f64::is_finite) {
-        task.keep(score);
-    }
-    Ok(tally)
+    score.finish(&team)
 }

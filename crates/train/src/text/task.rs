@@ -8,9 +8,9 @@ use shardwise_runtime::Input;
 
 use super::{Decoder, TextModel, Writer, defaults};
 use crate::report::Findings;
-use crate::run::{Origin, Tally};
-use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, TARGETS, Task};
-use crate::{Event, GenerateOptions, Learner, Monitor, Result, TrainOptions, units};
+use crate::run::Origin;
+use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, Scorer, TARGETS, Task};
+use crate::{Event, GenerateOptions, Keep, Learner, Monitor, Result, TrainOptions, units};
 
 pub(crate) struct TextTask {
     pub(super) model: TextModel,
@@ -73,6 +73,7 @@ impl Task for TextTask {
             epochs: defaults::epochs(&self.model.gpt2, origin.is_some()),
             loaders: 1,
             augment: Augmentation::None,
+            keep: Keep::Best,
         }
     }
 
@@ -93,7 +94,7 @@ impl Task for TextTask {
         &self,
         learner: &mut Learner,
         options: &LoaderOptions,
-        score: &mut Score,
+        score: &mut Scorer,
         after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
     ) -> Result<()> {
         let mut loader = Loader::new(&self.corpus, self.model.seq_len, options)?;
@@ -101,9 +102,8 @@ impl Task for TextTask {
             let inputs = [(INPUTS, Input::I32(tokens)), (TARGETS, Input::I32(targets))];
             let shape = learner.scoring_shape(*windows)?;
             let loss = f64::from(learner.evaluate(shape, &inputs)?.get("loss")?[0]);
-            let samples = *windows as u64;
             score.start_batch();
-            score.count(Tally { samples, correct: None, loss_sum: loss * samples as f64 });
+            score.predict_tokens(*windows as u64, targets, loss);
             after_batch(&[])?;
         }
         Ok(())
@@ -119,7 +119,7 @@ impl Task for TextTask {
         }
     }
 
-    fn findings(&self) -> Findings<'_> {
+    fn findings(&self, _: Option<&Score>) -> Findings<'_> {
         let TextModel { gpt2, seq_len, .. } = self.model;
         let facts = vec![
             ("Layers, heads, width", format!("{}, {}, {}", gpt2.layers, gpt2.heads, gpt2.width)),
