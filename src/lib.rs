@@ -27,7 +27,9 @@ pub mod engine {
 
 /// For a training loop of your own: a run's folder, its report, and workers that fail together.
 pub mod run {
-    pub use shardwise_train::{Chart, Checksum, Folder, Report, Scale, Series, agree, decide};
+    pub use shardwise_train::{
+        Chart, Checksum, Folder, Report, Scale, Series, Table, agree, decide,
+    };
 }
 
 /// What the commands do, as functions.

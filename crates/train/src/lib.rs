@@ -39,7 +39,7 @@ pub use options::{
     GenerateOptions, InferenceOptions, Keep, ResumeOptions, ScheduleKind, TrainOptions,
 };
 pub use profile::{Profile, ProfileRow};
-pub use report::{Chart, Report, Scale, Series};
+pub use report::{Chart, Report, Scale, Series, Table};
 pub use run::{Checksum, Folder, Metrics, SyncInterval};
 pub use strategy::{ClusterOptions, Explanation, LayerExplanation, StrategyChoice};
 pub use tables::{Coefficients, LinearFit};

@@ -3,6 +3,7 @@
 use minijinja::{Environment, context};
 use shardwise_runtime::cost::{Activity, Interval, Simulation};
 
+use super::axis::Axis;
 use crate::{Explanation, units};
 
 /// Narrower bars, as shares of the page, could not be seen.
@@ -45,7 +46,7 @@ pub(crate) fn html(
     let page = context! {
         model,
         explanation,
-        ticks => (0..=4).map(|it| units::milliseconds(longest * f64::from(it) / 4.0)).collect::<Vec<_>>(),
+        ticks => Axis::between(0.0, longest * 1e3, 0.0).ticks(""),
         charts => charts.collect::<Vec<_>>(),
         rows => rows.collect::<Vec<_>>(),
     };
