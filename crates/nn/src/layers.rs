@@ -165,7 +165,8 @@ impl Net<'_> {
         })
     }
 
-    /// Normalises each channel (the last axis) of images or rows.
+    /// Normalises each channel (the last axis) of images or rows. As in PyTorch, it is a mistake to
+    /// train it on one value in each channel.
     pub fn batch_norm(&self, name: impl AsRef<str>, x: &Expr) -> Expr {
         self.batch_norm_with(name, x, BatchNorm::default())
     }
@@ -177,7 +178,15 @@ impl Net<'_> {
                 let cause = format!("needs a positive epsilon and a momentum in [0, 1]: {norm:?}");
                 return net.graph().fail("batch_norm", cause);
             }
-            let channels = [x.channels()];
+            let (channels, values) = ([x.channels()], x.elements() / x.channels());
+            if net.mode() == Mode::Training && values == 1 {
+                let cause = format!(
+                    "{:?} has one value in each channel, so nothing can be learnt from it; train on \
+                     a larger batch, or on larger images",
+                    x.shape()
+                );
+                return net.graph().fail("batch_norm", cause);
+            }
             let weight = net.parameter("weight", channels, Init::ONES);
             let bias = net.parameter("bias", channels, Init::ZEROS);
             let running_mean = net.buffer("running_mean", channels, Init::ZEROS);
@@ -191,7 +200,7 @@ impl Net<'_> {
             };
             let y = x.normalize(&mean, &(weight * (&variance + norm.epsilon).rsqrt()), &bias);
             if net.mode() == Mode::Training {
-                net.track_statistics(&mean, &variance, x.elements() / x.channels(), norm.momentum);
+                net.track_statistics(&mean, &variance, values, norm.momentum);
             }
             y
         })
@@ -213,13 +222,11 @@ impl Net<'_> {
         }
     }
 
-    fn track_statistics(&self, mean: &Expr, variance: &Expr, samples: usize, momentum: f32) {
+    fn track_statistics(&self, mean: &Expr, variance: &Expr, values: usize, momentum: f32) {
         self.update_buffer("running_mean", |old| old * (1.0 - momentum) + mean * momentum);
-        // One sample says nothing of the variance: its unbiased estimate is 0 / 0.
-        if samples > 1 {
-            let share = momentum * (samples as f32 / (samples - 1) as f32);
-            self.update_buffer("running_var", |old| old * (1.0 - momentum) + variance * share);
-        }
+        // The running variance is the unbiased one.
+        let share = momentum * (values as f32 / values.saturating_sub(1) as f32);
+        self.update_buffer("running_var", |old| old * (1.0 - momentum) + variance * share);
         self.update_buffer("num_batches_tracked", |old| old + 1.0);
     }
 }

@@ -136,6 +136,19 @@ fn evaluating_any_number_of_shapes_changes_nothing() {
 }
 
 #[test]
+fn batch_norm_refuses_a_single_row_and_that_changes_nothing() {
+    let (mut plain, mut refused) = (deep(1), deep(1));
+    let row = [("x", Input::F32(&X[..2])), ("target", Input::F32(&[1.0]))];
+    let error = refused.step(1, &row).unwrap_err().to_string();
+    assert!(error.contains("`norm`") && error.contains("a larger batch"), "{error}");
+    assert!(refused.accumulate_gradients(1, &row, 0.5).is_err());
+    refused.evaluate(1, &row).unwrap();
+    train(&mut plain, 2);
+    train(&mut refused, 2);
+    assert_eq!(values(&refused), values(&plain));
+}
+
+#[test]
 fn accumulated_gradients_add_up_until_an_update_and_each_part_has_its_own_dropout() {
     let gradient = |weights: &[f32]| {
         let mut learner = deep(1);

@@ -201,7 +201,7 @@ mod tests {
             let Spec { smallest_side: side, build, .. } = architecture.spec();
             let works = |h: usize, w: usize| {
                 let graph = Graph::new();
-                let x = graph.input("x", [1, h, w, 3]);
+                let x = graph.input("x", [2, h, w, 3]);
                 Net::build(&graph, Mode::Training, |net| build(net, &x, 2, 0.0));
                 graph.finish().is_ok()
             };

@@ -44,10 +44,18 @@ fn a_batch_norm_used_twice_tracks_both_batches_in_order() {
 }
 
 #[test]
-fn batch_norm_takes_one_value_per_channel() {
-    let (y, engine) = run(&[5.0], |net, x| net.batch_norm("bn", x));
-    assert_close("y", &y, &[0.0], 1e-3);
-    assert_eq!(statistics(&engine), [0.5, 1.0, 1.0]);
+fn batch_norm_refuses_to_train_on_one_value_per_channel() {
+    let check = |mode, shape: &[usize]| {
+        let graph = Graph::new();
+        Net::build(&graph, mode, |net| net.batch_norm("bn", &graph.input("x", shape)));
+        graph.check()
+    };
+    for shape in [&[1, 3][..], &[1, 1, 1, 3]] {
+        let error = check(Mode::Training, shape).unwrap_err();
+        assert_mentions(error, &["`bn`", "one value in each channel", "a larger batch"]);
+        assert_eq!(check(Mode::Inference, shape), Ok(()));
+    }
+    assert_eq!(check(Mode::Training, &[1, 1, 2, 3]), Ok(()));
 }
 
 #[test]

@@ -46,7 +46,8 @@ impl ImageModel {
             let labels = net.graph().integer_input(TARGETS, [batch]);
             net.layer("loss", |_| logits.cross_entropy(&labels, Reduction::Mean))
         };
-        Learner::unallocated(forward, loss, 1, options)
+        // Batch norm may refuse one sample.
+        Learner::unallocated(forward, loss, 2, options)
     }
 
     /// The logits of each of `images`, of which there is at least one.

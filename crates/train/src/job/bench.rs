@@ -82,7 +82,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     agree(team, first_weights(&mut learner, &model, origin.as_ref()))?;
     learner.compress(options.compress)?;
 
-    let own = parts.share_of(team);
+    let own = parts.shares(batch_size, team.size())[team.rank()];
     let batches = model.random_batches(own, options.seed.wrapping_add(1 + team.rank() as u64));
     let mut feed = Feed::new(batches, parts, &model, &learner);
     let interval = options.sync_every.filter(|_| team.size() > 1);

@@ -26,6 +26,8 @@ impl Proposal<'_> {
     /// the monitor what it takes.
     pub fn announce(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
         let Self { model, origin, parts, teamwork, buffers, data, length } = self;
+        let is_local = teamwork.sync_every.is_some() || teamwork.local_batch_norm;
+        let warning = parts.check(learner, if is_local { teamwork.workers } else { 1 })?;
         teamwork.enlist(learner, parts)?;
         let cost = |learner: &mut Learner, batch_size| {
             let parts = Parts { batch_size, ..parts };
@@ -62,6 +64,7 @@ impl Proposal<'_> {
         };
         monitor.observe(Event::Planned(&overview));
         note_slow_precision(learner, monitor);
+        warning.iter().for_each(|it| monitor.observe(Event::Notice(it)));
         if parts.size() < teamwork.workers && !learner.is_sharded() {
             monitor.observe(Event::Notice(&format!(
                 "{} workers share {} samples at a time, so some are idle; raise --batch-size",

@@ -30,7 +30,7 @@ pub fn plan(
         if workers == team.size() && per_node == team.on_machine() { team.threads() } else { None };
     setting.engine.threads = options.threads.or(usual).or(Some((cores / per_node).max(1)));
     let mut subject = agree(team, Subject::new(&model, setting, parts, options.compress))?;
-    let layers = agree(team, subject.layers())?;
+    let layers = agree(team, parts.check(&subject.learner, 1).and_then(|_| subject.layers()))?;
     let given = match &options.strategy {
         Some(StrategyChoice::File(path)) if team.rank() == 0 => {
             strategy::read(path, &layers, workers).map(Some)

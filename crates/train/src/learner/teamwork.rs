@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use shardwise_comm::Compression;
-use shardwise_graph::ops::Share;
+use shardwise_graph::ops::{Op, Share};
 use shardwise_graph::{Expr, Graph, GraphError, Program};
-use shardwise_nn::{Init, Layout, Parameter};
+use shardwise_nn::{Init, Layout, Mode, Net, Parameter};
 use shardwise_runtime::split::{Split, Strategy};
 use shardwise_runtime::{Input, Team};
 
@@ -38,6 +38,8 @@ pub(super) struct Teamwork {
     pub compression: Compression,
     /// Whether some worker lacks some of a weight, so that none can run the model alone.
     pub is_sharded: bool,
+    /// The fewest samples that a step takes.
+    fewest: usize,
 }
 
 impl Teamwork {
@@ -121,6 +123,25 @@ pub(super) fn anchor_of(parameter: &Parameter) -> Parameter {
 }
 
 impl Learner {
+    /// The first of the batch norms that get the fewest values in a channel from one sample, and how
+    /// many those are.
+    pub(crate) fn smallest_batch_norm(&self) -> Option<(String, usize)> {
+        let graph = Graph::new();
+        Net::build(&graph, Mode::Training, |net| (self.model)(net, 2, false));
+        let program = graph.finish().ok()?;
+        let norms = program.nodes.iter().filter(|node| matches!(node.op, Op::Moments(_)));
+        let sizes = norms.map(|node| {
+            let input = program.ty(node.inputs[0]);
+            (node.origin.layer.to_string(), input.elements() / input.columns() / 2)
+        });
+        sizes.min_by_key(|(_, values)| *values)
+    }
+
+    /// The fewest samples that a step takes.
+    pub(crate) fn fewest_samples(&self) -> usize {
+        if matches!(self.smallest_batch_norm(), Some((_, 1))) { 2 } else { 1 }
+    }
+
     /// Joins the engine's team, unless that is of one, before the learner has any weights. The
     /// inputs and outputs `by_sample` are each worker's own, and a step has up to `samples`.
     pub(crate) fn join_team(
@@ -142,8 +163,8 @@ impl Learner {
             states: HashMap::new(),
             unsummed: names.collect(),
         };
-        let compression = Compression::None;
-        self.teamwork = Some(Teamwork { coupling, split, compression, is_sharded: false });
+        let (compression, fewest) = (Compression::None, self.fewest_samples());
+        self.teamwork = Some(Teamwork { coupling, split, compression, is_sharded: false, fewest });
         if coupling == Coupling::Exact {
             // The step's plan settles where each state lies.
             self.prepare(Pass::Step(samples))?;
@@ -166,6 +187,7 @@ impl Learner {
             split,
             compression,
             is_sharded: false,
+            fewest: 1,
         });
         let recorded = self.record(Pass::Step(samples));
         self.teamwork = own;
@@ -177,14 +199,15 @@ impl Learner {
     }
 
     /// Notes each worker's samples in the next step, and returns its shape on this one. Under
-    /// [`Coupling::Gradients`] a worker with none must give one sample, which counts for nothing.
+    /// [`Coupling::Gradients`] a worker with none must give the
+    /// [fewest](Self::fewest_samples) that it can, which count for nothing.
     pub(crate) fn deal(&mut self, shares: &[usize]) -> usize {
         let (all, own) = (shares.iter().sum(), shares[self.team().rank()]);
         let Some(teamwork) = &mut self.teamwork else { return all };
         shares.clone_into(&mut teamwork.split.shares);
         match teamwork.coupling {
             Coupling::Exact => all,
-            Coupling::Gradients => own.max(1),
+            Coupling::Gradients => own.max(teamwork.fewest),
             Coupling::Weights => own,
         }
     }

@@ -1,16 +1,15 @@
 //! Gives a learner its batches, each fetched while the step before it runs.
 
-use std::fmt;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use shardwise_data::Skipped;
 use shardwise_runtime::{Input, Outputs, Team, Upload};
 
-use super::Model;
+use super::{Dealer, Model, Parts};
 use crate::learner::Coupling;
 use crate::run::Tally;
-use crate::team::{agree, even_shares, gather_one};
+use crate::team::{agree, gather_one};
 use crate::{Event, Learner, Monitor, Result};
 
 /// The names of every model's two inputs.
@@ -49,57 +48,6 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// How a batch is divided, where its gradients are accumulated.
-#[derive(Clone, Copy)]
-pub(crate) struct Parts {
-    pub batch_size: usize,
-    pub most: usize,
-}
-
-impl Parts {
-    /// The samples that are computed together. The last part has what remains.
-    pub fn size(self) -> usize {
-        self.batch_size.div_ceil(self.most)
-    }
-
-    pub fn count(self) -> usize {
-        self.batch_size.div_ceil(self.size())
-    }
-
-    /// The samples of a full batch that this worker loads.
-    pub fn share_of(self, team: &Team) -> usize {
-        let lengths = (0..self.batch_size)
-            .step_by(self.size())
-            .map(|it| self.size().min(self.batch_size - it));
-        lengths.map(|len| even_shares(len, team.size())[team.rank()]).sum()
-    }
-
-    /// The workers' shares of each part, given their `shares` of the batch. The last part evens out
-    /// any files that were left out.
-    fn deal(self, shares: &[usize]) -> impl Iterator<Item = Vec<usize>> {
-        let (all, mut left) = (shares.iter().sum::<usize>(), shares.to_vec());
-        (0..all).step_by(self.size()).map(move |start| {
-            let is_last = start + self.size() >= all;
-            let planned = even_shares(self.size(), left.len());
-            let take = |(left, planned): (&mut usize, usize)| {
-                let taken = if is_last { *left } else { planned.min(*left) };
-                *left -= taken;
-                taken
-            };
-            left.iter_mut().zip(planned).map(take).collect()
-        })
-    }
-}
-
-impl fmt::Display for Parts {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.count() {
-            1 => self.batch_size.fmt(f),
-            count => write!(f, "{} in {count} parts", self.batch_size),
-        }
-    }
-}
-
 /// Training batches without end.
 pub(crate) trait Batches {
     /// Waits for the next one.
@@ -118,17 +66,19 @@ pub(crate) struct Wishes {
 pub(crate) struct Feed {
     team: Team,
     batches: Box<dyn Batches>,
-    parts: Parts,
+    dealer: Dealer,
     /// Takes real inputs to a GPU beside the step. The CPU reads them where they are.
     upload: Option<Upload>,
     /// How fetching the current batch ended, if that was done ahead.
     fetched: Option<Result<()>>,
-    /// Each worker's samples in the current batch.
+    /// The samples of the current batch that each worker trains on.
     shares: Vec<usize>,
     /// How long it took to learn them.
     waited: Duration,
-    /// One sample for a worker that has none, but must run a model of its own with the others.
+    /// Samples for a worker that has none, but must run a model of its own with the others.
     filler: Option<Box<dyn Batches>>,
+    /// Whether the monitor has heard that samples too few for batch norm are skipped.
+    has_skipped: bool,
     /// The number of logits, for a classifier.
     classes: Option<usize>,
     /// Those of the running step, whose batch is gone by the time that its logits come.
@@ -137,15 +87,17 @@ pub(crate) struct Feed {
 
 impl Feed {
     pub fn new(batches: Box<dyn Batches>, parts: Parts, model: &Model, learner: &Learner) -> Self {
+        let filler = || model.random_batches(learner.fewest_samples(), 0);
         Self {
             team: learner.team().clone(),
             batches,
-            parts,
+            dealer: Dealer::new(parts, learner),
             upload: learner.engine().upload().filter(|_| parts.count() == 1),
             fetched: None,
             shares: Vec::new(),
             waited: Duration::ZERO,
-            filler: (learner.coupling() == Coupling::Gradients).then(|| model.random_batches(1, 0)),
+            filler: (learner.coupling() == Coupling::Gradients).then(filler),
+            has_skipped: false,
             classes: model.classes(),
             labels: Vec::new(),
         }
@@ -169,7 +121,7 @@ impl Feed {
         Ok(Wishes { save: any(0), stop: any(1) })
     }
 
-    /// Each worker's samples, as of the last roll call.
+    /// Each worker's samples in the last step.
     pub fn shares(&self) -> &[usize] {
         &self.shares
     }
@@ -189,7 +141,15 @@ impl Feed {
         monitor: &mut dyn Monitor,
     ) -> Result<Tally> {
         self.batches.current().skipped.iter().for_each(|it| monitor.observe(Event::Skipped(it)));
-        let own = match self.parts.count() {
+        if self.dealer.skip_too_few(&mut self.shares) && !self.has_skipped {
+            self.has_skipped = true;
+            monitor.observe(Event::Notice(&format!(
+                "where a short batch leaves batch norm fewer than {} samples, they are skipped, as \
+                 they would upset the weights",
+                self.dealer.fewest
+            )));
+        }
+        let own = match self.dealer.parts.count() {
             1 => self.step_at_once(learner, more)?,
             _ => self.step_in_parts(learner)?,
         };
@@ -201,7 +161,8 @@ impl Feed {
     }
 
     fn step_at_once(&mut self, learner: &mut Learner, more: bool) -> Result<Tally> {
-        let (batch, shape) = (self.batches.current(), learner.deal(&self.shares));
+        let batch = self.batches.current().rows(0..self.shares[self.team.rank()]);
+        let shape = learner.deal(&self.shares);
         if shape == 0 || self.shares.iter().all(|&share| share == 0) {
             return Ok(Tally::default());
         }
@@ -224,7 +185,8 @@ impl Feed {
         let is_alone = learner.coupling() == Coupling::Weights;
         let count = |shares: &[usize]| if is_alone { shares[rank] } else { shares.iter().sum() };
         let (mut start, mut tally) = (0, Tally::default());
-        for shares in self.parts.deal(&self.shares).filter(|shares| count(shares) > 0) {
+        for shares in self.dealer.deal(&self.shares).into_iter().filter(|shares| count(shares) > 0)
+        {
             let part = batch.rows(start..start + shares[rank]);
             start += part.len;
             let weight = count(&shares) as f32 / count(&self.shares) as f32;

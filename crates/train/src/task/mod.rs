@@ -4,6 +4,7 @@
 mod feed;
 mod figures;
 mod model;
+mod parts;
 mod score;
 mod setup;
 mod source;
@@ -13,9 +14,10 @@ use shardwise_data::images::Augmentation;
 use shardwise_data::{LoaderOptions, Skipped, Split};
 use shardwise_nn::Optimizer;
 
-pub(crate) use self::feed::{BY_SAMPLE, Batch, Batches, Feed, INPUTS, Parts, TARGETS, Wishes};
+pub(crate) use self::feed::{BY_SAMPLE, Batch, Batches, Feed, INPUTS, TARGETS, Wishes};
 pub use self::figures::{Baseline, ClassScore};
 pub(crate) use self::model::Model;
+pub(crate) use self::parts::{Dealer, Parts};
 pub(crate) use self::score::{Guess, Score, Scorer};
 pub(crate) use self::setup::{Purpose, Setup, Trained};
 pub(crate) use self::source::DataSource;
