@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use half::f16;
 
-use super::picture::{Canvas, MAX_CHANNELS, MAX_PIXELS, Picture, Pixels, Size, room};
+use super::picture::{Canvas, Decoding, MAX_CHANNELS, MAX_PIXELS, Picture, Pixels, Size, room};
 use super::source::{
     Contents, Fault, Kind, Labelled, MAX_CLASSES, Source, Traits, numbered_classes,
 };
@@ -183,6 +183,8 @@ pub(super) struct ImageArray {
     /// Elements between neighbouring samples, rows, columns and channels.
     strides: [usize; 4],
     float_range: Option<[f32; 2]>,
+    /// Whether they are integers that do not all fit in a byte.
+    is_deep: bool,
 }
 
 impl ImageArray {
@@ -209,6 +211,7 @@ impl ImageArray {
 
         let element = array.header.element;
         let (mut low, mut high) = (f32::INFINITY, f32::NEG_INFINITY);
+        let mut is_deep = false;
         if element.is_float() {
             let is_finite = |value: f64| {
                 (low, high) = (low.min(value as f32), high.max(value as f32));
@@ -217,18 +220,22 @@ impl ImageArray {
             if let Some((sample, value)) = array.find_other_than(is_finite) {
                 fail!("image {sample} has a pixel of {value:e}; pixels must be finite in f32");
             }
-        } else if element != Element::U8
-            && let Some((sample, value)) = array.find_other_than(|v| (0.0..=255.0).contains(&v))
-        {
-            fail!(
-                "image {sample} has a pixel of {value}; integer pixels must be 0 to 255, so \
-                 scale them and save them as float32"
-            );
+        } else if element != Element::U8 {
+            let has_16_bits = |value: f64| {
+                is_deep |= !(0.0..=255.0).contains(&value);
+                (f64::from(i16::MIN)..=f64::from(u16::MAX)).contains(&value)
+            };
+            if let Some((sample, value)) = array.find_other_than(has_16_bits) {
+                fail!(
+                    "image {sample} has a pixel of {value}; integer pixels must fit in 16 bits, \
+                     so scale them and save them as float32"
+                );
+            }
         }
         let kind = if element.is_float() { Kind::Floats } else { Kind::Bytes };
         let traits = Traits { kind, channels, size, uniform: true };
         let float_range = element.is_float().then_some([low, high]);
-        Ok(Self { name: name.into(), array, traits, strides, float_range })
+        Ok(Self { name: name.into(), array, traits, strides, float_range, is_deep })
     }
 
     /// Swaps rows and columns.
@@ -258,11 +265,13 @@ impl ImageArray {
     pub fn picture<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Picture<'a> {
         let Traits { kind, size, channels, .. } = self.traits;
         let len = size.area() * channels;
-        let pixels = if kind == Kind::Floats {
+        let is_wide = self.array.header.element != Element::U8;
+        let is_deep = self.is_deep || (is_wide && canvas.decoding == Decoding::Wide);
+        let pixels = if kind == Kind::Floats || is_deep {
             let out = room(&mut canvas.floats, len);
             self.gather(index, out, |value| value as f32);
-            Pixels::Floats(out)
-        } else if self.array.header.element == Element::U8 && self.is_channels_last() {
+            if kind == Kind::Floats { Pixels::Floats(out) } else { Pixels::Deep(out) }
+        } else if !is_wide && self.is_channels_last() {
             Pixels::Bytes(&self.array.data[index * self.strides[0]..][..len])
         } else {
             let out = room(&mut canvas.bytes, len);
@@ -294,7 +303,7 @@ impl ImageArray {
 
     fn describe(&self) -> String {
         let Traits { kind, channels, size, .. } = self.traits;
-        let kind = if kind == Kind::Floats { "floats" } else { "bytes" };
+        let kind = if kind == Kind::Floats { "floats" } else { "integers" };
         format!("{} has {size}x{channels} {kind}", self.name)
     }
 }
@@ -316,6 +325,10 @@ impl Source for ImageArray {
 
     fn float_range(&self) -> Option<[f32; 2]> {
         self.float_range
+    }
+
+    fn is_deep(&self, _: usize) -> bool {
+        self.is_deep
     }
 
     fn digest(&self) -> u64 {

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::picture::{Canvas, Picture, Size};
-use super::source::{Contents, Fault, Kind, Labelled, Source, Traits};
-use super::{Augmentation, Preprocessing, Synthetic, embedded, folder, idx, npz};
+use super::source::{Contents, Fault, Kind, Labelled, Rules, Source, Traits};
+use super::walk::has_extension;
+use super::{Augmentation, Preprocessing, Synthetic, embedded, folder, idx, npz, scale};
 use crate::error::excerpt;
 use crate::order::hold_out;
 use crate::random::Digest;
@@ -53,21 +54,24 @@ impl Part {
     fn all_of(labelled: &Labelled) -> Self {
         Self::of(labelled, 0..labelled.labels.len())
     }
+
+    pub(super) fn has_deep_images(&self) -> bool {
+        self.samples.iter().any(|sample| self.source.is_deep(sample.image))
+    }
 }
 
 impl Dataset {
-    /// Opens a folder of classes, a folder of IDX files (or one of them), or an `.npz` file.
+    /// Opens a folder of images, a table of their names and labels, a folder of IDX files (or one
+    /// of them), or an `.npz` file.
     /// If the data has no validation part, `seed` chooses the tenth that is held out.
     pub fn open(path: impl AsRef<Path>, seed: u64) -> Result<Self> {
-        let path = path.as_ref();
-        let contents = if path.metadata().map_err(|error| Error::file(path, error))?.is_dir() {
-            folder::open(path)?
-        } else if idx::is_member(path) {
-            idx::open_set_of(path)?
-        } else {
-            npz::open(path).map_err(|cause| Error::file(path, cause))?
-        };
-        Ok(Self::new(path, contents, seed))
+        Ok(Self::new(path.as_ref(), contents(path.as_ref(), Rules::Current)?, seed))
+    }
+
+    /// Opens data with the samples, the classes and the held-out tenth that a run with this `seed`
+    /// had, if its preprocessing [is of version 1](Preprocessing::is_version_1).
+    pub fn open_as_version_1(path: impl AsRef<Path>, seed: u64) -> Result<Self> {
+        Ok(Self::new(path.as_ref(), contents(path.as_ref(), Rules::Version1)?, seed))
     }
 
     /// A balanced sample of Zalando Research's Fashion-MNIST: 6,000 and 1,000 grey 28x28 images.
@@ -143,11 +147,19 @@ impl Dataset {
         &self.notes
     }
 
-    /// A warning, if the images are floats on another scale than `preprocessing` gives bytes.
+    /// What becomes of the images, if they are on another scale than `preprocessing` knows.
     pub fn note_on_scale(&self, preprocessing: &Preprocessing) -> Option<String> {
+        let is_deep = || self.train.has_deep_images() || self.validation.has_deep_images();
+        match self.float_range() {
+            Some(range) => preprocessing.note_on_floats(range),
+            None => preprocessing.note_on_depth().filter(|_| is_deep()),
+        }
+    }
+
+    /// The least and the greatest pixel, if they are floats.
+    pub(super) fn float_range(&self) -> Option<[f32; 2]> {
         let ranges = [&self.train, &self.validation].map(|part| part.source.float_range());
-        let range = ranges.into_iter().flatten().reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]);
-        preprocessing.note_on_floats(range?)
+        ranges.into_iter().flatten().reduce(scale::union)
     }
 
     /// A sample's class.
@@ -208,7 +220,7 @@ impl Dataset {
             let (unknown, known) = (excerpt(&unknown), excerpt(classes));
             let cause = format!(
                 "it has classes that the model does not know: {unknown}. The model knows {known}; \
-                 rename or remove the other folders"
+                 rename or remove the others"
             );
             return Err(Error::file(self.origin, cause));
         } else if self.classes.len() > classes.len() {
@@ -268,6 +280,18 @@ impl Dataset {
             Split::Train => &self.train,
             Split::Validation => &self.validation,
         }
+    }
+}
+
+fn contents(path: &Path, rules: Rules) -> Result<Contents> {
+    if path.metadata().map_err(|error| Error::file(path, error))?.is_dir() {
+        folder::open(path, rules)
+    } else if idx::is_member(path) {
+        idx::open_set_of(path, rules)
+    } else if rules == Rules::Current && has_extension(path, &["csv", "tsv", "txt"]) {
+        folder::open_table(path)
+    } else {
+        npz::open(path, rules).map_err(|cause| Error::file(path, cause))
     }
 }
 

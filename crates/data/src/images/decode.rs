@@ -1,4 +1,4 @@
-//! Image files into grey or RGB bytes, as a person sees them. The content decides the format.
+//! Image files into grey or RGB pixels, as a person sees them. The content decides the format.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read, Seek, SeekFrom};
@@ -7,12 +7,14 @@ use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, GrayImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
+use tiff::tags::{ExtraSamples, Tag};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::{ZByteReaderTrait, ZCursor};
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::picture::{Canvas, MAX_PIXELS, Picture, Pixels, Size, room};
+use super::composite::{self, Alpha};
+use super::picture::{Canvas, Decoding, MAX_PIXELS, Picture, Pixels, Size, room};
 use crate::error::{Cause, fail};
 use crate::storage::check_file;
 
@@ -25,6 +27,8 @@ pub(super) struct Probe {
     /// Once turned upright.
     pub size: Size,
     pub grey: bool,
+    /// Whether it has more than 8 bits.
+    pub deep: bool,
     pub file_len: u64,
 }
 
@@ -54,11 +58,17 @@ pub(super) fn probe(path: &Path) -> Result<Probe, Cause> {
     if !complete || tail != ending {
         decode(path, &mut Canvas::default())?;
     }
-    Ok(Probe { size: header.upright_size(), grey: header.channels == 1, file_len })
+    Ok(Probe {
+        size: header.upright_size(),
+        grey: header.channels == 1,
+        deep: header.deep,
+        file_len,
+    })
 }
 
 pub(super) fn decode<'a>(path: &Path, canvas: &'a mut Canvas) -> Result<Picture<'a>, Cause> {
-    decode_bytes(read(path, &mut canvas.file)?, &mut canvas.bytes)
+    let len = read(path, &mut canvas.file)?.len();
+    decode_file(canvas, len)
 }
 
 pub(super) fn read<'a>(path: &Path, buffer: &'a mut Vec<u8>) -> Result<&'a [u8], Cause> {
@@ -68,13 +78,18 @@ pub(super) fn read<'a>(path: &Path, buffer: &'a mut Vec<u8>) -> Result<&'a [u8],
     Ok(file)
 }
 
-pub(super) fn decode_bytes<'a>(file: &[u8], bytes: &'a mut Vec<u8>) -> Result<Picture<'a>, Cause> {
+/// Decodes the file of `len` bytes that has been read into `canvas`.
+pub(super) fn decode_file(canvas: &mut Canvas, len: usize) -> Result<Picture<'_>, Cause> {
+    let Canvas { decoding, bytes, floats, file } = canvas;
+    let file = &file[..len];
     let header = match format_of(file, file.len() as u64)? {
         ImageFormat::Jpeg => guarded(|| decode_jpeg(file, bytes))?,
-        format => guarded(|| decode_other(file, format, bytes))?,
+        format => guarded(|| decode_other(file, format, *decoding, bytes, floats))?,
     };
-    header.turn_upright(bytes);
-    let pixels = Pixels::Bytes(&bytes[..header.len()]);
+    let pixels = match header.deep {
+        true => Pixels::Deep(&floats[..header.len()]),
+        false => Pixels::Bytes(&bytes[..header.len()]),
+    };
     Ok(Picture { size: header.upright_size(), channels: header.channels, pixels })
 }
 
@@ -120,6 +135,7 @@ struct Header {
     /// As stored.
     size: Size,
     channels: usize,
+    deep: bool,
     orientation: Orientation,
 }
 
@@ -129,7 +145,7 @@ impl Header {
             fail!("its size of {size} is outside the limit of 1 to {MAX_PIXELS} pixels");
         }
         let orientation = orientation.unwrap_or(Orientation::NoTransforms);
-        Ok(Self { size, channels: if grey { 1 } else { 3 }, orientation })
+        Ok(Self { size, channels: if grey { 1 } else { 3 }, deep: false, orientation })
     }
 
     fn len(&self) -> usize {
@@ -185,6 +201,7 @@ fn decode_jpeg(file: &[u8], out: &mut Vec<u8>) -> Result<Header, Cause> {
     let colours = if header.channels == 1 { ColorSpace::Luma } else { ColorSpace::RGB };
     decoder.set_options(decoder.options().jpeg_set_out_colorspace(colours));
     decoder.decode_into(room(out, header.len())).map_err(damaged)?;
+    header.turn_upright(out);
     Ok(header)
 }
 
@@ -199,33 +216,42 @@ fn other_header<'a>(
     let mut decoder = reader.into_decoder().map_err(explain)?;
     let (width, height) = decoder.dimensions();
     let size = Size::new(height as usize, width as usize);
-    let header = Header::new(size, !decoder.color_type().has_color(), decoder.orientation().ok())?;
+    let colours = decoder.color_type();
+    let mut header = Header::new(size, !colours.has_color(), decoder.orientation().ok())?;
+    header.deep = colours.bytes_per_pixel() > colours.channel_count();
     if decoder.total_bytes() > MAX_BYTES {
         fail!("it decodes to {} bytes, past the limit of {MAX_BYTES}", decoder.total_bytes());
     }
     Ok((decoder, header))
 }
 
-fn decode_other(file: &[u8], format: ImageFormat, out: &mut Vec<u8>) -> Result<Header, Cause> {
-    let (decoder, header) = other_header(Cursor::new(file), format)?;
-    let image = DynamicImage::from_decoder(decoder).map_err(explain)?;
-    *out = match (header.channels, image.color().has_alpha()) {
-        (1, false) => image.into_luma8().into_raw(),
-        (1, true) => on_white::<2>(&image.into_luma_alpha8()),
-        (_, false) => image.into_rgb8().into_raw(),
-        (_, true) => on_white::<4>(&image.into_rgba8()),
-    };
+fn decode_other(
+    file: &[u8],
+    format: ImageFormat,
+    decoding: Decoding,
+    bytes: &mut Vec<u8>,
+    floats: &mut Vec<f32>,
+) -> Result<Header, Cause> {
+    let (decoder, mut header) = other_header(Cursor::new(file), format)?;
+    let mut image = DynamicImage::from_decoder(decoder).map_err(explain)?;
+    image.apply_orientation(header.orientation);
+    let mut alpha = Alpha::Straight;
+    if decoding == Decoding::Version1 {
+        header.deep = false;
+    } else if format == ImageFormat::Tiff && image.color().has_alpha() {
+        alpha = alpha_of_tiff(file).map_err(damaged)?;
+    }
+    match header.deep {
+        true => composite::deep(&image, alpha, floats)?,
+        false => *bytes = composite::bytes(image, alpha),
+    }
     Ok(header)
 }
 
-/// Composites pixels of `N` channels, the last of them alpha, on white.
-fn on_white<const N: usize>(pixels: &[u8]) -> Vec<u8> {
-    let mut out = vec![0; pixels.len() / N * (N - 1)];
-    for (out, pixel) in out.chunks_exact_mut(N - 1).zip(pixels.as_chunks::<N>().0) {
-        let alpha = u16::from(pixel[N - 1]);
-        for (out, &value) in out.iter_mut().zip(pixel) {
-            *out = 255 - ((u16::from(255 - value) * alpha + 127) / 255) as u8;
-        }
-    }
-    out
+/// Of these formats only TIFF has premultiplied alpha, and `image` does not tell.
+fn alpha_of_tiff(file: &[u8]) -> tiff::TiffResult<Alpha> {
+    let mut decoder = tiff::decoder::Decoder::new(Cursor::new(file))?;
+    let extras = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
+    let is_associated = extras.first() == Some(&ExtraSamples::AssociatedAlpha.to_u16());
+    Ok(if is_associated { Alpha::Premultiplied } else { Alpha::Straight })
 }

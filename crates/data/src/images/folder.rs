@@ -6,29 +6,54 @@ use std::sync::Arc;
 use std::thread;
 
 use super::decode::{self, Probe};
-use super::idx;
 use super::layout::{Groups, Layout};
+use super::listing::Table;
 use super::picture::{Canvas, Picture};
-use super::source::{Contents, Fault, Kind, Labelled, Source, Traits};
+use super::source::{Contents, Fault, Kind, Labelled, Rules, Source, Traits};
 use super::walk::{Found, text, walk};
+use super::{idx, version_1};
 use crate::error::Cause;
 use crate::random::Digest;
 use crate::{Error, Result, Skipped};
 
-/// Opens a folder of IDX files or of classes.
-pub(super) fn open(root: &Path) -> Result<Contents> {
-    let Found { images, mut idx_files, mut skipped } = walk(root)?;
+/// Opens a folder of IDX files or of images.
+pub(super) fn open(root: &Path, rules: Rules) -> Result<Contents> {
+    let Found { images, tables, mut idx_files, skipped } = walk(root)?;
+    idx_files.retain(|path| idx::is_read_by(path, rules));
     // A few pictures may illustrate IDX files, but IDX files deep among pictures are strays.
     if idx_files.iter().any(|path| path.parent() == Some(root)) {
         idx_files.retain(|path| path.parent() == Some(root));
-        return idx::open(root, &idx_files);
+        return idx::open(root, &idx_files, rules);
     } else if images.is_empty() && !idx_files.is_empty() {
-        return idx::open(root, &idx_files);
+        return idx::open(root, &idx_files, rules);
     } else if images.is_empty() {
         return Err(nothing_readable(root, &skipped));
     }
+    let layout = match rules {
+        Rules::Current => Layout::of_folder(root, &images, &tables)?,
+        Rules::Version1 => version_1::layout(root, images)?,
+    };
+    contents(root, layout, skipped)
+}
 
-    let layout = Layout::new(root, images)?;
+/// Opens the images that the table at `path` names.
+pub(super) fn open_table(path: &Path) -> Result<Contents> {
+    let root = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let name = Path::new(path.file_name().unwrap_or_default());
+    let mut table = Table::open(root, name).map_err(|cause| Error::file(path, cause))?;
+    if table.mentions_files() {
+        let mut images = walk(root)?.images;
+        images.extend(table.files_elsewhere(root));
+        if let Some(layout) = Layout::of_table(root, &images, table)? {
+            return contents(root, layout, Vec::new());
+        }
+    }
+    let cause = "none of its columns names the image files beside it. A table of numbers takes \
+                 --model linear or mlp, and text --model gpt2-tiny";
+    Err(Error::file(path, cause))
+}
+
+fn contents(root: &Path, layout: Layout, mut skipped: Vec<Skipped>) -> Result<Contents> {
     let train = readable(root, &layout.train, &mut skipped);
     if train.is_empty() && !layout.train.is_empty() {
         return Err(nothing_readable(root, &skipped));
@@ -53,6 +78,7 @@ pub(super) fn open(root: &Path) -> Result<Contents> {
         let source = Files {
             root: root.to_owned(),
             files: files.iter().map(|file| (file.path.to_owned(), file.probe.file_len)).collect(),
+            deep: files.iter().map(|file| file.probe.deep).collect(),
         };
         let labels = files.iter().map(label).collect();
         (!files.is_empty()).then(|| Labelled { source: Arc::new(source), labels })
@@ -106,15 +132,17 @@ struct Files {
     root: PathBuf,
     /// Each file's path below the root, and its length.
     files: Vec<(PathBuf, u64)>,
+    deep: Vec<bool>,
 }
 
 impl Source for Files {
     fn read<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Result<Picture<'a>, Fault> {
         let file = decode::read(&self.path(index), &mut canvas.file).map_err(Fault::Unavailable)?;
-        if file.len() as u64 != self.files[index].1 {
+        let len = file.len();
+        if len as u64 != self.files[index].1 {
             return Err(Fault::Unavailable(Cause("its length has changed".into())));
         }
-        decode::decode_bytes(file, &mut canvas.bytes).map_err(Fault::Damaged)
+        decode::decode_file(canvas, len).map_err(Fault::Damaged)
     }
 
     fn name(&self, index: usize) -> String {
@@ -123,6 +151,10 @@ impl Source for Files {
 
     fn path(&self, index: usize) -> PathBuf {
         self.root.join(&self.files[index].0)
+    }
+
+    fn is_deep(&self, index: usize) -> bool {
+        self.deep[index]
     }
 
     /// Leaves out the root and the times, so that a copied folder is the same data.

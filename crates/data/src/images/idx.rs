@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use flate2::read::MultiGzDecoder;
 
 use super::array::{Array, ArrayPart, Element, Header, ImageArray, join};
-use super::source::Contents;
+use super::names;
+use super::source::{Contents, Rules};
 use super::walk::text;
 use crate::error::{Cause, excerpt, fail};
 use crate::storage::Bytes;
@@ -19,7 +20,7 @@ use crate::{Error, Result};
 struct Role {
     /// What comes before the part's name, such as `emnist-digits`.
     set: String,
-    is_train: bool,
+    part: names::Role,
     is_images: bool,
 }
 
@@ -32,15 +33,11 @@ impl Role {
         if name.starts_with('.') || !format.starts_with("idx") {
             return None;
         }
-        let is_train = match *part {
-            "train" => true,
-            "t10k" | "test" | "val" => false,
-            _ => return None,
-        };
+        let part = names::Role::of_word(if *part == "t10k" { "test" } else { *part })?;
         let is_images = *content == "images";
-        (is_images || *content == "labels").then(|| Self {
+        (part != names::Role::Unlabelled && (is_images || *content == "labels")).then(|| Self {
             set: set.join("-"),
-            is_train,
+            part,
             is_images,
         })
     }
@@ -51,8 +48,15 @@ pub(super) fn is_member(path: &Path) -> bool {
     Role::of(path).is_some()
 }
 
+/// Whether `rules` know the part that a member belongs to.
+pub(super) fn is_read_by(path: &Path, rules: Rules) -> bool {
+    let name = text(path.file_name().unwrap_or_default()).to_lowercase();
+    let part = name.trim_end_matches(".gz").rsplit(['-', '_', '.']).nth(3).unwrap_or_default();
+    rules == Rules::Current || ["train", "t10k", "test", "val"].contains(&part)
+}
+
 /// Opens the IDX files among `paths`, which are sorted and lie in `folder`.
-pub(super) fn open(folder: &Path, paths: &[PathBuf]) -> Result<Contents> {
+pub(super) fn open(folder: &Path, paths: &[PathBuf], rules: Rules) -> Result<Contents> {
     let mut files = BTreeMap::new();
     for (role, path) in paths.iter().filter_map(|path| Some((Role::of(path)?, path))) {
         // A plain file sorts before its gzipped copy, and is the quicker to open.
@@ -69,9 +73,11 @@ pub(super) fn open(folder: &Path, paths: &[PathBuf]) -> Result<Contents> {
         let cause = format!("it holds several sets of IDX files ({sets}); name a file of one set");
         return Err(Error::file(folder, cause));
     }
-    let part = |is_train| {
+    let mut parts = files.keys().map(|role| role.part).filter(|part| part.is_validation());
+    let validation = if rules == Rules::Version1 { parts.next_back() } else { parts.next() };
+    let part = |part: Option<names::Role>| {
         let find = |is_images| {
-            let wanted = |role: &Role| (role.is_train, role.is_images) == (is_train, is_images);
+            let wanted = |role: &Role| (Some(role.part), role.is_images) == (part, is_images);
             files.iter().find(|(role, _)| wanted(role))
         };
         match (find(true), find(false)) {
@@ -83,18 +89,19 @@ pub(super) fn open(folder: &Path, paths: &[PathBuf]) -> Result<Contents> {
             (None, None) => Ok(None),
         }
     };
-    join(part(true)?, part(false)?).map_err(|cause| Error::file(folder, cause))
+    join(part(Some(names::Role::Train))?, part(validation)?)
+        .map_err(|cause| Error::file(folder, cause))
 }
 
 /// Opens the set that the file `member` belongs to.
-pub(super) fn open_set_of(member: &Path) -> Result<Contents> {
+pub(super) fn open_set_of(member: &Path, rules: Rules) -> Result<Contents> {
     let folder = member.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let set = |path: &Path| Role::of(path).map(|role| role.set);
     let entries = folder.read_dir().map_err(|error| Error::file(folder, error))?;
     let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-    paths.retain(|path| set(path) == set(member));
+    paths.retain(|path| set(path) == set(member) && is_read_by(path, rules));
     paths.sort();
-    open(folder, &paths)
+    open(folder, &paths, rules)
 }
 
 /// EMNIST stores each image column by column: that is `transposed`.

@@ -67,9 +67,10 @@ impl Loader {
         let filler = || BatchFiller {
             dataset: dataset.clone(),
             order: Arc::clone(&order),
-            transform: Transform::new(preprocessing, augmentation),
+            transform: Transform::new(preprocessing, augmentation)
+                .with_floats(dataset.float_range()),
             image_len: preprocessing.image_len(),
-            canvas: Canvas::default(),
+            canvas: preprocessing.canvas(),
         };
         let prefetcher = Prefetcher::new(order.numbers(), options.threads, filler)?;
         Ok(Self { prefetcher, order, named: HashSet::new() })

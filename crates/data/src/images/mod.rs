@@ -1,4 +1,5 @@
-//! Labelled images: folders of classes, IDX files, `.npz` files, and two sets that need no file.
+//! Labelled images: folders of classes, tables of file names, IDX files, `.npz` files, and two sets
+//! that need no file.
 //!
 //! ```
 //! use shardwise_data::LoaderOptions;
@@ -21,25 +22,33 @@
 
 mod array;
 mod augment;
+mod composite;
 mod dataset;
 mod decode;
 mod division;
 mod embedded;
 mod folder;
 mod idx;
+mod label_column;
 mod layout;
+mod listing;
 mod loader;
+mod lookup;
+mod names;
 mod npy;
 mod npz;
 mod picture;
+mod places;
 mod preprocess;
 mod resize;
+mod scale;
 mod source;
 mod statistics;
 mod synthetic;
 mod thumbnail;
 mod transform;
 mod unlabelled;
+mod version_1;
 mod walk;
 
 pub use augment::Augmentation;

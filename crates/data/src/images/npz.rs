@@ -1,5 +1,6 @@
-//! NumPy archives with the members that Keras writes.
+//! NumPy archives of images and labels, under the names that people give them.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
@@ -7,20 +8,28 @@ use std::path::Path;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::array::{Array, ArrayPart, ImageArray, join};
+use super::names::{Name, Role};
 use super::npy;
-use super::source::Contents;
+use super::source::{Contents, Rules};
 use crate::error::{Cause, excerpt, fail};
 use crate::storage::{Bytes, CHECKSUM_LIMIT};
 
-pub(super) fn open(path: &Path) -> Result<Contents, Cause> {
+const IMAGE_WORDS: [&str; 9] =
+    ["x", "image", "images", "img", "imgs", "data", "input", "inputs", "features"];
+const LABEL_WORDS: [&str; 7] = ["y", "label", "labels", "target", "targets", "lbl", "lbls"];
+
+/// The names of a part's images and of its labels.
+type Pair = [Option<String>; 2];
+
+pub(super) fn open(path: &Path, rules: Rules) -> Result<Contents, Cause> {
     let file = Bytes::open(path)?;
     if file.starts_with(npy::MAGIC) {
         fail!("it is a single array; save images and labels with numpy.savez(x_train=, y_train=)");
     } else if !file.starts_with(b"PK") {
         fail!(
             "it is not an .npz file. Images are read from an .npz file, a folder of IDX files, \
-             or a folder with a subfolder for each class. For text add --model gpt2-tiny, and for \
-             a table --model mlp"
+             a folder with a subfolder for each class, or a .csv file of their names and labels. \
+             For text add --model gpt2-tiny, and for a table of numbers --model mlp"
         );
     }
     // Not from the map, where compressed data would stay in memory beside what it inflates to.
@@ -29,11 +38,32 @@ pub(super) fn open(path: &Path) -> Result<Contents, Cause> {
         Err(error) => fail!("the archive is truncated or damaged ({error})"),
     };
     let mut archive = Archive { file: &file, zip };
-    let (train, test) = (archive.part("train")?, archive.part("test")?);
-    if train.is_none() && test.is_none() {
+    let mut pairs = match rules {
+        Rules::Current => archive.pairs()?,
+        Rules::Version1 => archive.pairs_of_version_1(),
+    };
+    let train = pairs.remove(&Role::Train);
+    let is_whole = |pair: &&Pair| pair.iter().all(Option::is_some);
+    let validation = pairs.values().find(is_whole).or(pairs.values().next());
+    if train.is_none() && validation.is_none() {
         fail!("it has no x_train and y_train; {}", archive.describe());
     }
-    join(train, test)
+    let mut unused = archive.arrays();
+    unused.retain(|name| !train.iter().chain(validation).flatten().flatten().any(|it| it == name));
+    if validation.is_none() && rules == Rules::Current {
+        archive.refuse_other_validation(&unused)?;
+    }
+
+    let mut read = |pair: Option<&Pair>| pair.map(|pair| archive.part(pair)).transpose();
+    let mut contents = join(read(train.as_ref())?, read(validation)?)?;
+    if !unused.is_empty() {
+        contents.notes.push(format!(
+            "{} has arrays that are not used: {}",
+            path.display(),
+            excerpt(&unused)
+        ));
+    }
+    Ok(contents)
 }
 
 struct Archive<'a> {
@@ -42,39 +72,92 @@ struct Archive<'a> {
 }
 
 impl Archive<'_> {
+    fn arrays(&self) -> Vec<String> {
+        let names = self.zip.file_names().flatten();
+        names.filter_map(|name| name.strip_suffix(".npy").map(String::from)).collect()
+    }
+
     fn describe(&self) -> String {
-        let names: Vec<_> = self.zip.file_names().flatten().collect();
-        let arrays: Vec<_> = names.iter().filter_map(|name| name.strip_suffix(".npy")).collect();
-        match arrays[..] {
+        match &self.arrays()[..] {
             [] => "it holds no arrays (a zipped folder must be unpacked first)".to_owned(),
-            _ => format!("it holds {}", excerpt(&arrays)),
+            arrays => format!("it holds {}", excerpt(arrays)),
         }
     }
 
-    /// Finds an array in any letter case: `X_train` is as common as `x_train`.
-    fn find(&self, name: &str) -> Option<usize> {
-        let name = format!("{name}.npy");
-        let similar = |other: &[u8]| other.eq_ignore_ascii_case(name.as_bytes());
-        self.zip.index_for_name(&name).or_else(|| self.zip.file_names_raw().position(similar))
+    /// The arrays whose names give a content, and at most a part besides, as `val_images` does.
+    fn pairs(&self) -> Result<BTreeMap<Role, Pair>, Cause> {
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        for array in self.arrays() {
+            let name = Name::new(&array);
+            let is_known = |word: &&str| IMAGE_WORDS.contains(word) || LABEL_WORDS.contains(word);
+            let side = [&LABEL_WORDS[..], &IMAGE_WORDS].iter().position(|it| name.has_any(it));
+            let role = name.role.unwrap_or(Role::Train);
+            if let Some(side) = side
+                && role != Role::Unlabelled
+                && name.subject().iter().all(is_known)
+            {
+                // `x_train` comes before `train_data`, and that before a bare `x`.
+                let rank = (
+                    name.role.is_none(),
+                    !name.has_any(&["x", "y"]),
+                    array.contains(char::is_numeric),
+                );
+                found.entry((role, 1 - side)).or_default().push((rank, array));
+            }
+        }
+        let mut pairs = BTreeMap::<_, Pair>::new();
+        for ((role, side), mut arrays) in found {
+            arrays.sort();
+            if let [(rank, a), (same, b), ..] = &arrays[..]
+                && rank == same
+            {
+                fail!("it has both {a} and {b}; save only the one that is meant");
+            }
+            pairs.entry(role).or_default()[side] = Some(arrays.swap_remove(0).1);
+        }
+        Ok(pairs)
     }
 
-    fn part(&mut self, part: &str) -> Result<Option<ArrayPart>, Cause> {
-        let (x_name, y_name) = (format!("x_{part}"), format!("y_{part}"));
-        let (x, y) = match (self.find(&x_name), self.find(&y_name)) {
-            (Some(x), Some(y)) => (x, y),
-            (None, None) => return Ok(None),
-            (Some(_), None) => fail!("it has {x_name} but no {y_name}; {}", self.describe()),
-            (None, Some(_)) => fail!("it has {y_name} but no {x_name}; {}", self.describe()),
+    fn pairs_of_version_1(&self) -> BTreeMap<Role, Pair> {
+        let arrays = self.arrays();
+        let find = |name: &str| {
+            let similar = || arrays.iter().find(|it| it.eq_ignore_ascii_case(name));
+            arrays.iter().find(|it| *it == name).or_else(similar).cloned()
         };
-        let labels = self.array(y).and_then(Array::into_labels);
-        let labels = labels.map_err(|cause| Cause(format!("{y_name}: {cause}")))?;
-        let images = self.array(x).and_then(|array| ImageArray::new(&x_name, array));
-        let images = images.map_err(|cause| Cause(format!("{x_name}: {cause}")))?;
-        images.with_labels(labels, &y_name).map(Some)
+        let pairs =
+            [(Role::Train, ["x_train", "y_train"]), (Role::Validation(0), ["x_test", "y_test"])];
+        let pairs = pairs.into_iter().map(|(role, names)| (role, names.map(find)));
+        pairs.filter(|(_, pair)| pair.iter().any(Option::is_some)).collect()
     }
 
-    fn array(&mut self, index: usize) -> Result<Array, Cause> {
-        let member = self.zip.by_index(index)?;
+    /// Refuses images that are meant for validation under a name that tells no more than that.
+    fn refuse_other_validation(&mut self, unused: &[String]) -> Result<(), Cause> {
+        for name in unused.iter().filter(|it| Name::new(it).role.is_some_and(Role::is_validation)) {
+            if self.array(name).and_then(|array| ImageArray::new(name, array)).is_ok() {
+                fail!(
+                    "{name} looks like validation images; name them x_val, and their labels y_val"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn part(&mut self, pair: &Pair) -> Result<ArrayPart, Cause> {
+        let (x_name, y_name) = match pair {
+            [Some(x), Some(y)] => (x, y),
+            [Some(x), None] => fail!("it has {x} but no {}; {}", partner(x, "y"), self.describe()),
+            [None, Some(y)] => fail!("it has {y} but no {}; {}", partner(y, "x"), self.describe()),
+            [None, None] => unreachable!("a pair has at least one array"),
+        };
+        let labels = self.array(y_name).and_then(Array::into_labels);
+        let labels = labels.map_err(|cause| Cause(format!("{y_name}: {cause}")))?;
+        let images = self.array(x_name).and_then(|array| ImageArray::new(x_name, array));
+        let images = images.map_err(|cause| Cause(format!("{x_name}: {cause}")))?;
+        images.with_labels(labels, y_name)
+    }
+
+    fn array(&mut self, name: &str) -> Result<Array, Cause> {
+        let member = self.zip.by_name(&format!("{name}.npy"))?;
         let len = member.size();
         let bytes = match (member.compression(), member.data_start()) {
             (CompressionMethod::Stored, Some(start)) => {
@@ -87,5 +170,14 @@ impl Archive<'_> {
             _ => Bytes::inflate(member, len)?,
         };
         npy::parse(&bytes)
+    }
+}
+
+/// What the other array of a pair could be called, if it starts with `letter`.
+fn partner(name: &str, letter: &str) -> String {
+    match name.split(['_', '-']).find(|word| Role::of_word(&word.to_lowercase()).is_some()) {
+        Some(part) => format!("{letter}_{part}"),
+        None if letter == "x" => "images for it".into(),
+        None => "labels for it".into(),
     }
 }

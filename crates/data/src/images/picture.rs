@@ -74,6 +74,8 @@ impl FromStr for Size {
 #[derive(Clone, Copy)]
 pub(super) enum Pixels<'a> {
     Bytes(&'a [u8]),
+    /// Values of more than 8 bits, as stored. The preprocessing says which is white.
+    Deep(&'a [f32]),
     Floats(&'a [f32]),
 }
 
@@ -84,9 +86,22 @@ pub(super) struct Picture<'a> {
     pub pixels: Pixels<'a>,
 }
 
+/// Which pictures come as [`Pixels::Deep`].
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Decoding {
+    /// Files of more than 8 bits, and arrays whose integers do not all fit in a byte.
+    #[default]
+    Narrow,
+    /// Also the other arrays of wide integers. To a model of deep images they are dark ones.
+    Wide,
+    /// As version 1 of the preprocessing has it: no file does, and all alpha is straight.
+    Version1,
+}
+
 /// Room for a picture, kept from one to the next.
 #[derive(Default)]
 pub(super) struct Canvas {
+    pub decoding: Decoding,
     pub bytes: Vec<u8>,
     pub floats: Vec<f32>,
     /// The encoded file.

@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Augmentation;
 use super::decode::decode;
-use super::picture::{Canvas, Size};
+use super::picture::{Canvas, Decoding, Size};
 use super::resize::Window;
 use super::transform::Transform;
 use crate::random::{Purpose, Random};
 use crate::{Error, Result};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// The filter that resizes. All but `Nearest` are antialiased, as Pillow's are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,7 +78,9 @@ impl FromStr for CropMode {
 /// How an image becomes a model's input. A run stores it, so that later images are treated alike.
 ///
 /// The image is fitted to `size / crop_fraction`, and its centre is cut out. A byte `b`
-/// then becomes `(b / 255 - mean) / std`. Floats are always used as they are.
+/// then becomes `(b / 255 - mean) / std`. A deeper value `v` takes the place of
+/// `b / 255` as `(v - black) / (white - black)`. Floats are used as they are, unless they are plainly
+/// pixels on another scale than the model's, such as 0 to 1 for a model that was trained on bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Preprocessing {
@@ -99,6 +101,13 @@ pub struct Preprocessing {
     pub crop_mode: CropMode,
     /// The filter that resizes.
     pub interpolation: Interpolation,
+    /// Black and white in images of more than 8 bits. Without it, each such image is taken to have
+    /// 8, 12 or 16 bits: the fewest that hold its brightest pixel.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deep_range: Option<[f32; 2]>,
+    /// Whether the model was trained on floats that were used as they are.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub trained_on_floats: bool,
 }
 
 impl Preprocessing {
@@ -113,7 +122,29 @@ impl Preprocessing {
             crop_fraction: 1.0,
             crop_mode: CropMode::Center,
             interpolation: Interpolation::Bilinear,
+            deep_range: None,
+            trained_on_floats: false,
         }
+    }
+
+    /// Whether it was stored as version 1. That reduces every image file to 8 bits, and its run
+    /// read its data as [`Dataset::open_as_version_1`](super::Dataset::open_as_version_1) does.
+    pub fn is_version_1(&self) -> bool {
+        self.version == 1
+    }
+
+    pub(super) fn upgrade(&mut self) {
+        self.version = self.version.max(VERSION);
+    }
+
+    /// Room for the pictures that this preprocessing takes.
+    pub(super) fn canvas(&self) -> Canvas {
+        let decoding = match self.deep_range {
+            _ if self.is_version_1() => Decoding::Version1,
+            Some(_) => Decoding::Wide,
+            None => Decoding::Narrow,
+        };
+        Canvas { decoding, ..Canvas::default() }
     }
 
     /// The number of floats in one result.
@@ -125,7 +156,7 @@ impl Preprocessing {
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Vec<f32>> {
         let path = path.as_ref();
         self.check()?;
-        let mut canvas = Canvas::default();
+        let mut canvas = self.canvas();
         let picture = decode(path, &mut canvas).map_err(|cause| Error::file(path, cause))?;
         self.accepts(picture.channels).map_err(|cause| Error::file(path, cause))?;
         let mut out = vec![0.0; self.image_len()];
@@ -137,14 +168,20 @@ impl Preprocessing {
     pub(super) fn check(&self) -> Result<()> {
         let Self { version, channels, mean, std, crop_fraction, .. } = self;
         self.size.check(*channels)?;
-        let problem = if *version != VERSION {
-            format!("it has version {version}, and this release reads {VERSION}; upgrade shardwise")
+        let problem = if !(1..=VERSION).contains(version) {
+            format!(
+                "it has version {version}, and this release reads up to {VERSION}; upgrade shardwise"
+            )
         } else if mean.len() != *channels || std.len() != *channels {
             format!("mean {mean:?} and std {std:?} must each have {channels} values")
         } else if !mean.iter().all(|m| m.is_finite()) || !std.iter().all(|s| s.is_normal()) {
             format!("mean {mean:?} and std {std:?} must be finite, and std must not be 0")
         } else if !(0.01..=1.0).contains(crop_fraction) {
             format!("the crop fraction is {crop_fraction}, and must be from 0.01 to 1")
+        } else if let Some([black, white]) = self.deep_range
+            && !(black < white && (white - black).is_normal())
+        {
+            format!("the deep range is {black} to {white}, and must rise")
         } else {
             return Ok(());
         };

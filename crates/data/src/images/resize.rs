@@ -77,10 +77,14 @@ impl Resizer {
                 }
                 Pixels::Bytes(out)
             }
-            Pixels::Floats(floats) => {
+            Pixels::Deep(floats) | Pixels::Floats(floats) => {
                 let out = room(&mut self.out.floats, len);
                 job.run_by_plane::<F32, _>(floats, channels, &mut self.plane.floats, out);
-                Pixels::Floats(out)
+                if matches!(pixels, Pixels::Deep(_)) {
+                    Pixels::Deep(out)
+                } else {
+                    Pixels::Floats(out)
+                }
             }
         };
         Picture { size, channels, pixels }
@@ -97,6 +101,7 @@ fn rows_in_reach(picture: Picture<'_>, window: Window, rows: usize) -> (Picture<
     let row = picture.size.width * picture.channels;
     let pixels = match picture.pixels {
         Pixels::Bytes(bytes) => Pixels::Bytes(&bytes[first * row..end * row]),
+        Pixels::Deep(values) => Pixels::Deep(&values[first * row..end * row]),
         Pixels::Floats(floats) => Pixels::Floats(&floats[first * row..end * row]),
     };
     let size = Size::new(end - first, picture.size.width);

@@ -9,6 +9,14 @@ use crate::error::Cause;
 
 pub(super) const MAX_CLASSES: usize = 1_000_000;
 
+/// By which rules the parts and classes of a data set are found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Rules {
+    Current,
+    /// Those of the runs whose preprocessing has version 1.
+    Version1,
+}
+
 /// Why an image that was there at opening cannot be read.
 pub(super) enum Fault {
     /// Its content is bad, as it will be each time.
@@ -34,6 +42,11 @@ pub(super) trait Source: Send + Sync {
         None
     }
 
+    /// Whether an image has more than 8 bits, and is no array of floats.
+    fn is_deep(&self, _index: usize) -> bool {
+        false
+    }
+
     /// Changes when the images do.
     fn digest(&self) -> u64;
 }
@@ -48,7 +61,7 @@ pub(super) struct Labelled {
 pub(super) enum Kind {
     /// Image files, whose classes are known by name.
     Files,
-    /// Arrays of bytes, whose classes are known by number.
+    /// Arrays of integers, whose classes are known by number.
     Bytes,
     /// Arrays of floats, likewise.
     Floats,

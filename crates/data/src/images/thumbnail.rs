@@ -5,13 +5,14 @@ use image::{ExtendedColorType, ImageEncoder};
 
 use super::picture::{Canvas, Pixels, Size};
 use super::resize::{Resizer, Window};
+use super::scale::extremes;
 use super::{Dataset, Interpolation};
 use crate::{Error, Result, Split};
 
 impl Dataset {
     /// A PNG of a whole sample, shrunk if need be so that no side exceeds `max_side`.
     ///
-    /// Floats are stretched from black to white. Of two channels the first is shown, and of more
+    /// Floats and deep images are stretched from black to white. Of two channels the first is shown, and of more
     /// than three the first three.
     ///
     /// # Panics
@@ -31,9 +32,8 @@ impl Dataset {
 
         let bytes = match small.pixels {
             Pixels::Bytes(bytes) => bytes.to_vec(),
-            Pixels::Floats(floats) => {
-                let low = floats.iter().copied().fold(f32::INFINITY, f32::min);
-                let high = floats.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            Pixels::Deep(floats) | Pixels::Floats(floats) => {
+                let [low, high] = extremes(floats);
                 floats.iter().map(|v| (255.0 * (v - low) / (high - low)).round() as u8).collect()
             }
         };

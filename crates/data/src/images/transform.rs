@@ -2,12 +2,15 @@
 
 use super::picture::{Picture, Pixels, Size, room};
 use super::resize::Resizer;
+use super::scale::{extremes, range_of_depth};
 use super::{Augmentation, Preprocessing};
 use crate::random::Random;
 
 pub(super) struct Transform {
     preprocessing: Preprocessing,
     augmentation: Augmentation,
+    /// Black and white, if floats are to be normalised.
+    float_range: Option<[f32; 2]>,
     resizers: [Resizer; 2],
     converted: Vec<u8>,
     /// One pixel of the byte nearest to the mean, which is timm's border.
@@ -29,6 +32,7 @@ impl Transform {
         Self {
             preprocessing: preprocessing.clone(),
             augmentation,
+            float_range: None,
             resizers: Default::default(),
             converted: Vec::new(),
             border: mean.iter().zip(std).map(border).collect(),
@@ -38,9 +42,22 @@ impl Transform {
         }
     }
 
+    /// Tells it the extremes of all pictures to come, if they are floats.
+    pub fn with_floats(self, extremes: Option<[f32; 2]>) -> Self {
+        let float_range = extremes.and_then(|it| self.preprocessing.range_of_floats(it));
+        Self { float_range, ..self }
+    }
+
     /// Writes the model's input for a picture whose channels the preprocessing accepts.
     pub fn apply(&mut self, picture: Picture<'_>, mut random: Random, out: &mut [f32]) {
         let Preprocessing { size, channels, interpolation, .. } = self.preprocessing;
+        let range = match picture.pixels {
+            Pixels::Bytes(_) => None,
+            Pixels::Deep(values) => {
+                self.preprocessing.deep_range.or_else(|| Some(range_of_depth(extremes(values))))
+            }
+            Pixels::Floats(_) => self.float_range,
+        };
         let picture = match self.augmentation.crop(picture.size, size, &mut random) {
             Some(window) => self.resizers[0].resize(picture, window, size, interpolation),
             None => {
@@ -75,13 +92,25 @@ impl Transform {
                 }
                 &self.offset
             }
-            Pixels::Floats(floats) => {
+            Pixels::Deep(floats) | Pixels::Floats(floats) => {
                 if picture.channels == channels {
                     out.copy_from_slice(floats);
                 } else {
                     convert(floats, channels, out, |[r, g, b]| 0.299 * r + 0.587 * g + 0.114 * b);
                 }
-                &self.zeros
+                if let Some([black, white]) = range {
+                    let to_byte = 255.0 / (white - black);
+                    for out in out.chunks_exact_mut(row) {
+                        for ((out, scale), offset) in
+                            out.iter_mut().zip(&self.scale).zip(&self.offset)
+                        {
+                            *out = (*out - black) * to_byte * scale + offset;
+                        }
+                    }
+                    &self.offset
+                } else {
+                    &self.zeros
+                }
             }
         };
         if picture.size != size {

@@ -33,16 +33,19 @@ impl Preprocessing {
         Ok(ArrayImages {
             unread: 0..array.len(),
             image_len: self.image_len(),
-            canvas: Canvas::default(),
-            transform: Transform::new(self, Augmentation::None),
-            note: array.float_range().and_then(|range| self.note_on_floats(range)),
+            canvas: self.canvas(),
+            transform: Transform::new(self, Augmentation::None).with_floats(array.float_range()),
+            note: match array.float_range() {
+                Some(range) => self.note_on_floats(range),
+                None => self.note_on_depth().filter(|_| array.is_deep(0)),
+            },
             array,
         })
     }
 }
 
 impl ArrayImages {
-    /// A warning, if the images are floats on another scale than the preprocessing gives bytes.
+    /// What becomes of the images, if they are on another scale than the model knows.
     pub fn note_on_scale(&self) -> Option<&str> {
         self.note.as_deref()
     }

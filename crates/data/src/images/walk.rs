@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use unicode_normalization::UnicodeNormalization;
 
-use super::{decode, idx};
+use super::{decode, idx, listing};
 use crate::walk::visit_files;
 use crate::{Result, Skipped};
 
@@ -38,6 +38,8 @@ const OTHER_EXTENSIONS: [&str; 13] = [
 pub(super) struct Found {
     /// Relative to the root.
     pub images: Vec<PathBuf>,
+    /// Likewise.
+    pub tables: Vec<PathBuf>,
     pub idx_files: Vec<PathBuf>,
     pub skipped: Vec<Skipped>,
 }
@@ -47,15 +49,24 @@ pub(super) fn walk(root: &Path) -> Result<Found> {
     found.skipped = visit_files(root, |entry| match entry.path() {
         path if idx::is_member(path) => found.idx_files.push(path.into()),
         path if is_image(path) => found.images.push(entry.relative_path().into()),
+        path if listing::may_list(path) => found.tables.push(entry.relative_path().into()),
         _ => {}
     })?;
     Ok(found)
 }
 
 fn is_image(path: &Path) -> bool {
+    has_image_extension(path)
+        || (!has_extension(path, &OTHER_EXTENSIONS) && decode::probe(path).is_ok())
+}
+
+pub(super) fn has_image_extension(path: &Path) -> bool {
+    has_extension(path, &IMAGE_EXTENSIONS)
+}
+
+pub(super) fn has_extension(path: &Path, among: &[&str]) -> bool {
     let extension = path.extension().unwrap_or_default();
-    let among = |list: &[&str]| list.iter().any(|known| extension.eq_ignore_ascii_case(known));
-    among(&IMAGE_EXTENSIONS) || (!among(&OTHER_EXTENSIONS) && decode::probe(path).is_ok())
+    among.iter().any(|known| extension.eq_ignore_ascii_case(known))
 }
 
 /// A name as text. Accents are composed, as systems differ in that, and bytes that are not UTF-8

@@ -57,7 +57,7 @@ fn a_bad_member_is_named_with_its_cause() {
         (npy("|u1", &[0, 2, 2], &[]), "no samples"),
         (npy("|u1", &[1 << 40, 1 << 40, 2], &[]), "large"),
         (npy("|O", &[2], b"pickle"), "pickled"),
-        (npy("<i2", &[2, 1, 1], &[0, 0, 0, 1]), "image 1 has a pixel of 256"),
+        (npy("<i4", &[2, 1, 1], &[0, 0, 0, 0, 0, 0, 1, 0]), "image 1 has a pixel of 65536"),
         (floats(&[2, 1, 1], &[0.0, f32::NAN]), "image 1 has a pixel of NaN"),
         (floats(&[2, 1, 1], &[f32::INFINITY, 0.0]), "image 0 has a pixel of inf"),
         (b"text".to_vec(), "header"),
@@ -104,6 +104,58 @@ fn a_bad_archive_is_named_with_its_cause() {
     for (bytes, cause) in cases {
         assert_names(open_npz(&bytes), &["data.npz", cause]);
     }
+}
+
+#[test]
+fn validation_arrays_are_found_under_their_other_names() {
+    let (x, y) = (npy("|u1", &[2, 1, 1], &[1, 2]), npy("|u1", &[2], &[0, 1]));
+    let (v, w) = (npy("|u1", &[1, 1, 1], &[3]), npy("|u1", &[1, 1], &[1]));
+    for [a, b, c, d] in [
+        ["x_train", "y_train", "x_val", "y_val"],
+        ["X_train", "Y_train", "X_valid", "Y_valid"],
+        ["train_images", "train_labels", "val_images", "val_labels"],
+        ["trainX", "trainY", "devX", "devY"],
+        ["xtrain", "ytrain", "xtest", "ytest"],
+        ["images", "labels", "eval_data", "eval_targets"],
+    ] {
+        let data = open_npz(&npz(&[(a, &x), (b, &y), (c, &v), (d, &w)])).unwrap();
+        assert_eq!(whole(&data, Split::Train).labels, [0, 1]);
+        assert_eq!(data.sample_name(Split::Validation, 0), format!("{c}[0]"));
+        assert!(!data.is_held_out() && data.notes().is_empty());
+    }
+
+    let train = [("x_train", &x[..]), ("y_train", &y)];
+    let with = |more: &[(&str, &[u8])]| open_npz(&npz(&[&train[..], more].concat()));
+    let data = with(&[("x_test", &x), ("y_test", &y), ("x_val", &v), ("y_val", &w)]).unwrap();
+    assert_eq!(data.sample_name(Split::Validation, 0), "x_val[0]");
+    assert!(data.notes()[0].contains("not used: `x_test`, `y_test`"));
+    assert_names(with(&[("val_scans", &v), ("val_grades", &w)]), &["val_scans", "x_val"]);
+    assert_names(with(&[("x_dev", &v)]), &["x_dev but no y_dev"]);
+    assert!(with(&[("max_val", &w)]).unwrap().is_held_out());
+}
+
+#[test]
+fn idx_files_for_validation_come_before_those_for_testing() {
+    let folder = tempfile::tempdir().unwrap();
+    for (part, label) in [("train", 0), ("t10k", 1), ("valid", 2)] {
+        write(folder.path().join(format!("{part}-images-idx3-ubyte")), idx(&[1, 1, 1], &[9]));
+        write(folder.path().join(format!("{part}-labels-idx1-ubyte")), idx(&[1], &[label]));
+    }
+    assert_eq!(Dataset::open(folder.path(), 0).unwrap().label(Split::Validation, 0), 2);
+    assert_eq!(
+        Dataset::open_as_version_1(folder.path(), 0).unwrap().label(Split::Validation, 0),
+        1
+    );
+}
+
+#[test]
+fn version_1_knows_only_the_arrays_of_keras() {
+    let folder = tempfile::tempdir().unwrap();
+    let (x, y) = (npy("|u1", &[2, 1, 1], &[1, 2]), npy("|u1", &[2], &[0, 1]));
+    let path = folder.path().join("data.npz");
+    write(&path, npz(&[("x_train", &x), ("y_train", &y), ("x_val", &x), ("y_val", &y)]));
+    let data = Dataset::open_as_version_1(&path, 0).unwrap();
+    assert!(data.is_held_out() && data.len(Split::Train) == 1);
 }
 
 #[test]

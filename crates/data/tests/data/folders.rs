@@ -4,25 +4,11 @@ use std::fs;
 
 use shardwise_data::images::{Augmentation, Dataset, Size};
 use shardwise_data::{LoaderOptions, Result, Split};
-use tempfile::TempDir;
 
 use crate::support::*;
 
-fn tree(paths: &[&str]) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    let image = fs::read(fixture("images/rgb.jpg")).unwrap();
-    paths.iter().for_each(|path| write(folder.path().join(path), &image));
-    folder
-}
-
 fn open(paths: &[&str]) -> Result<Dataset> {
     Dataset::open(tree(paths).path(), 0)
-}
-
-/// Each sample as `name=class`.
-fn samples(data: &Dataset, split: Split) -> Vec<String> {
-    let class = |i| &data.classes()[data.label(split, i) as usize];
-    (0..data.len(split)).map(|i| format!("{}={}", data.sample_name(split, i), class(i))).collect()
 }
 
 #[test]
@@ -58,12 +44,68 @@ fn longer_names_are_parts_only_in_pairs() {
 }
 
 #[test]
-fn classes_that_look_like_parts_get_a_note() {
+fn folders_that_could_be_parts_or_classes_are_refused() {
     let paths = ["lernen/a/1.jpg", "lernen/b/2.jpg", "probe/a/3.jpg", "probe/b/4.jpg"];
-    let data = open(&paths).unwrap();
-    assert_eq!(data.classes(), ["lernen", "probe"]);
-    assert!(data.notes()[0].contains("each holds `a`, `b`"), "{:?}", data.notes());
-    assert!(open(&paths[..3]).unwrap().notes().is_empty());
+    assert_names(open(&paths), &["`lernen`, `probe` each hold `a`, `b`", "named `train`"]);
+    assert_eq!(open(&paths[..3]).unwrap().classes(), ["lernen", "probe"]);
+    let moved = tree(&paths.map(|path| format!("train/{path}")));
+    assert_eq!(Dataset::open(moved.path(), 0).unwrap().classes(), ["lernen", "probe"]);
+
+    let folds = ["fold1/train/a/1.jpg", "fold1/val/a/2.jpg", "fold2/train/a/2.jpg"];
+    assert_names(open(&folds), &["fold1", "fold2", "one data set"]);
+    for flat in [
+        &["train_images/1.jpg", "test_images/2.jpg"][..],
+        &["trainset/1.jpg", "testset/2.jpg", "extra/3.jpg"],
+        &["leaf_train/1.jpg", "leaf_val/2.jpg"],
+        &["train/1.jpg", "unlabeled/2.jpg"],
+        &["images_part_1/1.jpg", "images_part_2/2.jpg"],
+    ] {
+        assert_names(open(flat), &["in no class", "`label`"]);
+    }
+    assert_eq!(open(&["images/1.jpg", "masks/1.jpg"]).unwrap().classes(), ["images"]);
+}
+
+#[test]
+fn what_is_named_for_validation_is_never_trained_on() {
+    // Each image is written as it should be read, or else is left out.
+    for (read, left_out) in [
+        ("a/1.jpg=a b/2.jpg=b | dev/a/3.jpg=a", ""),
+        ("a/1.jpg=a b/2.jpg=b | my_val/b/3.jpg=b", ""),
+        ("a/1.jpg=a b/2.jpg=b |", "test/3.jpg Eval/4.jpg unlabeled/5.jpg"),
+        ("images/a/1.jpg=a images/b/2.jpg=b | holdout/a/3.jpg=a", ""),
+        ("a/train/1.jpg=a b/train/2.jpg=b | a/val/3.jpg=a b/val/4.jpg=b", "a/test/5.jpg"),
+        ("train/a/1.jpg=a train/b/2.jpg=b | train/val/a/3.jpg=a", ""),
+        ("train/a/1.jpg=a train/b/2.jpg=b | train/b/test/3.jpg=b", ""),
+        ("train/images/a/1.jpg=a train/images/b/2.jpg=b | eval/images/b/3.jpg=b", "extra/4.jpg"),
+        ("train_1/a/1.jpg=a train_2/b/2.jpg=b | TestSet/a/3.jpg=a", ""),
+        ("part1/a/1.jpg=a part2/b/2.jpg=b |", ""),
+        ("a/train_1.jpg=a b/train_2.jpg=b | a/val_1.jpg=a", ""),
+        ("a/1.jpg=a b/2.jpg=b |", "a/test.jpg"),
+        ("zip/train/a/1.jpg=a zip/train/b/2.jpg=b |", "docs/figure.jpg"),
+        ("bus/1.jpg=bus train/2.jpg=train | val/train/3.jpg=train", ""),
+        ("train/control/1.jpg=control train/test/2.jpg=test | val/test/3.jpg=test", ""),
+        ("invalid/1.jpg=invalid valid/valid_1.jpg=valid valid/valid_2.jpg=valid |", ""),
+    ] {
+        let named = read.split(' ').filter_map(|sample| Some(sample.split_once('=')?.0));
+        let paths: Vec<_> = named.chain(left_out.split_whitespace()).collect();
+        let data = open(&paths).unwrap_or_else(|error| panic!("{paths:?}: {error}"));
+        assert_eq!(parts(&data), read);
+        let is_told = !data.skipped().is_empty() || !data.notes().is_empty();
+        assert_eq!(is_told, !left_out.is_empty(), "{paths:?}");
+    }
+}
+
+#[test]
+fn version_1_finds_the_classes_that_its_runs_had() {
+    for (paths, classes) in [
+        (["train_images/1.jpg", "test_images/2.jpg"], ["test_images", "train_images"]),
+        (["a/1.jpg", "dev/2.jpg"], ["a", "dev"]),
+        (["seg_train/a/1.jpg", "seg_train/b/2.jpg"], ["a", "b"]),
+    ] {
+        let folder = tree(&paths);
+        write(folder.path().join("labels.csv"), "file,label\n1.jpg,x\n2.jpg,y\n");
+        assert_eq!(Dataset::open_as_version_1(folder.path(), 0).unwrap().classes(), classes);
+    }
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 mod arrays;
 mod columns;
+mod depth;
 mod folders;
 mod formats;
+mod listings;
 mod loading;
 mod preprocessing;
 mod support;

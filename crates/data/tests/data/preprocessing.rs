@@ -51,7 +51,34 @@ fn floats_on_another_scale_than_a_models_get_a_note() {
         write(&path, floats(&[1, 1, 2], &scales[given]));
         let images = of_bytes.load_array(path).unwrap();
         assert_eq!(images.note_on_scale().is_none(), given == 3);
-        assert_eq!(Vec::from_iter(images), [scales[given]]);
+    }
+}
+
+#[test]
+fn floats_that_are_plainly_pixels_are_scaled_as_the_models_images_were() {
+    let size = Size::new(1, 2);
+    let fitted = |values: [f32; 2]| {
+        dataset_of(&floats(&[1, 1, 2], &values), 1).1.preprocessing(size, 1).unwrap()
+    };
+    let of_bytes = Preprocessing::new(size, vec![0.4], vec![0.2]);
+    let mut stored = serde_json::to_value(&of_bytes).unwrap();
+    stored["version"] = 1.into();
+    for (model, given, expected) in [
+        (of_bytes.clone(), [0.2, 0.8], [-1.0, 2.0]),
+        (of_bytes.clone(), [51.0, 204.0], [-1.0, 2.0]),
+        (of_bytes.clone(), [-1.0, 2.0], [-1.0, 2.0]),
+        (of_bytes, [1.5, 2.0], [1.5, 2.0]),
+        (fitted([0.0, 1.0]), [51.0, 204.0], [0.2, 0.8]),
+        (fitted([0.0, 255.0]), [0.2, 0.8], [51.0, 204.0]),
+        (fitted([-2.0, 3.0]), [0.2, 0.8], [0.2, 0.8]),
+        (serde_json::from_value(stored).unwrap(), [0.2, 0.8], [0.2, 0.8]),
+    ] {
+        let (folder, data) = dataset_of(&floats(&[1, 1, 2], &given), 1);
+        let path = folder.path().join("images.npy");
+        write(&path, floats(&[1, 1, 2], &given));
+        let predicted = model.load_array(path).unwrap().next().unwrap();
+        assert!(largest_difference(&predicted, &expected) < 1e-4, "{given:?} gave {predicted:?}");
+        assert_eq!(first_image(&data, &model), predicted);
     }
 }
 
@@ -131,7 +158,8 @@ fn the_stored_form_is_stable_and_checked() {
     let without_mode = text.replace(r#""crop_mode":"center","#, "");
     assert_eq!(serde_json::from_str::<Preprocessing>(&without_mode).unwrap(), preprocessing);
     for (good, bad, cause) in [
-        (":1,\"h", ":2,\"h", "version 2"),
+        (":1,\"h", ":3,\"h", "version 3"),
+        ("\"}", r#"","deep_range":[9,9]}"#, "deep range"),
         ("0.353", "0", "std must not be 0"),
         ("[0.286]", "[]", "1 values"),
         ("0.95", "1.5", "crop fraction"),

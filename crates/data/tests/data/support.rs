@@ -81,3 +81,27 @@ pub fn assert_names<T: std::fmt::Debug>(result: shardwise_data::Result<T>, parts
     let message = result.unwrap_err().to_string();
     assert!(parts.iter().all(|part| message.contains(part)), "{parts:?} are not in: {message}");
 }
+
+/// A folder with an image at each of `paths`.
+pub fn tree(paths: &[impl AsRef<Path>]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let image = fs::read(fixture("images/rgb.jpg")).unwrap();
+    paths.iter().for_each(|path| write(folder.path().join(path), &image));
+    folder
+}
+
+/// Each sample as `name=class`.
+pub fn samples(data: &Dataset, split: Split) -> Vec<String> {
+    let class = |i| &data.classes()[data.label(split, i) as usize];
+    (0..data.len(split)).map(|i| format!("{}={}", data.sample_name(split, i), class(i))).collect()
+}
+
+/// The samples of the training part and of the data's own validation part, as `A B | C`.
+pub fn parts(data: &Dataset) -> String {
+    let [mut train, mut validation] = [Split::Train, Split::Validation].map(|it| samples(data, it));
+    if data.is_held_out() {
+        train.append(&mut validation);
+    }
+    train.sort();
+    format!("{} | {}", train.join(" "), validation.join(" ")).trim().to_owned()
+}

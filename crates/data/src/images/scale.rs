@@ -1,0 +1,101 @@
+//! Which values stand for black and white in pixels that are not bytes.
+
+use super::Preprocessing;
+
+/// What a float TIFF's 1.0 is read as, so that it is on the scale of 16-bit files.
+pub(super) const FLOAT_WHITE: f32 = u16::MAX as f32;
+/// Normalised pixels rarely lie further above their mean than this many deviations.
+const FURTHEST_NORMALISED: f32 = 16.0;
+
+/// The extremes of no values at all.
+pub(super) const NO_VALUES: [f32; 2] = [f32::INFINITY, f32::NEG_INFINITY];
+
+pub(super) fn extremes(values: &[f32]) -> [f32; 2] {
+    values.iter().fold(NO_VALUES, |so_far, &value| union(so_far, [value; 2]))
+}
+
+pub(super) fn union(a: [f32; 2], b: [f32; 2]) -> [f32; 2] {
+    [a[0].min(b[0]), a[1].max(b[1])]
+}
+
+/// Black and white for deep pixels with these extremes. Files do not say how many of their 16 bits
+/// are in use. The steps are far apart, so that dim images are not taken for shallower ones.
+pub(super) fn range_of_depth([low, high]: [f32; 2]) -> [f32; 2] {
+    let white = match high {
+        _ if high <= 255.0 => 255.0,
+        _ if high <= 4095.0 => 4095.0,
+        // Highlights in a float TIFF may be brighter than white.
+        _ if high <= 16.0 * FLOAT_WHITE => FLOAT_WHITE,
+        _ => high.max(255.0 * FLOAT_WHITE),
+    };
+    let black =
+        if low < 0.0 { -((low.abs().ceil() as u64).next_power_of_two() as f32) } else { 0.0 };
+    [black, white]
+}
+
+/// The range that floats with these extremes were scaled to, if it is a common one.
+pub(super) fn usual_range([low, high]: [f32; 2]) -> Option<[f32; 2]> {
+    let usual = [[0.0, 1.0], [-1.0, 1.0], [0.0, 255.0]];
+    usual.into_iter().find(|&[from, to]| from <= low && high <= to && high > to / 8.0)
+}
+
+impl Preprocessing {
+    /// What black and white become.
+    fn normalised_range(&self) -> [f32; 2] {
+        let ends = self.mean.iter().zip(&self.std).map(|(m, s)| [(0.0 - m) / s, (1.0 - m) / s]);
+        ends.fold(NO_VALUES, union)
+    }
+
+    /// Black and white for floats with these extremes, if they are plainly pixels that have yet to
+    /// be normalised. Other floats are the model's input as they are.
+    pub(super) fn range_of_floats(&self, [low, high]: [f32; 2]) -> Option<[f32; 2]> {
+        let [from, to] = self.normalised_range();
+        if self.is_version_1() {
+            None
+        } else if self.trained_on_floats {
+            // Only a forgotten or a surplus division by 255 is beyond doubt.
+            let is_near = |white: f32| (to / white - 1.0).abs() < 1e-3;
+            usual_range([low, high]).filter(|&range| {
+                (range == [0.0, 255.0] && is_near(1.0)) || (range == [0.0, 1.0] && is_near(255.0))
+            })
+        } else if from >= 0.0 {
+            // Without a mean to subtract, normalised floats look like any others.
+            None
+        } else if 0.0 <= low && high <= 1.0 {
+            Some([0.0, 1.0])
+        } else {
+            let range = self.deep_range.unwrap_or_else(|| range_of_depth([0.0, high]));
+            (range[0] <= low && high > to.min(FURTHEST_NORMALISED) + 1.0).then_some(range)
+        }
+    }
+
+    /// Says what becomes of floats with these extremes, unless they are on the model's scale.
+    pub(super) fn note_on_floats(&self, [low, high]: [f32; 2]) -> Option<String> {
+        let floats = format!("its floats, from {low:.2} to {high:.2}");
+        if let Some([black, white]) = self.range_of_floats([low, high]) {
+            return Some(format!(
+                "{floats}, are taken for pixels from {black} to {white}, and brought to the \
+                 model's scale"
+            ));
+        }
+        let [from, to] = self.normalised_range();
+        let slack = (to - from) / 4.0;
+        let is_off = match usual_range([low, high]) {
+            Some([least, most]) => (least - from).abs().max((most - to).abs()) > slack,
+            None => (from - low).max(high - to) > 2.0 * slack,
+        };
+        is_off.then(|| {
+            format!(
+                "{floats}, are used as they are, but the model expects about {from:.2} to \
+                 {to:.2}; give it integers from 0 to 255, which it scales itself"
+            )
+        })
+    }
+
+    /// Says what becomes of deep images, if the model was trained on none.
+    pub(super) fn note_on_depth(&self) -> Option<String> {
+        let note = "it has images of more than 8 bits, and the model was trained on none, so each \
+                    is taken to have 8, 12 or 16 bits: the fewest that hold its brightest pixel";
+        (self.deep_range.is_none() && !self.is_version_1()).then(|| note.into())
+    }
+}
