@@ -79,10 +79,9 @@ impl TableModel {
     /// Refuses a model from a file whose parts disagree.
     pub fn check(&self) -> Result<()> {
         let Self { schema, scaling, .. } = self;
-        let agree = !schema.inputs.is_empty()
+        let agree = schema.is_consistent()
             && scaling.fits(schema.inputs.len())
-            && scaling.target().is_some() == schema.classes.is_empty()
-            && schema.classes.is_sorted();
+            && scaling.target().is_some() == schema.classes.is_empty();
         agree.then_some(()).ok_or(Error::Usage("its columns and their scaling disagree".into()))
     }
 }

@@ -26,7 +26,10 @@ impl TableTask {
         check_flags(options)?;
         let table = match source {
             DataSource::Path(path) => Table::open_with(path, &choices(options))?,
-            DataSource::Synthetic => Table::synthetic(),
+            DataSource::Synthetic => match options.column_flag() {
+                None => Table::synthetic(),
+                Some(flag) => return Err(Error::Usage(format!("{flag} needs a table's file"))),
+            },
             DataSource::Embedded => return Err(needs_a_table()),
         };
         tell_notes(&table, monitor);
@@ -58,10 +61,7 @@ impl TableTask {
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
         check_flags(options)?;
-        let own = &model.schema.target;
-        if options.target.as_ref().is_some_and(|target| target != own) {
-            return Err(Error::Usage(format!("this model's --target is `{own}`, and stays so")));
-        }
+        choices(options).check_against(&model.schema).map_err(|it| Error::Usage(it.to_string()))?;
         model.dropout = options.dropout.unwrap_or(model.dropout);
         Self::reopen(model, source, options.seed, monitor)
     }
@@ -108,6 +108,19 @@ impl TableTask {
             fit: None,
             model,
         }
+    }
+}
+
+impl TrainOptions {
+    /// The first that is given of the flags for a table's columns.
+    pub(crate) fn column_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--target", self.target.is_some()),
+            ("--task", self.task.is_some()),
+            ("--inputs", !self.inputs.is_empty()),
+            ("--ignore", !self.ignore.is_empty()),
+        ];
+        flags.into_iter().find(|it| it.1).map(|it| it.0)
     }
 }
 

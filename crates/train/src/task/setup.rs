@@ -116,7 +116,8 @@ impl Setup {
 }
 
 fn default_model(options: &TrainOptions) -> &'static Path {
-    let has_target = options.target.is_some() && !options.dataset.iter().any(|it| it.is_dir());
+    let has_target =
+        options.column_flag().is_some() && !options.dataset.iter().any(|it| it.is_dir());
     Path::new(if has_target || has_extension(options, TABLE_EXTENSIONS) {
         Tabular::Mlp.name()
     } else if has_extension(options, &["txt", "md", "bin"]) {
@@ -139,8 +140,9 @@ fn refuse_table(options: &TrainOptions) -> Result<()> {
 }
 
 fn refuse_target(options: &TrainOptions) -> Result<()> {
-    let mistake = "--target belongs to the models of tables, linear and mlp";
-    options.target.as_ref().map_or(Ok(()), |_| Err(Error::Usage(mistake.into())))
+    options.column_flag().map_or(Ok(()), |flag| {
+        Err(Error::Usage(format!("{flag} belongs to the models of tables, linear and mlp")))
+    })
 }
 
 /// A model with weights on disk.
