@@ -46,7 +46,8 @@ pub use net::{Mode, Net};
 pub use optimizer::{Optimizer, OptimizerKind};
 pub use parameter::{Layout, Parameter};
 pub use pretrained::{
-    Preprocessing, Pretrained, PretrainedError, PretrainedGpt2, PretrainedModel, imagenet_classes,
+    GenerationConfig, Preprocessing, Pretrained, PretrainedError, PretrainedGpt2, PretrainedModel,
+    imagenet_classes,
 };
 pub use schedule::Schedule;
 pub use sequence::{Attention, Embedding, KeyValueCache};

@@ -62,19 +62,24 @@ impl<'a> Documents<'a> {
         Self { tokenizer, width, bytes: Vec::new(), text_bytes: 0 }
     }
 
-    /// Appends `text`. The end-of-text token comes between two texts, if there is one.
+    /// Appends `text`. The end-of-text token comes between two texts, if there is one and the
+    /// tokenizer puts none of its own around them.
     pub fn push(&mut self, path: &Path, text: &str) -> Result<()> {
         self.text_bytes += text.len();
         if self.text_bytes > MAX_TEXT_BYTES {
             return Err(Error::file(path, format!("with it, {}", too_much_text())));
         }
-        if !self.bytes.is_empty() {
+        let tokenizer = self.tokenizer;
+        let [before, after] = tokenizer.frame();
+        if !self.bytes.is_empty() && before.is_empty() && after.is_empty() {
             self.extend(self.tokenizer.end_of_text().as_slice());
         }
-        for pieces in pieces(text, PIECE_BYTES).chunks(PIECES_AT_ONCE) {
+        self.extend(before);
+        for pieces in pieces(text, PIECE_BYTES, tokenizer).chunks(PIECES_AT_ONCE) {
             let tokens = self.tokenizer.encode_pieces(pieces);
             self.extend(&tokens.map_err(|cause| Error::file(path, cause))?);
         }
+        self.extend(after);
         Ok(())
     }
 
@@ -89,16 +94,17 @@ impl<'a> Documents<'a> {
     }
 }
 
-/// Cuts where white space follows a word. No token of GPT-2's kind spans such a place, so the
-/// pieces give the tokens that the whole would.
-fn pieces(mut text: &str, least_bytes: usize) -> Vec<&str> {
+/// Cuts where white space follows a word, so that the pieces give the tokens that the whole would.
+fn pieces<'a>(mut text: &'a str, least_bytes: usize, tokenizer: &Tokenizer) -> Vec<&'a str> {
     let mut pieces = Vec::new();
     while !text.is_empty() {
         let ends_word = |&at: &usize| {
             matches!(text.as_bytes()[at], b' ' | b'\n')
                 && !text[..at].ends_with(char::is_whitespace)
         };
-        let end = (least_bytes..text.len()).find(ends_word).unwrap_or(text.len());
+        let next = |&at: &usize| (at + least_bytes..text.len()).find(ends_word);
+        let mut ends = std::iter::successors(next(&0), next);
+        let end = ends.find(|&at| tokenizer.can_cut(text, at)).unwrap_or(text.len());
         let (piece, rest) = text.split_at(end);
         pieces.push(piece);
         text = rest;
@@ -112,6 +118,9 @@ mod tests {
 
     #[test]
     fn pieces_end_with_a_word_and_make_up_the_text() {
-        assert_eq!(pieces("ab  cd\n\né\u{3000} f ", 1), ["ab", "  cd", "\n\né\u{3000} f", " "]);
+        assert_eq!(
+            pieces("ab  cd\n\né\u{3000} f ", 1, &Tokenizer::bytes()),
+            ["ab", "  cd", "\n\né\u{3000} f", " "]
+        );
     }
 }

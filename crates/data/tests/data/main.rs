@@ -11,3 +11,4 @@ mod preprocessing;
 mod support;
 mod tables;
 mod text;
+mod tokenizers;

@@ -1,16 +1,29 @@
 //! timm's checkpoints: a `config.json` and a `model.safetensors`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::{Files, PretrainedError};
+use super::files::{check_weights_name, field, is_set};
+use super::{CONFIG, Files, PretrainedError};
 use crate::{Architecture, Classifier, zoo};
 
 /// The architectures whose timm version has the same layers and names as the zoo's.
 const SUPPORTED: &[Architecture] =
     &[Architecture::ResNet18, Architecture::ResNet50, Architecture::ResNet101];
+/// The names of average pooling.
+const POOLS: [&str; 3] = ["avg", "fast", "fastavg"];
+const CROP_MODES: [&str; 3] = ["center", "squash", "border"];
+/// The keys of `model_args` that are read, or that only concern fresh weights.
+const KNOWN_ARGUMENTS: [&str; 5] =
+    ["in_chans", "num_classes", "global_pool", "drop_rate", "zero_init_last"];
+/// The keys of `model_args` for kinds of dropout that the zoo lacks.
+const OTHER_DROPOUT: [&str; 2] = ["drop_path_rate", "drop_block_rate"];
+/// Each class gets a name before any weights show that it exists.
+const MAX_CLASSES: usize = 1_000_000;
+const MAX_CHANNELS: usize = 1 << 16;
 
 /// The names of ImageNet's 1,000 classes, in the order of a pretrained model's logits.
 ///
@@ -32,6 +45,7 @@ pub struct Pretrained {
     pub preprocessing: Preprocessing,
     /// Its weights, for [`WeightFile::open`](crate::WeightFile::open).
     pub weights: PathBuf,
+    pub(super) unapplied_dropout: Vec<&'static str>,
 }
 
 /// How images were prepared when a checkpoint was evaluated.
@@ -42,14 +56,22 @@ pub struct Preprocessing {
     pub channels: usize,
     /// The height and width after cropping.
     pub image_size: [usize; 2],
-    /// An image is scaled until it covers `image_size / crop_fraction`, and its centre is kept.
+    /// An image is scaled to `image_size / crop_fraction`, and its centre is kept.
     pub crop_fraction: f64,
+    /// How it is scaled to that size, by timm's name: to cover it (`center`), to fill it exactly
+    /// (`squash`), or to fit within it (`border`).
+    #[serde(default = "usual_crop_mode")]
+    pub crop_mode: String,
     /// The filter for scaling, by Pillow's name: `bicubic`, `bilinear` or another.
     pub interpolation: String,
     /// What is subtracted from each channel, on a scale of 0 to 1.
     pub mean: Vec<f32>,
     /// What each channel is then divided by.
     pub std: Vec<f32>,
+}
+
+fn usual_crop_mode() -> String {
+    CROP_MODES[0].into()
 }
 
 impl Pretrained {
@@ -61,97 +83,194 @@ impl Pretrained {
 
     /// The weights are asked for last, so that a model that will be refused is not downloaded.
     pub(super) fn from_files(files: &Files, json: &Value) -> Result<Self, String> {
-        let in_config = |cause| files.in_config(cause);
-        let config = Config::parse(json).map_err(in_config)?;
+        let in_config = |cause| files.in_file(CONFIG, cause);
+        let config = Config::new(json).map_err(in_config)?;
         let architecture = config.architecture().map_err(in_config)?;
-        let preprocessing = config.pretrained_cfg.preprocessing().map_err(in_config)?;
+        let preprocessing = config.preprocessing().map_err(in_config)?;
         let class_names = config.class_names().map_err(in_config)?;
-        let classifier = Classifier::new(architecture, class_names.len());
-        Ok(Self { classifier, class_names, preprocessing, weights: files.weights()? })
+        let dropout = config.dropout().map_err(in_config)?;
+        let classifier = Classifier { dropout, ..Classifier::new(architecture, class_names.len()) };
+        let named = match files {
+            Files::Hub(_) => config.weights_name().map_err(in_config)?,
+            Files::Folder(_) => None,
+        };
+        let weights = files.weights(named.as_deref())?;
+        let unapplied_dropout =
+            OTHER_DROPOUT.into_iter().filter(|&key| is_set(&config.arguments[key])).collect();
+        Ok(Self { classifier, class_names, preprocessing, weights, unapplied_dropout })
     }
 }
 
-#[derive(Deserialize)]
-struct Config {
-    architecture: String,
-    num_classes: Option<usize>,
-    global_pool: Option<String>,
-    label_names: Option<Vec<String>>,
-    #[serde(default)]
-    model_args: Map<String, Value>,
-    pretrained_cfg: PretrainedCfg,
+/// The parts of a `config.json`. What they leave out has timm's default.
+struct Config<'a> {
+    top: &'a Value,
+    architecture: &'a str,
+    /// `pretrained_cfg`, whose keys an older config has at its top.
+    pretrained: &'a Value,
+    /// `model_args`, which go to the model's constructor.
+    arguments: &'a Value,
 }
 
-#[derive(Deserialize)]
-struct PretrainedCfg {
-    input_size: [usize; 3],
-    num_classes: Option<usize>,
-    crop_pct: Option<f64>,
-    interpolation: Option<String>,
-    mean: Vec<f32>,
-    std: Vec<f32>,
-}
-
-impl Config {
-    fn parse(json: &Value) -> Result<Self, String> {
-        Self::deserialize(json).map_err(|error| {
+impl<'a> Config<'a> {
+    fn new(top: &'a Value) -> Result<Self, String> {
+        let Some(architecture) = field(top, "architecture")? else {
             // The configs of `transformers` name their model in other ways.
-            match json["architectures"][0].as_str().or(json["model_type"].as_str()) {
+            return Err(match top["architectures"][0].as_str().or(top["model_type"].as_str()) {
                 Some(name) => unsupported(name),
-                None => format!("it is not the config of a timm model or of GPT-2: {error}"),
-            }
-        })
+                None => "it is not the config of a timm model or of GPT-2: it has neither \
+                         `architecture` nor `model_type`"
+                    .into(),
+            });
+        };
+        for key in ["pretrained_cfg", "model_args"] {
+            field::<Map<_, _>>(top, key)?;
+        }
+        let pretrained = top.get("pretrained_cfg").unwrap_or(top);
+        Ok(Self { top, architecture, pretrained, arguments: &top["model_args"] })
     }
 
     fn architecture(&self) -> Result<Architecture, String> {
-        let known = SUPPORTED.iter().find(|known| known.name() == self.architecture);
-        let architecture = *known.ok_or_else(|| unsupported(&self.architecture))?;
+        // A tag after the name only says how the weights were trained.
+        let name = self.architecture.split('.').next();
+        let known = SUPPORTED.iter().find(|known| name == Some(known.name()));
+        let architecture = *known.ok_or_else(|| unsupported(self.architecture))?;
+
         // These change what is computed, though they may leave every shape as it is.
-        if let Some(pool) = self.global_pool.as_ref().filter(|pool| *pool != "avg") {
+        let pool = field(self.arguments, "global_pool")?.or(field(self.top, "global_pool")?);
+        if let Some(pool) = pool.filter(|pool| !POOLS.contains(pool)) {
             return Err(format!("`global_pool` is {pool:?}, and only \"avg\" is supported"));
         }
-        let harmless = ["in_chans", "num_classes", "drop_rate", "drop_path_rate"];
-        match self.model_args.keys().find(|key| !harmless.contains(&key.as_str())) {
-            Some(key) => Err(format!("`model_args` sets {key:?}, which is not supported")),
+        if let Some(key) =
+            ["label_offset", "custom_load"].into_iter().find(|&key| is_set(&self.pretrained[key]))
+        {
+            return Err(format!("it sets `{key}`, which is not supported"));
+        }
+        let usual = json!({
+            "output_stride": 32, "cardinality": 1, "base_width": 64, "stem_width": 64,
+            "stem_type": "", "replace_stem_pool": false, "block_reduce_first": 1,
+            "down_kernel_size": 1, "avg_down": false, "channels": [64, 128, 256, 512],
+            "act_layer": "relu", "aa_layer": null, "block_args": null, "features_only": false,
+        });
+        let is_supported = |key: &str, value: &Value| {
+            KNOWN_ARGUMENTS.contains(&key)
+                || OTHER_DROPOUT.contains(&key)
+                || usual.get(key) == Some(value)
+        };
+        let mut arguments = self.arguments.as_object().into_iter().flatten();
+        match arguments.find(|(key, value)| !is_supported(key, value)) {
+            Some((key, _)) => Err(format!("`model_args` sets {key:?}, which is not supported")),
             None => Ok(architecture),
         }
     }
 
-    fn class_names(self) -> Result<Vec<String>, String> {
-        // Each class gets a name before any weights show that it exists.
-        const MAX_CLASSES: usize = 1_000_000;
-        let classes = self.num_classes.or(self.pretrained_cfg.num_classes).unwrap_or(1000);
-        match self.label_names {
-            _ if !(1..=MAX_CLASSES).contains(&classes) => {
-                Err(format!("`num_classes` is {classes}, and must be from 1 to {MAX_CLASSES}"))
-            }
-            Some(names) if names.len() == classes => Ok(names),
-            Some(names) => {
-                Err(format!("it has {} `label_names` for {classes} classes", names.len()))
-            }
-            None if classes == 1000 => Ok(imagenet_classes().map(String::from).collect()),
-            None => Ok((0..classes).map(|class| class.to_string()).collect()),
+    fn dropout(&self) -> Result<f32, String> {
+        match field(self.arguments, "drop_rate")?.unwrap_or(0.0) {
+            rate @ 0.0..1.0 => Ok(rate),
+            rate => Err(format!("`drop_rate` is {rate}, and must be at least 0 and below 1")),
         }
     }
-}
 
-impl PretrainedCfg {
+    fn classes(&self) -> Result<usize, String> {
+        const KEY: &str = "num_classes";
+        let classes = field(self.top, KEY)?.or(field(self.pretrained, KEY)?).unwrap_or(1000);
+        match field::<usize>(self.arguments, KEY)? {
+            _ if !(1..=MAX_CLASSES).contains(&classes) => {
+                Err(format!("`{KEY}` is {classes}, and must be from 1 to {MAX_CLASSES}"))
+            }
+            // timm would then draw a new head in place of the trained one.
+            Some(other) if other != classes => {
+                Err(format!("`{KEY}` is {classes}, but {other} in `model_args`; make them agree"))
+            }
+            _ => Ok(classes),
+        }
+    }
+
+    fn class_names(&self) -> Result<Vec<String>, String> {
+        let classes = self.classes()?;
+        let numbers = || (0..classes).map(|class| class.to_string()).collect();
+        let places = [
+            (self.top, "label_names"),
+            (self.pretrained, "label_names"),
+            (self.pretrained, "labels"),
+        ];
+        let Some((part, key)) = places.into_iter().find(|&(part, key)| is_set(&part[key])) else {
+            return Ok(match classes {
+                1000 => imagenet_classes().map(String::from).collect(),
+                _ => numbers(),
+            });
+        };
+        if !part[key].is_object() {
+            let names: Vec<String> = field(part, key)?.unwrap_or_default();
+            return match names.len() {
+                count if count == classes => Ok(names),
+                count => Err(format!("it has {count} `{key}` for {classes} classes")),
+            };
+        }
+        // A map from indices to names may leave classes out.
+        let mut names: Vec<String> = numbers();
+        for (index, name) in field::<BTreeMap<&str, String>>(part, key)?.unwrap_or_default() {
+            let class = index.trim().parse::<usize>().ok().filter(|&class| class < classes);
+            let unknown =
+                || format!("`{key}` has the key {index:?}, which is none of 0 to {}", classes - 1);
+            names[class.ok_or_else(unknown)?] = name;
+        }
+        Ok(names)
+    }
+
+    /// As `timm.data.resolve_model_data_config` gives it, and so without the `test_` keys.
     fn preprocessing(&self) -> Result<Preprocessing, String> {
-        let [channels, height, width] = self.input_size;
-        // The defaults are timm's.
-        let crop_fraction = self.crop_pct.unwrap_or(0.875);
-        let interpolation = self.interpolation.clone().unwrap_or_else(|| "bicubic".into());
-        let (mean, std) = (self.mean.clone(), self.std.clone());
-        if self.input_size.contains(&0) {
-            Err(format!("`input_size` is {:?}, and must be positive", self.input_size))
-        } else if mean.len() != channels || std.len() != channels || std.iter().any(|&s| s <= 0.0) {
+        let config = self.pretrained;
+        let [channels, height, width] = field(config, "input_size")?.unwrap_or([3, 224, 224]);
+        let channels = field(self.arguments, "in_chans")?.unwrap_or(channels);
+        if !(1..=MAX_CHANNELS).contains(&channels) || height == 0 || width == 0 {
+            return Err(format!(
+                "`input_size` and `in_chans` give {:?}, which must be positive and have at most \
+                 {MAX_CHANNELS} channels",
+                [channels, height, width]
+            ));
+        }
+        let for_each_channel = |key, usual: [f32; 3]| {
+            field::<Vec<f32>>(config, key).map(|values| match values.as_deref() {
+                None | Some([]) => usual.into(),
+                Some(&[value]) => vec![value; channels],
+                Some(values) => values.to_vec(),
+            })
+        };
+        let mean = for_each_channel("mean", [0.485, 0.456, 0.406])?;
+        let std = for_each_channel("std", [0.229, 0.224, 0.225])?;
+        let crop_fraction = field(config, "crop_pct")?.unwrap_or(0.875);
+        let crop_mode = field(config, "crop_mode")?.unwrap_or_else(usual_crop_mode);
+        let interpolation = field(config, "interpolation")?.unwrap_or_else(|| "bicubic".into());
+        if mean.len() != channels || std.len() != channels || std.iter().any(|&s| s <= 0.0) {
             Err(format!("`mean` and a positive `std` are needed for each of {channels} channels"))
         } else if !(0.1..=1.0).contains(&crop_fraction) {
             Err(format!("`crop_pct` is {crop_fraction}, and must be from 0.1 to 1"))
+        } else if !CROP_MODES.contains(&&crop_mode[..]) {
+            Err(format!("`crop_mode` is {crop_mode:?}, and must be one of {CROP_MODES:?}"))
         } else {
             let image_size = [height, width];
-            Ok(Preprocessing { channels, image_size, crop_fraction, interpolation, mean, std })
+            Ok(Preprocessing {
+                channels,
+                image_size,
+                crop_fraction,
+                crop_mode,
+                interpolation,
+                mean,
+                std,
+            })
         }
+    }
+
+    /// The weights' file on the hub, if it is not the usual. timm prefers a pickle's safe twin.
+    fn weights_name(&self) -> Result<Option<String>, String> {
+        const KEY: &str = "hf_hub_filename";
+        let name = match field::<&str>(self.pretrained, KEY)? {
+            None | Some("" | "pytorch_model.bin") => return Ok(None),
+            Some(name) => {
+                name.strip_suffix(".bin").map_or(name.into(), |it| format!("{it}.safetensors"))
+            }
+        };
+        check_weights_name(KEY, &name).map(|()| Some(name))
     }
 }
 

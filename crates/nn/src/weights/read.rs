@@ -15,8 +15,13 @@ use crate::{Layout, Parameter};
 const WRAPPERS: [&str; 4] = ["module._orig_mod.", "_orig_mod.module.", "module.", "_orig_mod."];
 /// transformers saves GPT-2 with this before every name, or without.
 const GPT2_BASE: &str = "transformer.";
-/// What files of GPT-2 may hold besides its weights: masks, and a copy of the tied embedding.
-const GPT2_LEFTOVERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", "lm_head.weight"];
+/// What older files of GPT-2 hold besides its weights.
+const GPT2_MASKS: [&str; 2] = [".attn.bias", ".attn.masked_bias"];
+/// Where these two are tied, a file may hold either or both.
+const GPT2_EMBEDDING: &str = "transformer.wte.weight";
+const GPT2_HEAD: &str = "lm_head.weight";
+/// Elements compared at a time.
+const STRETCH: usize = 1 << 16;
 
 /// Safetensors with PyTorch's names and layouts, in one file or in shards, mapped into memory.
 #[derive(Debug)]
@@ -81,18 +86,27 @@ impl WeightFile {
     ) -> Result<(), WeightError> {
         let counts = |name: &str| skipped.is_none_or(|layer| !is_in_layer(name, layer));
         let (mut missing, mut misshapen) = (Vec::new(), Vec::new());
+        let known: HashSet<_> = parameters.iter().map(|parameter| &parameter.name[..]).collect();
+        let is_gpt2 = known.contains(GPT2_EMBEDDING);
+        let is_tied = is_gpt2 && !known.contains(GPT2_HEAD);
         for parameter in parameters.iter().filter(|parameter| counts(&parameter.name)) {
-            match self.find(&parameter.name) {
+            let name = &parameter.name;
+            match if is_tied { self.find_tied(name) } else { self.find(name) } {
                 Some((_, info)) => misshapen.extend(shape_mismatch(parameter, info)),
                 None if is_optional(parameter) => {}
                 None => missing.push(format!("`{}`", parameter.name)),
             }
         }
-        let known: HashSet<_> = parameters.iter().map(|parameter| &parameter.name[..]).collect();
-        let is_gpt2 = known.contains("transformer.wte.weight");
+        if is_tied && counts(GPT2_HEAD) && self.has_untied_head() {
+            misshapen.push(format!(
+                "`{GPT2_HEAD}` differs from `{GPT2_EMBEDDING}`, to which the model ties it"
+            ));
+        }
         let suits_gpt2 = |name: &str| {
-            known.contains(&format!("{GPT2_BASE}{name}")[..])
-                || GPT2_LEFTOVERS.iter().any(|leftover| name.ends_with(leftover))
+            let full = format!("{GPT2_BASE}{name}");
+            (known.contains(&full[..]) && self.find_wrapped(&full).is_none())
+                || name == GPT2_HEAD
+                || GPT2_MASKS.iter().any(|mask| name.ends_with(mask))
         };
         let extra: Vec<_> = (self.names().iter())
             .map(|name| (name, &name[self.wrapper.len()..]))
@@ -133,6 +147,21 @@ impl WeightFile {
         Ok(runs.iter().flat_map(|run| &whole[run.clone()]).copied().collect())
     }
 
+    /// Whether it holds both GPT-2's embedding and a head with other values.
+    pub(crate) fn has_untied_head(&self) -> bool {
+        let (Some(embedding), Some(head)) = (self.find(GPT2_EMBEDDING), self.find(GPT2_HEAD))
+        else {
+            return false;
+        };
+        let elements = head.1.shape.iter().product();
+        let differs_from = |start: usize| {
+            let run = start..(start + STRETCH).min(elements);
+            let runs = std::slice::from_ref(&run);
+            floats(embedding, runs) != floats(head, runs)
+        };
+        embedding.1.shape != head.1.shape || (0..elements).step_by(STRETCH).any(differs_from)
+    }
+
     /// The elements in `runs` of the file's own order.
     fn read_stored(
         &self,
@@ -140,7 +169,7 @@ impl WeightFile {
         runs: &[Range<usize>],
     ) -> Result<Vec<f32>, WeightError> {
         let name = &parameter.name;
-        let (shard, info) = match self.find(name) {
+        let (shard, info) = match self.find_tied(name) {
             Some(found) => found,
             None if is_optional(parameter) => {
                 return Ok(vec![0.0; runs.iter().map(Range::len).sum()]);
@@ -151,19 +180,13 @@ impl WeightFile {
         if let Some(cause) = shape_mismatch(parameter, info) {
             return Err(error(cause));
         }
-        let bytes = shard.data(info);
         let values = match info.dtype {
-            Dtype::F32 => decode(bytes, runs, f32::from_le_bytes),
-            Dtype::F16 => decode(bytes, runs, |b| f16::from_le_bytes(b).to_f32()),
-            Dtype::BF16 => decode(bytes, runs, |b| bf16::from_le_bytes(b).to_f32()),
-            Dtype::F64 => decode(bytes, runs, |b| f64::from_le_bytes(b) as f32),
             Dtype::I64 if parameter.layout == Layout::Counter => {
-                decode(bytes, runs, |b| i64::from_le_bytes(b) as f32)
+                decode(shard.data(info), runs, |b| i64::from_le_bytes(b) as f32)
             }
-            other => {
-                let cause = format!("`{name}` is {other:?}; save it as F32, F16, BF16 or F64");
-                return Err(error(cause));
-            }
+            other => floats((shard, info), runs).ok_or_else(|| {
+                error(format!("`{name}` is {other:?}; save it as F32, F16, BF16 or F64"))
+            })?,
         };
         if values.iter().any(|value| !value.is_finite()) {
             return Err(error(format!(
@@ -177,12 +200,19 @@ impl WeightFile {
         self.shards.iter().flat_map(|shard| shard.header.offset_keys()).collect()
     }
 
+    /// As [`find`](Self::find), where GPT-2's head stands in for an embedding that is absent.
+    fn find_tied(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
+        self.find(name).or_else(|| self.find(GPT2_HEAD).filter(|_| name == GPT2_EMBEDDING))
+    }
+
     fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
+        self.find_wrapped(name).or_else(|| self.find_wrapped(name.strip_prefix(GPT2_BASE)?))
+    }
+
+    fn find_wrapped(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
         let exactly =
             |name: &str| self.shards.iter().find_map(|it| Some((it, it.header.info(name)?)));
-        let find =
-            |name: &str| exactly(name).or_else(|| exactly(&format!("{}{name}", self.wrapper)));
-        find(name).or_else(|| find(name.strip_prefix(GPT2_BASE)?))
+        exactly(name).or_else(|| exactly(&format!("{}{name}", self.wrapper)))
     }
 
     fn error(&self, cause: String) -> WeightError {
@@ -206,6 +236,18 @@ fn first_few(items: &[String]) -> String {
         Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
         _ => items.join(", "),
     }
+}
+
+/// The elements in `runs`, if the tensor is of a type of float that is read.
+fn floats((shard, info): (&Shard, &TensorInfo), runs: &[Range<usize>]) -> Option<Vec<f32>> {
+    let bytes = shard.data(info);
+    Some(match info.dtype {
+        Dtype::F32 => decode(bytes, runs, f32::from_le_bytes),
+        Dtype::F16 => decode(bytes, runs, |b| f16::from_le_bytes(b).to_f32()),
+        Dtype::BF16 => decode(bytes, runs, |b| bf16::from_le_bytes(b).to_f32()),
+        Dtype::F64 => decode(bytes, runs, |b| f64::from_le_bytes(b) as f32),
+        _ => return None,
+    })
 }
 
 fn decode<const N: usize>(

@@ -75,15 +75,16 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>, WeightError>
         serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
             .map_err(|cause| error(format!("it is not an index of shards: {cause}")))?;
     let names: BTreeSet<_> = weight_map.into_values().collect();
-    // A name also becomes part of a URL, and of a path in the cache.
-    let is_plain = |name: &str| {
-        let allowed = |c: char| c.is_alphanumeric() || "-_.".contains(c);
-        name.starts_with(char::is_alphanumeric) && name.chars().all(allowed)
-    };
-    match names.iter().find(|name| !is_plain(name)) {
+    match names.iter().find(|name| !is_plain_name(name)) {
         Some(name) => Err(error(format!("the shard {name:?} is not a plain file name"))),
         None => Ok(names),
     }
+}
+
+/// Whether a file's name is safe as part of a URL, and of a path in the cache.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    let allowed = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    name.starts_with(char::is_alphanumeric) && name.chars().all(allowed)
 }
 
 fn map(path: &Path) -> std::io::Result<Mmap> {

@@ -28,6 +28,9 @@ pub struct Gpt2 {
     pub epsilon: f32,
     /// The dropout probability of the embeddings and of each residual branch.
     pub dropout: f32,
+    /// The dropout probability of the embeddings, where it is another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub embedding_dropout: Option<f32>,
     /// Whether the output layer's weight is the embedding of the tokens.
     pub tied: bool,
     /// The token that ends a text, if any does.
@@ -45,6 +48,7 @@ impl Gpt2 {
         heads: 12,
         epsilon: 1e-5,
         dropout: 0.0,
+        embedding_dropout: None,
         tied: true,
         end_of_text: Some(50_256),
     };
@@ -133,10 +137,10 @@ impl Gpt2 {
             Some(format!("{} heads do not divide the width of {}", self.heads, self.width))
         } else if !(self.epsilon > 0.0 && self.epsilon.is_finite()) {
             Some(format!("layer norm's epsilon must be positive, not {}", self.epsilon))
-        } else if !(0.0..1.0).contains(&self.dropout) {
-            Some(format!("dropout must be at least 0 and below 1, not {}", self.dropout))
         } else {
-            None
+            let mut dropouts = [self.dropout].into_iter().chain(self.embedding_dropout);
+            let outside = dropouts.find(|dropout| !(0.0..1.0).contains(dropout))?;
+            Some(format!("dropout must be at least 0 and below 1, not {outside}"))
         }
     }
 
@@ -153,7 +157,7 @@ impl Gpt2 {
         let words = net.embedding("wte", tokens, self.table(self.vocabulary));
         let mut x = net.layer("wpe", |_| {
             let positions = positions_in(net.embedding_table("wpe", self.table(self.context)));
-            net.dropout(&(words + positions), self.dropout)
+            net.dropout(&(words + positions), self.embedding_dropout.unwrap_or(self.dropout))
         });
         for index in 0..self.layers {
             x = net.layer(format!("h.{index}"), |block| {

@@ -41,6 +41,47 @@ fn a_config_comes_back_and_what_it_leaves_out_has_its_default() {
     assert_eq!((model.inner_width, model.layers, model.end_of_text), (96, 12, None));
     let listed = open(&json!({ "model_type": "gpt2", "eos_token_id": [7, 8] })).unwrap();
     assert_eq!(listed.end_of_text, Some(7));
+    let aliased = json!({ "model_type": "gpt2", "n_head": 2, "num_attention_heads": 4 });
+    assert_eq!(open(&aliased).unwrap().heads, 4);
+    let model =
+        open(&json!({ "model_type": "gpt2", "resid_pdrop": 0, "embd_pdrop": 0.5 })).unwrap();
+    assert_eq!((model.dropout, model.embedding_dropout), (0.0, Some(0.5)));
+    assert_eq!(open(&model.transformers_config()), Ok(model));
+}
+
+#[test]
+fn a_head_is_tied_unless_the_file_shows_otherwise() {
+    let (folder, tied) = (tempfile::tempdir().unwrap(), parameters(&Gpt2::TINY));
+    let mut untied = Gpt2::TINY;
+    untied.tied = false;
+    let untied = parameters(&untied);
+    let path = |name: &str| folder.path().join(name);
+    fs::write(path("config.json"), Gpt2::TINY.transformers_config().to_string()).unwrap();
+    let load = |tensors: &[Parameter], last_of_head: f32| {
+        let (values, mut head) = (vec![0.5; 1 << 16], vec![0.5; 256 * 128]);
+        head[256 * 128 - 1] = last_of_head;
+        let size = |name: &str| tensors.iter().find(|it| it.name == name).unwrap().elements();
+        write_weights(fs::File::create(path("model.safetensors")).unwrap(), tensors, |name| {
+            Some(if name == "lm_head.weight" { &head } else { &values[..size(name)] })
+        })
+        .unwrap();
+        let model = PretrainedModel::open(folder.path()).unwrap();
+        let PretrainedModel::Gpt2(model) = model else { panic!("{model:?} is no GPT-2") };
+        (model.model.tied, WeightFile::open(model.weights).unwrap())
+    };
+    {
+        let (is_tied, copied) = load(&untied, 0.5);
+        assert!(is_tied && copied.check(&tied, None).is_ok());
+    }
+    {
+        let (is_tied, different) = load(&untied, 2.0);
+        assert!(!is_tied && different.check(&untied, None).is_ok());
+        assert_mentions(different.check(&tied, None).unwrap_err(), &["`lm_head.weight` differs"]);
+    }
+    let (is_tied, only_head) = load(&untied[1..], 2.0);
+    assert!(is_tied && only_head.check(&tied, None).is_ok());
+    assert_eq!(only_head.read(&tied[0]).unwrap().last(), Some(&2.0));
+    assert_mentions(only_head.check(&untied, None).unwrap_err(), &["lacks `transformer.wte"]);
 }
 
 #[test]
@@ -50,6 +91,10 @@ fn what_is_not_gpt2_is_refused_by_name() {
         ("model_type", json!("gpt_neo"), "`gpt_neo` is not supported"),
         ("activation_function", json!("relu"), "\"relu\""),
         ("scale_attn_by_inverse_layer_idx", json!(true), "scale_attn_by_inverse_layer_idx"),
+        ("is_causal", json!(false), "is_causal"),
+        ("quantization_config", json!({ "bits": 4 }), "quantization_config"),
+        ("transformers_weights", json!("../other.safetensors"), "transformers_weights"),
+        ("eos_token_id", json!("</s>"), "eos_token_id"),
         ("n_head", json!(7), "7 heads"),
         ("n_layer", json!(u64::MAX), "layers"),
         ("n_embd", json!("wide"), "`n_embd`"),

@@ -1,7 +1,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use shardwise_nn::{Architecture, Pretrained, PretrainedError, WeightFile, imagenet_classes};
+use shardwise_nn::{
+    Architecture, Pretrained, PretrainedError, PretrainedModel, WeightFile, imagenet_classes,
+};
 
 use crate::assert_mentions;
 
@@ -49,6 +51,18 @@ fn other_heads_have_their_own_names_or_numbers() {
         config(|c| (c["num_classes"], c["label_names"]) = (json!(2), json!(["ant", "bee"])));
     assert_eq!(open(&named).unwrap().class_names, ["ant", "bee"]);
     assert_eq!(open(&config(|c| c["num_classes"] = json!(2))).unwrap().class_names, ["0", "1"]);
+    let mapped = config(|c| (c["num_classes"], c["label_names"]) = (json!(2), json!({"1": "bee"})));
+    assert_eq!(open(&mapped).unwrap().class_names, ["0", "bee"]);
+}
+
+#[test]
+fn dropout_is_taken_over_and_its_other_kinds_are_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let arguments = json!({ "global_pool": "avg", "drop_rate": 0.25, "drop_path_rate": 0.1 });
+    fs::write(folder.path().join("config.json"), config(|c| c["model_args"] = arguments)).unwrap();
+    assert_eq!(Pretrained::open(folder.path()).unwrap().classifier.dropout, 0.25);
+    let model = PretrainedModel::open(folder.path()).unwrap();
+    assert_eq!(model.unapplied_dropout(), ["drop_path_rate"]);
 }
 
 #[test]
@@ -64,7 +78,17 @@ fn what_cannot_be_reproduced_is_refused_by_name() {
         (config(|c| c["num_classes"] = json!(u64::MAX)), "num_classes"),
         (config(|c| c["label_names"] = json!(["ant"])), "1 `label_names` for 1000"),
         (config(|c| c["pretrained_cfg"]["std"] = json!([1, 0, 1])), "positive `std`"),
-        (config(|c| c["pretrained_cfg"]["mean"] = json!([0.5])), "3 channels"),
+        (config(|c| c["pretrained_cfg"]["mean"] = json!([0.5, 0.5])), "3 channels"),
+        (config(|c| c["model_args"] = json!({ "in_chans": 1 })), "1 channels"),
+        (config(|c| c["model_args"] = json!({ "global_pool": "max" })), "global_pool"),
+        (config(|c| c["model_args"] = json!({ "output_stride": 8 })), "output_stride"),
+        (config(|c| c["model_args"] = json!({ "num_classes": 2 })), "2 in `model_args`"),
+        (config(|c| c["model_args"] = json!({ "drop_rate": 1 })), "drop_rate"),
+        (config(|c| c["model_args"] = json!([])), "model_args"),
+        (config(|c| c["label_names"] = json!({ "1000": "ant" })), "\"1000\""),
+        (config(|c| c["pretrained_cfg"]["label_offset"] = json!(1)), "label_offset"),
+        (config(|c| c["pretrained_cfg"]["crop_mode"] = json!("rrc")), "crop_mode"),
+        (config(|c| c["pretrained_cfg"]["input_size"][0] = json!(u64::MAX)), "input_size"),
         (config(|c| c["pretrained_cfg"]["crop_pct"] = json!(0)), "crop_pct"),
         (config(|_| {})[..40].into(), "line 1 column 40"),
         (String::new(), "not the config of a timm model"),

@@ -27,8 +27,9 @@ impl ImageModel {
         let mut preprocessing =
             Preprocessing::new(Size::new(height, width), theirs.mean, theirs.std);
         preprocessing.crop_fraction = theirs.crop_fraction;
-        preprocessing.interpolation =
-            theirs.interpolation.parse().map_err(|cause| Error::file(name, cause))?;
+        let refuse = |cause| Error::file(name, format!("in its config.json, {cause}"));
+        preprocessing.crop_mode = theirs.crop_mode.parse().map_err(refuse)?;
+        preprocessing.interpolation = theirs.interpolation.parse().map_err(refuse)?;
         Ok(Self { classifier, preprocessing, class_names })
     }
 

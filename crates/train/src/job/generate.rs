@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde::Serialize;
-use shardwise_nn::Optimizer;
+use shardwise_nn::{GenerationConfig, Optimizer, PretrainedModel};
 
 use super::inference::overflowed;
 use super::overview::note_slow_precision;
@@ -31,7 +31,8 @@ pub struct Generation {
 /// Continues `prompt` with `run`, a run's folder or a Hugging Face id. The monitor gets the text
 /// as it is made, in whole characters.
 ///
-/// An empty prompt stands for the end-of-text token or, where there is none, a new line.
+/// An empty prompt stands for the model's start or end-of-text token or, where there is none, a
+/// new line.
 pub fn generate(
     run: impl AsRef<Path>,
     prompt: &str,
@@ -44,13 +45,19 @@ pub fn generate(
     let Model::Text(model) = &trained.model else {
         return Err(refuse("it is not a model of text; use `predict` with it"));
     };
-    let tokenizer = find_tokenizer(&trained.name, &model.gpt2, monitor)?.ok_or_else(|| {
+    let config = match &trained.pretrained {
+        Some(PretrainedModel::Gpt2(pretrained)) => pretrained.generation.clone(),
+        _ => GenerationConfig::default(),
+    };
+    check_config(&config, monitor)?;
+    let tokenizer = find_tokenizer(trained.folder(), &model.gpt2, monitor)?.ok_or_else(|| {
         refuse("it has no tokenizer to turn tokens into text; put a tokenizer.json in its folder")
     })?;
-    let prompt = match (prompt, model.gpt2.end_of_text) {
+    let [before, after] = tokenizer.frame();
+    let prompt = match (prompt, config.start_token.or(model.gpt2.end_of_text)) {
         ("", Some(token)) => vec![token as i32],
         ("", None) => tokenizer.encode("\n")?,
-        _ => tokenizer.encode(prompt)?,
+        _ => [before, &tokenizer.encode(prompt)?, after].concat(),
     };
     if prompt.is_empty() || prompt.iter().any(|&token| token as usize >= model.gpt2.vocabulary) {
         return Err(refuse("its vocabulary cannot spell the prompt"));
@@ -71,9 +78,29 @@ pub fn generate(
     })?;
     learner.load_weights(&trained.weights, None)?;
     note_slow_precision(&learner, monitor);
-    let mut writer = Writer { model, tokenizer: &tokenizer, decoder };
+    let mut writer =
+        Writer { model, tokenizer: &tokenizer, decoder, other_ends: &config.end_tokens };
     let made = writer.write(learner.engine_mut(), &prompt, options, monitor)?;
     let mut made = made.ok_or_else(|| overflowed(&trained))?;
     made.peak_tokens_per_second = model.measure_peak_tokens_per_second(&mut learner);
     Ok(made)
+}
+
+/// Refuses a checkpoint whose text would not be the one that transformers gives.
+fn check_config(config: &GenerationConfig, monitor: &mut dyn Monitor) -> Result<()> {
+    if !config.unsupported_keys.is_empty() {
+        let cause = format!(
+            "it sets `{}`, which is not supported; to generate without, delete that in a copy of \
+             the model's folder",
+            config.unsupported_keys.join("`, `")
+        );
+        return Err(Error::file(&config.path, cause));
+    }
+    if !config.sampling_keys.is_empty() {
+        monitor.observe(Event::Notice(&format!(
+            "-n, -t, --top-k and --top-p take the place of the model's own `{}`",
+            config.sampling_keys.join("`, `")
+        )));
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use crate::images::{ImageModel, ImageTask};
 use crate::run::{Config, Origin, RunFolder, weights};
 use crate::tables::TableTask;
 use crate::text::{TextModel, TextTask};
-use crate::{Error, InferenceOptions, Monitor, Result, TrainOptions};
+use crate::{Error, Event, InferenceOptions, Monitor, Result, TrainOptions};
 
 const TABLE_EXTENSIONS: &[&str] = &["csv", "tsv"];
 
@@ -69,6 +69,12 @@ impl Setup {
                 if source == DataSource::Embedded {
                     source = trained.own_data()?.unwrap_or(source);
                 }
+                let unapplied = trained.pretrained.iter().flat_map(|it| it.unapplied_dropout());
+                for key in unapplied.filter(|_| purpose == Purpose::Training) {
+                    let note = format!("training leaves out the dropout that `{key}` asks for");
+                    monitor.observe(Event::Notice(&note));
+                }
+                let folder = trained.folder().to_owned();
                 let Trained { model, weights, .. } = trained;
                 let origin = origin.insert(Origin::new(name, &weights)?);
                 if model.table().is_none() {
@@ -82,7 +88,7 @@ impl Setup {
                         model, origin, &source, options, purpose, monitor,
                     )?),
                     Model::Text(model) => Box::new(TextTask::fine_tuned(
-                        model, name, &source, options, purpose, monitor,
+                        model, &folder, &source, options, purpose, monitor,
                     )?),
                 }
             }
@@ -153,6 +159,8 @@ pub(crate) struct Trained {
     pub weights: PathBuf,
     /// Present for a run, and absent for a checkpoint from elsewhere.
     pub config: Option<Config>,
+    /// Present for a checkpoint from elsewhere.
+    pub pretrained: Option<PretrainedModel>,
 }
 
 impl Trained {
@@ -168,13 +176,20 @@ impl Trained {
             }
             weights::verify(&run)?;
             let (model, weights) = (config.model.clone(), run.weights());
-            return Ok(Self { name: name.into(), model, weights, config: Some(config) });
+            return Ok(Self {
+                name: name.into(),
+                model,
+                weights,
+                config: Some(config),
+                pretrained: None,
+            });
         }
         let above = RunFolder(name.parent().unwrap_or(name).into());
         if above.checkpoint() == name && Config::read(&above)?.is_some() {
             return Err(Error::file(name, "it is a part of a run; name the run's folder itself"));
         }
-        let (model, weights) = match PretrainedModel::open(name)? {
+        let pretrained = PretrainedModel::open(name)?;
+        let (model, weights) = match pretrained.clone() {
             PretrainedModel::Classifier(it) => {
                 (Model::Images(ImageModel::of_checkpoint(&it, name)?), it.weights)
             }
@@ -184,7 +199,15 @@ impl Trained {
             _ => return Err(Error::file(name, "no command takes this kind of model")),
         };
         model.check().map_err(|cause| Error::file(name, cause))?;
-        Ok(Self { name: name.into(), model, weights, config: None })
+        Ok(Self { name: name.into(), model, weights, config: None, pretrained: Some(pretrained) })
+    }
+
+    /// The folder that holds its tokenizer, from the same commit as its weights.
+    pub fn folder(&self) -> &Path {
+        match &self.pretrained {
+            Some(PretrainedModel::Gpt2(pretrained)) => &pretrained.folder,
+            _ => &self.name,
+        }
     }
 
     /// The data that it was trained on, if it is a run.
@@ -210,7 +233,7 @@ impl Trained {
                 Box::new(ImageTask::scoring(model, self.config.as_ref(), source, monitor)?)
             }
             Model::Text(model) => {
-                Box::new(TextTask::scoring(model, &self.name, source, options.seq_len, monitor)?)
+                Box::new(TextTask::scoring(model, self.folder(), source, options.seq_len, monitor)?)
             }
             Model::Table(model) => {
                 ImageTask::check_flags(options.seq_len)?;

@@ -94,6 +94,9 @@ impl TextTask {
     ) -> Result<Self> {
         let usual_dropout = if purpose == Purpose::Timing { 0.0 } else { model.gpt2.dropout };
         model.gpt2.dropout = options.dropout.unwrap_or(usual_dropout);
+        if options.dropout.is_some() || purpose == Purpose::Timing {
+            model.gpt2.embedding_dropout = None;
+        }
         let task = Self::new(model, tokenizer, source, monitor)?;
         if purpose == Purpose::Timing {
             return Ok(task);

@@ -35,7 +35,7 @@ impl TextTask {
         let max_tokens = if tokenizer.vocabulary() < 1000 { 240 } else { 48 };
         let options = GenerateOptions { max_tokens, ..GenerateOptions::default() };
         let decoder = Decoder::new(model, learner.options().precision);
-        let mut writer = Writer { model, tokenizer, decoder };
+        let mut writer = Writer { model, tokenizer, decoder, other_ends: &[] };
         let mut samples = Vec::new();
         for start in [0, corpus.tokens(split) / 2] {
             let mut prompt = vec![0; (max_tokens / 6).min(corpus.tokens(split) - start)];

@@ -12,6 +12,8 @@ pub(crate) struct Writer<'a> {
     pub model: &'a TextModel,
     pub tokenizer: &'a Tokenizer,
     pub decoder: Decoder,
+    /// Tokens that end a text, besides the model's own.
+    pub other_ends: &'a [u32],
 }
 
 impl Writer<'_> {
@@ -24,7 +26,7 @@ impl Writer<'_> {
         options: &GenerateOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Option<Generation>> {
-        let Self { model: TextModel { gpt2, .. }, tokenizer, decoder } = self;
+        let Self { model: TextModel { gpt2, .. }, tokenizer, decoder, other_ends } = self;
         let end_of_text = gpt2.end_of_text.map(|token| token as i32).or(tokenizer.end_of_text());
         // A vocabulary may be padded to a round size with tokens that have no text.
         let spelled = gpt2.vocabulary.min(tokenizer.vocabulary());
@@ -45,7 +47,7 @@ impl Writer<'_> {
                 return Ok(None);
             };
             timed += 1.0;
-            made.reached_end = Some(token) == end_of_text;
+            made.reached_end = Some(token) == end_of_text || other_ends.contains(&(token as u32));
             if !made.reached_end {
                 made.tokens += 1;
                 decoder.push(token);

@@ -1,30 +1,50 @@
 //! Between text and tokens.
 
+mod added;
+mod folder;
+mod json;
+
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
-use tokenizers::AddedToken;
 use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::tokenizer::step_decode_stream;
+use tokenizers::{Encoding, PreTokenizerWrapper, Token};
 
-use super::read_text;
-use crate::storage::check_file;
 use crate::{Error, Result};
 
 const END_OF_TEXT: &str = "<|endoftext|>";
-/// Several times the largest tokenizers there are.
-const MAX_FILE_BYTES: u64 = 128 << 20;
+/// The key of a run's `tokenizer_config.json` that holds its version.
+const VERSION_KEY: &str = "shardwise_format";
+/// Version 1 reads only `tokenizer.json`, puts no tokens around a text, and cuts one after any word.
+/// A run that was stored with it keeps the tokens that it was trained on.
+const VERSION: u32 = 2;
+/// How far to either side of a cut a pre-tokenizer is taken to look, in bytes.
+const CUT_CONTEXT: usize = 64;
 
 /// A Hugging Face tokenizer. Clones share their tables.
 #[derive(Clone)]
 pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
+    settings: Settings,
     vocabulary: usize,
+    /// The tokens that go before and after a text.
+    frame: [Vec<i32>; 2],
+    /// How far to either side of a cut the tokens can change. `None` if they never do.
+    cut_context: Option<usize>,
     /// Whether it is [`Tokenizer::bytes`], which needs no tables to encode.
     is_bytes: bool,
+}
+
+/// What a `tokenizer.json` does not hold.
+#[derive(Clone, Copy)]
+struct Settings {
+    /// The token that ends a text.
+    end: Option<u32>,
+    version: u32,
 }
 
 impl Tokenizer {
@@ -41,32 +61,31 @@ impl Tokenizer {
             .collect();
         let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": [] }).to_string();
         let model = serde_json::from_str(&model).expect("the model is well formed");
-        Self { inner: byte_level(model).into(), vocabulary: 256, is_bytes: true }
+        Self {
+            inner: byte_level(model, false).into(),
+            settings: Settings { end: None, version: VERSION },
+            vocabulary: 256,
+            frame: Default::default(),
+            cut_context: None,
+            is_bytes: true,
+        }
     }
 
     /// Opens the `tokenizer.json` in `folder`, or else GPT-2's `vocab.json` and `merges.txt`.
     /// `None` if there is neither.
+    ///
+    /// As in transformers, `tokenizer_config.json`, `special_tokens_map.json` and
+    /// `added_tokens.json` apply too. A key of theirs that cannot be followed is an error.
     pub fn open(folder: impl AsRef<Path>) -> Result<Option<Self>> {
-        let [whole, vocabulary, merges] =
-            ["tokenizer.json", "vocab.json", "merges.txt"].map(|name| folder.as_ref().join(name));
-        let (path, opened) = if whole.exists() {
-            check_size(&whole)?;
-            let text = read_text(&whole).map_err(|cause| Error::file(&whole, cause))?;
-            (&whole, text.parse::<tokenizers::Tokenizer>())
-        } else if vocabulary.exists() {
-            check_size(&vocabulary).and(check_size(&merges))?;
-            let model = BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy());
-            (&vocabulary, model.build().map(byte_level))
-        } else {
-            return Ok(None);
-        };
-        let refuse = |cause| Error::file(path, format!("it is no usable tokenizer: {cause}"));
-        let mut inner = opened.map_err(refuse)?;
-        inner.with_padding(None).with_truncation(None).map_err(refuse)?;
+        let Some((inner, settings)) = folder::open(folder.as_ref())? else { return Ok(None) };
         let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
-        let tokenizer = Self { inner: inner.into(), vocabulary, is_bytes: false };
-        let is_bytes = vocabulary == 256 && tokenizer.files() == Self::bytes().files();
-        Ok(Some(Self { is_bytes, ..tokenizer }))
+        let (frame, cut_context) = match settings.version {
+            1 => Default::default(),
+            _ => (frame(&inner)?, cut_context(&inner)),
+        };
+        let json = |tokenizer: &tokenizers::Tokenizer| tokenizer.to_string(false).ok();
+        let is_bytes = vocabulary == 256 && json(&inner) == json(&Self::bytes().inner);
+        Ok(Some(Self { inner: inner.into(), settings, vocabulary, frame, cut_context, is_bytes }))
     }
 
     /// One more than the highest token.
@@ -74,14 +93,19 @@ impl Tokenizer {
         self.vocabulary
     }
 
-    /// The token `<|endoftext|>`, if there is one.
+    /// Its `eos_token`, or else `<|endoftext|>`, if there is one.
     pub fn end_of_text(&self) -> Option<i32> {
-        self.inner.token_to_id(END_OF_TEXT).map(|id| id as i32)
+        self.settings.end.map(|id| id as i32)
     }
 
     /// The tokens of `text`, with none added before or after.
     pub fn encode(&self, text: &str) -> Result<Vec<i32>> {
         self.encode_pieces(&[text])
+    }
+
+    /// The tokens that the model expects before a text, and those after it. GPT-2 has none.
+    pub fn frame(&self) -> [&[i32]; 2] {
+        self.frame.each_ref().map(Vec::as_slice)
     }
 
     /// The text of `tokens`. Unknown ones are left out, and broken characters become U+FFFD.
@@ -109,13 +133,28 @@ impl Tokenizer {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": false,
+            "split_special_tokens": self.inner.get_encode_special_tokens(),
+            VERSION_KEY: self.settings.version,
         });
-        if self.end_of_text().is_some() {
+        // A role would make a plain token special, and so change how a text is split.
+        let added = self.inner.get_added_vocabulary();
+        if let Some(end) = self.settings.end.and_then(|id| added.simple_id_to_token(id)) {
             for role in ["bos_token", "eos_token", "unk_token"] {
-                config[role] = Value::from(END_OF_TEXT);
+                config[role] = Value::from(&end[..]);
             }
         }
         vec![("tokenizer.json", tokenizer), ("tokenizer_config.json", format!("{config:#}\n"))]
+    }
+
+    /// Whether the two sides of `at`, where white space follows a word, give the tokens that all of
+    /// `text` would.
+    pub(super) fn can_cut(&self, text: &str, at: usize) -> bool {
+        let Some(context) = self.cut_context else { return true };
+        let start = (0..=at.saturating_sub(context)).rfind(|&it| text.is_char_boundary(it));
+        let end = (at + context..text.len()).find(|&it| text.is_char_boundary(it));
+        let (start, end) = (start.unwrap_or(0), end.unwrap_or(text.len()));
+        let apart = self.encode_pieces(&[&text[start..at], &text[at..end]]);
+        apart.ok() == self.encode(&text[start..end]).ok()
     }
 
     /// Encodes the pieces side by side, and joins their tokens.
@@ -169,21 +208,34 @@ impl TextStream<'_> {
 }
 
 /// GPT-2's way of splitting and joining text, around `model`.
-fn byte_level(model: BPE) -> tokenizers::Tokenizer {
+fn byte_level(model: BPE, add_prefix_space: bool) -> tokenizers::Tokenizer {
     let mut tokenizer = tokenizers::Tokenizer::new(model);
-    let level = ByteLevel::default().add_prefix_space(false);
+    let level = ByteLevel::default().add_prefix_space(add_prefix_space);
     tokenizer.with_pre_tokenizer(Some(level)).with_decoder(Some(level));
-    if tokenizer.token_to_id(END_OF_TEXT).is_some() {
-        tokenizer.add_special_tokens(&[AddedToken::from(END_OF_TEXT, true)]);
-    }
     tokenizer
 }
 
-fn check_size(path: &Path) -> Result<()> {
-    match check_file(path).map_err(|cause| Error::file(path, cause))? {
-        ..=MAX_FILE_BYTES => Ok(()),
-        _ => Err(Error::file(path, format!("it is past the limit of {} MB", MAX_FILE_BYTES >> 20))),
-    }
+/// What the post-processor puts before and after a text.
+fn frame(tokenizer: &tokenizers::Tokenizer) -> Result<[Vec<i32>; 2]> {
+    const TEXT: u32 = u32::MAX;
+    let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
+    let framed = tokenizer.post_process(text, None, true).map_err(failure)?;
+    let mut sides = framed.get_ids().split(|&id| id == TEXT);
+    Ok([(); 2].map(|()| sides.next().into_iter().flatten().map(|&id| id as i32).collect()))
+}
+
+/// No token of GPT-2's own kind spans a place where white space follows a word. An added token
+/// may, and another pre-tokenizer may also treat the start of a text apart.
+fn cut_context(tokenizer: &tokenizers::Tokenizer) -> Option<usize> {
+    let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder().values();
+    let spanning = added.filter(|it| it.rstrip || it.content.contains(char::is_whitespace));
+    let longest = spanning.map(|token| token.content.len()).max();
+    let is_plain = tokenizer.get_normalizer().is_none()
+        && matches!(
+            tokenizer.get_pre_tokenizer(),
+            Some(PreTokenizerWrapper::ByteLevel(it)) if it.use_regex && !it.add_prefix_space
+        );
+    (!is_plain || longest.is_some()).then(|| CUT_CONTEXT + longest.unwrap_or(0))
 }
 
 fn failure(cause: tokenizers::Error) -> Error {

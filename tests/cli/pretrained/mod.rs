@@ -1,1 +1,5 @@
 //! Checkpoints of other libraries.
+
+mod hub;
+mod libraries;
+mod mock;

@@ -1,0 +1,187 @@
+//! A tokenizer as transformers' `AutoTokenizer` puts it together from the files of a model.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
+use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
+
+use super::added::{Special, add_tokens, listed_tokens};
+use super::json::{Json, read};
+use super::{END_OF_TEXT, Settings, VERSION, VERSION_KEY, byte_level};
+use crate::{Error, Result};
+
+/// The classes that take a `tokenizer.json` as it is, without the ending `Fast`.
+const GENERIC_CLASSES: [&str; 4] =
+    ["PreTrainedTokenizer", "TokenizersBackend", "PythonBackend", "BloomTokenizer"];
+const GPT2_CLASS: &str = "GPT2Tokenizer";
+const AS_IT_IS: &str = "to take tokenizer.json as it is, set `tokenizer_class` to \
+                        \"PreTrainedTokenizerFast\" in tokenizer_config.json";
+/// Keys of `tokenizer_config.json` that ask for other code, other files or altered text.
+const UNSUPPORTED: [&str; 5] = [
+    "auto_map",
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+    "fast_tokenizer_files",
+    "fix_mistral_regex",
+    "init_inputs",
+];
+
+/// `None` if `folder` has neither a `tokenizer.json` nor a `vocab.json`.
+pub(super) fn open(folder: &Path) -> Result<Option<(tokenizers::Tokenizer, Settings)>> {
+    let (whole, vocabulary) = (folder.join("tokenizer.json"), folder.join("vocab.json"));
+    let is_whole = whole.exists();
+    if !is_whole && !vocabulary.exists() {
+        return Ok(None);
+    }
+    let model = Json::open(folder.join("config.json"))?;
+    let config = Json::open(folder.join("tokenizer_config.json"))?;
+    let is_gpt2 = is_of_gpt2s_class(&config, &model)? || !is_whole;
+    let stored = match is_whole {
+        true => read(&whole)?.parse().map_err(|cause| unusable(&whole, cause))?,
+        false => byte_level(read_bpe(&vocabulary, &folder.join("merges.txt"))?, false),
+    };
+    check_supported(&config, &stored)?;
+
+    let (added, roles) = listed_tokens(folder, &config, &stored)?;
+    let mut tokenizer = match is_gpt2 {
+        true => as_gpt2(&stored, config.flag("add_prefix_space")?).map_err(|part| {
+            Error::file(&whole, format!("its `{part}` is not that of {GPT2_CLASS}; {AS_IT_IS}"))
+        })?,
+        false => stored,
+    };
+    let special = Special::new(&config, &roles, is_gpt2)?;
+    let version = if is_gpt2 { VERSION } else { version(&config, &model)? };
+    if version > 1 {
+        add_tokens(&mut tokenizer, added, &special);
+    }
+    tokenizer.set_encode_special_tokens(config.flag("split_special_tokens")?);
+    tokenizer.with_padding(None).with_truncation(None).map_err(|cause| unusable(&whole, cause))?;
+
+    // With a `tokenizer.json`, its post-processor decides instead.
+    let frame = [("add_bos_token", "bos_token"), ("add_eos_token", "eos_token")]
+        .map(|(key, role)| special.role(role).filter(|_| !is_whole && config.value[key] == true));
+    if frame != [None, None] {
+        let template = template(&tokenizer, frame);
+        tokenizer.with_post_processor(Some(template.map_err(|cause| config.error(cause))?));
+    }
+
+    // GPT-2's class adds its token even where the model has no place for it.
+    let known = model.value["vocab_size"].as_u64().unwrap_or(u64::MAX);
+    let ends = special.role("eos_token").into_iter().chain([END_OF_TEXT]);
+    let end = ends.filter_map(|it| tokenizer.token_to_id(it)).find(|&id| u64::from(id) < known);
+    Ok(Some((tokenizer, Settings { end, version })))
+}
+
+/// The version with which a run stored its tokenizer. Any other folder counts as the newest.
+fn version(config: &Json, model: &Json) -> Result<u32> {
+    match config.field(VERSION_KEY)? {
+        Some(version @ 1..=VERSION) => Ok(version),
+        Some(version) => Err(config.error(format!("it has version {version}; update shardwise"))),
+        // Version 1 is written only in the run's `config.json`.
+        None if model.value.get(VERSION_KEY).is_some() && config.value.is_object() => Ok(1),
+        None => Ok(VERSION),
+    }
+}
+
+/// Whether transformers would use GPT-2's own class. Any other but a generic one is refused.
+fn is_of_gpt2s_class(config: &Json, model: &Json) -> Result<bool> {
+    for file in [config, model] {
+        match file.field::<&str>("tokenizer_class")?.map(|it| it.trim_end_matches("Fast")) {
+            None => {}
+            Some(GPT2_CLASS) => return Ok(true),
+            Some(class) if GENERIC_CLASSES.contains(&class) => return Ok(false),
+            Some(class) => {
+                return Err(file.error(format!(
+                    "`tokenizer_class` is {class:?}, which is not supported; {AS_IT_IS}"
+                )));
+            }
+        }
+    }
+    Ok(model.value["model_type"] == "gpt2")
+}
+
+fn check_supported(config: &Json, tokenizer: &tokenizers::Tokenizer) -> Result<()> {
+    // transformers cleans up only after other models than BPE.
+    let is_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(_));
+    let mut keys =
+        UNSUPPORTED.into_iter().chain((!is_bpe).then_some("clean_up_tokenization_spaces"));
+    let unset = [Value::Null, json!(false), json!([]), json!({})];
+    match keys.find(|&key| !unset.contains(&config.value[key])) {
+        Some(key) => Err(config.error(format!("it sets `{key}`, which is not supported"))),
+        None => Ok(()),
+    }
+}
+
+/// GPT-2's class keeps only the vocabulary, the merges and the post-processor of a file, since
+/// version 5 of transformers. If that drops a part which earlier versions used, the file has two
+/// meanings, and the error is the part's name.
+fn as_gpt2(
+    stored: &tokenizers::Tokenizer,
+    add_prefix_space: bool,
+) -> Result<tokenizers::Tokenizer, &'static str> {
+    let is_empty = |affix: &Option<String>| affix.as_ref().is_none_or(String::is_empty);
+    let mut model = match stored.get_model() {
+        ModelWrapper::BPE(it)
+            if is_empty(&it.continuing_subword_prefix)
+                && is_empty(&it.end_of_word_suffix)
+                && !it.ignore_merges =>
+        {
+            it.clone()
+        }
+        _ => return Err("model"),
+    };
+    (model.dropout, model.unk_token, model.byte_fallback) = (None, None, false);
+    match (stored.get_normalizer(), stored.get_pre_tokenizer()) {
+        (Some(NormalizerWrapper::Sequence(steps)), _) if !steps.as_ref().is_empty() => {
+            Err("normalizer")
+        }
+        (None | Some(NormalizerWrapper::Sequence(_)), Some(PreTokenizerWrapper::ByteLevel(it)))
+            if it.use_regex =>
+        {
+            let mut tokenizer = byte_level(model, add_prefix_space);
+            tokenizer.with_post_processor(stored.get_post_processor().cloned());
+            Ok(tokenizer)
+        }
+        (None | Some(NormalizerWrapper::Sequence(_)), _) => Err("pre_tokenizer"),
+        _ => Err("normalizer"),
+    }
+}
+
+/// A post-processor that puts the tokens of `frame` before and after a text.
+fn template(
+    tokenizer: &tokenizers::Tokenizer,
+    frame: [Option<&str>; 2],
+) -> tokenizers::Result<TemplateProcessing> {
+    // A template would take a token's own text for its syntax, so it calls them by other names.
+    let (mut pieces, mut tokens) = (vec!["$A"], Vec::new());
+    for ((name, place), content) in
+        [("eos", 1), ("bos", 0)].into_iter().zip(frame.into_iter().rev())
+    {
+        if let Some((content, id)) = content.and_then(|it| Some((it, tokenizer.token_to_id(it)?))) {
+            pieces.insert(place, name);
+            tokens.push(SpecialToken::new(name.into(), vec![id], vec![content.into()])?);
+        }
+    }
+    Ok(TemplateProcessing::builder().try_single(pieces)?.special_tokens(tokens).build()?)
+}
+
+/// GPT-2's two files.
+fn read_bpe(vocabulary: &Path, merges: &Path) -> Result<BPE> {
+    let tokens = serde_json::from_str::<Vocab>(&read(vocabulary)?);
+    let tokens = tokens.map_err(|cause| unusable(vocabulary, cause))?;
+    let text = read(merges)?;
+    let lines = text.lines().zip(1..);
+    let pairs = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("#version"));
+    let pairs = pairs.map(|(line, number)| match line.split_once(' ') {
+        Some((first, second)) => Ok((first.to_owned(), second.to_owned())),
+        None => Err(unusable(merges, format!("line {number} is not two tokens"))),
+    });
+    let model = BPE::builder().vocab_and_merges(tokens, pairs.collect::<Result<_>>()?);
+    model.build().map_err(|cause| unusable(merges, cause))
+}
+
+fn unusable(path: &Path, cause: impl Display) -> Error {
+    Error::file(path, format!("it is no usable tokenizer: {cause}"))
+}
