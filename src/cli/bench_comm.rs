@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::comm::{self, Communicator, Error, Op, Options};
+use crate::comm::{self, Communicator, Error, GroupId, Op, Options};
 use crate::jobs::Team;
 use serde::Serialize;
 
@@ -32,7 +32,9 @@ impl Timing {
 pub fn run(bytes: u64, team: &Team) -> crate::Result<Timing> {
     Ok(match team.world() {
         Some(mut world) => measure(bytes, &mut world)?,
-        None => measure(bytes, &mut Communicator::from_env(&Options::default())?)?,
+        None => {
+            measure(bytes, &mut Communicator::join(0, 1, &GroupId::random(), &Options::default())?)?
+        }
     })
 }
 

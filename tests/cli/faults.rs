@@ -3,6 +3,9 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use shardwise::comm::{Communicator, GroupId, Options};
+use shardwise::jobs::{self, Event, Monitor, StrategyChoice, Team, TrainOptions};
+
 use crate::running::{Running, send};
 use crate::support::{Place, assert_mentions, number};
 use crate::workers::ROUNDING;
@@ -14,7 +17,11 @@ const IDLE: &str = "--sync-every 4 -b 2 --steps 80";
 
 /// The processes that `running` has started, in the order of ranks.
 fn workers_of(running: &Running) -> Vec<u32> {
-    let threads = fs::read_dir(format!("/proc/{}/task", running.child.id())).unwrap();
+    children_of(running.child.id())
+}
+
+pub fn children_of(process: u32) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap();
     let lists =
         threads.filter_map(|it| fs::read_to_string(it.unwrap().path().join("children")).ok());
     lists.collect::<String>().split_whitespace().map(|it| it.parse().unwrap()).collect()
@@ -76,6 +83,51 @@ fn a_hung_worker_runs_into_the_time_out() {
     );
     assert!(!is_alive(hung));
     assert_eq!(running.wait().0, Some(0));
+}
+
+/// Draws out the search for a strategy, whose verdict worker 0 gives while the others wait.
+struct Busy(Duration);
+
+impl Monitor for Busy {
+    fn observe(&mut self, event: Event<'_>) {
+        if matches!(event, Event::Notice(text) if text.contains("data parallelism")) {
+            let (began, delay) = (Instant::now(), std::mem::take(&mut self.0));
+            while began.elapsed() < delay {}
+        }
+    }
+}
+
+#[test]
+fn a_worker_that_searches_for_a_strategy_is_not_taken_for_one_that_hangs() {
+    let (place, group, mut settings) = (Place::new(), GroupId::random(), Options::default());
+    settings.timeout = Duration::from_secs(3);
+    let train = |rank| {
+        let mut options = TrainOptions::default();
+        options.team = Team::new(Communicator::join(rank, 2, &group, &settings).unwrap()).unwrap();
+        (options.dataset, options.out) = (Some(place.path("data")), Some(place.path("run")));
+        (options.steps, options.strategy) = (Some(2), Some(StrategyChoice::Auto));
+        let mut monitor = Busy(2 * settings.timeout);
+        jobs::train(&options, &mut monitor).unwrap();
+        monitor.0.is_zero()
+    };
+    thread::scope(|scope| {
+        let workers = [0, 1].map(|rank| scope.spawn(move || train(rank)));
+        assert_eq!(workers.map(|worker| worker.join().unwrap()), [true, false]);
+    });
+}
+
+#[test]
+fn a_job_that_was_suspended_as_a_whole_goes_on() {
+    let place = Place::new();
+    let running = Running::until(&place, &format!("{RUN} --timeout 4 --restarts 0"), "step 2/");
+    let workers = workers_of(&running);
+    // By then the others wait for worker 0, which is stuck on its messages.
+    thread::sleep(Duration::from_millis(500));
+    workers.iter().for_each(|&worker| send("STOP", worker));
+    thread::sleep(Duration::from_secs(5));
+    workers.iter().rev().for_each(|&worker| send("CONT", worker));
+    let (code, said) = running.wait();
+    assert_eq!(code, Some(0), "{said}");
 }
 
 #[test]

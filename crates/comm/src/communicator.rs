@@ -12,6 +12,7 @@ use crate::calls::{Call, Kind, Ledger};
 use crate::collectives::{self, Collectives, split};
 use crate::element::{Element, Op};
 use crate::error::{Error, Result};
+use crate::heartbeat::Heartbeat;
 use crate::join::Options;
 use crate::launcher::Place;
 use crate::link::Link;
@@ -22,6 +23,7 @@ pub struct Communicator {
     place: Place,
     options: Options,
     background: Background,
+    heartbeat: Option<Heartbeat>,
     link: Arc<Link>,
     ledger: Arc<Ledger>,
     scratch: Vec<u64>,
@@ -58,6 +60,7 @@ impl Communicator {
             place,
             options: options.clone(),
             background: Background::new()?,
+            heartbeat: None,
             link: Arc::new(Link::new(transport, place.rank, place.size, options.timeout)),
             ledger: Arc::default(),
             scratch: Vec::new(),
@@ -72,6 +75,10 @@ impl Communicator {
     /// This rank's number among those on its machine.
     pub fn local_rank(&self) -> usize {
         self.place.local_rank
+    }
+
+    pub(crate) fn set_local_rank(&mut self, local_rank: usize) {
+        self.place.local_rank = local_rank;
     }
 
     /// The number of ranks.
@@ -106,6 +113,24 @@ impl Communicator {
     /// A handle that interrupts this communicator's waits for good.
     pub fn canceller(&self) -> Canceller {
         Canceller(Arc::downgrade(&self.link))
+    }
+
+    /// From now on, lets the other ranks see whether this process is busy: whether it computes,
+    /// reads or writes. That is for those that wait [`patiently`](Self::patiently).
+    pub fn start_heartbeat(&mut self) -> Result<()> {
+        if self.heartbeat.is_none() && self.size() > 1 {
+            self.heartbeat = Some(Heartbeat::start(Arc::clone(&self.link), self.options.timeout)?);
+        }
+        Ok(())
+    }
+
+    /// Makes `calls` that may have to wait for another rank's long work. Their time-out starts anew
+    /// with each [heartbeat](Self::start_heartbeat) of a rank that they wait for.
+    pub fn patiently<T>(&mut self, calls: impl FnOnce(&mut Self) -> T) -> T {
+        let before = self.link.set_patient(true);
+        let result = calls(self);
+        self.link.set_patient(before);
+        result
     }
 
     /// Starts to all-reduce a bucket in the background. Buckets finish in the order of their starts.

@@ -33,11 +33,14 @@ pub struct Options {
     pub fusion_limit: usize,
     /// How long to wait for a rank that lives but does nothing. By default 10 minutes.
     pub timeout: Duration,
+    /// How long the ranks of one machine wait for each other to join. By default `timeout`.
+    pub join_timeout: Option<Duration>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { transport: None, fusion_limit: 1 << 20, timeout: Duration::from_secs(600) }
+        let timeout = Duration::from_secs(600);
+        Self { transport: None, fusion_limit: 1 << 20, timeout, join_timeout: None }
     }
 }
 
@@ -72,7 +75,8 @@ impl Communicator {
         let Some(Launch { launcher, place, group }) = Launch::detect()? else {
             return Self::join(0, 1, &GroupId::random(), options);
         };
-        let has_mpi = !matches!(launcher, Launcher::Workers | Launcher::Torchrun);
+        let has_mpi =
+            !matches!(launcher, Launcher::Workers | Launcher::Torchrun | Launcher::Script);
         let wants_mpi = options.transport == Some(TransportKind::Mpi);
         match group {
             Some(group) if !(has_mpi && wants_mpi) => Self::on_one_machine(place, &group, options),
@@ -101,12 +105,17 @@ impl Communicator {
         Err(Error::System(format!("group {group} needs Linux to share memory: use mpirun")))
     }
 
-    fn through_mpi(launcher: Launcher, place: Place, options: &Options) -> Result<Self> {
+    fn through_mpi(launcher: Launcher, mut place: Place, options: &Options) -> Result<Self> {
         let mut world = Self::over(Box::new(Mpi::join(launcher, place)?), place, options)?;
+        let machines = world.all_gather_uneven(machine().unwrap_or_default().as_bytes())?;
+        if launcher == Launcher::OtherMpi {
+            let is_here = |machine: &&Vec<u8>| **machine == machines[place.rank];
+            place.local_rank = machines[..place.rank].iter().filter(is_here).count();
+            world.set_local_rank(place.local_rank);
+        }
         if options.transport == Some(TransportKind::Mpi) {
             return Ok(world);
         }
-        let machines = world.all_gather_uneven(machine().unwrap_or_default().as_bytes())?;
         if machines.iter().all(|machine| !machine.is_empty() && *machine == machines[0]) {
             let mut group = GroupId::random().0.into_bytes();
             world.broadcast(&mut group, 0)?;

@@ -26,6 +26,7 @@ mod collectives;
 mod communicator;
 mod element;
 mod error;
+mod heartbeat;
 mod join;
 mod launcher;
 mod link;

@@ -25,7 +25,7 @@ impl Link {
             transport,
             bytes_sent: 0.into(),
             nanoseconds_waited: 0.into(),
-            waiting: Waiting { timeout, stopped: false.into(), callers: 0.into() },
+            waiting: Waiting::new(timeout),
             failure: OnceLock::new(),
         }
     }
@@ -67,6 +67,18 @@ impl Link {
         self.waiting.callers.fetch_sub(1, Relaxed);
         self.nanoseconds_waited.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
         result
+    }
+
+    /// Sets whether waits go on while the other ranks are busy, and returns the setting before.
+    pub fn set_patient(&self, is_patient: bool) -> bool {
+        self.waiting.is_patient.swap(is_patient, Relaxed)
+    }
+
+    /// Tells the others that this rank is busy, unless all that it does is to wait for them.
+    pub fn beat(&self) {
+        if self.waiting.callers.load(Relaxed) == 0 && self.health().is_ok() {
+            self.transport.beat();
+        }
     }
 
     pub fn health(&self) -> Result<()> {

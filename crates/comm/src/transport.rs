@@ -1,10 +1,14 @@
 //! What a way of moving bytes must offer, for the collectives to run over it.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use crate::element::Fold;
 use crate::error::{Error, Result};
+
+/// A waiting thread that has not run for this long was suspended, as by Ctrl-Z or a scheduler.
+const SUSPENSION: Duration = Duration::from_secs(2);
 
 /// An independent stream of messages between each pair of ranks. No lane may hold up another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +64,10 @@ pub trait Transport: Send + Sync {
         None
     }
 
+    /// Tells the other ranks that this one is busy, and does not wait for them. A transport that
+    /// does so heeds [`Patience::waits_for_busy_ranks`] too.
+    fn beat(&self) {}
+
     /// Hears that this rank will move no more data, so that it can tell the others why.
     fn fail(&self, _cause: &Error) {}
 }
@@ -76,6 +84,28 @@ pub(crate) struct Waiting {
     pub stopped: AtomicBool,
     /// Threads of the program that are blocked in the communicator.
     pub callers: AtomicUsize,
+    pub is_patient: AtomicBool,
+    /// When a wait was last checked, and when this process last went on after a suspension.
+    clock: Mutex<(Instant, Instant)>,
+}
+
+impl Waiting {
+    pub fn new(timeout: Duration) -> Self {
+        let clock = Mutex::new((Instant::now(), Instant::now()));
+        Self { timeout, stopped: false.into(), callers: 0.into(), is_patient: false.into(), clock }
+    }
+
+    /// How long a rank has been silent while this one ran. A job is suspended as a whole, so the
+    /// time before a suspension does not count.
+    fn silence(&self, since: Instant) -> Duration {
+        let (checked, resumed) = &mut *self.clock.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
+        if now - since.max(*checked) > SUSPENSION {
+            *resumed = now;
+        }
+        *checked = now;
+        now - since.max(*resumed)
+    }
 }
 
 impl Patience<'_> {
@@ -85,12 +115,17 @@ impl Patience<'_> {
         self.waiting.callers.load(Relaxed) > 0
     }
 
+    /// Whether a [`beat`](Transport::beat) of any rank that is waited for ends the silence.
+    pub fn waits_for_busy_ranks(&self) -> bool {
+        self.waiting.is_patient.load(Relaxed)
+    }
+
     /// Fails if the communicator has stopped, or if `rank` has been silent for too long. A waiting
     /// transport calls this several times a second.
     pub fn check(&self, rank: usize, silent_since: Instant) -> Result<()> {
         if self.waiting.stopped.load(Relaxed) {
             Err(Error::Cancelled)
-        } else if silent_since.elapsed() > self.waiting.timeout {
+        } else if self.waiting.silence(silent_since) > self.waiting.timeout {
             Err(Error::TimedOut { rank, after: self.waiting.timeout })
         } else {
             Ok(())

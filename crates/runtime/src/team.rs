@@ -13,6 +13,7 @@ use crate::Device;
 /// This process's place among the workers of a job. The default is a team of one.
 ///
 /// Every worker makes the same calls with the same options. Clones share the communicator.
+/// Its calls wait for as long as a worker is busy with other work, and time out on one that is idle.
 #[derive(Clone, Default)]
 pub struct Team(Option<Arc<Member>>);
 
@@ -28,6 +29,7 @@ struct Member {
 impl Team {
     /// The ranks of `world`, all of which must call this.
     pub fn new(mut world: Communicator) -> Result<Self> {
+        world.start_heartbeat()?;
         let read = |file| std::fs::read_to_string(file).unwrap_or_default();
         let (machine, status) =
             (read("/proc/sys/kernel/random/boot_id"), read("/proc/self/status"));
@@ -59,17 +61,18 @@ impl Team {
 
     /// Every worker's `part`, in the order of ranks.
     pub fn gather<T: Pod>(&self, part: &[T]) -> Result<Vec<Vec<T>>> {
-        self.world().map_or_else(|| Ok(vec![part.into()]), |mut it| it.all_gather_uneven(part))
+        self.patiently(|world| world.all_gather_uneven(part))
+            .unwrap_or_else(|| Ok(vec![part.into()]))
     }
 
     /// Replaces `values` by their sums over all workers.
     pub fn sum<T: Element>(&self, values: &mut [T]) -> Result<()> {
-        self.world().map_or(Ok(()), |mut world| world.all_reduce(values, Op::Sum))
+        self.patiently(|world| world.all_reduce(values, Op::Sum)).unwrap_or(Ok(()))
     }
 
     /// Replaces `values` by those of worker 0.
     pub fn broadcast<T: Pod>(&self, values: &mut [T]) -> Result<()> {
-        self.world().map_or(Ok(()), |mut world| world.broadcast(values, 0))
+        self.patiently(|world| world.broadcast(values, 0)).unwrap_or(Ok(()))
     }
 
     /// The name of the transport for `device`'s tensors, which is `none` for a team of one.
@@ -98,7 +101,11 @@ impl Team {
         Some(self.0.as_ref()?.world.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// The same, for a GPU to share.
+    pub(crate) fn patiently<T>(&self, call: impl FnOnce(&mut Communicator) -> T) -> Option<T> {
+        self.world().map(|mut world| world.patiently(call))
+    }
+
+    /// The communicator, for a GPU to share.
     pub(crate) fn group(&self) -> Option<Group> {
         Some(Group::new(self.0.as_ref()?.world.clone()))
     }

@@ -13,7 +13,8 @@ use shardwise_runtime::Team;
 
 use crate::{Error, Result};
 
-/// As [`Team::gather`] for one value from each, in a single exchange.
+/// As [`Team::gather`] for one value from each, in a single exchange. It is for workers that
+/// go in step, so it times out on one that is late, however busy that is.
 pub(crate) fn gather_one<T: Pod>(team: &Team, own: T) -> Result<Vec<T>> {
     let mut all = vec![own; team.size()];
     if let Some(mut world) = team.world() {

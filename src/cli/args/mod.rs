@@ -7,7 +7,7 @@ pub mod othello;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use crate::comm::{Compression, Options, TransportKind};
+use crate::comm::{Compression, TransportKind};
 use crate::data::images::{Augmentation, Size};
 use crate::data::tables::TaskKind;
 use crate::jobs::{
@@ -226,10 +226,10 @@ pub struct WorkerFlags {
     /// else shm on one machine and mpi on several]
     #[arg(long, value_name = "NAME", value_parser = one_of(TRANSPORTS))]
     pub transport: Option<TransportKind>,
-    /// How long to wait for a worker that hangs
-    #[arg(long, value_name = "SECONDS", default_value_t = Options::default().timeout.as_secs())]
+    /// How long to wait for a worker that hangs [default: 600]
+    #[arg(long, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
-    pub timeout: u64,
+    pub timeout: Option<u64>,
 }
 
 #[derive(Args)]

@@ -260,7 +260,7 @@ fn finalize_at_exit() {
         if let (Some(Ok(library)), false) = (LIBRARY.get(), ABANDONED.load(Relaxed)) {
             let library = lock(library);
             if library.alive().is_ok() {
-                super::farewell::settle(&library);
+                super::presence::settle(&library);
                 // SAFETY: MPI runs, and every later call first checks that it still does.
                 unsafe { (library.functions.finalize)() };
             }

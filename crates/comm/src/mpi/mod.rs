@@ -1,7 +1,7 @@
 //! The transport across machines: the installed MPI's non-blocking send and receive.
 
-mod farewell;
 mod library;
+mod presence;
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
@@ -19,6 +19,8 @@ use crate::transport::{Incoming, Lane, Outgoing, Patience, Transport};
 const MESSAGE: usize = 4 << 20;
 /// How long a rank's last messages may trail its farewell.
 const STRAGGLING: Duration = Duration::from_secs(1);
+/// A wait this long also asks whether the other ranks have left, or are busy.
+const QUIET: Duration = Duration::from_millis(50);
 /// MPI moves data only while it is polled, so a blocked program polls this long between yields.
 const EAGER: Duration = Duration::from_millis(2);
 
@@ -43,6 +45,11 @@ impl Drop for Transfer {
     }
 }
 
+/// The number of ranks that MPI sees. This starts it.
+pub fn world_size(launcher: Launcher) -> Result<usize> {
+    Ok(lock(Library::get(launcher)?).rank_and_size()?.1)
+}
+
 impl Mpi {
     pub fn join(launcher: Launcher, place: Place) -> Result<Self> {
         let library = Library::get(launcher)?;
@@ -57,7 +64,7 @@ impl Mpi {
                 place.size
             )));
         }
-        let world = farewell::enter(&lock(library), (0..size).filter(|&peer| peer != rank))?;
+        let world = presence::enter(&lock(library), (0..size).filter(|&peer| peer != rank))?;
         Ok(Self { library, world })
     }
 
@@ -97,13 +104,18 @@ impl Mpi {
                 thread::yield_now();
                 continue;
             }
-            if silence > STRAGGLING
-                && let Some(rank) =
-                    farewell::departed(&lock(self.library), self.world, &awaited, STRAGGLING)?
-            {
-                return Err(Error::Gone { rank });
+            let mut silent_since = since;
+            if silence > QUIET {
+                for (rank, news) in presence::news(&lock(self.library), self.world, &awaited)? {
+                    if news.left.is_some_and(|left| left.max(since).elapsed() > STRAGGLING) {
+                        return Err(Error::Gone { rank });
+                    } else if let Some(busy) = news.busy.filter(|_| patience.waits_for_busy_ranks())
+                    {
+                        silent_since = silent_since.max(busy);
+                    }
+                }
             }
-            patience.check(first, since)?;
+            patience.check(first, silent_since)?;
             thread::sleep(
                 (silence / 32).clamp(Duration::from_micros(20), Duration::from_millis(1)),
             );
@@ -113,7 +125,7 @@ impl Mpi {
 
 impl Drop for Mpi {
     fn drop(&mut self) {
-        farewell::leave(&lock(self.library), self.world);
+        presence::leave(&lock(self.library), self.world);
     }
 }
 
@@ -157,8 +169,12 @@ impl Transport for Mpi {
         }
     }
 
+    fn beat(&self) {
+        presence::beat(&lock(self.library), self.world);
+    }
+
     fn fail(&self, _: &Error) {
         ABANDONED.store(true, Relaxed);
-        farewell::leave(&lock(self.library), self.world);
+        presence::leave(&lock(self.library), self.world);
     }
 }

@@ -38,9 +38,10 @@ impl Shm {
             let limit = format!("at most {MOST_WORKERS} ranks can share memory, not {size}");
             return Err(Error::Invalid(limit));
         }
+        let timeout = options.join_timeout.unwrap_or(options.timeout);
         let file = match rank {
-            0 => rendezvous::host(group, size, options.timeout, Segment::create(size)?)?,
-            _ => rendezvous::visit(group, rank, size, options.timeout)?,
+            0 => rendezvous::host(group, size, timeout, Segment::create(size)?)?,
+            _ => rendezvous::visit(group, rank, size, timeout)?,
         };
         let segment = Arc::new(Segment::map(&file, size)?);
         Ok(Self { rank, size, _presence: Presence::enter(&segment, rank)?, segment })
@@ -127,6 +128,10 @@ impl Transport for Shm {
         patience: Patience,
     ) -> Option<Result<usize>> {
         Some(self.reduce(lane, data, fold, patience))
+    }
+
+    fn beat(&self) {
+        self.segment.desk(self.rank).heartbeats.fetch_add(1, Relaxed);
     }
 
     fn fail(&self, cause: &Error) {

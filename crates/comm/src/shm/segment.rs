@@ -13,7 +13,7 @@ use crate::error::{Result, cannot};
 use crate::transport::Lane;
 
 /// Raised with every change to the layout or its use.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// How many rounds of an all-reduce a rank may be ahead, so that a late peer seldom stops it.
 pub const SLOTS: u64 = 4;
 /// About the bytes of one round. All slots, and the data that they mirror, stay in a core's cache.
@@ -39,6 +39,7 @@ pub struct Desk {
     pub entered: AtomicU32,
     /// 1 more than the core on which it last communicated.
     pub core: AtomicU32,
+    pub heartbeats: AtomicU64,
     pub bells: [Padded<Bell>; Lane::COUNT],
     pub rounds: [Padded<Rounds>; Lane::COUNT],
 }

@@ -47,7 +47,7 @@ impl Shm {
             if outcome != Step::Stuck {
                 continue;
             }
-            let since = Instant::now();
+            let (mut since, mut heartbeats) = (Instant::now(), 0);
             while outcome == Step::Stuck && self.has_core_to_itself() && patience.may_spin() {
                 match since.elapsed() {
                     waited if waited < SPIN => std::hint::spin_loop(),
@@ -69,6 +69,13 @@ impl Shm {
                 let mut verdict = Ok(());
                 if outcome == Step::Stuck {
                     gone.retain(|peer| awaited.contains(peer));
+                    if patience.waits_for_busy_ranks() {
+                        let of = |&peer: &usize| self.segment.desk(peer).heartbeats.load(Relaxed);
+                        let count = awaited.iter().map(of).sum::<u64>();
+                        if std::mem::replace(&mut heartbeats, count) != count {
+                            since = Instant::now();
+                        }
+                    }
                     verdict = match fault.or(gone.first().map(|&rank| Error::Gone { rank })) {
                         Some(cause) => Err(cause),
                         None => patience.check(awaited[0], since),

@@ -6,7 +6,9 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, getpid, kill_process};
-use shardwise_comm::{Bucket, Communicator, Compression, Error, GroupId, Op, Result, Workers};
+use shardwise_comm::{
+    Bucket, Communicator, Compression, Error, GroupId, Op, Options, Result, Workers,
+};
 
 use crate::{
     PASSED, assert_same, is_rank, naive_sum, on_ranks, options, passed, start, this_test, values,
@@ -108,6 +110,33 @@ fn a_hung_rank_runs_into_the_time_out() {
             );
         }
     });
+}
+
+/// Rank 1 is late, as it computes for longer than the time-out or else sleeps.
+fn lateness(mut options: Options) {
+    options.timeout = Duration::from_secs(1);
+    options.join_timeout = Some(Duration::from_secs(30));
+    let cases = [(true, true), (true, false), (false, true)];
+    let mut worlds = cases.map(|_| Communicator::from_env(&options).unwrap());
+    for (world, (is_busy, is_patient)) in worlds.iter_mut().zip(cases) {
+        let (began, delay) = (Instant::now(), Duration::from_millis(2500));
+        world.start_heartbeat().unwrap();
+        if world.rank() == 0 {
+            let met = if is_patient { world.patiently(|it| it.barrier()) } else { world.barrier() };
+            let timed_out = Error::TimedOut { rank: 1, after: options.timeout };
+            assert_eq!(met.err(), (!(is_busy && is_patient)).then_some(timed_out));
+            sleep(delay.saturating_sub(began.elapsed()));
+        } else {
+            while is_busy && began.elapsed() < delay {}
+            sleep(delay.saturating_sub(began.elapsed()));
+            let _ = world.barrier();
+        }
+    }
+}
+
+#[test]
+fn only_a_patient_wait_for_a_busy_rank_outlasts_the_time_out() {
+    on_ranks(&[2], |_| lateness(options()));
 }
 
 #[test]

@@ -80,6 +80,20 @@ fn a_rank_that_leaves_or_hangs_is_named_and_the_job_ends() {
 
 #[test]
 #[ignore = "needs Open MPI and MPICH"]
+fn heartbeats_go_through_mpi_and_none_is_left_at_its_end() {
+    under_both(2, || {
+        let mut options = over_mpi();
+        options.timeout = std::time::Duration::from_secs(1);
+        let mut world = Communicator::from_env(&options).unwrap();
+        world.start_heartbeat().unwrap();
+        let began = std::time::Instant::now();
+        while world.rank() == 1 && began.elapsed() < 3 * options.timeout {}
+        world.patiently(|world| world.barrier()).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
 fn a_missing_or_foreign_library_is_explained() {
     if is_rank() {
         return println!("{}", Communicator::from_env(&over_mpi()).err().unwrap());

@@ -153,7 +153,9 @@ pub(crate) fn choose(
         StrategyChoice::Auto if is_exact && team.size() > 1 => {
             let mut subject = subject()?;
             let measured = Measurements::take(&mut subject.learner)?;
-            (team.rank() == 0).then(|| search(subject, measured, monitor)).transpose()
+            let found = (team.rank() == 0).then(|| search(&mut subject, measured, monitor));
+            // All keep their engines until the search is over, as GPUs leave NCCL together.
+            Ok(agree(team, found.transpose())?)
         }
         _ => Ok(Some(Strategy::new())),
     };
@@ -162,7 +164,7 @@ pub(crate) fn choose(
 }
 
 fn search(
-    mut subject: Subject,
+    subject: &mut Subject,
     measured: Measurements,
     monitor: &mut dyn Monitor,
 ) -> Result<Strategy> {
