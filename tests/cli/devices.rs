@@ -68,6 +68,21 @@ fn workers_on_gpus_train_as_one_does_and_compress_as_on_the_cpu() {
     }
 }
 
+/// The stand-in refuses workers that do not capture and launch their graphs together.
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn workers_on_gpus_capture_together_when_their_batches_are_uneven() {
+    let place = Place::new();
+    // The last batch leaves one worker its share, and so its plan, but not the other.
+    for flags in ["--workers 2 -b 23 --local-batch-norm"] {
+        let line = format!("train -d data -e 2 --lr 0.002 --threads 1 {flags}");
+        let loss =
+            |device| number(&place.run(&format!("{line} --device {device}")).0["train_loss"]);
+        let (on_gpus, on_cpu) = (loss("cuda-stand-in"), loss("cpu"));
+        assert!((on_gpus / on_cpu - 1.0).abs() < 0.05, "{flags}: {on_gpus} for {on_cpu}");
+    }
+}
+
 #[test]
 #[ignore = "needs a C++ compiler"]
 fn whole_models_pass_check_on_the_stand_in() {

@@ -29,6 +29,12 @@ impl Target {
     pub(crate) const fn alone(capability: u32, multiprocessors: usize) -> Self {
         Self { capability, multiprocessors, rank: 0, ranks: 1 }
     }
+
+    /// On compute capability 10.x and 11.x, cuBLASLt can give wrong results beside another kernel
+    /// (5807900 in CUDA's release notes).
+    fn runs_products_alone(self) -> bool {
+        (100..120).contains(&self.capability)
+    }
 }
 
 /// Everything that a GPU does in one run of a plan.
@@ -43,6 +49,7 @@ pub struct Schedule {
     pub(crate) temporaries: Vec<Region>,
     arena_bytes: usize,
     target: Target,
+    is_joint: bool,
 }
 
 /// One launch, for a profile.
@@ -79,6 +86,17 @@ impl Schedule {
         let mut lowering = Lowering::new(precision, target);
         let flops = lowering.large_product();
         (Self::from_lowering(lowering, 0), flops)
+    }
+
+    /// Marks it as this worker's part of a plan that all workers run together.
+    pub fn joint(self) -> Self {
+        Self { is_joint: self.target.ranks > 1, ..self }
+    }
+
+    /// Whether all workers must record it at the same moment, and then launch the graphs of that one
+    /// capture together. NCCL hangs otherwise.
+    pub fn is_joint(&self) -> bool {
+        self.is_joint
     }
 
     /// The size of the plan's arena with the temporaries behind it.
@@ -126,7 +144,8 @@ impl Schedule {
             .map(|(offset, bytes)| Region { memory: Memory::Arena, offset: start + offset, bytes })
             .collect();
         let (waits, arena_bytes) = (Vec::new(), start + bytes);
-        let mut schedule = Self { launches, steps, waits, temporaries, arena_bytes, target };
+        let mut schedule =
+            Self { launches, steps, waits, temporaries, arena_bytes, target, is_joint: false };
         schedule.waits = schedule.find_waits();
         schedule
     }
@@ -148,11 +167,15 @@ impl Schedule {
         let mut open = HashMap::<Memory, [Vec<(Region, usize)>; 2]>::new();
         let mut waits: Vec<Vec<usize>> = Vec::with_capacity(self.launches.len());
         let mut reached = vec![usize::MAX; self.launches.len()];
-        let mut last_collective = None;
+        let (mut last_collective, mut last_alone) = (None, None);
         for (index, launch) in self.launches.iter().enumerate() {
             let mut conflicts = Vec::new();
             if let Launch::Collective(_) = launch {
                 conflicts.extend(last_collective.replace(index));
+            }
+            conflicts.extend(last_alone);
+            if matches!(launch, Launch::Product(_)) && self.target.runs_products_alone() {
+                conflicts.extend(last_alone.replace(index).map_or(0, |last| last + 1)..index);
             }
             for (region, writes) in launch.accesses() {
                 let region = self.placed(region);

@@ -70,7 +70,7 @@ impl Engine {
     /// Fuses `graph` and plans its memory. Nothing large is allocated before the first run, so the
     /// plan's sizes can be checked first.
     pub fn compile(&self, graph: &Graph, precision: Precision) -> Result<Plan, EngineError> {
-        Ok(self.lower(&graph.finish()?, precision, Compression::None))
+        Ok(self.lower(&graph.finish()?, precision, Compression::None, false))
     }
 
     /// This worker's part of `graph`. Every worker of the team compiles the same graph in the same
@@ -87,7 +87,8 @@ impl Engine {
         self.cuda().map_or(Ok(()), Cuda::connect)?;
         let whole = graph.finish()?;
         let splitting = Splitting::new(&whole, split)?;
-        let mut plan = self.lower(&splitting.program_of(self.team.rank())?, precision, compression);
+        let own = splitting.program_of(self.team.rank())?;
+        let mut plan = self.lower(&own, precision, compression, true);
         if split.shares[self.team.rank()] == 0 {
             plan.absent_inputs.clone_from(&split.by_sample);
         }
@@ -95,10 +96,17 @@ impl Engine {
         Ok(plan)
     }
 
-    fn lower(&self, program: &Program, precision: Precision, compression: Compression) -> Plan {
+    /// All workers run a plan that `is_joint` together.
+    fn lower(
+        &self,
+        program: &Program,
+        precision: Precision,
+        compression: Compression,
+        is_joint: bool,
+    ) -> Plan {
         match &self.backend {
             Backend::Cpu(_) => OnCpu::compile(&self.cpu, program, precision, compression),
-            Backend::Cuda(backend) => backend.compile(program, precision, compression),
+            Backend::Cuda(backend) => backend.compile(program, precision, compression, is_joint),
         }
     }
 
@@ -119,7 +127,7 @@ impl Engine {
                 backend.run(&mut self.cpu, &self.team, layout, kernels, inputs, seconds)
             }
             (Backend::Cuda(backend), Executable::Cuda(launches)) => {
-                backend.run(layout, launches, inputs, seconds)
+                backend.run(&self.team, layout, launches, inputs, seconds)
             }
             _ => Err(EngineError::ForeignPlan),
         }

@@ -18,6 +18,7 @@
 //! # Ok::<(), shardwise_runtime::EngineError>(())
 //! ```
 
+mod captures;
 mod device;
 mod engine;
 mod error;

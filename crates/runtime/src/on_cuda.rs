@@ -5,24 +5,29 @@ use shardwise_cuda::{Allocation, Cuda, Feed, LaunchReport, Replay, Schedule, Sta
 use shardwise_graph::{Precision, Program};
 use shardwise_plan::Plan as Layout;
 
+use crate::captures::Captures;
 use crate::engine::next_generation;
 use crate::io::{Results, given};
 use crate::plan::Executable;
 use crate::states::States;
-use crate::{EngineError, Input, Outputs, Plan, StepProfile};
+use crate::{EngineError, Input, Outputs, Plan, StepProfile, Team};
 
 pub(crate) struct OnCuda {
     pub cuda: Cuda,
     pub states: States<State>,
     arena: Option<Allocation>,
     generation: u64,
+    /// How many joint plans it has recorded, which is the same on all workers.
+    captured: u64,
+    /// What that count was when the arena last moved.
+    captured_before_arena: u64,
 }
 
-/// A plan's launches, and their graph for the memory of one generation.
+/// A plan's launches, and their graphs for the memory of one generation.
 pub(crate) struct Launches {
     pub schedule: Schedule,
     generation: u64,
-    replay: Option<Replay>,
+    captures: Captures<Replay>,
 }
 
 impl Launches {
@@ -40,7 +45,8 @@ impl Launches {
 
 impl OnCuda {
     pub fn new(cuda: Cuda) -> Self {
-        Self { cuda, states: States::new(), arena: None, generation: next_generation() }
+        let (states, generation) = (States::new(), next_generation());
+        Self { cuda, states, arena: None, generation, captured: 0, captured_before_arena: 0 }
     }
 
     pub fn compile(
@@ -48,10 +54,15 @@ impl OnCuda {
         program: &Program,
         precision: Precision,
         compression: Compression,
+        is_joint: bool,
     ) -> Plan {
         let layout = Layout::new(program, precision, Schedule::BACKEND);
         let schedule = Schedule::new(&layout, precision, compression, self.cuda.target());
-        Plan::new(layout, Executable::Cuda(Launches { schedule, generation: 0, replay: None }))
+        let schedule = if is_joint { schedule.joint() } else { schedule };
+        Plan::new(
+            layout,
+            Executable::Cuda(Launches { schedule, generation: 0, captures: Captures::new() }),
+        )
     }
 
     pub fn state(&mut self, name: &str, shape: &[usize]) -> Result<&mut State, EngineError> {
@@ -60,6 +71,7 @@ impl OnCuda {
 
     pub fn run<'a>(
         &'a mut self,
+        team: &Team,
         layout: &'a Layout,
         launches: &'a mut Launches,
         inputs: &[(&str, Input<'_>)],
@@ -68,35 +80,57 @@ impl OnCuda {
         if launches.schedule.target() != self.cuda.target() {
             return Err(EngineError::ForeignPlan);
         }
-        if launches.generation != self.generation {
-            (launches.generation, launches.replay) = (0, None);
-            launches.replay = Some(self.bind(layout, &launches.schedule)?);
-            launches.generation = self.generation;
-        }
+        let replay = self.graph(team, layout, launches)?;
         self.states.values_mut().try_for_each(State::settle)?;
         let feeds = layout.inputs.iter().map(|input| match given(inputs, &input.name) {
             Input::Uploaded(upload) => Feed::Uploaded(&upload.0),
             values => Feed::Host(values.bytes().expect("only an upload has no bytes here")),
         });
-        let replay = launches.replay.as_mut().expect("a plan with a generation is bound");
         // SAFETY: the generations agree, so the graph points into this engine's arena and states.
         // They are freed, read or set only after a wait for the work.
         unsafe { replay.run(feeds, seconds) }?;
         Ok(Outputs { layout, results: Results::Cuda(replay) })
     }
 
-    fn bind(&mut self, layout: &Layout, schedule: &Schedule) -> Result<Replay, EngineError> {
+    /// The graph to launch, which is recorded if need be.
+    fn graph<'a>(
+        &mut self,
+        team: &Team,
+        layout: &Layout,
+        launches: &'a mut Launches,
+    ) -> Result<&'a mut Replay, EngineError> {
+        let Launches { schedule, generation, captures } = launches;
+        self.grow_arena(schedule.arena_bytes())?;
+        if std::mem::replace(generation, self.generation) != self.generation {
+            *captures = Captures::new();
+        }
+        let is_recorded = match schedule.is_joint() {
+            true => captures.agree(team, self.captured_before_arena)?,
+            false => !captures.is_empty(),
+        };
+        if !is_recorded {
+            let number = self.captured;
+            self.captured += u64::from(schedule.is_joint());
+            captures.add(number, self.record(layout, schedule)?);
+        }
+        Ok(captures.chosen())
+    }
+
+    fn grow_arena(&mut self, bytes: usize) -> Result<(), EngineError> {
+        if self.arena.as_ref().is_none_or(|arena| arena.bytes() < bytes) {
+            // The old arena goes first, so that the two never count together.
+            (self.arena, self.generation) = (None, next_generation());
+            self.captured_before_arena = self.captured;
+            self.arena = Some(self.cuda.allocate(bytes)?);
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, layout: &Layout, schedule: &Schedule) -> Result<Replay, EngineError> {
         let states = (layout.states.iter())
             .map(|(name, ty)| Ok(self.state(name, &ty.shape)?.address()))
             .collect::<Result<Vec<_>, EngineError>>()?;
-        let arena = match &mut self.arena {
-            Some(arena) if arena.bytes() >= schedule.arena_bytes() => arena,
-            arena => {
-                // The old arena goes first, so that the two never count together.
-                (*arena, self.generation) = (None, next_generation());
-                arena.insert(self.cuda.allocate(schedule.arena_bytes())?)
-            }
-        };
+        let arena = self.arena.as_ref().expect("it has grown to the schedule's size");
         // SAFETY: the states have the layout's sizes, and no output is borrowed from the arena.
         Ok(unsafe { self.cuda.record(layout, schedule, arena, states) }?)
     }

@@ -69,8 +69,8 @@ impl Chooser<'_> {
         }
         // In turns, so that a change of the clock meets all alike.
         let count = usable.len();
-        let times = stream
-            .time(REPEATS * count, |turn| proposals.queue(&usable[turn % count].1, stream))?;
+        let queue = |turn: usize| proposals.queue(&usable[turn % count].1, stream);
+        let times = stream.time(REPEATS * count, queue, || stream.wait())?;
         let least =
             |index: usize| times[index..].iter().step_by(count).copied().fold(f64::MAX, f64::min);
         let fastest = (0..count).min_by(|&a, &b| least(a).total_cmp(&least(b))).unwrap_or(0);

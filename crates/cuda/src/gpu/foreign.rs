@@ -83,7 +83,7 @@ impl ForeignGpu {
         };
         self.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { self.nccl.queue(&exchange, &spans, &self.stream) }
+        unsafe { self.nccl.queue(&exchange, &spans, self.stream.raw()) }
     }
 
     /// Waits for all that is on the stream, for the communicator's time-out, or for `stop`.

@@ -72,6 +72,7 @@ impl Recording {
         let chooser = &mut Chooser { gpu: &context.gpu.name, stream, tuning };
         let (mut products, mut convolutions) = Default::default();
         let is_collective = |launch| matches!(launch, &Launch::Collective(_));
+        let all_workers = peers.clone().filter(|_| schedule.is_joint());
         let peers = peers.filter(|_| schedule.launches.iter().any(is_collective));
         let staging = peers.as_ref().map_or(Ok(None), |peers| peers.staging(schedule))?;
         let mut bytes_sent = 0;
@@ -103,10 +104,16 @@ impl Recording {
         };
         let calls = schedule.launches.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         stream.wait()?;
+        all_workers.map_or(Ok(()), |it| it.meet())?;
         let mut recording =
             Self { context, stream: stream.clone(), calls, graph: None, peers, bytes_sent };
         recording.graph = Some(recording.capture(loaded, &schedule.waits)?);
         Ok(recording)
+    }
+
+    /// Waits for its stream, but not for ever if that has collectives.
+    fn wait(&self) -> Result<()> {
+        self.peers.as_ref().map_or_else(|| self.stream.wait(), |peers| peers.wait(&self.stream))
     }
 
     fn capture(
@@ -218,8 +225,8 @@ impl Graph for Recording {
     unsafe fn time(&mut self) -> Result<Vec<f64>> {
         let (loaded, stream) = (self.context.lock()?, &self.stream);
         // SAFETY: the caller's promise.
-        let times = stream
-            .time(self.calls.len(), |index| unsafe { self.calls[index].queue(&loaded, stream) })?;
+        let queue = |index: usize| unsafe { self.calls[index].queue(&loaded, stream) };
+        let times = stream.time(self.calls.len(), queue, || self.wait())?;
         self.peers.as_ref().map_or(Ok(()), |peers| peers.follow_run(stream, self.bytes_sent))?;
         Ok(times)
     }
@@ -228,9 +235,6 @@ impl Graph for Recording {
 impl Drop for Recording {
     fn drop(&mut self) {
         // A run may still be using the code of cuDNN's plans. A fault shows at the next wait.
-        let _ = self.context.enter().and_then(|()| match &self.peers {
-            Some(peers) => peers.wait(&self.stream),
-            None => self.stream.wait(),
-        });
+        let _ = self.context.enter().and_then(|()| self.wait());
     }
 }

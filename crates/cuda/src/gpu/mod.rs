@@ -9,7 +9,6 @@ mod foreign;
 mod graph;
 pub(crate) mod libraries;
 mod nccl;
-mod nccl_library;
 pub(crate) mod nvrtc;
 mod peers;
 mod report;

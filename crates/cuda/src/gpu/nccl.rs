@@ -1,26 +1,35 @@
 //! Collectives from GPU to GPU.
 
 use std::ffi::c_void;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use cudarc::driver::sys::CUstream;
 use shardwise_comm::{Communicator, Op};
 
 use super::libraries::Part;
-use super::nccl_library::*;
+use super::libraries::nccl::*;
 use super::status::{Status, call, get};
 use super::stream::Stream;
 use crate::launch::{Exchange, Span};
 use crate::{CudaError, Result};
 
+/// How long a worker waits for the others to leave too, before it leaves alone.
+const LEAVING: Duration = Duration::from_secs(10);
+/// This version's non-blocking calls hang at random, so its communicator blocks, as PyTorch's does.
+const BLOCKING_VERSION: [usize; 2] = [2, 26];
+
 /// One communicator for everything. Two that run side by side can deadlock.
+///
+/// Its calls return at once and are then polled, so that none waits for a lost worker for ever.
 pub(super) struct Nccl {
     comm: Comm,
     rank: usize,
     ranks: usize,
     timeout: Duration,
+    is_blocking: bool,
     /// Why it was aborted.
     failure: OnceLock<CudaError>,
 }
@@ -34,25 +43,37 @@ impl Nccl {
     /// Joins the ranks of `world`, for the GPU whose context is current and whose id is `gpu`.
     pub fn join(world: &mut Communicator, gpu: [u8; 16]) -> Result<Self> {
         let (rank, ranks) = (world.rank(), world.size());
+        let library = Part::Nccl.load();
+        let release = library.as_ref().map_or(0, |it| it.release as u64);
+        // Another worker may still be loading its libraries or its weights.
+        let releases = world.patiently(|world| world.all_gather_uneven(&[release]))?.concat();
         check_apart(&world.all_gather_uneven(&gpu)?)?;
-        Part::Nccl.load()?;
-        let mut id = UniqueId([0; 128]);
+        let is_blocking = library?.version == BLOCKING_VERSION;
+        check_alike(&releases)?;
+        let (mut id, mut config) = (UniqueId([0; 128]), Config::new(is_blocking));
         // SAFETY: the library is loaded, and these only write their first argument.
         let comm = unsafe {
             if rank == 0 {
                 id = get!(ncclGetUniqueId())?;
             }
             world.broadcast(&mut id.0, 0)?;
-            get!(ncclCommInitRank(ranks as i32, id, rank as i32))?
+            get!(ncclCommInitRankConfig(ranks as i32, id, rank as i32, &mut config))?
         };
-        Ok(Self { comm, rank, ranks, timeout: world.options().timeout, failure: OnceLock::new() })
+        let timeout = world.options().timeout;
+        let nccl = Self { comm, rank, ranks, timeout, is_blocking, failure: OnceLock::new() };
+        nccl.complete("connecting", timeout).map(|()| nccl)
     }
 
     /// # Safety
     /// The spans are alive until `stream` has been waited for.
-    pub unsafe fn queue(&self, exchange: &Exchange, spans: &[Span], stream: &Stream) -> Result<()> {
+    pub unsafe fn queue(
+        &self,
+        exchange: &Exchange,
+        spans: &[Span],
+        stream: CUstream,
+    ) -> Result<()> {
         self.check()?;
-        let (comm, stream) = (self.comm, stream.raw());
+        let comm = self.comm;
         let at = |span: &Span| span.address as *mut c_void;
         // SAFETY: the caller's promise. A group is ended after a failure too.
         unsafe {
@@ -98,8 +119,10 @@ impl Nccl {
                     })
                 }
             };
-            queued.and(call!(ncclGroupEnd()))
+            queued.and(call!(ncclGroupEnd()))?;
         }
+        // The first collective of a kind connects to its peers, and a capture may wait for them.
+        self.complete("queueing a collective", self.timeout)
     }
 
     /// What this rank sends in `exchange`, if NCCL takes a ring.
@@ -125,17 +148,55 @@ impl Nccl {
     pub fn wait_unless(&self, stream: &Stream, stop: &AtomicBool) -> Result<()> {
         let began = Instant::now();
         while self.check().and_then(|()| stream.is_busy())? {
-            let mut outcome = Outcome(0);
-            // SAFETY: the communicator has not been aborted.
-            unsafe { call!(ncclCommGetAsyncError(self.comm, &mut outcome)) }?;
-            let late =
-                || format!("a step has taken {:.0?}: a worker hangs, or has died", self.timeout);
-            match outcome.failure().or_else(|| (began.elapsed() > self.timeout).then(late)) {
-                Some(cause) => self.abort(cause),
-                None if stop.load(Ordering::Relaxed) => self.abort("it was stopped".into()),
-                None => thread::yield_now(),
+            self.is_in_progress()?;
+            if began.elapsed() > self.timeout {
+                self.abort(late("a step", self.timeout));
+            } else if stop.load(Ordering::Relaxed) {
+                self.abort("it was stopped".into());
+            }
+            thread::yield_now();
+        }
+        Ok(())
+    }
+
+    /// Waits until the last call, which does `what`, is complete, and aborts if that outlasts `limit`.
+    fn complete(&self, what: &str, limit: Duration) -> Result<()> {
+        let began = Instant::now();
+        while self.is_in_progress()? {
+            match began.elapsed() {
+                waited if waited > limit => self.abort(late(what, limit)),
+                waited => thread::sleep((waited / 32).min(Duration::from_millis(10))),
             }
         }
+        Ok(())
+    }
+
+    /// Whether a call is still under way. It aborts if one has failed.
+    fn is_in_progress(&self) -> Result<bool> {
+        self.check()?;
+        let mut outcome = SUCCESS;
+        // SAFETY: the communicator has not been aborted.
+        unsafe { call!(ncclCommGetAsyncError(self.comm, &mut outcome)) }?;
+        if let Some(cause) = outcome.failure() {
+            self.abort(cause);
+        }
+        self.check().map(|()| outcome == IN_PROGRESS)
+    }
+
+    /// Leaves together with the other workers, if they do so in time.
+    fn leave(&self) -> Result<()> {
+        self.check()?;
+        let limit = LEAVING.min(self.timeout);
+        if !self.is_blocking {
+            // SAFETY: the communicator has not been aborted, and this is its last use but one.
+            unsafe { call!(ncclCommFinalize(self.comm)) }?;
+            self.complete("leaving", limit)?;
+        }
+        // This too can wait for the others, and cannot be aborted. It is then left to its thread.
+        let (comm, (done, destroyed)) = (self.comm as usize, mpsc::channel());
+        // SAFETY: each graph that uses it holds it, and waits for its work before it goes.
+        thread::spawn(move || done.send(unsafe { ncclCommDestroy(comm as Comm) }));
+        let _ = destroyed.recv_timeout(limit);
         Ok(())
     }
 
@@ -155,11 +216,29 @@ impl Nccl {
 
 impl Drop for Nccl {
     fn drop(&mut self) {
-        if self.failure.get().is_none() {
-            // SAFETY: each graph that uses it holds it, and waits for its work before it goes.
-            unsafe { ncclCommDestroy(self.comm) };
+        if thread::panicking() || self.leave().is_err() {
+            self.abort("this worker has left alone".into());
         }
     }
+}
+
+fn late(what: &str, limit: Duration) -> String {
+    format!("{what} has taken {limit:.0?}: a worker hangs, has died, or cannot be reached")
+}
+
+/// NCCL's versions do not work with each other. A worker that has none gives 0.
+fn check_alike(releases: &[u64]) -> Result<()> {
+    let name = |release: u64| match release {
+        0 => "no usable NCCL".into(),
+        _ => format!("NCCL {}.{}.{}", release / 10_000, release / 100 % 100, release % 100),
+    };
+    releases.iter().position(|&it| it != releases[0]).map_or(Ok(()), |rank| {
+        Err(CudaError::Unavailable(format!(
+            "worker 0 has {}, but worker {rank} has {}; install the same for all",
+            name(releases[0]),
+            name(releases[rank])
+        )))
+    })
 }
 
 /// NCCL refuses two ranks on one GPU, in words that say less.
@@ -176,7 +255,69 @@ fn check_apart(gpus: &[Vec<u8>]) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::check_apart;
+    use shardwise_comm::{GroupId, Options};
+
+    use super::*;
+    use crate::tests::mocks::{self, Machine};
+
+    /// How the mock behaves, as in its source.
+    #[derive(Clone, Copy)]
+    enum Hang {
+        Never,
+        Connecting,
+        Queueing,
+        Finalizing,
+        Destroying,
+    }
+
+    #[test]
+    #[ignore = "needs a C++ compiler"]
+    fn no_call_waits_for_a_lost_worker_beyond_the_time_out() {
+        if !mocks::is_child() {
+            let machine = Machine::new();
+            machine.install("system", Part::Nccl, 23_000, 13);
+            return drop(machine.run_this_test());
+        }
+        let mut options = Options::default();
+        options.timeout = Duration::from_millis(300);
+        let join = |hang: Hang| {
+            // SAFETY: the mock has this function.
+            unsafe { Part::Nccl.function::<extern "C" fn(i32)>("hang_at")(hang as i32) };
+            Nccl::join(&mut Communicator::join(0, 1, &GroupId::random(), &options)?, [0; 16])
+        };
+        // SAFETY: there is no memory to keep alive.
+        let queue = |nccl: &Nccl| unsafe { nccl.queue(&Exchange::SparseSum, &[], 0 as CUstream) };
+        // An abort has a thread of its own, so the count may take a moment.
+        let expect = |name: &str, count: i32| {
+            // SAFETY: the mock has these functions.
+            let counter = unsafe { Part::Nccl.function::<extern "C" fn() -> i32>(name) };
+            let began = Instant::now();
+            while counter() != count {
+                assert!(began.elapsed().as_secs() < 30, "{name}: {} for {count}", counter());
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
+        let message = |result: Result<()>| result.unwrap_err().to_string();
+
+        queue(&join(Hang::Never).unwrap()).unwrap();
+        expect("destroyed", 1);
+        expect("aborted", 0);
+        assert!(message(join(Hang::Connecting).map(drop)).contains("connecting has taken 300ms"));
+        expect("aborted", 1);
+        assert!(message(queue(&join(Hang::Queueing).unwrap())).contains("queueing a collective"));
+        expect("aborted", 2);
+        drop(join(Hang::Finalizing).unwrap());
+        expect("aborted", 3);
+        drop(join(Hang::Destroying).unwrap());
+        expect("destroyed", 2);
+    }
+
+    #[test]
+    fn workers_with_another_nccl_are_named() {
+        assert!(check_alike(&[22_705, 22_705]).is_ok());
+        let refusal = check_alike(&[22_705, 22_705, 0]).unwrap_err().to_string();
+        assert!(refusal.contains("NCCL 2.27.5, but worker 2 has no usable NCCL"), "{refusal}");
+    }
 
     #[test]
     fn workers_on_one_gpu_are_named() {

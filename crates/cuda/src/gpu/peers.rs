@@ -5,6 +5,7 @@ use std::ptr::from_ref;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::CUresult;
+use shardwise_comm::Communicator;
 
 use super::context::Context;
 use super::libraries::driver::*;
@@ -43,6 +44,11 @@ impl Peers {
     pub fn wait(&self, stream: &Stream) -> Result<()> {
         self.nccl.as_ref().map_or_else(|| stream.wait(), |nccl| nccl.wait(stream))?;
         self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Waits for the other workers, so that their compiling does not count against NCCL's time-out.
+    pub fn meet(&self) -> Result<()> {
+        Ok(self.group.lock().patiently(Communicator::barrier)?)
     }
 
     /// What all collectives of `schedule` share.
@@ -91,7 +97,7 @@ impl CollectiveCall {
         // SAFETY: the caller's promise. Collectives run one after the other, so the staging is free.
         unsafe {
             if let Some(nccl) = &self.peers.nccl {
-                return nccl.queue(&self.exchange, &self.spans, stream);
+                return nccl.queue(&self.exchange, &self.spans, stream.raw());
             }
             let copy = |is_to_host: bool| {
                 let mut on_host = self.staged() as u64;

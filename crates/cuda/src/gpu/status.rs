@@ -7,8 +7,8 @@ use cudarc::cudnn::sys::cudnnStatus_t;
 use cudarc::driver::sys::CUresult;
 use cudarc::nvrtc::sys::nvrtcResult;
 
+use super::libraries::nccl::{self, IN_PROGRESS, Outcome, SUCCESS};
 use super::libraries::{cublaslt, cudnn, driver, nvrtc};
-use super::nccl_library::{self, Outcome};
 
 /// Calls a foreign function, and names it if it fails. It needs an `unsafe` block around it.
 macro_rules! call {
@@ -82,9 +82,9 @@ impl Status for cudnnStatus_t {
 impl Status for Outcome {
     fn failure(self) -> Option<String> {
         // SAFETY: both strings are static, and the last error needs no communicator.
-        (self.0 != 0).then(|| unsafe {
-            let detail = nccl_library::ncclGetLastError(std::ptr::null_mut());
-            format!("{} {}", owned(nccl_library::ncclGetErrorString(self)), owned(detail))
+        (self != SUCCESS && self != IN_PROGRESS).then(|| unsafe {
+            let detail = nccl::ncclGetLastError(std::ptr::null_mut());
+            format!("{} {}", owned(nccl::ncclGetErrorString(self)), owned(detail))
         })
     }
 }

@@ -48,10 +48,12 @@ impl Stream {
     }
 
     /// Calls `queue` with each number below `count`, and returns the seconds of each call's work.
+    /// `wait` waits for the stream.
     pub fn time(
         &self,
         count: usize,
         mut queue: impl FnMut(usize) -> Result<()>,
+        wait: impl FnOnce() -> Result<()>,
     ) -> Result<Vec<f64>> {
         let events = (0..=count).map(|_| Event::new(CUevent_flags::CU_EVENT_DEFAULT));
         let events = events.collect::<Result<Vec<_>>>()?;
@@ -60,7 +62,7 @@ impl Stream {
             queue(index)?;
             self.mark(end)?;
         }
-        self.wait()?;
+        wait()?;
         // SAFETY: both events are alive and done.
         let between =
             |pair: &[Event]| unsafe { get!(cuEventElapsedTime_v2(pair[0].0.raw, pair[1].0.raw)) };

@@ -1,15 +1,18 @@
 //! A device that stands in for a GPU in tests. It runs the kernels' own sources, compiled for the
 //! host, and each library call's descriptors through plain loops.
 
+mod captures;
 mod compile;
 mod reference;
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use memmap2::MmapMut;
 
+use self::captures::{Action, check_even};
 use self::compile::Entry;
 use crate::driver::{Driver, Graph, Place, Queue};
 use crate::launch::{Addresses, Launch};
@@ -19,11 +22,13 @@ use crate::{CudaError, Group, Result, Schedule, Target, Tuning};
 pub(crate) struct StandIn {
     memory: Mutex<HashMap<u64, MmapMut>>,
     group: Option<Group>,
+    /// The joint schedules that it has recorded.
+    captures: AtomicU64,
 }
 
 impl StandIn {
     pub fn new(group: Option<Group>) -> Self {
-        Self { memory: Mutex::default(), group }
+        Self { memory: Mutex::default(), group, captures: 0.into() }
     }
 }
 
@@ -80,7 +85,11 @@ impl Driver for StandIn {
     unsafe fn record(&self, schedule: &Schedule, addresses: Addresses) -> Result<Box<dyn Graph>> {
         let orders = [(0..schedule.launches.len()).collect(), latest_first(&schedule.waits)];
         let (launches, entries) = (schedule.launches.clone(), compile::entries(schedule)?);
-        Ok(Box::new(Recording { launches, entries, addresses, orders, group: self.group.clone() }))
+        let capture = schedule.is_joint().then(|| self.captures.fetch_add(1, Ordering::Relaxed));
+        let group = self.group.clone();
+        let recording = Recording { launches, entries, addresses, orders, group, capture };
+        recording.meet(Action::Capture)?;
+        Ok(Box::new(recording))
     }
 }
 
@@ -92,6 +101,8 @@ struct Recording {
     /// Runs take these in turns, so a missing wait changes a result.
     orders: [Vec<usize>; 2],
     group: Option<Group>,
+    /// Its number among the joint ones.
+    capture: Option<u64>,
 }
 
 /// The order that strays furthest from the schedule's: of the launches that are ready, the last.
@@ -115,6 +126,11 @@ fn latest_first(waits: &[Vec<usize>]) -> Vec<usize> {
 }
 
 impl Recording {
+    fn meet(&self, action: Action) -> Result<()> {
+        let joint = self.group.as_ref().zip(self.capture);
+        joint.map_or(Ok(()), |(group, capture)| check_even(group, action, capture))
+    }
+
     unsafe fn run(&self, index: usize) -> Result<()> {
         // SAFETY: the caller vouches for the memory, and the lowering for the places in it.
         unsafe {
@@ -152,12 +168,14 @@ impl Recording {
 
 impl Graph for Recording {
     unsafe fn start(&mut self) -> Result<()> {
+        self.meet(Action::Launch)?;
         self.orders.rotate_left(1);
         // SAFETY: the caller's promise.
         self.orders[1].iter().try_for_each(|&index| unsafe { self.run(index) })
     }
 
     unsafe fn time(&mut self) -> Result<Vec<f64>> {
+        self.meet(Action::Time)?;
         let timed = |index| {
             let start = Instant::now();
             // SAFETY: the caller's promise.

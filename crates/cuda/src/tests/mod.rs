@@ -3,5 +3,7 @@
 
 mod graphs;
 mod libraries;
+pub mod mocks;
 mod schedules;
+mod search;
 mod transfers;

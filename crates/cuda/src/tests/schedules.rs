@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
 
 use super::graphs::{H100, Lowered, all};
-use crate::Schedule;
 use crate::launch::{Launch, Memory, Region};
+use crate::{Schedule, Target};
 
 #[test]
 fn every_step_is_launched_within_its_memory_and_the_limits_of_a_gpu() {
@@ -62,6 +62,20 @@ fn launches_that_share_memory_are_ordered_and_others_overlap() {
             name.contains("Inference") || beside_the_last.count() > accesses.len() / 20,
             "{name}"
         );
+    }
+}
+
+#[test]
+fn nothing_runs_beside_a_product_where_that_can_spoil_it() {
+    let b200 = Target::alone(100, 148);
+    let is_wanted = |it: &Lowered| it.name.starts_with("resnet18 Training");
+    let Lowered { schedule, .. } = all(b200).find(is_wanted).unwrap();
+    let (ancestors, launches) = (ancestors(&schedule), 0..schedule.launches.len());
+    let is_product = |&index: &usize| matches!(schedule.launches[index], Launch::Product(_));
+    assert!(launches.clone().filter(is_product).count() > 1);
+    for product in launches.clone().filter(is_product) {
+        let is_ordered = |other: usize| ancestors[product][other] || ancestors[other][product];
+        assert!(launches.clone().all(|other| other == product || is_ordered(other)), "{product}");
     }
 }
 

@@ -69,6 +69,31 @@ fn workers_on_the_stand_in_for_a_gpu_train_as_one_on_the_cpu_does() {
     check_feedback(Device::CudaStandIn);
 }
 
+/// The stand-in refuses workers that do not capture and launch their graphs together.
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn workers_capture_together_when_only_one_arena_grows() {
+    let totals = Workers::new(3, Device::CudaStandIn).each(|engine| {
+        let graph = Graph::new();
+        graph.output("total", &graph.input("x", [1]).share(Share { sums: true, feedback: None }));
+        let mut split = Split { shares: vec![0; 3], ..Split::default() };
+        let mut joint =
+            engine.compile_split(&graph, Precision::F32, &mut split, Compression::None).unwrap();
+        [0, 1, 2, 3, 4].map(|turn| {
+            if turn == 1 + engine.team().rank() {
+                let (graph, values) = (Graph::new(), vec![1.0; 1 << 16]);
+                graph.output("twice", &(graph.input("x", [values.len()]) * 2.0));
+                let mut own = engine.compile(&graph, Precision::F32).unwrap();
+                assert!(own.arena_bytes() > joint.arena_bytes());
+                engine.run(&mut own, &[("x", Input::F32(&values))]).unwrap();
+            }
+            let outputs = engine.run(&mut joint, &[("x", Input::F32(&[turn as f32]))]).unwrap();
+            outputs.get("total").unwrap()[0]
+        })
+    });
+    assert_eq!(totals, [[0.0, 3.0, 6.0, 9.0, 12.0]; 3]);
+}
+
 #[test]
 fn a_compressed_sum_sends_what_it_left_out_later() {
     check_feedback(Device::Cpu);
