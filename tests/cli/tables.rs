@@ -183,7 +183,7 @@ fn unfit_tables_and_flags_are_refused_before_a_run_is_made() {
     }
     place.refuses("train -m linear", 2, &["--dataset"]);
     place.refuses("train -m mlp -d bad.csv --seq-len 4", 2, &["--seq-len"]);
-    place.refuses("train -m convnet -d bad.csv", 2, &["linear or mlp"]);
+    place.refuses("train -m convnet -d bad.csv", 1, &["linear or mlp"]);
     place.refuses("train -m convnet -d data --target y", 2, &["--target"]);
     assert!(!place.path("runs").exists());
 }

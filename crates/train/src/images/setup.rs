@@ -1,15 +1,12 @@
 //! From an image classifier and the name of a data set to a task.
 
-use shardwise_data::images::{Dataset, Preprocessing, Size, Synthetic};
+use shardwise_data::images::{Dataset, Preprocessing, Synthetic};
 use shardwise_nn::{Architecture, Classifier};
 
 use super::{ImageModel, ImageTask, defaults};
 use crate::run::{Config, Origin};
 use crate::task::{DataSource, Purpose};
 use crate::{Error, Event, Monitor, Result, TrainOptions};
-
-/// Colours are measured before the memory is checked, so not on images of any size.
-const MAX_SAMPLED_SIDE: usize = 1024;
 
 impl ImageTask {
     pub fn fresh(
@@ -37,8 +34,7 @@ impl ImageTask {
             DataSource::Synthetic => {
                 Preprocessing::new(size, vec![0.5; channels], vec![0.2; channels])
             }
-            _ if dataset.native_size() == Some(size) => dataset.preprocessing(size, channels)?,
-            _ => sampled_preprocessing(&dataset, size, channels)?,
+            _ => dataset.preprocessing(size, channels)?,
         };
         let classifier = Classifier::new(architecture, dataset.classes().len());
         let model = ImageModel { classifier, preprocessing, class_names: dataset.classes().into() };
@@ -71,12 +67,8 @@ impl ImageTask {
         let head_resized = model.classifier.architecture == Architecture::ConvNet
             && model.preprocessing.size != own_size;
         origin.new_head = !same_classes || head_resized;
-        if let Some(note) = dataset.note_on_scale(&model.preprocessing) {
+        if let Some(note) = dataset.adapt(&mut model.preprocessing)? {
             monitor.observe(Event::Notice(&format!("{source}: {note}")));
-            // The model learns the floats' scale, so later image files must be brought to it.
-            let input = &mut model.preprocessing;
-            let own = sampled_preprocessing(&dataset, input.size, input.channels)?;
-            (input.mean, input.std) = (own.mean, own.std);
         }
         Self::for_training(model, dataset, options, purpose)
     }
@@ -88,8 +80,13 @@ impl ImageTask {
         seed: u64,
         monitor: &mut dyn Monitor,
     ) -> Result<Option<Self>> {
-        let dataset =
-            open(source, seed, &model.synthetic(), monitor)?.with_classes(&model.class_names);
+        let dataset = match source {
+            DataSource::Path(path) if model.preprocessing.is_version_1() => {
+                announce(Dataset::open_as_version_1(path, seed)?, monitor)
+            }
+            _ => open(source, seed, &model.synthetic(), monitor)?,
+        };
+        let dataset = dataset.with_classes(&model.class_names);
         Ok(dataset.ok().map(|dataset| Self { model, dataset }))
     }
 
@@ -101,8 +98,12 @@ impl ImageTask {
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
         let seed = config.map_or(0, |config| config.settings.seed);
-        let dataset =
-            open(source, seed, &model.synthetic(), monitor)?.with_classes(&model.class_names)?;
+        let dataset = match config.and_then(|it| own_data_of_version_1(&model, it, source)) {
+            Some(dataset) => announce(dataset, monitor),
+            None => {
+                open(source, seed, &model.synthetic(), monitor)?.with_classes(&model.class_names)?
+            }
+        };
         let is_own = config.is_some_and(|it| it.data_fingerprint == dataset.fingerprint());
         if let Some(note) = dataset.note_on_scale(&model.preprocessing).filter(|_| !is_own) {
             monitor.observe(Event::Notice(&format!("{source}: {note}")));
@@ -156,16 +157,29 @@ fn open(
         DataSource::Synthetic => Dataset::synthetic(shape)?,
         DataSource::Path(path) => Dataset::open(path, seed)?,
     };
-    dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
-    dataset.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
-    Ok(dataset)
+    Ok(announce(dataset, monitor))
 }
 
-fn sampled_preprocessing(dataset: &Dataset, size: Size, channels: usize) -> Result<Preprocessing> {
-    let [height, width] = [size.height, size.width].map(|it| it.min(MAX_SAMPLED_SIDE));
-    let mut sampled = dataset.preprocessing(Size::new(height, width), channels)?;
-    sampled.size = size;
-    Ok(sampled)
+/// The data as a run of version 1 read it, if `source` is that run's own.
+fn own_data_of_version_1(
+    model: &ImageModel,
+    config: &Config,
+    source: &DataSource,
+) -> Option<Dataset> {
+    let (DataSource::Path(path), true) = (source, model.preprocessing.is_version_1()) else {
+        return None;
+    };
+    let dataset = Dataset::open_as_version_1(path, config.settings.seed).ok()?;
+    dataset
+        .with_classes(&model.class_names)
+        .ok()
+        .filter(|it| it.fingerprint() == config.data_fingerprint)
+}
+
+fn announce(dataset: Dataset, monitor: &mut dyn Monitor) -> Dataset {
+    dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+    dataset.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
+    dataset
 }
 
 fn sorted(names: &[String]) -> Vec<&String> {

@@ -44,7 +44,7 @@ impl Setup {
         let architecture = name.to_string_lossy().parse::<Architecture>();
         let task: Box<dyn Task> = match (architecture, gpt2, tabular) {
             (Ok(architecture), ..) => {
-                refuse_table(options)?;
+                refuse_target(options)?;
                 Box::new(ImageTask::fresh(architecture, &source, options, purpose, monitor)?)
             }
             (.., Some(&tabular)) => Box::new(TableTask::fresh(tabular, &source, options, monitor)?),
@@ -136,13 +136,6 @@ fn default_model(options: &TrainOptions) -> &'static Path {
 fn has_extension(options: &TrainOptions, among: &[&str]) -> bool {
     let extension = options.dataset.as_deref().and_then(Path::extension).unwrap_or_default();
     among.iter().any(|known| extension.eq_ignore_ascii_case(known))
-}
-
-fn refuse_table(options: &TrainOptions) -> Result<()> {
-    match has_extension(options, TABLE_EXTENSIONS) {
-        true => Err(Error::Usage("a table takes --model linear or mlp".into())),
-        false => refuse_target(options),
-    }
 }
 
 fn refuse_target(options: &TrainOptions) -> Result<()> {
