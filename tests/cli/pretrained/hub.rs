@@ -17,7 +17,7 @@ const WEIGHTS: &str = "model.safetensors";
 const FOLDER: &str = "cache/models--acme--tiny";
 
 /// A very small GPT-2, all of whose files depend on `seed`.
-fn model(seed: u64) -> Files {
+pub fn model(seed: u64) -> Files {
     let mut gpt2 = Gpt2::TINY;
     (gpt2.context, gpt2.width, gpt2.inner_width, gpt2.layers) = (16 + seed as usize, 8, 8, 1);
     let graph = Graph::new();

@@ -1,5 +1,6 @@
 //! Checkpoints of other libraries.
 
+mod configs;
 mod hub;
 mod libraries;
 mod mock;

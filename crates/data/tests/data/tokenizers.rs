@@ -11,7 +11,7 @@ fn open(files: &[(&str, Value)]) -> Result<Tokenizer, String> {
     let vocabulary = json!({ "h": 0, "i": 1, "Ġ": 2, "hi": 3, "<|endoftext|>": 4 });
     let usual = [("vocab.json", vocabulary), ("config.json", json!({ "model_type": "gpt2" }))];
     // As Notepad may save them.
-    write(folder.path().join("merges.txt"), "\u{feff}#version: 0.2\r\nh i\r\n\r\n");
+    write(folder.path().join("merges.txt"), "\u{feff}#version: 0.2\r\nh i \r\n \r\n");
     for (name, content) in usual.iter().chain(files) {
         write(folder.path().join(name), format!("\u{feff}{content}\r\n"));
     }
@@ -64,6 +64,7 @@ fn what_cannot_be_followed_is_refused_by_name() {
         (CONFIG, json!({ "added_tokens_decoder": { "five": "<sep>" } }), "\"five\" is no id"),
         (CONFIG, json!([]), "no JSON object"),
         ("special_tokens_map.json", json!({ "pad_token": 5 }), "pad_token"),
+        ("added_tokens.json", json!({ "<sep>": null }), "has no id"),
         ("added_tokens.json", json!({ "<sep>": -1 }), "<sep>"),
     ] {
         let message = open(&[(file, content)]).unwrap_err();

@@ -36,7 +36,9 @@ pub(super) fn listed_tokens(
     let file = Json::open(folder.join("added_tokens.json"))?;
     let mut added = BTreeMap::new();
     for content in file.value.as_object().into_iter().flat_map(Map::keys) {
-        added.extend(file.field(content)?.map(|id| (id, AddedToken::from(content, false))));
+        let id =
+            file.field(content)?.ok_or_else(|| file.error(format!("{content:?} has no id")))?;
+        added.insert(id, AddedToken::from(content, false));
     }
     added.extend(stored.get_added_tokens_decoder());
     Ok((added, Json::open(roles)?))

@@ -172,7 +172,7 @@ fn read_bpe(vocabulary: &Path, merges: &Path) -> Result<BPE> {
     let tokens = serde_json::from_str::<Vocab>(&read(vocabulary)?);
     let tokens = tokens.map_err(|cause| unusable(vocabulary, cause))?;
     let text = read(merges)?;
-    let lines = text.lines().zip(1..);
+    let lines = text.lines().map(str::trim_ascii).zip(1..);
     let pairs = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("#version"));
     let pairs = pairs.map(|(line, number)| match line.split_once(' ') {
         Some((first, second)) => Ok((first.to_owned(), second.to_owned())),
