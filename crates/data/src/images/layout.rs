@@ -10,6 +10,7 @@ use super::names::{Name, Role};
 use super::places::{Place, Places};
 use super::walk::text;
 use crate::error::excerpt;
+use crate::tables::note_lookalikes;
 use crate::{Error, Result, Skipped};
 
 /// Each class's images, by its name. Paths are relative to the root.
@@ -120,6 +121,10 @@ impl<'a> Builder<'a> {
         if self.layout.train.is_empty() && self.layout.validation.is_empty() {
             let first = train.iter().chain(parts.values().flatten()).chain(&unlabelled).next();
             return Err(self.no_class(first.copied()));
+        }
+        if by_table {
+            let classes = Vec::from_iter(self.layout.train.keys().cloned());
+            self.layout.notes.extend(note_lookalikes(&classes));
         }
         Ok(self.layout)
     }

@@ -9,7 +9,7 @@ use super::lookup::Lookup;
 use super::names::{Name, Role};
 use super::places::Place;
 use super::walk::{has_image_extension, text};
-use crate::error::{Cause, fail};
+use crate::error::Cause;
 use crate::tables::number::is_number;
 use crate::tables::records::{Record, Records};
 use crate::{Error, Result, Skipped};
@@ -18,6 +18,8 @@ const DELIMITERS: [u8; 5] = [b'\t', b';', b'|', b',', b' '];
 /// The column of file names is looked for in this many rows, and among this many columns.
 const SAMPLED_ROWS: usize = 1000;
 const SAMPLED_COLUMNS: usize = 256;
+/// A name that more images have than this is ambiguous, whatever else tells them apart.
+const MAX_NAMESAKES: usize = 64;
 const FILE_WORDS: [&str; 13] = [
     "file", "filename", "fname", "filepath", "path", "image", "images", "imageid", "img", "name",
     "id", "photo", "picture",
@@ -59,16 +61,21 @@ pub(super) struct Table {
     /// The folder that it is in, below the root.
     folder: String,
     name: Name,
+    /// By its name and its folders' names.
+    role: Option<Role>,
     records: Records,
 }
 
 impl Table {
     pub fn open(root: &Path, relative: &Path) -> Result<Self, Cause> {
-        let path = root.join(relative);
+        let (path, name) = (root.join(relative), name_of(relative));
+        let folder = relative.parent().unwrap_or(Path::new(""));
+        let roles = folder.iter().filter_map(|it| Name::new(&text(it)).plain_role());
         Ok(Self {
             records: Records::open(&path, None)?,
-            name: name_of(relative),
-            folder: text(relative.parent().unwrap_or(Path::new("")).as_os_str()),
+            role: roles.chain(name.role).max(),
+            name,
+            folder: text(folder.as_os_str()),
             path: path.into(),
         })
     }
@@ -87,7 +94,7 @@ impl Table {
     pub fn holds_answers(&self) -> bool {
         let heads_answers =
             |row: Record| row.cells().any(|it| it.eq_ignore_ascii_case("probability"));
-        self.name.role == Some(Role::Unlabelled)
+        self.role == Some(Role::Unlabelled)
             || self.name.has_any(&ANSWER_WORDS)
             || self.records.iter().next().is_some_and(heads_answers)
     }
@@ -141,9 +148,10 @@ impl Table {
         let parts = part_column(&header, &records, column);
         let role_of = |record: &Record| {
             let own = parts.and_then(|(column, read)| read(record.cell(column)));
-            own.max(self.name.role.filter(|&role| role != Role::Unlabelled))
+            own.max(self.role.filter(|&role| role != Role::Unlabelled))
         };
-        let found: Vec<_> = records.iter().map(|it| self.candidates(it, column, lookup)).collect();
+        let found = records.iter().map(|it| self.candidates(it, column, lookup));
+        let found: Vec<_> = found.collect::<Result<_, _>>()?;
         let fits = |image: usize, role: Option<Role>| {
             places[image].role.unwrap_or(Role::Train) == role.unwrap_or(Role::Train)
         };
@@ -160,6 +168,7 @@ impl Table {
                 images.retain(|&image| fits(image, role));
             }
             let own = cell.rsplit(['/', '\\']).next().unwrap_or(cell);
+            prefer(&mut images, |it| lookup.path(it).starts_with(&self.folder));
             prefer(&mut images, |it| places[it].role != Some(Role::Unlabelled));
             prefer(&mut images, |it| lookup.path(it).file_name().is_some_and(|it| text(it) == own));
             prefer(&mut images, |it| lookup.path(it).file_stem().is_some_and(|it| text(it) == own));
@@ -170,12 +179,7 @@ impl Table {
                     rows.push(Row { image, line: record.line, role });
                     kept.push(record);
                 }
-                [a, b, ..] => fail!(
-                    "`{cell}` in line {} could be {} or {}; write the folder before the name",
-                    record.line,
-                    lookup.path(a).display(),
-                    lookup.path(b).display()
-                ),
+                [a, b, ..] => return Err(ambiguous(record, column, [a, b], lookup)),
             }
         }
         let distinct = rows.iter().map(|row| row.image).collect::<HashSet<_>>().len();
@@ -266,13 +270,38 @@ impl Table {
 
     /// The images that a row may mean: one in the table's own folder, else one in the folder that
     /// another cell names, else any.
-    fn candidates(&self, record: &Record, column: usize, lookup: &Lookup<'_>) -> Vec<usize> {
+    fn candidates(
+        &self,
+        record: &Record,
+        column: usize,
+        lookup: &Lookup<'_>,
+    ) -> Result<Vec<usize>, Cause> {
         let name = record.cell(column);
         let others = record.cells().take(SAMPLED_COLUMNS).filter(|&it| it != name);
         let folders = [self.folder.as_str()].into_iter().chain(others).filter(|it| !it.is_empty());
         let mut nearer = folders.map(|folder| lookup.find_in(folder, name));
-        nearer.find(|it| !it.is_empty()).map_or_else(|| lookup.find(name), Vec::from)
+        let mut images =
+            nearer.find(|it| !it.is_empty()).map_or_else(|| lookup.find(name), Vec::from);
+        let is_near = |image: usize| lookup.path(image).starts_with(&self.folder);
+        if images.len() > MAX_NAMESAKES {
+            prefer(&mut images, is_near);
+        }
+        match images[..] {
+            [a, b, ..] if images.len() > MAX_NAMESAKES => {
+                Err(ambiguous(record, column, [a, b], lookup))
+            }
+            _ => {
+                images.shrink_to_fit();
+                Ok(images)
+            }
+        }
     }
+}
+
+fn ambiguous(record: &Record, column: usize, images: [usize; 2], lookup: &Lookup<'_>) -> Cause {
+    let ([a, b], cell) = (images.map(|it| lookup.path(it).display()), record.cell(column));
+    let line = record.line;
+    Cause(format!("`{cell}` in line {line} could be {a} or {b}; write the folder before the name"))
 }
 
 /// The label of each image that a table gives one, with the table and the line.

@@ -2,17 +2,12 @@
 
 const TRAIN_WORDS: [&str; 3] = ["train", "training", "trainval"];
 /// Of several validation parts, the one whose word comes first is used.
-const VALIDATION_WORDS: [&str; 10] = [
-    "val",
-    "valid",
-    "validation",
-    "dev",
-    "eval",
-    "evaluation",
-    "test",
-    "testing",
-    "holdout",
-    "heldout",
+const VALIDATION_WORDS: [&[&str]; 5] = [
+    &["val", "valid", "validation"],
+    &["dev"],
+    &["eval", "evaluation"],
+    &["test", "testing"],
+    &["holdout", "heldout"],
 ];
 const UNLABELLED_WORDS: [&str; 7] =
     ["unlabeled", "unlabelled", "pred", "predict", "prediction", "predictions", "inference"];
@@ -35,7 +30,7 @@ pub(super) enum Role {
 
 impl Role {
     pub fn of_word(word: &str) -> Option<Self> {
-        match VALIDATION_WORDS.iter().position(|&it| it == word) {
+        match VALIDATION_WORDS.iter().position(|spellings| spellings.contains(&word)) {
             Some(rank) => Some(Self::Validation(rank)),
             None if TRAIN_WORDS.contains(&word) => Some(Self::Train),
             None => UNLABELLED_WORDS.contains(&word).then_some(Self::Unlabelled),

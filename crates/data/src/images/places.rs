@@ -150,7 +150,7 @@ impl Places {
         let mut seen: BTreeSet<_> = others.iter().map(|&(name, _)| name).collect();
         let mut shared = classes.clone();
         for name in parts.iter().flat_map(|((_, part), _)| part.children.keys()) {
-            if !seen.insert(name) {
+            if !seen.insert(name) && Name::new(name).role.is_some() {
                 shared.insert(name);
             }
         }

@@ -31,3 +31,4 @@ pub use loader::{Batch, Dataset, Loader};
 pub use scaling::{Scale, Scaling};
 pub use schema::Schema;
 pub use table::Table;
+pub(crate) use target::note_lookalikes;

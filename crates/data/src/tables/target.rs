@@ -162,7 +162,7 @@ fn note_doubtful(classes: &[String]) -> Option<String> {
 }
 
 /// A note on classes that may be one, typed in two ways. They stay apart, as `a` and `A` can be two.
-fn note_lookalikes(classes: &[String]) -> Option<String> {
+pub(crate) fn note_lookalikes(classes: &[String]) -> Option<String> {
     let mut firsts = HashMap::new();
     let mut pairs = classes.iter().filter_map(|class| {
         let plain = class.nfkc().flat_map(char::to_lowercase);

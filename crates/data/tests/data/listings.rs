@@ -54,6 +54,25 @@ fn parts_that_reuse_names_keep_their_own_labels() {
 }
 
 #[test]
+fn a_table_in_a_parts_folder_labels_that_part() {
+    let images = ["train/images/1.jpg", "train/images/2.jpg", "valid/images/1.jpg"];
+    let train = ("train/labels.csv", "1.jpg,a\n2.jpg,b\n");
+    for name in ["valid/labels.csv", "val.csv"] {
+        let data = open(&images, &[train, (name, "1.jpg,b\n2.jpg,a\n")], "").unwrap();
+        assert_eq!(
+            parts(&data),
+            "train/images/1.jpg=a train/images/2.jpg=b | valid/images/1.jpg=b"
+        );
+    }
+}
+
+#[test]
+fn labels_that_look_alike_stay_apart_with_a_note() {
+    let data = open(&IMAGES, &[("a.csv", "file,label\n001.jpg,ant\n002.jpg,Ant\n")], "").unwrap();
+    assert!(data.notes().iter().any(|it| it.contains("`Ant` and `ant`")), "{:?}", data.notes());
+}
+
+#[test]
 fn tables_and_their_columns_mark_the_validation_part() {
     let all = ("labels.csv", "file,label\n001.jpg,ant\n002.jpg,bee\n003.jpg,ant\n");
     for tables in [
