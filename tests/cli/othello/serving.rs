@@ -55,6 +55,12 @@ fn visitors_have_games_of_their_own_within_bounds() {
     }
     assert_mentions(&server.post(&server.new_visitor(), "name"), &["503", "too many games"]);
 
+    // The game remembers the visitor's colour, and the next one does not.
+    for (command, human) in [("shardwise-human w", "\"white\""), ("clear_board", "null")] {
+        server.post(&second, command);
+        assert_mentions(&server.post(&second, "shardwise-state"), &[&format!("\"human\":{human}")]);
+    }
+
     // Only the bound on a search's time lets this end.
     for command in
         ["boardsize 6", "shardwise-strength 200000 30", "play b c2", "play w b2", "genmove b"]

@@ -12,7 +12,7 @@ use crate::players::time_for_a_move;
 use crate::rules::{Colour, Game, Move, Position, Size, Stop, squares};
 use crate::search::{Line, Strength, Thinker};
 
-const COMMANDS: [&str; 22] = [
+const COMMANDS: [&str; 23] = [
     "boardsize",
     "clear_board",
     "final_score",
@@ -28,6 +28,7 @@ const COMMANDS: [&str; 22] = [
     "reg_genmove",
     "set_game",
     "shardwise-evaluate",
+    "shardwise-human",
     "shardwise-state",
     "shardwise-strength",
     "showboard",
@@ -64,6 +65,9 @@ pub struct Session {
     game: Game,
     /// The game's length before each command that `undo` can take back.
     history: Vec<usize>,
+    /// The colour that a person plays in this game. The page keeps it here, so that a reload or a
+    /// second tab cannot take the other side.
+    human: Option<Colour>,
     komi: f32,
     strength: Strength,
     /// The main time, and the period that follows it again and again.
@@ -79,6 +83,7 @@ impl Session {
         Self {
             game,
             history,
+            human: None,
             komi: 0.0,
             strength,
             time_settings: None,
@@ -151,6 +156,7 @@ impl Session {
                 let clock = Clock { left: seconds(left)?, moves: number(moves)? };
                 self.clocks[parse_colour(colour)? as usize] = Some(clock);
             }
+            ["shardwise-human", colour] => self.human = Some(parse_colour(colour)?),
             ["shardwise-strength", simulations, exact] => {
                 let strength =
                     Strength { simulations: number(simulations)?, exact: number(exact)? };
@@ -166,6 +172,7 @@ impl Session {
 
     fn start(&mut self, size: Size) {
         (self.game, self.history) = (Game::new(Position::start(size)), Vec::new());
+        self.human = None;
         self.reset_clocks();
     }
 
@@ -265,6 +272,7 @@ impl Session {
             "legal": squares(now.board.moves()).map(|it| it.to_string()).collect::<Vec<_>>(),
             "moves": moves.map(|(&it, before)| [before.turn.to_string(), vertex(it)]).collect::<Vec<_>>(),
             "result": self.game.result(),
+            "human": self.human.map(|it| it.to_string()),
         });
         state.to_string()
     }

@@ -10,7 +10,9 @@ let state = null;
 let queue = Promise.resolve();
 let queued = 0;
 
-const human = () => element("colour").value;
+const human = () => state.human;
+/** What the next game will be. The one in progress keeps its own colour and board. */
+const choices = () => ({ colour: element("colour").value, size: Number(element("size").value) });
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
 const isOwnMove = ([colour, vertex]) => colour === human() && vertex !== "pass";
 
@@ -38,10 +40,32 @@ function act(action) {
   });
 }
 
+const fetchState = async () => JSON.parse(await gtp("shardwise-state"));
+
+/** Does `action` unless another tab, or a restart of the server, has changed what is shown. */
+function actOnShown(action) {
+  act(async () => {
+    if (JSON.stringify(await fetchState()) === JSON.stringify(state)) await action();
+  });
+}
+
+async function begin({ colour, size }) {
+  await gtp(`boardsize ${size}`);
+  await gtp(`shardwise-human ${colour}`);
+}
+
+/** The server's game. One that the visitor has not joined yet becomes what they have chosen. */
+async function ownGame() {
+  const game = await fetchState();
+  if (game.human !== null) return game;
+  await (game.moves.length > 0 ? gtp(`shardwise-human ${choices().colour}`) : begin(choices()));
+  return fetchState();
+}
+
 async function playOn() {
-  await gtp(`shardwise-strength ${element("strength").value}`);
   for (;;) {
-    state = JSON.parse(await gtp("shardwise-state"));
+    state = await ownGame();
+    await gtp(`shardwise-strength ${element("strength").value}`);
     show();
     if (state.result !== null || (state.turn === human() && state.legal.length > 0)) return;
     // The pause lets a move be seen before the next one turns its discs again.
@@ -95,6 +119,9 @@ function show() {
   element("undo").disabled = !state.moves.some(isOwnMove);
   element("moves").textContent = state.moves.map(([, vertex]) => vertex).join(" ");
   element("status").textContent = describe();
+  element("side").textContent = `You play ${capital(human())}.`;
+  const { colour, size } = choices();
+  element("pending").hidden = colour === human() && size === state.rows.length;
 }
 
 function describe() {
@@ -110,7 +137,7 @@ function describe() {
 }
 
 function undo() {
-  act(async () => {
+  actOnShown(async () => {
     const kept = state.moves.findLastIndex(isOwnMove);
     for (let count = state.moves.length; kept >= 0 && count > kept; count--) await gtp("undo");
   });
@@ -118,7 +145,7 @@ function undo() {
 
 board.addEventListener("click", ({ target }) => {
   const cell = target.closest(".legal");
-  if (cell && queued === 0) act(() => gtp(`play ${human()} ${cell.id}`));
+  if (cell && queued === 0) actOnShown(() => gtp(`play ${human()} ${cell.id}`));
 });
 
 board.addEventListener("focusin", ({ target }) => {
@@ -138,13 +165,30 @@ document.addEventListener("keydown", ({ key, ctrlKey, metaKey, altKey, target })
 });
 
 element("undo").addEventListener("click", undo);
-element("new").addEventListener("click", () => act(() => gtp(`boardsize ${element("size").value}`)));
+element("new").addEventListener("click", () => {
+  const chosen = choices();
+  act(() => begin(chosen));
+});
+
+/** The result of `use`, or null in a browser that forbids storage. */
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
 
 for (const id of SETTINGS) {
-  element(id).value = localStorage.getItem(id) ?? element(id).value;
-  element(id).addEventListener("change", () => {
-    localStorage.setItem(id, element(id).value);
-    act(() => {});
+  const select = element(id);
+  const stored = withStorage((storage) => storage.getItem(id));
+  if ([...select.options].some(({ value }) => value === stored)) select.value = stored;
+  select.addEventListener("change", () => {
+    withStorage((storage) => storage.setItem(id, select.value));
+    actOnShown(async () => {
+      // Before the first move there is no game to spoil.
+      if (state.moves.length === 0) await begin(choices());
+    });
   });
 }
 act(() => {});
