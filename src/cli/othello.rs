@@ -5,8 +5,9 @@ use std::io;
 
 use crate::jobs::Team;
 use shardwise_othello::{
-    self as othello, Compute, ContestOptions, Event, Games, LeagueResult, MatchResult, Observer,
-    Origin, Rating, Score, ServeOptions, Site, Solutions, Standings, Summary, TrainOptions,
+    self as othello, Compute, ContestOptions, Elo, Event, Games, LeagueResult, MatchResult,
+    Observer, Origin, Rating, Score, ServeOptions, Site, Solutions, Standings, Summary,
+    TrainOptions,
 };
 use shardwise_train::units::{count, duration, percent, shell_word};
 
@@ -73,7 +74,7 @@ fn contest(options: &ContestOptions, console: &mut Console) -> crate::Result<Sta
     let (distinct, games) = (standings.distinct_games, standings.games());
     if distinct < games {
         console.say(format_args!(
-            "note: only {distinct} of the {games} games differ, so the interval is too narrow; use more openings"
+            "note: only {distinct} of the {games} games differ, and only those narrow the interval; use more openings"
         ));
     }
     Ok(standings)
@@ -100,25 +101,24 @@ fn train_options(flags: LearnFlags, team: &Team) -> TrainOptions {
 
 fn show_summary(summary: &Summary) -> String {
     format!(
-        "{} games and {} steps in {}, at {} evaluations/s in self-play\nthe best net has {:.0} Elo, and is in {}\n",
+        "{} games and {} steps in {}, at {} evaluations/s in self-play\nthe best net is in {}, and has {} over {}\n",
         count(summary.games),
         count(summary.steps),
         duration(summary.seconds),
         count(summary.evaluations_per_second as u64),
-        summary.elo,
         summary.out.display(),
+        show_elo(summary.gain.elo),
+        summary.gain.baseline(),
     )
 }
 
 fn show_rating(Rating { score, elo, .. }: &Rating) -> String {
     let share = if score.games() > 0 { percent(score.share()) } else { "no games".into() };
-    format!(
-        "{} ({share}), Elo {:.0} (95%: {:.0} to {:.0})",
-        show_score(*score),
-        elo.elo,
-        elo.elo_low,
-        elo.elo_high
-    )
+    format!("{} ({share}), {}", show_score(*score), show_elo(*elo))
+}
+
+fn show_elo(Elo { elo, elo_low, elo_high }: Elo) -> String {
+    format!("Elo {elo:.0} (95%: {elo_low:.0} to {elo_high:.0})")
 }
 
 fn show_match(MatchResult { rating, opponent, .. }: &MatchResult) -> String {
@@ -168,6 +168,7 @@ impl Observer for Console {
                     settings.simulations, net.blocks, net.channels, run.display()
                 ));
             }
+            Event::Notice(text) => self.say(format_args!("note: {text}")),
             Event::Round(round) => {
                 supervisor::report(None);
                 self.say(format_args!(

@@ -25,7 +25,7 @@ pub use contest::{
     Colours, ContestOptions, Entrant, LeagueResult, MatchResult, Rating, Standings, contest,
 };
 pub use files::{Games, Replayed, Solutions, Solved, replay, solve};
-pub use learning::{Origin, Round, Settings, Summary, TrainOptions, train};
+pub use learning::{Gain, Origin, Round, Settings, Summary, TrainOptions, train};
 pub use net::{Compute, Shape};
 pub use observer::{Event, Observer};
 pub use players::Spec;

@@ -5,5 +5,5 @@ pub use shardwise_graph::{Expr, Graph, Precision, Reduction};
 pub use shardwise_nn::{Conv, Mode, Net, Optimizer, Parameter, WeightFile, write_weights};
 pub use shardwise_runtime::{Device, Engine, EngineOptions, Input, Plan, Team};
 pub use shardwise_train::{
-    Chart, Error, Folder, Learner, LearnerOptions, Report, Result, Scale, agree, decide,
+    Chart, Checksum, Error, Folder, Learner, LearnerOptions, Report, Result, Scale, agree, decide,
 };

@@ -18,6 +18,8 @@ pub enum Event<'a> {
         /// What it has done before.
         done: &'a Round,
     },
+    /// Something that the user should know.
+    Notice(&'a str),
     /// A round has been saved.
     Round(&'a Round),
     /// A game of a match or a league has ended.

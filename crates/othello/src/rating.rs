@@ -32,6 +32,16 @@ pub struct Elo {
 }
 
 impl Elo {
+    pub(crate) fn around(elo: f64, reach: f64) -> Self {
+        Self { elo, elo_low: elo - reach, elo_high: elo + reach }
+    }
+
+    /// With the interval of only the `share` of its games that differ. A repeated game is no news.
+    pub(crate) fn of_distinct(self, share: f64) -> Self {
+        let widened = |bound: f64| self.elo + (bound - self.elo) / share.sqrt();
+        Self { elo_low: widened(self.elo_low), elo_high: widened(self.elo_high), ..self }
+    }
+
     pub(crate) fn above(self, base: f64) -> Self {
         Self { elo: base + self.elo, elo_low: base + self.elo_low, elo_high: base + self.elo_high }
     }
@@ -88,17 +98,19 @@ impl AddAssign for Score {
 }
 
 /// The likeliest ratings, whose mean is that of the `starting` ones, if `table[a][b]` is the score
-/// of `a` against `b`. Each interval takes the other players' ratings as known.
+/// of `a` against `b`.
 pub(crate) fn rate(table: &[Vec<Score>], starting: &[f64]) -> Vec<Elo> {
     let mut ratings = vec![0.0; table.len()];
     // The points that a player has over those expected, and the variance of the expected ones.
+    let against = |player: usize, other: usize, ratings: &[f64]| {
+        let (points, games) = table[player][other].tempered(starting[player] - starting[other]);
+        let chance = 1.0 / (1.0 + (ratings[other] - ratings[player]).exp());
+        (points - games * chance, games * chance * (1.0 - chance))
+    };
     let surplus = |player: usize, ratings: &[f64]| {
         let others = (0..table.len()).filter(|&other| other != player);
-        others.fold((0.0, 0.0), |(surplus, variance), other| {
-            let (points, games) = table[player][other].tempered(starting[player] - starting[other]);
-            let chance = 1.0 / (1.0 + (ratings[other] - ratings[player]).exp());
-            (surplus + points - games * chance, variance + games * chance * (1.0 - chance))
-        })
+        let each = others.map(|other| against(player, other, ratings));
+        each.fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
     };
     for _ in 0..10_000 {
         let mut largest = 0.0f64;
@@ -114,11 +126,34 @@ pub(crate) fn rate(table: &[Vec<Score>], starting: &[f64]) -> Vec<Elo> {
     }
     let mean = (ratings.iter().sum::<f64>() - starting.iter().sum::<f64>() / POINTS)
         / ratings.len() as f64;
-    let rating = |player: usize| {
-        let reach = POINTS * Z / surplus(player, &ratings).1.sqrt();
-        Elo { elo: 0.0, elo_low: -reach, elo_high: reach }.above(POINTS * (ratings[player] - mean))
+    // The covariance is the pseudo-inverse of the Fisher information. Games say nothing of the mean,
+    // so a constant makes that invertible, and is taken off again.
+    let (players, constant) = (0..table.len(), 1.0 / table.len() as f64);
+    let information = |a: usize, b: usize| {
+        constant + if a == b { surplus(a, &ratings).1 } else { -against(a, b, &ratings).1 }
     };
-    (0..table.len()).map(rating).collect()
+    let row = |a| players.clone().map(|b| information(a, b)).collect();
+    let covariance = inverse(players.clone().map(row).collect());
+    let rating = |player: usize| {
+        let deviation = (covariance[player][player] - constant).sqrt();
+        Elo::around(POINTS * (ratings[player] - mean), POINTS * Z * deviation)
+    };
+    players.map(rating).collect()
+}
+
+/// Gauss-Jordan elimination in place. A positive definite matrix needs no pivoting.
+fn inverse(mut matrix: Vec<Vec<f64>>) -> Vec<Vec<f64>> {
+    for at in 0..matrix.len() {
+        let mut pivot_row = std::mem::take(&mut matrix[at]);
+        let pivot = std::mem::replace(&mut pivot_row[at], 1.0);
+        pivot_row.iter_mut().for_each(|it| *it /= pivot);
+        for row in matrix.iter_mut().filter(|row| !row.is_empty()) {
+            let factor = std::mem::take(&mut row[at]);
+            row.iter_mut().zip(&pivot_row).for_each(|(it, above)| *it -= factor * above);
+        }
+        matrix[at] = pivot_row;
+    }
+    matrix
 }
 
 #[cfg(test)]
@@ -148,6 +183,25 @@ mod tests {
         };
         let covered = (0..2000).filter(covers).count();
         assert!((1850..1950).contains(&covered), "{covered}");
+    }
+
+    /// Two weak and two strong players: each pair's own games say nothing of the gap between them.
+    #[test]
+    fn a_leagues_intervals_hold_the_truth_in_about_19_of_20() {
+        let (mut rng, truth) = (fastrand::Rng::with_seed(5), [-300.0, -280.0, 280.0, 300.0]);
+        let covers = |_: &u32| {
+            let mut table = vec![vec![Score::default(); 4]; 4];
+            for (a, b) in [(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)] {
+                let chance = 1.0 / (1.0 + 10f64.powf((truth[b] - truth[a]) / 400.0));
+                let wins = (0..400).filter(|_| rng.f64() < chance).count() as u64;
+                (table[a][b], table[b][a]) =
+                    (score(wins, 0, 400 - wins), score(400 - wins, 0, wins));
+            }
+            let found = rate(&table, &[0.0; 4])[3];
+            (found.elo_low..found.elo_high).contains(&truth[3])
+        };
+        let covered = (0..1000).filter(covers).count();
+        assert!((920..975).contains(&covered), "{covered}");
     }
 
     #[test]

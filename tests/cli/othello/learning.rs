@@ -7,12 +7,12 @@ use serde_json::Value;
 use crate::running::Running;
 use crate::support::{BINARY, Place, assert_mentions, messages, number};
 
-const TINY: &str = "othello train --size 4 --blocks 1 --channels 8 --exact 0 -b 16 --threads 1";
+pub const TINY: &str = "othello train --size 4 --blocks 1 --channels 8 --exact 0 -b 16 --threads 1";
 /// Nothing but the ends of games tells this net who wins.
 const SMALL: &str =
     "othello train --size 4 --blocks 2 --channels 32 --exact 0 --sims 32 --games 5000";
 
-fn rounds(place: &Place, run: &str) -> Vec<Value> {
+pub fn rounds(place: &Place, run: &str) -> Vec<Value> {
     let text = place.text(&format!("{run}/metrics.jsonl"));
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -26,7 +26,7 @@ fn has_won(round: &Value) -> bool {
     trial > 0.0 || trial == 0.0 && lead(&round["playoff"]) > 0.0
 }
 
-/// Self-play does not repeat, so an unlucky run may go on for a while.
+/// Another CPU plays other games, so an unlucky run may go on for a while.
 fn assert_learns_to_win(place: &Place, flags: &str) {
     for _ in 0..5 {
         if wins_against_perfect_play(place, "run") == 1 {
@@ -48,15 +48,21 @@ fn wins_against_perfect_play(place: &Place, run: &str) -> Value {
 #[test]
 fn the_policy_alone_learns_to_win_four_by_four_as_white() {
     let place = Place::new();
-    place.run(&format!("{SMALL} -o run"));
+    let (summary, _) = place.run(&format!("{SMALL} -o run"));
+    let [low, elo, high] = ["elo_low", "elo", "elo_high"].map(|key| number(&summary[key]));
+    assert!(low < elo && elo < high && summary["elo_since_round"] == 0, "{summary}");
     assert_learns_to_win(&place, "");
-    assert_mentions(&place.text("run/report.html"), &["Elo, from the trials", "<polyline"]);
+    assert_mentions(&place.text("run/report.html"), &["Elo of the best net", "<polyline"]);
 
     let mut elo = 0.0;
     for round in rounds(&place, "run") {
         assert_eq!(round["promoted"], has_won(&round));
-        assert_eq!(number(&round["elo"]) > elo, lead(&round["trial"]) > 0.0, "{round}");
-        elo = number(&round["elo"]);
+        // Only the rated games count, with one more that is drawn.
+        let [wins, draws, losses] =
+            ["wins", "draws", "losses"].map(|it| number(&round["rated"][it]));
+        let odds = (wins + (draws + 1.0) / 2.0) / (losses + (draws + 1.0) / 2.0);
+        elo += if has_won(&round) { 400.0 * odds.log10() } else { 0.0 };
+        assert!((number(&round["elo"]) - elo).abs() < 1e-6, "{round}");
     }
 }
 
@@ -128,16 +134,16 @@ fn a_stopped_run_goes_on_with_its_goal_and_its_replay_buffer() {
     fs::remove_file(place.path(&name)).unwrap();
     place.run("othello train --resume a --games 9");
 
-    fs::remove_file(place.path("b/metrics.jsonl")).unwrap();
-    place.refuses("othello train --resume b --minutes 0", 1, &["b/metrics.jsonl"]);
+    fs::remove_dir_all(place.path("b/checkpoint")).unwrap();
+    place.refuses("othello train --resume b --minutes 0", 1, &["no checkpoint"]);
 
     let newer =
-        place.text("a/config.json").replace("\"othello_version\": 1", "\"othello_version\": 2");
+        place.text("a/config.json").replace("\"othello_version\": 2", "\"othello_version\": 3");
     fs::write(place.path("a/config.json"), newer).unwrap();
     place.refuses(
         "othello train --resume a",
         1,
-        &["a/config.json", "version 2", "update shardwise"],
+        &["a/config.json", "version 3", "update shardwise"],
     );
 }
 

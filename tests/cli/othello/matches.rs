@@ -66,6 +66,10 @@ fn players_that_always_answer_alike_still_play_different_games() {
     let (result, _) =
         place.run("othello match default default --sims 0 --exact 0 -n 200 -o games.ggf");
     assert_eq!((&result["distinct_games"], &result["wins"]), (&200.into(), &result["losses"]));
+    // Two games that are played a hundred times each say as little as two.
+    let (same, _) =
+        place.run("othello match default default --sims 0 --exact 0 -n 200 --opening-moves 0");
+    assert!(number(&result["elo_high"]) < 60.0 && number(&same["elo_high"]) > 300.0, "{same}");
 
     place.run(
         "othello match random random -n 2 --openings games.ggf --opening-moves 20 -o more.ggf",

@@ -1,5 +1,6 @@
 //! The Othello commands.
 
+mod damage;
 mod engines;
 mod learning;
 mod matches;

@@ -57,13 +57,17 @@ impl Standings {
         self.table.iter().flatten().map(|it| it.games() as usize).sum::<usize>() / 2
     }
 
+    fn distinct_share(&self) -> f64 {
+        self.distinct_games.max(1) as f64 / self.games().max(1) as f64
+    }
+
     /// As a match.
     pub fn of_match(&self) -> MatchResult {
         let (score, [first, second]) = (self.table[0][1], [self.starting[0], self.starting[1]]);
         let rating = Rating {
             player: self.names[0].clone(),
             score,
-            elo: score.elo(first - second).above(second),
+            elo: score.elo(first - second).above(second).of_distinct(self.distinct_share()),
         };
         MatchResult { rating, opponent: self.names[1].clone(), distinct_games: self.distinct_games }
     }
@@ -73,6 +77,7 @@ impl Standings {
         let rating = |(index, elo): (usize, Elo)| {
             let mut score = Score::default();
             self.table[index].iter().for_each(|&it| score += it);
+            let elo = elo.of_distinct(self.distinct_share());
             Rating { player: self.names[index].clone(), score, elo }
         };
         let mut ratings: Vec<_> =

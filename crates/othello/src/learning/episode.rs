@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Settings;
 use super::sample::Sample;
-use crate::net::{Evaluation, Model, utility};
+use crate::net::{Cache, Evaluation, Model, utility};
 use crate::rules::{Board, Colour, Move, Position, Solver, Square, Stop, squares};
 use crate::search::{Conclusion, Gumbel, softmax};
 
@@ -23,6 +23,8 @@ pub struct Fixture {
     pub nets: [Arc<Model>; 2],
     /// Whether the policies play alone, which teaches nothing.
     pub is_playoff: bool,
+    /// Whether it measures the first net's lead, and has no say in which net is kept.
+    pub is_rated: bool,
 }
 
 pub struct Episode {
@@ -39,13 +41,25 @@ impl Episode {
 
     /// The net of the side to move.
     pub fn net(&self) -> &Arc<Model> {
-        &self.fixture.nets[usize::from(self.now.turn != self.fixture.first)]
+        &self.fixture.nets[self.net_index()]
     }
 
-    /// Plays on until its [`net`](Self::net) must be run on a board, or else to the end.
+    /// Its place among the fixture's nets, which is 0 throughout where a net plays itself.
+    pub fn net_index(&self) -> usize {
+        let Fixture { first, nets: [a, b], .. } = &self.fixture;
+        usize::from(self.now.turn != *first && !Arc::ptr_eq(a, b))
+    }
+
+    pub fn is_rated(&self) -> bool {
+        self.fixture.is_rated
+    }
+
+    /// Plays on until its [`net`](Self::net) must be run on a board that is not in that net's one of
+    /// `caches`, or else to the end.
     pub fn question(
         &mut self,
         settings: &Settings,
+        caches: &[Cache; 2],
         solver: &mut Solver,
         rng: &mut fastrand::Rng,
     ) -> Option<Board> {
@@ -59,12 +73,12 @@ impl Episode {
             } else if board.empties() <= settings.exact {
                 solved(board, solver, rng)
             } else {
-                let net = self.net().clone();
+                let cache = &caches[self.net_index()];
                 let search = self.search.get_or_insert_with(|| {
                     Gumbel::new(board, settings.simulations, settings.exact)
                 });
                 while let Some(leaf) = search.question(solver, rng) {
-                    match net.recall(leaf) {
+                    match cache.recall(leaf) {
                         Some(evaluation) => search.answer(&evaluation),
                         None => return Some(leaf),
                     }
@@ -131,7 +145,7 @@ mod tests {
         let settings = Settings { size, exact: 12, ..Settings::default() };
         let (mut rng, mut solver, net) =
             (fastrand::Rng::with_seed(10), Solver::default(), Model::embedded().unwrap());
-        let (mut draws, mut passes) = (0, 0);
+        let (mut draws, mut passes, caches) = (0, 0, [2, 2].map(Cache::new));
         for first in [Colour::Black, Colour::White].repeat(300) {
             let start = Game::random(size, rng.usize(2..11), &mut rng).now();
             let mut episode = Episode::new(Fixture {
@@ -139,8 +153,9 @@ mod tests {
                 first,
                 nets: [net.clone(), net.clone()],
                 is_playoff: false,
+                is_rated: false,
             });
-            assert_eq!(episode.question(&settings, &mut solver, &mut rng), None);
+            assert_eq!(episode.question(&settings, &caches, &mut solver, &mut rng), None);
             let mut samples = Vec::new();
             let lead = episode.finish(&settings, &mut samples);
 

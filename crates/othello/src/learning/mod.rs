@@ -1,7 +1,10 @@
 //! Learning by self-play. A round plays games with the best net, trains on the latest games, and
 //! lets the result try to beat the best net.
 
+mod checkpoint;
+mod config;
 mod episode;
+mod gain;
 mod replay;
 mod report;
 mod run;
@@ -15,6 +18,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+pub use self::gain::Gain;
 use self::run::Run;
 pub use self::settings::{Origin, Round, Settings, TrainOptions};
 use crate::error::check_range;
@@ -37,8 +41,9 @@ pub struct Summary {
     pub seconds: f64,
     /// The boards that self-play ran a net on in a second, search included and cache hits left out.
     pub evaluations_per_second: f64,
-    /// The best net's rating, where the untrained one has 0.
-    pub elo: f64,
+    /// The best net's rating.
+    #[serde(flatten)]
+    pub gain: Gain,
     /// The workers of this sitting.
     pub workers: usize,
     /// The last round that was saved, if it was stopped short of its goal.
@@ -51,30 +56,44 @@ pub fn train(options: &TrainOptions, observer: &mut dyn Observer) -> Result<Summ
     let team = &options.compute.team;
     agree(team, check(options))?;
     let mut run = Run::begin(options)?;
+    // A lost round is played again as it was, for the goal that it had. A new goal counts from its end.
+    let mut is_behind = run.damage.is_some();
+    match &run.damage {
+        Some(damage) => observer.observe(Event::Notice(damage)),
+        None => run.aim(options)?,
+    }
     let device = run.describe_device();
     observer.observe(Event::Started {
-        run: &run.path,
+        run: &run.path(),
         settings: &run.config.settings,
         device: &device,
         done: &run.done(),
     });
     let mut must_play = options.minutes.is_some_and(|minutes| minutes > 0.0);
     let mut stopped_after = None;
-    while let Some(games) = run.next_games(std::mem::take(&mut must_play)) {
-        if !run.play_round(games, observer)? {
-            stopped_after = Some(run.done().round);
-            break;
+    loop {
+        match run.next_games(!is_behind && std::mem::take(&mut must_play)) {
+            Some(games) if run.play_round(games, observer)? => {
+                observer.observe(Event::Round(&run.done()))
+            }
+            Some(_) => stopped_after = Some(run.done().round),
+            None if is_behind => {}
+            None => break,
         }
-        observer.observe(Event::Round(&run.done()));
+        if stopped_after.is_some() {
+            break;
+        } else if std::mem::take(&mut is_behind) {
+            run.aim(options)?;
+        }
     }
-    let done @ Round { games, steps, seconds, elo, .. } = run.done();
+    let done @ Round { games, steps, seconds, .. } = run.done();
     Ok(Summary {
-        out: run.path,
+        out: run.path(),
         games,
         steps,
         seconds,
         evaluations_per_second: done.evaluations_per_second(),
-        elo,
+        gain: Gain::of(&run.rounds),
         workers: team.size(),
         stopped_after,
     })

@@ -3,7 +3,6 @@
 //! A file is [`MAGIC`], a version and a CRC-32 of the rest as little-endian `u32`s, and the samples.
 
 use std::collections::VecDeque;
-use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -11,6 +10,7 @@ use super::sample::Sample;
 use crate::{Error, Result};
 
 const MAGIC: &[u8; 8] = b"SWREPLAY";
+/// Another would come with a later version of the run's folder, which is refused before this is read.
 const VERSION: u32 = 1;
 /// Up to this many, all samples are kept.
 const FIRST_WINDOW: f64 = 20_000.0;
@@ -49,14 +49,12 @@ pub fn write(samples: &[Sample], writer: &mut dyn Write) -> io::Result<()> {
         .try_for_each(|part| writer.write_all(part))
 }
 
-pub fn read(path: &Path) -> Result<Vec<Sample>> {
-    let bytes = fs::read(path).map_err(|cause| Error::file(path, cause))?;
+/// `path` is where `bytes` come from.
+pub fn parse(bytes: &[u8], path: &Path) -> Result<Vec<Sample>> {
     let damaged =
         || Error::file(path, "it is truncated or damaged; delete it to go on without its games");
-    let (version, rest) =
-        bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or_else(damaged)?;
-    super::store::check_version(path, u32::from_le_bytes(*version), VERSION)?;
-    let (sum, body) = rest.split_first_chunk().ok_or_else(damaged)?;
+    let rest = bytes.strip_prefix(MAGIC).and_then(|it| it.strip_prefix(&VERSION.to_le_bytes()));
+    let (sum, body) = rest.and_then(<[u8]>::split_first_chunk).ok_or_else(damaged)?;
     if crc32fast::hash(body) != u32::from_le_bytes(*sum) || body.len() % size_of::<Sample>() != 0 {
         return Err(damaged());
     }

@@ -1,5 +1,6 @@
 //! The `report.html` of a run.
 
+use super::gain::Gain;
 use super::settings::{Round, Settings};
 use crate::library::{Chart, Report, Scale};
 
@@ -10,8 +11,10 @@ pub(super) fn html(settings: &Settings, rounds: &[Round], device: &str, workers:
     let rows = |rows: &[(&str, String)]| {
         rows.iter().map(|(label, it)| (label.to_string(), it.clone())).collect()
     };
+    let gain = Gain::of(rounds);
     report.figures = rows(&[
-        ("Elo of the best net", format!("{:.0}", last.elo)),
+        (&format!("Elo over {}", gain.baseline()), format!("{:.0}", gain.elo.elo)),
+        ("Its 95% interval", format!("{:.0} to {:.0}", gain.elo.elo_low, gain.elo.elo_high)),
         ("Games", last.games.to_string()),
         ("Training steps", last.steps.to_string()),
         ("Evaluations per second", format!("{:.0}", last.evaluations_per_second())),
@@ -21,11 +24,13 @@ pub(super) fn html(settings: &Settings, rounds: &[Round], device: &str, workers:
         let points = rounds.iter().map(|round| (round.seconds / 60.0, figure(round))).collect();
         Chart::new(title, "minute", scale, vec![(title, points)])
     };
+    let rated = rounds.iter().filter(|it| it.round > gain.since_round);
+    let elos = rated.map(|it| (it.seconds / 60.0, it.elo)).collect();
     let charts = [
-        chart("Elo, from the trials", Scale::FromZero, |it| it.elo),
+        Chart::new("Elo of the best net", "minute", Scale::FromZero, vec![("Elo", elos)]),
         chart("Each new net's score against the best", Scale::Percent, |it| it.trial.share()),
-        chart("Policy loss", Scale::FromZero, |it| it.policy_loss.into()),
-        chart("Value loss", Scale::FromZero, |it| it.value_loss.into()),
+        chart("Policy loss in training", Scale::FromZero, |it| it.policy_loss.into()),
+        chart("Value loss in training", Scale::FromZero, |it| it.value_loss.into()),
     ];
     report.charts = charts.into_iter().flatten().collect();
     report.settings = rows(&[

@@ -4,29 +4,36 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::config::Config;
 use super::episode::Fixture;
+use super::gain::Gain;
 use super::replay::Replay;
 use super::report;
 use super::sample::Sample;
 use super::selfplay::{Harvest, SelfPlay};
 use super::settings::{Goal, Origin, Round, TrainOptions};
-use super::store::{Config, Store};
+use super::store::{Standing, Store};
 use super::trainer::Trainer;
-use crate::library::{Folder, Team, agree, decide};
+use crate::library::{Team, agree, decide};
 use crate::net::{Compute, Model, Server};
 use crate::rules::{Colour, Game};
 use crate::{Error, Observer, Result, Score};
 
 /// A round's games of self-play, for each game of its trial.
 const GAMES_PER_TRIAL_GAME: usize = 4;
+/// The same with all its games: as many as the trial has are rated.
+const ALL_PER_TRIAL_GAME: usize = GAMES_PER_TRIAL_GAME + 2;
 /// With fewer games in a round, its trial would promote by luck.
 const FEWEST_GAMES: usize = 64;
 
 pub(super) struct Run {
-    pub path: PathBuf,
     pub config: Config,
     pub rounds: Vec<Round>,
-    pub server: Server,
+    /// Why the newest checkpoint was passed over, if it was.
+    pub damage: Option<String>,
+    /// The goal that was last set.
+    last_goal: Goal,
+    server: Server,
     compute: Compute,
     /// Only worker 0 has the files.
     store: Option<Store>,
@@ -42,42 +49,51 @@ impl Run {
         let (team, compute) = (&options.compute.team, options.compute.clone());
         let server = agree(team, Server::start(&compute))?;
         let mut store = None;
-        let (config, rounds) = decide(team, || {
-            let (claimed, config, rounds) = claim(options)?;
+        let standing = decide(team, || {
+            let (claimed, standing) = claim(options)?;
             store = Some(claimed);
-            Ok((config, rounds))
+            Ok(standing)
         })?;
-        let mut trainer = agree(team, Trainer::new(&config.settings, &compute, server.precision))?;
+        let settings = &standing.config.settings;
+        let mut trainer = agree(team, Trainer::new(settings, &compute, server.precision))?;
 
+        let loaded = store.as_mut().map(|store| store.load(&standing, &mut trainer)).transpose();
+        let (weights, samples) = agree(team, loaded)?
+            .map(|(best, samples)| (best.tensors.concat(), samples))
+            .unwrap_or_default();
+        let Standing { config, rounds, damage, last_goal } = standing;
         let done: Round = rounds.last().copied().unwrap_or_default();
-        let load = |store: &Store| {
-            if rounds.is_empty() {
-                store.begin(&*trainer.model()?)?;
-            } else {
-                store.load_learner(&mut trainer.learner, done.steps)?;
-            }
-            let best = Model::open(store.0.path())?;
-            if best.shape != config.settings.net {
-                return Err(Error::file(
-                    &store.0.path().join(Model::FILE),
-                    "it is not of the size that config.json gives",
-                ));
-            }
-            Ok((best.tensors.concat(), store.samples(&rounds)?))
-        };
-        let (weights, samples) =
-            agree(team, store.as_ref().map(load).transpose())?.unwrap_or_default();
         let (best, mut replay) =
             (trainer.model_of(&team.gather(&weights)?.concat()), Replay::default());
         replay.extend(&team.gather(&samples)?.concat(), Replay::window(done.samples));
 
         let [in_flight] = totals(team, [(compute.threads() * compute.batch()) as u64])?;
-        let path = store.as_ref().map(|it| it.0.path().into()).unwrap_or_default();
-        let in_flight = in_flight as usize;
-        let run =
-            Self { path, config, rounds, server, compute, store, trainer, best, replay, in_flight };
-        agree(team, run.write_report())?;
-        Ok(run)
+        Ok(Self {
+            config,
+            rounds,
+            damage,
+            last_goal,
+            server,
+            compute,
+            store,
+            trainer,
+            best,
+            replay,
+            in_flight: in_flight as usize,
+        })
+    }
+
+    /// Takes up the goal that `options` ask for, or else the last one.
+    pub fn aim(&mut self, options: &TrainOptions) -> Result<()> {
+        let goal = Goal::asked(options, &self.done()).unwrap_or(self.last_goal);
+        self.config.goal = goal;
+        let stored = self.store.as_mut().map_or(Ok(()), |store| store.set_goal(goal));
+        agree(self.team(), stored.and_then(|()| self.publish()))
+    }
+
+    /// Where worker 0 has its folder now.
+    pub fn path(&self) -> PathBuf {
+        self.store.as_ref().map(Store::path).unwrap_or_default()
     }
 
     fn team(&self) -> &Team {
@@ -94,8 +110,8 @@ impl Run {
         let (done, Goal { seconds, games }) = (self.done(), self.config.goal);
         // Rounds start short, as early nets improve fast, and each fills the batches.
         let waves = (done.games as usize / (8 * self.in_flight)).clamp(1, 4);
-        let usual = (waves * self.in_flight).max(FEWEST_GAMES) * (GAMES_PER_TRIAL_GAME + 1)
-            / GAMES_PER_TRIAL_GAME;
+        let usual =
+            (waves * self.in_flight).max(FEWEST_GAMES) * ALL_PER_TRIAL_GAME / GAMES_PER_TRIAL_GAME;
         let pace = match self.rounds[..] {
             [.., before, last] => {
                 (last.games - before.games) as f64 / (last.seconds - before.seconds)
@@ -119,8 +135,9 @@ impl Run {
         );
         let progress = self.config.goal.progress(&round);
 
-        let pairs = games / (2 * (GAMES_PER_TRIAL_GAME + 1));
-        let fixtures = self.fixtures(&self.best, games - 2 * pairs, &[Colour::Black], &mut rng);
+        let pairs = games / (2 * ALL_PER_TRIAL_GAME);
+        let own_games = games - 4 * pairs;
+        let fixtures = self.fixtures(&self.best, own_games, &[Colour::Black], &mut rng);
         let Some(own) = self.play(&fixtures, &mut round, &mut rng, observer)? else {
             return Ok(false);
         };
@@ -130,19 +147,22 @@ impl Run {
                 Err(Error::Failed("the games have given nothing to learn from".into())),
             );
         }
-        let fresh = (own.samples.len() * games / (games - 2 * pairs), progress);
+        let fresh = (own.samples.len() * games / own_games, progress);
         let trained = self
             .trainer
             .train(&self.replay, fresh, &self.compute.team, &mut rng, || observer.should_stop());
         let Some(candidate) = trained? else { return Ok(false) };
 
         // Each opening is played with both colours, so that a lopsided one favours neither net.
-        let fixtures =
-            self.fixtures(&candidate.model, pairs, &[Colour::Black, Colour::White], &mut rng);
-        let Some(trial) = self.play(&fixtures, &mut round, &mut rng, observer)? else {
+        let mut draw =
+            || self.fixtures(&candidate.model, pairs, &[Colour::Black, Colour::White], &mut rng);
+        let fixtures = draw();
+        let rated = draw().into_iter().map(|it| Fixture { is_rated: true, ..it });
+        let both: Vec<_> = fixtures.iter().cloned().chain(rated).collect();
+        let Some(trial) = self.play(&both, &mut round, &mut rng, observer)? else {
             return Ok(false);
         };
-        (round.trial, round.playoff) = (trial.score, None);
+        (round.trial, round.rated, round.playoff) = (trial.score, Some(trial.rated), None);
         if trial.score.wins == trial.score.losses {
             // On a small board the search hides all faults of a net, and no trial is ever won.
             let fixtures: Vec<_> =
@@ -157,14 +177,15 @@ impl Run {
         round.promoted = decisive.wins > decisive.losses;
         if round.promoted {
             self.best = candidate.model;
-            round.elo += trial.score.elo(0.0).elo;
         }
         [round.policy_loss, round.value_loss] = candidate.losses;
         (round.round, round.steps) = (round.round + 1, self.trainer.learner.steps());
+        round.elo = Gain::of(&[&self.rounds[..], &[round]].concat()).elo.elo;
         round.seconds += began.elapsed().as_secs_f64();
         // Every worker must plan the next round by the same clock.
         self.rounds.push(decide(self.team(), || Ok(round))?);
-        agree(self.team(), self.save(&[own.samples, trial.samples].concat())).map(|()| true)
+        let saved = self.save(&[own.samples, trial.samples].concat());
+        agree(self.team(), saved).map(|()| true)
     }
 
     /// This worker's share of `openings`, each with `net` as each of `colours` against the best net.
@@ -184,6 +205,7 @@ impl Run {
                 first,
                 nets: [net.clone(), self.best.clone()],
                 is_playoff: false,
+                is_rated: false,
             };
             fixtures.extend(colours.iter().filter(|_| !start.board.is_over()).map(fixture));
         }
@@ -210,33 +232,31 @@ impl Run {
                 totals(self.team(), [is_busy.into(), observer.should_stop().into()])?;
             Ok(busy > 0 && stopping == 0)
         });
-        let Harvest { samples, score } = agree(self.team(), played)?;
+        let Harvest { samples, score, rated } = agree(self.team(), played)?;
         if stopping > 0 {
             return Ok(None);
         }
         let samples = self.team().gather(&samples)?.concat();
-        let [wins, draws, losses, evaluations] = totals(
-            self.team(),
-            [score.wins, score.draws, score.losses, self.server.computed() - computed],
-        )?;
-        let score = Score { wins, draws, losses };
-        round.games += score.games();
+        let (score, rated) = (total_score(self.team(), score)?, total_score(self.team(), rated)?);
+        let [evaluations] = totals(self.team(), [self.server.computed() - computed])?;
+        round.games += score.games() + rated.games();
         round.samples += samples.len() as u64;
         round.evaluations += evaluations;
         round.play_seconds += began.elapsed().as_secs_f64();
         self.replay.extend(&samples, Replay::window(round.samples));
         round.buffered = self.replay.len();
-        Ok(Some(Harvest { samples, score }))
+        Ok(Some(Harvest { samples, score, rated }))
     }
 
-    fn save(&self, samples: &[Sample]) -> Result<()> {
-        if let Some(store) = &self.store {
-            store.write_round(&self.rounds, samples, &self.trainer.learner, &self.best)?;
-        }
-        self.write_report()
+    fn save(&mut self, samples: &[Sample]) -> Result<()> {
+        let Self { store: Some(store), config, rounds, trainer, best, .. } = self else {
+            return Ok(());
+        };
+        store.save_round(config, rounds, samples, &trainer.learner, best)?;
+        self.publish()
     }
 
-    fn write_report(&self) -> Result<()> {
+    fn publish(&self) -> Result<()> {
         let Some(store) = &self.store else { return Ok(()) };
         let html = report::html(
             &self.config.settings,
@@ -244,7 +264,7 @@ impl Run {
             &self.describe_device(),
             self.team().size(),
         );
-        store.0.write("report.html", |writer| writer.write_all(html.as_bytes()))
+        store.publish(&self.best, &html)
     }
 
     pub fn describe_device(&self) -> String {
@@ -257,25 +277,17 @@ fn totals<const N: usize>(team: &Team, mut counts: [u64; N]) -> Result<[u64; N]>
     Ok(counts)
 }
 
-/// Takes the run's folder, and writes its goal there.
-fn claim(options: &TrainOptions) -> Result<(Store, Config, Vec<Round>)> {
-    let (store, mut config) = match &options.origin {
+fn total_score(team: &Team, own: Score) -> Result<Score> {
+    let [wins, draws, losses] = totals(team, [own.wins, own.draws, own.losses])?;
+    Ok(Score { wins, draws, losses })
+}
+
+fn claim(options: &TrainOptions) -> Result<(Store, Standing)> {
+    match &options.origin {
         Origin::Fresh(settings, out) => {
-            let config = Config::new(settings.clone(), Goal { seconds: Some(3600.0), games: None });
-            (Store(Folder::create(out.as_deref(), "othello")?), config)
+            let goal = Goal::asked(options, &Round::default()).unwrap_or(Goal::DEFAULT);
+            Store::create(out.as_deref(), Config::new(settings.clone(), goal))
         }
-        Origin::Resumed(run) => {
-            let config = Config::read(run)?;
-            (Store(Folder::open(run)?), config)
-        }
-    };
-    let rounds = store.rounds()?;
-    if options.minutes.is_some() || options.games.is_some() {
-        let done = rounds.last().copied().unwrap_or_default();
-        let seconds = options.minutes.map(|minutes| done.seconds + 60.0 * minutes);
-        config.goal =
-            Goal { seconds, games: options.games.map(|it| it.saturating_add(done.games)) };
+        Origin::Resumed(run) => Store::open(run),
     }
-    store.write_config(&config)?;
-    Ok((store, config, rounds))
 }

@@ -72,13 +72,22 @@ pub struct TrainOptions {
 }
 
 /// The totals at which a run ends.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Goal {
     pub seconds: Option<f64>,
     pub games: Option<u64>,
 }
 
 impl Goal {
+    pub const DEFAULT: Self = Self { seconds: Some(3600.0), games: None };
+
+    /// What `options` ask for beyond what is `done`, if they say.
+    pub fn asked(options: &TrainOptions, done: &Round) -> Option<Self> {
+        let seconds = options.minutes.map(|minutes| done.seconds + 60.0 * minutes);
+        let games = options.games.map(|games| games.saturating_add(done.games));
+        (seconds.is_some() || games.is_some()).then_some(Self { seconds, games })
+    }
+
     /// The part of the way that `done` has come.
     pub fn progress(self, done: &Round) -> f64 {
         let part = |done: f64, whole: f64| if done < whole { done / whole } else { 1.0 };
@@ -117,7 +126,9 @@ pub struct Round {
     pub playoff: Option<Score>,
     /// Whether it has replaced it.
     pub promoted: bool,
-    /// The best net's rating, where the untrained one has 0.
+    /// How it did in further games, which had no say in that. Version 1 played none.
+    pub rated: Option<Score>,
+    /// The best net's [`Gain`](crate::Gain).
     pub elo: f64,
 }
 

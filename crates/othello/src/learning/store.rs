@@ -1,145 +1,213 @@
-//! A run's files. A round counts once its row is in `metrics.jsonl`, which is written after the rest.
+//! A run's folder. Resuming reads a checkpoint and the replay files. The files at the top are copies
+//! for users, which it writes anew.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::checkpoint::{self, BEST, Checkpoint, LEARNER, last_round};
+use super::config::Config;
 use super::replay::{self, Replay};
 use super::sample::Sample;
-use super::settings::{Goal, Round, Settings};
+use super::settings::{Goal, Round};
+use super::trainer::Trainer;
 use crate::library::{Folder, Learner};
 use crate::net::Model;
 use crate::{Error, Result};
 
-const VERSION: u32 = 1;
-const CONFIG: &str = "config.json";
 const METRICS: &str = "metrics.jsonl";
-const LEARNER: &str = "learner.safetensors";
 const REPLAY: &str = "replay";
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Config {
-    /// The version of the whole folder's format. Other kinds of run lack this key.
-    othello_version: u32,
-    pub settings: Settings,
-    pub goal: Goal,
+/// Where a run stands.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Standing {
+    pub config: Config,
+    pub rounds: Vec<Round>,
+    /// Why the newest checkpoint was passed over, if it was.
+    pub damage: Option<String>,
+    /// The goal that was last set. After damage it may be newer than that of `config`.
+    pub last_goal: Goal,
 }
 
-impl Config {
-    pub fn new(settings: Settings, goal: Goal) -> Self {
-        Self { othello_version: VERSION, settings, goal }
-    }
-
-    pub fn read(run: &Path) -> Result<Self> {
-        let path = run.join(CONFIG);
-        let not_a_run =
-            || Error::file(run, "it is not the folder of a run of `shardwise othello train`");
-        let text = match fs::read_to_string(&path) {
-            Err(cause)
-                if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                return Err(not_a_run());
-            }
-            text => text.map_err(|cause| Error::file(&path, cause))?,
-        };
-        let text = text.trim_start_matches('\u{feff}');
-        let any: serde_json::Value =
-            serde_json::from_str(text).map_err(|it| Error::file(&path, it))?;
-        let version = any["othello_version"].as_u64().ok_or_else(not_a_run)?;
-        check_version(&path, version.try_into().unwrap_or(u32::MAX), VERSION)?;
-        let config: Self = serde_json::from_str(text).map_err(|cause| Error::file(&path, cause))?;
-        config.settings.check().map_err(|cause| Error::file(&path, cause))?;
-        Ok(config)
+impl Standing {
+    fn new(config: Config, rounds: Vec<Round>) -> Self {
+        Self { last_goal: config.goal, config, rounds, damage: None }
     }
 }
 
-pub(super) fn check_version(path: &Path, found: u32, known: u32) -> Result<()> {
-    if found <= known {
-        return Ok(());
-    }
-    let cause = format!(
-        "it has format version {found}, and this shardwise reads up to {known}; update shardwise"
-    );
-    Err(Error::file(path, cause))
+pub(super) struct Store {
+    folder: Folder,
+    /// The newest sound one. A run that is new or of version 1 has none until it is loaded.
+    checkpoint: Option<Checkpoint>,
 }
-
-pub(super) struct Store(pub Folder);
 
 impl Store {
-    pub fn write_config(&self, config: &Config) -> Result<()> {
-        self.0.write(CONFIG, |writer| {
-            serde_json::to_writer_pretty(&mut *writer, config)?;
-            writeln!(writer)
-        })
+    pub fn create(out: Option<&Path>, config: Config) -> Result<(Self, Standing)> {
+        let store = Self { folder: Folder::create(out, "othello")?, checkpoint: None };
+        store.write_config(&config)?;
+        Ok((store, Standing::new(config, Vec::new())))
     }
 
-    pub fn rounds(&self) -> Result<Vec<Round>> {
-        let path = self.0.path().join(METRICS);
-        let text = match fs::read_to_string(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound && !self.has_model() => {
-                return Ok(Vec::new());
+    /// Locks a run, and finds its newest sound checkpoint. It changes nothing.
+    pub fn open(run: &Path) -> Result<(Self, Standing)> {
+        // A folder that is no run must not get a lock file.
+        let mut entries =
+            fs::read_dir(run.join(checkpoint::FOLDER)).into_iter().flatten().flatten();
+        let has_checkpoint = entries
+            .any(|it| checkpoint::round_of_manifest(&it.file_name().to_string_lossy()).is_some());
+        if !has_checkpoint {
+            Config::read(run)??;
+        }
+        let mut store = Self { folder: Folder::open(run)?, checkpoint: None };
+        let standing = match Config::read(&store.path())? {
+            Ok(config) if config.othello_version == 1 => {
+                let rounds = store.rounds_of_version_1()?;
+                Standing::new(Config::new(config.settings, config.goal), rounds)
             }
-            text => text.map_err(|cause| Error::file(&path, cause))?,
+            config => store.find_checkpoint(config)?,
         };
-        let rows =
-            serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
-        rows.collect::<Result<_, _>>().map_err(|cause| Error::file(&path, cause))
+        Ok((store, standing))
+    }
+
+    fn find_checkpoint(&mut self, stated: Result<Config>) -> Result<Standing> {
+        let mut faults = Vec::new();
+        for round in Checkpoint::list(&self.folder)? {
+            let checked = Checkpoint::read(&self.folder, round)?
+                .and_then(|checkpoint| self.samples(&checkpoint.rounds).map(|_| checkpoint));
+            match checked {
+                Ok(checkpoint) => {
+                    let mut standing =
+                        Standing::new(checkpoint.config.clone(), checkpoint.rounds.clone());
+                    if let Some(fault) = faults.first() {
+                        standing.damage = Some(format!(
+                            "{fault}\nGoing on from the checkpoint of round {round}."
+                        ));
+                        standing.last_goal = stated.map_or(standing.last_goal, |it| it.goal);
+                    }
+                    self.checkpoint = Some(checkpoint);
+                    return Ok(standing);
+                }
+                Err(fault) => faults.push(fault.to_string()),
+            }
+        }
+        faults.dedup();
+        let cause = match faults[..] {
+            [] if !self.folder.has(Model::FILE) => return Ok(Standing::new(stated?, Vec::new())),
+            [] => "it has a net but no checkpoint to go on from".into(),
+            _ => {
+                format!("it has no sound checkpoint, and is left as it is:\n{}", faults.join("\n"))
+            }
+        };
+        Err(Error::file(self.folder.path(), cause))
+    }
+
+    fn rounds_of_version_1(&self) -> Result<Vec<Round>> {
+        if !self.folder.has(METRICS) && !self.folder.has(Model::FILE) {
+            return Ok(Vec::new());
+        }
+        let bytes = self.folder.read(METRICS)?;
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let rows = serde_json::Deserializer::from_slice(text).into_iter();
+        let rows = rows.collect::<Result<_, _>>();
+        rows.map_err(|cause| Error::file(&self.folder.path().join(METRICS), cause))
+    }
+
+    /// Where it is now.
+    pub fn path(&self) -> PathBuf {
+        self.folder.current_path()
+    }
+
+    /// Brings `trainer` to where the run stands, and returns its best net and its samples. A run that
+    /// has no checkpoint gets its first.
+    pub fn load(
+        &mut self,
+        Standing { config, rounds, .. }: &Standing,
+        trainer: &mut Trainer,
+    ) -> Result<(Arc<Model>, Vec<Sample>)> {
+        let (path, done) = (self.path(), rounds.last().copied().unwrap_or_default());
+        let [learner, best] = match self.checkpoint {
+            Some(_) => [LEARNER, BEST].map(|it| path.join(checkpoint::file(done.round, it))),
+            None => [LEARNER, Model::FILE].map(|it| path.join(it)),
+        };
+        if !rounds.is_empty() {
+            trainer.learner.load_state(learner, done.steps)?;
+        }
+        let is_new = rounds.is_empty() && !best.exists();
+        let model = if is_new { trainer.model()? } else { Model::open(&best)? };
+        if model.shape != config.settings.net {
+            return Err(Error::file(&best, "it is not of the size that config.json gives"));
+        }
+        let samples = self.samples(rounds)?;
+        if self.checkpoint.is_none() {
+            let first = Checkpoint::save(&self.folder, config, rounds, &trainer.learner, &model)?;
+            self.checkpoint = Some(first);
+            self.write_config(config)?;
+            self.folder.remove(LEARNER)?;
+        }
+        Ok((model, samples))
     }
 
     /// The samples that the replay buffer held after `rounds`, or a few more. A user may have deleted
     /// some files for their space.
-    pub fn samples(&self, rounds: &[Round]) -> Result<Vec<Sample>> {
-        let paths = rounds[outdated(rounds)..].iter().map(|it| self.replay_file(it.round));
-        let parts = paths.filter(|path| path.exists()).map(|path| replay::read(&path));
-        Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+    fn samples(&self, rounds: &[Round]) -> Result<Vec<Sample>> {
+        let mut samples = Vec::new();
+        let names = rounds[outdated(rounds)..].iter().map(|it| replay_name(it.round));
+        for name in names.filter(|name| self.folder.has(name)) {
+            let bytes = self.folder.read(&name)?;
+            samples.extend(replay::parse(&bytes, &self.folder.path().join(name))?);
+        }
+        Ok(samples)
     }
 
-    pub fn load_learner(&self, learner: &mut Learner, steps: u64) -> Result<()> {
-        learner.load_state(self.0.path().join(LEARNER), steps)
-    }
-
-    /// Gives a run with no rounds the `untrained` net, unless it has one.
-    pub fn begin(&self, untrained: &Model) -> Result<()> {
-        self.0.write(METRICS, |_| Ok(()))?;
-        if self.has_model() { Ok(()) } else { self.write_model(untrained) }
-    }
-
-    fn has_model(&self) -> bool {
-        self.0.path().join(Model::FILE).exists()
-    }
-
-    fn write_model(&self, best: &Model) -> Result<()> {
-        self.0.write(Model::FILE, |writer| best.write(writer))
+    pub fn set_goal(&mut self, goal: Goal) -> Result<()> {
+        let checkpoint = self.checkpoint.as_mut().expect("the run is loaded");
+        if std::mem::replace(&mut checkpoint.config.goal, goal) != goal {
+            checkpoint.commit(&self.folder)?;
+        }
+        Ok(())
     }
 
     /// Saves the last of `rounds`, in which `samples` were played.
-    pub fn write_round(
-        &self,
+    pub fn save_round(
+        &mut self,
+        config: &Config,
         rounds: &[Round],
         samples: &[Sample],
         learner: &Learner,
         best: &Model,
     ) -> Result<()> {
-        let (last, folder) =
-            (rounds.last().expect("there is a round to save"), self.0.path().join(REPLAY));
-        fs::create_dir_all(&folder).map_err(|cause| Error::file(&folder, cause))?;
-        self.0.write(replay_name(last.round), |writer| replay::write(samples, writer))?;
-        learner.save_state(self.0.path().join(LEARNER))?;
-        self.write_model(best)?;
-        self.0.write(METRICS, |writer| {
-            rounds.iter().try_for_each(|it| writeln!(writer, "{}", serde_json::to_string(it)?))
-        })?;
-        for round in &rounds[..outdated(rounds)] {
+        let (folder, round) = (&self.folder, last_round(rounds));
+        Checkpoint::withdraw(folder, round)?;
+        folder.make_folder(REPLAY)?;
+        folder.write(replay_name(round), |writer| replay::write(samples, writer))?;
+        self.checkpoint = Some(Checkpoint::save(folder, config, rounds, learner, best)?);
+        // The checkpoint before needs its samples too.
+        for round in &rounds[..outdated(&rounds[..rounds.len() - 1])] {
             // Most are gone already, and one that stays only takes space.
-            let _ = fs::remove_file(self.replay_file(round.round));
+            let _ = folder.remove(replay_name(round.round));
         }
         Ok(())
     }
 
-    fn replay_file(&self, round: u64) -> PathBuf {
-        self.0.path().join(replay_name(round))
+    /// Writes the files that users read, as of the newest checkpoint.
+    pub fn publish(&self, best: &Model, report: &str) -> Result<()> {
+        let Checkpoint { config, rounds, .. } =
+            self.checkpoint.as_ref().expect("the run is loaded");
+        self.write_config(config)?;
+        self.folder.write(Model::FILE, |writer| best.write(writer))?;
+        self.folder.write(METRICS, |writer| {
+            rounds.iter().try_for_each(|it| writeln!(writer, "{}", serde_json::to_string(it)?))
+        })?;
+        self.folder.write("report.html", |writer| writer.write_all(report.as_bytes()))
+    }
+
+    fn write_config(&self, config: &Config) -> Result<()> {
+        self.folder.write(Config::FILE, |writer| {
+            serde_json::to_writer_pretty(&mut *writer, config)?;
+            writeln!(writer)
+        })
     }
 }
 

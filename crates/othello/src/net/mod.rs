@@ -7,5 +7,6 @@ mod model;
 mod server;
 
 pub use architecture::{Evaluation, Shape, encode, forward, loss, margin_unit, utility};
+pub use cache::Cache;
 pub use model::Model;
 pub use server::{Compute, Server};

@@ -7,8 +7,11 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::{Evaluation, Shape, forward};
 use crate::library::{Graph, Mode, Net, Parameter, WeightFile, write_weights};
-use crate::rules::{Board, Size, Symmetry, squares};
+use crate::rules::{Board, Size};
 use crate::{Error, Result};
+
+/// 19 MB, which holds what the games in flight will come back to.
+const CACHE_ENTRIES: usize = 1 << 16;
 
 /// The weights never change, so what the net has said of a board holds for as long as it lives.
 pub struct Model {
@@ -23,7 +26,7 @@ impl Model {
     pub const FILE: &str = "model.safetensors";
 
     pub fn new(shape: Shape, tensors: Vec<Vec<f32>>) -> Arc<Self> {
-        Arc::new(Self { shape, tensors, cache: Cache::new() })
+        Arc::new(Self { shape, tensors, cache: Cache::new(CACHE_ENTRIES) })
     }
 
     pub fn embedded() -> Result<Arc<Self>> {
@@ -66,16 +69,6 @@ impl Model {
 
     /// What the net has said of `board`, or of one of its images, if that is still known.
     pub fn recall(&self, board: Board) -> Option<Evaluation> {
-        let (canonical, symmetry) = Symmetry::canonical(board);
-        self.cache.get(canonical).map(|it| turned_back(&it, board, symmetry))
+        self.cache.recall(board)
     }
-}
-
-/// The evaluation of `board`, from that of its image under `symmetry`.
-pub(super) fn turned_back(of_image: &Evaluation, board: Board, symmetry: Symmetry) -> Evaluation {
-    let mut logits = [0.0; 64];
-    for square in squares(board.moves()) {
-        logits[square.index()] = of_image.logits[symmetry.square(square, board.size).index()];
-    }
-    Evaluation { logits, ..*of_image }
 }

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
+use super::cache::{Cache, turned_back};
 use super::lane::Lane;
-use super::model::turned_back;
 use super::{Evaluation, Model};
 use crate::library::{Device, Engine, EngineOptions, Precision, Team};
 use crate::rules::{Board, Symmetry};
@@ -60,6 +60,8 @@ impl Compute {
 struct Request {
     model: Arc<Model>,
     boards: Vec<Board>,
+    /// Whether it may share a batch with others.
+    is_shared: bool,
     reply: mpsc::SyncSender<Result<Vec<Evaluation>, String>>,
 }
 
@@ -84,8 +86,9 @@ impl Queue {
         let kind = |it: &Request| (Arc::as_ptr(&it.model), it.boards[0].size);
         let (wanted, mut taken) = (kind(&requests[0]), Vec::new());
         for request in std::mem::take(requests) {
-            if kind(&request) == wanted && request.boards.len() <= room {
-                room -= request.boards.len();
+            let may_join = request.is_shared || taken.is_empty();
+            if may_join && kind(&request) == wanted && request.boards.len() <= room {
+                room = if request.is_shared { room - request.boards.len() } else { 0 };
                 taken.push(request);
             } else {
                 requests.push_back(request);
@@ -162,12 +165,33 @@ impl Server {
 
     /// Runs `model` on boards of one size that it does not [recall](Model::recall), and waits.
     pub fn compute(&self, model: &Arc<Model>, boards: &[Board]) -> Result<Vec<Evaluation>> {
+        self.run(model, boards, &model.cache, true)
+    }
+
+    /// As [`compute`](Self::compute), in batches of their own and into the caller's `cache`. A batch's
+    /// size decides its rounding, so only this gives results that other callers cannot change.
+    pub fn compute_apart(
+        &self,
+        model: &Arc<Model>,
+        boards: &[Board],
+        cache: &Cache,
+    ) -> Result<Vec<Evaluation>> {
+        self.run(model, boards, cache, false)
+    }
+
+    fn run(
+        &self,
+        model: &Arc<Model>,
+        boards: &[Board],
+        cache: &Cache,
+        is_shared: bool,
+    ) -> Result<Vec<Evaluation>> {
         let (images, symmetries): (Vec<_>, Vec<_>) =
             boards.iter().map(|&board| Symmetry::canonical(board)).unzip();
         let mut replies = Vec::new();
         for part in images.chunks(self.batch) {
             let (reply, receiver) = mpsc::sync_channel(1);
-            let request = Request { model: model.clone(), boards: part.into(), reply };
+            let request = Request { model: model.clone(), boards: part.into(), is_shared, reply };
             self.queue.lock().as_mut().ok_or_else(stopped)?.push_back(request);
             self.queue.changed.notify_one();
             replies.push(receiver);
@@ -185,7 +209,7 @@ impl Server {
                     "the net's output is not a number; its weights are damaged".into(),
                 ));
             }
-            model.cache.put(images[index], *evaluation);
+            cache.put(images[index], *evaluation);
             *evaluation = turned_back(evaluation, boards[index], symmetries[index]);
         }
         Ok(evaluations)
