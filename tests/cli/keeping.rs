@@ -11,15 +11,10 @@ use crate::tables::write_table;
 /// Ten steps in an epoch.
 const RUN: &str = "train -d noise.tsv -m mlp -e 30 -b 18 -p 1 --threads 1";
 
-/// `noise.tsv` has 200 rows whose target is mostly noise, so a net soon overfits them.
+/// `noise.tsv` has 200 rows whose target is noise, so a net soon overfits them.
 pub fn place_with_noise() -> Place {
     let (place, mut random) = (Place::new(), fastrand::Rng::with_seed(3));
-    let row = |_| {
-        let mut row = [(); 9].map(|()| random.f64());
-        row[8] += row[0] / 2.0;
-        row
-    };
-    let rows: Vec<_> = (0..200).map(row).collect();
+    let rows: Vec<_> = (0..200).map(|_| [(); 9].map(|()| random.f64())).collect();
     write_table(&place, "noise.tsv", "a\tb\tc\td\te\tf\tg\th\ty", &rows);
     place
 }
@@ -62,7 +57,8 @@ fn the_summary_the_report_and_eval_describe_the_weights_that_were_kept() {
 #[test]
 fn the_best_weights_are_gathered_from_workers_that_each_hold_a_part() {
     let place = place_with_noise();
-    fs::write(place.path("split.toml"), "[layers]\nfc = { split = { k = 2 } }\n").unwrap();
+    fs::write(place.path("split.toml"), "version = 1\n[layers]\nfc = { split = { k = 2 } }\n")
+        .unwrap();
     let (summary, said) = place.run(&format!("{RUN} --workers 2 -s split.toml -o run"));
     assert_mentions(&said, &["split in their own way"]);
     assert!(summary["best_step"].as_u64() < Some(300));

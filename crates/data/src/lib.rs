@@ -12,6 +12,8 @@ mod random;
 mod storage;
 pub mod tables;
 pub mod text;
+#[doc(hidden)]
+pub mod unseen;
 mod walk;
 
 pub use error::{Error, Result, Skipped};

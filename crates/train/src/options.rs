@@ -56,6 +56,11 @@ pub struct TrainOptions {
     pub init: Option<PathBuf>,
     /// A data set's file or folder, or `synthetic`.
     pub dataset: Option<PathBuf>,
+    /// A validation set of its own.
+    pub val_dataset: Option<PathBuf>,
+    /// The share of the training data to hold out for validation. By default that is a tenth, and
+    /// only of data that has no validation part.
+    pub val_fraction: Option<f64>,
     /// The run's folder, which must be new or empty.
     pub out: Option<PathBuf>,
     /// The steps between checkpoints. By default they go by the clock.
@@ -145,6 +150,8 @@ pub struct ResumeOptions {
     pub device: Option<Device>,
     /// Where the run's data is now, if it has moved.
     pub dataset: Option<PathBuf>,
+    /// The same for its validation set.
+    pub val_dataset: Option<PathBuf>,
     /// The steps between checkpoints.
     pub checkpoint_every: Option<u64>,
     /// The threads that compute. By default as before, unless the number of workers changes.
@@ -175,6 +182,8 @@ pub struct InferenceOptions {
     pub threads: Option<usize>,
     /// Whether [`predict`](crate::predict) gives every class's probability.
     pub all_probabilities: bool,
+    /// Whether [`evaluate`](crate::evaluate) also scores samples that the model was trained on.
+    pub all: bool,
     /// The workers that share the batches of [`evaluate`](crate::evaluate).
     pub team: Team,
 }
@@ -263,6 +272,7 @@ impl TrainOptions {
         below("--wd", self.weight_decay, f64::INFINITY)?;
         below("--clip", self.clip, f64::INFINITY)?;
         below("--momentum", self.momentum, 1.0)?;
+        below("--val-fraction", self.val_fraction, 1.0)?;
         below("--dropout", self.dropout, 1.0)?;
         self.betas.into_iter().flatten().try_for_each(|beta| below("--betas", Some(beta), 1.0))?;
 
@@ -272,6 +282,8 @@ impl TrainOptions {
             "--momentum and --nesterov belong to --optimizer sgd; adam and adamw take --betas"
         } else if self.betas.is_some() && is_sgd {
             "--betas belongs to --optimizer adam or adamw; sgd takes --momentum"
+        } else if self.val_dataset.is_some() && self.val_fraction.is_some() {
+            "--val-dataset is validated on whole, so it cannot go with --val-fraction"
         } else if self.nesterov && self.momentum == Some(0.0) {
             "--nesterov needs a --momentum above 0"
         } else if self.warmup.is_some()

@@ -29,7 +29,7 @@ impl Train {
 impl Eval {
     pub fn run(self, team: &Team, monitor: &mut dyn Monitor) -> Result<Evaluation> {
         let mut options = InferenceOptions::from(self.flags);
-        options.team = team.clone();
+        (options.team, options.all) = (team.clone(), self.all);
         jobs::evaluate(self.run, self.dataset.as_deref(), &options, monitor)
     }
 }
@@ -53,6 +53,8 @@ impl TrainFlags {
         let (mut options, settings) = (TrainOptions::default(), self.settings);
         options.team = team.clone();
         options.dataset = self.dataset;
+        options.val_dataset = self.val_dataset;
+        options.val_fraction = settings.val_fraction;
         options.checkpoint_every = self.checkpoint_every;
         options.threads = self.threads;
         options.loaders = self.loaders;
@@ -101,6 +103,7 @@ impl From<TrainFlags> for ResumeOptions {
     fn from(flags: TrainFlags) -> Self {
         let mut options = Self::default();
         options.dataset = flags.dataset;
+        options.val_dataset = flags.val_dataset;
         options.checkpoint_every = flags.checkpoint_every;
         options.threads = flags.threads;
         options.loaders = flags.loaders;

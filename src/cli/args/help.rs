@@ -9,7 +9,7 @@ const SECTIONS: &[(&str, &[&str])] = &[
     ),
     ("Tables", &["target", "task", "inputs", "ignore"]),
     ("Steps", &["epochs", "steps", "batch_size", "accumulate", "dropout", "seed"]),
-    ("Validation", &["eval_every", "keep", "patience"]),
+    ("Validation", &["val_dataset", "val_fraction", "eval_every", "keep", "patience"]),
     ("The run", &["out", "resume", "checkpoint_every", "print_freq", "profile"]),
     (
         "Optimiser",
@@ -28,6 +28,8 @@ const ONLY_FOR_A_RUN: &[&str] = &[
     "checkpoint_every",
     "print_freq",
     "loaders",
+    "val_dataset",
+    "val_fraction",
     "eval_every",
     "keep",
     "patience",

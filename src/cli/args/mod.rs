@@ -147,6 +147,9 @@ pub struct Eval {
     /// The data set [default: the run's own]
     #[arg(short, long)]
     dataset: Option<PathBuf>,
+    /// Also score samples that the model was trained on
+    #[arg(long)]
+    all: bool,
     #[command(flatten)]
     flags: InferenceFlags,
     #[command(flatten)]
@@ -239,6 +242,9 @@ pub struct TrainFlags {
     /// else a sample of Fashion-MNIST]
     #[arg(short, long)]
     dataset: Option<PathBuf>,
+    /// A validation set of its own [default: the data's validation part, or else a held-out tenth]
+    #[arg(long, value_name = "PATH")]
+    val_dataset: Option<PathBuf>,
     /// Save a checkpoint this often [default: each epoch and each minute]
     #[arg(long, value_name = "STEPS")]
     checkpoint_every: Option<u64>,
@@ -280,6 +286,10 @@ struct Settings {
     /// A new or empty folder for the run [default: runs/MODEL-N]
     #[arg(short, long, value_name = "RUN")]
     out: Option<PathBuf>,
+    /// Hold out this share of the training data for validation; 0 trains on all of it [default:
+    /// 0.1 of data that has no validation part]
+    #[arg(long, value_name = "F")]
+    val_fraction: Option<f64>,
     /// Validate this often, beside the end of each epoch
     #[arg(long, value_name = "STEPS")]
     eval_every: Option<u64>,

@@ -9,7 +9,7 @@ use super::decode::{self, Probe};
 use super::layout::{Groups, Layout};
 use super::listing::Table;
 use super::picture::{Canvas, Picture};
-use super::source::{Contents, Fault, Kind, Labelled, Rules, Source, Traits};
+use super::source::{Contents, Fault, Kind, Labelled, Medium, Rules, Source, Traits};
 use super::walk::{Found, text, walk};
 use super::{idx, version_1};
 use crate::error::Cause;
@@ -155,6 +155,10 @@ impl Source for Files {
 
     fn is_deep(&self, index: usize) -> bool {
         self.deep[index]
+    }
+
+    fn medium(&self) -> Medium {
+        Medium::Files
     }
 
     /// Leaves out the root and the times, so that a copied folder is the same data.

@@ -28,6 +28,7 @@ mod decode;
 mod division;
 mod embedded;
 mod folder;
+mod identity;
 mod idx;
 mod label_column;
 mod layout;

@@ -47,8 +47,21 @@ pub(super) trait Source: Send + Sync {
         false
     }
 
+    fn medium(&self) -> Medium {
+        Medium::Array
+    }
+
     /// Changes when the images do.
     fn digest(&self) -> u64;
+}
+
+/// Where a source's pixels come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Medium {
+    /// A file for each image, at its [`path`](Source::path).
+    Files,
+    Array,
+    Generated,
 }
 
 /// Images, with the class of each.

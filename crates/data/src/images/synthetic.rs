@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::picture::{Canvas, Picture, Pixels, Size, room};
 use super::source::{
-    Contents, Fault, Kind, Labelled, MAX_CLASSES, Source, Traits, numbered_classes,
+    Contents, Fault, Kind, Labelled, MAX_CLASSES, Medium, Source, Traits, numbered_classes,
 };
 use crate::random::{Digest, Purpose, Random};
 use crate::{Error, Result};
@@ -94,6 +94,10 @@ impl Source for Generator {
 
     fn name(&self, index: usize) -> String {
         format!("synthetic[{}]", self.first + index)
+    }
+
+    fn medium(&self) -> Medium {
+        Medium::Generated
     }
 
     fn digest(&self) -> u64 {

@@ -15,6 +15,8 @@
 mod cells;
 mod choices;
 mod division;
+mod grid;
+mod identity;
 mod ids;
 mod loader;
 mod names;

@@ -5,56 +5,81 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::documents::{self, Documents};
+use super::parts::Parts;
 use super::tokens::{Shard, Tokens};
 use super::{Tokenizer, token_file};
+use crate::error::excerpt;
 use crate::random::{Digest, Purpose, Random};
 use crate::storage::Bytes;
 use crate::walk::visit_files;
 use crate::{Error, Result, Skipped, Split};
 
 /// Opening reads this many tokens of each part. The others are checked as they are loaded.
-const READ_AT_OPENING: usize = 1 << 27;
-/// A file with one of these words in its path within the data set is for validation.
-const VALIDATION_WORDS: [&str; 4] = ["val", "valid", "validation", "test"];
+pub(super) const READ_AT_OPENING: usize = 1 << 27;
 const SYNTHETIC_TOKENS: usize = 1 << 20;
 
 /// Tokens in a training and a validation part. Clones share their data.
 #[derive(Clone)]
 pub struct Corpus {
     origin: PathBuf,
-    train: Arc<Tokens>,
-    validation: Arc<Tokens>,
-    held_out: bool,
+    /// The training part that the files name, or else all of them.
+    pub(super) pool: Arc<Tokens>,
+    pub(super) train: Arc<Tokens>,
+    pub(super) validation: Arc<Tokens>,
+    pub(super) held_out: bool,
+    /// Whether it was tokenised, and so is in memory.
+    pub(super) is_text: bool,
+    /// The tokens that end a line or a text, where a tokenizer tells them.
+    pub(super) line_ends: Vec<i32>,
     vocabulary: usize,
     skipped: Arc<[Skipped]>,
+    notes: Vec<String>,
 }
 
 impl Corpus {
-    /// Opens a text file, a token file of llm.c, or a folder of either, for a model that knows
-    /// `vocabulary` tokens. Only text needs the `tokenizer`.
+    /// Opens a text file, a token file of llm.c or nanoGPT, or a folder of either, for a model that
+    /// knows `vocabulary` tokens. Only text needs the `tokenizer`.
     ///
-    /// A folder has a validation part if some paths in it have the word `val`, `valid`,
-    /// `validation` or `test`, and all others `train`. Otherwise the last tenth is held out.
+    /// A folder's validation part is the files whose paths in it have a word such as `val`, `dev`
+    /// or `test`. Where there is none, the last tenth is held out.
     pub fn open(
         path: impl AsRef<Path>,
         vocabulary: usize,
         tokenizer: Option<&Tokenizer>,
     ) -> Result<Self> {
-        let path = path.as_ref();
+        Self::open_by(Parts::of, path.as_ref(), vocabulary, tokenizer)
+    }
+
+    /// As [`open`](Self::open), with the parts that a run of version 1 had.
+    #[doc(hidden)]
+    pub fn open_as_version_1(
+        path: &Path,
+        vocabulary: usize,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Result<Self> {
+        Self::open_by(Parts::of_version_1, path, vocabulary, tokenizer)
+    }
+
+    fn open_by(
+        divide: fn(&Path, Vec<PathBuf>) -> Parts,
+        path: &Path,
+        vocabulary: usize,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Result<Self> {
         let is_folder = path.metadata().map_err(|error| Error::file(path, error))?.is_dir();
         let (mut files, mut skipped) = (Vec::new(), Vec::new());
-        let has_tokens = if is_folder {
+        let parts = if is_folder {
             skipped = visit_files(path, |entry| files.push(entry.path().to_owned()))?;
-            keep_token_files(&mut files)
+            divide(path, files)
         } else {
-            files.push(path.into());
-            token_file::has_extension(path) || token_file::has_magic(path)
+            let has_tokens = token_file::has_extension(path) || token_file::has_magic(path);
+            Parts { train: vec![path.into()], has_tokens, ..Parts::default() }
         };
 
-        let mut read_part = |files: Vec<PathBuf>| match (has_tokens, tokenizer) {
-            (true, _) => map_token_files(&files),
+        let mut read_part = |files: &[PathBuf]| match (parts.has_tokens, tokenizer) {
+            (true, _) => map_token_files(files),
             (false, Some(tokenizer)) => {
-                tokenise(path, &files, tokenizer, is_folder.then_some(&mut skipped))
+                tokenise(path, files, tokenizer, is_folder.then_some(&mut skipped))
             }
             (false, None) => Err(Error::file(
                 path,
@@ -62,15 +87,25 @@ impl Corpus {
                  tokenizer.json in its folder",
             )),
         };
-        let (train, validation) = divide(path, files);
-        let (train, validation) = (read_part(train)?, read_part(validation)?);
+        let (train, validation) = (read_part(&parts.train)?, read_part(&parts.validation)?);
         if train.len() + validation.len() == 0 {
             let example = skipped.first().map(|it| format!(" ({it})")).unwrap_or_default();
             return Err(Error::file(path, format!("it holds no text and no tokens{example}")));
         }
-        let corpus = Self::new(path, train, validation, vocabulary, skipped);
+        let mut corpus = Self::new(path, train, validation, vocabulary, skipped);
         corpus.train.check(READ_AT_OPENING, vocabulary)?;
         corpus.validation.check(READ_AT_OPENING, vocabulary)?;
+        corpus.is_text = !parts.has_tokens;
+        if let Some(tokenizer) = tokenizer {
+            corpus.line_ends.extend(tokenizer.encode("\n")?.last().copied());
+            corpus.line_ends.extend(tokenizer.end_of_text());
+        }
+        let roles = [(&parts.validation, "validated on"), (&parts.unused, "kept for a final test")];
+        for (files, role) in roles.into_iter().filter(|it| !it.0.is_empty()) {
+            let names = files.iter().map(|it| it.strip_prefix(path).unwrap_or(it).display());
+            let names = excerpt(&Vec::from_iter(names.map(|it| it.to_string())));
+            corpus.notes.push(format!("{role}, and never trained on: {names}"));
+        }
         Ok(corpus)
     }
 
@@ -88,24 +123,24 @@ impl Corpus {
 
     fn new(
         origin: &Path,
-        mut train: Tokens,
-        mut validation: Tokens,
+        pool: Tokens,
+        validation: Tokens,
         vocabulary: usize,
         skipped: Vec<Skipped>,
     ) -> Self {
-        let held_out = validation.len() == 0;
-        if held_out {
-            let (len, kept) = (train.len(), train.len() - train.len() / 10);
-            (train, validation) = (train.slice(0..kept), train.slice(kept..len));
-        }
-        let (train, validation) = (train.into(), validation.into());
+        let (held_out, len) = (validation.len() == 0, pool.len());
+        let kept = if held_out { len - len / 10 } else { len };
         Self {
             origin: origin.into(),
-            train,
-            validation,
+            train: pool.slice(0..kept).into(),
+            validation: if held_out { pool.slice(kept..len) } else { validation }.into(),
+            pool: pool.into(),
             held_out,
+            is_text: false,
+            line_ends: Vec::new(),
             vocabulary,
             skipped: skipped.into(),
+            notes: Vec::new(),
         }
     }
 
@@ -127,7 +162,7 @@ impl Corpus {
         }
         let part = match (split, self.held_out) {
             (Split::Train, _) => "training part",
-            (Split::Validation, true) => "held-out tenth",
+            (Split::Validation, true) => "held-out part",
             (Split::Validation, false) => "validation part",
         };
         let cause = format!(
@@ -165,13 +200,18 @@ impl Corpus {
         &self.skipped
     }
 
+    /// What was made of the files' names.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
     /// Text that changes when the tokens do. Of very many, it sees only some.
     pub fn fingerprint(&self) -> String {
         let digest = self.train.digest(READ_AT_OPENING, Digest::default());
         format!("text-1:{:016x}", self.validation.digest(READ_AT_OPENING, digest).0)
     }
 
-    fn part(&self, split: Split) -> &Tokens {
+    pub(super) fn part(&self, split: Split) -> &Tokens {
         match split {
             Split::Train => &self.train,
             Split::Validation => &self.validation,
@@ -184,37 +224,6 @@ impl fmt::Debug for Corpus {
         let (train, validation) = (self.train.len(), self.validation.len());
         write!(f, "Corpus of {train} and {validation} tokens from {}", self.origin.display())
     }
-}
-
-/// Whether a folder is one of token files. Any text beside them is their source, and is dropped.
-fn keep_token_files(files: &mut Vec<PathBuf>) -> bool {
-    let has_tokens = files.iter().all(|file| token_file::has_extension(file))
-        || files.iter().any(|file| token_file::has_extension(file) && token_file::has_magic(file));
-    files.retain(|file| !has_tokens || token_file::has_extension(file));
-    has_tokens
-}
-
-/// The files for training and for validation. A title such as `The test.txt` makes no part.
-fn divide(root: &Path, files: Vec<PathBuf>) -> (Vec<PathBuf>, Vec<PathBuf>) {
-    let has_word = |file: &Path, wanted: &[&str]| {
-        let name = file.strip_prefix(root).unwrap_or(file).to_string_lossy().to_lowercase();
-        name.split(|c: char| !c.is_alphabetic()).any(|word| wanted.contains(&word))
-    };
-    let (train, others): (Vec<_>, Vec<_>) =
-        files.iter().cloned().partition(|file| has_word(file, &["train", "training"]));
-    let is_note = |file: &PathBuf| has_word(file, &["readme", "license", "licence"]);
-    let mut others: Vec<_> = others.into_iter().filter(|file| !is_note(file)).collect();
-    let divided = !train.is_empty()
-        && !others.is_empty()
-        && others.iter().all(|file| has_word(file, &VALIDATION_WORDS));
-    if !divided {
-        return (files, Vec::new());
-    }
-    // A test part is kept for the end, where there is a choice.
-    if others.iter().any(|file| !has_word(file, &["test"])) {
-        others.retain(|file| !has_word(file, &["test"]));
-    }
-    (train, others)
 }
 
 fn map_token_files(files: &[PathBuf]) -> Result<Tokens> {

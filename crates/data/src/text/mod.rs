@@ -1,4 +1,4 @@
-//! Text for language models: text files, llm.c's token files, and folders of either.
+//! Text for language models: text files, token files of llm.c or nanoGPT, and folders of either.
 //!
 //! ```
 //! use shardwise_data::LoaderOptions;
@@ -13,8 +13,11 @@
 //! ```
 
 mod corpus;
+mod division;
 mod documents;
 mod loader;
+mod parts;
+mod pieces;
 mod token_file;
 mod tokenizer;
 mod tokens;

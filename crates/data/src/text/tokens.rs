@@ -78,9 +78,22 @@ impl Tokens {
     }
 
     pub fn slice(&self, range: Range<usize>) -> Self {
-        let mut slice = Self::default();
-        self.pieces(range).for_each(|(shard, within)| slice.push(shard.slice(within)));
-        slice
+        self.select(&[range])
+    }
+
+    /// The tokens of `ranges`, one after another.
+    pub fn select(&self, ranges: &[Range<usize>]) -> Self {
+        let mut selected = Self::default();
+        let pieces = ranges.iter().flat_map(|range| self.pieces(range.clone()));
+        pieces.for_each(|(shard, within)| selected.push(shard.slice(within)));
+        selected
+    }
+
+    /// Each shard, cut into ranges of at most `len` tokens.
+    pub fn blocks(&self, len: usize) -> impl Iterator<Item = Range<usize>> {
+        self.shards.iter().zip(&self.ends).flat_map(move |(shard, &end)| {
+            (end - shard.len()..end).step_by(len).map(move |start| start..end.min(start + len))
+        })
     }
 
     /// Fills `out` with the tokens from `start` on, all of which must be below `vocabulary`.

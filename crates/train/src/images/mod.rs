@@ -6,4 +6,5 @@ mod setup;
 mod task;
 
 pub(crate) use model::ImageModel;
+pub(crate) use setup::ImageReader;
 pub(crate) use task::ImageTask;

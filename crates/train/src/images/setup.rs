@@ -1,21 +1,18 @@
 //! From an image classifier and the name of a data set to a task.
 
+use std::path::Path;
+
 use shardwise_data::images::{Dataset, Preprocessing, Synthetic};
 use shardwise_nn::{Architecture, Classifier};
 
 use super::{ImageModel, ImageTask, defaults};
-use crate::run::{Config, Origin};
-use crate::task::{DataSource, Purpose};
-use crate::{Error, Event, Monitor, Result, TrainOptions};
+use crate::run::{Config, Origin, RunFolder};
+use crate::task::{DataSource, Purpose, Reader, Request, Trained, split};
+use crate::{Error, Event, InferenceOptions, Monitor, Result, TrainOptions};
 
 impl ImageTask {
-    pub fn fresh(
-        architecture: Architecture,
-        source: &DataSource,
-        options: &TrainOptions,
-        purpose: Purpose,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Self> {
+    pub fn fresh(architecture: Architecture, request: Request) -> Result<Self> {
+        let Request { source, options, purpose, splitter, monitor, .. } = request;
         Self::check_flags(options.seq_len)?;
         let size = options.image_size.unwrap_or(defaults::designed_size(architecture));
         let classes = match (purpose, architecture) {
@@ -23,8 +20,12 @@ impl ImageTask {
             (Purpose::Timing, _) => 1000,
         };
         let synthetic = Synthetic::new(size, defaults::channels(architecture, 1), classes);
-        let dataset = open(source, options.seed, &synthetic, monitor)?;
+        let reader = ImageReader { synthetic, classes: None };
+        let mut dataset = reader.open(source, monitor)?;
         dataset.check_trainable()?;
+        if purpose == Purpose::Training {
+            splitter.divide(&reader, &mut dataset, monitor)?;
+        }
 
         let size =
             options.image_size.unwrap_or_else(|| defaults::image_size(architecture, &dataset));
@@ -45,15 +46,14 @@ impl ImageTask {
     pub fn fine_tuned(
         mut model: ImageModel,
         origin: &mut Origin,
-        source: &DataSource,
-        options: &TrainOptions,
-        purpose: Purpose,
-        monitor: &mut dyn Monitor,
+        request: Request,
     ) -> Result<Self> {
+        let Request { source, options, purpose, parent, splitter, monitor } = request;
         Self::check_flags(options.seq_len)?;
         let own_size = model.preprocessing.size;
         model.preprocessing.size = options.image_size.unwrap_or(own_size);
-        let mut dataset = open(source, options.seed, &model.synthetic(), monitor)?;
+        let reader = ImageReader { synthetic: model.synthetic(), classes: None };
+        let mut dataset = reader.open(source, monitor)?;
 
         let same_classes = *source == DataSource::Synthetic
             || sorted(dataset.classes()) == sorted(&model.class_names);
@@ -63,65 +63,46 @@ impl ImageTask {
             model.class_names = dataset.classes().into();
             model.classifier.classes = model.class_names.len();
         }
+        dataset.check_trainable()?;
+        if purpose == Purpose::Training {
+            splitter.divide(&reader, &mut dataset, monitor)?;
+        }
         // Only this head sees the pixels unpooled.
         let head_resized = model.classifier.architecture == Architecture::ConvNet
             && model.preprocessing.size != own_size;
         origin.new_head = !same_classes || head_resized;
-        if let Some(note) = dataset.adapt(&mut model.preprocessing)? {
+        let is_new = parent.is_none_or(|it| it.dataset != *source);
+        if is_new && let Some(note) = dataset.adapt(&mut model.preprocessing)? {
             monitor.observe(Event::Notice(&format!("{source}: {note}")));
         }
         Self::for_training(model, dataset, options, purpose)
     }
 
-    /// The task of a run that has begun. `None` if the data has other classes now.
+    /// The task of a run that has begun. `None` if its data has changed.
     pub fn reopen(
         model: ImageModel,
-        source: &DataSource,
-        seed: u64,
+        run: &RunFolder,
+        config: &Config,
         monitor: &mut dyn Monitor,
     ) -> Result<Option<Self>> {
-        let dataset = match source {
-            DataSource::Path(path) if model.preprocessing.is_version_1() => {
-                announce(Dataset::open_as_version_1(path, seed)?, monitor)
-            }
-            _ => open(source, seed, &model.synthetic(), monitor)?,
-        };
-        let dataset = dataset.with_classes(&model.class_names);
-        Ok(dataset.ok().map(|dataset| Self { model, dataset }))
+        let dataset = split::reopen(&ImageReader::of(&model), run, config, monitor)?;
+        Ok(dataset.map(|dataset| Self { model, dataset }))
     }
 
-    /// Data that has no validation part is scored whole, unless the run of `config` trained on it.
     pub fn scoring(
         model: ImageModel,
-        config: Option<&Config>,
+        trained: &Trained,
         source: &DataSource,
+        options: &InferenceOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
-        let seed = config.map_or(0, |config| config.settings.seed);
-        let dataset = match config.and_then(|it| own_data_of_version_1(&model, it, source)) {
-            Some(dataset) => announce(dataset, monitor),
-            None => {
-                open(source, seed, &model.synthetic(), monitor)?.with_classes(&model.class_names)?
-            }
-        };
-        let is_own = config.is_some_and(|it| it.data_fingerprint == dataset.fingerprint());
+        Self::check_flags(options.seq_len)?;
+        let reader = ImageReader::of(&model);
+        let dataset = split::for_scoring(&reader, trained, source, options.all, monitor)?;
+        let is_own = trained.config.iter().any(|it| it.data_fingerprint == dataset.fingerprint());
         if let Some(note) = dataset.note_on_scale(&model.preprocessing).filter(|_| !is_own) {
             monitor.observe(Event::Notice(&format!("{source}: {note}")));
         }
-        let dataset = match config {
-            _ if is_own || !dataset.is_held_out() => dataset,
-            Some(config) if config.dataset == *source => {
-                monitor.observe(Event::Notice(
-                    "the data has changed since the run, so its held-out tenth may hold images that were trained on",
-                ));
-                dataset
-            }
-            _ => {
-                let note = "the data has no validation part, so all of it is scored";
-                monitor.observe(Event::Notice(note));
-                dataset.all_for_validation()
-            }
-        };
         Ok(Self { model, dataset })
     }
 
@@ -145,41 +126,56 @@ impl ImageTask {
     }
 }
 
-/// `seed` chooses a held-out part, and `shape` is that of synthetic images.
-fn open(
-    source: &DataSource,
-    seed: u64,
-    shape: &Synthetic,
-    monitor: &mut dyn Monitor,
-) -> Result<Dataset> {
-    let dataset = match source {
-        DataSource::Embedded => Dataset::embedded(),
-        DataSource::Synthetic => Dataset::synthetic(shape)?,
-        DataSource::Path(path) => Dataset::open(path, seed)?,
-    };
-    Ok(announce(dataset, monitor))
+pub(crate) struct ImageReader<'a> {
+    /// The shape of synthetic images.
+    synthetic: Synthetic,
+    /// The model's, by which the samples are labelled.
+    classes: Option<&'a [String]>,
 }
 
-/// The data as a run of version 1 read it, if `source` is that run's own.
-fn own_data_of_version_1(
-    model: &ImageModel,
-    config: &Config,
-    source: &DataSource,
-) -> Option<Dataset> {
-    let (DataSource::Path(path), true) = (source, model.preprocessing.is_version_1()) else {
-        return None;
-    };
-    let dataset = Dataset::open_as_version_1(path, config.settings.seed).ok()?;
-    dataset
-        .with_classes(&model.class_names)
-        .ok()
-        .filter(|it| it.fingerprint() == config.data_fingerprint)
+impl<'a> ImageReader<'a> {
+    pub fn of(model: &'a ImageModel) -> Self {
+        Self { synthetic: model.synthetic(), classes: Some(&model.class_names) }
+    }
+
+    fn read(
+        &self,
+        source: &DataSource,
+        open: impl FnOnce(&Path) -> shardwise_data::Result<Dataset>,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Dataset> {
+        let dataset = match source {
+            DataSource::Embedded => Dataset::embedded(),
+            DataSource::Synthetic => Dataset::synthetic(&self.synthetic)?,
+            DataSource::Path(path) => open(path)?,
+        };
+        dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+        dataset.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
+        Ok(if let Some(classes) = self.classes { dataset.with_classes(classes)? } else { dataset })
+    }
 }
 
-fn announce(dataset: Dataset, monitor: &mut dyn Monitor) -> Dataset {
-    dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
-    dataset.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
-    dataset
+impl Reader for ImageReader<'_> {
+    type Data = Dataset;
+    const UNIT: &'static str = "images";
+
+    fn open(&self, source: &DataSource, monitor: &mut dyn Monitor) -> Result<Dataset> {
+        // What the seed holds out here is put back when the data is divided.
+        self.read(source, |path| Dataset::open(path, 0), monitor)
+    }
+
+    fn open_as_version_1(
+        &self,
+        source: &DataSource,
+        seed: u64,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Dataset> {
+        self.read(source, |path| Dataset::open_as_version_1(path, seed), monitor)
+    }
+
+    fn fingerprint(&self, dataset: &Dataset) -> String {
+        dataset.fingerprint()
+    }
 }
 
 fn sorted(names: &[String]) -> Vec<&String> {

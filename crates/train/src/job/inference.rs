@@ -10,7 +10,7 @@ use shardwise_nn::{Optimizer, WeightFile};
 use super::overview::note_slow_precision;
 use crate::images::defaults;
 use crate::run::precision_name;
-use crate::task::{DataSource, Model, Task, Trained, validate};
+use crate::task::{DataSource, Model, Task, Trained, note_on_size, split, validate};
 use crate::team::{agree, check_alike};
 use crate::{
     Baseline, ClassScore, Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, files,
@@ -45,8 +45,8 @@ pub struct Evaluation {
 
 /// Scores `run`, a run's folder or a Hugging Face id, on the validation part of `dataset`.
 ///
-/// With no `dataset`, that is the run's own. Other tables, and images with no validation part, are
-/// scored whole, as the model has seen none of them. Of a text it is always the last tenth.
+/// With no `dataset`, that is the run's own. Other data that has no validation part is scored whole.
+/// Samples that the run or those before it were trained on are left out.
 pub fn evaluate(
     run: impl AsRef<Path>,
     dataset: Option<&Path>,
@@ -140,12 +140,16 @@ impl Scoring {
         let trained = Trained::open(run)?;
         let source = match dataset {
             Some(_) => DataSource::named(dataset)?,
-            None => trained.own_data()?.ok_or_else(|| {
+            None => trained.validation_data()?.ok_or_else(|| {
                 Error::Usage("this model is not a run with data of its own; add --dataset".into())
             })?,
         };
         let task = trained.scoring(&source, options, monitor)?;
         let samples = task.len(Split::Validation);
+        if samples == 0 {
+            return Err(split::all_trained(&source, "samples"));
+        }
+        note_on_size(&task.model(), samples, monitor);
         let (learner, batch_size) = load(&trained, &task.model(), samples, options, monitor)?;
         Ok(Self { trained, source, task, learner, batch_size })
     }

@@ -134,8 +134,14 @@ fn reopen(
     let team = &options.team;
     if options.dataset.is_some() {
         config.dataset = DataSource::named(options.dataset.as_deref())?;
-        config.check_storable()?;
     }
+    if options.val_dataset.is_some() {
+        let own = config.validation.as_mut().and_then(|it| it.dataset.as_mut());
+        let mistake = "this run has no --val-dataset, and a resumed run keeps its settings";
+        *own.ok_or(Error::Usage(mistake.into()))? =
+            DataSource::named(options.val_dataset.as_deref())?;
+    }
+    config.check_storable()?;
     let task = Setup::reopen(config, run, monitor)?;
     let start = Progress::default();
     let progress = checkpoint.map_or(&start, |it| &it.progress);

@@ -1,19 +1,24 @@
 //! Starting a run.
 
 use shardwise_data::Split;
+use shardwise_data::unseen::Record;
 use shardwise_nn::WeightFile;
 use shardwise_runtime::{Engine, EngineOptions, Team};
 
 use super::keeper::Keeper;
 use super::overview::{Proposal, first_weights};
 use super::training::Training;
+use crate::run::folder::SPLIT;
 use crate::run::{Checkpoints, Config, Folder, Progress, RunFolder, Settings, Teamwork};
-use crate::task::{Purpose, Setup, Task};
+use crate::task::{Purpose, Setup, Task, note_on_size};
 use crate::team::{agree, check_alike};
 use crate::{
-    Event, Learner, Monitor, Overview, Result, ScheduleKind, StrategyChoice, Summary, TrainOptions,
-    files, strategy, units,
+    Error, Event, Keep, Learner, Monitor, Overview, Result, ScheduleKind, StrategyChoice, Summary,
+    TrainOptions, files, strategy, units,
 };
+
+/// With fewer validation samples, one of them would decide which weights are the best.
+const LEAST_TO_CHOOSE_BY: usize = 10;
 
 /// Trains a model into a new run's folder.
 ///
@@ -21,7 +26,7 @@ use crate::{
 /// that ends early for any reason but divergence can be [`resume`](crate::resume)d.
 pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summary> {
     let team = &options.team;
-    let (mut config, task) = agree(team, configure(options, monitor))?;
+    let (mut config, task, record) = agree(team, configure(options, monitor))?;
     let is_searched = options.strategy == Some(StrategyChoice::Auto);
     config.settings.teamwork.is_searched = is_searched;
     check_alike(team, config.for_comparing())?;
@@ -36,28 +41,33 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
         for (name, content) in task.companions() {
             run.write(name, |writer| writer.write_all(content.as_bytes()))?;
         }
+        run.write(SPLIT, move |writer| record.write(writer))?;
         Keeper::new(run, Checkpoints::default(), overview, &config)
     };
     let keeper = agree(team, (team.rank() == 0).then(create).transpose())?;
     Training::new(keeper, config, task, learner, Progress::default())?.run(options.profile, monitor)
 }
 
-fn configure(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<(Config, Box<dyn Task>)> {
+fn configure(
+    options: &TrainOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<(Config, Box<dyn Task>, Record)> {
     options.check()?;
     if let Some(out) = options.out.as_ref().filter(|_| options.team.rank() == 0) {
         RunFolder(out.clone()).check_vacant()?;
     }
     let setup = Setup::new(options, Purpose::Training, monitor)?;
     let settings = choose_settings(options, &setup, monitor)?;
-    let Setup { task, mut origin, source } = setup;
+    let Setup { task, mut origin, source, splitter, .. } = setup;
     if let Some(origin) = &mut origin {
         // Opening it first says best what is wrong with it.
         WeightFile::open(&origin.weights)?;
         origin.digest = Some(files::digest(&origin.weights)?);
     }
-    let config = Config::new(settings, source, task.fingerprint(), origin, task.model());
+    let config =
+        Config::new(settings, (source, splitter.holdout), task.fingerprint(), origin, task.model());
     config.check_storable()?;
-    Ok((config, task))
+    Ok((config, task, splitter.record))
 }
 
 pub(super) fn choose_strategy(
@@ -83,6 +93,7 @@ fn choose_settings(
     monitor: &mut dyn Monitor,
 ) -> Result<Settings> {
     let (task, origin) = (&setup.task, setup.origin.as_ref());
+    let inherited = setup.parent.as_ref().map(|it| &it.settings);
     let host = host(&options.team, options.threads)?;
     let samples = task.len(Split::Train);
     let usual = task.defaults(origin, options.epochs, host.threads());
@@ -108,7 +119,7 @@ fn choose_settings(
         batch_size,
         accumulate: options.accumulate.unwrap_or(1),
         optimizer: task.optimizer(options, origin, steps)?,
-        augment: options.augment.unwrap_or(usual.augment),
+        augment: options.augment.or(inherited.map(|it| it.augment)).unwrap_or(usual.augment),
         seed: options.seed,
         shuffle: !options.no_shuffle,
         precision: options.precision,
@@ -120,9 +131,28 @@ fn choose_settings(
         checkpoint_every: options.checkpoint_every,
         eval_every: options.eval_every,
         patience: options.patience,
-        keep: options.keep.unwrap_or(usual.keep),
+        keep: choose_keep(options, &**task, usual.keep, monitor)?,
         teamwork: Teamwork::new(options),
     })
+}
+
+fn choose_keep(
+    options: &TrainOptions,
+    task: &dyn Task,
+    usual: Keep,
+    monitor: &mut dyn Monitor,
+) -> Result<Keep> {
+    let (model, samples) = (task.model(), task.len(Split::Validation));
+    if samples == 0 && (options.patience.is_some() || options.eval_every.is_some()) {
+        let cause = "--patience and --eval-every need something to validate on; add --val-dataset";
+        return Err(Error::Usage(cause.into()));
+    } else if samples == 0 {
+        let note = "nothing is validated, so the run has no score and keeps its last weights";
+        monitor.observe(Event::Notice(note));
+    }
+    note_on_size(&model, samples, monitor);
+    let can_choose = samples * model.tokens_per_sample().unwrap_or(1) >= LEAST_TO_CHOOSE_BY;
+    Ok(options.keep.unwrap_or(if can_choose { usual } else { Keep::Last }))
 }
 
 /// About fifty rows of metrics for a short run, at a round interval.

@@ -11,7 +11,7 @@ use shardwise_runtime::{Device, Team};
 
 use super::folder::CONFIG;
 use super::{Folder, RunFolder, Teamwork};
-use crate::task::{DataSource, Model, Parts};
+use crate::task::{DataSource, Holdout, Model, Parts};
 use crate::{Error, Keep, LearnerOptions, Result, TrainOptions, files};
 
 /// The version of the whole folder's layout, logs included.
@@ -22,6 +22,8 @@ pub(crate) struct Config {
     shardwise_format: u64,
     pub settings: Settings,
     pub dataset: DataSource,
+    /// Absent in a run that began with version 1, whose seed drew the held-out tenth.
+    pub validation: Option<Holdout>,
     /// Tells whether the data is still the same.
     pub data_fingerprint: String,
     /// Absent for fresh weights.
@@ -82,12 +84,21 @@ impl Origin {
 impl Config {
     pub fn new(
         settings: Settings,
-        dataset: DataSource,
+        (dataset, holdout): (DataSource, Holdout),
         data_fingerprint: String,
         origin: Option<Origin>,
         model: Model,
     ) -> Self {
-        Self { shardwise_format: FORMAT, settings, dataset, data_fingerprint, origin, model }
+        let validation = Some(holdout);
+        Self {
+            shardwise_format: FORMAT,
+            settings,
+            dataset,
+            validation,
+            data_fingerprint,
+            origin,
+            model,
+        }
     }
 
     /// `None` for a folder with no config, or with that of another program.
@@ -171,11 +182,12 @@ impl Config {
 
     /// Refuses paths that JSON cannot hold.
     pub fn check_storable(&self) -> Result<()> {
-        let data = match &self.dataset {
+        let validation = self.validation.iter().flat_map(|it| &it.dataset);
+        let data = validation.chain([&self.dataset]).filter_map(|source| match source {
             DataSource::Path(path) => Some(path),
             _ => None,
-        };
-        let mut paths = data.into_iter().chain(self.origin.as_ref().map(|it| &it.weights));
+        });
+        let mut paths = data.chain(self.origin.as_ref().map(|it| &it.weights));
         paths.find(|path| path.to_str().is_none()).map_or(Ok(()), |path| {
             Err(Error::file(path, "a run cannot record a path that is not UTF-8; rename it"))
         })
@@ -194,6 +206,7 @@ impl Config {
             checkpoint_every: settings.checkpoint_every,
             eval_every: settings.eval_every,
             patience: settings.patience,
+            val_fraction: self.validation.as_ref().and_then(|it| it.fraction),
             ..TrainOptions::default()
         };
         as_flags.check()?;

@@ -18,11 +18,13 @@ pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const TIMING: &str = "timing.jsonl";
 pub(crate) const REPORT: &str = "report.html";
 pub(crate) const STRATEGY: &str = "strategy.toml";
+pub(crate) const SPLIT: &str = "split.bin";
 pub(crate) const CHECKPOINT: &str = "checkpoint";
 pub(crate) const LOCK: &str = ".lock";
 
 /// What a start may write before its config.
-const COMPANIONS: [&str; 3] = ["held_out_lines.txt", "tokenizer.json", "tokenizer_config.json"];
+const COMPANIONS: [&str; 4] =
+    [SPLIT, "held_out_lines.txt", "tokenizer.json", "tokenizer_config.json"];
 
 /// A run's folder by its name, for reading. Whoever writes it holds a [`Folder`](super::Folder).
 #[derive(Clone, Debug)]
@@ -39,6 +41,10 @@ impl RunFolder {
 
     pub fn weights(&self) -> PathBuf {
         self.0.join(WEIGHTS)
+    }
+
+    pub fn split(&self) -> PathBuf {
+        self.0.join(SPLIT)
     }
 
     pub fn checkpoint(&self) -> PathBuf {

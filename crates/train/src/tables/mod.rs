@@ -9,4 +9,5 @@ mod task;
 
 pub use fit::{Coefficients, LinearFit};
 pub(crate) use model::TableModel;
+pub(crate) use setup::TableReader;
 pub(crate) use task::TableTask;

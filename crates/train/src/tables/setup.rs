@@ -9,22 +9,18 @@ use shardwise_nn::Tabular;
 
 use super::{TableModel, TableTask, defaults};
 use crate::images::ImageTask;
-use crate::run::Config;
-use crate::task::DataSource;
-use crate::{Error, Event, Monitor, Result, TrainOptions};
+use crate::run::{Config, RunFolder};
+use crate::task::{DataSource, Reader, Request, Trained, split};
+use crate::{Error, Event, InferenceOptions, Monitor, Result, TrainOptions};
 
 /// Two to train on, and one to hold out.
 const MIN_ROWS: usize = 3;
 
 impl TableTask {
-    pub fn fresh(
-        architecture: Tabular,
-        source: &DataSource,
-        options: &TrainOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Self> {
+    pub fn fresh(architecture: Tabular, mut request: Request) -> Result<Self> {
+        let Request { source, options, .. } = request;
         check_flags(options)?;
-        let table = match source {
+        let mut table = match source {
             DataSource::Path(path) => Table::open_with(path, &choices(options))?,
             DataSource::Synthetic => match options.column_flag() {
                 None => Table::synthetic(),
@@ -32,8 +28,8 @@ impl TableTask {
             },
             DataSource::Embedded => return Err(needs_a_table()),
         };
-        tell_notes(&table, monitor);
-        let table = for_training(table, source, options.seed)?;
+        tell_notes(&table, request.monitor);
+        let is_held_out = divide(&mut table, &mut request)?;
         let schema = table.schema().clone();
         let decorrelates = architecture == Tabular::Linear
             && schema.classes.is_empty()
@@ -50,61 +46,51 @@ impl TableTask {
             return Err(Error::file(Path::new(&source.to_string()), cause));
         }
         let dropout = options.dropout.unwrap_or(0.0);
-        Ok(Self::new(TableModel { architecture, dropout, schema, scaling }, &table))
+        Ok(Self::new(TableModel { architecture, dropout, schema, scaling }, &table, is_held_out))
     }
 
     /// The weights only make sense with the model's own columns and scaling, so those stay.
-    pub fn fine_tuned(
-        mut model: TableModel,
-        source: &DataSource,
-        options: &TrainOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Self> {
+    pub fn fine_tuned(mut model: TableModel, mut request: Request) -> Result<Self> {
+        let options = request.options;
         check_flags(options)?;
         choices(options).check_against(&model.schema).map_err(|it| Error::Usage(it.to_string()))?;
         model.dropout = options.dropout.unwrap_or(model.dropout);
-        Self::reopen(model, source, options.seed, monitor)
+        let mut table = TableReader(&model.schema).open(request.source, request.monitor)?;
+        let is_held_out = divide(&mut table, &mut request)?;
+        Ok(Self::new(model, &table, is_held_out))
     }
 
+    /// The task of a run that has begun. `None` if its data has changed.
     pub fn reopen(
         model: TableModel,
-        source: &DataSource,
-        seed: u64,
+        run: &RunFolder,
+        config: &Config,
         monitor: &mut dyn Monitor,
-    ) -> Result<Self> {
-        let table = for_training(open_like(&model.schema, source, monitor)?, source, seed)?;
-        Ok(Self::new(model, &table))
+    ) -> Result<Option<Self>> {
+        let table = split::reopen(&TableReader(&model.schema), run, config, monitor)?;
+        let is_held_out = config.validation.iter().all(|it| it.dataset.is_none());
+        Ok(table.map(|table| Self::new(model, &table, is_held_out)))
     }
 
-    /// A table is scored whole, unless the run of `config` trained on it.
     pub fn scoring(
         model: TableModel,
-        config: Option<&Config>,
+        trained: &Trained,
         source: &DataSource,
+        options: &InferenceOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
-        let mut table = open_like(&model.schema, source, monitor)?;
-        match config {
-            Some(config) if config.data_fingerprint == table.fingerprint() => {
-                table = table.hold_out(config.settings.seed);
-            }
-            Some(config) if config.dataset == *source => monitor.observe(Event::Notice(
-                "the table has changed since the run, so all of it is scored, with any rows that were trained on",
-            )),
-            _ => monitor.observe(Event::Notice("this is not the run's table, so all of it is scored")),
-        }
-        Ok(Self::new(model, &table))
+        ImageTask::check_flags(options.seq_len)?;
+        let reader = TableReader(&model.schema);
+        let table = split::for_scoring(&reader, trained, source, options.all, monitor)?;
+        Ok(Self::new(model, &table, false))
     }
 
-    fn new(model: TableModel, table: &Table) -> Self {
+    fn new(model: TableModel, table: &Table, is_held_out: bool) -> Self {
+        let lines = table.rows(Split::Validation).iter().map(|&it| table.line(it));
         Self {
             dataset: Dataset::new(table, &model.scaling),
             fingerprint: table.fingerprint(),
-            validation_lines: table
-                .rows(Split::Validation)
-                .iter()
-                .map(|&it| table.line(it))
-                .collect(),
+            held_out_lines: is_held_out.then(|| lines.collect()),
             fit: None,
             model,
         }
@@ -142,28 +128,51 @@ fn needs_a_table() -> Error {
     Error::Usage("a model of a table needs --dataset: a CSV or TSV file".into())
 }
 
-fn open_like(schema: &Schema, source: &DataSource, monitor: &mut dyn Monitor) -> Result<Table> {
-    let table = match source {
-        DataSource::Path(path) => Table::open_like(path, schema)?,
-        DataSource::Synthetic => {
-            Some(Table::synthetic()).filter(|it| it.schema() == schema).ok_or_else(needs_a_table)?
-        }
-        DataSource::Embedded => return Err(needs_a_table()),
-    };
-    tell_notes(&table, monitor);
-    Ok(table)
+pub(crate) struct TableReader<'a>(pub &'a Schema);
+
+impl Reader for TableReader<'_> {
+    type Data = Table;
+    const UNIT: &'static str = "rows";
+
+    fn open(&self, source: &DataSource, monitor: &mut dyn Monitor) -> Result<Table> {
+        let table = match source {
+            DataSource::Path(path) => Table::open_like(path, self.0)?,
+            DataSource::Synthetic => Some(Table::synthetic())
+                .filter(|it| it.schema() == self.0)
+                .ok_or_else(needs_a_table)?,
+            DataSource::Embedded => return Err(needs_a_table()),
+        };
+        tell_notes(&table, monitor);
+        Ok(table)
+    }
+
+    fn open_as_version_1(
+        &self,
+        source: &DataSource,
+        seed: u64,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Table> {
+        Ok(self.open(source, monitor)?.hold_out(seed))
+    }
+
+    fn fingerprint(&self, table: &Table) -> String {
+        table.fingerprint()
+    }
 }
 
 fn tell_notes(table: &Table, monitor: &mut dyn Monitor) {
     table.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
 }
 
-fn for_training(table: Table, source: &DataSource, seed: u64) -> Result<Table> {
-    match table.targets().len() {
-        MIN_ROWS.. => Ok(table.hold_out(seed)),
-        rows => Err(Error::file(
-            Path::new(&source.to_string()),
-            format!("training needs at least {MIN_ROWS} rows, and it has {rows}"),
-        )),
+/// Returns whether the validation rows are held out of the table itself.
+fn divide(
+    table: &mut Table,
+    Request { source, splitter, monitor, .. }: &mut Request,
+) -> Result<bool> {
+    if let rows @ ..MIN_ROWS = table.targets().len() {
+        let cause = format!("training needs at least {MIN_ROWS} rows, and it has {rows}");
+        return Err(Error::file(Path::new(&source.to_string()), cause));
     }
+    splitter.divide(&TableReader(&table.schema().clone()), table, *monitor)?;
+    Ok(splitter.holdout.dataset.is_none())
 }

@@ -16,7 +16,8 @@ pub(crate) struct TableTask {
     pub(super) model: TableModel,
     pub(super) dataset: Dataset,
     pub(super) fingerprint: String,
-    pub(super) validation_lines: Vec<u64>,
+    /// Absent if the validation rows are of another file.
+    pub(super) held_out_lines: Option<Vec<u64>>,
     /// As of the last report.
     pub(super) fit: Option<LinearFit>,
 }
@@ -42,7 +43,8 @@ impl Task for TableTask {
 
     fn describe_parts(&self) -> String {
         let [train, validation] = [Split::Train, Split::Validation].map(|it| self.count_rows(it));
-        format!("{train} training and {validation} held-out rows")
+        let kind = if self.held_out_lines.is_some() { "held-out" } else { "validation" };
+        format!("{train} training and {validation} {kind} rows")
     }
 
     fn defaults(&self, _: Option<&Origin>, epochs: Option<u64>, _: usize) -> Defaults {
@@ -118,8 +120,8 @@ impl Task for TableTask {
     }
 
     fn companions(&self) -> Vec<(&'static str, String)> {
-        let lines = self.validation_lines.iter().map(|line| format!("{line}\n"));
-        vec![("held_out_lines.txt", lines.collect())]
+        let text = |lines: &Vec<u64>| lines.iter().map(|line| format!("{line}\n")).collect();
+        self.held_out_lines.iter().map(|lines| ("held_out_lines.txt", text(lines))).collect()
     }
 }
 

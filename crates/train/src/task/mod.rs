@@ -3,11 +3,13 @@
 
 mod feed;
 mod figures;
+mod history;
 mod model;
 mod parts;
 mod score;
 mod setup;
 mod source;
+pub(crate) mod split;
 mod validation;
 
 use shardwise_data::images::Augmentation;
@@ -19,9 +21,10 @@ pub use self::figures::{Baseline, ClassScore};
 pub(crate) use self::model::Model;
 pub(crate) use self::parts::{Dealer, Parts};
 pub(crate) use self::score::{Guess, Score, Scorer};
-pub(crate) use self::setup::{Purpose, Setup, Trained};
+pub(crate) use self::setup::{Purpose, Request, Setup, Trained};
 pub(crate) use self::source::DataSource;
-pub(crate) use self::validation::validate;
+pub(crate) use self::split::{Holdout, Reader, Splitter};
+pub(crate) use self::validation::{note_on_size, validate};
 use crate::report::Findings;
 use crate::run::Origin;
 use crate::{Keep, Learner, Monitor, Result, TrainOptions};

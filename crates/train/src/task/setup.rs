@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use shardwise_nn::{Architecture, Gpt2, PretrainedModel, Tabular};
 
-use super::{DataSource, Model, Task};
+use super::{DataSource, Holdout, Model, Splitter, Task, history};
 use crate::images::{ImageModel, ImageTask};
 use crate::run::{Config, Origin, RunFolder, weights};
 use crate::tables::TableTask;
@@ -12,6 +12,9 @@ use crate::text::{TextModel, TextTask};
 use crate::{Error, Event, InferenceOptions, Monitor, Result, TrainOptions};
 
 const TABLE_EXTENSIONS: &[&str] = &["csv", "tsv"];
+const TEXT_EXTENSIONS: &[&str] = &["txt", "md", "bin"];
+/// What lies beside a text, as in nanoGPT's folders.
+const BESIDE_TEXT: &[&str] = &["py", "pkl", "json", "sh"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
@@ -24,6 +27,59 @@ pub(crate) struct Setup {
     pub task: Box<dyn Task>,
     pub origin: Option<Origin>,
     pub source: DataSource,
+    pub splitter: Splitter,
+    /// The run that `--model` names.
+    pub parent: Option<Config>,
+}
+
+/// What a new task is made from.
+pub(crate) struct Request<'a> {
+    pub source: &'a DataSource,
+    pub options: &'a TrainOptions,
+    pub purpose: Purpose,
+    pub parent: Option<&'a Config>,
+    pub splitter: &'a mut Splitter,
+    pub monitor: &'a mut dyn Monitor,
+}
+
+/// What `--model` names.
+enum Start {
+    Images(Architecture),
+    Table(Tabular),
+    Text(Gpt2),
+    Trained(Box<Trained>),
+}
+
+impl Start {
+    fn named(options: &TrainOptions) -> Result<Self> {
+        let name = options.model.as_deref().unwrap_or(default_model(options));
+        let gpt2 = Gpt2::NAMED.iter().find(|(known, _)| name.as_os_str() == *known);
+        let tabular = Tabular::ALL.iter().find(|known| name.as_os_str() == known.name());
+        Ok(match (name.to_string_lossy().parse::<Architecture>(), gpt2, tabular) {
+            (Ok(architecture), ..) => refuse_target(options).map(|()| Self::Images(architecture))?,
+            (.., Some(&tabular)) => Self::Table(tabular),
+            (_, Some(&(_, gpt2)), _) => refuse_target(options).map(|()| Self::Text(gpt2))?,
+            (Err(unknown), ..) if name.components().count() < 2 && !name.exists() => {
+                let others = Gpt2::NAMED.iter().map(|it| it.0);
+                let others = others.chain(Tabular::ALL.iter().map(|it| it.name()));
+                let others: String = others.flat_map(|name| [", ", name]).collect();
+                return Err(Error::Usage(format!(
+                    "{unknown}{others}; or name a folder or a Hugging Face id"
+                )));
+            }
+            _ if options.init.is_some() => {
+                let cause = "--model brings weights of its own; with --init, name an architecture";
+                return Err(Error::Usage(cause.into()));
+            }
+            _ => {
+                let trained = Trained::open(name)?;
+                if trained.model.table().is_none() {
+                    refuse_target(options)?;
+                }
+                Self::Trained(trained.into())
+            }
+        })
+    }
 }
 
 impl Setup {
@@ -37,63 +93,54 @@ impl Setup {
             (Purpose::Timing, None) => DataSource::Synthetic,
             (_, dataset) => DataSource::named(dataset.as_deref())?,
         };
-        let name = options.model.as_deref().unwrap_or(default_model(options));
+        let start = Start::named(options)?;
         let mut origin = options.init.as_deref().map(|it| Origin::new(it, it)).transpose()?;
-        let gpt2 = Gpt2::NAMED.iter().find(|(known, _)| name.as_os_str() == *known);
-        let tabular = Tabular::ALL.iter().find(|known| name.as_os_str() == known.name());
-        let architecture = name.to_string_lossy().parse::<Architecture>();
-        let task: Box<dyn Task> = match (architecture, gpt2, tabular) {
-            (Ok(architecture), ..) => {
-                refuse_target(options)?;
-                Box::new(ImageTask::fresh(architecture, &source, options, purpose, monitor)?)
+        let mut parent = None;
+        if let Start::Trained(trained) = &start {
+            if source == DataSource::Embedded {
+                source = trained.own_data()?.unwrap_or(source);
             }
-            (.., Some(&tabular)) => Box::new(TableTask::fresh(tabular, &source, options, monitor)?),
-            (_, Some(&(_, gpt2)), _) => {
-                refuse_target(options)?;
-                Box::new(TextTask::fresh(gpt2, &source, options, purpose, monitor)?)
+            origin = Some(Origin::new(&trained.name, &trained.weights)?);
+            parent.clone_from(&trained.config);
+            let unapplied = trained.pretrained.iter().flat_map(|it| it.unapplied_dropout());
+            for key in unapplied.filter(|_| purpose == Purpose::Training) {
+                let note = format!("training leaves out the dropout that `{key}` asks for");
+                monitor.observe(Event::Notice(&note));
             }
-            (Err(unknown), ..) if name.components().count() < 2 && !name.exists() => {
-                let others = Gpt2::NAMED.iter().map(|it| it.0);
-                let others = others.chain(Tabular::ALL.iter().map(|it| it.name()));
-                let others: String = others.flat_map(|name| [", ", name]).collect();
-                return Err(Error::Usage(format!(
-                    "{unknown}{others}; or name a folder or a Hugging Face id"
-                )));
-            }
-            _ if origin.is_some() => {
-                let cause = "--model brings weights of its own; with --init, name an architecture";
-                return Err(Error::Usage(cause.into()));
-            }
-            _ => {
-                let trained = Trained::open(name)?;
-                if source == DataSource::Embedded {
-                    source = trained.own_data()?.unwrap_or(source);
-                }
-                let unapplied = trained.pretrained.iter().flat_map(|it| it.unapplied_dropout());
-                for key in unapplied.filter(|_| purpose == Purpose::Training) {
-                    let note = format!("training leaves out the dropout that `{key}` asks for");
-                    monitor.observe(Event::Notice(&note));
-                }
-                let folder = trained.folder().to_owned();
-                let Trained { model, weights, .. } = trained;
-                let origin = origin.insert(Origin::new(name, &weights)?);
-                if model.table().is_none() {
-                    refuse_target(options)?;
-                }
-                match model {
-                    Model::Table(model) => {
-                        Box::new(TableTask::fine_tuned(model, &source, options, monitor)?)
-                    }
-                    Model::Images(model) => Box::new(ImageTask::fine_tuned(
-                        model, origin, &source, options, purpose, monitor,
-                    )?),
-                    Model::Text(model) => Box::new(TextTask::fine_tuned(
-                        model, &folder, &source, options, purpose, monitor,
-                    )?),
-                }
-            }
+        } else if let Some(Origin { weights: file, .. }) = &origin {
+            let run = history::run_of(file).map(|it| it.0).filter(|run| run.weights() == *file);
+            run.iter().try_for_each(weights::verify)?;
+        }
+        let mut splitter = Splitter { holdout: Holdout::default(), record: Default::default() };
+        if purpose == Purpose::Training {
+            splitter.holdout = Holdout::new(options, &source, parent.as_ref())?;
+            splitter.record = history::of_origin(origin.as_ref(), &source, monitor)?;
+        }
+
+        let request = Request {
+            source: &source,
+            options,
+            purpose,
+            parent: parent.as_ref(),
+            splitter: &mut splitter,
+            monitor,
         };
-        Ok(Self { task, origin, source })
+        let task: Box<dyn Task> = match start {
+            Start::Images(architecture) => Box::new(ImageTask::fresh(architecture, request)?),
+            Start::Table(architecture) => Box::new(TableTask::fresh(architecture, request)?),
+            Start::Text(gpt2) => Box::new(TextTask::fresh(gpt2, request)?),
+            Start::Trained(trained) => match (trained.model.clone(), origin.as_mut()) {
+                (Model::Images(model), origin) => {
+                    let origin = origin.expect("trained weights are an origin");
+                    Box::new(ImageTask::fine_tuned(model, origin, request)?)
+                }
+                (Model::Table(model), _) => Box::new(TableTask::fine_tuned(model, request)?),
+                (Model::Text(model), _) => {
+                    Box::new(TextTask::fine_tuned(model, trained.folder(), request)?)
+                }
+            },
+        };
+        Ok(Self { task, origin, source, splitter, parent })
     }
 
     /// The task of a run that has begun, if its data is still the same.
@@ -102,20 +149,20 @@ impl Setup {
         run: &RunFolder,
         monitor: &mut dyn Monitor,
     ) -> Result<Box<dyn Task>> {
-        let Config { dataset: source, settings, .. } = config;
+        let source = &config.dataset;
         let refuse = |cause: &str| Error::file(&run.0, format!("its data, {source}, {cause}"));
         if matches!(source, DataSource::Path(path) if !path.exists()) {
             return Err(refuse("is gone; if it has moved, add --dataset with its new place"));
         }
-        let task: Option<Box<dyn Task>> = match config.model.clone() {
-            Model::Images(model) => ImageTask::reopen(model, source, settings.seed, monitor)?
-                .map(|it| Box::new(it) as _),
-            Model::Text(model) => Some(Box::new(TextTask::reopen(model, &run.0, source, monitor)?)),
-            Model::Table(model) => {
-                Some(Box::new(TableTask::reopen(model, source, settings.seed, monitor)?))
-            }
+        fn boxed(task: impl Task + 'static) -> Box<dyn Task> {
+            Box::new(task)
+        }
+        let task = match config.model.clone() {
+            Model::Images(model) => ImageTask::reopen(model, run, config, monitor)?.map(boxed),
+            Model::Text(model) => TextTask::reopen(model, run, config, monitor)?.map(boxed),
+            Model::Table(model) => TableTask::reopen(model, run, config, monitor)?.map(boxed),
         };
-        task.filter(|task| task.fingerprint() == config.data_fingerprint).ok_or_else(|| {
+        task.ok_or_else(|| {
             refuse("has changed since the run began; restore it, or start a new run with this one as its --model")
         })
     }
@@ -126,7 +173,7 @@ fn default_model(options: &TrainOptions) -> &'static Path {
         options.column_flag().is_some() && !options.dataset.iter().any(|it| it.is_dir());
     Path::new(if has_target || has_extension(options, TABLE_EXTENSIONS) {
         Tabular::Mlp.name()
-    } else if has_extension(options, &["txt", "md", "bin"]) {
+    } else if has_extension(options, TEXT_EXTENSIONS) || is_folder_of_text(options) {
         "gpt2-tiny"
     } else {
         Architecture::ConvNet.name()
@@ -134,8 +181,18 @@ fn default_model(options: &TrainOptions) -> &'static Path {
 }
 
 fn has_extension(options: &TrainOptions, among: &[&str]) -> bool {
-    let extension = options.dataset.as_deref().and_then(Path::extension).unwrap_or_default();
-    among.iter().any(|known| extension.eq_ignore_ascii_case(known))
+    options.dataset.iter().any(|it| ends_in(it, among))
+}
+
+fn ends_in(path: &Path, extensions: &[&str]) -> bool {
+    extensions.iter().any(|known| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(known)))
+}
+
+fn is_folder_of_text(options: &TrainOptions) -> bool {
+    let entries = options.dataset.iter().flat_map(std::fs::read_dir).flatten().flatten();
+    let visible = entries.filter(|it| !it.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut files = visible.map(|it| it.path()).filter(|it| !ends_in(it, BESIDE_TEXT)).peekable();
+    files.peek().is_some() && files.all(|it| ends_in(&it, TEXT_EXTENSIONS) && it.is_file())
 }
 
 fn refuse_target(options: &TrainOptions) -> Result<()> {
@@ -213,6 +270,15 @@ impl Trained {
         }
     }
 
+    /// The data that it was validated on, if it is a run.
+    pub fn validation_data(&self) -> Result<Option<DataSource>> {
+        let holdout = self.config.as_ref().and_then(|it| it.validation.as_ref());
+        match holdout.map(Holdout::own_data).transpose()?.flatten() {
+            Some(source) => Ok(Some(source.clone())),
+            None => self.own_data(),
+        }
+    }
+
     /// The task of scoring this model on `source`.
     pub fn scoring(
         &self,
@@ -222,15 +288,13 @@ impl Trained {
     ) -> Result<Box<dyn Task>> {
         Ok(match self.model.clone() {
             Model::Images(model) => {
-                ImageTask::check_flags(options.seq_len)?;
-                Box::new(ImageTask::scoring(model, self.config.as_ref(), source, monitor)?)
+                Box::new(ImageTask::scoring(model, self, source, options, monitor)?)
             }
             Model::Text(model) => {
-                Box::new(TextTask::scoring(model, self.folder(), source, options.seq_len, monitor)?)
+                Box::new(TextTask::scoring(model, self, source, options, monitor)?)
             }
             Model::Table(model) => {
-                ImageTask::check_flags(options.seq_len)?;
-                Box::new(TableTask::scoring(model, self.config.as_ref(), source, monitor)?)
+                Box::new(TableTask::scoring(model, self, source, options, monitor)?)
             }
         })
     }

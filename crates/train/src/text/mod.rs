@@ -12,6 +12,7 @@ mod writer;
 pub(crate) use decoder::Decoder;
 pub(crate) use model::TextModel;
 use sampling::Sampler;
+pub(crate) use setup::TextReader;
 pub(crate) use setup::find_tokenizer;
 pub(crate) use task::TextTask;
 pub(crate) use writer::Writer;
