@@ -25,6 +25,7 @@ pub struct Console {
     samples_per_second: f64,
     tokens_per_sample: Option<usize>,
     epoch_shown: Option<Instant>,
+    step_shown: u64,
 }
 
 impl Console {
@@ -107,7 +108,10 @@ impl Console {
                 false => format!("epoch {}/{epochs}", row.epoch),
             };
             self.say(format_args!("{place}  training {training}  validation {validation}"));
-        } else if self.bar.as_ref().is_none_or(ProgressBar::is_hidden) {
+        } else if self.bar.as_ref().is_none_or(ProgressBar::is_hidden)
+            && row.step != self.step_shown
+        {
+            self.step_shown = row.step;
             let speed = self.speed();
             self.say(format_args!("step {}/{steps}  {training}  {speed}", row.step));
         }

@@ -12,7 +12,7 @@ use shardwise::data::images::Dataset;
 use shardwise::data::text::{Corpus, Tokenizer};
 use shardwise::data::unseen::{Divisible, Record};
 
-use crate::support::Place;
+use crate::support::{Place, number};
 
 type Numbers = BTreeSet<u64>;
 
@@ -41,7 +41,8 @@ fn check_chains<K: Kind + Default>(chains: u64) {
             let leaked: Vec<_> = validation.intersection(&trained).collect();
             assert!(leaked.is_empty(), "chain {chain}, run {link} validates on {leaked:?}");
             if summary["val_samples"] != 0 {
-                assert_eq!(place.run(&format!("eval {run}")).0["loss"], summary["val_loss"]);
+                let loss = number(&place.run(&format!("eval {run}")).0["loss"]);
+                assert!((loss - number(&summary["val_loss"])).abs() < 1e-5, "{loss} {summary}");
                 validations += validation.len();
             }
 

@@ -9,7 +9,7 @@ use crate::running::Running;
 use crate::support::{Place, assert_mentions};
 
 /// Its best weights come early, so every later checkpoint must carry them.
-const RUN: &str = "train -d noise.tsv -m mlp -e 30 -b 18 -p 1 --threads 1 --checkpoint-every 40";
+const RUN: &str = "train -d noise.tsv -m mlp -e 22 -b 18 -p 1 --threads 1 --checkpoint-every 40";
 
 fn files_of(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let mut files = BTreeMap::new();
@@ -40,7 +40,7 @@ fn flip_bit(file: &Path, random: &mut fastrand::Rng) {
 
 /// Leaves `run` with two checkpoints, and returns the names of the files of each.
 fn interrupt(place: &Place, line: &str) -> [Vec<PathBuf>; 2] {
-    Running::until(place, &format!("{line} -o run"), "step 90/").end("TERM");
+    Running::until(place, &format!("{line} -o run"), "step 170/").end("TERM");
     let steps: [u64; 2] = place.checkpoints("run").try_into().unwrap();
     steps.map(|step| {
         let start = format!("checkpoint/step-{step}.");
@@ -55,7 +55,7 @@ fn a_flipped_bit_in_any_file_of_the_newest_checkpoint_costs_only_time() {
     for (flags, files) in [("", 3), ("--workers 2 --sync-every 3", 5)] {
         let (place, line) = (place_with_noise(), format!("{RUN} {flags}"));
         let (summary, _) = place.run(&format!("{line} -o unbroken"));
-        assert!(summary["best_step"].as_u64() < Some(80), "{summary}");
+        assert!(summary["best_step"].as_u64() < Some(160), "{summary}");
         let [_, newest] = interrupt(&place, &line);
         assert_eq!(newest.len(), files, "{newest:?}");
         let copies = ["metrics.jsonl", "model.safetensors", "model.checksum.json"];

@@ -133,7 +133,8 @@ fn spelling_changes_neither_the_model_nor_its_predictions() {
     }
     assert_eq!(predictions(&place, "predict of-bare.csv saved.csv")[0]["line"], 5);
     assert_eq!(place.run("eval of-plain.tsv -d saved.csv").0["samples"], 3);
-    write_table(&place, "other.tsv", "x\ty", &rows[..20]);
+    let others: Vec<_> = rows[..20].iter().map(|[x, y]| [x + 1e4, *y]).collect();
+    write_table(&place, "other.tsv", "x\ty", &others);
     assert_eq!(place.run("eval of-plain.tsv -d other.tsv").0["samples"], 20);
 }
 

@@ -68,7 +68,7 @@ fn bad_text_data_and_flags_are_refused_before_any_folder_is_made() {
     let place = place_with_text();
     let good = token_file(0..100);
     for (bytes, cause) in [
-        (good[1024..].into(), "magic number"),
+        ([&[7], &good[1..]].concat(), "magic number"),
         (good[..1100].into(), "truncated"),
         (token_file(200..300), "token 256 at position 56"),
         (token_file(0..17), "too short"),

@@ -28,8 +28,12 @@ fn a_run_learns_and_eval_and_predict_agree_with_it() {
     assert!(!place.path("runs/convnet-1/checkpoint").exists());
 
     for line in ["eval runs/convnet-1 --dataset data", "eval runs/convnet-1"] {
-        let expected = json!({ "loss": summary["val_loss"], "accuracy": 1.0, "samples": 15 });
-        assert_eq!(place.run(line).0, expected);
+        let (scored, _) = place.run(line);
+        assert_eq!([&scored["loss"], &scored["accuracy"]], [&summary["val_loss"], &json!(1.0)]);
+        assert_eq!(scored["samples"], 15);
+        for key in ["balanced_accuracy", "per_class", "baseline"] {
+            assert_eq!(scored[key], summary[key]);
+        }
     }
 
     // The validation loss again, from each file's own probability.

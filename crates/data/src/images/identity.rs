@@ -29,7 +29,7 @@ pub(super) struct Identity {
 impl Identity {
     /// What it shares with its copies.
     pub fn group(&self) -> u64 {
-        self.pixels.or(self.bytes).unwrap_or_default()
+        self.marks().next().unwrap_or_default()
     }
 
     pub fn marks(&self) -> impl Iterator<Item = u64> + use<> {
@@ -86,8 +86,9 @@ fn identity(
         identity.name = Some(mark(Mark::FileName, stem.as_bytes()));
     }
     if medium == Medium::Array || decodes {
-        // The loader tells of an image that cannot be read.
         identity.pixels = source.read(image, canvas).ok().map(of_picture);
+        // A damaged file is a copy of no image. The loader tells of it.
+        identity.bytes = identity.pixels.and(identity.bytes);
     }
     Ok(identity)
 }

@@ -20,9 +20,10 @@ impl Table {
         ledger: &Ledger,
         is_own: bool,
     ) -> Vec<bool> {
-        let mut trained = known.trained(ledger, is_own);
-        if let Some(grid) = Grid::of_ledger(ledger, self) {
-            grid.find_rounded(rows, ledger, &mut trained);
+        let is_same = known.is_same_table(ledger);
+        let mut trained = known.trained(ledger, is_own || is_same);
+        if let Some(grid) = Grid::of_ledger(ledger, self).filter(|_| !is_same) {
+            grid.find_rounded(rows, ledger, is_own, &mut trained);
         }
         trained
     }
@@ -31,7 +32,8 @@ impl Table {
     fn enter(&self, rows: &[usize], known: &Identities, held: &[bool], ledger: &mut Ledger) {
         let trained: Vec<_> = (0..rows.len()).filter(|&it| !held[it]).collect();
         ledger.add(known.marks(&trained));
-        Grid::record(self, &Vec::from_iter(trained.iter().map(|&it| rows[it])), ledger);
+        let rare = trained.iter().filter(|&&it| known.has_rare_inputs(it));
+        Grid::record(self, &Vec::from_iter(rare.map(|&it| rows[it])), ledger);
     }
 }
 

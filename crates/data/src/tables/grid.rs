@@ -15,7 +15,7 @@ const REACH: f64 = 0.125;
 const MOST_WALLS: usize = 6;
 /// A table is crowded if more than this share of its rows find another.
 const MOST_BY_CHANCE: f64 = 0.01;
-/// A table was rounded if at least this share of its unknown rows find one.
+/// A table that is not the run's own was rounded if at least this share of its unknown rows do.
 const LEAST_IF_ROUNDED: f64 = 0.05;
 /// The rows that are tried to see whether a table is crowded.
 const TRIALS: usize = 2000;
@@ -36,6 +36,9 @@ impl<'a> Grid<'a> {
 
     /// Adds the cells of `rows` to `ledger`, whose grid is that of the first table in it.
     pub fn record(table: &Table, rows: &[usize], ledger: &mut Ledger) {
+        if rows.is_empty() {
+            return;
+        }
         let known = Grid::of_ledger(ledger, table).map(|it| it.widths.to_vec());
         let widths = known.unwrap_or_else(|| widths(table, rows));
         let grid = Grid { table, widths: &widths };
@@ -50,19 +53,23 @@ impl<'a> Grid<'a> {
         let tried = cells.iter().step_by(cells.len().div_ceil(TRIALS).max(1));
         let crowded = tried.clone().filter(|it| grid.near(it.1).any(|cell| has_other(cell, it.1)));
         if crowded.count() as f64 <= MOST_BY_CHANCE * tried.count() as f64 {
-            // Equal rows are for their exact marks to judge, which know copies from chance.
-            let single = cells.chunk_by(|a, b| a.0 == b.0).filter(|it| it.len() == 1);
-            ledger.add(single.map(|it| it[0].0));
+            ledger.add(cells.iter().map(|it| it.0));
             ledger.grid = widths;
         }
     }
 
     /// Sets `trained` for those of `rows` that are rounded forms of rows in `ledger`.
-    pub fn find_rounded(&self, rows: &[usize], ledger: &Ledger, trained: &mut [bool]) {
+    pub fn find_rounded(
+        &self,
+        rows: &[usize],
+        ledger: &Ledger,
+        is_own: bool,
+        trained: &mut [bool],
+    ) {
         let unknown: Vec<_> = (0..rows.len()).filter(|&at| !trained[at]).collect();
         let is_near = |&&at: &&usize| self.near(rows[at]).any(|cell| ledger.has(cell));
         let found: Vec<_> = unknown.iter().filter(is_near).collect();
-        if found.len() as f64 >= LEAST_IF_ROUNDED * unknown.len() as f64 {
+        if is_own || found.len() as f64 >= LEAST_IF_ROUNDED * unknown.len() as f64 {
             found.into_iter().for_each(|&at| trained[at] = true);
         }
     }
@@ -105,7 +112,7 @@ fn widths(table: &Table, rows: &[usize]) -> Vec<f64> {
     let tried: Vec<_> = rows.iter().step_by(rows.len().div_ceil(TRIALS).max(1)).collect();
     let mut used = 0;
     let span = |column: usize| {
-        if used == BITS || tried.is_empty() {
+        if used == BITS {
             return 0.0;
         }
         let mut values: Vec<_> = tried.iter().map(|&&row| table.inputs(row)[column]).collect();

@@ -79,6 +79,15 @@ impl Identities {
         self.rows[at].own
     }
 
+    pub fn has_rare_inputs(&self, at: usize) -> bool {
+        self.rows[at].own == self.rows[at].inputs
+    }
+
+    /// Whether a run in `ledger` had exactly these rows.
+    pub fn is_same_table(&self, ledger: &Ledger) -> bool {
+        ledger.has(self.whole)
+    }
+
     /// The marks to record once these rows are trained on.
     pub fn marks(&self, trained: &[usize]) -> impl Iterator<Item = u64> {
         trained.iter().map(|&at| self.rows[at].own).chain([self.whole])
@@ -86,7 +95,6 @@ impl Identities {
 
     /// Whether `ledger` knows each row. A common row of another table is another sample.
     pub fn trained(&self, ledger: &Ledger, is_own: bool) -> Vec<bool> {
-        let is_own = is_own || ledger.has(self.whole);
         let is_known = |it: &Identity| {
             ledger.has(it.inputs) || ledger.has(it.row) || is_own && ledger.has(it.numbered)
         };

@@ -2,7 +2,7 @@
 //! other programs.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 
 use shardwise_nn::WeightFile;
@@ -34,6 +34,9 @@ pub(crate) fn write(
 /// and those that were copied without it.
 pub(crate) fn verify(run: &RunFolder) -> Result<()> {
     let (weights, path) = (run.weights(), run.0.join(CHECKSUM));
+    if !path.exists() {
+        return Ok(());
+    }
     // Opening them first says best what is wrong with them.
     WeightFile::open(&weights)?;
     let file = File::open(&weights).map_err(|cause| Error::file(&weights, cause))?;
@@ -46,7 +49,6 @@ pub(crate) fn verify(run: &RunFolder) -> Result<()> {
             let cause = "it is damaged; restore it, or delete it to use the weights unchecked";
             return Err(Error::file(&path, cause));
         }
-        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
         Err(cause) => return Err(Error::file(&path, cause)),
     };
     let found = Checksum::of(&file).map_err(|cause| Error::file(&weights, cause))?;

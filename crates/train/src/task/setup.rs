@@ -56,7 +56,9 @@ impl Start {
         let gpt2 = Gpt2::NAMED.iter().find(|(known, _)| name.as_os_str() == *known);
         let tabular = Tabular::ALL.iter().find(|known| name.as_os_str() == known.name());
         Ok(match (name.to_string_lossy().parse::<Architecture>(), gpt2, tabular) {
-            (Ok(architecture), ..) => refuse_target(options).map(|()| Self::Images(architecture))?,
+            (Ok(architecture), ..) => {
+                refuse_target(options).map(|()| Self::Images(architecture))?
+            }
             (.., Some(&tabular)) => Self::Table(tabular),
             (_, Some(&(_, gpt2)), _) => refuse_target(options).map(|()| Self::Text(gpt2))?,
             (Err(unknown), ..) if name.components().count() < 2 && !name.exists() => {
