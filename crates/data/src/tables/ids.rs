@@ -72,7 +72,9 @@ pub(super) fn find_ids(
     target: &Column,
     rows: usize,
 ) -> Result<HashSet<usize>, Cause> {
-    let sample: Vec<_> = sheet.rows().take(SAMPLED_ROWS).collect::<Result<_, _>>()?;
+    // A row with no target may be one of totals or units, which has no id.
+    let known = sheet.rows().flatten().filter(|row| !names_no_class(row.cell(target.place)));
+    let sample: Vec<_> = known.take(SAMPLED_ROWS).collect();
     let suspect = |column: &&Column| Some((column.place, sign(column, &sample, rows)?, Vec::new()));
     let mut suspects: Vec<_> = columns.iter().filter_map(suspect).collect();
     if suspects.is_empty() {
@@ -86,12 +88,13 @@ pub(super) fn find_ids(
             values.push(Value::of(row.cell(*place)));
         }
     }
+    let known = targets.iter().filter(|&&target| target != Value::Missing).count();
     suspects.retain(|(_, sign, values)| match sign {
         _ if values.iter().filter_map(|it| it.number()).any(|it| it.fract() != 0.0) => false,
         // `has_id` is a flag.
         Sign::Id => distinct(values) > 2,
-        Sign::Numbering => 10 * distinct(values) >= 9 * rows || mostly_counts_up(values),
-        Sign::Keys => distinct(values) == rows,
+        Sign::Numbering => 10 * distinct(values) >= 9 * known || mostly_counts_up(values),
+        Sign::Keys => distinct(values) >= known,
         Sign::Counter => is_counter(values, &targets),
     });
     // What a table gives as the only cause of its target is meant as a quantity.
@@ -127,7 +130,7 @@ fn sign(column: &Column, sample: &[Record], rows: usize) -> Option<Sign> {
         Some(Sign::Id)
     } else if name.is_of_a_numbering() {
         Some(Sign::Numbering)
-    } else if rows < LEAST_ROWS {
+    } else if sample.len() < LEAST_ROWS {
         None
     } else if cells().all(is_key) {
         Some(Sign::Keys)
@@ -174,8 +177,13 @@ fn longest_count(rows: usize) -> f64 {
 
 /// Whether whole numbers count the rows, in any order, and are no quantity.
 fn is_counter(values: &[Value], targets: &[Value]) -> bool {
-    let rows = values.iter().zip(targets).map(|(value, &target)| Some((value.number()?, target)));
-    let Some(mut rows) = rows.collect::<Option<Vec<_>>>() else { return false };
+    let all =
+        || values.iter().zip(targets).filter_map(|(it, &target)| Some((it.number()?, target)));
+    let Some((some, _)) = all().find(|row| row.1 != Value::Missing) else { return false };
+    let is_total = |row: &(f64, Value)| {
+        row.1 == Value::Missing && (row.0 - some).abs() >= longest_count(values.len())
+    };
+    let mut rows: Vec<_> = all().filter(|row| !is_total(row)).collect();
     rows.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
     let (first, last) = (rows[0].0, rows[rows.len() - 1].0);
     let span = last - first + 1.0;

@@ -97,6 +97,12 @@ fn ids_and_row_counters_are_no_inputs() {
     assert!(is_left_out("ref", &|row| format!("9f3c2a71-04be-{row:08x}"), &sorted_classes));
     assert!(is_left_out("Name", &|row| format!("Ann {}", "e".repeat(row + 1)), &sorted_classes));
 
+    let tagged = rows(&|row| format!("P{row}"), &sorted_classes).concat();
+    let counted = rows(&from(1), &sorted_classes).concat();
+    for (rows, total) in [(&tagged, "Total"), (&counted, ""), (&counted, "1830")] {
+        let table = open(&format!("n,a,y\n{rows}{total},0.5,\n"), |_| {}).unwrap();
+        assert_eq!((table.inputs(0).len(), table.targets().len()), (1, ROWS), "{total}");
+    }
     let joined = rows(&|row| (row % 30).to_string(), &sorted_classes).concat();
     assert_eq!(open(&format!("index,a,y\n{joined}"), |_| {}).unwrap().schema().inputs, ["a"]);
 }
