@@ -13,7 +13,7 @@ from . import _native
 # -P keeps a folder named `shardwise` in the working directory from being taken for the package.
 PROGRAM = [sys.executable, "-P", "-m", "shardwise"]
 
-SWITCHES = {"local_batch_norm", "nesterov", "no_shuffle", "probabilities", "profile"}
+SWITCHES = {"all", "local_batch_norm", "nesterov", "no_shuffle", "probabilities", "profile"}
 
 Listeners = Mapping[str, Callable[[Any], object] | None]
 

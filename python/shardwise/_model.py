@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _commands, _native
-from ._arrays import Data, as_array, as_path, labels_of, write_table
+from ._arrays import Data, NamedRows, as_path, parts_of
+from ._columns import Schema, as_array, has_labels
+from ._tables import TableWriter, labels_of, write_inputs
 
-Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | ArrayLike
+Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | ArrayLike | NamedRows
 
 TYPES = {
     "F64": "<f8",
@@ -38,7 +40,10 @@ class Model:
         description = json.loads(_native.describe(run))
         self.path: Path = Path(run).resolve() if os.path.exists(run) else Path(run)
         self.architecture: str = description["model"]
-        labels: list[Any] = labels_of(description["classes"])
+        self._schema = Schema.of(run) if description["kind"] == "table" else None
+        #: The columns that a model of a table takes, in order.
+        self.columns: list[str] = list(self._schema.inputs) if self._schema else []
+        labels = labels_of(description["classes"], of_table=self._schema is not None)
         self._label_of = dict(zip(description["classes"], labels, strict=True))
         #: A classifier's classes. Numbered ones are integers, in rising order.
         self.classes: list[Any] = (
@@ -46,11 +51,13 @@ class Model:
         )
         output_of = {label: output for output, label in enumerate(labels)}
         self._outputs = [output_of[label] for label in self.classes]
-        self._kind: str = description["kind"]
         self._weight_files = [Path(file).absolute() for file in description["weights"]]
 
     def predict(self, inputs: Inputs, **options: object) -> NDArray[Any]:
-        """The class or value of each image or row, from files or from an array."""
+        """The class or value of each image or row, from files, an array or a DataFrame.
+
+        Columns that have names are matched to `columns` by them, and those of an array by order.
+        """
         predictions = self._predict(inputs, options)
         return np.array(
             [it["value"] if "value" in it else self._label_of[it["label"]] for it in predictions]
@@ -74,8 +81,13 @@ class Model:
         return str(generation["text"])
 
     def evaluate(self, dataset: Data | None = None, **options: object) -> dict[str, Any]:
-        """The `loss`, the `accuracy` and the `samples` of a data set's validation part."""
-        with as_path(dataset) as path:
+        """The scores on a data set's validation part or, with `all=True`, on all of it.
+
+        They are `loss`, `samples`, and for a classifier `accuracy`, `balanced_accuracy` and
+        `per_class`: a list of each one's `label`, `samples`, `precision`, `recall` and `f1`.
+        """
+        whole, validation = parts_of(dataset)
+        with as_path(validation or whole, TableWriter(self._schema)) as path:
             return _commands.run("eval", {"dataset": path} | options, [self.path])
 
     def weights(self) -> dict[str, NDArray[Any]]:
@@ -87,10 +99,13 @@ class Model:
         with TemporaryDirectory(prefix="shardwise-") as folder:
             if len(given) == 0:
                 return []
-            if isinstance(given, list | tuple) and isinstance(given[0], str | os.PathLike):
+            is_list = isinstance(given, list | tuple) and not has_labels(given)
+            if is_list and isinstance(given[0], str | os.PathLike):
                 files = list(given)
-            elif self._kind == "table":
-                files = [write_table(Path(folder, "rows.csv"), as_array(given))]
+            elif self._schema:
+                files = [write_inputs(Path(folder, "rows.tsv"), self._schema, given)]
+                if files == [None]:
+                    return []
             else:
                 files = [Path(folder, "images.npy")]
                 np.save(files[0], as_array(given), allow_pickle=False)

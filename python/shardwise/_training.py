@@ -1,12 +1,16 @@
 """Training, as the command does it."""
 
 import os
-from collections.abc import Callable
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NotRequired, TypedDict
 
 from . import _commands
-from ._arrays import Data, as_path
+from ._arrays import Data, as_path, parts_of
+from ._columns import Schema
 from ._model import Model
+from ._tables import TableWriter
+
+Columns = str | int | Iterable[str | int]
 
 
 class Step(TypedDict):
@@ -43,6 +47,16 @@ def train(
     model: str | os.PathLike[str] | None = None,
     dataset: Data | None = None,
     *,
+    val_dataset: Data | None = None,
+    val_fraction: float | None = None,
+    eval_every: int | None = None,
+    keep: Literal["best", "last"] | None = None,
+    patience: int | None = None,
+    target: str | int | None = None,
+    task: Literal["classify", "regress"] | None = None,
+    inputs: Columns | None = None,
+    ignore: Columns | None = None,
+    resume: str | os.PathLike[str] | None = None,
     on_step: Callable[[Step], object] | None = None,
     on_epoch: Callable[[Epoch], object] | None = None,
     verbose: bool = True,
@@ -50,13 +64,41 @@ def train(
 ) -> Run:
     """Trains `model` on `dataset`: by default `convnet`, on a built-in sample of Fashion-MNIST.
 
-    `dataset` is a path; or `(x, y)` of images or of rows; or `(x, y, x_val, y_val)` of images; or
-    an array of tokens. `options` are the flags of `shardwise train`, as in `batch_size=32`,
-    `workers=2`, `nesterov=True` or `resume=run`.
+    `dataset` is a path; or `(x, y)` or `(x, y, x_val, y_val)` of images or of rows; or a DataFrame;
+    or an array of tokens. `val_dataset` is another such to validate on, and without one
+    `val_fraction` of the samples is held out. Validation follows each epoch, and every `eval_every`
+    steps. The run stops after `patience` validations with no gain, and holds the weights of the
+    best one unless `keep` is "last".
 
-    Ctrl-C, or an exception in a callback, saves a checkpoint and is then raised.
+    Of a table, `target` is the column to predict, and `task` what to make of it. `inputs` names the
+    input columns, or `ignore` those that are none.
+
+    `options` are the other flags of `shardwise train`, as in `batch_size=32`, `workers=2` or
+    `nesterov=True`. Ctrl-C, or an exception in a callback, saves a checkpoint and is then raised.
+    `resume` goes on from it.
     """
-    with as_path(dataset) as path:
-        options |= {"model": model, "dataset": path}
+    dataset, own_validation = parts_of(dataset)
+    if own_validation and val_dataset is not None:
+        raise ValueError("give either (x, y, x_val, y_val) or val_dataset")
+    chosen, ignored = _listed(inputs), _listed(ignore) or None
+    parent = resume or (None if model in ("linear", "mlp") else model)
+    tables = TableWriter(Schema.of(parent) if parent else None, target, task, chosen, ignored or ())
+    with (
+        as_path(dataset, tables) as path,
+        as_path(own_validation or val_dataset, tables) as val_path,
+    ):
+        options |= {"model": model, "resume": resume, "dataset": path, "val_dataset": val_path}
+        options |= {"val_fraction": val_fraction, "eval_every": eval_every}
+        options |= {"keep": keep, "patience": patience}
+        options |= {"target": target, "task": task, "inputs": chosen, "ignore": ignored}
+        options |= tables.flags.get(str(path), {})
         listeners = {"step": on_step, "epoch": on_epoch}
         return Run(_commands.run("train", options, listeners=listeners, verbose=verbose))
+
+
+def _listed(columns: Columns | None) -> list[str | int] | None:
+    if columns is None:
+        return None
+    if isinstance(columns, str):
+        return [*columns.split(",")]
+    return list(columns) if isinstance(columns, Iterable) else [columns]

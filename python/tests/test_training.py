@@ -137,3 +137,56 @@ def test_the_package_is_the_command_and_imports_no_pytorch():
     subprocess.check_call(
         [sys.executable, "-c", "import shardwise, sys; assert 'torch' not in sys.modules"]
     )
+
+
+def noise(count, seed=0):
+    random = np.random.default_rng(seed)
+    return random.normal(size=(count, 8)), random.normal(size=count)
+
+
+def test_keywords_choose_the_weights_that_are_kept_and_when_to_stop():
+    options = dict(model="mlp", dataset=noise(200), epochs=40, lr=0.01, threads=1, eval_every=4)
+    rows = []
+    best = shardwise.train(**options, on_epoch=rows.append).summary
+    lowest = min(rows, key=lambda row: row["val_loss"])
+    assert [row["step"] for row in rows][0] == 4 and lowest is not rows[-1]
+    assert (best["best_step"], best["val_loss"]) == (lowest["step"], lowest["val_loss"])
+    assert shardwise.train(**options, keep="last").summary["val_loss"] == rows[-1]["val_loss"]
+    assert shardwise.train(**options, patience=2).summary["steps"] < best["steps"]
+
+
+def test_keywords_choose_what_is_validated_on():
+    (x, y), (other, values) = noise(400), noise(30, seed=1)
+    options = dict(model="linear", epochs=10, threads=1)
+    run = shardwise.train(dataset=(x, y), val_fraction=0.5, **options)
+    assert 160 < run.summary["val_samples"] < 240
+    assert run.evaluate((x, y))["samples"] == run.summary["val_samples"]
+    assert run.evaluate((x, y), all=True)["samples"] == 400
+
+    for data in [
+        dict(dataset=(x, y), val_dataset=(other, values)),
+        dict(dataset=(x, y, other, values)),
+    ]:
+        run = shardwise.train(**data, **options)
+        assert (run.summary["train_samples"], run.summary["val_samples"]) == (400, 30)
+        rmse = np.sqrt(np.mean((run.predict(other) - values) ** 2))
+        assert run.summary["val_rmse"] == pytest.approx(rmse, rel=1e-4)
+    with pytest.raises(ZeroDivisionError):
+        shardwise.train(**data, **options, out="run", on_step=lambda it: 1 / (it["step"] - 5))
+    assert shardwise.train(resume="run", **data).summary["val_rmse"] == run.summary["val_rmse"]
+
+    pixels, labels = images()
+    run = shardwise.train(
+        dataset=(pixels[:60], labels[:60]), val_dataset=(pixels[60:], labels[60:]), steps=1
+    )
+    assert (run.summary["train_samples"], run.summary["val_samples"]) == (60, 36)
+
+
+def test_each_class_is_scored():
+    (x, y), (other, values) = noise(200), noise(90, seed=1)
+    run = shardwise.train("linear", (x, x[:, 0] + y > 1), epochs=10, threads=1)
+    truth, guesses = other[:, 0] + values > 1, run.predict(other)
+    scores = run.evaluate((other, truth))
+    recalls = [(guesses[truth == it] == it).mean() for it in (0, 1)]
+    assert [it["recall"] for it in scores["per_class"]] == pytest.approx(recalls)
+    assert scores["balanced_accuracy"] == pytest.approx(np.mean(recalls))
