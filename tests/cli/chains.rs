@@ -144,7 +144,7 @@ impl Kind for Lines {
     fn save(&mut self, place: &Place, name: &str, samples: &[u64], random: &mut Rng) -> String {
         let line = |&sample: &u64| {
             let mut own = Rng::with_seed(sample);
-            let words: String = (0..own.usize(10..50)).map(|_| own.lowercase()).collect();
+            let words: String = (0..own.usize(28..60)).map(|_| own.lowercase()).collect();
             format!("<{words} {sample}>")
         };
         let end = ["\n", "\r\n"][random.usize(..2)];

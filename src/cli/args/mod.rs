@@ -237,7 +237,7 @@ pub struct WorkerFlags {
 
 #[derive(Args)]
 pub struct TrainFlags {
-    /// A folder of classes or of IDX files, an .npz file; a text file, a token .bin or a folder
+    /// A folder of classes or of IDX files, a table of image files and labels, an .npz file; a text file, a token .bin or a folder
     /// of either; a CSV or TSV table; or `synthetic` [default: that of a run given as --model,
     /// else a sample of Fashion-MNIST]
     #[arg(short, long)]
@@ -343,7 +343,7 @@ struct Settings {
     /// The dropout probability [default: the model's own]
     #[arg(long, value_name = "P")]
     dropout: Option<f32>,
-    /// none, flip, shift, shift-flip or crop-flip [default: crop-flip for photos, else none]
+    /// none, flip, shift, shift-flip or crop-flip [default: that of a run given as --model, else crop-flip for photos and none for the rest]
     #[arg(long, value_name = "NAME")]
     augment: Option<Augmentation>,
     /// The size that images are brought to [default: by data and model]

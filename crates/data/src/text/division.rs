@@ -15,6 +15,8 @@ use crate::{Result, Split};
 /// of this many tokens, or this much of all its lines.
 const PASSAGE: usize = 256;
 const COPIED_SHARE: f64 = 0.5;
+/// Training loses little by a line, so it leaves out even a single repeated one of this length.
+const LONG_LINE: usize = 32;
 /// Token files that are too long to read at the start are known by the first tokens of each block.
 const BLOCK: usize = 1 << 20;
 const OF_A_BLOCK: usize = 256;
@@ -147,7 +149,7 @@ impl Divisible for Corpus {
             pool.pieces.iter().flat_map(|it| it.known(&validated, false)).collect();
         let itself = if fraction.is_some() { 1.0 } else { 0.0 };
         if (total(&barred) as f64) < (itself + COPIED_SHARE) * total(&validation) as f64 {
-            barred.retain(|it| it.len() >= PASSAGE);
+            barred.retain(|it| it.len() >= LONG_LINE);
         }
         barred.extend(fraction.iter().flat_map(|_| validation.iter().cloned()));
         let train = pool.without(barred);

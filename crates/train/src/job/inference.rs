@@ -10,7 +10,7 @@ use shardwise_nn::{Optimizer, WeightFile};
 use super::overview::note_slow_precision;
 use crate::images::defaults;
 use crate::run::precision_name;
-use crate::task::{DataSource, Model, Task, Trained, note_on_size, split, validate};
+use crate::task::{DataSource, Model, Task, Trained, note_on_size, validate};
 use crate::team::{agree, check_alike};
 use crate::{
     Baseline, ClassScore, Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, files,
@@ -146,9 +146,6 @@ impl Scoring {
         };
         let task = trained.scoring(&source, options, monitor)?;
         let samples = task.len(Split::Validation);
-        if samples == 0 {
-            return Err(split::all_trained(&source, "samples"));
-        }
         note_on_size(&task.model(), samples, monitor);
         let (learner, batch_size) = load(&trained, &task.model(), samples, options, monitor)?;
         Ok(Self { trained, source, task, learner, batch_size })

@@ -183,7 +183,8 @@ pub(crate) fn for_scoring<R: Reader>(
     let has_own_set = config.validation.as_ref().is_some_and(|it| it.dataset.is_some());
     if !has_own_set && run.split().exists() && data.divide_as(&record.division) {
         if is_same(&data) {
-            return Ok(data);
+            let is_empty = data.size(Split::Validation) == 0;
+            return if is_empty { Err(all_trained(source, R::UNIT)) } else { Ok(data) };
         }
         data = reader.open(source, &mut ())?;
     }
@@ -214,7 +215,7 @@ fn drop_trained<R: Reader>(
     Ok(())
 }
 
-pub(crate) fn all_trained(source: &DataSource, unit: &str) -> Error {
+fn all_trained(source: &DataSource, unit: &str) -> Error {
     let cause = format!(
         "the model was trained on all of its {unit}, so no score of them says how it does on new \
          ones; name other data with --dataset, or add --all to score these even so"
