@@ -81,14 +81,17 @@ class Model:
         return str(generation["text"])
 
     def evaluate(self, dataset: Data | None = None, **options: object) -> dict[str, Any]:
-        """The scores on a data set's validation part or, with `all=True`, on all of it.
+        """The scores on a data set, without samples that were trained on unless `all=True`.
 
         They are `loss`, `samples`, and for a classifier `accuracy`, `balanced_accuracy` and
         `per_class`: a list of each one's `label`, `samples`, `precision`, `recall` and `f1`.
         """
         whole, validation = parts_of(dataset)
         with as_path(validation or whole, TableWriter(self._schema)) as path:
-            return _commands.run("eval", {"dataset": path} | options, [self.path])
+            scores = _commands.run("eval", {"dataset": path} | options, [self.path])
+        for row in scores.get("per_class", []):
+            row["label"] = str(self._label_of.get(row["label"], row["label"]))
+        return scores
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """Copies of the weights, with PyTorch's names and layouts."""

@@ -15,6 +15,7 @@ from ._columns import (
     Schema,
     as_column,
     check_order,
+    excerpt,
     has_labels,
     header_name,
     plain_name,
@@ -39,14 +40,16 @@ class TableWriter:
     ignore: Sequence[Hashable] = ()
     #: For each file, what becomes of the four keywords above.
     flags: dict[str, dict[str, object]] = field(default_factory=dict)
-    _target_name: str | None = None
+    #: The header of the table that is trained on, once that is written.
+    _header: list[str] = field(default_factory=list)
 
     def write(self, path: Path, x: Any, y: Any = None) -> Path:
         """Without `y`, the target is a column of `x`."""
         check_order(x, y)
         if has_labels(y):
             y = _only_column(y)
-        write = self._write_new if self.schema is None else self._write_known
+        write = self._write_validation if self._header else self._write_new
+        write = write if self.schema is None else self._write_known
         self.flags[str(path)] = write(path, Frame.of(x), y)
         return path
 
@@ -70,24 +73,37 @@ class TableWriter:
         if not labels:
             raise ValueError("no column is left to be an input")
         names = [header_name(label) for label in labels]
-        if self._target_name is None:
-            self._target_name = "y" if name is None else header_name(name)
-            while self._target_name in names:
-                self._target_name += "_"
+        target_name = "y" if name is None else header_name(name)
+        while target_name in names:
+            target_name += "_"
+        self._header = [*names, target_name]
 
-        task = self.task
-        if task is None and y is not None and _is_encoded(y, targets):
-            task = "classify"
+        if self.task is None and y is not None and _is_encoded(y, targets):
+            self.task = "classify"
         # Text is left to the command, which takes it for an id or refuses it.
         inputs = [_input(frame, label, may_be_text=not frame.is_array) for label in labels]
-        columns = [*inputs, _target_cells(targets, task, classes=[])]
-        _write(path, [*names, self._target_name], columns)
+        columns = [*inputs, _target_cells(targets, self.task, classes=[])]
+        _write(path, self._header, columns)
         return {
-            "target": None if y is None and self.target is None else self._target_name,
-            "task": task,
+            "target": None if y is None and self.target is None else target_name,
+            "task": self.task,
             "inputs": None if self.inputs is None else names,
             "ignore": None,
         }
+
+    def _write_validation(self, path: Path, frame: Frame, y: Any) -> dict[str, object]:
+        *names, target = self._header
+        found = {name: frame.find(name) for name in names}
+        if frame.is_array and len(frame.columns) == len(names):
+            found = dict(zip(names, frame.columns, strict=True))
+        # Only the command knows which are ids, so it is left to say if an input is missing.
+        labels = {name: label for name, label in found.items() if label is not None}
+        if not labels:
+            raise ValueError(f"the rows to validate on have none of the columns {excerpt(names)}")
+        targets = frame[frame.label(target, "target")] if y is None else _targets(y, len(frame))
+        inputs = [_input(frame, it, may_be_text=not frame.is_array) for it in labels.values()]
+        _write(path, [*labels, target], [*inputs, _target_cells(targets, self.task, classes=[])])
+        return {}
 
     def _write_known(self, path: Path, frame: Frame, y: Any) -> dict[str, object]:
         schema = self.schema

@@ -149,6 +149,18 @@ def test_codes_make_a_classifier_and_gaps_are_no_class():
     assert linear((x, (frame.y * 5 + 100).astype(int)), steps=1).classes == []
 
 
+def test_rows_to_validate_on_are_matched_by_name_too():
+    frame, other = rows().assign(Id=range(120))[["Id", "a", "b", "y"]], rows(30, seed=1)
+    for given in [
+        other[["y", "b", "a"]].assign(gap=np.nan),
+        (other[["b", "a"]], other.y.to_numpy()),
+    ]:
+        summary = linear(frame, val_dataset=given).summary
+        assert summary["val_samples"] == 30 and summary["val_rmse"] < 0.01
+    with pytest.raises(shardwise.Error, match="takes a column `a`"):
+        linear(frame, val_dataset=other[["b", "y"]])
+
+
 def test_a_run_resumes_and_continues_from_reordered_columns():
     frame = rows()
     whole = linear(frame, epochs=20)
@@ -158,6 +170,7 @@ def test_a_run_resumes_and_continues_from_reordered_columns():
     resumed = shardwise.train(resume="run", dataset=turned)
     assert resumed.summary["coefficients"] == whole.summary["coefficients"]
     further = shardwise.train(whole, turned, steps=1, lr=0)
-    assert further.summary["val_loss"] == whole.summary["val_loss"]
+    assert further.summary["coefficients"] == whole.summary["coefficients"]
+    assert further.summary["val_rmse"] < 0.01
     with pytest.raises(ValueError, match="stays so"):
         shardwise.train(whole, turned, ignore=["a"])

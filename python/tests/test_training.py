@@ -26,9 +26,10 @@ def images(count=96, side=8, dtype=np.uint8):
 
 
 def test_arrays_train_with_callbacks_and_predict():
-    (x, y), steps, epochs = images(), [], []
+    (x, y), steps, epochs = images(108), [], []
+    parts = (x[:96], y[:96], x[96:], y[96:])
     run = shardwise.train(
-        dataset=(x, y, x[:12], y[:12]),
+        dataset=parts,
         epochs=5,
         batch_size=16,
         on_step=steps.append,
@@ -37,12 +38,12 @@ def test_arrays_train_with_callbacks_and_predict():
     assert [it["step"] for it in steps] == list(range(1, 31)) and steps[-1]["loss"] < steps[0][
         "loss"
     ]
-    assert len(epochs) == 5 and epochs[-1]["val_loss"] == run.summary["val_loss"]
+    assert len(epochs) == 5 and min(it["val_loss"] for it in epochs) == run.summary["val_loss"]
 
     model = shardwise.load(run.summary["out"])
     assert (model.predict(x) == y).all() and model.classes == [0, 1, 2]
     assert (model.predict(torch.from_numpy(x).permute(0, 3, 1, 2)) == y).all()
-    assert model.evaluate((x, y, x[:12], y[:12]))["loss"] == pytest.approx(run.summary["val_loss"])
+    assert model.evaluate(parts)["loss"] == pytest.approx(run.summary["val_loss"])
     Image.fromarray(x[1]).save("-one.png")
     assert model.probabilities("-one.png") == pytest.approx(model.probabilities(x[1:2]))
     assert run._repr_html_().startswith("<iframe sandbox") and "&lt;svg" in run._repr_html_()
@@ -69,6 +70,8 @@ def test_a_tables_target_decides_between_regression_and_classes():
         model = shardwise.train("linear", (x, labels.astype(object)))
         assert (model.predict(x.tolist()) == labels).mean() > 0.95
         assert model.classes == sorted(names)
+        scored = model.evaluate((x, labels))["per_class"]
+        assert {it["label"] for it in scored} == set(map(str, names))
         assert (np.take(model.classes, model.probabilities(x).argmax(1)) == model.predict(x)).all()
 
 
@@ -81,7 +84,8 @@ def test_text_and_tokens_train_and_text_streams_out(tmp_path):
     text = run.generate("one two", max_tokens=11, temperature=0, on_text=pieces.append)
     assert text == " three, one" == "".join(pieces)
     tokens = np.frombuffer((tmp_path / "verse.txt").read_bytes(), np.uint8)
-    assert run.evaluate(dataset=tokens)["loss"] == pytest.approx(run.summary["val_loss"])
+    assert run.evaluate()["loss"] == pytest.approx(run.summary["val_loss"])
+    assert run.evaluate(tokens, all=True)["loss"] == pytest.approx(run.evaluate(all=True)["loss"])
 
 
 @pytest.mark.parametrize("workers", [1, 2])
