@@ -1,4 +1,4 @@
-//! Batches that are too large for memory, or too small for batch norm.
+//! Batches that are too small for batch norm.
 
 use crate::support::{Place, assert_mentions, number};
 

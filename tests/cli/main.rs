@@ -15,10 +15,13 @@ mod keeping;
 mod launchers;
 mod limits;
 #[cfg(target_os = "linux")]
+mod memory;
+#[cfg(target_os = "linux")]
 mod othello;
 mod pretrained;
 mod refusals;
 mod release;
+mod reports;
 mod resuming;
 mod running;
 #[cfg(target_os = "linux")]

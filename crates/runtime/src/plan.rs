@@ -1,5 +1,7 @@
 use std::fmt;
 
+use shardwise_graph::ops::{Piece, Transfer};
+
 use crate::on_cpu::Kernels;
 use crate::on_cuda::Launches;
 
@@ -60,6 +62,19 @@ impl Plan {
             Executable::Cuda(_) => 0,
         };
         self.state_bytes() + self.arena_bytes() + scratch
+    }
+
+    /// The memory in which its largest exchange with other workers is packed and unpacked.
+    #[doc(hidden)]
+    pub fn message_bytes(&self) -> usize {
+        let routes = self.layout.steps.iter().filter_map(|step| match step.work.transfer()? {
+            Transfer::Route(route) => Some([&route.sends, &route.receives]),
+            _ => None,
+        });
+        let sizes = routes.map(|both| both.map(|it| it.iter().map(Piece::elements).sum()));
+        let [sent, received] =
+            sizes.fold([0, 0], |[a, b]: [usize; 2], [c, d]| [a.max(c), b.max(d)]);
+        (sent + received) * size_of::<f32>()
     }
 
     /// The memory for inputs, activations and gradients. All plans of an engine share one arena.

@@ -155,6 +155,6 @@ pub(crate) fn memory_name(on_gpu: bool) -> &'static str {
 fn smaller_batch(fits: Option<usize>) -> String {
     match fits {
         Some(size) => format!("--batch-size {size} fits"),
-        None => "no batch size fits: choose a smaller model, image size or --seq-len".into(),
+        None => "no batch size fits: choose a smaller model, image size or --seq-len, or fewer --loaders".into(),
     }
 }

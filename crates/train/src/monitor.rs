@@ -90,7 +90,9 @@ pub struct Overview {
     pub state_bytes: u64,
     /// The memory of activations and gradients.
     pub activation_bytes: u64,
-    /// The memory of this worker on its device, apart from a data set that is held in memory.
+    /// The host's memory for batches, and for the samples that are being decoded.
+    pub loader_bytes: u64,
+    /// The most memory that this worker takes on its device, apart from files that it maps.
     pub memory_bytes: u64,
     /// The tokens in a sample, for a model of text.
     pub tokens_per_sample: Option<usize>,
@@ -104,8 +106,9 @@ pub struct Overview {
 
 impl fmt::Display for Overview {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [states, activations, memory] =
-            [self.state_bytes, self.activation_bytes, self.memory_bytes].map(units::fine_bytes);
+        let [states, activations, loaders, memory] =
+            [self.state_bytes, self.activation_bytes, self.loader_bytes, self.memory_bytes]
+                .map(units::fine_bytes);
         writeln!(f, "model     {}: {} parameters", self.model, units::count(self.parameters))?;
         writeln!(f, "data      {}", self.data)?;
         writeln!(f, "training  {}", self.training)?;
@@ -113,7 +116,8 @@ impl fmt::Display for Overview {
         let each = if self.workers.is_some() { " each" } else { "" };
         writeln!(
             f,
-            "memory    about {memory}{each}: activations {activations}, weights and optimiser {states}"
+            "memory    about {memory}{each}: activations {activations}, weights and optimiser {states}, \
+             loaders {loaders}"
         )?;
         write!(f, "device    {}", self.device)
     }

@@ -30,6 +30,8 @@ pub(super) struct Probe {
     /// Whether it has more than 8 bits.
     pub deep: bool,
     pub file_len: u64,
+    /// The most that decoding it holds at once.
+    pub decoding_bytes: u64,
 }
 
 /// Checks a file cheaply. Only one that does not end as its format should is decoded.
@@ -63,6 +65,7 @@ pub(super) fn probe(path: &Path) -> Result<Probe, Cause> {
         grey: header.channels == 1,
         deep: header.deep,
         file_len,
+        decoding_bytes: file_len + header.decoding_bytes(),
     })
 }
 
@@ -137,6 +140,8 @@ struct Header {
     channels: usize,
     deep: bool,
     orientation: Orientation,
+    /// What the decoder holds beside the result.
+    working_bytes: u64,
 }
 
 impl Header {
@@ -145,11 +150,23 @@ impl Header {
             fail!("its size of {size} is outside the limit of 1 to {MAX_PIXELS} pixels");
         }
         let orientation = orientation.unwrap_or(Orientation::NoTransforms);
-        Ok(Self { size, channels: if grey { 1 } else { 3 }, deep: false, orientation })
+        Ok(Self {
+            size,
+            channels: if grey { 1 } else { 3 },
+            deep: false,
+            orientation,
+            working_bytes: 0,
+        })
     }
 
     fn len(&self) -> usize {
         self.size.area() * self.channels
+    }
+
+    fn decoding_bytes(&self) -> u64 {
+        // Floats have room for alpha, and are resized a plane at a time.
+        let result = if self.deep { 4 * (self.len() + 2 * self.size.area()) } else { self.len() };
+        result as u64 + self.working_bytes
     }
 
     fn upright_size(&self) -> Size {
@@ -187,7 +204,13 @@ fn jpeg_header<R: ZByteReaderTrait>(reader: R) -> Result<(JpegDecoder<R>, Header
     let (width, height) = decoder.dimensions().unwrap_or_default();
     let grey = decoder.input_colorspace() == Some(ColorSpace::Luma);
     let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
-    Ok((decoder, Header::new(Size::new(height, width), grey, orientation)?))
+    let mut header = Header::new(Size::new(height, width), grey, orientation)?;
+    // A progressive file is kept whole as 16-bit coefficients, and turning an image copies it.
+    let progressive = decoder.info().filter(|info| info.sof.is_progressive());
+    let coefficients = progressive.map_or(0, |it| 2 * usize::from(it.components) * width * height);
+    let copy = if header.orientation == Orientation::NoTransforms { 0 } else { header.len() };
+    header.working_bytes = (coefficients + copy) as u64;
+    Ok((decoder, header))
 }
 
 fn decode_jpeg(file: &[u8], out: &mut Vec<u8>) -> Result<Header, Cause> {
@@ -219,6 +242,10 @@ fn other_header<'a>(
     let colours = decoder.color_type();
     let mut header = Header::new(size, !colours.has_color(), decoder.orientation().ok())?;
     header.deep = colours.bytes_per_pixel() > colours.channel_count();
+    // The image, and a copy to turn or convert it. These two decode to four channels first.
+    let is_widened = matches!(format, ImageFormat::WebP | ImageFormat::Gif);
+    let widened = if is_widened { 4 * size.area() as u64 } else { 0 };
+    header.working_bytes = decoder.total_bytes().saturating_mul(2).saturating_add(widened);
     if decoder.total_bytes() > MAX_BYTES {
         fail!("it decodes to {} bytes, past the limit of {MAX_BYTES}", decoder.total_bytes());
     }

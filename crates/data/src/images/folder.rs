@@ -78,6 +78,7 @@ fn contents(root: &Path, layout: Layout, mut skipped: Vec<Skipped>) -> Result<Co
         let source = Files {
             root: root.to_owned(),
             files: files.iter().map(|file| (file.path.to_owned(), file.probe.file_len)).collect(),
+            decoding_bytes: files.iter().map(|file| file.probe.decoding_bytes).max().unwrap_or(0),
             deep: files.iter().map(|file| file.probe.deep).collect(),
         };
         let labels = files.iter().map(label).collect();
@@ -133,6 +134,7 @@ struct Files {
     /// Each file's path below the root, and its length.
     files: Vec<(PathBuf, u64)>,
     deep: Vec<bool>,
+    decoding_bytes: u64,
 }
 
 impl Source for Files {
@@ -151,6 +153,10 @@ impl Source for Files {
 
     fn path(&self, index: usize) -> PathBuf {
         self.root.join(&self.files[index].0)
+    }
+
+    fn decoding_bytes(&self) -> Option<u64> {
+        Some(self.decoding_bytes)
     }
 
     fn is_deep(&self, index: usize) -> bool {

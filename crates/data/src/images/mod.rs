@@ -35,6 +35,7 @@ mod layout;
 mod listing;
 mod loader;
 mod lookup;
+mod memory;
 mod names;
 mod npy;
 mod npz;

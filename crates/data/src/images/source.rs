@@ -51,6 +51,11 @@ pub(super) trait Source: Send + Sync {
         Medium::Array
     }
 
+    /// The most memory that decoding one takes, if they are encoded.
+    fn decoding_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Changes when the images do.
     fn digest(&self) -> u64;
 }

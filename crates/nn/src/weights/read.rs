@@ -182,7 +182,7 @@ impl WeightFile {
         }
         let values = match info.dtype {
             Dtype::I64 if parameter.layout == Layout::Counter => {
-                decode(shard.data(info), runs, |b| i64::from_le_bytes(b) as f32)
+                decode((shard, info), runs, |b| i64::from_le_bytes(b) as f32)
             }
             other => floats((shard, info), runs).ok_or_else(|| {
                 error(format!("`{name}` is {other:?}; save it as F32, F16, BF16 or F64"))
@@ -239,25 +239,32 @@ fn first_few(items: &[String]) -> String {
 }
 
 /// The elements in `runs`, if the tensor is of a type of float that is read.
-fn floats((shard, info): (&Shard, &TensorInfo), runs: &[Range<usize>]) -> Option<Vec<f32>> {
-    let bytes = shard.data(info);
-    Some(match info.dtype {
-        Dtype::F32 => decode(bytes, runs, f32::from_le_bytes),
-        Dtype::F16 => decode(bytes, runs, |b| f16::from_le_bytes(b).to_f32()),
-        Dtype::BF16 => decode(bytes, runs, |b| bf16::from_le_bytes(b).to_f32()),
-        Dtype::F64 => decode(bytes, runs, |b| f64::from_le_bytes(b) as f32),
+fn floats(tensor: (&Shard, &TensorInfo), runs: &[Range<usize>]) -> Option<Vec<f32>> {
+    Some(match tensor.1.dtype {
+        Dtype::F32 => decode(tensor, runs, f32::from_le_bytes),
+        Dtype::F16 => decode(tensor, runs, |b| f16::from_le_bytes(b).to_f32()),
+        Dtype::BF16 => decode(tensor, runs, |b| bf16::from_le_bytes(b).to_f32()),
+        Dtype::F64 => decode(tensor, runs, |b| f64::from_le_bytes(b) as f32),
         _ => return None,
     })
 }
 
 fn decode<const N: usize>(
-    bytes: &[u8],
+    (shard, info): (&Shard, &TensorInfo),
     runs: &[Range<usize>],
     convert: impl Fn([u8; N]) -> f32,
 ) -> Vec<f32> {
+    /// The elements between two releases of the file's pages.
+    const STRETCH: usize = 1 << 20;
     let mut values = Vec::with_capacity(runs.iter().map(Range::len).sum());
-    for run in runs {
-        values.extend(bytes.as_chunks().0[run.clone()].iter().map(|&element| convert(element)));
+    let (elements, mut released) = (shard.data(info).as_chunks().0, 0);
+    for stretch in runs.iter().flat_map(|run| elements[run.clone()].chunks(STRETCH)) {
+        values.extend(stretch.iter().map(|&element| convert(element)));
+        if values.len() >= released + STRETCH {
+            shard.release(info);
+            released = values.len();
+        }
     }
+    shard.release(info);
     values
 }

@@ -19,6 +19,8 @@ pub(super) struct Shard {
     pub path: PathBuf,
     pub header: Metadata,
     bytes: Mmap,
+    /// Whether the bytes are a copy, with no file behind them.
+    is_copy: bool,
     data_start: usize,
 }
 
@@ -39,7 +41,7 @@ impl Shard {
             copy.copy_from_slice(bytes);
             copy.make_read_only()
         });
-        Self::new(name, copy)
+        Ok(Self { is_copy: true, ..Self::new(name, copy)? })
     }
 
     fn new(path: &Path, bytes: std::io::Result<Mmap>) -> Result<Self, WeightError> {
@@ -55,11 +57,29 @@ impl Shard {
                  update shardwise"
             )));
         }
-        Ok(Self { path: path.into(), header, bytes, data_start: LENGTH_BYTES + length })
+        Ok(Self {
+            path: path.into(),
+            header,
+            bytes,
+            is_copy: false,
+            data_start: LENGTH_BYTES + length,
+        })
     }
 
     pub fn data(&self, info: &TensorInfo) -> &[u8] {
         &self.bytes[self.data_start..][info.data_offsets.0..info.data_offsets.1]
+    }
+
+    /// Takes a tensor's pages out of the resident size, where a file that is being loaded would
+    /// otherwise count as much again as the weights.
+    pub fn release(&self, info: &TensorInfo) {
+        #[cfg(unix)]
+        if !self.is_copy {
+            let (start, len) = (self.data_start + info.data_offsets.0, self.data(info).len());
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the map is of a file and is only read, so a page comes back as it was.
+            let _ = unsafe { self.bytes.unchecked_advise_range(advice, start, len) };
+        }
     }
 }
 

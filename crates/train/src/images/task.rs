@@ -57,6 +57,10 @@ impl Task for ImageTask {
         Ok(defaults::optimizer(options, self.model.classifier.architecture, scale, steps))
     }
 
+    fn decoding_bytes(&self) -> u64 {
+        self.dataset.loading_bytes(&self.model.preprocessing)
+    }
+
     fn batches(&self, options: &LoaderOptions, augment: Augmentation) -> Result<Box<dyn Batches>> {
         Ok(Box::new(Loader::new(&self.dataset, &self.model.preprocessing, augment, options)?))
     }

@@ -74,7 +74,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         origin: origin.as_ref(),
         parts,
         teamwork,
-        buffers: 1,
+        epochs: None,
         data,
         length,
     };
@@ -128,8 +128,8 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     };
     let samples_per_second = batch_size as f64 / step_seconds;
     let shape = learner.deal_evenly(parts.size());
-    let part = learner.step_cost(shape, parts.count() > 1)?;
-    let flops = part.flops as f64 * (batch_size as f64 / parts.size() as f64);
+    let flops_of_part = learner.step_flops(shape, parts.count() > 1)?;
+    let flops = flops_of_part as f64 * (batch_size as f64 / parts.size() as f64);
     let peak_memory = memory::peak_bytes();
     let all =
         gather_one(team, [flops, learner.measure_peak_gflops(), peak_memory.unwrap_or(0) as f64])?;

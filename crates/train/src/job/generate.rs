@@ -73,9 +73,14 @@ pub fn generate(
     (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
     let mut learner = model.learner(setting)?;
     let decoder = Decoder::new(model, options.precision);
-    memory::check_job(&trained.model, &mut learner, (1, 0), |learner, _| {
-        decoder.memory_bytes(learner.engine())
-    })?;
+    let job = memory::Job {
+        model: &trained.model,
+        sizes: memory::BatchSizes::up_to(1),
+        saves: false,
+        loaders: &|_| 0,
+        plans: &|learner, _| Ok(memory::Footprint::of(&decoder.largest_plan(learner.engine())?)),
+    };
+    job.check(&mut learner)?;
     learner.load_weights(&trained.weights, None)?;
     note_slow_precision(&learner, monitor);
     let mut writer =

@@ -9,6 +9,7 @@ use shardwise_nn::{Optimizer, WeightFile};
 
 use super::overview::note_slow_precision;
 use crate::images::defaults;
+use crate::memory::Loading;
 use crate::run::precision_name;
 use crate::task::{DataSource, Model, Task, Trained, note_on_size, validate};
 use crate::team::{agree, check_alike};
@@ -147,16 +148,23 @@ impl Scoring {
         let task = trained.scoring(&source, options, monitor)?;
         let samples = task.len(Split::Validation);
         note_on_size(&task.model(), samples, monitor);
-        let (learner, batch_size) = load(&trained, &task.model(), samples, options, monitor)?;
+        let loading = |threads| Loading {
+            threads: task.defaults(None, None, threads).loaders,
+            decoding_bytes: task.decoding_bytes(),
+        };
+        let (learner, batch_size) =
+            load(&trained, &task.model(), samples, loading, options, monitor)?;
         Ok(Self { trained, source, task, learner, batch_size })
     }
 }
 
 /// `model` with the weights of `trained`, and a batch size for `samples` samples that fits in memory.
+/// `loading` says how they are loaded for an engine of so many threads.
 pub(super) fn load(
     trained: &Trained,
     model: &Model,
     samples: usize,
+    loading: impl FnOnce(usize) -> Loading,
     options: &InferenceOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<(Learner, usize)> {
@@ -177,9 +185,16 @@ pub(super) fn load(
     setting.engine.team = options.team.clone();
 
     let mut learner = model.learner(setting)?;
-    memory::check_job(model, &mut learner, (batch_size, 2), |learner, size| {
-        Ok(model.scoring_plan(learner, size)?.memory_bytes())
-    })?;
+    let loading = loading(learner.engine().threads());
+    let threads = |size: usize| loading.threads.min(samples.div_ceil(size));
+    let job = memory::Job {
+        model,
+        sizes: memory::BatchSizes::up_to(batch_size),
+        saves: false,
+        loaders: &|size| Loading { threads: threads(size), ..loading }.bytes(model, size),
+        plans: &|learner, size| Ok(memory::Footprint::of(model.scoring_plan(learner, size)?)),
+    };
+    job.check(&mut learner)?;
     learner.load_weights(weights, None)?;
     note_slow_precision(&learner, monitor);
     Ok((learner, batch_size))

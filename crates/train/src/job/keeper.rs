@@ -16,7 +16,7 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
 /// ...but only after training for this many times as long as the last one took to save.
 const WORK_PER_SAVE: u32 = 30;
 /// A model that is sharded makes examples for the report only if one worker can easily hold it.
-const MOST_PARAMETERS_GATHERED: u64 = 16 << 20;
+pub(super) const MOST_PARAMETERS_GATHERED: u64 = 16 << 20;
 
 pub(super) struct Keeper {
     pub run: Folder,
@@ -131,6 +131,7 @@ impl Keeper {
     ) -> Result<()> {
         let report = JobReport {
             status,
+            has_ended: matches!(status, "finished" | "stopped early"),
             progress: run.progress,
             validation,
             config: run.config,

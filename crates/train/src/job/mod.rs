@@ -11,6 +11,7 @@ mod resume;
 mod start;
 mod summary;
 mod training;
+mod workload;
 
 pub use bench::{Benchmark, bench};
 pub use generate::{Generation, generate};

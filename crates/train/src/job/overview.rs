@@ -4,10 +4,10 @@ use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::Device;
 
-use crate::learner::Cost;
+use super::workload::{Demand, Epochs, Workload};
 use crate::run::{Origin, Teamwork, precision_name};
 use crate::task::{Model, Parts};
-use crate::{Event, Learner, Monitor, Overview, Result, memory};
+use crate::{Event, Learner, Monitor, Overview, Result};
 
 /// A training job whose learner has no weights yet.
 pub(super) struct Proposal<'a> {
@@ -15,8 +15,8 @@ pub(super) struct Proposal<'a> {
     pub origin: Option<&'a Origin>,
     pub parts: Parts,
     pub teamwork: &'a Teamwork,
-    /// The batches that are held outside the engine.
-    pub buffers: usize,
+    /// Absent where one batch is used again and again, and nothing is validated or saved.
+    pub epochs: Option<Epochs<'a>>,
     pub data: String,
     pub length: String,
 }
@@ -25,33 +25,24 @@ impl Proposal<'_> {
     /// Makes the learner one of the team. Refuses a job that is too large for memory, and else tells
     /// the monitor what it takes.
     pub fn announce(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
-        let Self { model, origin, parts, teamwork, buffers, data, length } = self;
-        let is_local = teamwork.sync_every.is_some() || teamwork.local_batch_norm;
-        let warning = parts.check(learner, if is_local { teamwork.workers } else { 1 })?;
+        let Self { model, origin, parts, teamwork, epochs, data, length } = self;
+        let warning = parts.check(learner, teamwork.normalising_groups())?;
         teamwork.enlist(learner, parts)?;
-        let cost = |learner: &mut Learner, batch_size| {
-            let parts = Parts { batch_size, ..parts };
-            let shape = learner.deal_evenly(parts.size());
-            learner.step_cost(shape, parts.count() > 1)
-        };
-        let memory_bytes =
-            memory::check_job(model, learner, (parts.batch_size, buffers), |learner, size| {
-                Ok(cost(learner, size)?.memory_bytes)
-            })?;
-        let Cost { state_bytes, arena_bytes, .. } = cost(learner, parts.batch_size)?;
+        let Demand { needs, loader_bytes } =
+            Workload { model, parts, teamwork, epochs }.check(learner)?;
 
         let (engine, options) = (learner.engine(), learner.options());
-        let trainable = learner.parameters().iter().filter(|parameter| parameter.trainable);
         let start = match origin {
             None => String::new(),
             Some(Origin { name, new_head: true, .. }) => format!(" from {name}, with a new head"),
             Some(Origin { name, .. }) => format!(" from {name}"),
         };
         let overview = Overview {
-            parameters: trainable.map(|parameter| parameter.elements() as u64).sum(),
-            state_bytes: state_bytes as u64,
-            activation_bytes: arena_bytes as u64,
-            memory_bytes,
+            parameters: learner.trainable().map(|parameter| parameter.elements() as u64).sum(),
+            state_bytes: needs.footprint.state_bytes(),
+            activation_bytes: needs.footprint.arena_bytes,
+            loader_bytes,
+            memory_bytes: needs.bytes,
             tokens_per_sample: model.tokens_per_sample(),
             model: format!("{}{start}", model.name()),
             data: format!("{data}, {}", model.describe_samples()),

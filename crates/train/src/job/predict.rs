@@ -10,6 +10,7 @@ use shardwise_data::{LoaderOptions, Split};
 use super::inference::{load, overflowed};
 use super::summary::path_as_text;
 use crate::images::{ImageModel, ImageTask};
+use crate::memory::Loading;
 use crate::tables::TableModel;
 use crate::task::Guess;
 use crate::task::{Model, Trained};
@@ -126,7 +127,11 @@ fn predict_images(
         }
     }
     let total = sources.iter().map(|(_, images)| images.len()).sum();
-    let (mut learner, batch_size) = load(trained, &trained.model, total, options, monitor)?;
+    let decoding_bytes = files.iter().map(|it| model.preprocessing.loading_bytes(it)).max();
+    // A batch may be copied as it grows.
+    let loading = |_| Loading { threads: 1, decoding_bytes: decoding_bytes.unwrap_or(0) };
+    let (mut learner, batch_size) =
+        load(trained, &trained.model, total, loading, options, monitor)?;
     let mut all = sources.into_iter().flat_map(|(file, images)| {
         images.enumerate().map(move |(index, image)| (file, is_array(file).then_some(index), image))
     });
@@ -173,7 +178,8 @@ fn predict_rows(
         }
     }
     let total = readable.iter().map(|(_, table)| table.rows(Split::Validation).len()).sum();
-    let (mut learner, batch_size) = load(trained, &trained.model, total, options, monitor)?;
+    let (mut learner, batch_size) =
+        load(trained, &trained.model, total, |_| Loading::default(), options, monitor)?;
     let mut loading = LoaderOptions::validation(batch_size);
     loading.threads = 0;
     for (file, table) in readable {

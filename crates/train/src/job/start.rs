@@ -8,6 +8,7 @@ use shardwise_runtime::{Engine, EngineOptions, Team};
 use super::keeper::Keeper;
 use super::overview::{Proposal, first_weights};
 use super::training::Training;
+use super::workload::Epochs;
 use crate::run::folder::SPLIT;
 use crate::run::{Checkpoints, Config, Folder, Progress, RunFolder, Settings, Teamwork};
 use crate::task::{Purpose, Setup, Task, note_on_size};
@@ -175,8 +176,7 @@ pub(super) fn plan(
         origin: origin.as_ref(),
         parts: settings.parts(),
         teamwork: &settings.teamwork,
-        // The training loader keeps its batches while another validates.
-        buffers: 2 * (settings.loaders + 1),
+        epochs: Some(Epochs { task, loaders: settings.loaders }),
         data: format!("{}: {}", config.dataset, task.describe_parts()),
         length: format!(
             "steps {}, epochs {}",

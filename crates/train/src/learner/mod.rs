@@ -1,5 +1,6 @@
 //! A model with its parameters, its optimiser and its compiled plans.
 
+mod cost;
 mod plans;
 mod shards;
 mod states;
@@ -13,7 +14,6 @@ use shardwise_nn::{Generator, Net, Optimizer, Parameter, StepInputs};
 use shardwise_runtime::{Engine, EngineOptions, Input, Outputs};
 use smallvec::SmallVec;
 
-pub(crate) use self::plans::Cost;
 use self::plans::{Compiled, GRADIENT_WEIGHT, Model, Pass};
 pub(crate) use self::teamwork::Coupling;
 use self::teamwork::{Teamwork, WORKER_WEIGHT};
@@ -184,7 +184,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// The second half of a [`step`](Self::step): clips and applies the gradients that were last
     /// computed or set.
     pub fn apply_gradients(&mut self) -> Result<()> {
-        let with_gradient = self.parameters.iter().filter(|it| self.has_gradient(&it.name)).count();
+        let with_gradient = self.trainable().filter(|it| self.has_gradient(&it.name)).count();
         self.run(Pass::Apply { with_gradient }, &[]).map(drop)
     }
 

@@ -45,36 +45,7 @@ pub(super) struct Compiled<S> {
     pub plan: Plan,
 }
 
-pub(crate) struct Cost {
-    pub state_bytes: usize,
-    pub arena_bytes: usize,
-    pub memory_bytes: usize,
-    pub flops: u64,
-}
-
 impl<S: Copy + PartialEq> Learner<S> {
-    /// What a training step takes, or one part of a step whose gradients are `accumulated`.
-    pub(crate) fn step_cost(&mut self, shape: S, accumulated: bool) -> Result<Cost> {
-        let own = |it: &Parameter| match self.layout_of(it) {
-            None => it.elements(),
-            Some(layout) => {
-                layout.local_shape(self.team().rank()).map_or(0, |it| it.iter().product())
-            }
-        };
-        let moments = self.moments.iter().map(own).sum::<usize>() * size_of::<f32>();
-        let (pass, unseen) = match accumulated {
-            true => (Pass::Gradients { shape, adds: true }, moments),
-            false => (Pass::Step(shape), 0),
-        };
-        let plan = self.prepare(pass)?;
-        Ok(Cost {
-            state_bytes: plan.state_bytes() + unseen,
-            arena_bytes: plan.arena_bytes(),
-            memory_bytes: plan.memory_bytes() + unseen,
-            flops: plan.flops(),
-        })
-    }
-
     /// The plan of inference, for its sizes.
     pub(crate) fn inference_plan(&mut self, shape: S) -> Result<&Plan> {
         self.prepare(Pass::Infer(shape)).map(|plan| &*plan)
@@ -161,7 +132,9 @@ impl<S: Copy + PartialEq> Learner<S> {
             (Pass::Gradients { adds, .. }, Some(loss)) => {
                 keep_gradients(optimizer, &loss, &parameters, adds)
             }
-            (Pass::Apply { .. }, _) => moments = apply(self.kept_gradients(&graph)?),
+            (Pass::Apply { with_gradient }, _) => {
+                moments = apply(self.kept_gradients(&graph, with_gradient)?)
+            }
             (Pass::Average, _) => {
                 self.teamwork.iter().for_each(|it| it.average(&graph, &self.parameters))
             }
@@ -174,8 +147,14 @@ impl<S: Copy + PartialEq> Learner<S> {
         Ok(graph)
     }
 
-    fn kept_gradients(&self, graph: &Graph) -> Result<Vec<(&Parameter, Expr)>> {
-        let kept = self.parameters.iter().filter(|it| it.trainable && self.has_gradient(&it.name));
+    pub(crate) fn trainable(&self) -> impl Iterator<Item = &Parameter> {
+        self.parameters.iter().filter(|it| it.trainable)
+    }
+
+    /// Where `count` is that of all trainable parameters, their gradients need not exist yet.
+    fn kept_gradients(&self, graph: &Graph, count: usize) -> Result<Vec<(&Parameter, Expr)>> {
+        let is_all = count == self.trainable().count();
+        let kept = self.trainable().filter(|it| is_all || self.has_gradient(&it.name));
         let gradients: Vec<_> = kept.map(|it| (it, gradient_state(it, graph))).collect();
         if gradients.is_empty() {
             let cause = "there are no gradients to apply; compute or set them first";

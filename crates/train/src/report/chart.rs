@@ -3,8 +3,6 @@
 //! Places are percentages of the plot, from its lower left. So the plot takes any width, while its
 //! labels keep their size.
 
-use std::fmt::Write;
-
 use serde::{Serialize, Serializer};
 
 use super::axis::{Axis, Tick};
@@ -31,6 +29,7 @@ pub struct Chart {
     along: String,
     scale: Scale,
     series: Vec<(String, Vec<(f64, f64)>)>,
+    behind: Option<(String, Vec<(f64, f64)>)>,
     mark: Option<(f64, String)>,
     baseline: Option<(f64, String)>,
 }
@@ -47,18 +46,42 @@ pub enum Scale {
     Loss,
 }
 
+impl Scale {
+    /// `value` as a chart's legend gives it, and so the figures at the top of a page.
+    pub(super) fn spell(self, value: f64) -> String {
+        match (self, value.abs()) {
+            (Self::Percent, _) => units::percent(value),
+            (Self::Loss, 0.0 | 1e-3..1e4) => format!("{value:.4}"),
+            (Self::Loss, _) => format!("{value:.2e}"),
+            (Self::FromZero, 1e3..1e15) if value > 0.0 => units::count(value.round() as u64),
+            (Self::FromZero, _) => {
+                units::number(format!("{value:.3e}").parse().expect("it was a number"))
+            }
+        }
+    }
+}
+
 impl Chart {
     /// Draws `series` over an axis from zero that is named `along`, such as `step`. Points that are
     /// not finite are left out. `None` where there is nothing to draw.
     pub fn new(title: &str, along: &str, scale: Scale, series: Vec<Series<'_>>) -> Option<Self> {
-        let finite = |(name, mut points): Series| {
-            points.retain(|(at, value)| at.is_finite() && value.is_finite());
-            (name.to_owned(), points)
-        };
         let series: Vec<_> = series.into_iter().map(finite).collect();
         let has_points = series.iter().any(|(_, points)| !points.is_empty());
         let (title, along) = (title.into(), along.into());
-        has_points.then_some(Self { title, along, scale, series, mark: None, baseline: None })
+        has_points.then_some(Self {
+            title,
+            along,
+            scale,
+            series,
+            behind: None,
+            mark: None,
+            baseline: None,
+        })
+    }
+
+    /// Draws a pale line behind the others, such as the noisy values that the first is a mean of.
+    pub(super) fn behind(self, name: &str, points: Vec<(f64, f64)>) -> Self {
+        Self { behind: Some(finite((name, points))).filter(|it| !it.1.is_empty()), ..self }
     }
 
     /// Marks the place `at` with an upright line, such as the step whose weights were kept. The
@@ -76,7 +99,7 @@ impl Chart {
     }
 
     fn points(&self) -> impl Iterator<Item = (f64, f64)> {
-        self.series.iter().flat_map(|(_, points)| points).copied()
+        self.series.iter().chain(&self.behind).flat_map(|(_, points)| points).copied()
     }
 
     fn horizontal_axis(&self) -> Axis {
@@ -98,19 +121,6 @@ impl Chart {
         }
     }
 
-    /// `value` as the figures at the top of a page give it.
-    fn spelled(&self, value: f64) -> String {
-        match (self.scale, value.abs()) {
-            (Scale::Percent, _) => units::percent(value),
-            (Scale::Loss, ..1e4) => format!("{value:.4}"),
-            (Scale::Loss, _) => format!("{value:.2e}"),
-            (Scale::FromZero, 100.0..1e15) if value > 0.0 => units::count(value.round() as u64),
-            (Scale::FromZero, _) => {
-                units::number(format!("{value:.3e}").parse().expect("it was a number"))
-            }
-        }
-    }
-
     fn drawing(&self) -> Drawing<'_> {
         let (x, y) = (self.horizontal_axis(), self.vertical_axis());
         let (factor, unit) = if self.scale == Scale::Percent { (100.0, "%") } else { (1.0, "") };
@@ -118,30 +128,42 @@ impl Chart {
         let place = |at: f64| format!("{} {}", self.along, units::number((at * 1e2).round() / 1e2));
         let marked = self.mark.as_ref().map(|it| it.0);
 
+        let polyline = |points: &[(f64, f64)]| {
+            let corners =
+                points.iter().map(|&(at, it)| format!("{},{}", x.position(at), height(it)));
+            corners.collect::<Vec<_>>().join(" ")
+        };
+        let dot = |&(at, value): &(f64, f64)| Dot {
+            x: x.position(at),
+            y: height(value),
+            place: place(at),
+            value: self.scale.spell(value),
+            is_marked: Some(at) == marked,
+        };
+
         let mut lines = Vec::new();
         for (index, (name, all)) in self.series.iter().enumerate().filter(|it| !it.1.1.is_empty()) {
-            let (colour, mut points, mut dots) = (index % COLOURS, String::new(), Vec::new());
-            for (at, value) in thinned(all, marked) {
-                let (x, y, is_marked) = (x.position(at), height(value), Some(at) == marked);
-                write!(points, "{x},{y} ").expect("a string takes any text");
-                if all.len() <= MAX_DOTS || is_marked {
-                    dots.push(Dot {
-                        x,
-                        y,
-                        place: place(at),
-                        value: self.spelled(value),
-                        is_marked,
-                    });
-                }
-            }
+            let points = thinned(all, marked);
+            let dotted = points.iter().filter(|it| all.len() <= MAX_DOTS || Some(it.0) == marked);
+            let dots: Vec<_> = dotted.map(dot).collect();
             let marked = dots.iter().rfind(|dot| dot.is_marked).map(|dot| dot.value.clone());
-            lines.push(Line { name, colour, points, dots, marked });
+            lines.push(Line {
+                name,
+                colour: index % COLOURS,
+                points: polyline(&points),
+                dots,
+                marked,
+            });
         }
         let y_ticks = y.ticks(unit);
         Drawing {
             title: &self.title,
             along: &self.along,
             lines,
+            behind: self
+                .behind
+                .as_ref()
+                .map(|(name, all)| (&name[..], polyline(&thinned(all, None)))),
             mark: (self.mark.as_ref()).map(|(at, label)| Rule {
                 at: x.position(*at),
                 label,
@@ -150,7 +172,7 @@ impl Chart {
             baseline: (self.baseline.as_ref()).map(|(it, label)| Rule {
                 at: height(*it),
                 label,
-                value: self.spelled(*it),
+                value: self.scale.spell(*it),
             }),
             x_ticks: x.ticks(""),
             longest_label: y_ticks.iter().map(|tick| tick.label.len()).max().unwrap_or(0),
@@ -170,6 +192,8 @@ struct Drawing<'a> {
     title: &'a str,
     along: &'a str,
     lines: Vec<Line<'a>>,
+    /// Its name and its points.
+    behind: Option<(&'a str, String)>,
     mark: Option<Rule<'a>>,
     baseline: Option<Rule<'a>>,
     x_ticks: Vec<Tick>,
@@ -203,6 +227,11 @@ struct Rule<'a> {
     at: f64,
     label: &'a str,
     value: String,
+}
+
+fn finite((name, mut points): Series<'_>) -> (String, Vec<(f64, f64)>) {
+    points.retain(|(at, value)| at.is_finite() && value.is_finite());
+    (name.into(), points)
 }
 
 /// At most [`MAX_POINTS`] of `points`. Means of neighbours would end the line elsewhere than the
@@ -242,7 +271,7 @@ mod tests {
         let Drawing { lines, x_ticks, y_ticks, .. } = chart.drawing();
         assert_eq!(labels(&y_ticks), ["60%", "65%", "70%", "75%", "80%", "85%", "90%"]);
         assert_eq!(labels(&x_ticks), ["0", "20", "40", "60", "80", "100"]);
-        assert_eq!(lines[0].points, "50,6.67 100,100 ");
+        assert_eq!(lines[0].points, "50,6.67 100,100");
     }
 
     #[test]
@@ -283,7 +312,7 @@ mod tests {
         let Drawing { lines, mark, baseline, .. } = chart.drawing();
         let [mark, baseline] = [mark, baseline].map(|it| it.map(|it| (it.at, it.value)).unwrap());
         assert_eq!((mark, baseline), ((100.0, "step 40".into()), (0.0, "30.0%".into())));
-        assert_eq!(lines[0].points, "25,83.33 50,100 ");
+        assert_eq!(lines[0].points, "25,83.33 50,100");
     }
 
     #[test]

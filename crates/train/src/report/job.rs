@@ -3,14 +3,19 @@
 use minijinja::context;
 use shardwise_nn::{OptimizerKind, Schedule};
 
-use super::{Chart, Findings, Report, Scale};
+use super::{Findings, Report, Scale, Table};
 use crate::job::describe_optimizer;
 use crate::run::{Config, Progress, Timing, Validation};
-use crate::task::Model;
-use crate::{Metrics, Overview, units};
+use crate::task::{Model, Score};
+use crate::{Baseline, Keep, Metrics, Overview, units};
+
+/// Of more classes, the table has those with the lowest F1.
+const MAX_CLASSES: usize = 1000;
 
 pub(crate) struct JobReport<'a> {
     pub status: &'a str,
+    /// Whether the run has its final weights.
+    pub has_ended: bool,
     pub progress: &'a Progress,
     /// That of the weights that a finished run keeps, or else the last one.
     pub validation: Option<&'a Validation>,
@@ -21,6 +26,13 @@ pub(crate) struct JobReport<'a> {
     pub findings: Findings<'a>,
 }
 
+/// A figure at the top of the page, and the line below it.
+struct Headline {
+    label: &'static str,
+    value: String,
+    note: String,
+}
+
 impl JobReport<'_> {
     pub fn html(&self) -> String {
         let (step, steps) =
@@ -28,11 +40,15 @@ impl JobReport<'_> {
         let subtitle =
             format!("{} · {} at step {step} of {steps}", self.config.dataset, self.status);
         let mut report = Report::new(&self.overview.model, subtitle);
-        let owned =
-            |rows: Vec<(&str, _)>| rows.into_iter().map(|(label, it)| (label.into(), it)).collect();
-        (report.figures, report.settings) = (owned(self.figures()), owned(self.settings()));
+        let figure = |it: Headline| ((it.label.into(), it.value), it.note);
+        let notes: Vec<_>;
+        (report.figures, notes) = self.scores().chain(self.costs()).map(figure).unzip();
         report.charts = self.charts();
+        report.tables = self.classes().into_iter().collect();
+        report.settings = self.settings().into_iter().map(|(name, it)| (name.into(), it)).collect();
         report.html_with(context! {
+            notes,
+            introduction => self.introduction(),
             confusion => self.findings.confusion,
             mistakes => self.findings.mistakes,
             coefficients => self.findings.coefficients,
@@ -40,85 +56,106 @@ impl JobReport<'_> {
         })
     }
 
-    fn figures(&self) -> Vec<(&'static str, String)> {
-        let row = self.validation.map(|it| &it.row).or(self.metrics.last());
-        let last = |figure: fn(&Metrics) -> Option<f64>| row.and_then(figure);
-        let (speed_label, _, per_sample) = self.speed_unit();
-        let mut speeds: Vec<_> =
-            self.timing.iter().map(|row| row.samples_per_second * per_sample).collect();
-        speeds.sort_by(f64::total_cmp);
-        let speed = |&speed: &f64| {
-            if speed < 100.0 { format!("{speed:.1}") } else { units::count(speed as u64) }
-        };
-        let loss =
-            |loss: f64| if loss < 1e4 { format!("{loss:.4}") } else { format!("{loss:.2e}") };
-        let perplexity = last(|row| row.val_loss.map(f64::exp))
-            .filter(|_| self.overview.tokens_per_sample.is_some())
-            .map(|it| if it < 1e6 { format!("{it:.2}") } else { format!("{it:.2e}") });
-        let rmse = self.config.model.table().and_then(|it| it.rmse(last(|row| row.val_loss)?));
+    /// The row that the scores at the top are of, and that the charts mark.
+    pub(super) fn row(&self) -> Option<&Metrics> {
+        self.validation.map(|it| &it.row).or(self.metrics.last())
+    }
+
+    fn score(&self) -> Option<&Score> {
+        self.validation?.score.as_ref()
+    }
+
+    pub(super) fn baseline(&self) -> Option<Baseline> {
+        Some(self.score()?.baseline(&self.config.model))
+    }
+
+    /// Says which weights the scores are of.
+    fn introduction(&self) -> Option<String> {
+        let step = units::count(self.row()?.step);
+        let kept = self.progress.kept(self.config.settings.keep).map(|it| it.row.step);
+        Some(match (self.has_ended, self.validation) {
+            (true, _) if kept == Some(self.progress.step) => {
+                "The scores are of the last weights, which the run holds.".into()
+            }
+            (true, _) => {
+                format!("The run holds its best weights, of step {step}. The scores are of those.")
+            }
+            (false, None) => "Nothing has been validated yet.".into(),
+            (false, Some(last)) => {
+                let best = kept.filter(|&kept| kept != last.row.step).map(units::count);
+                let best = best.map(|it| format!(" The best weights so far are of step {it}."));
+                let best = best.unwrap_or_default();
+                format!("The scores are of step {step}, the last that was scored.{best}")
+            }
+        })
+    }
+
+    /// Each is spelled by the scale of its chart.
+    fn scores(&self) -> impl Iterator<Item = Headline> {
+        let (row, model) = (self.row().cloned().unwrap_or_default(), &self.config.model);
+        let baseline = self.baseline();
+        let headline =
+            |label, scale: Scale, value: Option<f64>, of: fn(Baseline) -> Option<f64>| {
+                let note = baseline.and_then(of).map(|it| format!("baseline {}", scale.spell(it)));
+                Some(Headline { label, value: scale.spell(value?), note: note.unwrap_or_default() })
+            };
+        let rmse = model.table().and_then(|it| it.rmse(row.val_loss?));
+        let perplexity = model.tokens_per_sample().and(row.val_loss).map(f64::exp);
+        let balanced = self.score().and_then(Score::balanced_accuracy);
+        let training = self.row().map(|row| Headline {
+            label: "Training loss",
+            value: Scale::Loss.spell(row.train_loss),
+            note: match self.validation {
+                Some(_) => format!("mean in epoch {}", units::count(row.epoch)),
+                None => format!("at step {}", units::count(row.step)),
+            },
+        });
+        let (number, percent) = (Scale::FromZero, Scale::Percent);
+        let all = [
+            headline("Validation RMSE", number, rmse, |it| it.rmse),
+            headline("Validation perplexity", number, perplexity, |it| it.perplexity),
+            headline("Validation accuracy", percent, row.val_accuracy, |it| it.accuracy),
+            headline("Balanced accuracy", percent, balanced, |it| it.balanced_accuracy),
+            headline("Validation loss", Scale::Loss, row.val_loss, |it| Some(it.loss)),
+            training,
+        ];
+        all.into_iter().flatten()
+    }
+
+    fn costs(&self) -> impl Iterator<Item = Headline> {
         let Progress { seconds, bytes_sent, seconds_waiting, .. } = *self.progress;
-        let figures = [
-            ("Validation RMSE", rmse.map(units::number)),
-            ("Validation perplexity", perplexity),
-            ("Validation accuracy", last(|row| row.val_accuracy).map(units::percent)),
-            ("Validation loss", last(|row| row.val_loss).map(loss)),
-            ("Training loss", last(|row| Some(row.train_loss)).map(loss)),
-            (speed_label, speeds.get(speeds.len() / 2).map(speed)),
-            ("Time", Some(units::duration(seconds))),
-            ("Sent by worker 0", (bytes_sent > 0).then(|| units::bytes(bytes_sent))),
-            (
-                "Waiting for other workers",
-                (bytes_sent > 0).then(|| units::duration(seconds_waiting)),
-            ),
+        let of_workers = |value: String| (bytes_sent > 0).then_some(value);
+        let all = [
+            (self.speed_label(), self.median_speed().map(|it| Scale::FromZero.spell(it)), "median"),
+            ("Time", Some(units::duration(seconds)), "with validation"),
+            ("Sent by worker 0", of_workers(units::bytes(bytes_sent)), ""),
+            ("Waiting for other workers", of_workers(units::duration(seconds_waiting)), ""),
         ];
-        figures.into_iter().filter_map(|(label, value)| Some((label, value?))).collect()
+        all.into_iter().filter_map(|(label, value, note)| {
+            Some(Headline { label, value: value?, note: note.into() })
+        })
     }
 
-    fn charts(&self) -> Vec<Chart> {
-        let series = |name, figure: fn(&Metrics) -> Option<f64>| {
-            let rows =
-                self.metrics.iter().filter(|row| row.val_loss.is_some() == (name == "validation"));
-            (name, rows.filter_map(|row| Some((row.step as f64, figure(row)?))).collect())
-        };
-        let loss = vec![
-            series("training", |row| Some(row.train_loss)),
-            series("validation", |row| row.val_loss),
-        ];
-        let accuracy = vec![
-            series("training", |row| row.train_accuracy),
-            series("validation", |row| row.val_accuracy),
-        ];
-        let (_, speed_title, per_sample) = self.speed_unit();
-        let speed = self
-            .timing
-            .iter()
-            .map(|row| (row.step as f64, row.samples_per_second * per_sample))
-            .collect();
-        let charts = [
-            Chart::new("Loss", "step", Scale::FromZero, loss),
-            Chart::new("Accuracy", "step", Scale::Percent, accuracy),
-            Chart::new(speed_title, "step", Scale::FromZero, vec![("training", speed)]),
-            Chart::new(
-                "Learning rate",
-                "step",
-                Scale::FromZero,
-                vec![series("training", |row| Some(row.learning_rate))],
-            ),
-        ];
-        charts.into_iter().flatten().collect()
-    }
-
-    /// The labels of the speed, as a figure and as a chart, and its units in a sample.
-    fn speed_unit(&self) -> (&'static str, &'static str, f64) {
-        match self.overview.tokens_per_sample {
-            Some(tokens) => {
-                ("Tokens per second", "Throughput, in tokens per second", tokens as f64)
-            }
-            None if self.config.model.table().is_some() => {
-                ("Rows per second", "Throughput, in rows per second", 1.0)
-            }
-            None => ("Images per second", "Throughput, in images per second", 1.0),
+    fn classes(&self) -> Option<Table> {
+        let mut classes = self.score()?.per_class(&self.config.model);
+        let mut note =
+            "Precision is the share of a class’s predictions that are right, and recall \
+                        the share of its validation samples that are found."
+                .to_owned();
+        if classes.len() > MAX_CLASSES {
+            let [shown, all] = [MAX_CLASSES, classes.len()].map(|it| units::count(it as u64));
+            note += &format!(" Shown are the {shown} of {all} classes with the lowest F1.");
+            classes.sort_by(|a, b| a.f1.total_cmp(&b.f1));
+            classes.truncate(MAX_CLASSES);
         }
+        let rows = classes.into_iter().map(|class| {
+            let [precision, recall, f1] =
+                [class.precision, class.recall, class.f1].map(units::percent);
+            vec![class.label, units::count(class.samples as u64), precision, recall, f1]
+        });
+        let columns = ["Class", "Samples", "Precision", "Recall", "F1"];
+        let table = Table { note, ..Table::new("Classes", &columns, rows.collect()) };
+        (!table.rows.is_empty()).then_some(table)
     }
 
     fn settings(&self) -> Vec<(&'static str, String)> {
@@ -146,6 +183,8 @@ impl JobReport<'_> {
                 if optimizer.clip == 0.0 { "none".into() } else { optimizer.clip.to_string() },
             ),
             ("Dropout", model.dropout().to_string()),
+            ("Weights kept", if settings.keep == Keep::Best { "best" } else { "last" }.into()),
+            ("Patience", settings.patience.map_or("none".into(), units::count)),
             ("Seed", settings.seed.to_string()),
             ("Order", if settings.shuffle { "shuffled" } else { "as in the files" }.into()),
             ("Device", self.overview.device.clone()),

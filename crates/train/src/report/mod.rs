@@ -3,6 +3,7 @@
 mod axis;
 mod chart;
 mod confusion;
+mod curves;
 mod findings;
 mod job;
 pub(crate) mod timeline;

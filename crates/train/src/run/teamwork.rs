@@ -79,6 +79,11 @@ impl Teamwork {
         self.is_on_one_machine = team.on_machine() == team.size();
     }
 
+    /// The number of groups of workers that each have batch statistics of their own.
+    pub fn normalising_groups(&self) -> usize {
+        if self.sync_every.is_some() || self.local_batch_norm { self.workers } else { 1 }
+    }
+
     /// Makes `learner` one of the team, before it has weights.
     pub fn enlist(&self, learner: &mut Learner, parts: Parts) -> Result<()> {
         let coupling = match (self.sync_every, self.local_batch_norm) {

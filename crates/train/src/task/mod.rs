@@ -53,6 +53,11 @@ pub(crate) trait Task {
         steps: u64,
     ) -> Result<Optimizer>;
 
+    /// What a loader's thread takes to decode the largest sample, beside its batch.
+    fn decoding_bytes(&self) -> u64 {
+        0
+    }
+
     /// Starts loading training batches.
     fn batches(&self, options: &LoaderOptions, augment: Augmentation) -> Result<Box<dyn Batches>>;
 

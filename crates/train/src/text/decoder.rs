@@ -33,10 +33,10 @@ impl Decoder {
         Self { gpt2: model.gpt2, precision, positions, window, cached: 0, plans }
     }
 
-    /// The most memory that `engine` will need.
-    pub fn memory_bytes(&self, engine: &Engine) -> Result<usize> {
+    /// The plan that takes the most memory.
+    pub fn largest_plan(&self, engine: &Engine) -> Result<Plan> {
         let graph = record(&self.gpt2, MAX_PASS.min(self.capacity()), self.capacity());
-        Ok(engine.compile(&graph, self.precision)?.memory_bytes())
+        Ok(engine.compile(&graph, self.precision)?)
     }
 
     /// Begins a new text with as much of the end of `prompt` as fits. It must not be empty.
