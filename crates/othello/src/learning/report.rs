@@ -29,8 +29,8 @@ pub(super) fn html(settings: &Settings, rounds: &[Round], device: &str, workers:
     let charts = [
         Chart::new("Elo of the best net", "minute", Scale::FromZero, vec![("Elo", elos)]),
         chart("Each new net's score against the best", Scale::Percent, |it| it.trial.share()),
-        chart("Policy loss in training", Scale::FromZero, |it| it.policy_loss.into()),
-        chart("Value loss in training", Scale::FromZero, |it| it.value_loss.into()),
+        chart("Policy loss in training", Scale::Loss, |it| it.policy_loss.into()),
+        chart("Value loss in training", Scale::Loss, |it| it.value_loss.into()),
     ];
     report.charts = charts.into_iter().flatten().collect();
     report.settings = rows(&[
