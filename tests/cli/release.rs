@@ -187,6 +187,16 @@ cases! {
     workers_averaging,
 }
 
+/// The labels are random, and the release's run has learnt those of its training rows by heart.
+#[test]
+fn a_continued_run_validates_on_no_row_that_the_release_trained_on() {
+    let place = place_with("table-noise");
+    let parent = json(&place, "finished/summary.json");
+    assert!(number(&parent["train_loss"]) < 0.3 && number(&parent["val_loss"]) > 0.9);
+    let (child, _) = place.run("train -m finished -o child --steps 1 --lr 1e-12 --seed 9");
+    assert!(number(&child["val_loss"]) > 2f64.ln(), "better than chance: {child}");
+}
+
 #[test]
 #[cfg(target_os = "linux")]
 fn a_strategy_file_splits_the_same_layers() {
