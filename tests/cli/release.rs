@@ -133,8 +133,15 @@ fn continues(case: &str) {
         let child = format!("after-{state}");
         let line = format!("train -m {state} -o {child} --steps 1 -b 64 --lr 1e-12 --threads 1");
         let (summary, _) = place.run(&line);
-        let (scored, _) = place.run(&format!("eval {child}"));
-        assert_agrees(&scored["loss"], &summary["val_loss"], SAME_WEIGHTS, "the new run's loss");
+        if case == "text-parts" {
+            // The release trained on dev.txt and eval.txt, so they can give no true score.
+            assert!(summary["val_loss"].is_null(), "{summary}");
+            place.refuses(&format!("eval {child}"), 1, &["trained on all"]);
+        } else {
+            let (scored, _) = place.run(&format!("eval {child}"));
+            assert_agrees(&scored["loss"], &summary["val_loss"], SAME_WEIGHTS, "its loss");
+            assert!(number(&scored["loss"]) > 0.0);
+        }
         let has_batch_norm = place.text(&format!("{state}/config.json")).contains("convnet");
         let tolerance = if has_batch_norm { 0.05 } else { SAME_WEIGHTS };
         let questions = answers.as_object().unwrap().iter();
