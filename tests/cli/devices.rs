@@ -3,7 +3,7 @@
 use shardwise::Device;
 use shardwise::jobs::{self, Event, Monitor, TrainOptions};
 
-use crate::support::{Place, assert_mentions, messages, number};
+use crate::support::{CLASSES, Place, assert_mentions, messages, number};
 use crate::workers::{ROUNDING, assert_trains_alike};
 
 #[test]
@@ -73,9 +73,15 @@ fn workers_on_gpus_train_as_one_does_and_compress_as_on_the_cpu() {
 #[ignore = "needs a C++ compiler"]
 fn workers_on_gpus_capture_together_when_their_batches_are_uneven() {
     let place = Place::new();
-    // The last batch leaves one worker its share, and so its plan, but not the other.
-    for flags in ["--workers 2 -b 23 --local-batch-norm"] {
-        let line = format!("train -d data -e 2 --lr 0.002 --threads 1 {flags}");
+    place.add_images("more/train", CLASSES, 0..87);
+    place.add_images("more/val", CLASSES, 87..89);
+    for flags in [
+        // The last batch leaves one worker its share, and so its plan, but not the other.
+        "-d data --workers 2 -b 23 --local-batch-norm",
+        // The second part of a batch makes worker 0's arena grow, and no other's.
+        "-d more --image-size 28 --workers 4 -b 256 --accumulate 2 --precision bf16",
+    ] {
+        let line = format!("train --steps 3 --momentum 0.9 --lr 0.002 --threads 1 {flags}");
         let loss =
             |device| number(&place.run(&format!("{line} --device {device}")).0["train_loss"]);
         let (on_gpus, on_cpu) = (loss("cuda-stand-in"), loss("cpu"));

@@ -475,7 +475,10 @@ impl Command {
             Self::Othello(OthelloCommand::Train(flags)) => (flags.workers, 1),
             // Two measure the link, however many are planned for. There may be only one GPU.
             Self::Plan { flags, .. } => (
-                WorkerFlags { workers: None, ..flags.workers },
+                WorkerFlags {
+                    workers: flags.workers.workers.filter(|&it| it == 1),
+                    ..flags.workers
+                },
                 1 + usize::from(
                     cfg!(target_os = "linux") && flags.device.unwrap_or_default() == Device::Cpu,
                 ),

@@ -286,7 +286,8 @@ mod tests {
             Nccl::join(&mut Communicator::join(0, 1, &GroupId::random(), &options)?, [0; 16])
         };
         // SAFETY: there is no memory to keep alive.
-        let queue = |nccl: &Nccl| unsafe { nccl.queue(&Exchange::SparseSum, &[], 0 as CUstream) };
+        let queue =
+            |nccl: &Nccl| unsafe { nccl.queue(&Exchange::SparseSum, &[], std::ptr::null_mut()) };
         // An abort has a thread of its own, so the count may take a moment.
         let expect = |name: &str, count: i32| {
             // SAFETY: the mock has these functions.
