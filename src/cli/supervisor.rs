@@ -4,7 +4,8 @@
 //! byte: the run's folder, and then an empty one for each checkpoint.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -14,6 +15,7 @@ use std::{env, thread};
 use crate::comm::{Error, GroupId, Workers};
 use rustix::process::{Pid, Signal, kill_process};
 use shardwise_train::units::shell_word;
+use shardwise_train::whereabouts;
 
 use crate::cli::console::Console;
 use crate::cli::{Invocation, signals};
@@ -51,20 +53,17 @@ pub(super) fn supervise(
     console: &Console,
 ) -> Result<u8, Box<dyn std::error::Error>> {
     signals::catch_interrupts()?;
-    let (mut run, mut tries) = (OsString::new(), 0);
+    let (mut run, mut handle, mut tries) = (OsString::new(), None, 0);
     loop {
         let mut workers =
             invocation.start(0..count, &GroupId::random(), |rank, command: &mut Command| {
                 command.env(VARIABLE, &run);
                 command.stdout(if rank == 0 { Stdio::piped() } else { Stdio::null() });
             })?;
-        let mut pipe = workers.children()[0].stdout.take().expect("it was piped");
-        let listener = thread::spawn(move || {
-            let mut heard = Vec::new();
-            pipe.read_to_end(&mut heard).map(|_| heard)
-        });
+        let pipe = workers.children()[0].stdout.take().expect("it was piped");
+        let listener = thread::spawn(move || listen(pipe));
         let ended = watch(&mut workers);
-        let heard = listener.join().expect("reading does not panic")?;
+        let (heard, opened) = listener.join().expect("reading does not panic")?;
         let mut records: Vec<_> = heard.split(|&byte| byte == 0).collect();
         let result = records.pop().unwrap_or_default();
 
@@ -91,8 +90,13 @@ pub(super) fn supervise(
                 (fault, _) => fault.to_string(),
             };
         if let [folder, saved @ ..] = &records[..] {
-            run = OsStr::from_bytes(folder).into();
+            (run, handle) = (OsStr::from_bytes(folder).into(), opened);
             tries = if saved.is_empty() { tries } else { 0 };
+        }
+        // The folder may have been renamed, and another run may have its name.
+        if let Some(handle) = &handle {
+            let gone = || format!("{fault}, and the run's folder is gone");
+            run = whereabouts(handle, run.as_ref()).ok_or_else(gone)?.into();
         }
         if signals::interrupted() {
             return Err("interrupted".into());
@@ -113,6 +117,14 @@ pub(super) fn supervise(
         tries += 1;
         console.say(format_args!("note: {fault}; starting again ({tries} of {restarts})"));
     }
+}
+
+/// All that worker 0 says, and the run's folder, opened as soon as it is named.
+fn listen(pipe: impl Read) -> io::Result<(Vec<u8>, Option<File>)> {
+    let (mut pipe, mut heard) = (BufReader::new(pipe), Vec::new());
+    pipe.read_until(0, &mut heard)?;
+    let folder = heard.strip_suffix(&[0]).and_then(|it| File::open(OsStr::from_bytes(it)).ok());
+    pipe.read_to_end(&mut heard).map(|_| (heard, folder))
 }
 
 /// Waits for the workers, and passes on a request to stop.

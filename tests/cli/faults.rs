@@ -56,6 +56,20 @@ fn a_run_whose_workers_are_killed_ends_as_an_unbroken_one() {
 }
 
 #[test]
+fn a_renamed_run_is_restarted_where_it_is_now() {
+    let place = Place::new();
+    place.run(&format!("{RUN} -o unbroken"));
+    let running = Running::until(&place, &format!("{RUN} -o run"), "step 20/");
+    fs::rename(place.path("run"), place.path("renamed")).unwrap();
+    place.run("train -d data --steps 1 -o run");
+    send("KILL", workers_of(&running)[1]);
+    let (code, said) = running.wait();
+    assert_eq!(code, Some(0), "{said}");
+    assert_mentions(&said, &["starting again"]);
+    place.assert_same_runs("unbroken", "renamed");
+}
+
+#[test]
 fn restarts_are_bounded_and_the_dead_worker_is_named() {
     let place = Place::new();
     let mut running = Running::until(&place, &format!("{RUN} -o run --restarts 1"), "run ");

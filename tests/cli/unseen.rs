@@ -161,7 +161,7 @@ fn a_file_that_is_named_as_a_validation_part_is_never_trained_on() {
         let (summary, said) =
             place.run(&format!("train -m gpt2-tiny -d text-{number} {TEXT} -o run-{number}"));
         assert_eq!(sizes(&summary), [2399 / 8, 799 / 8], "{name}");
-        assert_mentions(&said, &["never trained on", name]);
+        assert_mentions(&said, &["set aside by name", name]);
     }
     assert_eq!(place.run("eval run-0 -d text-1/Dev.TXT").0["samples"], 799 / 8);
     place.refuses("eval run-0 -d text-1/train.txt", 1, &["trained on all"]);

@@ -40,6 +40,8 @@ pub use options::{
 };
 pub use profile::{Profile, ProfileRow};
 pub use report::{Chart, Report, Scale, Series, Table};
+#[doc(hidden)]
+pub use run::whereabouts;
 pub use run::{Checksum, Folder, Metrics, SyncInterval};
 pub use strategy::{ClusterOptions, Explanation, LayerExplanation, StrategyChoice};
 pub use tables::{Coefficients, LinearFit};

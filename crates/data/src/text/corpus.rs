@@ -100,11 +100,11 @@ impl Corpus {
             corpus.line_ends.extend(tokenizer.encode("\n")?.last().copied());
             corpus.line_ends.extend(tokenizer.end_of_text());
         }
-        let roles = [(&parts.validation, "validated on"), (&parts.unused, "kept for a final test")];
+        let roles = [(&parts.validation, "the validation part"), (&parts.unused, "a final test")];
         for (files, role) in roles.into_iter().filter(|it| !it.0.is_empty()) {
             let names = files.iter().map(|it| it.strip_prefix(path).unwrap_or(it).display());
             let names = excerpt(&Vec::from_iter(names.map(|it| it.to_string())));
-            corpus.notes.push(format!("{role}, and never trained on: {names}"));
+            corpus.notes.push(format!("set aside by name for {role}: {names}"));
         }
         Ok(corpus)
     }

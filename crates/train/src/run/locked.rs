@@ -77,13 +77,7 @@ impl Folder {
 
     /// Where it is now, if the system can tell.
     pub fn current_path(&self) -> PathBuf {
-        let identity = |it: fs::Metadata| (it.dev(), it.ino());
-        let own = self.handle.metadata().map(identity).ok();
-        let moved = fs::read_link(format!("/proc/self/fd/{}", self.handle.as_raw_fd()));
-        let mut candidates = [self.path.clone()].into_iter().chain(moved);
-        candidates
-            .find(|it| fs::metadata(it).map(identity).ok() == own)
-            .unwrap_or(self.path.clone())
+        whereabouts(&self.handle, &self.path).unwrap_or(self.path.clone())
     }
 
     /// Has `fill` write the file `name`. A crash or a full disk leaves the old file or the new one.
@@ -210,6 +204,14 @@ impl Folder {
     pub(crate) fn open_with(&self, name: &Path, flags: OFlags) -> io::Result<File> {
         files::open_at(self.handle.as_fd(), name, flags)
     }
+}
+
+/// Where the folder is now that `handle` opened at `path`. `None` if it cannot be found.
+pub fn whereabouts(handle: &File, path: &Path) -> Option<PathBuf> {
+    let identity = |it: io::Result<fs::Metadata>| it.ok().map(|it| (it.dev(), it.ino()));
+    let own = identity(handle.metadata())?;
+    let moved = fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()));
+    [path.to_owned()].into_iter().chain(moved).find(|it| identity(it.metadata()) == Some(own))
 }
 
 fn numbered_folder(parent: &Path, stem: &str) -> Result<PathBuf> {

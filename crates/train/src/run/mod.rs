@@ -16,7 +16,7 @@ pub use checksum::Checksum;
 pub(crate) use checksum::Summing;
 pub(crate) use config::{Config, Origin, Settings, precision_name};
 pub(crate) use folder::RunFolder;
-pub use locked::Folder;
+pub use locked::{Folder, whereabouts};
 pub use log::Metrics;
 pub(crate) use log::{Log, Timing};
 pub(crate) use progress::{Progress, Tally, Validation};
