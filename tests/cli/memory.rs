@@ -6,9 +6,8 @@ use std::{fs, thread};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use image::{Rgba, RgbaImage};
 
-use crate::support::{Place, messages};
+use crate::support::{Place, assert_mentions, messages};
 use crate::text::place_with_text;
 
 /// The highest resident size of a process or of any of its children, so far.
@@ -25,7 +24,7 @@ fn peak_bytes(process: &str) -> f64 {
 
 /// An estimate that is too high refuses jobs that would fit.
 #[track_caller]
-fn assert_estimate_holds(place: &Place, line: &str) {
+fn assert_estimate_holds(place: &Place, line: &str) -> String {
     let (mut child, mut peak) = (place.command(line).spawn().unwrap(), 0.0);
     while child.try_wait().unwrap().is_none() {
         peak = peak_bytes(&child.id().to_string()).max(peak);
@@ -38,21 +37,26 @@ fn assert_estimate_holds(place: &Place, line: &str) {
     let number: f64 = words.next().unwrap().parse().unwrap();
     let estimate = number * if words.next().unwrap().starts_with("GB") { 1e9 } else { 1e6 };
     assert!(peak <= estimate && estimate < 1.5 * peak + 60e6, "`{line}` took {peak}: {said}");
+    said
 }
 
 #[test]
 fn the_estimate_counts_the_images_that_loaders_decode_in_training_and_validation() {
     let place = Place::new();
-    let first = place.path("large.png");
-    RgbaImage::from_pixel(2000, 1500, Rgba([9, 99, 199, 128])).save(&first).unwrap();
-    for folder in ["train/a", "train/b", "val/a", "val/b"] {
+    for (shade, folder) in
+        [0, 60, 120, 180].into_iter().zip(["train/a", "train/b", "val/a", "val/b"])
+    {
         let folder = place.path("photos").join(folder);
         fs::create_dir_all(&folder).unwrap();
         for number in 0..3 {
-            fs::copy(&first, folder.join(format!("{number}.png"))).unwrap();
+            let pixels = vec![shade + 20 * number; 1600 * 1500 * 3];
+            let image = [&b"P6 1600 1500 255\n"[..], &pixels].concat();
+            fs::write(folder.join(format!("{number}.ppm")), image).unwrap();
         }
     }
-    assert_estimate_holds(&place, "train -d photos -b 2 -e 1 --loaders 3 --image-size 16");
+    let said =
+        assert_estimate_holds(&place, "train -d photos -b 2 -e 2 --loaders 3 --image-size 16");
+    assert_mentions(&said, &["6 training and 6 validation images"]);
 }
 
 #[test]
@@ -70,12 +74,16 @@ fn the_estimate_counts_the_data_that_is_held() {
     let place = place_with_text();
     assert_estimate_holds(&place, "train -d verse.txt --seq-len 64 -b 16 --steps 2");
 
-    // These 60 MB of black images take little room on disk, and are inflated into memory.
+    // These 60 MB of nearly black images take little room on disk, and are inflated into memory.
     let (images, side) = (960u32, 250u32);
     fs::create_dir(place.path("idx")).unwrap();
+    let mut pixels = vec![0; (images * side * side) as usize];
+    for (image, number) in pixels.chunks_mut((side * side) as usize).zip(0..images) {
+        image[..4].copy_from_slice(&number.to_le_bytes());
+    }
     let labels = (0..images).map(|image| (image % 2) as u8).collect();
     for (name, header, values) in [
-        ("images-idx3", vec![0x803, images, side, side], vec![0; (images * side * side) as usize]),
+        ("images-idx3", vec![0x803, images, side, side], pixels),
         ("labels-idx1", vec![0x801, images], labels),
     ] {
         let file = fs::File::create(place.path(&format!("idx/train-{name}-ubyte.gz"))).unwrap();

@@ -46,7 +46,11 @@ fn a_strategy_changes_no_result() {
     write_table(&place, "data.tsv", "a\tb\ty", &rows);
     write(&place, "line.toml", r#""*" = { split = { k = 2 } }"#);
     let slope = |flags| {
-        number(&place.run(&format!("train -m linear -d data.tsv {flags}")).0["coefficients"][1])
+        number(
+            &place
+                .run(&format!("train -m linear -d data.tsv --task regress --inputs a,b {flags}"))
+                .0["coefficients"][1],
+        )
     };
     assert!((slope("") - slope("--workers 2 -s line.toml")).abs() < 1e-4);
 }

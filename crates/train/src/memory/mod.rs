@@ -45,7 +45,7 @@ impl Loading {
 pub(crate) struct Job<'a> {
     pub model: &'a Model,
     pub sizes: BatchSizes,
-    /// Whether it writes and reads weights between steps. Any other job reads them before the first.
+    /// Whether it saves weights. Any other job only reads them, before its first step.
     pub saves: bool,
     /// The memory of its loaders.
     pub loaders: &'a dyn Fn(usize) -> u64,
@@ -106,8 +106,9 @@ impl Job<'_> {
         let sent = self.model.batch_bytes(size.div_ceil(self.sizes.multiple));
         let sum = |terms: &[u64]| terms.iter().fold(0, |sum: u64, &it| sum.saturating_add(it));
         let host = match (on_gpu, self.saves) {
-            (false, false) => sum(&[states, sum(&[working, loaders]).max(tensor)]),
-            (false, true) => sum(&[states, working, loaders, tensor]),
+            // A run reads its best weights back at the end, unless they are sharded.
+            (false, true) if !learner.is_sharded() => sum(&[states, working, loaders, tensor]),
+            (false, _) => sum(&[states, sum(&[working, loaders]).max(tensor)]),
             (true, false) => sum(&[loaders, sent, tensor]),
             // A GPU's states are copied to the host to be saved.
             (true, true) => sum(&[states, loaders, sent, tensor]),

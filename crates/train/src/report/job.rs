@@ -83,7 +83,7 @@ impl JobReport<'_> {
             (false, None) => "Nothing has been validated yet.".into(),
             (false, Some(last)) => {
                 let best = kept.filter(|&kept| kept != last.row.step).map(units::count);
-                let best = best.map(|it| format!(" The best weights so far are of step {it}."));
+                let best = best.map(|it| format!(" The best so far was step {it}."));
                 let best = best.unwrap_or_default();
                 format!("The scores are of step {step}, the last that was scored.{best}")
             }
