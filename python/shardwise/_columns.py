@@ -183,6 +183,12 @@ class Schema:
         """The labels of the inputs, and then that of the target if it is wanted too."""
         names, given = [*self.inputs, self.target][: len(self.inputs) + with_target], frame.columns
         found = [frame.find(name) if self.has_header else None for name in names]
+        # `T` is no other spelling of `t` if the model's table had both.
+        others = {*self.inputs, self.target}
+        found = [
+            None if plain_name(it) in others and plain_name(it) != name else it
+            for name, it in zip(names, found, strict=True)
+        ]
         if not frame.is_array and None not in found:
             return found
         if list(given) != list(range(len(given))):
@@ -197,7 +203,16 @@ class Schema:
         if with_target and len(labels) == self.width:
             return [labels[place] for place in [*self.places, self.target_place]]
         if not with_target and len(labels) == self.width - 1:
-            return [labels[place - (place > self.target_place)] for place in self.places]
+            inputs = [labels[place - (place > self.target_place)] for place in self.places]
+            # With one column left out, as many remain if it is that one which the rows lack.
+            if len(labels) == len(inputs) + 1:
+                [spare] = set(labels) - set(inputs)
+                if frame[spare].dtype.kind == "f" and (frame[spare] % 1).any():
+                    raise ValueError(
+                        f"x has {len(labels)} columns that go by order, and could lack either the "
+                        f"target or the one that was left out; give only {excerpt(names)}"
+                    )
+            return inputs
         if not with_target and len(labels) == len(names):
             return labels
         raise ValueError(f"x has {len(labels)} columns, and the model takes {excerpt(names)}")

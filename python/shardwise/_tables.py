@@ -27,6 +27,7 @@ NUMERAL_PREFIX = "text:"
 INTEGER_PREFIX = "integer:"
 GAP = "NaN"
 CELLS_AT_ONCE = 1 << 18
+LEAST_ROWS_OF_A_COPY = 20
 
 
 @dataclass
@@ -165,12 +166,15 @@ def _own_column(
     frame: Frame, labels: list[Hashable], name: Hashable | None, y: Column
 ) -> Hashable | None:
     """The column of x that `y` was taken from, and which would give the answer away."""
-    if frame.is_array or name not in labels:
+    if frame.is_array:
         return None
-    if np.array_equal(frame[name], y, equal_nan=y.dtype.kind == frame[name].dtype.kind == "f"):
-        warnings.warn(f"column {name!r} of x is the target, so it is no input", stacklevel=2)
-        return name
-    if isinstance(name, str):
+    # A `y` that went through NumPy has lost its name. Only a short one is equal by chance.
+    for label in labels if len(y) >= LEAST_ROWS_OF_A_COPY else [it for it in labels if it == name]:
+        column = frame[label]
+        if np.array_equal(column, y, equal_nan=y.dtype.kind == column.dtype.kind == "f"):
+            warnings.warn(f"column {label!r} of x is the target, so it is no input", stacklevel=2)
+            return label
+    if isinstance(name, str) and name in labels:
         warnings.warn(
             f"column {name!r} of x has y's name; drop it if y is made from it", stacklevel=2
         )

@@ -174,3 +174,20 @@ def test_a_run_resumes_and_continues_from_reordered_columns():
     assert further.summary["val_rmse"] < 0.01
     with pytest.raises(ValueError, match="stays so"):
         shardwise.train(whole, turned, ignore=["a"])
+
+
+def test_the_target_is_found_among_the_inputs_without_its_name():
+    frame = rows()
+    with pytest.warns(UserWarning, match="column 'y' of x is the target"):
+        assert linear((frame, frame.y.to_numpy()), steps=1).columns == ["a", "b"]
+
+
+def test_one_column_does_not_stand_in_for_another():
+    frame = rows().rename(columns={"a": "t", "b": "T"})
+    model = linear(frame.reset_index(names="Id"), steps=1)
+    with pytest.raises(ValueError, match="takes 'T'"):
+        model.predict(frame[["t"]])
+    with pytest.raises(ValueError, match="could lack either the target"):
+        model.predict(frame.to_numpy())
+    with_id = frame[["t", "T"]].reset_index().to_numpy()
+    assert (model.predict(with_id) == model.predict(frame)).all()

@@ -132,7 +132,8 @@ fn continues(case: &str) {
         }
         let child = format!("after-{state}");
         let line = format!("train -m {state} -o {child} --steps 1 -b 64 --lr 1e-12 --threads 1");
-        let (summary, _) = place.run(&line);
+        let has_id = place.text(&format!("{state}/config.json")).contains("\"Id\"");
+        let (summary, _) = place.run(&if has_id { line + " --inputs Id,x,y" } else { line });
         if case == "text-parts" {
             // The release trained on dev.txt and eval.txt, so they can give no true score.
             assert!(summary["val_loss"].is_null(), "{summary}");
@@ -214,4 +215,17 @@ fn a_strategy_file_splits_the_same_layers() {
     assert!(place.distance("alone", "split") < 1e-4);
     let layers = |name| place.text(name).split_once("[layers]").unwrap().1.to_owned();
     assert_eq!(layers("split/strategy.toml"), layers("strategy.toml"));
+}
+
+#[test]
+fn an_id_among_the_inputs_is_named_and_goes_on_only_by_choice() {
+    let place = place_with("table-ids");
+    for line in ["eval finished", "train --resume interrupted"] {
+        assert_mentions(&place.run(line).1, &["column `Id`, an id"]);
+    }
+    for run in ["finished", "interrupted"] {
+        place.refuses(&format!("train -m {run}"), 2, &["column `Id`, an id", "--inputs"]);
+    }
+    place.run("train -m finished --inputs Id,x,y --steps 1 -o chosen");
+    assert!(!place.run("train -m chosen --steps 1").1.contains("an id"));
 }

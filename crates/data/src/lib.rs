@@ -9,6 +9,7 @@ pub mod images;
 mod order;
 mod prefetch;
 mod random;
+mod role;
 mod storage;
 pub mod tables;
 pub mod text;

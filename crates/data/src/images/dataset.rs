@@ -156,6 +156,12 @@ impl Dataset {
         }
     }
 
+    /// Checks that the images can be brought to the scale that a trained model knows.
+    pub fn check_scale(&self, preprocessing: &Preprocessing) -> Result<()> {
+        let checked = self.float_range().map_or(Ok(()), |it| preprocessing.check_floats(it));
+        checked.map_err(|cause| Error::file(&self.origin, cause))
+    }
+
     /// The least and the greatest pixel, if they are floats.
     pub(super) fn float_range(&self) -> Option<[f32; 2]> {
         let ranges = [&self.train, &self.validation].map(|part| part.source.float_range());
@@ -190,8 +196,19 @@ impl Dataset {
         format!("{:016x}", digest.0)
     }
 
-    /// Checks that there is something to learn: training samples, and more than one class.
+    /// Checks that there is something to learn: training samples, more than one class, and both
+    /// parts on one scale.
     pub fn check_trainable(&self) -> Result<()> {
+        let white = |part: &Part| Some(scale::usual_range(part.source.float_range()?)?[1]);
+        if let (Some(train), Some(validation)) = (white(&self.train), white(&self.validation))
+            && train != validation
+        {
+            let cause = format!(
+                "white is {train} in its training images, but {validation} in those to validate \
+                 on; scale both alike"
+            );
+            return Err(Error::file(&self.origin, cause));
+        }
         let cause = match &self.classes[..] {
             _ if self.train.samples.is_empty() => "it has no training part".to_owned(),
             [only] => format!("its only class is `{only}`, and training needs at least two"),

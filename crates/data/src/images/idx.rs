@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use flate2::read::MultiGzDecoder;
 
 use super::array::{Array, ArrayPart, Element, Header, ImageArray, join};
-use super::names;
 use super::source::{Contents, Rules};
 use super::walk::text;
 use crate::error::{Cause, excerpt, fail};
+use crate::role;
 use crate::storage::Bytes;
 use crate::{Error, Result};
 
@@ -20,7 +20,7 @@ use crate::{Error, Result};
 struct Role {
     /// What comes before the part's name, such as `emnist-digits`.
     set: String,
-    part: names::Role,
+    part: role::Role,
     is_images: bool,
 }
 
@@ -33,9 +33,9 @@ impl Role {
         if name.starts_with('.') || !format.starts_with("idx") {
             return None;
         }
-        let part = names::Role::of_word(if *part == "t10k" { "test" } else { *part })?;
+        let part = role::Role::of_word(if *part == "t10k" { "test" } else { *part })?;
         let is_images = *content == "images";
-        (part != names::Role::Unlabelled && (is_images || *content == "labels")).then(|| Self {
+        (part != role::Role::Unlabelled && (is_images || *content == "labels")).then(|| Self {
             set: set.join("-"),
             part,
             is_images,
@@ -75,7 +75,7 @@ pub(super) fn open(folder: &Path, paths: &[PathBuf], rules: Rules) -> Result<Con
     }
     let mut parts = files.keys().map(|role| role.part).filter(|part| part.is_validation());
     let validation = if rules == Rules::Version1 { parts.next_back() } else { parts.next() };
-    let part = |part: Option<names::Role>| {
+    let part = |part: Option<role::Role>| {
         let find = |is_images| {
             let wanted = |role: &Role| (Some(role.part), role.is_images) == (part, is_images);
             files.iter().find(|(role, _)| wanted(role))
@@ -89,7 +89,7 @@ pub(super) fn open(folder: &Path, paths: &[PathBuf], rules: Rules) -> Result<Con
             (None, None) => Ok(None),
         }
     };
-    join(part(Some(names::Role::Train))?, part(validation)?)
+    join(part(Some(role::Role::Train))?, part(validation)?)
         .map_err(|cause| Error::file(folder, cause))
 }
 

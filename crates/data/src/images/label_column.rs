@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::names::{Name, Role};
+use super::names::Name;
 use crate::error::{Cause, excerpt, fail};
+use crate::role::Role;
 use crate::tables::number::{is_number, names_no_class};
 use crate::tables::records::Record;
 

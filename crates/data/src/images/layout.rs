@@ -1,15 +1,17 @@
 //! Gives each image of a folder its part and its class, from the folders and from any tables.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::listing::{Listed, Listing, Table, may_list, merge_labels};
 use super::lookup::Lookup;
-use super::names::{Name, Role};
+use super::names::Name;
 use super::places::{Place, Places};
 use super::walk::text;
 use crate::error::excerpt;
+use crate::role::Role;
 use crate::tables::note_lookalikes;
 use crate::{Error, Result, Skipped};
 
@@ -102,7 +104,7 @@ impl<'a> Builder<'a> {
                 .push(image);
         }
         let unlabelled = parts.remove(&Role::Unlabelled).unwrap_or_default();
-        self.skip_origins(&unlabelled, "its name says that it holds no labelled images");
+        self.skip_origins(&unlabelled, "by its name it is neither for training nor for validation");
         let train = parts.remove(&Role::Train).unwrap_or_default();
 
         let listed = merge_labels(&labelled(listings)?, lookup)?;
@@ -172,7 +174,10 @@ impl<'a> Builder<'a> {
         let has_classes = classes.len() > 1;
         let rows: Vec<_> =
             part.iter().filter_map(|it| Some((class(it), listed.get(it)?))).collect();
-        let Some(&(_, &(_, table, _))) = rows.first() else {
+        let is_used = |it: &&Listing| rows.iter().any(|(_, row)| row.1.path == it.path);
+        let mut largest_first = Vec::from_iter(listings);
+        largest_first.sort_by_key(|it| Reverse(it.rows.len()));
+        let Some(table) = largest_first.into_iter().find(is_used) else {
             for listing in listings {
                 let Some(Err(cause)) = &listing.labels else { continue };
                 if classes.iter().all(|class| Name::new(class).is_generic()) {
@@ -255,7 +260,8 @@ impl<'a> Builder<'a> {
             None => self.skip_origins(
                 part,
                 "it is named as a validation part, so it is not trained on, but its images are \
-                 not labelled with the training classes",
+                 not labelled with the training classes. If it is a class, move all classes into \
+                 a folder named `train`",
             ),
             Some(_) if !self.layout.validation.is_empty() => self.layout.notes.push(format!(
                 "{} is a second validation part, and is neither trained nor validated on",

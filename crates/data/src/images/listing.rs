@@ -6,10 +6,11 @@ use std::rc::Rc;
 
 use super::label_column::{Labels, labels, named_column, part_column, prefer};
 use super::lookup::Lookup;
-use super::names::{Name, Role};
+use super::names::Name;
 use super::places::Place;
 use super::walk::{has_image_extension, text};
 use crate::error::Cause;
+use crate::role::Role;
 use crate::tables::number::is_number;
 use crate::tables::records::{Record, Records};
 use crate::{Error, Result, Skipped};
@@ -141,7 +142,7 @@ impl Table {
             records.iter().any(|it| has_image_extension(Path::new(it.cell(column))));
         // Any table may have a counter, and any images may be numbered.
         let is_counter = records.iter().all(|it| is_number(it.cell(column)));
-        if is_counter && !heads_files(&header[column]) && !Self::is_needed(&self.path) {
+        if is_counter && !self.numbers_images(&header, &records, column, lookup) {
             return Ok(None);
         }
 
@@ -204,6 +205,26 @@ impl Table {
             Skipped::new(&*self.path, reason)
         });
         Ok(Some(Listing { path: self.path, rows, labels, is_declared, missing }))
+    }
+
+    /// Whether the numbers in `column` stand for images, and not for epochs or for classes.
+    fn numbers_images(
+        &self,
+        header: &[String],
+        records: &[Record],
+        column: usize,
+        lookup: &Lookup<'_>,
+    ) -> bool {
+        let is_of_labels = header[column].is_empty()
+            || header.len() == 1
+            || named_column(header, &[Some(column)]).is_some();
+        let recurs = |other: usize| {
+            records.iter().map(|it| it.cell(other)).collect::<HashSet<_>>().len() < records.len()
+        };
+        // A key to the classes has one row for each, where labels recur.
+        let is_key =
+            header.len() > 1 && 2 * records.len() < lookup.len() && !(0..header.len()).any(recurs);
+        !is_key && (heads_files(&header[column]) || is_of_labels && Self::is_needed(&self.path))
     }
 
     /// Sets the delimiter, and gives the column that names the most files.

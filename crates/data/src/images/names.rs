@@ -1,46 +1,13 @@
 //! What the name of a folder, a file or an array says about its part of a data set.
 
-const TRAIN_WORDS: [&str; 3] = ["train", "training", "trainval"];
-/// Of several validation parts, the one whose word comes first is used.
-const VALIDATION_WORDS: [&[&str]; 5] = [
-    &["val", "valid", "validation"],
-    &["dev"],
-    &["eval", "evaluation"],
-    &["test", "testing"],
-    &["holdout", "heldout"],
-];
-const UNLABELLED_WORDS: [&str; 7] =
-    ["unlabeled", "unlabelled", "pred", "predict", "prediction", "predictions", "inference"];
+use crate::role::Role;
+
 /// Words that fit any images, and so tell nothing of a class.
 const GENERIC_WORDS: [&str; 22] = [
     "set", "sets", "data", "dataset", "image", "images", "img", "imgs", "photos", "pictures",
     "pics", "files", "samples", "folder", "dir", "split", "part", "fold", "shard", "batch", "jpg",
     "png",
 ];
-
-/// What a part of a data set is for. Where two roles meet, the greater holds, so that nothing that
-/// is marked for validation anywhere is trained on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Role {
-    Train,
-    /// With its place in the order of preference.
-    Validation(usize),
-    Unlabelled,
-}
-
-impl Role {
-    pub fn of_word(word: &str) -> Option<Self> {
-        match VALIDATION_WORDS.iter().position(|spellings| spellings.contains(&word)) {
-            Some(rank) => Some(Self::Validation(rank)),
-            None if TRAIN_WORDS.contains(&word) => Some(Self::Train),
-            None => UNLABELLED_WORDS.contains(&word).then_some(Self::Unlabelled),
-        }
-    }
-
-    pub fn is_validation(self) -> bool {
-        matches!(self, Self::Validation(_))
-    }
-}
 
 /// A name, taken apart into words. Digits and punctuation only part them.
 pub(super) struct Name {

@@ -8,10 +8,11 @@ use std::path::Path;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::array::{Array, ArrayPart, ImageArray, join};
-use super::names::{Name, Role};
+use super::names::Name;
 use super::npy;
 use super::source::{Contents, Rules};
 use crate::error::{Cause, excerpt, fail};
+use crate::role::Role;
 use crate::storage::{Bytes, CHECKSUM_LIMIT};
 
 const IMAGE_WORDS: [&str; 9] =

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::names::{Name, Role};
+use super::names::Name;
 use super::walk::text;
 use crate::Error;
 use crate::error::excerpt;
+use crate::role::Role;
 
 const IMAGE_WORDS: [&str; 2] = ["images", "imgs"];
 /// Beside a folder of images, these hold what was drawn on them.
@@ -55,12 +56,16 @@ impl Folder {
     }
 
     /// The role of each child that is a part of the data set. Those in `classes` are none.
-    fn roles(&self, classes: &BTreeSet<&str>) -> Vec<Option<Role>> {
+    fn roles(&self, classes: &BTreeSet<&str>, is_part: bool) -> Vec<Option<Role>> {
         let names: Vec<_> = self.children.keys().map(|name| Name::new(name)).collect();
         let children = || self.children.iter().zip(&names);
         let lower: BTreeSet<_> =
             self.children.keys().map(|it| it.to_lowercase().replace(['_', '-', ' '], "")).collect();
         let has_images = IMAGE_WORDS.iter().any(|&it| lower.contains(it));
+        // Among a part's classes, `valid` or `test` is one more, unless it holds classes itself.
+        let holds_classes = is_part
+            && names.iter().any(|name| name.role.is_none() && !name.is_generic())
+            && names.iter().all(|name| name.plain_role() != Some(Role::Train));
 
         let plain = children().map(|((key, child), name)| {
             let key_lower = key.to_lowercase();
@@ -69,8 +74,9 @@ impl Folder {
             if has_images && MASK_WORDS.contains(&key_lower.as_str()) {
                 return Some(Role::Unlabelled);
             }
-            let is_class =
-                || has_opposite() || (classes.contains(key.as_str()) && !child.is_nested());
+            let is_among_classes = classes.contains(key.as_str())
+                || holds_classes && Role::of_word(&key_lower).is_some_and(Role::is_validation);
+            let is_class = || has_opposite() || (is_among_classes && !child.is_nested());
             name.plain_role().filter(|_| !is_class())
         });
         let mut roles: Vec<_> = plain.collect();
@@ -78,6 +84,7 @@ impl Folder {
         // A longer name needs more evidence, as `bullet_train` and `test_tube` are classes.
         let parts = || self.children.values().zip(&roles).filter(|(_, role)| role.is_some());
         let in_parts: BTreeSet<_> = parts().flat_map(|(part, _)| part.children.keys()).collect();
+        let plain_roles: BTreeSet<_> = roles.iter().copied().collect();
         let mut by_subject = BTreeMap::<_, BTreeSet<_>>::new();
         for name in names.iter().filter(|name| name.role.is_some()) {
             by_subject.entry(name.subject()).or_default().insert(name.role);
@@ -90,7 +97,9 @@ impl Folder {
                 && name.plain_role().is_none()
                 && (by_subject[&name.subject()].len() > 1 || child.children.keys().any(is_class))
             {
-                *role = name.role;
+                // Beside `train`, `train_masks` or `train_small` is made from it.
+                let is_derived = plain_roles.contains(&name.role);
+                *role = if is_derived { Some(Role::Unlabelled) } else { name.role };
             }
         }
 
@@ -141,7 +150,12 @@ impl Places {
 
     fn visit(&mut self, folder: &Folder, path: &Path, place: &Place, classes: &BTreeSet<&str>) {
         folder.loose.iter().for_each(|&image| self.all[image] = place.clone());
-        let roles = folder.roles(classes);
+        let is_named = || {
+            let name = text(path.file_name().unwrap_or_default()).to_lowercase();
+            Role::of_word(&name).is_some()
+        };
+        let is_part = place.class.is_none() && (place.role.is_some() || is_named());
+        let roles = folder.roles(classes, is_part);
         let children = || folder.children.iter().zip(roles.iter().copied());
         let (parts, others): (Vec<_>, Vec<_>) = children().partition(|(_, role)| role.is_some());
         let others: Vec<_> = others.into_iter().map(|(child, _)| child).collect();

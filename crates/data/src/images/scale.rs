@@ -1,11 +1,15 @@
 //! Which values stand for black and white in pixels that are not bytes.
 
 use super::Preprocessing;
+use crate::error::{Cause, fail};
 
 /// What a float TIFF's 1.0 is read as, so that it is on the scale of 16-bit files.
 pub(super) const FLOAT_WHITE: f32 = u16::MAX as f32;
+const USUAL_RANGES: [[f32; 2]; 3] = [[0.0, 1.0], [-1.0, 1.0], [0.0, 255.0]];
 /// Normalised pixels rarely lie further above their mean than this many deviations.
 const FURTHEST_NORMALISED: f32 = 16.0;
+/// Measurements that are not pixels may lie this many times their known range beyond it.
+const FURTHEST_OUTLIER: f32 = 8.0;
 
 /// The extremes of no values at all.
 pub(super) const NO_VALUES: [f32; 2] = [f32::INFINITY, f32::NEG_INFINITY];
@@ -35,8 +39,12 @@ pub(super) fn range_of_depth([low, high]: [f32; 2]) -> [f32; 2] {
 
 /// The range that floats with these extremes were scaled to, if it is a common one.
 pub(super) fn usual_range([low, high]: [f32; 2]) -> Option<[f32; 2]> {
-    let usual = [[0.0, 1.0], [-1.0, 1.0], [0.0, 255.0]];
-    usual.into_iter().find(|&[from, to]| from <= low && high <= to && high > to / 8.0)
+    USUAL_RANGES.into_iter().find(|&[from, to]| from <= low && high <= to && high > to / 8.0)
+}
+
+/// Whether these extremes are the ends of a range, to a hundredth of it.
+fn fills([low, high]: [f32; 2], [from, to]: [f32; 2]) -> bool {
+    (low - from).abs().max((high - to).abs()) <= (to - from) / 100.0
 }
 
 impl Preprocessing {
@@ -79,17 +87,46 @@ impl Preprocessing {
             ));
         }
         let [from, to] = self.normalised_range();
-        let slack = (to - from) / 4.0;
-        let is_off = match usual_range([low, high]) {
-            Some([least, most]) => (least - from).abs().max((most - to).abs()) > slack,
-            None => (from - low).max(high - to) > 2.0 * slack,
-        };
-        is_off.then(|| {
+        self.is_off([low, high]).then(|| {
             format!(
-                "{floats}, are used as they are, but the model expects about {from:.2} to \
-                 {to:.2}; give it integers from 0 to 255, which it scales itself"
+                "{floats}, are taken for input that you have normalised, though the model knows \
+                 {from:.2} to {to:.2}; if they are not, give it integers from 0 to 255"
             )
         })
+    }
+
+    /// Whether floats with these extremes look unlike the model's input.
+    fn is_off(&self, [low, high]: [f32; 2]) -> bool {
+        let [from, to] = self.normalised_range();
+        let slack = (to - from) / 4.0;
+        match usual_range([low, high]) {
+            Some([least, most]) => (least - from).abs().max((most - to).abs()) > slack,
+            None => (from - low).max(high - to) > 2.0 * slack,
+        }
+    }
+
+    /// Refuses floats that would reach the model on another scale than it knows, as its answers
+    /// would be nonsense. Those that could be dim images or outliers pass. So do all for a run of
+    /// version 1, which may have been fine-tuned on any scale without recording it.
+    pub(super) fn check_floats(&self, [low, high]: [f32; 2]) -> Result<(), Cause> {
+        let given = [low, high];
+        if self.is_version_1() || self.range_of_floats(given).is_some() || !self.is_off(given) {
+            return Ok(());
+        }
+        let [from, to] = self.normalised_range();
+        let is_of_pixels =
+            !self.trained_on_floats || USUAL_RANGES.into_iter().any(|it| fills([from, to], it));
+        let margin = (to - from) * if is_of_pixels { 1.0 } else { FURTHEST_OUTLIER };
+        // Where black is 0 in both, a narrower range may be a darker image.
+        let is_other = |range: [f32; 2]| fills(given, range) && (range[0] < 0.0 || from < 0.0);
+        if (from - low).max(high - to) > margin || USUAL_RANGES.into_iter().any(is_other) {
+            fail!(
+                "its floats are from {low:.2} to {high:.2}, but the model knows {from:.2} to \
+                 {to:.2}; scale them as its training images were, or give it integers from 0 to \
+                 255, which it scales itself"
+            );
+        }
+        Ok(())
     }
 
     /// Says what becomes of deep images, if the model was trained on none.

@@ -30,6 +30,9 @@ impl Preprocessing {
         let open = || ImageArray::new("", npy::parse(&Bytes::open(path)?)?);
         let array = open().map_err(|cause| Error::file(path, cause))?;
         self.accepts(array.channels()).map_err(|cause| Error::file(path, cause))?;
+        if let Some(range) = array.float_range() {
+            self.check_floats(range).map_err(|cause| Error::file(path, cause))?;
+        }
         Ok(ArrayImages {
             unread: 0..array.len(),
             image_len: self.image_len(),

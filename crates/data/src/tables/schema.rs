@@ -104,7 +104,13 @@ impl Schema {
         let columns = &sheet.columns;
         if self.has_header && sheet.has_header {
             let find = finder(columns);
-            let named = |name: &String| find(name).map(|at| &columns[at]);
+            // `T` is no other spelling of `t` if the model's table had both.
+            let own: HashSet<_> =
+                self.inputs.iter().chain(&self.left_out).chain([&self.target]).collect();
+            let named = |name: &String| {
+                let found = find(name).map(|at| &columns[at]);
+                found.filter(|it| it.name == *name || !own.contains(&it.name))
+            };
             if let Some(lacking) = self.inputs.iter().find(|name| named(name).is_none()) {
                 let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
                 fail!("the model takes a column `{lacking}`, and it has only {}", excerpt(&names));

@@ -38,7 +38,7 @@ impl Sheet {
         if row_width > MAX_COLUMNS {
             fail!("it has {row_width} columns, and the limit is {MAX_COLUMNS}");
         }
-        let skipped = first_row(&sample, row_width);
+        let skipped = first_row(&sample, row_width, like);
         let (above, rows) = sample.split_at(skipped);
         // A title has one cell.
         let header = above.iter().rfind(|it| it.cells().filter(|it| !it.is_empty()).count() > 1);
@@ -133,15 +133,16 @@ fn usual_width(sample: &[Record]) -> Option<usize> {
 }
 
 /// The place of the first row of data. Faulty rows count, so that they are named and not lost.
-fn first_row(sample: &[Record], width: usize) -> usize {
+fn first_row(sample: &[Record], width: usize, like: Option<&Schema>) -> usize {
     let numbers = |row: &Record| row.cells().filter(|cell| is_number(cell)).count();
     let full = sample.iter().filter(|row| row.width() == width && numbers(row) > 0);
     let mut counts: Vec<_> = full.map(numbers).collect();
     counts.sort_unstable();
     let is_sound = |row: &Record| row.width() == width && numbers(row) >= counts[counts.len() / 2];
     let sound = sample.iter().position(is_sound).expect("the median is the count of some row");
-    if sample.get(sound + 1).is_some_and(|next| numbers_the_columns(&sample[sound], next)) {
-        return sound + 1;
+    let is_header = |&at: &usize| numbers_the_columns(&sample[at], &sample[at + 1..], like);
+    if let Some(header) = (sound.saturating_sub(1)..=sound).find(is_header) {
+        return header + 1;
     }
     let is_data = |&at: &usize| {
         let row = &sample[at];
@@ -158,8 +159,26 @@ fn first_row(sample: &[Record], width: usize) -> usize {
     sound - (0..sound).rev().take_while(is_data).count()
 }
 
-/// Whether `row` is the header `0, 1, 2, ...` that pandas gives to columns without names.
-fn numbers_the_columns(row: &Record, next: &Record) -> bool {
-    let counts = (0..row.width()).all(|place| row.cell(place) == place.to_string());
-    row.width() > 2 && counts && next.cells().take(2).all(|cell| cell.contains(['.', ',']))
+/// Whether `row` is the header `0, 1, 2, ...` that pandas gives to columns without names. An index
+/// may come before those, and columns that were added by name after them.
+fn numbers_the_columns(row: &Record, below: &[Record], like: Option<&Schema>) -> bool {
+    let Some(next) = below.first() else { return false };
+    let has_index = row.cell(0).is_empty();
+    let first = usize::from(has_index);
+    let count = (0..row.width()).take_while(|at| row.cell(first + at) == at.to_string()).count();
+    let is_name = |place: usize| {
+        let cell = row.cell(place);
+        !(is_quantity(cell) || is_missing(cell))
+            && below.iter().all(|it| it.cell(place) != cell)
+            && like.is_none_or(|it| it.classes.iter().all(|class| class != cell))
+    };
+    let is_unlike_the_rows = match has_index {
+        true => count > 1 && below.iter().all(|it| !it.cell(0).is_empty()),
+        false => {
+            let is_text_over_number = |place| is_number(next.cell(place));
+            count > 2 && next.cells().take(2).all(|cell| cell.contains(['.', ',']))
+                || count > 1 && (count..row.width()).any(is_text_over_number)
+        }
+    };
+    is_unlike_the_rows && (first + count..row.width()).all(is_name)
 }

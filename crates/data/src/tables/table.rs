@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use super::cells::Numbers;
+use super::ids::find_ids;
 use super::number::Mark;
 use super::schema::Selection;
-use super::sheet::Sheet;
+use super::sheet::{Column, Sheet};
 use super::target::{Target, Targets, codes_of};
 use super::{Choices, Schema};
 use crate::error::{Cause, fail};
@@ -73,6 +74,22 @@ impl Table {
             Self::read_like(&sheet, schema, Selection { target: None, ..schema.select(&sheet)? })
         };
         attempt().map_err(|cause| Error::file(&path, cause))
+    }
+
+    /// The names of those inputs of `schema` that are ids or row counters in the table at `path`.
+    pub fn ids_among_inputs(path: impl AsRef<Path>, schema: &Schema) -> Result<Vec<String>> {
+        let attempt = || {
+            let sheet = Sheet::open(path.as_ref(), Some(schema))?;
+            let Selection { inputs, target } = schema.select(&sheet)?;
+            let Some(target) = target else { return Ok(Vec::new()) };
+            // The file may have no header, so the names are the model's.
+            let named = inputs.iter().zip(&schema.inputs);
+            let named: Vec<_> =
+                named.map(|(it, name)| Column { place: it.place, name: name.clone() }).collect();
+            let ids = find_ids(&sheet, &Vec::from_iter(&named), target, sheet.rows().count())?;
+            Ok(named.into_iter().filter(|it| ids.contains(&it.place)).map(|it| it.name).collect())
+        };
+        attempt().map_err(|cause: Cause| Error::file(&path, cause))
     }
 
     /// 4,096 rows of 16 random inputs, whose target is their sum with some noise.

@@ -3,11 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::token_file;
+use crate::role::Role;
 
-const TRAINING: &[&str] = &["train", "training"];
-const VALIDATION: &[&str] =
-    &["val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "heldout"];
-const TEST: &[&str] = &["test", "testing"];
 /// With a part's name, these make no title.
 const FILLERS: &[&str] = &["", "set", "data", "split", "part", "text", "corpus", "my", "txt", "md"];
 const NOTES: &[&str] = &["readme", "license", "licence"];
@@ -22,13 +19,6 @@ pub(super) struct Parts {
     pub has_tokens: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Part {
-    Training,
-    Validation,
-    Test,
-}
-
 fn words(name: &str) -> impl Iterator<Item = &str> + Clone {
     name.split(|it: char| !it.is_alphabetic())
 }
@@ -39,14 +29,14 @@ fn has_word(root: &Path, file: &Path, wanted: &[&str]) -> bool {
 }
 
 /// The outermost name in the path that has a part's word decides. `The test.txt` is a title.
-fn part_of(root: &Path, file: &Path) -> Option<Part> {
-    let parts = [(TRAINING, Part::Training), (VALIDATION, Part::Validation), (TEST, Part::Test)];
+fn part_of(root: &Path, file: &Path) -> Option<Role> {
+    // Text needs no labels, so `predictions.txt` is a text like any other.
+    let role_of = |word: &str| Role::of_word(word).filter(|&it| it != Role::Unlabelled);
     file.strip_prefix(root).unwrap_or(file).iter().find_map(|name| {
         let name = name.to_string_lossy().to_lowercase();
-        let mut words = words(&name);
-        let (own, part) = parts.iter().find(|it| words.clone().any(|word| it.0.contains(&word)))?;
-        let is_title = name.contains(' ') && words.any(|it| ![own, FILLERS].concat().contains(&it));
-        (!is_title).then_some(*part)
+        let role = words(&name).filter_map(role_of).min()?;
+        let is_of_a_title = |word: &str| role_of(word).is_none() && !FILLERS.contains(&word);
+        (!(name.contains(' ') && words(&name).any(is_of_a_title))).then_some(role)
     })
 }
 
@@ -62,9 +52,9 @@ impl Parts {
         let mut parts = Self { has_tokens, ..Self::default() };
         for file in files {
             match part_of(root, &file) {
-                Some(Part::Validation) => parts.validation.push(file),
-                Some(Part::Test) => parts.unused.push(file),
-                Some(Part::Training) | None => parts.train.push(file),
+                Some(role) if role.is_test() => parts.unused.push(file),
+                Some(Role::Validation(_)) => parts.validation.push(file),
+                _ => parts.train.push(file),
             }
         }
         if parts.validation.is_empty() {
@@ -77,7 +67,7 @@ impl Parts {
     pub fn of_version_1(root: &Path, mut files: Vec<PathBuf>) -> Self {
         let has_tokens = keep_token_files(&mut files, token_file::has_magic);
         let (train, mut others): (Vec<_>, Vec<_>) =
-            files.iter().cloned().partition(|file| has_word(root, file, TRAINING));
+            files.iter().cloned().partition(|file| has_word(root, file, &["train", "training"]));
         others.retain(|file| !has_word(root, file, NOTES));
         let is_named = |it: &PathBuf| has_word(root, it, &["val", "valid", "validation", "test"]);
         if train.is_empty() || others.is_empty() || !others.iter().all(is_named) {

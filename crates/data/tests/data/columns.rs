@@ -285,3 +285,39 @@ fn a_table_without_a_header_may_lack_what_was_left_out() {
     assert_eq!(read("4,0.5\n5,1\n6,2", &trained).unwrap().inputs(0), [0.5]);
     assert_names(read("0.5,1.5\n1,2\n2,3", &trained), &["either the target or column `id`"]);
 }
+
+#[test]
+fn columns_that_pandas_numbered_have_a_header() {
+    let number = |row: usize| noise(row + 7).to_string();
+    for (header, target) in
+        [("0,1,2,3", &number as Cells), ("0,1,2,y", &number), ("0,1,2,y", &mixed_classes)]
+    {
+        let rows = rows(&|row| format!("{row}.5,{}.5", row % 4), target);
+        let indexed = rows.iter().enumerate().map(|(at, row)| format!("{at},{row}"));
+        let [plain, indexed] = [rows.concat(), indexed.collect()];
+        let named = open(&format!("a,b,c,y\n{plain}"), |_| {}).unwrap();
+        for text in [format!("{header}\n{plain}"), format!(",{header}\n{indexed}")] {
+            let table = open(&text, |_| {}).unwrap_or_else(|error| panic!("{header}: {error}"));
+            assert_eq!(table.schema().inputs, ["0", "1", "2"]);
+            assert_eq!(table.fingerprint(), named.fingerprint());
+        }
+    }
+    let rows = "0,1,2,ant\n0.5,1.5,2,bee\n1.5,1,2,ant\n";
+    assert_eq!(open(rows, |_| {}).unwrap().targets().len(), 3);
+
+    // A stored model that has the header's word as a class took that line for a row.
+    let stored = json!({
+        "inputs": ["1", "2", "3"], "target": "4", "classes": ["bee", "y"], "target_place": 3,
+        "has_header": false, "decimal_comma": false,
+    });
+    let stored: Schema = serde_json::from_value(stored).unwrap();
+    let table = with_file("0,1,2,y\n0.5,1.5,2,bee\n", |it| Table::open_like(it, &stored)).unwrap();
+    assert_eq!(table.targets(), [1.0, 0.0]);
+}
+
+#[test]
+fn names_that_differ_only_in_case_do_not_stand_in_for_each_other() {
+    let trained = open("t,T,y\n1,20.5,0.5\n2,21.5,1.5\n3,19.5,2.5\n", |_| {}).unwrap();
+    let lacking = with_file("t,y\n1,0.5\n", |path| Table::open_inputs(path, trained.schema()));
+    assert_names(lacking, &["takes a column `T`"]);
+}

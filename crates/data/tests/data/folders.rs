@@ -84,6 +84,12 @@ fn what_is_named_for_validation_is_never_trained_on() {
         ("zip/train/a/1.jpg=a zip/train/b/2.jpg=b |", "docs/figure.jpg"),
         ("bus/1.jpg=bus train/2.jpg=train | val/train/3.jpg=train", ""),
         ("train/control/1.jpg=control train/test/2.jpg=test | val/test/3.jpg=test", ""),
+        ("train/fake/1.jpg=fake train/valid/2.jpg=valid |", ""),
+        ("train/a/1.jpg=a train/b/2.jpg=b |", "train/unlabeled/3.jpg"),
+        (
+            "train/a/1.jpg=a train/b/2.jpg=b | val/a/3.jpg=a",
+            "train_masks/a/1.jpg train_small/b/2.jpg val_masks/a/3.jpg",
+        ),
         ("invalid/1.jpg=invalid valid/valid_1.jpg=valid valid/valid_2.jpg=valid |", ""),
     ] {
         let named = read.split(' ').filter_map(|sample| Some(sample.split_once('=')?.0));
@@ -131,6 +137,10 @@ fn a_class_may_be_named_like_a_part() {
     assert_eq!(data.classes(), ["bus", "train"]);
     let data = open(&["invalid/1.jpg", "valid/2.jpg"]).unwrap();
     assert_eq!(data.classes(), ["invalid", "valid"]);
+    let folder = tree(&["val/control/1.jpg", "val/test/2.jpg"]);
+    assert_eq!(Dataset::open(folder.path().join("val"), 0).unwrap().classes(), ["control", "test"]);
+    let data = open(&["designer/1.jpg", "dev/2.jpg"]).unwrap();
+    assert!(data.skipped()[0].reason.contains("If it is a class"), "{:?}", data.skipped());
     assert_names(open(&["bus/1.jpg", "train/steam/2.jpg"]), &["`train` could be a class"]);
 }
 

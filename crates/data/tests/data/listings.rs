@@ -155,3 +155,28 @@ fn a_table_that_gives_no_clear_labels_is_named_with_the_cause() {
     assert_names(twice, &["labels.csv", "line 1 could be a/1.jpg or b/1.jpg"]);
     assert_names(open(&IMAGES, &[("a.csv", "x,y\n1,2\n")], "a.csv"), &["a.csv", "linear or mlp"]);
 }
+
+#[test]
+fn numbers_of_classes_and_of_epochs_name_no_images() {
+    let images = ["cat/0.jpg", "cat/1.jpg", "cat/2.jpg", "dog/2.jpg", "dog/3.jpg"];
+    let plain = parts(&open(&images, &[], "").unwrap());
+    for table in [
+        ("labels.txt", "0 cat\n1 dog\n"),
+        ("classes.csv", "id,name\n0,cat\n1,dog\n"),
+        ("training_log.csv", "epoch,loss\n0,0.5\n1,0.4\n2,0.4\n"),
+        ("val_log.csv", "epoch,loss\n0,0.5\n1,0.4\n3,0.4\n"),
+    ] {
+        let data = open(&images, &[table], "").unwrap_or_else(|error| panic!("{error}"));
+        assert!(data.is_held_out() && data.notes().is_empty(), "{table:?}");
+        assert_eq!(parts(&data), plain);
+    }
+    let numbered = ("labels.csv", "index,label\n1,ant\n2,bee\n3,ant\n");
+    assert_eq!(parts(&open(&IMAGES, &[numbered], "").unwrap()), LABELLED);
+}
+
+#[test]
+fn the_note_names_the_table_with_the_most_labels() {
+    let few = ("a.csv", "file,label\n001.jpg,ant\n");
+    let most = ("b.csv", "file,label\n002.jpg,bee\n003.jpg,ant\n");
+    assert!(open(&IMAGES, &[few, most], "").unwrap().notes()[0].ends_with("b.csv"));
+}

@@ -215,3 +215,39 @@ fn preprocessing_matches_timm() {
         assert!(mean < 0.03 && most < 2.5);
     }
 }
+
+#[test]
+fn floats_that_cannot_be_a_models_input_are_refused() {
+    let size = Size::new(1, 2);
+    let fitted = |values: [f32; 2]| {
+        dataset_of(&floats(&[1, 1, 2], &values), 1).1.preprocessing(size, 1).unwrap()
+    };
+    let of_bytes = Preprocessing::new(size, vec![0.45], vec![0.22]);
+    for (model, given, fits) in [
+        (of_bytes.clone(), [-1.0, 1.0], false),
+        (of_bytes.clone(), [-120.0, 140.0], false),
+        (of_bytes, [-0.9, 0.8], true),
+        (fitted([0.0, 1.0]), [-2.0, 2.5], false),
+        (fitted([-1.0, 1.0]), [0.0, 1.0], false),
+        (fitted([-1.0, 1.0]), [0.3, 0.9], true),
+        (fitted([-2.0, 3.0]), [3.0, 250.0], false),
+        (fitted([-2.0, 3.0]), [-2.0, 20.0], true),
+        (fitted([0.0, 16.0]), [0.0, 1.0], true),
+    ] {
+        let (folder, data) = dataset_of(&floats(&[1, 1, 2], &given), 1);
+        let path = folder.path().join("images.npy");
+        write(&path, floats(&[1, 1, 2], &given));
+        assert_eq!(model.load_array(path).is_ok(), fits, "{given:?}");
+        assert_eq!(data.check_scale(&model).is_ok(), fits, "{given:?}");
+    }
+}
+
+#[test]
+fn parts_of_which_only_one_was_divided_by_255_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, labels) = (folder.path().join("data.npz"), npy("|u1", &[2], &[0, 1]));
+    let [train, val] = [[0.1, 0.9], [25.0, 230.0]].map(|it| floats(&[2, 1, 1], &it));
+    let arrays = [("x_train", &train), ("y_train", &labels), ("x_val", &val), ("y_val", &labels)];
+    write(&path, npz(&arrays.map(|(name, bytes)| (name, &bytes[..]))));
+    assert_names(Dataset::open(path, 0).unwrap().check_trainable(), &["white is 1", "but 255"]);
+}

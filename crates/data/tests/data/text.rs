@@ -86,6 +86,7 @@ fn a_folder_has_a_validation_part_only_if_all_its_names_say_so() {
         (&["web_train_1.bin", "web_val_0.bin"][..], Some(1)),
         (&["test/a.bin", "train/a.bin", "valid/a.bin"], Some(2)),
         (&["train.bin", "test.bin"], Some(1)),
+        (&["holdout.bin", "train.bin", "val.bin"], Some(2)),
         (&["The test.bin", "The train.bin", "The voyage.bin"], None),
         (&["training.bin", "contest.bin"], None),
     ] {

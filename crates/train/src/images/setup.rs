@@ -100,8 +100,11 @@ impl ImageTask {
         let reader = ImageReader::of(&model);
         let dataset = split::for_scoring(&reader, trained, source, options.all, monitor)?;
         let is_own = trained.config.iter().any(|it| it.data_fingerprint == dataset.fingerprint());
-        if let Some(note) = dataset.note_on_scale(&model.preprocessing).filter(|_| !is_own) {
-            monitor.observe(Event::Notice(&format!("{source}: {note}")));
+        if !is_own {
+            dataset.check_scale(&model.preprocessing)?;
+            if let Some(note) = dataset.note_on_scale(&model.preprocessing) {
+                monitor.observe(Event::Notice(&format!("{source}: {note}")));
+            }
         }
         Ok(Self { model, dataset })
     }

@@ -56,6 +56,14 @@ impl TableTask {
         choices(options).check_against(&model.schema).map_err(|it| Error::Usage(it.to_string()))?;
         model.dropout = options.dropout.unwrap_or(model.dropout);
         let mut table = TableReader(&model.schema).open(request.source, request.monitor)?;
+        if options.inputs.is_empty()
+            && let Some(finding) = unchosen_id(&model.schema, request.parent, request.source)?
+        {
+            return Err(Error::Usage(format!(
+                "{finding}. Start from --model linear or mlp, which leave it out, or name all of \
+                 its inputs with --inputs to go on with it"
+            )));
+        }
         let is_held_out = divide(&mut table, &mut request)?;
         Ok(Self::new(model, &table, is_held_out))
     }
@@ -68,6 +76,11 @@ impl TableTask {
         monitor: &mut dyn Monitor,
     ) -> Result<Option<Self>> {
         let table = split::reopen(&TableReader(&model.schema), run, config, monitor)?;
+        if table.is_some()
+            && let Some(finding) = unchosen_id(&model.schema, Some(config), &config.dataset)?
+        {
+            monitor.observe(Event::Notice(&finding));
+        }
         let is_held_out = config.validation.iter().all(|it| it.dataset.is_none());
         Ok(table.map(|table| Self::new(model, &table, is_held_out)))
     }
@@ -82,6 +95,9 @@ impl TableTask {
         ImageTask::check_flags(options.seq_len)?;
         let reader = TableReader(&model.schema);
         let table = split::for_scoring(&reader, trained, source, options.all, monitor)?;
+        if let Some(finding) = unchosen_id(&model.schema, trained.config.as_ref(), source)? {
+            monitor.observe(Event::Notice(&finding));
+        }
         Ok(Self::new(model, &table, false))
     }
 
@@ -115,6 +131,25 @@ fn choices(options: &TrainOptions) -> Choices {
     (choices.target, choices.task) = (options.target.clone(), options.task);
     (choices.inputs, choices.ignore) = (options.inputs.clone(), options.ignore.clone());
     choices
+}
+
+/// Names an id among the inputs of a `run` of version 1, which took every column for one. A later
+/// run has an id only where `--inputs` asked for it.
+fn unchosen_id(
+    schema: &Schema,
+    run: Option<&Config>,
+    source: &DataSource,
+) -> Result<Option<String>> {
+    let DataSource::Path(path) = source else { return Ok(None) };
+    if run.is_none_or(|it| it.validation.is_some()) {
+        return Ok(None);
+    }
+    Ok(Table::ids_among_inputs(path, schema)?.first().map(|name| {
+        format!(
+            "this model takes column `{name}`, an id or a row counter, so its scores may come \
+             from the order of the rows and not hold for new ones"
+        )
+    }))
 }
 
 fn check_flags(options: &TrainOptions) -> Result<()> {
