@@ -110,7 +110,7 @@ impl Preprocessing {
     /// version 1, which may have been fine-tuned on any scale without recording it.
     pub(super) fn check_floats(&self, [low, high]: [f32; 2]) -> Result<(), Cause> {
         let given = [low, high];
-        if self.is_version_1() || self.range_of_floats(given).is_some() || !self.is_off(given) {
+        if self.is_version_1() || self.range_of_floats(given).is_some() {
             return Ok(());
         }
         let [from, to] = self.normalised_range();
@@ -118,7 +118,11 @@ impl Preprocessing {
             !self.trained_on_floats || USUAL_RANGES.into_iter().any(|it| fills([from, to], it));
         let margin = (to - from) * if is_of_pixels { 1.0 } else { FURTHEST_OUTLIER };
         // Where black is 0 in both, a narrower range may be a darker image.
-        let is_other = |range: [f32; 2]| fills(given, range) && (range[0] < 0.0 || from < 0.0);
+        let is_other = |range: [f32; 2]| {
+            let differs =
+                if self.trained_on_floats { self.is_off(given) } else { !fills([from, to], range) };
+            fills(given, range) && differs && (range[0] < 0.0 || from < 0.0)
+        };
         if (from - low).max(high - to) > margin || USUAL_RANGES.into_iter().any(is_other) {
             fail!(
                 "its floats are from {low:.2} to {high:.2}, but the model knows {from:.2} to \

@@ -227,6 +227,8 @@ fn floats_that_cannot_be_a_models_input_are_refused() {
         (of_bytes.clone(), [-1.0, 1.0], false),
         (of_bytes.clone(), [-120.0, 140.0], false),
         (of_bytes, [-0.9, 0.8], true),
+        (Preprocessing::new(size, vec![0.5], vec![0.29]), [-1.0, 1.0], false),
+        (Preprocessing::new(size, vec![0.5], vec![0.5]), [-1.0, 1.0], true),
         (fitted([0.0, 1.0]), [-2.0, 2.5], false),
         (fitted([-1.0, 1.0]), [0.0, 1.0], false),
         (fitted([-1.0, 1.0]), [0.3, 0.9], true),
