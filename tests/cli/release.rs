@@ -195,6 +195,16 @@ cases! {
     workers_averaging,
 }
 
+#[test]
+fn the_images_of_a_release_run_count_as_trained_on_after_a_class_joins_them() {
+    let place = place_with("images");
+    let data = json(&place, "finished/config.json")["dataset"]["path"].as_str().unwrap().to_owned();
+    place.add_images(&data, ["one", "two", "three"], 0..20);
+    let (child, said) = place.run("train -m finished --steps 1 --val-fraction 0.3");
+    assert_mentions(&said, &["all of its data counts as trained on"]);
+    assert_eq!(child["val_samples"], 0);
+}
+
 /// The labels are random, and the release's run has learnt those of its training rows by heart.
 #[test]
 fn a_continued_run_validates_on_no_row_that_the_release_trained_on() {

@@ -152,8 +152,17 @@ fn a_continued_run_keeps_how_its_parent_prepared_the_samples() {
 fn a_file_that_is_named_as_a_validation_part_is_never_trained_on() {
     let place = Place::new();
     let (train, other, part) = (prose(1, 50), prose(2, 10), prose(3, 20));
-    for (number, name) in
-        ["val.txt", "Dev.TXT", "wiki.eval.raw", "test/1.txt", "test set.txt"].iter().enumerate()
+    for (number, name) in [
+        "val.txt",
+        "Dev.TXT",
+        "wiki.eval.raw",
+        "test/1.txt",
+        "test set.txt",
+        "valset.txt",
+        "plays val.txt",
+    ]
+    .iter()
+    .enumerate()
     {
         for (file, text) in [("train.txt", &train), ("The test.txt", &other), (name, &part)] {
             write(&place, &format!("text-{number}/{file}"), text);
@@ -206,6 +215,9 @@ fn a_run_without_its_record_takes_all_its_data_for_trained_on() {
     place.run("train -d noise.tsv --steps 1 -o run");
     let mut record = place.read("run/split.bin");
     record[100] ^= 1;
+    write(&place, "run/split.bin", &record);
+    assert_eq!(place.run("eval run").0["samples"], 20);
+    *record.last_mut().unwrap() ^= 1;
     write(&place, "run/split.bin", record);
     place.refuses("train -m run", 1, &["run/split.bin", "damaged"]);
     fs::remove_file(place.path("run/split.bin")).unwrap();
@@ -213,4 +225,92 @@ fn a_run_without_its_record_takes_all_its_data_for_trained_on() {
     assert_eq!(sizes(&summary), [200, 0]);
     assert_mentions(&said, &["no record of its samples"]);
     place.run("predict run noise.tsv");
+}
+
+#[test]
+fn a_name_with_spaces_is_a_part_beside_its_twin_and_a_tiny_part_gives_way() {
+    let place = Place::new();
+    write(&place, "plays/plays train.txt", prose(1, 50));
+    write(&place, "plays/plays test.txt", prose(2, 20));
+    assert_eq!(sizes(&place.run(&format!("train -d plays {TEXT}")).0), [1999 / 8, 799 / 8]);
+    write(&place, "notes/all.md", prose(1, 50));
+    write(&place, "notes/testing.md", "To do\n");
+    let (summary, said) = place.run(&format!("train -d notes {TEXT}"));
+    assert_eq!(sizes(&summary), [1799 / 8, 199 / 8]);
+    assert_mentions(&said, &["too short to score"]);
+}
+
+#[test]
+fn text_is_recognised_in_other_files_with_other_spaces_and_among_new_lines() {
+    let (place, text) = (Place::new(), prose(1, 100));
+    for (number, line) in text.lines().enumerate() {
+        write(&place, &format!("lines/{number:03}.txt"), line);
+    }
+    place.run(&format!("train -d lines --val-fraction 0 {TEXT} -o run"));
+    write(&place, "spaced.txt", text.replace('\n', " \n\t"));
+    place.refuses("eval run -d spaced.txt", 1, &["trained on all"]);
+    let new = prose(2, 100);
+    let mixed = new.split_inclusive('\n').zip(text.split_inclusive('\n')).enumerate();
+    let mixed = mixed.map(|(at, (new, old))| if at % 5 == 0 { old } else { new });
+    write(&place, "mixed.txt", String::from_iter(mixed));
+    assert_eq!(place.run("eval run -d mixed.txt").0["samples"], (80 * 40 - 1) / 8);
+}
+
+#[test]
+fn a_text_that_comes_back_does_not_get_the_split_of_the_one_between() {
+    let (place, [a, b]) = (Place::new(), [1, 2].map(|seed| prose(seed, 50)));
+    write(&place, "ab.txt", a.clone() + &b);
+    write(&place, "ba.txt", b + &a);
+    let losses = [("gpt2-tiny", "ab"), ("run-0", "ba"), ("run-1", "ab")].iter().zip(0..).map(
+        |((model, data), run)| {
+            let line = format!("train -m {model} -d {data}.txt {TEXT} --lr 0 -o run-{run}");
+            number(&place.run(&line).0["val_loss"])
+        },
+    );
+    let losses: Vec<_> = losses.collect();
+    assert_eq!(losses, [losses[0]; 3], "the same weights were validated on other text");
+}
+
+#[test]
+fn a_text_that_is_there_many_times_over_gives_a_tenth_of_itself() {
+    let place = Place::new();
+    write(&place, "copies.txt", prose(1, 200).repeat(8));
+    let (summary, _) = place.run(&format!("train -d copies.txt {TEXT}"));
+    assert_eq!(sizes(&summary), [(8 * 7200 - 1) / 8, 799 / 8]);
+}
+
+#[test]
+fn a_narrow_table_is_recognised_when_rounded_and_a_coarse_one_is_not_taken_for_a_copy() {
+    let (place, mut random) = (Place::new(), fastrand::Rng::with_seed(7));
+    let rows: Vec<_> = (0..900).map(|_| [random.f64() * 9.0, random.f64() * 9.0]).collect();
+    let save = |name: &str, rows: &[[f64; 2]], digits: usize| {
+        let lines = rows.iter().map(|[x, y]| format!("{x:.digits$},{:.digits$}\n", x + y));
+        write(&place, name, format!("x,weight\n{}", String::from_iter(lines)));
+    };
+    save("fine.csv", &rows[..600], 15);
+    save("rounded.csv", &rows[..600], 3);
+    place.run("train -d fine.csv --steps 1 -o fine");
+    place.run("train -m fine -d rounded.csv --steps 1 -o rounded");
+    let [before, after] =
+        ["fine", "rounded"].map(|run| place.text(&format!("{run}/held_out_lines.txt")));
+    assert!(
+        after.lines().count() > 55 && after.lines().all(|it| before.lines().any(|old| old == it))
+    );
+
+    // With one decimal, about one row in fourteen equals another by chance.
+    save("coarse.csv", &rows[..600], 1);
+    save("other.csv", &rows[600..], 1);
+    save("part.csv", &rows[..300], 1);
+    place.run("train -d coarse.csv --val-fraction 0 --steps 1 -o coarse");
+    assert_eq!(place.run("eval coarse -d other.csv").0["samples"], 300);
+    place.refuses("eval coarse -d part.csv", 1, &["trained on all"]);
+}
+
+#[test]
+fn a_link_to_a_runs_weights_leads_to_its_record() {
+    let place = place_with_noise();
+    place.run("train -d noise.tsv --steps 1 -o run");
+    std::os::unix::fs::symlink("run/model.safetensors", place.path("link")).unwrap();
+    let (summary, _) = place.run("train -d noise.tsv --init link --val-fraction 0.5 --steps 1");
+    assert_eq!(sizes(&summary), [180, 20]);
 }

@@ -33,7 +33,7 @@ impl Role {
         if name.starts_with('.') || !format.starts_with("idx") {
             return None;
         }
-        let part = role::Role::of_word(if *part == "t10k" { "test" } else { *part })?;
+        let part = role::Role::of_word(if *part == "t10k" { "test" } else { part })?;
         let is_images = *content == "images";
         (part != role::Role::Unlabelled && (is_images || *content == "labels")).then(|| Self {
             set: set.join("-"),

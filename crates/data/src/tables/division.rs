@@ -1,8 +1,7 @@
 //! Keeps the rows that were trained on out of a table's validation part.
 
-use super::Table;
-use super::grid::Grid;
-use super::identity::Identities;
+use super::identity::{Identities, exceeds_chance};
+use super::{Table, grid};
 use crate::unseen::{Candidate, Divisible, Division, Ledger, Record, hold_out};
 use crate::{Result, Split};
 
@@ -20,10 +19,17 @@ impl Table {
         ledger: &Ledger,
         is_own: bool,
     ) -> Vec<bool> {
-        let is_same = known.is_same_table(ledger);
-        let mut trained = known.trained(ledger, is_own || is_same);
-        if let Some(grid) = Grid::of_ledger(ledger, self).filter(|_| !is_same) {
-            grid.find_rounded(rows, ledger, is_own, &mut trained);
+        if known.is_same_table(ledger) {
+            return known.trained_of_own(ledger);
+        }
+        let mut trained =
+            if is_own { known.trained_of_own(ledger) } else { known.trained_of_other(ledger) };
+        let equal = known.equal(ledger);
+        let open: Vec<_> = (0..rows.len()).filter(|&at| !trained[at] && !equal[at]).collect();
+        let near = grid::near(self, &Vec::from_iter(open.iter().map(|&at| rows[at])), ledger);
+        let by_chance = (ledger.twins + grid::MOST_BY_CHANCE).min(1.0);
+        if is_own || exceeds_chance(near.len(), open.len(), by_chance) {
+            near.into_iter().for_each(|it| trained[open[it]] = true);
         }
         trained
     }
@@ -31,9 +37,8 @@ impl Table {
     /// Adds those of `rows` that are not `held` out to `ledger`.
     fn enter(&self, rows: &[usize], known: &Identities, held: &[bool], ledger: &mut Ledger) {
         let trained: Vec<_> = (0..rows.len()).filter(|&it| !held[it]).collect();
-        ledger.add(known.marks(&trained));
-        let rare = trained.iter().filter(|&&it| known.has_rare_inputs(it));
-        Grid::record(self, &Vec::from_iter(rare.map(|&it| rows[it])), ledger);
+        known.enter(&trained, ledger);
+        grid::record(self, &Vec::from_iter(trained.iter().map(|&it| rows[it])), ledger);
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::documents::{self, Documents};
 use super::parts::Parts;
+use super::pieces::Spacing;
 use super::tokens::{Shard, Tokens};
 use super::{Tokenizer, token_file};
 use crate::error::excerpt;
@@ -29,8 +30,7 @@ pub struct Corpus {
     pub(super) held_out: bool,
     /// Whether it was tokenised, and so is in memory.
     pub(super) is_text: bool,
-    /// The tokens that end a line or a text, where a tokenizer tells them.
-    pub(super) line_ends: Vec<i32>,
+    pub(super) spacing: Spacing,
     vocabulary: usize,
     skipped: Arc<[Skipped]>,
     notes: Vec<String>,
@@ -96,10 +96,7 @@ impl Corpus {
         corpus.train.check(READ_AT_OPENING, vocabulary)?;
         corpus.validation.check(READ_AT_OPENING, vocabulary)?;
         corpus.is_text = !parts.has_tokens;
-        if let Some(tokenizer) = tokenizer {
-            corpus.line_ends.extend(tokenizer.encode("\n")?.last().copied());
-            corpus.line_ends.extend(tokenizer.end_of_text());
-        }
+        corpus.spacing = tokenizer.map(Spacing::of).transpose()?.unwrap_or_default();
         let roles = [(&parts.validation, "the validation part"), (&parts.unused, "a final test")];
         for (files, role) in roles.into_iter().filter(|it| !it.0.is_empty()) {
             let names = files.iter().map(|it| it.strip_prefix(path).unwrap_or(it).display());
@@ -137,7 +134,7 @@ impl Corpus {
             pool: pool.into(),
             held_out,
             is_text: false,
-            line_ends: Vec::new(),
+            spacing: Spacing::default(),
             vocabulary,
             skipped: skipped.into(),
             notes: Vec::new(),

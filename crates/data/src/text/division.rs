@@ -11,12 +11,13 @@ use crate::random::Digest;
 use crate::unseen::{Divisible, Division, Ledger, Mark, Record};
 use crate::{Result, Split};
 
-/// Any two texts share a few lines. One is taken for a copy of the other where they share a passage
-/// of this many tokens, or this much of all its lines.
+/// Any two texts share a few lines. So a shared stretch counts as a copy if it has as many tokens as
+/// a passage; or as a long line, where those make up a noticeable share of the text; or whatever its
+/// length, where most of the text is shared.
 const PASSAGE: usize = 256;
-const COPIED_SHARE: f64 = 0.5;
-/// Training loses little by a line, so it leaves out even a single repeated one of this length.
 const LONG_LINE: usize = 32;
+const NOTICEABLE_SHARE: f64 = 0.02;
+const COPIED_SHARE: f64 = 0.5;
 /// Token files that are too long to read at the start are known by the first tokens of each block.
 const BLOCK: usize = 1 << 20;
 const OF_A_BLOCK: usize = 256;
@@ -39,7 +40,7 @@ fn only_blocks() -> u64 {
 impl Identity {
     fn new(corpus: &Corpus, tokens: &Tokens) -> Result<Self> {
         let is_read = corpus.is_text || tokens.len() <= READ_AT_OPENING;
-        let pieces = is_read.then(|| Pieces::new(tokens, &corpus.line_ends)).transpose()?;
+        let pieces = is_read.then(|| Pieces::new(tokens, &corpus.spacing)).transpose()?;
         let block = |at: Range<usize>| {
             let first = tokens.slice(at.start..at.end.min(at.start + OF_A_BLOCK));
             (Mark::Block.of([first.digest(OF_A_BLOCK, Digest::default()).0]), at)
@@ -71,8 +72,37 @@ impl Identity {
         if total(&known) as f64 >= COPIED_SHARE * self.tokens as f64 {
             return self.suspected(ledger);
         }
-        known.retain(|it| it.len() >= PASSAGE);
+        known.retain(|it| it.len() >= LONG_LINE);
+        if (total(&known) as f64) < NOTICEABLE_SHARE * self.tokens as f64 {
+            known.retain(|it| it.len() >= PASSAGE);
+        }
         known.into_iter().chain(self.known_blocks(ledger)).collect()
+    }
+
+    /// The pieces of `ranges`.
+    fn ledger_of(&self, ranges: &[Range<usize>]) -> Ledger {
+        let mut ledger = Ledger::default();
+        self.pieces.iter().for_each(|it| it.enter_within(ranges, &mut ledger));
+        ledger
+    }
+
+    /// What repeats the `validated` pieces. Training loses little by a line, so each long one
+    /// counts, and the short ones do if there are at least `many` tokens in all.
+    fn repeats(&self, validated: &Ledger, many: f64) -> Ranges {
+        let mut known: Ranges =
+            self.pieces.iter().flat_map(|it| it.known(validated, false)).collect();
+        if (total(&known) as f64) < many {
+            known.retain(|it| it.len() >= LONG_LINE);
+        }
+        known
+    }
+
+    /// The end of `untrained` that has `tokens` tokens, and all that must then leave training.
+    fn hold_out(&self, untrained: &Ranges, tokens: usize) -> [Ranges; 2] {
+        let held = tail(untrained.clone(), tokens);
+        let many = (1.0 + COPIED_SHARE) * total(&held) as f64;
+        let barred = [self.repeats(&self.ledger_of(&held), many), held.clone()].concat();
+        [held, self.without(self.without(barred))]
     }
 
     /// Blocks are coarse, so they count only where pieces cannot tell.
@@ -125,46 +155,41 @@ impl Divisible for Corpus {
 
     fn divide(&mut self, fraction: Option<f64>, inherited: &Record) -> Result<Record> {
         let (pool, mut ledger) = (Identity::new(self, &self.pool)?, inherited.ledger.clone());
-        let whole = self.pool.digest(READ_AT_OPENING, Digest::default()).0;
-        let whole = Mark::WholeText.of([whole]);
-        let mut validated = Ledger::default();
-        let (size, validation) = if let Some(fraction) = fraction {
-            let Division { is_held_out, sizes, ranges: [_, earlier] } = &inherited.division;
+        let digest = self.pool.digest(READ_AT_OPENING, Digest::default()).0;
+        let (size, validated, [validation, barred]) = if let Some(fraction) = fraction {
+            let parent = &inherited.division;
             // Pieces would give the same less the one at the border, which each run would nibble off.
-            let untrained = match *is_held_out && sizes[0] == pool.tokens && ledger.has(whole) {
-                true => earlier.clone(),
+            let untrained = match parent.is_held_out
+                && (parent.digest, parent.sizes[0]) == (digest, pool.tokens)
+            {
+                true => parent.ranges[1].clone(),
                 false => pool.without(pool.suspected(&ledger)),
             };
-            let held = tail(untrained, (pool.tokens as f64 * fraction + 1e-6) as usize);
-            pool.pieces.iter().for_each(|it| it.enter_within(&held, &mut validated));
-            (pool.tokens, held)
+            let wanted = (pool.tokens as f64 * fraction + 1e-6) as usize;
+            let mut parts = pool.hold_out(&untrained, wanted);
+            let barred = total(&parts[1]);
+            if 2 * barred > 3 * wanted {
+                // The text is there several times over, and the share is meant of it once.
+                let copies = barred as f64 / total(&parts[0]) as f64;
+                parts = pool.hold_out(&untrained, (wanted as f64 / copies) as usize);
+            }
+            (pool.tokens, pool.ledger_of(&parts[0]), parts)
         } else {
             let named = Identity::new(self, &self.validation)?;
             let kept = named.without(named.copied(&ledger));
-            named.pieces.iter().for_each(|it| it.enter_within(&kept, &mut validated));
-            (named.tokens, kept)
+            let validated = named.ledger_of(&kept);
+            let barred = pool.repeats(&validated, COPIED_SHARE * total(&kept) as f64);
+            (named.tokens, validated, [kept, barred])
         };
-        // A copy of a validated passage is not trained on either.
-        let mut barred: Ranges =
-            pool.pieces.iter().flat_map(|it| it.known(&validated, false)).collect();
-        let itself = if fraction.is_some() { 1.0 } else { 0.0 };
-        if (total(&barred) as f64) < (itself + COPIED_SHARE) * total(&validation) as f64 {
-            barred.retain(|it| it.len() >= LONG_LINE);
-        }
-        barred.extend(fraction.iter().flat_map(|_| validation.iter().cloned()));
         let train = pool.without(barred);
         pool.enter(&train, &validated, &mut ledger);
-        ledger.add([whole]);
-        let division = Division {
-            is_held_out: fraction.is_some(),
-            sizes: [pool.tokens, size],
-            ranges: [train, validation],
-        };
+        let (is_held_out, sizes) = (fraction.is_some(), [pool.tokens, size]);
+        let division = Division { is_held_out, sizes, digest, ranges: [train, validation] };
         self.divide_as(&division);
         Ok(Record { division, ledger })
     }
 
-    fn divide_as(&mut self, Division { is_held_out, sizes, ranges }: &Division) -> bool {
+    fn divide_as(&mut self, Division { is_held_out, sizes, ranges, .. }: &Division) -> bool {
         let from = [&self.pool, if *is_held_out { &self.pool } else { &self.validation }];
         if from.map(|it| it.len()) != *sizes {
             return false;

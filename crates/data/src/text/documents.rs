@@ -50,6 +50,8 @@ pub(super) struct Documents<'a> {
     width: usize,
     bytes: Vec<u8>,
     text_bytes: usize,
+    /// The number of tokens after each text.
+    ends: Vec<usize>,
 }
 
 impl<'a> Documents<'a> {
@@ -59,7 +61,7 @@ impl<'a> Documents<'a> {
             0x101..=0x1_0000 => 2,
             _ => 4,
         };
-        Self { tokenizer, width, bytes: Vec::new(), text_bytes: 0 }
+        Self { tokenizer, width, bytes: Vec::new(), text_bytes: 0, ends: Vec::new() }
     }
 
     /// Appends `text`. The end-of-text token comes between two texts, if there is one and the
@@ -80,11 +82,12 @@ impl<'a> Documents<'a> {
             self.extend(&tokens.map_err(|cause| Error::file(path, cause))?);
         }
         self.extend(after);
+        self.ends.push(self.bytes.len() / self.width);
         Ok(())
     }
 
     pub fn into_shard(self, origin: &Path) -> Shard {
-        Shard::new(origin, Bytes::new(self.bytes), self.width)
+        Shard::new(origin, Bytes::new(self.bytes), self.width).with_text_ends(self.ends)
     }
 
     fn extend(&mut self, tokens: &[i32]) {

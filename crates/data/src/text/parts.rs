@@ -1,12 +1,14 @@
 //! Which files of a folder are for training and which for validation, by their names.
 
+use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use super::token_file;
 use crate::role::Role;
 
 /// With a part's name, these make no title.
-const FILLERS: &[&str] = &["", "set", "data", "split", "part", "text", "corpus", "my", "txt", "md"];
+const FILLERS: &[&str] = &["", "split", "part", "text", "corpus", "my", "txt", "md"];
 const NOTES: &[&str] = &["readme", "license", "licence"];
 
 /// A folder's files.
@@ -28,30 +30,44 @@ fn has_word(root: &Path, file: &Path, wanted: &[&str]) -> bool {
     words(&name).any(|word| wanted.contains(&word))
 }
 
-/// The outermost name in the path that has a part's word decides. `The test.txt` is a title.
-fn part_of(root: &Path, file: &Path) -> Option<Role> {
+/// The part that a file's or folder's `name` has the word of, and its other words but fillers.
+fn read_name(name: &OsStr) -> Option<(Role, Vec<String>)> {
     // Text needs no labels, so `predictions.txt` is a text like any other.
     let role_of = |word: &str| Role::of_word(word).filter(|&it| it != Role::Unlabelled);
-    file.strip_prefix(root).unwrap_or(file).iter().find_map(|name| {
-        let name = name.to_string_lossy().to_lowercase();
-        let role = words(&name).filter_map(role_of).min()?;
-        let is_of_a_title = |word: &str| role_of(word).is_none() && !FILLERS.contains(&word);
-        (!(name.contains(' ') && words(&name).any(is_of_a_title))).then_some(role)
-    })
+    let name = name.to_string_lossy().to_lowercase();
+    let unglued = words(&name).map(|it| it.trim_end_matches("set").trim_end_matches("data"));
+    let role = unglued.clone().filter_map(role_of).min()?;
+    let others = unglued.filter(|it| role_of(it).is_none() && !FILLERS.contains(it));
+    Some((role, others.map(String::from).collect()))
+}
+
+/// The part of each of `files`, which the outermost name in its path that has one decides. `The
+/// test.txt` is a title, but `plays test.txt` beside `plays train.txt` is not.
+fn parts_of(root: &Path, files: &[PathBuf]) -> Vec<Option<Role>> {
+    let names = |file| Path::strip_prefix(file, root).unwrap_or(file).iter();
+    let read = files.iter().flat_map(|file| names(file)).filter_map(read_name);
+    let of_training: HashSet<_> = read.filter(|it| it.0 == Role::Train).map(|it| it.1).collect();
+    let part = |name: &OsStr| {
+        let (part, others) = read_name(name)?;
+        let may_be_title = name.as_encoded_bytes().contains(&b' ')
+            && !has_word(root, name.as_ref(), &["val", "validation"]);
+        (!may_be_title || others.is_empty() || of_training.contains(&others)).then_some(part)
+    };
+    files.iter().map(|file| names(file).find_map(part)).collect()
 }
 
 impl Parts {
     /// A file that is named as a validation or a test part is never trained on.
     pub fn of(root: &Path, mut files: Vec<PathBuf>) -> Self {
         // nanoGPT's token files have no header to tell them by, and lie beside their script.
-        let is_tokens = |it: &Path| part_of(root, it).is_some() || token_file::has_magic(it);
-        let has_tokens = keep_token_files(&mut files, is_tokens);
-        if files.iter().any(|file| part_of(root, file).is_some()) {
-            files.retain(|file| part_of(root, file).is_some() || !has_word(root, file, NOTES));
-        }
-        let mut parts = Self { has_tokens, ..Self::default() };
-        for file in files {
-            match part_of(root, &file) {
+        let is_part = |it: &Path| parts_of(root, &[it.into()])[0].is_some();
+        let has_tokens =
+            keep_token_files(&mut files, |it| is_part(it) || token_file::has_magic(it));
+        let (named, mut parts) = (parts_of(root, &files), Self { has_tokens, ..Self::default() });
+        let has_parts = named.iter().any(Option::is_some);
+        for (file, part) in files.into_iter().zip(named) {
+            match part {
+                None if has_parts && has_word(root, &file, NOTES) => {}
                 Some(role) if role.is_test() => parts.unused.push(file),
                 Some(Role::Validation(_)) => parts.validation.push(file),
                 _ => parts.train.push(file),

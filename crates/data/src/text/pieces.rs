@@ -4,18 +4,41 @@
 
 use std::ops::Range;
 
+use super::Tokenizer;
 use super::tokens::Tokens;
 use crate::Result;
 use crate::unseen::{Ledger, Mark, mark};
 
 /// A shorter piece, or one that comes this often, would be in any text of its kind.
-const LEAST_TOKENS: usize = 4;
+const LEAST_TOKENS: usize = 3;
 const COMMON: usize = 8;
+/// Unless such pieces make up most of a text, and this many tokens with each counted once. Then it
+/// is a real text that is there many times over.
+const REAL_TEXT: usize = 4096;
 /// A line longer than the first is cut where its latest tokens say so, and at the second anyhow.
 const LONG_LINE: Range<usize> = 128..1024;
 /// A text of more than two to this many tokens is thinned: known by only some of its pieces.
 const UNTHINNED_BITS: u32 = 25;
 const MOST_THINNING: u32 = 40;
+
+/// The tokens that lay a text out, where a tokenizer tells them.
+#[derive(Clone, Default)]
+pub(super) struct Spacing {
+    /// Those that end a line or a text.
+    ends: Vec<i32>,
+    /// Spaces and tabs, which make no line another.
+    blanks: Vec<i32>,
+}
+
+impl Spacing {
+    pub fn of(tokenizer: &Tokenizer) -> Result<Self> {
+        let token = |text| tokenizer.encode(text).map(|tokens| tokens.last().copied());
+        Ok(Self {
+            ends: token("\n")?.into_iter().chain(tokenizer.end_of_text()).collect(),
+            blanks: token(" ")?.into_iter().chain(token("\t")?).collect(),
+        })
+    }
+}
 
 /// The pieces of a text that tell something, in order.
 pub(super) struct Pieces {
@@ -26,38 +49,38 @@ pub(super) struct Pieces {
 }
 
 impl Pieces {
-    /// A line ends with any of `line_ends`.
-    pub fn new(tokens: &Tokens, line_ends: &[i32]) -> Result<Self> {
+    pub fn new(tokens: &Tokens, spacing: &Spacing) -> Result<Self> {
         const STRETCH: usize = 1 << 14;
         let thinning = (tokens.len() >> UNTHINNED_BITS).checked_ilog2().map_or(0, |it| it + 1);
-        let (mut pieces, mut piece) = (Vec::new(), Vec::new());
+        let (mut pieces, mut words, mut first) = (Vec::new(), Vec::new(), 0);
         let (mut buffer, mut latest) = (vec![0; STRETCH], 0u64);
+        let mut file_ends = tokens.file_ends().peekable();
         for start in (0..tokens.len()).step_by(STRETCH) {
             let buffer = &mut buffer[..STRETCH.min(tokens.len() - start)];
             tokens.read(start, buffer, usize::MAX)?;
             for (end, &token) in (start + 1..).zip(&*buffer) {
-                piece.push(token.to_le_bytes());
-                latest = (latest << 8) ^ token as u64;
-                let is_cut = || latest.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58 == 0;
-                let ends_line = line_ends.contains(&token);
-                let is_long =
-                    piece.len() >= LONG_LINE.end || piece.len() >= LONG_LINE.start && is_cut();
-                if ends_line || is_long || end == tokens.len() {
-                    // A file's last line is the same line with or without its end.
-                    let words = &piece[..piece.len() - usize::from(ends_line)];
+                let mut is_cut = spacing.ends.contains(&token);
+                if !is_cut && !spacing.blanks.contains(&token) {
+                    words.push(token.to_le_bytes());
+                    latest = (latest << 8) ^ token as u64;
+                    let may_cut = || latest.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58 == 0;
+                    is_cut =
+                        words.len() >= LONG_LINE.end || words.len() >= LONG_LINE.start && may_cut();
+                }
+                while file_ends.next_if(|&it| it <= end).is_some() {
+                    is_cut = true;
+                }
+                if is_cut {
                     let mark = mark(Mark::Piece, words.as_flattened());
-                    if piece.len() >= LEAST_TOKENS && mark.trailing_zeros() >= thinning {
-                        pieces.push((mark, end - piece.len()..end));
+                    if words.len() >= LEAST_TOKENS && mark.trailing_zeros() >= thinning {
+                        pieces.push((mark, first..end));
                     }
-                    piece.clear();
+                    words.clear();
+                    first = end;
                 }
             }
         }
-        let mut marks: Vec<_> = pieces.iter().map(|it| it.0).collect();
-        marks.sort_unstable();
-        let common = marks.chunk_by(|a, b| a == b).filter(|it| it.len() >= COMMON);
-        let common: Vec<_> = common.map(|it| it[0]).collect();
-        pieces.retain(|it| common.binary_search(&it.0).is_err());
+        drop_common(&mut pieces, thinning);
         Ok(Self { pieces, tokens: tokens.len(), thinning })
     }
 
@@ -103,5 +126,18 @@ impl Pieces {
             first = next;
         }
         known
+    }
+}
+
+fn drop_common(pieces: &mut Vec<(u64, Range<usize>)>, thinning: u32) {
+    let mut sorted: Vec<_> = pieces.iter().map(|(mark, at)| (*mark, at.len())).collect();
+    sorted.sort_unstable();
+    let tokens = |pieces: &[(u64, usize)]| pieces.iter().map(|it| it.1).sum::<usize>();
+    let common: Vec<_> =
+        sorted.chunk_by(|a, b| a.0 == b.0).filter(|it| it.len() >= COMMON).collect();
+    let [once, all] = [1, usize::MAX]
+        .map(|most| common.iter().map(|it| tokens(&it[..most.min(it.len())])).sum::<usize>());
+    if once << thinning < REAL_TEXT || 2 * all < tokens(&sorted) {
+        pieces.retain(|piece| common.binary_search_by_key(&piece.0, |it| it[0].0).is_err());
     }
 }

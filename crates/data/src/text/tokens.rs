@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::random::Digest;
 use crate::storage::Bytes;
@@ -16,11 +17,17 @@ pub(super) struct Shard {
     width: usize,
     /// The first token's number in the file.
     first: usize,
+    /// Where each text ends, by the same numbers, if it was made of several.
+    text_ends: Arc<[usize]>,
 }
 
 impl Shard {
     pub fn new(path: &Path, bytes: Bytes, width: usize) -> Self {
-        Self { path: path.into(), bytes, width, first: 0 }
+        Self { path: path.into(), bytes, width, first: 0, text_ends: Arc::default() }
+    }
+
+    pub fn with_text_ends(self, ends: Vec<usize>) -> Self {
+        Self { text_ends: ends.into(), ..self }
     }
 
     fn len(&self) -> usize {
@@ -87,6 +94,15 @@ impl Tokens {
         let pieces = ranges.iter().flat_map(|range| self.pieces(range.clone()));
         pieces.for_each(|(shard, within)| selected.push(shard.slice(within)));
         selected
+    }
+
+    /// Where each file or shard ends, in order.
+    pub fn file_ends(&self) -> impl Iterator<Item = usize> {
+        self.shards.iter().zip(&self.ends).flat_map(|(shard, &end)| {
+            let last = shard.first + shard.len();
+            let within = shard.text_ends.iter().filter(move |&&it| shard.first < it && it < last);
+            within.map(move |it| end - (last - it)).chain([end])
+        })
     }
 
     /// Each shard, cut into ranges of at most `len` tokens.

@@ -32,7 +32,8 @@ pub(crate) fn hold_out(pool: &[Candidate], fraction: f64) -> Vec<bool> {
     let share = |samples: usize| (2 * samples * wanted + pool.len()) / (2 * pool.len());
     let (mut held, mut before) = (vec![false; pool.len()], 0);
     for (size, untrained) in classes.into_values() {
-        let quota = share(before + size) - share(before);
+        // A class that is all held out could not be learnt.
+        let quota = (share(before + size) - share(before)).min(size - 1);
         before += size;
         let mut room = quota;
         let fits = |it: &&&[usize]| room.checked_sub(it.len()).map(|left| room = left).is_some();
@@ -69,7 +70,9 @@ mod tests {
 
     #[test]
     fn each_class_gives_its_share_in_any_order() {
-        for (len, fraction, wanted) in [(0, 0.1, 0), (1, 0.1, 0), (2, 0.1, 1), (100, 0.29, 29)] {
+        for (len, fraction, wanted) in
+            [(0, 0.1, 0), (1, 0.1, 0), (7, 0.5, 0), (14, 0.01, 1), (100, 0.29, 29)]
+        {
             assert_eq!(held(&pool(0..len, 7), fraction).len(), wanted);
         }
         let chosen = held(&pool(0..300, 3), 0.1);

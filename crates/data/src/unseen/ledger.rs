@@ -15,7 +15,7 @@ pub(crate) enum Mark {
     Piece = 10,
     Block = 11,
     Thinning = 12,
-    WholeText = 13,
+    Level = 13,
 }
 
 pub(crate) fn mark(kind: Mark, bytes: &[u8]) -> u64 {
@@ -35,6 +35,8 @@ pub struct Ledger {
     pub(super) marks: Vec<u64>,
     /// For a table, the width of each column's cells in the grid that tells rounded rows.
     pub(crate) grid: Vec<f64>,
+    /// For a table, the share of its rows that equal another.
+    pub(crate) twins: f64,
 }
 
 impl Ledger {

@@ -1,9 +1,11 @@
 //! What a run stores of its samples.
 //!
-//! The file is [`MAGIC`] and then little-endian 64-bit numbers: the format's version, whether the
-//! validation part is held out, and the two sizes. Four lists follow, each after its length: the
-//! starts and ends of the training part's ranges, those of the validation part's, the ledger's
-//! grid as doubles, and its marks. The CRC-32 of all that comes last, in 32 bits.
+//! The file holds the record twice, so that damage to one half loses nothing. Each half is [`MAGIC`]
+//! and then little-endian 64-bit numbers: the format's version, whether the validation part is held
+//! out, the two sizes, the pool's digest, and the ledger's share of twins as a double. Four lists
+//! follow, each after its length: the starts and ends of the training part's ranges, those of the
+//! validation part's, the ledger's grid as doubles, and its marks. The CRC-32 of all that comes
+//! last, in 32 bits.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -24,6 +26,8 @@ pub struct Division {
     pub(crate) is_held_out: bool,
     /// The sizes of what the two parts are taken from.
     pub(crate) sizes: [usize; 2],
+    /// For a text, that of its pool.
+    pub(crate) digest: u64,
     /// The training and the validation part.
     pub(crate) ranges: [Vec<Range<usize>>; 2],
 }
@@ -32,13 +36,13 @@ impl Division {
     /// Of a pool, with whether each of its samples is held out.
     pub(crate) fn holding_out(held: &[bool]) -> Self {
         let ranges = [false, true].map(|wanted| ranges(held, wanted));
-        Self { is_held_out: true, sizes: [held.len(); 2], ranges }
+        Self { is_held_out: true, sizes: [held.len(); 2], digest: 0, ranges }
     }
 
     /// Of a pool and a validation part, with whether each sample of that is dropped.
     pub(crate) fn dropping(pool: usize, dropped: &[bool]) -> Self {
         let ranges = [std::iter::once(0..pool).collect(), ranges(dropped, false)];
-        Self { is_held_out: false, sizes: [pool, dropped.len()], ranges }
+        Self { is_held_out: false, sizes: [pool, dropped.len()], digest: 0, ranges }
     }
 
     /// The two parts, unless the sizes are not its own.
@@ -71,7 +75,11 @@ pub struct Record {
 impl Record {
     /// Writes the file that [`open`](Self::open) reads.
     pub fn write(&self, writer: &mut dyn Write) -> io::Result<()> {
-        let Self { division: Division { is_held_out, sizes, ranges }, ledger } = self;
+        self.write_half(writer).and_then(|()| self.write_half(writer))
+    }
+
+    fn write_half(&self, writer: &mut dyn Write) -> io::Result<()> {
+        let Self { division: Division { is_held_out, sizes, digest, ranges }, ledger } = self;
         let mut hasher = crc32fast::Hasher::new();
         let mut put = |bytes: &[u8]| {
             hasher.update(bytes);
@@ -83,6 +91,7 @@ impl Record {
             numbers.chunks(1 << 12).try_for_each(|it| put(bytes(it).as_flattened()))
         };
         put_all(&[VERSION, u64::from(*is_held_out), sizes[0] as u64, sizes[1] as u64])?;
+        put_all(&[*digest, ledger.twins.to_bits()])?;
         let [train, validation] = ranges.each_ref().map(|ranges| {
             Vec::from_iter(ranges.iter().flat_map(|it| [it.start as u64, it.end as u64]))
         });
@@ -100,9 +109,9 @@ impl Record {
     }
 
     fn parse(file: &[u8]) -> Result<Self, Cause> {
-        let whole = file
-            .split_last_chunk()
-            .filter(|(it, sum)| crc32fast::hash(it) == u32::from_le_bytes(**sum));
+        let (first, second) = file.split_at(file.len() / 2);
+        let mut halves = [first, second].into_iter().filter_map(<[u8]>::split_last_chunk);
+        let whole = halves.find(|(it, sum)| crc32fast::hash(it) == u32::from_le_bytes(**sum));
         let Some(body) = whole.and_then(|(it, _)| it.strip_prefix(MAGIC)) else {
             fail!("it is damaged: its checksum has changed; restore it from a copy of the run");
         };
@@ -116,6 +125,7 @@ impl Record {
     fn of_numbers(mut numbers: impl Iterator<Item = u64>) -> Option<Self> {
         let is_held_out = numbers.next()? != 0;
         let sizes = [numbers.next()? as usize, numbers.next()? as usize];
+        let (digest, twins) = (numbers.next()?, f64::from_bits(numbers.next()?));
         let mut list = || {
             let len = numbers.next()? as usize;
             Some(Vec::from_iter(numbers.by_ref().take(len))).filter(|it| it.len() == len)
@@ -126,8 +136,8 @@ impl Record {
         };
         let ranges = [part(sizes[0])?, part(sizes[1])?];
         let grid = list()?.into_iter().map(f64::from_bits).collect();
-        let ledger = Ledger { grid, marks: list().filter(|it| it.is_sorted())? };
-        Some(Self { division: Division { is_held_out, sizes, ranges }, ledger })
+        let ledger = Ledger { grid, twins, marks: list().filter(|it| it.is_sorted())? };
+        Some(Self { division: Division { is_held_out, sizes, digest, ranges }, ledger })
     }
 }
 
@@ -136,19 +146,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_record_comes_back_whole_or_not_at_all() {
+    fn a_record_outlives_damage_to_one_half_and_notices_it_in_both() {
         let division = Division::holding_out(&[false, true, true, false]);
         assert_eq!(division.select(b"abcd", &[]).unwrap(), [b"ad", b"bc"]);
         assert_eq!(division.select(b"abc", &[]), None);
-        let record = Record { division, ledger: Ledger { marks: vec![3, 9], grid: vec![0.5] } };
+        let record =
+            Record { division, ledger: Ledger { marks: vec![3, 9], grid: vec![0.5], twins: 0.25 } };
         let mut file = Vec::new();
         record.write(&mut file).unwrap();
-        assert_eq!(Record::parse(&file).ok(), Some(record));
         for at in 0..file.len() {
-            assert!(Record::parse(&file[..at]).is_err());
-            file[at] ^= 4;
-            assert!(Record::parse(&file).is_err());
-            file[at] ^= 4;
+            let mut damaged = file.clone();
+            damaged[at] ^= 4;
+            assert_eq!(Record::parse(&damaged).ok().as_ref(), Some(&record));
+            damaged[(at + file.len() / 2) % file.len()] ^= 4;
+            assert!(Record::parse(&damaged).is_err());
         }
+        assert!(Record::parse(&[]).is_err());
     }
 }

@@ -176,6 +176,10 @@ impl Reader for ImageReader<'_> {
         self.read(source, |path| Dataset::open_as_version_1(path, seed), monitor)
     }
 
+    fn lenient(self) -> Self {
+        Self { classes: None, ..self }
+    }
+
     fn fingerprint(&self, dataset: &Dataset) -> String {
         dataset.fingerprint()
     }

@@ -15,10 +15,13 @@ use crate::{Event, Monitor, Result};
 
 /// The run whose folder holds `weights`, if one does.
 pub(crate) fn run_of(weights: &Path) -> Option<(RunFolder, Config)> {
-    let folder = weights.parent()?;
-    let run =
-        RunFolder(if folder.ends_with(CHECKPOINT) { folder.parent()? } else { folder }.into());
-    Config::read(&run).ok()?.map(|config| (run, config))
+    // Either may be a link: the name given, or the file in the run.
+    [weights.into()].into_iter().chain(weights.canonicalize()).find_map(|weights: PathBuf| {
+        let folder = weights.parent()?;
+        let run =
+            RunFolder(if folder.ends_with(CHECKPOINT) { folder.parent()? } else { folder }.into());
+        Config::read(&run).ok()?.map(|config| (run, config))
+    })
 }
 
 /// Empty unless the weights are those of a run.
@@ -51,22 +54,22 @@ pub(crate) fn of_run(
         }
     }
     for (run, config) in unrecorded.iter().rev() {
+        record.division = Default::default();
         let ledger = &mut record.ledger;
         let found = match &config.model {
-            Model::Images(model) => rebuild(&ImageReader::of(model), config, nearby, ledger),
-            Model::Table(model) => rebuild(&TableReader(&model.schema), config, nearby, ledger),
+            Model::Images(model) => rebuild(ImageReader::of(model), config, nearby, ledger),
+            Model::Table(model) => rebuild(TableReader(&model.schema), config, nearby, ledger),
             Model::Text(model) => {
-                rebuild(&TextReader::of(model, run, &mut ())?, config, nearby, ledger)
+                rebuild(TextReader::of(model, run, &mut ())?, config, nearby, ledger)
             }
         };
         let doubt = match found? {
             Found::Same => continue,
             Found::Changed => "so all of its data counts as trained on",
-            Found::Nothing => "and its data is gone, so samples of that cannot be recognised",
+            Found::Nothing => "and its data cannot be read, so they cannot be recognised",
         };
         let run = run.display();
         monitor.observe(Event::Notice(&format!("{run} has no record of its samples, {doubt}")));
-        record.division = Default::default();
     }
     Ok(record)
 }
@@ -78,7 +81,7 @@ enum Found {
 }
 
 fn rebuild<R: Reader>(
-    reader: &R,
+    reader: R,
     config: &Config,
     nearby: &DataSource,
     ledger: &mut Ledger,
@@ -90,6 +93,13 @@ fn rebuild<R: Reader>(
     if let Some(data) = candidates.find(|it| reader.fingerprint(it) == config.data_fingerprint) {
         data.record(Split::Train, ledger)?;
         return Ok(Found::Same);
+    }
+    let (reader, seed) = (reader.lenient(), config.settings.seed);
+    // Version 1 trained on some files that are a validation part today.
+    if config.validation.is_none()
+        && let Ok(data) = reader.open_as_version_1(&config.dataset, seed, &mut ())
+    {
+        data.record(Split::Train, ledger)?;
     }
     let Ok(mut data) = reader.open(&config.dataset, &mut ()) else { return Ok(Found::Nothing) };
     let part = if data.has_validation_part() { Split::Train } else { Split::Validation };

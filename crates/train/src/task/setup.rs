@@ -110,7 +110,9 @@ impl Setup {
                 monitor.observe(Event::Notice(&note));
             }
         } else if let Some(Origin { weights: file, .. }) = &origin {
-            let run = history::run_of(file).map(|it| it.0).filter(|run| run.weights() == *file);
+            let run = history::run_of(file)
+                .map(|it| it.0)
+                .filter(|run| run.weights().canonicalize().ok() == file.canonicalize().ok());
             run.iter().try_for_each(weights::verify)?;
         }
         let mut splitter = Splitter { holdout: Holdout::default(), record: Default::default() };

@@ -11,7 +11,7 @@ use crate::run::{Config, RunFolder};
 use crate::{Error, Event, Monitor, Result, TrainOptions, units};
 
 /// Opens one kind of data for a model.
-pub(crate) trait Reader {
+pub(crate) trait Reader: Sized {
     type Data: Divisible;
     /// What a part's size counts.
     const UNIT: &str;
@@ -28,6 +28,16 @@ pub(crate) trait Reader {
 
     /// What a run on `data` has in its config.
     fn fingerprint(&self, data: &Self::Data) -> String;
+
+    /// The smallest validation part that can be scored.
+    fn least(&self) -> usize {
+        1
+    }
+
+    /// One that also takes classes that the model does not know.
+    fn lenient(self) -> Self {
+        self
+    }
 }
 
 /// Where a run's validation samples come from. With neither field, that is the data's own
@@ -91,7 +101,8 @@ impl Splitter {
         let sizes = |data: &R::Data| [Split::Train, Split::Validation].map(|it| data.size(it));
         let (has_part, [train, named]) = (data.has_validation_part(), sizes(data));
         let pool = if has_part { train } else { train + named };
-        let fraction = self.holdout.fraction.or((!has_part).then_some(USUAL_FRACTION));
+        let is_usable = has_part && (named >= reader.least() || self.holdout.dataset.is_some());
+        let fraction = self.holdout.fraction.or((!is_usable).then_some(USUAL_FRACTION));
         let is_continued = !self.record.ledger.is_empty();
         self.record = data.divide(fraction, &self.record)?;
 
@@ -102,7 +113,21 @@ impl Splitter {
                 let cause = format!("all of its {unit} are trained on; validate on other ones");
                 return Err(Error::file(Path::new(&source.to_string()), cause));
             }
+            (None, Some(source)) if train == 0 => {
+                let cause = format!("it holds all the training {unit} too; validate on other ones");
+                return Err(Error::file(Path::new(&source.to_string()), cause));
+            }
             (None, _) if validation < named => note(left_out(named - validation, named, unit)),
+            (Some(_), _) if self.holdout.fraction.is_some() && train < 2 && validation > train => {
+                let cause =
+                    format!("--val-fraction leaves {train} of the {pool} {unit} to train on");
+                return Err(Error::Usage(cause));
+            }
+            (Some(_), _) if has_part && !is_usable => {
+                note(
+                    "the data's own validation part is too short to score, and is not used".into(),
+                );
+            }
             (Some(_), _) if has_part => {
                 note("with --val-fraction, the data's own validation part is not used".into());
             }

@@ -172,6 +172,10 @@ impl Reader for TextReader {
         self.read(source, Corpus::open_as_version_1, monitor)
     }
 
+    fn least(&self) -> usize {
+        self.model.seq_len + 1
+    }
+
     fn fingerprint(&self, corpus: &Corpus) -> String {
         corpus.with_validation_limit(validation_limit(&self.model)).fingerprint()
     }
