@@ -24,7 +24,9 @@ pub(super) fn has_magic(path: &Path) -> bool {
 pub(super) fn open(path: &Path) -> Result<Shard, Cause> {
     let bytes = Bytes::open(path)?;
     let field = |index: usize| bytes.as_chunks().0.get(index).map(|&it| u32::from_le_bytes(it));
-    let format = FORMATS.into_iter().find(|&(magic, ..)| Some(magic) == field(0));
+    // A file that ends within the magic number is a truncated one too.
+    let start = &bytes[..bytes.len().min(4)];
+    let format = FORMATS.into_iter().find(|(magic, ..)| magic.to_le_bytes().starts_with(start));
     let Some((_, known_version, width)) = format else {
         return Ok(Shard::new(path, bytes.clone(), bare_width(&bytes)?));
     };
