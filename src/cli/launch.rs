@@ -87,10 +87,16 @@ fn alone(flags: &WorkerFlags) -> Result<Role> {
 
 fn join(launch: &Launch, flags: &WorkerFlags) -> Result<Team> {
     let mut options = options(flags);
-    if launch.launcher == Launcher::Script && flags.timeout.is_none() {
-        options.join_timeout = Some(SCRIPT_JOIN_TIMEOUT);
-    }
-    let join = || Communicator::from_env(&options);
+    let is_hurried = launch.launcher == Launcher::Script && flags.timeout.is_none();
+    options.join_timeout = is_hurried.then_some(SCRIPT_JOIN_TIMEOUT);
+    let join = || {
+        Communicator::from_env(&options).map_err(|cause| match cause {
+            comm::Error::TimedOut { .. } if is_hurried => comm::Error::System(format!(
+                "{cause}; to wait longer for ranks that start late, give --timeout SECONDS"
+            )),
+            cause => cause,
+        })
+    };
     Ok(Team::new(match launch {
         Launch { launcher: Launcher::Workers, .. } => join()?,
         Launch { group: Some(_), .. } => explain_wait(USUAL_JOIN, join)?,

@@ -64,6 +64,7 @@ fn a_stray_rank_is_named_and_not_waited_on_for_long() {
     assert_eq!(output.status.code(), Some(1));
     let parts = ["note: waiting", "RANK=0 WORLD_SIZE=2", "--workers 1", "not answered for 20.0s"];
     assert_mentions(&messages(&output), &parts);
+    assert_mentions(&messages(&output), &["start late, give --timeout"]);
 
     assert_eq!(workers(&run_with(&place, "RANK=1", RUN)), 1);
     assert_eq!(workers(&run_with(&place, stray, &format!("{RUN} --workers 3"))), 3);

@@ -73,7 +73,7 @@ fn a_flipped_bit_in_any_file_of_the_last_round_changes_nothing() {
 
     let mut names: Vec<_> = contents(&place.path("stopped")).into_keys().collect();
     names.retain(|it| !it.ends_with(".lock") && !it.to_str().unwrap().contains("round-1"));
-    assert_eq!(names.len(), 8, "{names:?}");
+    assert_eq!(names.len(), 9, "{names:?}");
     for (at, name) in names.iter().map(|it| it.to_str().unwrap()).enumerate() {
         let run = format!("run-{at}");
         copy(&place, "stopped", &run);
@@ -108,6 +108,16 @@ fn with_every_checkpoint_damaged_it_refuses_and_changes_nothing() {
     let before = contents(&place.path("run"));
     place.refuses("othello train --resume run --games 20", 1, &[names[0], names[1], "damaged"]);
     assert!(contents(&place.path("run")) == before);
+}
+
+#[test]
+fn a_damaged_net_does_not_play_until_resuming_has_restored_it() {
+    let (place, contest) = (Place::new(), "othello match run random --games 2 --sims 1 --exact 0");
+    place.run(&format!("{TINY} --minutes 0 -o run"));
+    flip_a_bit(&place, "run/model.safetensors", &mut fastrand::Rng::with_seed(4));
+    place.refuses(contest, 1, &["run/model.safetensors", "damaged"]);
+    place.run("othello train --resume run --minutes 0");
+    place.run(contest);
 }
 
 #[test]

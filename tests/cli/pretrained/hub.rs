@@ -168,7 +168,7 @@ fn a_partly_cached_commit_is_not_completed_from_a_newer_one() {
 fn an_update_keeps_the_files_that_are_the_same_and_one_that_fails_keeps_the_old_commit() {
     let scene = Scene::new();
     scene.succeeds(&[]);
-    fs::remove_dir_all(scene.place.path(&format!("{FOLDER}/.no_exist"))).unwrap();
+    fs::remove_file(scene.place.path(&in_snapshot(0, WEIGHTS))).unwrap();
     let mut newer = model(0);
     newer.insert("tokenizer.json", model(1)["tokenizer.json"].clone());
     scene.hub.push(newer.clone());
@@ -178,7 +178,7 @@ fn an_update_keeps_the_files_that_are_the_same_and_one_that_fails_keeps_the_old_
         }
     });
     scene.fails(&[], &["tokenizer.json", "500"]);
-    scene.assert_holds(0, &model(0));
+    scene.assert_holds(0, &Files::from([("tokenizer.json", model(0)["tokenizer.json"].clone())]));
     scene.hub.alter(|_, _| {});
     scene.succeeds(&[]);
     scene.assert_holds(1, &newer);
@@ -192,12 +192,28 @@ fn the_first_releases_cache_serves_offline_with_no_network_and_online() {
     scene.succeeds(&[("HF_HUB_OFFLINE", "1")]);
     scene.succeeds(&[("HF_ENDPOINT", &closed_port())]);
     scene.hub.alter(|_, reply| *reply = Reply::new(503, &[]));
-    scene.succeeds(&[]);
+    assert_mentions(&scene.succeeds(&[]), &["only the cached files", "HTTP 503"]);
     assert_eq!(scene.hub.requests().len(), 1);
+    // The files that it lacks come from its own commit, so the weights stay as they were.
     scene.hub.alter(|_, _| {});
+    scene.hub.push(model(1));
     scene.succeeds(&[]);
     scene.assert_holds(0, &model(0));
     assert!(scene.downloads().is_empty());
+}
+
+#[test]
+fn a_cached_commit_that_the_hub_has_dropped_gives_way_to_the_newest() {
+    let scene = Scene::new();
+    scene.cache_plainly(&["config.json", "tokenizer.json", WEIGHTS]);
+    scene.hub.push(model(1));
+    scene.hub.alter(|request, reply| {
+        if request.target.contains(&commit(0)) {
+            *reply = Reply::new(404, &[("x-error-code", "RevisionNotFound")]);
+        }
+    });
+    scene.succeeds(&[]);
+    scene.assert_holds(1, &model(1));
 }
 
 #[test]

@@ -18,8 +18,9 @@ use crate::launcher::Launcher;
 const OVERRIDE: &str = "SHARDWISE_MPI_LIBRARY";
 const OPEN_MPI: &[&str] = &["libmpi.so.40"];
 const MPICH: &[&str] = &["libmpich.so.12", "libmpi.so.12", "libmpi_cray.so.12"];
-/// `MPI_THREAD_SERIALIZED`, in both.
+/// `MPI_THREAD_SERIALIZED` and `MPI_THREAD_MULTIPLE`, in both.
 const SERIALIZED: c_int = 2;
+const MULTIPLE: c_int = 3;
 /// Holds the longest version or error string of either.
 const TEXT: usize = 8192;
 
@@ -88,6 +89,8 @@ impl Constants {
 pub struct Library {
     /// Its file and version, for messages.
     pub description: String,
+    /// Whether the program has started MPI for calls of its own, which no other call may overlap.
+    pub is_borrowed: bool,
     functions: Functions,
     constants: Constants,
 }
@@ -153,7 +156,8 @@ impl Library {
         std::mem::forget(library);
         let words: Vec<_> =
             version.split(['\n', ',']).take(1).flat_map(str::split_whitespace).collect();
-        Ok(Self { description: format!("{name} ({})", words.join(" ")), functions, constants })
+        let description = format!("{name} ({})", words.join(" "));
+        Ok(Self { description, is_borrowed: false, functions, constants })
     }
 
     /// Starts MPI, unless the program has. Whoever starts it also ends it.
@@ -172,7 +176,7 @@ impl Library {
             let name = &self.description;
             return Err(Error::System(format!("{name} runs without MPI_THREAD_SERIALIZED")));
         }
-        Ok(self)
+        Ok(Self { is_borrowed: running != 0 && level < MULTIPLE, ..self })
     }
 
     fn check(&self, code: c_int) -> Result<()> {

@@ -170,7 +170,11 @@ impl Transport for Mpi {
     }
 
     fn beat(&self) {
-        presence::beat(&lock(self.library), self.world);
+        let library = lock(self.library);
+        // A heartbeat comes at any moment, and so perhaps within a call of the program's.
+        if !library.is_borrowed {
+            presence::beat(&library, self.world);
+        }
     }
 
     fn fail(&self, _: &Error) {

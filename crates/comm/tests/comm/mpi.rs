@@ -1,5 +1,6 @@
 //! The same checks under both MPIs' launchers.
 
+use std::ffi::c_int;
 use std::process::Command;
 
 use shardwise_comm::{Communicator, Error, Options, TransportKind};
@@ -81,15 +82,44 @@ fn a_rank_that_leaves_or_hangs_is_named_and_the_job_ends() {
 #[test]
 #[ignore = "needs Open MPI and MPICH"]
 fn heartbeats_go_through_mpi_and_none_is_left_at_its_end() {
-    under_both(2, || {
-        let mut options = over_mpi();
-        options.timeout = std::time::Duration::from_secs(1);
-        let mut world = Communicator::from_env(&options).unwrap();
-        world.start_heartbeat().unwrap();
-        let began = std::time::Instant::now();
-        while world.rank() == 1 && began.elapsed() < 3 * options.timeout {}
-        world.patiently(|world| world.barrier()).unwrap();
-    });
+    under_both(2, || meet_a_busy_rank().unwrap());
+}
+
+fn meet_a_busy_rank() -> Result<(), Error> {
+    let mut options = over_mpi();
+    options.timeout = std::time::Duration::from_secs(1);
+    let mut world = Communicator::from_env(&options).unwrap();
+    world.start_heartbeat().unwrap();
+    let began = std::time::Instant::now();
+    while world.rank() == 1 && began.elapsed() < 3 * options.timeout {}
+    world.patiently(|world| world.barrier())
+}
+
+/// Starts MPICH at a thread `level` as a program would, and tells whether a busy rank was waited for.
+fn beats_in_a_programs_own_mpi(level: c_int) -> bool {
+    type Init = unsafe extern "C" fn(usize, usize, c_int, *mut c_int) -> c_int;
+    // SAFETY: this is the standard's signature, and the library is never unloaded.
+    unsafe {
+        let library = Box::leak(Box::new(libloading::Library::new("libmpich.so.12").unwrap()));
+        assert_eq!(library.get::<Init>("MPI_Init_thread").unwrap()(0, 0, level, &mut 0), 0);
+    }
+    meet_a_busy_rank().is_ok()
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn no_heartbeat_overlaps_the_calls_of_a_program_that_has_not_allowed_it() {
+    const LEVEL: &str = "THREAD_LEVEL";
+    if is_rank() {
+        let level = std::env::var(LEVEL).unwrap().parse().unwrap();
+        return println!("beats: {}", beats_in_a_programs_own_mpi(level));
+    }
+    // `MPI_THREAD_SERIALIZED` and `MPI_THREAD_MULTIPLE`.
+    for (level, beats) in [("2", false), ("3", true)] {
+        let (_, text) = launch(&[MPICH[0], "-genv", LEVEL, level], 2, None);
+        assert!(text.contains(&format!("beats: {beats}")), "{level}: {text}");
+        assert_eq!(text.contains("beats: false"), !beats, "{level}: {text}");
+    }
 }
 
 #[test]

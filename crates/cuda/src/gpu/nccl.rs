@@ -146,10 +146,10 @@ impl Nccl {
 
     /// The same, but it aborts once `stop` is set.
     pub fn wait_unless(&self, stream: &Stream, stop: &AtomicBool) -> Result<()> {
-        let began = Instant::now();
+        let mut waited = Waited::new();
         while self.check().and_then(|()| stream.is_busy())? {
             self.is_in_progress()?;
-            if began.elapsed() > self.timeout {
+            if waited.until(Instant::now()) > self.timeout {
                 self.abort(late("a step", self.timeout));
             } else if stop.load(Ordering::Relaxed) {
                 self.abort("it was stopped".into());
@@ -161,9 +161,9 @@ impl Nccl {
 
     /// Waits until the last call, which does `what`, is complete, and aborts if that outlasts `limit`.
     fn complete(&self, what: &str, limit: Duration) -> Result<()> {
-        let began = Instant::now();
+        let mut waited = Waited::new();
         while self.is_in_progress()? {
-            match began.elapsed() {
+            match waited.until(Instant::now()) {
                 waited if waited > limit => self.abort(late(what, limit)),
                 waited => thread::sleep((waited / 32).min(Duration::from_millis(10))),
             }
@@ -219,6 +219,29 @@ impl Drop for Nccl {
         if thread::panicking() || self.leave().is_err() {
             self.abort("this worker has left alone".into());
         }
+    }
+}
+
+/// The time that a thread has polled for, without that in which its job was suspended.
+struct Waited {
+    total: Duration,
+    last_poll: Instant,
+}
+
+impl Waited {
+    /// A longer gap between two polls is a suspension, as by Ctrl-Z or a scheduler.
+    const LONGEST_GAP: Duration = Duration::from_secs(2);
+
+    fn new() -> Self {
+        Self { total: Duration::ZERO, last_poll: Instant::now() }
+    }
+
+    fn until(&mut self, now: Instant) -> Duration {
+        let gap = now - std::mem::replace(&mut self.last_poll, now);
+        if gap <= Self::LONGEST_GAP {
+            self.total += gap;
+        }
+        self.total
     }
 }
 
@@ -311,6 +334,14 @@ mod tests {
         expect("aborted", 3);
         drop(join(Hang::Destroying).unwrap());
         expect("destroyed", 2);
+    }
+
+    #[test]
+    fn a_suspension_does_not_count_against_the_time_out() {
+        let mut waited = Waited::new();
+        let began = waited.last_poll;
+        let totals = [1, 2, 3600, 3601].map(|it| waited.until(began + Duration::from_secs(it)));
+        assert_eq!(totals.map(|it| it.as_secs()), [1, 2, 2, 3]);
     }
 
     #[test]

@@ -54,14 +54,20 @@ impl Client {
         Ok(Self { base, token, has_answered: Cell::new(false) })
     }
 
-    /// The commit of the branch `main`. If it `is_optional`, it is asked for once and briefly.
-    pub fn newest_commit(&self, is_optional: bool) -> Result<String, String> {
+    /// `commit`, unless the hub no longer has it. It is asked for once and briefly.
+    pub fn commit_or_newest(&self, commit: &str) -> Result<String, String> {
+        match self.head(&self.url(commit, CONFIG), SHORT_PATIENCE) {
+            Ok(Entry::File(metadata)) if metadata.commit == commit => Ok(metadata.commit),
+            Ok(_) => self.newest_commit(),
+            Err(Failure::Permanent(_)) if self.has_answered.get() => self.newest_commit(),
+            Err(failure) => Err(failure.into_cause()),
+        }
+    }
+
+    /// The commit of the branch `main`.
+    pub fn newest_commit(&self) -> Result<String, String> {
         let url = self.url("main", CONFIG);
-        let entry = match is_optional {
-            true => self.head(&url, SHORT_PATIENCE).map_err(Failure::into_cause)?,
-            false => retry(|| self.head(&url, PATIENCE))?,
-        };
-        match entry {
+        match retry(|| self.head(&url, PATIENCE))? {
             Entry::File(metadata) => Ok(metadata.commit),
             Entry::Absent => Err(format!("the Hugging Face model of that name has no {CONFIG}")),
             Entry::NotServed => {

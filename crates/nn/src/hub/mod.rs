@@ -46,8 +46,8 @@ impl Repository {
         self.cache.main().is_some()
     }
 
-    /// Has `read` take the files that it needs from one commit: the cached one if that can answer
-    /// for them all, and else the newest.
+    /// Has `read` take the files that it needs from one commit: the cached one if that gives a
+    /// model, so that an id keeps its meaning, and else the newest.
     pub fn read<T>(&self, read: impl Fn(&Snapshot) -> Result<T, String>) -> Result<T, String> {
         let cached = self.cache.main();
         let offline = Snapshot::new(&self.cache, cached.clone().unwrap_or_default(), None);
@@ -58,14 +58,21 @@ impl Repository {
         // The cache has what is needed, but cannot tell whether an optional file exists. As in
         // transformers, that is no reason to fail or to wait long.
         let is_optional = from_cache.is_ok();
-        let begun = client.newest_commit(is_optional).map_err(no_folder).and_then(|newest| {
+        let wanted = match &cached {
+            Some(cached) if is_optional => client.commit_or_newest(cached),
+            _ => client.newest_commit().map_err(no_folder),
+        };
+        let begun = wanted.and_then(|wanted| {
             let lock = self.cache.lock()?;
             // Another worker may have come first, and all must have the same commit.
             let theirs = self.cache.main().filter(|now| Some(now) != cached.as_ref());
-            Ok((theirs.unwrap_or(newest), lock))
+            Ok((theirs.unwrap_or(wanted), lock))
         });
         let (commit, lock) = match begun {
-            Err(_) if is_optional => return from_cache,
+            Err(cause) if is_optional => {
+                eprintln!("using only the cached files, though the model may have more: {cause}");
+                return from_cache;
+            }
             begun => begun?,
         };
         let online = Snapshot::new(&self.cache, commit, Some((client, &lock)));

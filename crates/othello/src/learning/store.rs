@@ -196,7 +196,7 @@ impl Store {
         let Checkpoint { config, rounds, .. } =
             self.checkpoint.as_ref().expect("the run is loaded");
         self.write_config(config)?;
-        self.folder.write(Model::FILE, |writer| best.write(writer))?;
+        self.folder.write_model(|writer| best.write(writer))?;
         self.folder.write(METRICS, |writer| {
             rounds.iter().try_for_each(|it| writeln!(writer, "{}", serde_json::to_string(it)?))
         })?;

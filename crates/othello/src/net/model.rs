@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::cache::Cache;
 use super::{Evaluation, Shape, forward};
-use crate::library::{Graph, Mode, Net, Parameter, WeightFile, write_weights};
+use crate::library::{Folder, Graph, Mode, Net, Parameter, WeightFile, write_weights};
 use crate::rules::{Board, Size};
 use crate::{Error, Result};
 
@@ -37,7 +37,10 @@ impl Model {
 
     /// Reads a run's best net, or a weight file.
     pub fn open(path: &Path) -> Result<Arc<Self>> {
-        let path = if path.is_dir() { &path.join(Self::FILE) } else { path };
+        if path.is_dir() {
+            Folder::verify_model(path)?;
+            return Self::open(&path.join(Self::FILE));
+        }
         Self::read(&WeightFile::open(path)?, path)
     }
 

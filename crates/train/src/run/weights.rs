@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use shardwise_nn::WeightFile;
 
@@ -13,6 +14,19 @@ use super::{Checksum, Folder, RunFolder};
 use crate::{Error, Result, files};
 
 const FORMAT: u64 = 1;
+
+impl Folder {
+    /// Has `fill` write `model.safetensors`, and keeps its checksum in `model.checksum.json`.
+    pub fn write_model(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        write(self, fill)
+    }
+
+    /// Refuses what [`write_model`](Self::write_model) wrote in the folder `run`, if it has changed.
+    /// The run may be going on.
+    pub fn verify_model(run: &Path) -> Result<()> {
+        verify(&RunFolder(run.into()))
+    }
+}
 
 /// Has `fill` write the weights. Two files cannot be replaced at once, so the checksums of the old
 /// and of the new weights both count while they change places.
