@@ -205,6 +205,27 @@ fn the_images_of_a_release_run_count_as_trained_on_after_a_class_joins_them() {
     assert_eq!(child["val_samples"], 0);
 }
 
+/// The release let a run validate on rows that its parent, with another seed, had trained on.
+#[test]
+fn a_continued_run_of_the_release_is_scored_and_resumed_without_its_parents_rows() {
+    let place = place_with("table-noise");
+    let [mut parent, mut child] =
+        ["finished", "interrupted"].map(|run| json(&place, &format!("{run}/config.json")));
+    let held_out = number(&json(&place, "finished/summary.json")["val_samples"]);
+    parent["settings"]["seed"] = 77.into();
+    let weights = place.path("finished/model.safetensors");
+    child["origin"] =
+        serde_json::json!({ "name": "finished", "weights": weights, "new_head": false });
+    for (run, config) in [("finished", parent), ("interrupted", child)] {
+        fs::write(place.path(run).join("config.json"), config.to_string()).unwrap();
+    }
+    let (summary, said) = place.run("train --resume interrupted");
+    assert_mentions(&said, &["are not scored"]);
+    assert!(number(&summary["val_samples"]) < held_out / 2.0, "{summary}");
+    assert_eq!(place.run("eval interrupted").0["samples"], summary["val_samples"]);
+    assert!(place.distance("interrupted", "finished") < AFTER_TRAINING as f32);
+}
+
 /// The labels are random, and the release's run has learnt those of its training rows by heart.
 #[test]
 fn a_continued_run_validates_on_no_row_that_the_release_trained_on() {

@@ -19,7 +19,7 @@ const FORMAT: u64 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Config {
-    shardwise_format: u64,
+    pub shardwise_format: u64,
     pub settings: Settings,
     pub dataset: DataSource,
     /// Absent in a run that began with version 1, whose seed drew the held-out tenth.

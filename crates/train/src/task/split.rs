@@ -172,7 +172,13 @@ pub(crate) fn reopen<R: Reader>(
             data.divide_as(&division).then_some(data)
         }
     };
-    Ok(data.filter(|data| reader.fingerprint(data) == config.data_fingerprint))
+    let mut data = data.filter(|data| reader.fingerprint(data) == config.data_fingerprint);
+    if let (Some(data), None) = (&mut data, &config.validation) {
+        // Version 1 drew the held-out tenth with no regard for the runs before.
+        let earlier = history::of_origin(config.origin.as_ref(), &config.dataset, monitor)?;
+        drop_trained::<R>(data, &earlier, true, monitor)?;
+    }
+    Ok(data)
 }
 
 /// `source`, with what `trained` is to be scored on as its validation part: the run's own, or the
@@ -191,38 +197,51 @@ pub(crate) fn for_scoring<R: Reader>(
         return Ok(data);
     };
     let run = RunFolder(trained.name.clone());
-    let is_same = |data: &R::Data| reader.fingerprint(data) == config.data_fingerprint;
-    let is_own_place = config.dataset == *source;
-    if config.validation.is_none()
-        && let Ok(mut data) = reader.open_as_version_1(source, config.settings.seed, &mut ())
-        && is_same(&data)
-    {
-        // Such a run drew its held-out tenth with no regard for the runs before.
-        let earlier = history::of_origin(config.origin.as_ref(), source, monitor)?;
-        drop_trained::<R>(&mut data, &earlier, source, true, monitor)?;
-        return Ok(data);
+    let unless_empty = |data: R::Data| match data.size(Split::Validation) {
+        0 => Err(all_trained(source, R::UNIT)),
+        _ => Ok(data),
+    };
+    if config.validation.is_none() {
+        let moved = Config { dataset: source.clone(), ..config.clone() };
+        let mut notes = Notes::default();
+        if let Ok(Some(data)) = reopen(reader, &run, &moved, &mut notes) {
+            notes.0.iter().for_each(|note| monitor.observe(Event::Notice(note)));
+            return unless_empty(data);
+        }
     }
 
     let record = history::of_run(&run, config, source, monitor)?;
     let mut data = reader.open(source, monitor)?;
     let has_own_set = config.validation.as_ref().is_some_and(|it| it.dataset.is_some());
     if !has_own_set && run.split().exists() && data.divide_as(&record.division) {
-        if is_same(&data) {
-            let is_empty = data.size(Split::Validation) == 0;
-            return if is_empty { Err(all_trained(source, R::UNIT)) } else { Ok(data) };
+        if reader.fingerprint(&data) == config.data_fingerprint {
+            return unless_empty(data);
         }
         data = reader.open(source, &mut ())?;
     }
-    let is_whole = !data.has_validation_part();
+    let is_own = config.dataset == *source && !data.has_validation_part();
     data.select_for_scoring();
-    drop_trained::<R>(&mut data, &record, source, is_own_place && is_whole, monitor)?;
-    Ok(data)
+    drop_trained::<R>(&mut data, &record, is_own, monitor)?;
+    unless_empty(data)
+}
+
+/// Holds back what an attempt says, until it is known to count.
+#[derive(Default)]
+struct Notes(Vec<String>);
+
+impl Monitor for Notes {
+    fn observe(&mut self, event: Event<'_>) {
+        match event {
+            Event::Notice(text) => self.0.push(text.into()),
+            Event::Skipped(skipped) => self.0.push(format!("left out {skipped}")),
+            _ => {}
+        }
+    }
 }
 
 fn drop_trained<R: Reader>(
     data: &mut R::Data,
     record: &Record,
-    source: &DataSource,
     is_own: bool,
     monitor: &mut dyn Monitor,
 ) -> Result<()> {
@@ -230,12 +249,8 @@ fn drop_trained<R: Reader>(
     if !record.ledger.is_empty() {
         data.drop_trained(&record.ledger, is_own)?;
     }
-    match before - data.size(Split::Validation) {
-        0 => {}
-        trained if trained < before => {
-            monitor.observe(Event::Notice(&left_out(trained, before, R::UNIT)));
-        }
-        _ => return Err(all_trained(source, R::UNIT)),
+    if let trained @ 1.. = before - data.size(Split::Validation) {
+        monitor.observe(Event::Notice(&left_out(trained, before, R::UNIT)));
     }
     Ok(())
 }
