@@ -108,7 +108,7 @@ fn bad_files_are_named_with_their_cause() {
     let config = place.text("run/config.json");
     for (edited, cause) in [
         (config[..100].into(), "EOF"),
-        (config.replace("\"shardwise_format\": 1", "\"shardwise_format\": 2"), "update shardwise"),
+        (config.replace("\"shardwise_format\": 2", "\"shardwise_format\": 3"), "update shardwise"),
         (config.replace("\"batch_size\": 8", "\"batch_size\": 0"), "damaged"),
         (config.replace("\"checks\",", ""), "2 of 3 classes"),
     ] {

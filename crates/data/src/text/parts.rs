@@ -51,7 +51,9 @@ fn parts_of(root: &Path, files: &[PathBuf]) -> Vec<Option<Role>> {
         let (part, others) = read_name(name)?;
         let may_be_title = name.as_encoded_bytes().contains(&b' ')
             && !has_word(root, name.as_ref(), &["val", "validation"]);
-        (!may_be_title || others.is_empty() || of_training.contains(&others)).then_some(part)
+        let has_article = others.iter().any(|it| it == "the" || it == "a");
+        let has_twin = !has_article && of_training.contains(&others);
+        (!may_be_title || others.is_empty() || has_twin).then_some(part)
     };
     files.iter().map(|file| names(file).find_map(part)).collect()
 }

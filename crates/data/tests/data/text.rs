@@ -81,7 +81,7 @@ fn shuffled_windows_depend_only_on_their_position_and_each_epoch_cuts_anew() {
 }
 
 #[test]
-fn a_folder_has_a_validation_part_only_if_all_its_names_say_so() {
+fn a_folder_has_a_validation_part_where_names_say_so() {
     for (names, validation) in [
         (&["web_train_1.bin", "web_val_0.bin"][..], Some(1)),
         (&["test/a.bin", "train/a.bin", "valid/a.bin"], Some(2)),
