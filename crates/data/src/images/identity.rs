@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::num::NonZero;
 use std::path::Path;
 
 use super::dataset::Part;
@@ -19,11 +20,11 @@ const COMPRESSED: [&[u8; 3]; 2] = [b"\xff\xd8\xff", b"\x89PN"];
 #[derive(Clone, Copy, Default)]
 pub(super) struct Identity {
     /// The same however it is saved without loss.
-    pixels: Option<u64>,
-    bytes: Option<u64>,
+    pixels: Option<NonZero<u64>>,
+    bytes: Option<NonZero<u64>>,
     /// Its path in the data set without the extension, which outlives a lossy conversion. Other
     /// data may have the same names, so this is only a likeness.
-    name: Option<u64>,
+    name: Option<NonZero<u64>>,
 }
 
 impl Identity {
@@ -33,7 +34,7 @@ impl Identity {
     }
 
     pub fn marks(&self) -> impl Iterator<Item = u64> + use<> {
-        [self.pixels, self.bytes, self.name].into_iter().flatten()
+        [self.pixels, self.bytes, self.name].into_iter().flatten().map(NonZero::get)
     }
 
     pub fn is_in(&self, ledger: &Ledger, by_name_too: bool) -> bool {
@@ -47,18 +48,19 @@ pub(super) fn identify(part: &Part, size: Size) -> Result<Vec<Identity>> {
     let decodes = samples.len().saturating_mul(size.area()) <= MOST_PIXELS_DECODED;
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(16);
     let share = samples.len().div_ceil(threads).max(256);
-    let shares = std::thread::scope(|scope| {
-        let work = samples.chunks(share).map(|samples| {
-            scope.spawn(move || {
+    let mut all = vec![Identity::default(); samples.len()];
+    std::thread::scope(|scope| {
+        let work = samples.chunks(share).zip(all.chunks_mut(share)).map(|(samples, found)| {
+            scope.spawn(move || -> Result<()> {
                 let canvas = &mut Canvas::default();
-                let of = |image| identity(&**source, image, decodes, canvas);
-                samples.iter().map(|it| it.image).map(of).collect::<Result<Vec<_>>>()
+                for (sample, found) in samples.iter().zip(found) {
+                    *found = identity(&**source, sample.image, decodes, canvas)?;
+                }
+                Ok(())
             })
         });
-        let joined = Vec::from_iter(work).into_iter().map(|it| it.join().expect("it only reads"));
-        joined.collect::<Result<Vec<_>>>()
-    });
-    let mut all = shares?.concat();
+        Vec::from_iter(work).into_iter().try_for_each(|it| it.join().expect("it only reads"))
+    })?;
     // `1.png` and `1.jpg` side by side are two images.
     let mut names: Vec<_> = all.iter().filter_map(|it| it.name).collect();
     names.sort_unstable();
@@ -75,18 +77,18 @@ fn identity(
 ) -> Result<Identity> {
     let medium = source.medium();
     if medium == Medium::Generated {
-        let pixels = Some(Mark::Generated.of([source.digest(), image as u64]));
+        let pixels = NonZero::new(Mark::Generated.of([source.digest(), image as u64]));
         return Ok(Identity { pixels, ..Identity::default() });
     }
     let mut identity = Identity::default();
     if medium == Medium::Files {
         let (path, name) = (source.path(image), source.name(image));
-        identity.bytes = Some(of_file(&path).map_err(|cause| Error::file(&path, cause))?);
+        identity.bytes = NonZero::new(of_file(&path).map_err(|cause| Error::file(&path, cause))?);
         let stem = name.rsplit_once('.').map_or(&name[..], |it| it.0);
-        identity.name = Some(mark(Mark::FileName, stem.as_bytes()));
+        identity.name = NonZero::new(mark(Mark::FileName, stem.as_bytes()));
     }
     if medium == Medium::Array || decodes {
-        identity.pixels = source.read(image, canvas).ok().map(of_picture);
+        identity.pixels = source.read(image, canvas).ok().map(of_picture).and_then(NonZero::new);
         // A damaged file is a copy of no image. The loader tells of it.
         identity.bytes = identity.pixels.and(identity.bytes);
     }

@@ -19,7 +19,7 @@ impl Table {
         ledger: &Ledger,
         is_own: bool,
     ) -> Vec<bool> {
-        if known.is_same_table(ledger) {
+        if ledger.is_empty() || known.is_same_table(ledger) {
             return known.trained_of_own(ledger);
         }
         let mut trained =
@@ -35,10 +35,10 @@ impl Table {
     }
 
     /// Adds those of `rows` that are not `held` out to `ledger`.
-    fn enter(&self, rows: &[usize], known: &Identities, held: &[bool], ledger: &mut Ledger) {
-        let trained: Vec<_> = (0..rows.len()).filter(|&it| !held[it]).collect();
-        known.enter(&trained, ledger);
-        grid::record(self, &Vec::from_iter(trained.iter().map(|&it| rows[it])), ledger);
+    fn enter(&self, rows: &[usize], known: Identities, held: &[bool], ledger: &mut Ledger) {
+        known.enter(held, ledger);
+        let trained = rows.iter().zip(held).filter(|it| !it.1).map(|it| *it.0);
+        grid::record(self, &Vec::from_iter(trained), ledger);
     }
 }
 
@@ -71,10 +71,10 @@ impl Divisible for Table {
                 is_trained: trained[at],
             };
             let held = hold_out(&Vec::from_iter(pool.iter().enumerate().map(candidate)), fraction);
-            self.enter(pool, &known, &held, &mut ledger);
+            self.enter(pool, known, &held, &mut ledger);
             Division::holding_out(&held)
         } else {
-            self.enter(pool, &known, &vec![false; pool.len()], &mut ledger);
+            self.enter(pool, known, &vec![false; pool.len()], &mut ledger);
             let rows = &self.validation;
             let trained = self.trained(rows, &Identities::new(self, rows), &ledger, false);
             Division::dropping(pool.len(), &trained)
@@ -92,7 +92,7 @@ impl Divisible for Table {
         let rows: Vec<_> = (0..self.lines.len()).collect();
         let held: Vec<_> =
             rows.iter().map(|it| self.rows(split).binary_search(it).is_err()).collect();
-        self.enter(&rows, &Identities::new(self, &rows), &held, ledger);
+        self.enter(&rows, Identities::new(self, &rows), &held, ledger);
         Ok(())
     }
 

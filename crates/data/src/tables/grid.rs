@@ -48,10 +48,9 @@ pub(super) fn record(table: &Table, rows: &[usize], ledger: &mut Ledger) {
             _ => break,
         }
     }
-    let grid = grid(LEVELS.min(level + MARGIN));
-    let mut marks: Vec<_> = rows.iter().map(|&row| grid.cell(row)).collect();
-    marks.push(Mark::Level.of([grid.level.into()]));
-    ledger.add(marks);
+    let (widths, level) = (ledger.grid.clone(), LEVELS.min(level + MARGIN));
+    let grid = Grid { table, widths: &widths, level };
+    ledger.add(rows.iter().map(|&row| grid.cell(row)).chain([Mark::Level.of([level.into()])]));
 }
 
 /// Those of `rows` that may be rounded forms of rows in `ledger`, by their places in `rows`.

@@ -4,8 +4,6 @@
 //! give the same answers by chance, and keeping them all in one part would be the mistake. So each
 //! row gets the number of others that would equal it by chance, going by how common its cells are.
 
-use std::collections::HashMap;
-
 use super::Table;
 use crate::unseen::{Ledger, Mark, mark};
 
@@ -18,16 +16,21 @@ struct Identity {
     inputs: u64,
     /// The inputs and the target.
     row: u64,
-    /// The same, and how many equal rows come before it.
-    numbered: u64,
+    /// How many equal rows come before it.
+    before: u32,
     has_rare_inputs: bool,
-    by_chance: f64,
+    is_rare: bool,
+    is_unique: bool,
 }
 
 impl Identity {
-    /// The `numbered` of the first of its equals.
+    /// The mark of the first of its equals.
     fn first(&self) -> u64 {
         Mark::NumberedRow.of([self.row, 0])
+    }
+
+    fn numbered(&self) -> u64 {
+        Mark::NumberedRow.of([self.row, self.before.into()])
     }
 }
 
@@ -61,25 +64,25 @@ impl Identities {
         let has_rare_inputs: Vec<_> = by_chance.iter().map(|&it| it < RARE).collect();
         narrow(&mut by_chance, rows.iter().map(|&row| target(row)));
 
-        let (mut counts, mut bytes) = (HashMap::<u64, u64>::new(), Vec::new());
-        let identify = |(at, &row): (usize, &usize)| {
+        let mut bytes = Vec::new();
+        let identify = |((&row, by_chance), has_rare_inputs): ((&usize, f64), bool)| {
             bytes.clear();
             bytes.extend(table.inputs(row).iter().map(|&value| bits(value).to_le_bytes()));
             let inputs = mark(Mark::Inputs, bytes.as_flattened());
+            let (is_rare, is_unique) = (by_chance < RARE, by_chance < UNIQUE);
             let row = Mark::Row.of([inputs, target(row)]);
-            let before = *counts.entry(row).and_modify(|it| *it += 1).or_default();
-            let numbered = Mark::NumberedRow.of([row, before]);
-            Identity {
-                inputs,
-                row,
-                numbered,
-                has_rare_inputs: has_rare_inputs[at],
-                by_chance: by_chance[at],
-            }
+            Identity { inputs, row, before: 0, has_rare_inputs, is_rare, is_unique }
         };
-        let rows: Vec<_> = rows.iter().enumerate().map(identify).collect();
+        let mut rows: Vec<_> =
+            rows.iter().zip(by_chance).zip(has_rare_inputs).map(identify).collect();
+        let mut sorted: Vec<(u64, usize)> = rows.iter().map(|it| it.row).zip(0..).collect();
+        sorted.sort_unstable();
+        let mut twins = 0;
+        for equals in sorted.chunk_by(|a, b| a.0 == b.0).filter(|it| it.len() > 1) {
+            equals.iter().zip(0..).for_each(|(&(_, at), before)| rows[at].before = before);
+            twins += equals.len();
+        }
         let sum = rows.iter().fold(0, |sum: u64, it| sum.wrapping_add(it.row));
-        let twins = rows.iter().filter(|it| counts[&it.row] > 0).count();
         Self {
             whole: Mark::WholeTable.of([sum]),
             twins: twins as f64 / rows.len().max(1) as f64,
@@ -91,16 +94,16 @@ impl Identities {
     pub fn group(&self, at: usize) -> u64 {
         match &self.rows[at] {
             it if it.has_rare_inputs => it.inputs,
-            it if it.by_chance < RARE => it.row,
-            it => it.numbered,
+            it if it.is_rare => it.row,
+            it => it.numbered(),
         }
     }
 
-    /// Adds the rows at `trained` to `ledger`.
-    pub fn enter(&self, trained: &[usize], ledger: &mut Ledger) {
-        let rows = trained.iter().map(|&at| &self.rows[at]);
+    /// Adds the rows that are not `held` out to `ledger`.
+    pub fn enter(self, held: &[bool], ledger: &mut Ledger) {
+        let rows = self.rows.iter().zip(held).filter(|it| !it.1).map(|it| it.0);
         let inputs = rows.clone().filter(|it| it.has_rare_inputs).map(|it| it.inputs);
-        ledger.add(rows.map(|it| it.numbered).chain(inputs).chain([self.whole]));
+        ledger.add(rows.map(Identity::numbered).chain(inputs).chain([self.whole]));
         ledger.twins = ledger.twins.max(self.twins);
     }
 
@@ -119,8 +122,8 @@ impl Identities {
     pub fn trained_of_own(&self, ledger: &Ledger) -> Vec<bool> {
         let is_known = |it: &Identity| {
             ledger.has(it.inputs)
-                || ledger.has(it.numbered)
-                || it.by_chance < RARE && ledger.has(it.first())
+                || ledger.has(it.numbered())
+                || it.is_rare && ledger.has(it.first())
         };
         self.rows.iter().map(is_known).collect()
     }
@@ -131,7 +134,7 @@ impl Identities {
         if exceeds_chance(equal.iter().filter(|&&it| it).count(), equal.len(), ledger.twins) {
             return equal;
         }
-        self.rows.iter().zip(equal).map(|(it, equal)| equal && it.by_chance < UNIQUE).collect()
+        self.rows.iter().zip(equal).map(|(it, equal)| equal && it.is_unique).collect()
     }
 }
 
