@@ -37,13 +37,14 @@ def text(folder: Path) -> Path:
 
 
 def photos(folder: Path, count: int) -> Path:
-    """JPEGs of 500×375 pixels and quality 90. Each class is copies of one photo of scikit-image."""
+    """JPEGs of 500×375 pixels and quality 90. A class is one photo of scikit-image, turned."""
     names = ["astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg"]
     for name in names:
         (own := folder / "photos" / Path(name).stem).mkdir(parents=True)
         photo = Image.open(Path(skimage.data_dir, name)).convert("RGB").resize((500, 375))
         for number in range(count // len(names)):
-            photo.save(own / f"{number}.jpg", quality=90)
+            # Exact copies would all stay in the training part.
+            photo.rotate(number / 10).save(own / f"{number}.jpg", quality=90)
     return folder / "photos"
 
 

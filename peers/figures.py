@@ -241,7 +241,8 @@ def text() -> Rows:
         loss = train(flags, "-d", file)["val_loss"]
         yield [f"`shardwise train -d TEXT {flags}`", f"A validation loss of {loss:.3f}"]
     for flags in pick([f"-m {gpt2} --steps 40"], []):
-        before = shardwise(f"eval {gpt2} --seq-len 256 -d", file)["loss"]
+        # `eval` would score all of the text, and not the run's held-out part.
+        before = train(f"-m {gpt2} --steps 1 --lr 0", "-d", file)["val_loss"]
         after = train(flags, "-d", file)["val_loss"]
         result = f"The validation loss goes from {before:.2f} to {after:.2f}"
         yield [f"`shardwise train -d TEXT {flags}`", result]
