@@ -59,6 +59,8 @@ pub struct LoaderOptions {
     pub seed: u64,
     /// Whether each epoch has an order of its own. Otherwise samples come in file order.
     pub shuffle: bool,
+    /// In file order, each epoch starts with so many of the samples that ended the one before.
+    pub rotation: usize,
     /// The first batch to give. A batch number past its epoch's end counts on into later epochs.
     pub start: Position,
     /// The loader ends when it reaches this epoch; with `None`, never.
@@ -81,6 +83,7 @@ impl LoaderOptions {
             batch_size,
             seed,
             shuffle: true,
+            rotation: 0,
             start: Position::default(),
             epochs: None,
             threads: 1,
@@ -154,9 +157,12 @@ impl Order {
         let (len, part) = (self.global_len(position), self.options.part_size.unwrap_or(batch_size));
         let own = |start: usize| share.rows(part.min(len - start)).map(move |row| start + row);
         let rows: Vec<_> = (0..len).step_by(part).flat_map(own).collect();
+        let samples = self.samples;
+        let turned =
+            self.options.rotation as u128 * u128::from(position.epoch) % samples.max(1) as u128;
         rows.into_iter().map(move |row| {
             let place = position.batch * batch_size + row;
-            if shuffle { shuffled.at(place) } else { place }
+            if shuffle { shuffled.at(place) } else { (place + samples - turned as usize) % samples }
         })
     }
 }
@@ -175,4 +181,18 @@ pub(crate) fn hold_out(labels: &[i32], seed: u64) -> (Vec<usize>, Vec<usize>) {
         held[by_class[(2 * k + 1) * len / (2 * count)]] = true;
     }
     (0..len).partition(|&sample| !held[sample])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rotation_brings_the_last_samples_of_an_epoch_to_the_start_of_the_next() {
+        let options = LoaderOptions { shuffle: false, rotation: 1, ..LoaderOptions::train(3, 0) };
+        let order = Order::new(4, &options).unwrap();
+        let batches = (0..6).map(|number| Vec::from_iter(order.samples(order.position(number))));
+        let expected: [&[usize]; 6] = [&[0, 1, 2], &[3], &[3, 0, 1], &[2], &[2, 3, 0], &[1]];
+        assert_eq!(Vec::from_iter(batches), expected);
+    }
 }

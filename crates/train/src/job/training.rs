@@ -11,7 +11,7 @@ use shardwise_runtime::Team;
 use super::keeper::{Keeper, Standing};
 use crate::run::folder::SUMMARY;
 use crate::run::{Checkpoints, Config, Progress, Tally, Timing, Validation};
-use crate::task::{Feed, Model, Task, Wishes, validate};
+use crate::task::{Dealer, Feed, Model, Task, Wishes, validate};
 use crate::team::{agree, counters, spread};
 use crate::{Error, Event, Keep, Learner, Metrics, Monitor, Result, Summary, files};
 
@@ -98,6 +98,12 @@ impl Training {
         (options.shuffle, options.threads) = (settings.shuffle, settings.loaders);
         options.share = Share { rank: self.team.rank(), workers: self.team.size() };
         options.part_size = Some(settings.parts().size());
+        // In file order, a last batch that is skipped would have the same samples in every epoch.
+        let last = self.task.len(Split::Train) % settings.batch_size;
+        let mut shares = settings.parts().shares(last, self.team.size());
+        if Dealer::new(settings.parts(), &self.learner).skip_too_few(&mut shares) {
+            options.rotation = last;
+        }
         let batches = agree(&self.team, self.task.batches(&options, settings.augment))?;
         let mut feed = Feed::new(batches, settings.parts(), &self.config.model, &self.learner);
 

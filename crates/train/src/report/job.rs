@@ -106,6 +106,10 @@ impl JobReport<'_> {
             label: "Training loss",
             value: Scale::Loss.spell(row.train_loss),
             note: match self.validation {
+                Some(_) if self.config.settings.eval_every.is_some() => {
+                    let [epoch, step] = [row.epoch, row.step].map(units::count);
+                    format!("mean in epoch {epoch}, up to step {step}")
+                }
                 Some(_) => format!("mean in epoch {}", units::count(row.epoch)),
                 None => format!("at step {}", units::count(row.step)),
             },
