@@ -4,9 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::report::JobReport;
 use crate::run::folder::{METRICS, REPORT, STRATEGY, WEIGHTS};
-use crate::run::{
-    Checkpoints, Config, Folder, Log, Progress, Teamwork, Timing, Validation, weights,
-};
+use crate::run::{Checkpoints, Config, Folder, Log, Progress, Teamwork, Timing, Validation};
 use crate::strategy::{Stored, to_toml};
 use crate::task::{Model, Task};
 use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result};
@@ -77,7 +75,7 @@ impl Keeper {
         self.timing.sync()?;
         let standing = (run.config, run.progress);
         self.checkpoints.save(&self.run, learner, standing, self.metrics.text())?;
-        weights::write(&self.run, |writer| learner.write_weights(writer))?;
+        self.run.write_model(|writer| learner.write_weights(writer))?;
         if !monitor.should_stop() {
             self.with_whole_model(learner, run.config, |whole| {
                 run.task.illustrate(whole, monitor)
@@ -106,9 +104,9 @@ impl Keeper {
             )));
         }
         if kept.row.step == run.progress.step {
-            weights::write(&self.run, |writer| learner.write_weights(writer))?;
+            self.run.write_model(|writer| learner.write_weights(writer))?;
         } else {
-            weights::write(&self.run, |writer| self.checkpoints.copy_best(&self.run, writer))?;
+            self.run.write_model(|writer| self.checkpoints.copy_best(&self.run, writer))?;
             if !learner.is_sharded() {
                 learner.load_file(&self.run.weights(WEIGHTS)?)?;
             }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use shardwise_nn::{Parameter, stream_weights};
 
 use super::folder::{CHECKPOINT, CONFIG, WEIGHTS};
-use super::{Checksum, Config, Folder, Progress, RunFolder, migration, weights};
+use super::{Checksum, Config, Folder, Progress, RunFolder, migration};
 use crate::units::shell_word;
 use crate::{Error, Event, Learner, Monitor, Result};
 
@@ -229,7 +229,7 @@ impl Checkpoints {
         match &self.older {
             Some(older) => {
                 let file = run.weights(&older.tensors())?;
-                weights::write(run, |writer| {
+                run.write_model(|writer| {
                     stream_weights(writer, parameters, |tensor, range| {
                         Ok(file.read_runs(tensor, &[range]).map_err(io::Error::other)?.into())
                     })

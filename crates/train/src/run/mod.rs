@@ -9,7 +9,7 @@ mod log;
 mod migration;
 mod progress;
 mod teamwork;
-pub(crate) mod weights;
+mod weights;
 
 pub(crate) use checkpoint::{Checkpoint, Checkpoints};
 pub use checksum::Checksum;

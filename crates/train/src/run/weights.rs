@@ -10,7 +10,7 @@ use shardwise_nn::WeightFile;
 
 use super::checksum::{Unreadable, unseal};
 use super::folder::{CHECKSUM, WEIGHTS};
-use super::{Checksum, Folder, RunFolder};
+use super::{Checksum, Folder};
 use crate::{Error, Result, files};
 
 const FORMAT: u64 = 1;
@@ -18,63 +18,51 @@ const FORMAT: u64 = 1;
 impl Folder {
     /// Has `fill` write `model.safetensors`, and keeps its checksum in `model.checksum.json`.
     pub fn write_model(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        write(self, fill)
+        // Two files cannot be replaced at once, so the checksums of the old and of the new weights
+        // both count while they change places.
+        let draft = self.draft(WEIGHTS.as_ref(), fill)?;
+        let new = draft.checksum();
+        if let Ok(mut both) = self.read_sealed::<Vec<Checksum>>(CHECKSUM, FORMAT)? {
+            both.push(new);
+            self.write_sealed(CHECKSUM, FORMAT, &both)?;
+        }
+        draft.commit()?;
+        self.write_sealed(CHECKSUM, FORMAT, &[new])
     }
 
     /// Refuses what [`write_model`](Self::write_model) wrote in the folder `run`, if it has changed.
     /// The run may be going on.
     pub fn verify_model(run: &Path) -> Result<()> {
-        verify(&RunFolder(run.into()))
-    }
-}
-
-/// Has `fill` write the weights. Two files cannot be replaced at once, so the checksums of the old
-/// and of the new weights both count while they change places.
-pub(crate) fn write(
-    run: &Folder,
-    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<()> {
-    let draft = run.draft(WEIGHTS.as_ref(), fill)?;
-    let new = draft.checksum();
-    if let Ok(mut both) = run.read_sealed::<Vec<Checksum>>(CHECKSUM, FORMAT)? {
-        both.push(new);
-        run.write_sealed(CHECKSUM, FORMAT, &both)?;
-    }
-    draft.commit()?;
-    run.write_sealed(CHECKSUM, FORMAT, &[new])
-}
-
-/// Refuses weights that are not as the run wrote them. Some have no checksum: those of version 1,
-/// and those that were copied without it.
-pub(crate) fn verify(run: &RunFolder) -> Result<()> {
-    let (weights, path) = (run.weights(), run.0.join(CHECKSUM));
-    if !path.exists() {
-        return Ok(());
-    }
-    // Opening them first says best what is wrong with them.
-    WeightFile::open(&weights)?;
-    let file = File::open(&weights).map_err(|cause| Error::file(&weights, cause))?;
-    let written: Vec<Checksum> = match fs::read(&path).map(|it| unseal(FORMAT, &it)) {
-        Ok(Ok(written)) => written,
-        Ok(Err(Unreadable::Format(found))) => {
-            return Err(files::other_format(&path, found, FORMAT));
+        let (weights, path) = (run.join(WEIGHTS), run.join(CHECKSUM));
+        // Weights of version 1 have no checksum, and others may have been copied without it.
+        if !path.exists() {
+            return Ok(());
         }
-        Ok(Err(Unreadable::Damaged)) => {
-            let cause = "it is damaged; restore it, or delete it to use the weights unchecked";
-            return Err(Error::file(&path, cause));
+        // Opening them first says best what is wrong with them.
+        WeightFile::open(&weights)?;
+        let file = File::open(&weights).map_err(|cause| Error::file(&weights, cause))?;
+        let written: Vec<Checksum> = match fs::read(&path).map(|it| unseal(FORMAT, &it)) {
+            Ok(Ok(written)) => written,
+            Ok(Err(Unreadable::Format(found))) => {
+                return Err(files::other_format(&path, found, FORMAT));
+            }
+            Ok(Err(Unreadable::Damaged)) => {
+                let cause = "it is damaged; restore it, or delete it to use the weights unchecked";
+                return Err(Error::file(&path, cause));
+            }
+            Err(cause) => return Err(Error::file(&path, cause)),
+        };
+        let found = Checksum::of(&file).map_err(|cause| Error::file(&weights, cause))?;
+        // A run that is going on may have saved newer ones since they were opened.
+        let inode = |it: io::Result<fs::Metadata>| it.ok().map(|it| it.ino());
+        if written.contains(&found) || inode(file.metadata()) != inode(weights.metadata()) {
+            return Ok(());
         }
-        Err(cause) => return Err(Error::file(&path, cause)),
-    };
-    let found = Checksum::of(&file).map_err(|cause| Error::file(&weights, cause))?;
-    // A run that is going on may have saved newer ones since they were opened.
-    let inode = |it: io::Result<fs::Metadata>| it.ok().map(|it| it.ino());
-    if written.contains(&found) || inode(file.metadata()) != inode(weights.metadata()) {
-        return Ok(());
+        let cause = format!(
+            "it is damaged: its checksum has changed since the run wrote it. Restore it, or, if you \
+             replaced it on purpose, delete {}",
+            path.display()
+        );
+        Err(Error::file(&weights, cause))
     }
-    let cause = format!(
-        "it is damaged: its checksum has changed since the run wrote it. Restore it, or, if you \
-         replaced it on purpose, delete {}",
-        path.display()
-    );
-    Err(Error::file(&weights, cause))
 }

@@ -6,7 +6,7 @@ use shardwise_nn::{Architecture, Gpt2, PretrainedModel, Tabular};
 
 use super::{DataSource, Holdout, Model, Splitter, Task, history};
 use crate::images::{ImageModel, ImageTask};
-use crate::run::{Config, Origin, RunFolder, weights};
+use crate::run::{Config, Folder, Origin, RunFolder};
 use crate::tables::TableTask;
 use crate::text::{TextModel, TextTask};
 use crate::{Error, Event, InferenceOptions, Monitor, Result, TrainOptions};
@@ -113,7 +113,7 @@ impl Setup {
             let run = history::run_of(file)
                 .map(|it| it.0)
                 .filter(|run| run.weights().canonicalize().ok() == file.canonicalize().ok());
-            run.iter().try_for_each(weights::verify)?;
+            run.iter().try_for_each(|run| Folder::verify_model(&run.0))?;
         }
         let mut splitter = Splitter { holdout: Holdout::default(), record: Default::default() };
         if purpose == Purpose::Training {
@@ -228,7 +228,7 @@ impl Trained {
                     "the run has saved no weights yet; go on with --resume",
                 ));
             }
-            weights::verify(&run)?;
+            Folder::verify_model(name)?;
             let (model, weights) = (config.model.clone(), run.weights());
             return Ok(Self {
                 name: name.into(),
