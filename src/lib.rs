@@ -15,10 +15,16 @@ pub use shardwise_nn::Net;
 pub use shardwise_runtime::{Device, Input, Outputs, Upload};
 pub use shardwise_train::{Error, Learner, LearnerOptions, Profile, ProfileRow, Result};
 #[doc(inline)]
-pub use {shardwise_comm as comm, shardwise_data as data, shardwise_nn as nn};
+pub use {shardwise_comm as comm, shardwise_data as data};
 
 #[doc(hidden)]
 pub mod cli;
+
+/// Layers, initialisers, optimisers and weight files, with the built-in and pretrained models.
+pub mod nn {
+    pub use shardwise_models::*;
+    pub use shardwise_nn::*;
+}
 
 /// Compiles graphs and runs them on named inputs.
 pub mod engine {

@@ -1,4 +1,4 @@
-//! Layers, initialisers, optimisers, the model zoo and weight files.
+//! Layers, initialisers, optimisers and weight files.
 //!
 //! A model is a plain function of a [`Net`]. It is run again for each batch shape, and for
 //! training or inference; the parameters that it names are the same states every time.
@@ -25,19 +25,16 @@
 //! ```
 
 mod generator;
-mod hub;
 mod init;
 mod layers;
 mod loss_scale;
 mod net;
 mod optimizer;
 mod parameter;
-mod pretrained;
 mod schedule;
 mod sequence;
 mod step;
 mod weights;
-mod zoo;
 
 pub use generator::Generator;
 pub use init::{Fan, Init};
@@ -45,12 +42,9 @@ pub use layers::{BatchNorm, Conv, Linear, Pair};
 pub use net::{Mode, Net};
 pub use optimizer::{Optimizer, OptimizerKind};
 pub use parameter::{Layout, Parameter};
-pub use pretrained::{
-    GenerationConfig, Preprocessing, Pretrained, PretrainedError, PretrainedGpt2, PretrainedModel,
-    imagenet_classes,
-};
 pub use schedule::Schedule;
 pub use sequence::{Attention, Embedding, KeyValueCache};
 pub use step::StepInputs;
-pub use weights::{WeightError, WeightFile, stream_weights, write_weights};
-pub use zoo::{Architecture, Classifier, Gpt2, Tabular, UnknownArchitecture};
+pub use weights::{
+    WeightError, WeightFile, is_plain_name, shard_names, stream_weights, write_weights,
+};

@@ -3,7 +3,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use shardwise_graph::GraphError;
-use shardwise_nn::{PretrainedError, WeightError};
+use shardwise_models::PretrainedError;
+use shardwise_nn::WeightError;
 use shardwise_runtime::EngineError;
 
 use crate::units;

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use shardwise_graph::Graph;
-use shardwise_nn::{Architecture, Classifier, Mode, Net};
+use shardwise_models::{Architecture, Classifier};
+use shardwise_nn::{Mode, Net};
 use shardwise_runtime::split::{Layer, layers};
 
 use crate::Result;

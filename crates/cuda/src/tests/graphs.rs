@@ -2,7 +2,8 @@
 
 use shardwise_comm::Compression;
 use shardwise_graph::{Expr, Graph, Precision, Reduction};
-use shardwise_nn::{Architecture, Classifier, Gpt2, Mode, Net, Optimizer};
+use shardwise_models::{Architecture, Classifier, Gpt2};
+use shardwise_nn::{Mode, Net, Optimizer};
 use shardwise_plan::Plan;
 
 use crate::{Schedule, Target};

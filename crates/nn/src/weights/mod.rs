@@ -7,7 +7,7 @@ mod write;
 use std::path::PathBuf;
 
 pub use read::WeightFile;
-pub(crate) use shard::{is_plain_name, shard_names};
+pub use shard::{is_plain_name, shard_names};
 pub use write::{stream_weights, write_weights};
 
 /// The metadata entry that holds [`VERSION`]. Files from elsewhere lack it.

@@ -148,7 +148,8 @@ impl WeightFile {
     }
 
     /// Whether it holds both GPT-2's embedding and a head with other values.
-    pub(crate) fn has_untied_head(&self) -> bool {
+    #[doc(hidden)]
+    pub fn has_untied_head(&self) -> bool {
         let (Some(embedding), Some(head)) = (self.find(GPT2_EMBEDDING), self.find(GPT2_HEAD))
         else {
             return false;

@@ -84,7 +84,8 @@ impl Shard {
 }
 
 /// The files that a `model.safetensors.index.json` names. They lie beside it.
-pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>, WeightError> {
+#[doc(hidden)]
+pub fn shard_names(index: &Path) -> Result<BTreeSet<String>, WeightError> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -102,7 +103,8 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>, WeightError>
 }
 
 /// Whether a file's name is safe as part of a URL, and of a path in the cache.
-pub(crate) fn is_plain_name(name: &str) -> bool {
+#[doc(hidden)]
+pub fn is_plain_name(name: &str) -> bool {
     let allowed = |c: char| c.is_alphanumeric() || "-_.".contains(c);
     name.starts_with(char::is_alphanumeric) && name.chars().all(allowed)
 }

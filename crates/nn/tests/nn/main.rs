@@ -1,12 +1,9 @@
 //! The crate against PyTorch, whose values `fixtures/generate.py` recorded.
 
-mod gpt2;
 mod initialisers;
 mod layers;
 mod optimisers;
-mod pretrained;
 mod weights;
-mod zoo;
 
 use std::path::{Path, PathBuf};
 

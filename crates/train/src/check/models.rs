@@ -1,7 +1,7 @@
 //! Every model, on inputs that are small enough for the portable kernels.
 
 use shardwise_graph::{Expr, Reduction};
-use shardwise_nn::{Architecture, Classifier, Gpt2};
+use shardwise_models::{Architecture, Classifier, Gpt2};
 
 use super::case::{Build, Maker};
 

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use shardwise_data::images::{Augmentation, Dataset, Size};
-use shardwise_nn::{Architecture, Optimizer, OptimizerKind, Schedule, WeightFile};
+use shardwise_models::Architecture;
+use shardwise_nn::{Optimizer, OptimizerKind, Schedule, WeightFile};
 
 use super::ImageModel;
 use crate::{Result, TrainOptions};

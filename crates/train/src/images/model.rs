@@ -5,7 +5,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use shardwise_data::images::{Batch, Preprocessing, Size, Synthetic};
 use shardwise_graph::{Expr, Reduction};
-use shardwise_nn::{Classifier, Generator, Net, Pretrained};
+use shardwise_models::{Classifier, Pretrained};
+use shardwise_nn::{Generator, Net};
 use shardwise_runtime::Input;
 
 use crate::task::{INPUTS, TARGETS};

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use shardwise_data::images::{Dataset, Preprocessing, Synthetic};
-use shardwise_nn::{Architecture, Classifier};
+use shardwise_models::{Architecture, Classifier};
 
 use super::{ImageModel, ImageTask, defaults};
 use crate::run::{Config, Origin, RunFolder};

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use serde::Serialize;
-use shardwise_nn::{GenerationConfig, Optimizer, PretrainedModel};
+use shardwise_models::{GenerationConfig, PretrainedModel};
+use shardwise_nn::Optimizer;
 
 use super::inference::overflowed;
 use super::overview::note_slow_precision;

@@ -1,6 +1,7 @@
 //! The settings that fit a table well when the user names none.
 
-use shardwise_nn::{Optimizer, OptimizerKind, Schedule, Tabular};
+use shardwise_models::Tabular;
+use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 
 use super::TableModel;
 use crate::{Keep, ScheduleKind, TrainOptions};

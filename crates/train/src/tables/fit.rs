@@ -1,7 +1,7 @@
 //! What `linear` has learnt, in the units of its table.
 
 use serde::{Deserialize, Serialize};
-use shardwise_nn::Tabular;
+use shardwise_models::Tabular;
 
 use super::TableModel;
 use crate::{Learner, Result};

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use shardwise_data::tables::{Batch, Scaling, Schema};
 use shardwise_graph::{Expr, Reduction};
-use shardwise_nn::{Generator, Net, Tabular};
+use shardwise_models::Tabular;
+use shardwise_nn::{Generator, Net};
 use shardwise_runtime::Input;
 
 use crate::task::{INPUTS, TARGETS};

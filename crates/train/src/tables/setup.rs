@@ -5,7 +5,7 @@ use std::path::Path;
 use shardwise_data::Split;
 use shardwise_data::images::Augmentation;
 use shardwise_data::tables::{Choices, Dataset, Scaling, Schema, Table};
-use shardwise_nn::Tabular;
+use shardwise_models::Tabular;
 
 use super::{TableModel, TableTask, defaults};
 use crate::images::ImageTask;

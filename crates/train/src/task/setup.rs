@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use shardwise_nn::{Architecture, Gpt2, PretrainedModel, Tabular};
+use shardwise_models::{Architecture, Gpt2, PretrainedModel, Tabular};
 
 use super::{DataSource, Holdout, Model, Splitter, Task, history};
 use crate::images::{ImageModel, ImageTask};

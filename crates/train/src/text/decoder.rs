@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use shardwise_graph::{Graph, Precision};
-use shardwise_nn::{Gpt2, KeyValueCache, Mode, Net};
+use shardwise_models::Gpt2;
+use shardwise_nn::{KeyValueCache, Mode, Net};
 use shardwise_runtime::{Engine, Input, Plan};
 
 use super::TextModel;

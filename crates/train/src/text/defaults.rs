@@ -1,6 +1,7 @@
 //! The settings that train a language model well when the user names none.
 
-use shardwise_nn::{Gpt2, Optimizer, OptimizerKind, Schedule};
+use shardwise_models::Gpt2;
+use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 
 use super::TextModel;
 use crate::{ScheduleKind, TrainOptions};

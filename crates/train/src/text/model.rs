@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use shardwise_data::text::Batch;
 use shardwise_graph::{Expr, Reduction};
-use shardwise_nn::{Generator, Gpt2, Net, Parameter};
+use shardwise_models::Gpt2;
+use shardwise_nn::{Generator, Net, Parameter};
 
 use crate::task::{INPUTS, TARGETS};
 use crate::{Error, Learner, LearnerOptions, Result};

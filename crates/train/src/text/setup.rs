@@ -5,7 +5,7 @@ use std::path::Path;
 use shardwise_data::Split;
 use shardwise_data::images::Augmentation;
 use shardwise_data::text::{Corpus, Tokenizer};
-use shardwise_nn::{Gpt2, PretrainedGpt2};
+use shardwise_models::{Gpt2, PretrainedGpt2};
 
 use super::{TextModel, TextTask, defaults};
 use crate::run::{Config, RunFolder};

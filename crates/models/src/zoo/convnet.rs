@@ -1,7 +1,7 @@
 use shardwise_graph::Expr;
+use shardwise_nn::{Conv, Net};
 
 use super::{Spec, max_pool};
-use crate::{Conv, Net};
 
 pub(super) const SPEC: Spec =
     Spec { name: "convnet", head: "fc", default_side: 28, smallest_side: 4, dropout: 0.0, build };

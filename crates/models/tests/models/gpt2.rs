@@ -4,7 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 use shardwise_graph::Graph;
-use shardwise_nn::{Gpt2, Mode, Net, Parameter, PretrainedModel, WeightFile, write_weights};
+use shardwise_models::{Gpt2, PretrainedModel};
+use shardwise_nn::{Mode, Net, Parameter, WeightFile, write_weights};
 
 use crate::assert_mentions;
 

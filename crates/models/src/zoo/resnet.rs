@@ -2,9 +2,9 @@
 //! a bottleneck strides in its 3×3 convolution.
 
 use shardwise_graph::Expr;
+use shardwise_nn::{Conv, Fan, Init, Net};
 
 use super::{Spec, max_pool, pooled_features};
-use crate::{Conv, Fan, Init, Net};
 
 pub(super) const RESNET_18: Spec = Spec {
     name: "resnet18",

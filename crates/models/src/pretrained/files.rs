@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::Value;
+use shardwise_nn::{is_plain_name, shard_names};
 
 use crate::hub::{self, Repository, Snapshot};
-use crate::weights::{is_plain_name, shard_names};
 
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";

@@ -2,9 +2,9 @@
 //! (2014).
 
 use shardwise_graph::Expr;
+use shardwise_nn::{Conv, Fan, Init, Linear, Net};
 
 use super::{Spec, max_pool, pooled_features};
-use crate::{Conv, Fan, Init, Linear, Net};
 
 pub(super) const VGG_16: Spec = Spec {
     name: "vgg16",

@@ -43,7 +43,7 @@ pub struct Pretrained {
     pub class_names: Vec<String>,
     /// How it expects its images.
     pub preprocessing: Preprocessing,
-    /// Its weights, for [`WeightFile::open`](crate::WeightFile::open).
+    /// Its weights, for [`WeightFile::open`](shardwise_nn::WeightFile::open).
     pub weights: PathBuf,
     pub(super) unapplied_dropout: Vec<&'static str>,
 }

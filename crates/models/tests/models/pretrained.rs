@@ -1,9 +1,10 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use shardwise_nn::{
-    Architecture, Pretrained, PretrainedError, PretrainedModel, WeightFile, imagenet_classes,
+use shardwise_models::{
+    Architecture, Pretrained, PretrainedError, PretrainedModel, imagenet_classes,
 };
+use shardwise_nn::WeightFile;
 
 use crate::assert_mentions;
 

@@ -1,9 +1,9 @@
 //! Krizhevsky, "One weird trick for parallelizing convolutional neural networks" (2014).
 
 use shardwise_graph::Expr;
+use shardwise_nn::{Conv, Net};
 
 use super::{Spec, max_pool, pooled_features};
-use crate::{Conv, Net};
 
 pub(super) const SPEC: Spec = Spec {
     name: "alexnet",

@@ -1,7 +1,6 @@
 use serde::{Deserialize, Serialize};
 use shardwise_graph::Expr;
-
-use crate::{Init, Linear, Net};
+use shardwise_nn::{Init, Linear, Net};
 
 const HIDDEN_WIDTH: usize = 128;
 

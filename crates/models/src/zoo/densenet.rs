@@ -1,9 +1,9 @@
 //! Huang et al., "Densely connected convolutional networks" (2016).
 
 use shardwise_graph::Expr;
+use shardwise_nn::{Conv, Fan, Init, Linear, Net};
 
 use super::{Spec, max_pool, pooled_features};
-use crate::{Conv, Fan, Init, Linear, Net};
 
 pub(super) const DENSENET_121: Spec = Spec {
     name: "densenet121",

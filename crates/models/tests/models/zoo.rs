@@ -2,10 +2,11 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 use shardwise_graph::{Graph, Precision};
-use shardwise_nn::{Architecture, Classifier, Fan, Generator, Init, Mode, Net, Parameter};
-use shardwise_runtime::Input;
+use shardwise_models::{Architecture, Classifier};
+use shardwise_nn::{Fan, Generator, Init, Mode, Net, Parameter};
+use shardwise_runtime::{Engine, EngineOptions, Input};
 
-use crate::{assert_close, assert_mentions, engine_with, fixture};
+use crate::assert_mentions;
 
 const CLASSES: usize = 5;
 
@@ -17,7 +18,8 @@ struct Twin {
 }
 
 fn twins() -> impl Iterator<Item = (Classifier, Vec<Parameter>, Twin)> {
-    let mut twins: HashMap<Architecture, Twin> = fixture("zoo.json");
+    let mut twins: HashMap<Architecture, Twin> =
+        serde_json::from_str(include_str!("../fixtures/zoo.json")).unwrap();
     Architecture::ALL.iter().map(move |&architecture| {
         let (model, twin) = (Classifier::new(architecture, CLASSES), twins.remove(&architecture));
         let twin = twin.unwrap();
@@ -79,7 +81,11 @@ fn logits_are_torchvisions() {
             };
         }
         let mut generator = Generator::new(1);
-        let mut engine = engine_with(&parameters, &mut generator);
+        let mut engine = Engine::new(EngineOptions::default()).unwrap();
+        for parameter in &parameters {
+            let values = parameter.initial_values(&mut generator);
+            engine.set_state(&parameter.name, &parameter.shape, &values).unwrap();
+        }
         let graph = Graph::new();
         let x = graph.input("x", [2, twin.size[0], twin.size[1], 3]);
         graph.output("y", &Net::build(&graph, Mode::Inference, |net| model.forward(net, &x)).0);
@@ -87,8 +93,11 @@ fn logits_are_torchvisions() {
         let images = generator.normal(x.elements(), 0.0, 1.0);
         let outputs = engine.run(&mut plan, &[("x", Input::F32(&images))]).unwrap();
         let largest = twin.logits.iter().fold(0.0, |most: f32, logit| most.max(logit.abs()));
-        let name = model.architecture.name();
-        assert_close(name, outputs.get("y").unwrap(), &twin.logits, 1e-4 * largest);
+        let (name, logits) = (model.architecture.name(), outputs.get("y").unwrap());
+        assert_eq!(logits.len(), twin.logits.len(), "{name}");
+        for (found, expected) in logits.iter().zip(&twin.logits) {
+            assert!((found - expected).abs() <= 1e-4 * largest, "{name}: {found}, not {expected}");
+        }
     }
 }
 

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use shardwise_nn::WeightFile;
 
 use super::files::{check_weights_name, field, is_set};
 use super::generation::{GenerationConfig, token_ids};
 use super::timm::unsupported;
 use super::{CONFIG, Files, PretrainedError};
-use crate::{Gpt2, WeightFile};
+use crate::Gpt2;
 
 /// The classes whose weights are those of a language model.
 const CLASSES: [&str; 2] = ["GPT2LMHeadModel", "GPT2Model"];

@@ -14,10 +14,10 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use shardwise_graph::{Expr, Graph, GraphError};
+use shardwise_nn::{Mode, Net, Parameter};
 
 pub use self::gpt2::Gpt2;
 pub use self::tabular::Tabular;
-use crate::{Mode, Net, Parameter};
 
 /// An image classifier of the zoo. It parses from, and prints as, its name: `resnet18`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,7 +1,6 @@
 use serde::{Deserialize, Serialize};
 use shardwise_graph::{Expr, Reduction};
-
-use crate::{Attention, Embedding, Init, KeyValueCache, Linear, Net};
+use shardwise_nn::{Attention, Embedding, Init, KeyValueCache, Linear, Net};
 
 const DEVIATION: f32 = 0.02;
 const WEIGHT: Init = Init::Normal { mean: 0.0, std: DEVIATION };

@@ -3,9 +3,9 @@
 //! Layers start from PyTorch's defaults, as torchvision's do with `init_weights=False`.
 
 use shardwise_graph::Expr;
+use shardwise_nn::{BatchNorm, Conv, Net, Pair};
 
 use super::{Spec, max_pool, pooled_features};
-use crate::{BatchNorm, Conv, Net, Pair};
 
 pub(super) const SPEC: Spec = Spec {
     name: "inception_v3",

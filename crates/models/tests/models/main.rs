@@ -1,0 +1,13 @@
+//! The models against PyTorch's, whose values `fixtures/generate.py` recorded.
+
+mod gpt2;
+mod pretrained;
+mod zoo;
+
+#[track_caller]
+fn assert_mentions(error: impl std::fmt::Display, parts: &[&str]) {
+    let message = error.to_string();
+    for part in parts {
+        assert!(message.contains(part), "{message:?} does not mention {part:?}");
+    }
+}
