@@ -11,9 +11,9 @@
 //! `docs/library.md` and `examples/` show each level at work.
 
 pub use shardwise_graph::{Expr, Graph, GraphError, Precision, Reduction};
+pub use shardwise_learner::{Error, Learner, LearnerOptions, Profile, ProfileRow, Result};
 pub use shardwise_nn::Net;
 pub use shardwise_runtime::{Device, Input, Outputs, Upload};
-pub use shardwise_train::{Error, Learner, LearnerOptions, Profile, ProfileRow, Result};
 #[doc(inline)]
 pub use {shardwise_comm as comm, shardwise_data as data};
 
@@ -33,9 +33,8 @@ pub mod engine {
 
 /// For a training loop of your own: a run's folder, its report, and workers that fail together.
 pub mod run {
-    pub use shardwise_train::{
-        Chart, Checksum, Folder, Report, Scale, Series, Table, agree, decide,
-    };
+    pub use shardwise_learner::{agree, decide};
+    pub use shardwise_run::{Chart, Checksum, Folder, Report, Scale, Series, Table};
 }
 
 /// What the commands do, as functions.
@@ -51,8 +50,7 @@ pub mod run {
 /// # Ok::<(), shardwise::Error>(())
 /// ```
 pub mod jobs {
-    pub use shardwise_runtime::Team;
-    pub use shardwise_train::{
+    pub use shardwise_jobs::{
         Baseline, Benchmark, Check, CheckOptions, CheckReport, ClassScore, ClusterOptions,
         Coefficients, Description, Evaluation, Event, Explanation, GenerateOptions, Generation,
         Hardware, InferenceOptions, Keep, LayerExplanation, LinearFit, Metrics, Monitor, Overview,
@@ -60,6 +58,7 @@ pub mod jobs {
         SyncInterval, TrainOptions, bench, check, describe, evaluate, generate, plan, predict,
         resume, train,
     };
+    pub use shardwise_runtime::Team;
 }
 
 /// Runs the manual's examples as tests.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::jobs::{Event, Metrics, Monitor};
 use indicatif::{ProgressBar, ProgressStyle};
-use shardwise_train::units::percent;
+use shardwise_learner::units::percent;
 
 use crate::cli::{signals, supervisor};
 

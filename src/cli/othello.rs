@@ -4,12 +4,12 @@ use std::error::Error;
 use std::io;
 
 use crate::jobs::Team;
+use shardwise_learner::units::{count, duration, percent, shell_word};
 use shardwise_othello::{
     self as othello, Compute, ContestOptions, Elo, Event, Games, LeagueResult, MatchResult,
     Observer, Origin, Rating, Score, ServeOptions, Site, Solutions, Standings, Summary,
     TrainOptions,
 };
-use shardwise_train::units::{count, duration, percent, shell_word};
 
 use crate::cli::args::othello::{LearnFlags, OthelloCommand};
 use crate::cli::console::Console;

@@ -3,7 +3,7 @@
 use crate::jobs::{
     Baseline, Benchmark, ClassScore, Evaluation, Generation, Hardware, Predictions, Summary,
 };
-use shardwise_train::units::{bytes, count, duration, number, percent};
+use shardwise_learner::units::{bytes, count, duration, number, percent};
 
 /// Of more classes, the table shows those with the lowest F1.
 const MAX_CLASSES: usize = 20;

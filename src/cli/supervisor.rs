@@ -14,8 +14,8 @@ use std::{env, thread};
 
 use crate::comm::{Error, GroupId, Workers};
 use rustix::process::{Pid, Signal, kill_process};
-use shardwise_train::units::shell_word;
-use shardwise_train::whereabouts;
+use shardwise_learner::units::shell_word;
+use shardwise_run::whereabouts;
 
 use crate::cli::console::Console;
 use crate::cli::{Invocation, signals};

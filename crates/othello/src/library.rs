@@ -2,8 +2,7 @@
 // those crates' names bound to what `shardwise` exports, so nothing private can come in.
 
 pub use shardwise_graph::{Expr, Graph, Precision, Reduction};
+pub use shardwise_learner::{Error, Learner, LearnerOptions, Result, agree, decide};
 pub use shardwise_nn::{Conv, Mode, Net, Optimizer, Parameter, WeightFile, write_weights};
+pub use shardwise_run::{Chart, Checksum, Folder, Report, Scale};
 pub use shardwise_runtime::{Device, Engine, EngineOptions, Input, Plan, Team};
-pub use shardwise_train::{
-    Chart, Checksum, Error, Folder, Learner, LearnerOptions, Report, Result, Scale, agree, decide,
-};

@@ -14,7 +14,7 @@ use crate::{Device, Precision};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Id, Parser, Subcommand};
-use shardwise_train::workers_of;
+use shardwise_jobs::workers_of;
 
 use self::othello::OthelloCommand;
 pub use self::train::TrainFlags;

@@ -22,7 +22,10 @@ mod uses_the_public_library_alone {
         pub use shardwise::*;
     }
     use shardwise::nn as shardwise_nn;
-    use {public as shardwise_graph, public as shardwise_runtime, public as shardwise_train};
+    use {
+        public as shardwise_graph, public as shardwise_runtime, public as shardwise_learner,
+        public as shardwise_run,
+    };
 
     include!("../../../crates/othello/src/library.rs");
 }

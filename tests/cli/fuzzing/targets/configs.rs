@@ -58,5 +58,5 @@ fn run(model: Value) -> Value {
 fn read(bytes: &[u8], folder: &Path) -> Result<(), String> {
     write(folder, "config.json", bytes);
     write(folder, "model.safetensors", &[]);
-    shardwise_train::fuzzing::config(folder).map_err(|error| naming(folder, error))
+    shardwise_jobs::fuzzing::config(folder).map_err(|error| naming(folder, error))
 }

@@ -1,6 +1,6 @@
 //! Strategies, in TOML and in both of FlexFlow's layouts.
 
-use shardwise_train::fuzzing::strategy;
+use shardwise_jobs::fuzzing::strategy;
 
 use super::{Target, texts};
 

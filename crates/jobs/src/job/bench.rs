@@ -1,0 +1,194 @@
+//! Times training steps on random data.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde_json::json;
+use shardwise_nn::{Optimizer, OptimizerKind};
+use shardwise_runtime::Device;
+
+use super::overview::{Proposal, first_weights};
+use crate::run::{Origin, Teamwork};
+use crate::task::{Feed, Model, Parts, Purpose, Setup, Wishes};
+use crate::team::{agree, check_alike, counters, gather_one};
+use crate::{
+    Error, Learner, LearnerOptions, Monitor, Profile, Result, SyncInterval, TrainOptions, memory,
+    strategy,
+};
+
+const DEFAULT_STEPS: u64 = 10;
+/// The first step takes its memory from the system. Short ones go on until the clock speed settles.
+const WARM_UP: Duration = Duration::from_millis(200);
+
+/// How fast a model trains.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Benchmark {
+    /// The median time of a whole step: forward, backward and update.
+    pub step_seconds: f64,
+    /// The batch size over that time.
+    pub samples_per_second: f64,
+    /// The same in tokens, for a model of text.
+    pub tokens_per_second: Option<f64>,
+    /// The step's rate, with convolutions counted as direct ones.
+    pub gflops: f64,
+    /// The rate of the innermost kernel alone, measured after the steps.
+    pub peak_gflops: f64,
+    /// The peak resident size of the largest worker, where the system tells it.
+    pub peak_memory_bytes: Option<u64>,
+    /// What worker 0 sends in a step.
+    pub bytes_sent: u64,
+    /// The steps that were timed.
+    pub steps: u64,
+    /// The samples in each.
+    pub batch_size: usize,
+    /// The number of workers.
+    pub workers: usize,
+    /// The kind of device.
+    pub device: String,
+    /// The time of each layer, if it was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
+}
+
+/// Times the step that [`train`](crate::train) would take with these options, on random data.
+///
+/// A data set only lends its shapes, and nothing is written. The defaults differ from training's:
+/// SGD with momentum for images, no dropout, no clipping, and 1,000 classes (10 for `convnet`).
+pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
+    let team = &options.team;
+    if options.sync_every == Some(SyncInterval::Epoch) {
+        let cause = "bench has no epochs; give --sync-every a number of steps";
+        return agree(team, Err(Error::Usage(cause.into())));
+    }
+    let Timed { model, origin, parts, setting } = Timed::new(options, monitor)?;
+    let (batch_size, steps, teamwork) =
+        (parts.batch_size, setting.steps, &mut Teamwork::new(options));
+    if let Some(choice) = &options.strategy {
+        strategy::choose(choice, teamwork, (&model, setting.clone(), parts), monitor)?;
+    }
+    let mut learner = agree(team, model.learner(setting))?;
+    let (data, length) = ("random samples".into(), format!("steps {steps}"));
+    let proposal = Proposal {
+        model: &model,
+        origin: origin.as_ref(),
+        parts,
+        teamwork,
+        epochs: None,
+        data,
+        length,
+    };
+    agree(team, proposal.announce(&mut learner, monitor))?;
+    agree(team, first_weights(&mut learner, &model, origin.as_ref()))?;
+    learner.compress(options.compress)?;
+
+    let own = parts.shares(batch_size, team.size())[team.rank()];
+    let batches = model.random_batches(own, options.seed.wrapping_add(1 + team.rank() as u64));
+    let mut feed = Feed::new(batches, parts, &model, &learner);
+    let interval = options.sync_every.filter(|_| team.size() > 1);
+    let mut taken = 0;
+    // Each worker goes by the slowest one's time, so that all take the same number of steps.
+    let mut timed_step = |learner: &mut Learner| {
+        if feed.call_roll(Wishes { save: false, stop: monitor.should_stop() }, Ok(()))?.stop {
+            return Err(Error::Interrupted);
+        }
+        let began = Instant::now();
+        let loss = feed.step(learner, true, monitor)?.loss_sum;
+        taken += 1;
+        if interval.is_some_and(|it| it.ends_at(taken)) {
+            learner.average(&feed.shares().iter().map(|&it| it as u64).collect::<Vec<_>>())?;
+        }
+        let times = gather_one(team, (began.elapsed() + feed.waited()).as_secs_f64())?;
+        if !loss.is_finite() {
+            let advice = format!("the loss is {loss}, which would falsify the timing; lower --lr");
+            return agree(team, Err(Error::diverged(learner.steps(), advice)));
+        }
+        Ok(Duration::from_secs_f64(times.into_iter().fold(0.0, f64::max)))
+    };
+
+    let mut warmed = Duration::ZERO;
+    if options.device != Device::Cpu {
+        // This one also compiles and tunes, which says nothing of how warm the GPU is.
+        timed_step(&mut learner)?;
+    }
+    while warmed < WARM_UP {
+        warmed += timed_step(&mut learner)?;
+    }
+    if options.profile {
+        learner.start_profile_of_batch(batch_size)?;
+    }
+    let sent_before = counters(team).bytes_sent;
+    let mut times = (0..steps).map(|_| timed_step(&mut learner)).collect::<Result<Vec<_>>>()?;
+    let bytes_sent = (counters(team).bytes_sent - sent_before) / steps;
+    times.sort_unstable();
+    let step_seconds = match interval {
+        // The median would miss the steps that average.
+        Some(_) => times.iter().sum::<Duration>().as_secs_f64() / steps as f64,
+        None => (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0,
+    };
+    let samples_per_second = batch_size as f64 / step_seconds;
+    let shape = learner.deal_evenly(parts.size());
+    let flops_of_part = learner.step_flops(shape, parts.count() > 1)?;
+    let flops = flops_of_part as f64 * (batch_size as f64 / parts.size() as f64);
+    let peak_memory = memory::peak_bytes();
+    let all =
+        gather_one(team, [flops, learner.measure_peak_gflops(), peak_memory.unwrap_or(0) as f64])?;
+    let [flops, peak_gflops] = [0, 1].map(|column| all.iter().map(|row| row[column]).sum::<f64>());
+    Ok(Benchmark {
+        step_seconds,
+        samples_per_second,
+        tokens_per_second: model.tokens_per_sample().map(|it| it as f64 * samples_per_second),
+        gflops: flops / step_seconds / 1e9,
+        peak_gflops,
+        peak_memory_bytes: peak_memory.and(all.iter().map(|row| row[2] as u64).max()),
+        bytes_sent,
+        steps,
+        batch_size,
+        workers: team.size(),
+        device: learner.engine().device().to_string(),
+        profile: learner.profile_of_batch(batch_size),
+    })
+}
+
+/// The step that is timed or planned.
+pub(super) struct Timed {
+    pub model: Model,
+    pub origin: Option<Origin>,
+    pub parts: Parts,
+    pub setting: LearnerOptions,
+}
+
+impl Timed {
+    pub fn new(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Self> {
+        let team = &options.team;
+        let setup = options.check().and_then(|()| Setup::new(options, Purpose::Timing, monitor));
+        let Setup { task, origin, .. } = agree(team, setup)?;
+        let (model, usual) = (task.model(), task.defaults(origin.as_ref(), None, 1));
+        let batch_size = options.batch_size.unwrap_or(usual.batch_size);
+        let parts = Parts { batch_size, most: options.accumulate.unwrap_or(1) };
+        let mut setting =
+            LearnerOptions::new(optimizer(options, &model), options.steps.unwrap_or(DEFAULT_STEPS));
+        (setting.seed, setting.precision) = (options.seed, options.precision);
+        (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
+        setting.engine.team = team.clone();
+        let (batch, workers) = (parts.to_string(), Teamwork::new(options));
+        check_alike(
+            team,
+            json!({ "model": model, "batch": batch, "steps": setting.steps, "workers": workers }),
+        )?;
+        Ok(Self { model, origin, parts, setting })
+    }
+}
+
+/// At a rate that keeps any model finite on random data.
+fn optimizer(options: &TrainOptions, model: &Model) -> Optimizer {
+    let usual = match model {
+        Model::Images(_) => OptimizerKind::Sgd,
+        Model::Text(_) | Model::Table(_) => OptimizerKind::AdamW,
+    };
+    options.adjust(match options.implied_optimizer().unwrap_or(usual) {
+        OptimizerKind::Sgd => Optimizer::sgd(1e-3),
+        OptimizerKind::AdamW => Optimizer::adamw(1e-4),
+        other => Optimizer::new(other, 1e-4),
+    })
+}

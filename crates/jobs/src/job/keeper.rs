@@ -1,0 +1,170 @@
+//! Writes a run's folder as it goes on. Only worker 0 has one.
+
+use std::time::{Duration, Instant};
+
+use crate::report::JobReport;
+use crate::run::folder::{METRICS, REPORT, STRATEGY, WEIGHTS};
+use crate::run::{Checkpoints, Config, Folder, Log, Progress, Teamwork, Timing, Validation};
+use crate::strategy::{Stored, to_toml};
+use crate::task::{Model, Task};
+use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result};
+
+/// Without `--checkpoint-every`, one is saved this often and after each epoch...
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(60);
+/// ...but only after training for this many times as long as the last one took to save.
+const WORK_PER_SAVE: u32 = 30;
+/// A model that is sharded makes examples for the report only if one worker can easily hold it.
+pub(super) const MOST_PARAMETERS_GATHERED: u64 = 16 << 20;
+
+pub(super) struct Keeper {
+    pub run: Folder,
+    pub checkpoints: Checkpoints,
+    pub metrics: Log<Metrics>,
+    pub timing: Log<Timing>,
+    overview: Overview,
+    saved_at: Instant,
+    saving_took: Duration,
+}
+
+/// The run as it stands.
+pub(super) struct Standing<'a> {
+    pub config: &'a Config,
+    pub task: &'a mut dyn Task,
+    pub progress: &'a Progress,
+}
+
+impl Keeper {
+    pub fn new(
+        run: Folder,
+        checkpoints: Checkpoints,
+        overview: Overview,
+        config: &Config,
+    ) -> Result<Self> {
+        config.write(&run)?;
+        let Teamwork { strategy: Stored(strategy), is_searched, .. } = &config.settings.teamwork;
+        if *is_searched || !strategy.is_empty() || run.has(STRATEGY) {
+            let text = to_toml(strategy, strategy.keys().map(String::as_str));
+            run.write(STRATEGY, |writer| writer.write_all(text.as_bytes()))?;
+        }
+        checkpoints.adopt(&run)?;
+        let metrics = checkpoints.newest().map(|it| it.metrics.clone()).unwrap_or_default();
+        Ok(Self {
+            metrics: Log::open(&run, METRICS, metrics)?,
+            timing: Log::open_at_step(&run, checkpoints.step())?,
+            saved_at: Instant::now(),
+            saving_took: Duration::ZERO,
+            run,
+            checkpoints,
+            overview,
+        })
+    }
+
+    /// Whether the clock calls for a checkpoint.
+    pub fn is_due(&self, ends_epoch: bool) -> bool {
+        let worked = self.saved_at.elapsed();
+        (ends_epoch || worked >= CHECKPOINT_INTERVAL) && worked >= self.saving_took * WORK_PER_SAVE
+    }
+
+    pub fn save(
+        &mut self,
+        learner: &mut Learner,
+        run: Standing,
+        monitor: &mut dyn Monitor,
+    ) -> Result<()> {
+        let began = Instant::now();
+        self.timing.sync()?;
+        let progress = Progress { tuning: learner.engine().tuning(), ..run.progress.clone() };
+        self.checkpoints.save(
+            &self.run,
+            learner,
+            run.config.decisive(),
+            progress,
+            self.metrics.text(),
+        )?;
+        self.run.write_model(|writer| learner.write_weights(writer))?;
+        if !monitor.should_stop() {
+            self.with_whole_model(learner, run.config, |whole| {
+                run.task.illustrate(whole, monitor)
+            })?;
+        }
+        self.write_report("unfinished", &run, run.progress.validated.as_ref())?;
+        (self.saved_at, self.saving_took) = (Instant::now(), began.elapsed());
+        Ok(())
+    }
+
+    /// Writes the weights of `kept` and the report, and returns what `linear` has learnt.
+    pub fn finish(
+        &mut self,
+        learner: &mut Learner,
+        run: Standing,
+        kept: &Validation,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Option<LinearFit>> {
+        self.metrics.sync()?;
+        self.timing.sync()?;
+        self.checkpoints.prepare_ending(&self.run)?;
+        if let skipped @ 1.. = learner.skipped_steps() {
+            monitor.observe(Event::Notice(&format!(
+                "{skipped} of the {} steps overflowed f16 and were skipped; a few are normal",
+                run.progress.step
+            )));
+        }
+        if kept.row.step == run.progress.step {
+            self.run.write_model(|writer| learner.write_weights(writer))?;
+        } else {
+            self.run.write_model(|writer| self.checkpoints.copy_best(&self.run, writer))?;
+            if !learner.is_sharded() {
+                learner.load_file(&self.run.weights(WEIGHTS)?)?;
+            }
+        }
+        let fit = self.with_whole_model(learner, run.config, |whole| {
+            run.task.illustrate(whole, monitor);
+            run.config.model.table().map_or(Ok(None), |model| LinearFit::of(model, whole))
+        })?;
+        let is_early = run.progress.step < run.config.settings.steps;
+        self.write_report(if is_early { "stopped early" } else { "finished" }, &run, Some(kept))?;
+        fit.unwrap_or(Ok(None))
+    }
+
+    /// `validation` is the one that its figures and findings are of.
+    pub fn write_report(
+        &self,
+        status: &str,
+        run: &Standing,
+        validation: Option<&Validation>,
+    ) -> Result<()> {
+        let report = JobReport {
+            status,
+            has_ended: matches!(status, "finished" | "stopped early"),
+            progress: run.progress,
+            validation,
+            config: run.config,
+            overview: &self.overview,
+            metrics: self.metrics.rows(),
+            timing: self.timing.rows(),
+            findings: run.task.findings(validation.and_then(|it| it.score.as_ref())),
+        };
+        self.run.write(REPORT, |writer| writer.write_all(report.html().as_bytes()))
+    }
+
+    /// Gives `work` a learner with all the weights that were just saved, if one can be had.
+    fn with_whole_model<T>(
+        &self,
+        learner: &mut Learner,
+        config: &Config,
+        work: impl FnOnce(&mut Learner) -> T,
+    ) -> Result<Option<T>> {
+        if !learner.is_sharded() {
+            return Ok(Some(work(learner)));
+        }
+        let has_use = !matches!(config.model, Model::Images(_));
+        if !has_use || self.overview.parameters > MOST_PARAMETERS_GATHERED {
+            return Ok(None);
+        }
+        let mut options = LearnerOptions::new(config.settings.optimizer, 0);
+        options.engine.threads = Some(config.settings.threads);
+        let mut whole = config.model.learner(options)?;
+        whole.load_file(&self.run.weights(WEIGHTS)?)?;
+        Ok(Some(work(&mut whole)))
+    }
+}

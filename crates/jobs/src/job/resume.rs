@@ -1,0 +1,187 @@
+//! Taking a run up again.
+
+use std::path::Path;
+
+use shardwise_runtime::Device;
+
+use super::keeper::Keeper;
+use super::overview::first_weights;
+use super::start::{choose_strategy, host, plan};
+use super::training::Training;
+use crate::options::check_profile;
+use crate::run::folder::SUMMARY;
+use crate::run::{Checkpoint, Checkpoints, Config, Folder, Origin, Progress, RunFolder, Settings};
+use crate::task::{DataSource, Setup, Task};
+use crate::team::{agree, check_alike, spread};
+use crate::{
+    Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, StrategyChoice, Summary,
+    files, units,
+};
+use shardwise_learner::memory_name;
+
+/// Goes on with the run in the folder `run` from its last checkpoint, with its own settings.
+///
+/// On as many workers as before, it ends with the same weights and metrics as if it had never
+/// stopped. Every worker must be able to read the folder. For a finished run this only returns the
+/// summary.
+pub fn resume(
+    run: impl AsRef<Path>,
+    options: &ResumeOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<Summary> {
+    let (team, folder) = (&options.team, RunFolder(run.as_ref().into()));
+    agree(team, options.check().and_then(|()| read_config(&folder)))?;
+    let run = agree(team, if team.rank() == 0 { claim(&folder) } else { Ok(None) })?;
+    if spread(team, Some(run.is_none()))? {
+        let summary: Summary = agree(team, files::read_json(&folder.summary()))?;
+        // A finished run needs no checkpoint, and a failure here loses nothing.
+        let _ = std::fs::remove_dir_all(folder.checkpoint());
+        monitor.observe(Event::Notice("this run is finished, so there is nothing to do"));
+        // A run of version 1 kept its last weights.
+        let best_step = if summary.best_step == 0 { summary.steps } else { summary.best_step };
+        return Ok(Summary { out: folder.0, best_step, ..summary });
+    }
+    // Read again, as the lock may have been waited for.
+    let mut config = agree(team, read_config(&folder))?;
+    let warn = |text: &str| monitor.observe(Event::Notice(text));
+    let checkpoints = run.as_ref().map(|run| Checkpoints::find(run, &config.decisive(), warn));
+    let checkpoints = agree(team, checkpoints.transpose())?;
+    let newest = checkpoints.as_ref().map(|it| it.newest().cloned());
+    let newest = spread(team, newest.map(Vec::from_iter))?.pop();
+    let mut progress = newest.as_ref().map(|it| it.progress.clone()).unwrap_or_default();
+
+    let choice = agree(team, move_over(&mut config.settings, options, monitor))?;
+    choice.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
+    let (task, learner, overview) =
+        agree(team, reopen(&folder, &mut config, newest.as_ref(), options, monitor))?;
+    check_alike(team, config.for_comparing())?;
+    if progress.unaveraged.len() != team.size() {
+        progress.unaveraged.clear();
+    }
+    let keep = |(run, checkpoints)| Keeper::new(run, checkpoints, overview, &config);
+    let keeper = agree(team, run.zip(checkpoints).map(keep).transpose())?;
+    monitor.observe(Event::Claimed(&folder.0));
+    Training::new(keeper, config, task, learner, progress)?.run(options.profile, monitor)
+}
+
+/// The number of workers with which the unfinished run in the folder `run` last ran, if they were
+/// on one machine.
+pub fn workers_of(run: impl AsRef<Path>) -> Option<usize> {
+    let folder = RunFolder(run.as_ref().into());
+    let teamwork = Config::read(&folder).ok()??.settings.teamwork;
+    (teamwork.is_on_one_machine && !folder.summary().exists()).then_some(teamwork.workers)
+}
+
+fn read_config(folder: &RunFolder) -> Result<Config> {
+    let absent = || Error::file(&folder.0, "there is no run here to resume; start one with --out");
+    Config::read(folder)?.ok_or_else(absent)
+}
+
+/// Locks the run, unless it is finished.
+fn claim(folder: &RunFolder) -> Result<Option<Folder>> {
+    // A finished run needs no lock, and may be read-only. Another may finish until it is locked.
+    let run = (!folder.summary().exists()).then(|| Folder::open(&folder.0)).transpose()?;
+    Ok(run.filter(|run| !run.has(SUMMARY)))
+}
+
+/// Brings `settings` to this sitting's workers and device. Returns the strategy if that must change.
+fn move_over(
+    settings: &mut Settings,
+    options: &ResumeOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<Option<StrategyChoice>> {
+    let (team, mut note) = (&options.team, |text: String| monitor.observe(Event::Notice(&text)));
+    check_profile(options.profile, settings.accumulate)?;
+    let (host, then) = (host(team, options.threads)?, arithmetic(settings.device, &settings.isa));
+    settings.device = options.device.unwrap_or(settings.device);
+    settings.isa = host.isa().to_string();
+    settings.loaders = options.loaders.unwrap_or(settings.loaders);
+    settings.checkpoint_every = options.checkpoint_every.or(settings.checkpoint_every);
+    let now = arithmetic(settings.device, &settings.isa);
+    if then != now {
+        note(format!("the run began on {then} and goes on with {now}, which rounds differently"));
+    }
+    let (teamwork, mut choice) = (&mut settings.teamwork, options.strategy.clone());
+    let (then, now) = (teamwork.workers, team.size());
+    if then != now {
+        settings.threads = host.threads();
+        note(format!("the number of workers goes from {then} to {now}, which rounds differently"));
+    } else if options.threads.is_some() && settings.threads != host.threads() {
+        let (then, now) =
+            (std::mem::replace(&mut settings.threads, host.threads()), host.threads());
+        note(format!("the number of threads goes from {then} to {now}, which rounds differently"));
+    } else if settings.threads > host.threads() {
+        let (own, cores) = (settings.threads, host.threads());
+        note(format!("the run keeps its {own} threads, though --threads {cores} would be faster"));
+    }
+    if choice.is_none() && teamwork.is_searched && then != now {
+        choice = Some(StrategyChoice::Auto);
+    } else if choice.is_none() && teamwork.strategy.workers() > now {
+        note("its strategy needs more workers, so every layer is now split by sample".into());
+        choice = Some(StrategyChoice::Data);
+    }
+    teamwork.move_to(team, settings.device);
+    Ok(choice)
+}
+
+/// Brings a learner to where the run stands.
+fn reopen(
+    run: &RunFolder,
+    config: &mut Config,
+    checkpoint: Option<&Checkpoint>,
+    options: &ResumeOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<(Box<dyn Task>, Learner, Overview)> {
+    let team = &options.team;
+    if options.dataset.is_some() {
+        config.dataset = DataSource::named(options.dataset.as_deref())?;
+    }
+    if options.val_dataset.is_some() {
+        let own = config.validation.as_mut().and_then(|it| it.dataset.as_mut());
+        let mistake = "this run has no --val-dataset, and a resumed run keeps its settings";
+        *own.ok_or(Error::Usage(mistake.into()))? =
+            DataSource::named(options.val_dataset.as_deref())?;
+    }
+    config.check_storable()?;
+    let task = Setup::reopen(config, run, monitor)?;
+    let start = Progress::default();
+    let progress = checkpoint.map_or(&start, |it| &it.progress);
+    let (mut learner, overview) =
+        plan(config, &*task, progress, team, monitor).map_err(|it| advise_on_resuming(it, run))?;
+    if let Some(checkpoint) = checkpoint {
+        checkpoint.load(run, &mut learner)?;
+    } else {
+        config.origin.iter().try_for_each(check_unchanged)?;
+        first_weights(&mut learner, &config.model, config.origin.as_ref())?;
+    }
+    Ok((task, learner, overview))
+}
+
+/// Names what decides a run's rounding.
+fn arithmetic(device: Device, isa: &str) -> String {
+    if device == Device::Cpu { isa.into() } else { device.to_string() }
+}
+
+/// The usual advice of a smaller batch does not help a run that keeps its settings.
+fn advise_on_resuming(error: Error, run: &RunFolder) -> Error {
+    let Error::OutOfMemory { needed, available, on_gpu, .. } = error else { return error };
+    let cause = format!(
+        "it needs at least {} of {}, and {} is available; free some, lower --loaders, or \
+         start a new run with --model {} and a smaller batch",
+        units::bytes(needed),
+        memory_name(on_gpu),
+        units::bytes(available),
+        units::shell_word(&run.0)
+    );
+    Error::file(&run.0, cause)
+}
+
+fn check_unchanged(Origin { weights, digest, .. }: &Origin) -> Result<()> {
+    match digest {
+        Some(then) if *then != shardwise_run::digest(weights)? => Err(Error::file(
+            weights,
+            "it has changed since the run began from it; restore it, or start a new run",
+        )),
+        _ => Ok(()),
+    }
+}

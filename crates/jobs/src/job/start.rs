@@ -1,0 +1,192 @@
+//! Starting a run.
+
+use shardwise_data::Split;
+use shardwise_data::unseen::Record;
+use shardwise_nn::WeightFile;
+use shardwise_runtime::{Engine, EngineOptions, Team};
+
+use super::keeper::Keeper;
+use super::overview::{Proposal, first_weights};
+use super::training::Training;
+use super::workload::Epochs;
+use crate::run::folder::SPLIT;
+use crate::run::{Checkpoints, Config, Folder, Progress, RunFolder, Settings, Teamwork};
+use crate::task::{Purpose, Setup, Task, note_on_size};
+use crate::team::{agree, check_alike};
+use crate::{
+    Error, Event, Keep, Learner, Monitor, Overview, Result, ScheduleKind, StrategyChoice, Summary,
+    TrainOptions, strategy, units,
+};
+
+/// With fewer validation samples, one of them would decide which weights are the best.
+const LEAST_TO_CHOOSE_BY: usize = 10;
+
+/// Trains a model into a new run's folder.
+///
+/// Options, data, memory and weights are checked before the folder is made. From then on, a run
+/// that ends early for any reason but divergence can be [`resume`](crate::resume)d.
+pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summary> {
+    let team = &options.team;
+    let (mut config, task, record) = agree(team, configure(options, monitor))?;
+    let is_searched = options.strategy == Some(StrategyChoice::Auto);
+    config.settings.teamwork.is_searched = is_searched;
+    check_alike(team, config.for_comparing())?;
+    options.strategy.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
+    let (mut learner, overview) =
+        agree(team, plan(&config, &*task, &Progress::default(), team, monitor))?;
+    agree(team, first_weights(&mut learner, &config.model, config.origin.as_ref()))?;
+
+    let create = || {
+        let run = Folder::create(options.out.as_deref(), config.model.name())?;
+        monitor.observe(Event::Claimed(run.path()));
+        for (name, content) in task.companions() {
+            run.write(name, |writer| writer.write_all(content.as_bytes()))?;
+        }
+        run.write(SPLIT, move |writer| record.write(writer))?;
+        Keeper::new(run, Checkpoints::default(), overview, &config)
+    };
+    let keeper = agree(team, (team.rank() == 0).then(create).transpose())?;
+    Training::new(keeper, config, task, learner, Progress::default())?.run(options.profile, monitor)
+}
+
+fn configure(
+    options: &TrainOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<(Config, Box<dyn Task>, Record)> {
+    options.check()?;
+    if let Some(out) = options.out.as_ref().filter(|_| options.team.rank() == 0) {
+        RunFolder(out.clone()).check_vacant()?;
+    }
+    let setup = Setup::new(options, Purpose::Training, monitor)?;
+    let settings = choose_settings(options, &setup, monitor)?;
+    let Setup { task, mut origin, source, splitter, .. } = setup;
+    if let Some(origin) = &mut origin {
+        // Opening it first says best what is wrong with it.
+        WeightFile::open(&origin.weights)?;
+        origin.digest = Some(shardwise_run::digest(&origin.weights)?);
+    }
+    let config =
+        Config::new(settings, (source, splitter.holdout), task.fingerprint(), origin, task.model());
+    config.check_storable()?;
+    Ok((config, task, splitter.record))
+}
+
+pub(super) fn choose_strategy(
+    choice: &StrategyChoice,
+    config: &mut Config,
+    team: &Team,
+    monitor: &mut dyn Monitor,
+) -> Result<()> {
+    let step = (&config.model, config.settings.learner_options(team), config.settings.parts());
+    strategy::choose(choice, &mut config.settings.teamwork, step, monitor)
+}
+
+/// An engine that shows the threads and the instruction set of this worker's CPU.
+pub(super) fn host(team: &Team, threads: Option<usize>) -> Result<Engine> {
+    let mut wanted = EngineOptions::default();
+    wanted.threads = threads.or(team.threads());
+    Ok(Engine::new(wanted)?)
+}
+
+fn choose_settings(
+    options: &TrainOptions,
+    setup: &Setup,
+    monitor: &mut dyn Monitor,
+) -> Result<Settings> {
+    let (task, origin) = (&setup.task, setup.origin.as_ref());
+    let inherited = setup.parent.as_ref().map(|it| &it.settings);
+    let host = host(&options.team, options.threads)?;
+    let samples = task.len(Split::Train);
+    let usual = task.defaults(origin, options.epochs, host.threads());
+    let batch_size = options.batch_size.unwrap_or(usual.batch_size);
+    if options.batch_size.is_some() && batch_size > samples {
+        monitor.observe(Event::Notice(&format!(
+            "the batch is cut to the {samples} training samples that there are"
+        )));
+    }
+    if options.schedule == Some(ScheduleKind::OneCycle)
+        && (options.betas.is_some() || options.momentum > Some(0.0))
+    {
+        monitor.observe(Event::Notice(
+            "one-cycle sets the momentum or first beta itself: 0.95 to 0.85 and back",
+        ));
+    }
+    let batch_size = batch_size.min(samples);
+    let steps_of = |epochs: u64| epochs * samples.div_ceil(batch_size) as u64;
+    let limits = options.steps.into_iter().chain(options.epochs.map(steps_of));
+    let steps = limits.min().unwrap_or(steps_of(usual.epochs));
+    Ok(Settings {
+        steps,
+        batch_size,
+        accumulate: options.accumulate.unwrap_or(1),
+        optimizer: task.optimizer(options, origin, steps)?,
+        augment: options.augment.or(inherited.map(|it| it.augment)).unwrap_or(usual.augment),
+        seed: options.seed,
+        shuffle: !options.no_shuffle,
+        precision: options.precision,
+        device: options.device,
+        threads: host.threads(),
+        isa: host.isa().to_string(),
+        loaders: options.loaders.unwrap_or(usual.loaders),
+        print_freq: options.print_freq.unwrap_or(print_freq(steps)),
+        checkpoint_every: options.checkpoint_every,
+        eval_every: options.eval_every,
+        patience: options.patience,
+        keep: choose_keep(options, &**task, usual.keep, monitor)?,
+        teamwork: Teamwork::new(options),
+    })
+}
+
+fn choose_keep(
+    options: &TrainOptions,
+    task: &dyn Task,
+    usual: Keep,
+    monitor: &mut dyn Monitor,
+) -> Result<Keep> {
+    let (model, samples) = (task.model(), task.len(Split::Validation));
+    if samples == 0 && (options.patience.is_some() || options.eval_every.is_some()) {
+        let cause = "--patience and --eval-every need something to validate on; add --val-dataset";
+        return Err(Error::Usage(cause.into()));
+    } else if samples == 0 {
+        let note = "nothing is validated, so the run has no score and keeps its last weights";
+        monitor.observe(Event::Notice(note));
+    }
+    note_on_size(&model, samples, monitor);
+    let can_choose = samples * model.tokens_per_sample().unwrap_or(1) >= LEAST_TO_CHOOSE_BY;
+    Ok(options.keep.unwrap_or(if can_choose { usual } else { Keep::Last }))
+}
+
+/// About fifty rows of metrics for a short run, at a round interval.
+fn print_freq(steps: u64) -> u64 {
+    [100, 50, 20, 10, 5, 2].into_iter().find(|freq| steps / freq >= 25).unwrap_or(1)
+}
+
+pub(super) fn plan(
+    config: &Config,
+    task: &dyn Task,
+    progress: &Progress,
+    team: &Team,
+    monitor: &mut dyn Monitor,
+) -> Result<(Learner, Overview)> {
+    let Config { settings, model, origin, .. } = config;
+    let epochs =
+        settings.steps as f64 / task.len(Split::Train).div_ceil(settings.batch_size) as f64;
+    let proposal = Proposal {
+        model,
+        origin: origin.as_ref(),
+        parts: settings.parts(),
+        teamwork: &settings.teamwork,
+        epochs: Some(Epochs { task, loaders: settings.loaders }),
+        data: format!("{}: {}", config.dataset, task.describe_parts()),
+        length: format!(
+            "steps {}, epochs {}",
+            units::count(settings.steps),
+            (epochs * 100.0).round() / 100.0
+        ),
+    };
+    let mut options = settings.learner_options(team);
+    options.engine.tuning = progress.tuning.clone();
+    let mut learner = model.learner(options)?;
+    let overview = proposal.announce(&mut learner, monitor)?;
+    Ok((learner, overview))
+}

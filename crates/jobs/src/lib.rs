@@ -1,0 +1,37 @@
+//! What the commands do, as functions: [`train`], [`resume`], [`evaluate`], [`predict`],
+//! [`generate`] and [`bench()`]. Each drives a [`Learner`], and a run's files are those of
+//! `shardwise-run`.
+
+mod check;
+#[doc(hidden)]
+pub mod fuzzing;
+mod hardware;
+mod images;
+mod job;
+mod memory;
+mod monitor;
+mod options;
+mod report;
+mod run;
+mod strategy;
+mod tables;
+mod task;
+mod text;
+
+pub use check::{Check, CheckOptions, CheckReport, check};
+pub use hardware::Hardware;
+pub use job::{
+    Benchmark, Description, Evaluation, Generation, Prediction, Predictions, Summary, bench,
+    describe, evaluate, generate, plan, predict, resume, train, workers_of,
+};
+pub use monitor::{Event, Monitor, Overview};
+pub use options::{
+    GenerateOptions, InferenceOptions, Keep, ResumeOptions, ScheduleKind, TrainOptions,
+};
+pub use run::SyncInterval;
+pub use shardwise_learner::strategy::StrategyChoice;
+use shardwise_learner::{Error, Learner, LearnerOptions, Profile, Result, files, team, units};
+pub use shardwise_run::Metrics;
+pub use strategy::{ClusterOptions, Explanation, LayerExplanation};
+pub use tables::{Coefficients, LinearFit};
+pub use task::{Baseline, ClassScore};

@@ -1,0 +1,14 @@
+//! What a job keeps in its run's folder: its settings, and where it stands.
+
+mod config;
+mod progress;
+mod teamwork;
+
+pub(crate) use config::{Config, Origin, Settings, precision_name};
+pub(crate) use progress::{Progress, Tally, Validation};
+pub(crate) use shardwise_run::{Folder, Log, Metrics, RunFolder, Timing, paths as folder};
+pub use teamwork::SyncInterval;
+pub(crate) use teamwork::Teamwork;
+
+pub(crate) type Checkpoint = shardwise_run::Checkpoint<Progress>;
+pub(crate) type Checkpoints = shardwise_run::Checkpoints<Progress>;

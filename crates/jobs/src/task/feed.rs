@@ -1,0 +1,258 @@
+//! Gives a learner its batches, each fetched while the step before it runs.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use shardwise_data::Skipped;
+use shardwise_runtime::{Input, Outputs, Team, Upload};
+
+use super::{Dealer, Model, Parts};
+use crate::run::Tally;
+use crate::team::{agree, gather_one};
+use crate::{Event, Learner, Monitor, Result};
+use shardwise_learner::Coupling;
+
+/// The names of every model's two inputs.
+pub(crate) const INPUTS: &str = "inputs";
+pub(crate) const TARGETS: &str = "targets";
+/// The inputs and outputs of which each worker has its own samples.
+pub(crate) const BY_SAMPLE: [&str; 3] = [INPUTS, TARGETS, "logits"];
+
+/// The samples of one step.
+#[derive(Clone, Copy)]
+pub(crate) struct Batch<'a> {
+    pub len: usize,
+    pub inputs: Input<'a>,
+    pub targets: Input<'a>,
+    /// The files that were left out of it.
+    pub skipped: &'a [Skipped],
+}
+
+impl<'a> Batch<'a> {
+    fn rows(self, rows: Range<usize>) -> Self {
+        fn of<T>(values: &[T], len: usize, rows: Range<usize>) -> &[T] {
+            let width = values.len() / len.max(1);
+            &values[rows.start * width..rows.end * width]
+        }
+        let cut = |input: Input<'a>| match input {
+            Input::F32(values) => Input::F32(of(values, self.len, rows.clone())),
+            Input::I32(values) => Input::I32(of(values, self.len, rows.clone())),
+            _ => unreachable!("a loader's batch is on the host"),
+        };
+        Self { len: rows.len(), inputs: cut(self.inputs), targets: cut(self.targets), ..self }
+    }
+
+    /// The targets, unless they are real numbers.
+    fn labels(self) -> &'a [i32] {
+        if let Input::I32(labels) = self.targets { labels } else { &[] }
+    }
+}
+
+/// Training batches without end.
+pub(crate) trait Batches {
+    /// Waits for the next one.
+    fn advance(&mut self) -> Result<()>;
+
+    fn current(&self) -> Batch<'_>;
+}
+
+/// What a worker would like to happen before the next step. It does if any would.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wishes {
+    pub save: bool,
+    pub stop: bool,
+}
+
+pub(crate) struct Feed {
+    team: Team,
+    batches: Box<dyn Batches>,
+    dealer: Dealer,
+    /// Takes real inputs to a GPU beside the step. The CPU reads them where they are.
+    upload: Option<Upload>,
+    /// How fetching the current batch ended, if that was done ahead.
+    fetched: Option<Result<()>>,
+    /// The samples of the current batch that each worker trains on.
+    shares: Vec<usize>,
+    /// How long it took to learn them.
+    waited: Duration,
+    /// Samples for a worker that has none, but must run a model of its own with the others.
+    filler: Option<Box<dyn Batches>>,
+    /// Whether the monitor has heard that samples too few for batch norm are skipped.
+    has_skipped: bool,
+    /// The number of logits, for a classifier.
+    classes: Option<usize>,
+    /// Those of the running step, whose batch is gone by the time that its logits come.
+    labels: Vec<i32>,
+}
+
+impl Feed {
+    pub fn new(batches: Box<dyn Batches>, parts: Parts, model: &Model, learner: &Learner) -> Self {
+        let filler = || model.random_batches(learner.fewest_samples(), 0);
+        Self {
+            team: learner.team().clone(),
+            batches,
+            dealer: Dealer::new(parts, learner),
+            upload: learner.engine().upload().filter(|_| parts.count() == 1),
+            fetched: None,
+            shares: Vec::new(),
+            waited: Duration::ZERO,
+            filler: (learner.coupling() == Coupling::Gradients).then(filler),
+            has_skipped: false,
+            classes: model.classes(),
+            labels: Vec::new(),
+        }
+    }
+
+    /// Waits until every worker has its next batch. Fails on all if one has none, or has failed
+    /// `earlier`.
+    pub fn call_roll(&mut self, wishes: Wishes, earlier: Result<()>) -> Result<Wishes> {
+        let began = Instant::now();
+        let ready = earlier.and_then(|()| self.fetched.take().unwrap_or_else(|| self.fetch()));
+        let [save, stop, failed] = [wishes.save, wishes.stop, ready.is_err()].map(usize::from);
+        // Files that cannot be read make a share smaller than planned.
+        let all = gather_one(&self.team, [save, stop, failed, self.batches.current().len])?;
+        let any = |column: usize| all.iter().any(|answer| answer[column] > 0);
+        if any(2) {
+            agree(&self.team, ready)?;
+        }
+        self.shares.clear();
+        self.shares.extend(all.iter().map(|answer| answer[3]));
+        self.waited = began.elapsed();
+        Ok(Wishes { save: any(0), stop: any(1) })
+    }
+
+    /// Each worker's samples in the last step.
+    pub fn shares(&self) -> &[usize] {
+        &self.shares
+    }
+
+    /// The time of the last roll call.
+    pub fn waited(&self) -> Duration {
+        self.waited
+    }
+
+    /// Takes a step on the batch of the last roll call, and returns the tally of all workers. An
+    /// empty batch changes nothing. If `more` steps follow, the next batch is fetched meanwhile, and
+    /// any failure of that is kept for the next roll call.
+    pub fn step(
+        &mut self,
+        learner: &mut Learner,
+        more: bool,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Tally> {
+        self.batches.current().skipped.iter().for_each(|it| monitor.observe(Event::Skipped(it)));
+        if self.dealer.skip_too_few(&mut self.shares) && !self.has_skipped {
+            self.has_skipped = true;
+            monitor.observe(Event::Notice(&format!(
+                "where a short batch leaves batch norm fewer than {} samples, they are skipped, as \
+                 they would upset the weights",
+                self.dealer.fewest
+            )));
+        }
+        let own = match self.dealer.parts.count() {
+            1 => self.step_at_once(learner, more)?,
+            _ => self.step_in_parts(learner)?,
+        };
+        let mut all = Tally::default();
+        gather_one(&self.team, own.to_numbers())?
+            .into_iter()
+            .for_each(|it| all.add(Tally::from_numbers(it)));
+        Ok(all)
+    }
+
+    fn step_at_once(&mut self, learner: &mut Learner, more: bool) -> Result<Tally> {
+        let batch = self.batches.current().rows(0..self.shares[self.team.rank()]);
+        let shape = learner.deal(&self.shares);
+        if shape == 0 || self.shares.iter().all(|&share| share == 0) {
+            return Ok(Tally::default());
+        }
+        let (len, mut inputs) = (batch.len, self.inputs(batch));
+        if let (Input::F32(_), Some(upload), 1..) = (batch.inputs, &self.upload, len) {
+            inputs[0].1 = Input::Uploaded(upload);
+        }
+        let outputs = learner.step(shape, &inputs)?;
+
+        // A GPU is still at work here, until the outputs are read.
+        if self.classes.is_some() {
+            batch.labels().clone_into(&mut self.labels);
+        }
+        self.fetched = more.then(|| self.fetch());
+        self.tally(&outputs, len, &self.labels)
+    }
+
+    fn step_in_parts(&self, learner: &mut Learner) -> Result<Tally> {
+        let (batch, rank) = (self.batches.current(), self.team.rank());
+        let is_alone = learner.coupling() == Coupling::Weights;
+        let count = |shares: &[usize]| if is_alone { shares[rank] } else { shares.iter().sum() };
+        let (mut start, mut tally) = (0, Tally::default());
+        for shares in self.dealer.deal(&self.shares).into_iter().filter(|shares| count(shares) > 0)
+        {
+            let part = batch.rows(start..start + shares[rank]);
+            start += part.len;
+            let weight = count(&shares) as f32 / count(&self.shares) as f32;
+            let shape = learner.deal(&shares);
+            let outputs = learner.accumulate_gradients(shape, &self.inputs(part), weight)?;
+            tally.add(self.tally(&outputs, part.len, part.labels())?);
+        }
+        if count(&self.shares) > 0 {
+            learner.apply_gradients()?;
+        }
+        Ok(tally)
+    }
+
+    fn inputs<'a>(&'a self, batch: Batch<'a>) -> [(&'static str, Input<'a>); 2] {
+        let filler = self.filler.as_ref().filter(|_| batch.len == 0);
+        let Batch { inputs, targets, .. } = filler.map_or(batch, |it| it.current());
+        [(INPUTS, inputs), (TARGETS, targets)]
+    }
+
+    /// This worker's part. A loss is its own mean or that of all, and either way the parts add up.
+    fn tally(&self, outputs: &Outputs<'_>, len: usize, labels: &[i32]) -> Result<Tally> {
+        let loss = f64::from(outputs.get("loss")?[0]);
+        if len == 0 {
+            return Ok(Tally::default());
+        }
+        let correct = match self.classes {
+            Some(classes) => Some(count_correct(outputs.get("logits")?, classes, labels)),
+            None => None,
+        };
+        Ok(Tally { samples: len as u64, correct, loss_sum: loss * len as f64 })
+    }
+
+    fn fetch(&mut self) -> Result<()> {
+        self.batches.advance()?;
+        if let (Input::F32(values @ [_, ..]), Some(upload)) =
+            (self.batches.current().inputs, &mut self.upload)
+        {
+            upload.send(values)?;
+        }
+        Ok(())
+    }
+}
+
+/// The rows whose first largest logit is at the label. A GPU idles meanwhile, so this compares
+/// whole vectors with the label's logit, and leaves a row as soon as that is beaten.
+fn count_correct(logits: &[f32], classes: usize, labels: &[i32]) -> u64 {
+    fn any(values: &[f32], beats: impl Fn(f32) -> bool) -> bool {
+        values.chunks(128).any(|piece| piece.iter().fold(false, |any, &value| any | beats(value)))
+    }
+    let is_correct = |&(row, &label): &(&[f32], &i32)| {
+        let (before, from_label) = row.split_at(label as usize);
+        let own = from_label[0];
+        !any(before, |logit| logit >= own) && !any(from_label, |logit| logit > own)
+    };
+    logits.chunks_exact(classes).zip(labels).filter(is_correct).count() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_first_of_the_largest_logits_is_correct() {
+        let mut row = vec![0.0; 300];
+        (row[7], row[140], row[299]) = (1.0, 2.0, 2.0);
+        let correct: Vec<_> = (0..300).filter(|&at| count_correct(&row, 300, &[at]) == 1).collect();
+        assert_eq!(correct, [140]);
+    }
+}

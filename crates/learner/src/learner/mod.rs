@@ -1,0 +1,288 @@
+//! A model with its parameters, its optimiser and its compiled plans.
+
+mod cost;
+mod plans;
+mod shards;
+mod states;
+mod teamwork;
+
+use std::collections::HashSet;
+use std::fmt;
+
+use shardwise_graph::{Expr, Precision};
+use shardwise_nn::{Generator, Net, Optimizer, Parameter, StepInputs};
+use shardwise_runtime::{Engine, EngineOptions, Input, Outputs};
+use smallvec::SmallVec;
+
+use self::plans::{Compiled, GRADIENT_WEIGHT, Model, Pass};
+pub use self::teamwork::Coupling;
+use self::teamwork::{Teamwork, WORKER_WEIGHT};
+use crate::{Profile, Result};
+
+/// How to set up a [`Learner`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LearnerOptions {
+    /// How parameters follow their gradients.
+    pub optimizer: Optimizer,
+    /// The steps that the optimiser's schedule spans. A constant schedule needs none.
+    pub steps: u64,
+    /// Decides the first weights and dropout.
+    pub seed: u64,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// The device, the threads and the instruction set.
+    pub engine: EngineOptions,
+}
+
+impl LearnerOptions {
+    /// `optimizer` over `steps` steps, in f32 on every core, with seed 0.
+    pub fn new(optimizer: Optimizer, steps: u64) -> Self {
+        Self {
+            optimizer,
+            steps,
+            seed: 0,
+            precision: Precision::F32,
+            engine: EngineOptions::default(),
+        }
+    }
+}
+
+/// Trains and runs one model, in a loop of your own.
+///
+/// The model is two functions. `forward` declares its inputs and outputs for a batch of some
+/// shape, and `loss` declares the targets and scores what `forward` returned. The shape `S` is
+/// whatever the graph depends on: a batch size, or that and a sequence length. Each shape is
+/// compiled when it first comes, and all share the parameters.
+///
+/// ```
+/// # use shardwise_graph::Expr;
+/// # use shardwise_nn::{Net, Optimizer};
+/// # use shardwise_runtime::Input;
+/// # use shardwise_learner::{Learner, LearnerOptions};
+/// fn forward(net: &Net, batch: usize) -> Expr {
+///     let y = net.linear("line", &net.graph().input("x", [batch, 1]), 1);
+///     net.graph().output("y", &y);
+///     y
+/// }
+///
+/// fn loss(net: &Net, y: Expr) -> Expr {
+///     y.squared_distance(&net.graph().input("target", y.shape())).mean()
+/// }
+///
+/// let mut learner = Learner::new(forward, loss, 2, LearnerOptions::new(Optimizer::sgd(0.1), 200))?;
+/// for _ in 0..200 {
+///     learner.step(2, &[("x", Input::F32(&[0.0, 1.0])), ("target", Input::F32(&[1.0, 3.0]))])?;
+/// }
+/// let y = learner.infer(1, &[("x", Input::F32(&[2.0]))])?.get("y")?;
+/// assert!((y[0] - 5.0).abs() < 1e-2);
+/// # Ok::<(), shardwise_learner::Error>(())
+/// ```
+pub struct Learner<S = usize> {
+    engine: Engine,
+    model: Model<S>,
+    options: LearnerOptions,
+    /// The most recently used comes first.
+    plans: Vec<Compiled<S>>,
+    parameters: Vec<Parameter>,
+    /// The optimiser's states.
+    moments: Vec<Parameter>,
+    /// The names in `parameters` and `moments`.
+    known: HashSet<String>,
+    /// How many of `parameters`, from the first, have their first values.
+    initialised: usize,
+    generator: Generator,
+    steps: u64,
+    /// The batches whose gradients have been summed since the last update.
+    accumulated: u64,
+    /// Present once a job has made it one of several workers.
+    teamwork: Option<Teamwork>,
+}
+
+impl<S: Copy + PartialEq> Learner<S> {
+    /// Builds the model for `shape`, which shows any mistake in it, and draws its first weights.
+    pub fn new<H>(
+        forward: impl Fn(&Net, S) -> H + Send + 'static,
+        loss: impl Fn(&Net, H) -> Expr + Send + 'static,
+        shape: S,
+        options: LearnerOptions,
+    ) -> Result<Self> {
+        let mut learner = Self::unallocated(forward, loss, shape, options)?;
+        learner.initialise()?;
+        Ok(learner)
+    }
+
+    /// A learner that takes no memory to speak of yet, so that its needs can be checked.
+    pub fn unallocated<H>(
+        forward: impl Fn(&Net, S) -> H + Send + 'static,
+        loss: impl Fn(&Net, H) -> Expr + Send + 'static,
+        shape: S,
+        mut options: LearnerOptions,
+    ) -> Result<Self> {
+        options.optimizer.scales_loss |= options.precision == Precision::F16;
+        let mut learner = Self {
+            engine: Engine::new(options.engine.clone())?,
+            model: Box::new(move |net, shape, with_loss| {
+                let heads = forward(net, shape);
+                with_loss.then(|| loss(net, heads))
+            }),
+            generator: Generator::new(options.seed),
+            options,
+            plans: Vec::new(),
+            parameters: Vec::new(),
+            moments: Vec::new(),
+            known: HashSet::new(),
+            initialised: 0,
+            steps: 0,
+            accumulated: 0,
+            teamwork: None,
+        };
+        learner.record(Pass::Step(shape))?;
+        Ok(learner)
+    }
+
+    /// Takes one training step: forward, backward and update. The outputs include `loss`.
+    pub fn step(&mut self, shape: S, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
+        self.run(Pass::Step(shape), inputs)
+    }
+
+    /// Runs the model and its loss in inference mode. The outputs include `loss`.
+    pub fn evaluate(&mut self, shape: S, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
+        self.run(Pass::Evaluate(shape), inputs)
+    }
+
+    /// Runs the model alone in inference mode, so `inputs` holds no targets.
+    pub fn infer(&mut self, shape: S, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
+        self.run(Pass::Infer(shape), inputs)
+    }
+
+    /// The first half of a [`step`](Self::step): it keeps the [`gradient`](Self::gradient)s and
+    /// updates nothing but running statistics. The outputs include `loss`.
+    pub fn compute_gradients(
+        &mut self,
+        shape: S,
+        inputs: &[(&str, Input<'_>)],
+    ) -> Result<Outputs<'_>> {
+        self.accumulated = 0;
+        self.accumulate_gradients(shape, inputs, 1.0)
+    }
+
+    /// As [`compute_gradients`](Self::compute_gradients), but adds `weight` times the gradients to
+    /// those computed since the last update. With each part's share of the samples as its weight,
+    /// the parts of a batch give the gradients of its mean loss.
+    pub fn accumulate_gradients(
+        &mut self,
+        shape: S,
+        inputs: &[(&str, Input<'_>)],
+        weight: f32,
+    ) -> Result<Outputs<'_>> {
+        let mut inputs = SmallVec::<[_; 16]>::from_slice(inputs);
+        inputs.push((GRADIENT_WEIGHT, Input::F32(std::slice::from_ref(&weight))));
+        self.run(Pass::Gradients { shape, adds: self.accumulated > 0 }, &inputs)
+    }
+
+    /// The second half of a [`step`](Self::step): clips and applies the gradients that were last
+    /// computed or set.
+    pub fn apply_gradients(&mut self) -> Result<()> {
+        let with_gradient = self.trainable().filter(|it| self.has_gradient(&it.name)).count();
+        self.run(Pass::Apply { with_gradient }, &[]).map(drop)
+    }
+
+    /// The number of updates so far, which is the optimiser's place in its schedule.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// How many of those f16 has skipped, because their gradients overflowed.
+    pub fn skipped_steps(&self) -> u64 {
+        self.engine.state(Optimizer::SKIPPED_STEPS).map_or(0, |count| count[0] as u64)
+    }
+
+    /// Moves to another place in the schedule.
+    pub fn set_steps(&mut self, steps: u64) {
+        self.steps = steps;
+    }
+
+    /// Sets the learning rate at the schedule's peak. Nothing is compiled again.
+    pub fn set_learning_rate(&mut self, learning_rate: f64) {
+        self.options.optimizer.learning_rate = learning_rate;
+    }
+
+    /// The engine, for its device, threads and instruction set.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// Times the layers of each [`step`](Self::step) at `shape` from now on.
+    pub fn start_profile(&mut self, shape: S) -> Result<()> {
+        self.prepare(Pass::Step(shape))?.start_profile();
+        Ok(())
+    }
+
+    /// The timings since [`start_profile`](Self::start_profile), if any step was timed.
+    pub fn profile(&self, shape: S) -> Option<Profile> {
+        let steps = self.plans.iter().filter(|it| it.pass == Pass::Step(shape));
+        let mut timings = steps.map(|it| it.plan.profile());
+        timings
+            .find(|units| units.iter().any(|unit| unit.seconds > 0.0))
+            .map(|it| Profile::new(&it))
+    }
+
+    /// The engine, for plans of your own on the same states.
+    pub fn engine_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+
+    /// How it was set up.
+    pub fn options(&self) -> &LearnerOptions {
+        &self.options
+    }
+
+    /// The rate of the device's innermost kernel, in this learner's precision.
+    pub fn measure_peak_gflops(&mut self) -> f64 {
+        self.engine.measure_peak_gflops(self.options.precision)
+    }
+
+    fn step_inputs(&self) -> StepInputs {
+        // Each part of a batch has dropout of its own, as has a worker with a graph of its own.
+        let worker = if self.coupling() == Coupling::Exact { 0 } else { self.team().rank() as u64 };
+        let part = self.accumulated + (worker << 32);
+        let seed = self.options.seed ^ part.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.options.optimizer.step_inputs(self.steps, self.options.steps, seed)
+    }
+
+    fn run(&mut self, pass: Pass<S>, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
+        self.prepare(pass)?;
+        self.initialise()?;
+        let scalars = self.step_inputs();
+        let shares = self.teamwork.iter().flat_map(|it| &it.split.shares);
+        let own = shares.clone().nth(self.team().rank()).map_or(0, |&own| own);
+        let weight = [own as f32 / shares.sum::<usize>() as f32];
+        let [step, random_counter] =
+            scalars.step_and_counter().map(|(name, it)| (name, Input::I32(it)));
+        let mut inputs = SmallVec::<[_; 16]>::from_slice(inputs);
+        let updates = matches!(pass, Pass::Step(_) | Pass::Apply { .. });
+        if updates {
+            inputs.extend(scalars.reals().map(|(name, it)| (name, Input::F32(it))));
+            inputs.push(step);
+        }
+        let accumulates = matches!(pass, Pass::Gradients { .. });
+        if updates || accumulates {
+            inputs.push(random_counter);
+        }
+        if self.coupling() == Coupling::Gradients && (accumulates || matches!(pass, Pass::Step(_)))
+        {
+            inputs.push((WORKER_WEIGHT, Input::F32(&weight)));
+        }
+        let outputs = self.engine.run(&mut self.plans[0].plan, &inputs)?;
+        self.steps += u64::from(updates);
+        self.accumulated = if updates { 0 } else { self.accumulated + u64::from(accumulates) };
+        Ok(outputs)
+    }
+}
+
+impl<S> fmt::Debug for Learner<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Learner of {} tensors at step {}", self.parameters.len(), self.steps)
+    }
+}

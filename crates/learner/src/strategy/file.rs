@@ -1,0 +1,168 @@
+//! Strategies as TOML, and as a run's config holds them.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use shardwise_runtime::split::{Layer, Placement, Strategy};
+use toml::Spanned;
+
+use super::flexflow;
+use super::rules::Rule;
+
+const VERSION: i64 = 1;
+/// A thousand layers, each on a thousand workers, take a few megabytes.
+const MOST_BYTES: u64 = 16 << 20;
+
+#[derive(Deserialize)]
+struct Header {
+    version: i64,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(rename = "version")]
+    _version: i64,
+    #[serde(default)]
+    layers: BTreeMap<Spanned<String>, Entry>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    #[serde(default)]
+    split: BTreeMap<String, i64>,
+    workers: Option<Vec<i64>>,
+}
+
+pub(super) fn read(path: &Path) -> Result<Vec<u8>, String> {
+    // Asked first, because opening a pipe would wait for its writer.
+    let is_file = fs::metadata(path)
+        .map_err(|cause| format!("{cause}; a strategy is data, auto or a file"))?
+        .is_file();
+    if !is_file {
+        return Err("it is not a file".into());
+    }
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| cause.to_string())? as u64 > MOST_BYTES {
+        return Err(format!("a strategy has at most {} MB", MOST_BYTES >> 20));
+    }
+    Ok(bytes)
+}
+
+/// The rules in a file of either kind, in its order.
+pub(super) fn parse(bytes: &[u8], layers: &[Layer]) -> Result<Vec<Rule>, String> {
+    if flexflow::recognises(bytes) {
+        return flexflow::rules(bytes, layers);
+    }
+    let text = str::from_utf8(bytes)
+        .map_err(|_| "it is neither TOML in UTF-8 nor a file of FlexFlow's")?;
+    let line = |at: usize| 1 + text.as_bytes()[..at].iter().filter(|&&byte| byte == b'\n').count();
+    if let Ok(Header { version }) = toml::from_str(text)
+        && version != VERSION
+    {
+        return Err(format!("it has version {version}, and this shardwise reads {VERSION}"));
+    }
+    let Document { layers, .. } = toml::from_str(text).map_err(|error| {
+        let place = error.span().map(|span| format!("line {}: ", line(span.start)));
+        let has_dots =
+            error.message().starts_with("unknown field") && error.message().contains("`split`");
+        let advice = if has_dots { "; a layer's name with dots in it needs quotes" } else { "" };
+        format!("{}{}{advice}", place.unwrap_or_default(), error.message().trim_end())
+    })?;
+    let mut entries: Vec<_> = layers.into_iter().collect();
+    entries.sort_by_key(|(name, _)| name.span().start);
+    let (mut number, mut counted) = (1, 0);
+    let rule = |(name, entry): (Spanned<String>, Entry)| {
+        let from = std::mem::replace(&mut counted, name.span().start);
+        number += text[from..counted].matches('\n').count();
+        entry.into_rule(format!("line {number}"), name.into_inner())
+    };
+    Ok(entries.into_iter().map(rule).collect())
+}
+
+impl Entry {
+    fn into_rule(self, place: String, layers: String) -> Rule {
+        Rule { place, layers, split: self.split.into_iter().collect(), workers: self.workers }
+    }
+}
+
+fn is_on_first_workers(placement: &Placement) -> bool {
+    placement.workers.iter().enumerate().all(|(tile, &worker)| tile == worker)
+}
+
+/// The file that gives `strategy` again. `layers` decide its order.
+pub fn to_toml<'a>(strategy: &Strategy, layers: impl Iterator<Item = &'a str>) -> String {
+    let line = |name: &str| {
+        let placement = strategy.get(name)?;
+        let cuts: Vec<_> =
+            placement.cuts().map(|(axis, parts)| format!(" {axis} = {parts}")).collect();
+        let split = if cuts.is_empty() { "{}".into() } else { format!("{{{} }}", cuts.join(",")) };
+        let is_plain = is_on_first_workers(placement) && !cuts.is_empty();
+        let workers =
+            if is_plain { String::new() } else { format!(", workers = {:?}", placement.workers) };
+        Some(format!("{name:?} = {{ split = {split}{workers} }}\n"))
+    };
+    let note =
+        if strategy.is_empty() { "# With no layer named, all are split by sample.\n" } else { "" };
+    format!(
+        "version = {VERSION}\n\n{note}[layers]\n{}",
+        layers.filter_map(line).collect::<String>()
+    )
+}
+
+/// `n=2 c=4`, with the workers unless those are the first.
+pub fn describe(placement: &Placement) -> String {
+    let mut words: Vec<_> =
+        placement.cuts().map(|(axis, parts)| format!("{axis}={parts}")).collect();
+    if words.is_empty() || !is_on_first_workers(placement) {
+        words.push(format!(
+            "on {}",
+            placement.workers.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+        ));
+    }
+    words.join(" ")
+}
+
+/// A strategy in JSON, with the entries of the TOML.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(into = "BTreeMap<String, Entry>", try_from = "BTreeMap<String, Entry>")]
+pub struct Stored(pub Strategy);
+
+impl Stored {
+    /// The fewest workers that it can run on.
+    pub fn workers(&self) -> usize {
+        self.0.values().flat_map(|placement| &placement.workers).max().map_or(1, |last| last + 1)
+    }
+}
+
+impl From<Stored> for BTreeMap<String, Entry> {
+    fn from(Stored(strategy): Stored) -> Self {
+        let entry = |placement: Placement| Entry {
+            split: placement.cuts().map(|(axis, parts)| (axis.into(), parts as i64)).collect(),
+            workers: (!is_on_first_workers(&placement))
+                .then(|| placement.workers.iter().map(|&it| it as i64).collect()),
+        };
+        strategy.into_iter().map(|(name, placement)| (name, entry(placement))).collect()
+    }
+}
+
+impl TryFrom<BTreeMap<String, Entry>> for Stored {
+    type Error = String;
+
+    fn try_from(entries: BTreeMap<String, Entry>) -> Result<Self, String> {
+        let place = |(name, entry): (String, Entry)| {
+            let placement =
+                entry.into_rule(String::new(), String::new()).placement(u16::MAX.into());
+            Ok((
+                name.clone(),
+                placement.map_err(|cause| format!("the split of `{name}`: {cause}"))?,
+            ))
+        };
+        entries.into_iter().map(place).collect::<Result<_, _>>().map(Self)
+    }
+}
