@@ -50,13 +50,14 @@ pub mod run {
 /// # Ok::<(), shardwise::Error>(())
 /// ```
 pub mod jobs {
+    pub use shardwise_data::spelling::Spelling;
     pub use shardwise_jobs::{
         Baseline, Benchmark, Check, CheckOptions, CheckReport, ClassScore, ClusterOptions,
         Coefficients, Description, Evaluation, Event, Explanation, GenerateOptions, Generation,
         Hardware, InferenceOptions, Keep, LayerExplanation, LinearFit, Metrics, Monitor, Overview,
         Prediction, Predictions, ResumeOptions, ScheduleKind, StrategyChoice, Summary,
         SyncInterval, TrainOptions, bench, check, describe, evaluate, generate, plan, predict,
-        resume, train,
+        resume, schema_of, train, workers_of,
     };
     pub use shardwise_runtime::Team;
 }

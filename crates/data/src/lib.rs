@@ -2,14 +2,17 @@
 //!
 //! What a batch holds depends only on the data, the seed and the batch's [`Position`]: not on the
 //! number of threads, nor on where loading began. [`images`], [`text`] and [`tables`] have
-//! examples.
+//! examples. Each reads files, or arrays [in memory](InMemory).
 
+mod array;
 mod error;
 pub mod images;
 mod order;
 mod prefetch;
 mod random;
 mod role;
+mod source;
+pub mod spelling;
 mod storage;
 pub mod tables;
 pub mod text;
@@ -17,5 +20,7 @@ pub mod text;
 pub mod unseen;
 mod walk;
 
+pub use array::{Array, Element, Number};
 pub use error::{Error, Result, Skipped};
 pub use order::{LoaderOptions, Position, Share, Split};
+pub use source::{AsSource, InMemory, Source};

@@ -97,7 +97,12 @@ impl Digest {
     }
 
     pub fn bytes(self, bytes: &[u8]) -> Self {
-        self.numbers([bytes.len() as u64, crc32fast::hash(bytes).into()])
+        self.checksum(bytes.len(), crc32fast::hash(bytes))
+    }
+
+    /// As [`bytes`](Self::bytes), for `len` bytes with this CRC-32.
+    pub fn checksum(self, len: usize, crc: u32) -> Self {
+        self.numbers([len as u64, crc.into()])
     }
 }
 

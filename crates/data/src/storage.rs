@@ -75,14 +75,20 @@ impl Bytes {
         Self { owner: Arc::clone(&self.owner), range: start..end }
     }
 
-    /// Digests all of the bytes or, if they are very many, evenly spaced pages of them.
     pub fn digest(&self) -> Digest {
-        if self.len() <= CHECKSUM_LIMIT {
-            return Digest::default().bytes(self);
-        }
-        let pages = self.chunks_exact(self.len() / 4096).map(|stretch| &stretch[..4096]);
-        pages.fold(Digest::default(), Digest::bytes)
+        digest(self.len(), |range| crc32fast::hash(&self[range]))
     }
+}
+
+/// Digests `len` bytes or, if they are very many, evenly spaced pages of them. `checksum` gives the
+/// CRC-32 of a range.
+pub(crate) fn digest(len: usize, checksum: impl Fn(Range<usize>) -> u32) -> Digest {
+    let add = |digest: Digest, range: Range<usize>| digest.checksum(range.len(), checksum(range));
+    if len <= CHECKSUM_LIMIT {
+        return add(Digest::default(), 0..len);
+    }
+    let stretch = len / 4096;
+    (0..len / stretch).map(|it| it * stretch..it * stretch + 4096).fold(Digest::default(), add)
 }
 
 impl Deref for Bytes {

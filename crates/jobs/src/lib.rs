@@ -10,6 +10,7 @@ mod images;
 mod job;
 mod memory;
 mod monitor;
+mod names;
 mod options;
 mod report;
 mod run;
@@ -22,7 +23,7 @@ pub use check::{Check, CheckOptions, CheckReport, check};
 pub use hardware::Hardware;
 pub use job::{
     Benchmark, Description, Evaluation, Generation, Prediction, Predictions, Summary, bench,
-    describe, evaluate, generate, plan, predict, resume, train, workers_of,
+    describe, evaluate, generate, plan, predict, resume, schema_of, train, workers_of,
 };
 pub use monitor::{Event, Monitor, Overview};
 pub use options::{

@@ -1,4 +1,7 @@
 //! What a caller can ask of a job. Whatever is `None` gets a default that suits the rest.
+//!
+//! Options deserialise from a map of the flags' names and values, which is how Python's keywords
+//! become them.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -6,12 +9,20 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use shardwise_comm::Compression;
+use shardwise_data::InMemory;
 use shardwise_data::images::{Augmentation, Size};
+use shardwise_data::spelling::OptionName;
+use shardwise_data::spelling::{
+    ACCUMULATE, BATCH_SIZE, BETAS, CHECKPOINT_EVERY, CLIP, DROPOUT, EPOCHS, EVAL_EVERY, LOADERS,
+    LR, MODEL, MOMENTUM, NESTEROV, OPTIMIZER, PATIENCE, PRINT_FREQ, PROFILE, RESUME, SCHEDULE,
+    SEQ_LEN, STEPS, TEMPERATURE, THREADS, TOP_P, VAL_DATASET, VAL_FRACTION, WARMUP, WD,
+};
 use shardwise_data::tables::TaskKind;
 use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::{Device, Team};
 
+use crate::names::{parsed, precision, some_parsed};
 use crate::{Error, Result, StrategyChoice, SyncInterval};
 
 const MAX_THREADS: usize = 1024;
@@ -22,7 +33,8 @@ const MAX_STEPS: u64 = 1_000_000_000_000;
 const MAX_EPOCHS: u64 = 1_000_000;
 
 /// How the learning rate changes over a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum ScheduleKind {
     /// It does not.
@@ -47,7 +59,8 @@ pub enum Keep {
 
 /// The options of [`train`](crate::train) and [`bench()`](crate::bench). Each is the flag of that
 /// name, and the defaults train `convnet` on the embedded sample.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainOptions {
     /// An architecture's name, for fresh weights; or a folder or a Hugging Face id, to fine-tune.
@@ -58,6 +71,13 @@ pub struct TrainOptions {
     pub dataset: Option<PathBuf>,
     /// A validation set of its own.
     pub val_dataset: Option<PathBuf>,
+    /// A data set in memory, in place of `dataset`. The run does not keep it, so it is given again
+    /// to resume or evaluate.
+    #[serde(skip)]
+    pub data: Option<InMemory>,
+    /// The same in place of `val_dataset`.
+    #[serde(skip)]
+    pub val_data: Option<InMemory>,
     /// The share of the training data to hold out for validation. By default that is a tenth, and
     /// only of data that has no validation part.
     pub val_fraction: Option<f64>,
@@ -82,8 +102,10 @@ pub struct TrainOptions {
     /// The optimiser's rule.
     pub optimizer: Option<OptimizerKind>,
     /// The learning rate at the schedule's peak.
+    #[serde(rename = "lr", alias = "learning_rate")]
     pub learning_rate: Option<f64>,
     /// The weight decay, which skips biases and norms.
+    #[serde(rename = "wd", alias = "weight_decay")]
     pub weight_decay: Option<f64>,
     /// SGD's momentum.
     pub momentum: Option<f64>,
@@ -100,12 +122,15 @@ pub struct TrainOptions {
     /// The dropout probability.
     pub dropout: Option<f32>,
     /// How training images are varied.
+    #[serde(deserialize_with = "some_parsed")]
     pub augment: Option<Augmentation>,
     /// The size that images are brought to.
+    #[serde(deserialize_with = "some_parsed")]
     pub image_size: Option<Size>,
     /// The tokens in a window of text.
     pub seq_len: Option<usize>,
     /// The column of a table to predict, by name or by number from 1. By default, the last.
+    #[serde(deserialize_with = "some_parsed")]
     pub target: Option<String>,
     /// What to make of that column. By default, what its cells suggest.
     pub task: Option<TaskKind>,
@@ -124,34 +149,48 @@ pub struct TrainOptions {
     /// Whether to time each layer.
     pub profile: bool,
     /// The arithmetic.
+    #[serde(deserialize_with = "precision")]
     pub precision: Precision,
     /// Where to compute.
+    #[serde(deserialize_with = "parsed")]
     pub device: Device,
     /// The threads that compute on each worker.
     pub threads: Option<usize>,
     /// The workers, each of which makes this same call.
+    #[serde(skip)]
     pub team: Team,
     /// What the workers send in place of f32 gradients or weights.
+    #[serde(deserialize_with = "parsed")]
     pub compress: Compression,
     /// Has each worker take steps of its own, and average the weights this often.
+    #[serde(deserialize_with = "some_parsed")]
     pub sync_every: Option<SyncInterval>,
     /// Whether batch norm uses the statistics of each worker's own samples.
     pub local_batch_norm: bool,
     /// How the layers are split. By default by sample, but [`plan`](crate::plan) searches.
+    #[serde(deserialize_with = "some_parsed")]
     pub strategy: Option<StrategyChoice>,
 }
 
 /// What can be changed when a run is resumed: nothing that its result depends on, apart from the
 /// rounding of a device, a number of workers or a strategy.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ResumeOptions {
     /// Where to compute. By default, where the run last did.
+    #[serde(deserialize_with = "some_parsed")]
     pub device: Option<Device>,
     /// Where the run's data is now, if it has moved.
     pub dataset: Option<PathBuf>,
     /// The same for its validation set.
     pub val_dataset: Option<PathBuf>,
+    /// The run's data in memory, in place of `dataset`.
+    #[serde(skip)]
+    pub data: Option<InMemory>,
+    /// The same in place of `val_dataset`.
+    #[serde(skip)]
+    pub val_data: Option<InMemory>,
     /// The steps between checkpoints.
     pub checkpoint_every: Option<u64>,
     /// The threads that compute. By default as before, unless the number of workers changes.
@@ -161,35 +200,46 @@ pub struct ResumeOptions {
     /// Whether to time each layer.
     pub profile: bool,
     /// How the layers are split. By default as before.
+    #[serde(deserialize_with = "some_parsed")]
     pub strategy: Option<StrategyChoice>,
     /// The workers, each of which makes this same call.
+    #[serde(skip)]
     pub team: Team,
 }
 
 /// The options of [`evaluate`](crate::evaluate) and [`predict`](crate::predict).
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct InferenceOptions {
+    /// Data in memory for [`evaluate`](crate::evaluate), in place of its `dataset`.
+    #[serde(skip)]
+    pub data: Option<InMemory>,
     /// The samples that are computed together.
     pub batch_size: Option<usize>,
     /// The arithmetic. By default, that of the run.
+    #[serde(deserialize_with = "precision")]
     pub precision: Option<Precision>,
     /// The tokens in a window of text. By default the run's own, or else the model's context.
     pub seq_len: Option<usize>,
     /// Where to compute.
+    #[serde(deserialize_with = "parsed")]
     pub device: Device,
     /// The threads that compute.
     pub threads: Option<usize>,
     /// Whether [`predict`](crate::predict) gives every class's probability.
+    #[serde(rename = "probabilities")]
     pub all_probabilities: bool,
     /// Whether [`evaluate`](crate::evaluate) also scores samples that the model was trained on.
     pub all: bool,
     /// The workers that share the batches of [`evaluate`](crate::evaluate).
+    #[serde(skip)]
     pub team: Team,
 }
 
 /// The options of [`generate`](crate::generate).
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct GenerateOptions {
     /// The most tokens to write: 200 by default.
@@ -203,8 +253,10 @@ pub struct GenerateOptions {
     /// Decides the draws.
     pub seed: u64,
     /// The arithmetic.
+    #[serde(deserialize_with = "precision")]
     pub precision: Precision,
     /// Where to compute.
+    #[serde(deserialize_with = "parsed")]
     pub device: Device,
     /// The threads that compute.
     pub threads: Option<usize>,
@@ -253,55 +305,68 @@ impl TrainOptions {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        within("--checkpoint-every", self.checkpoint_every, 1..=MAX_STEPS)?;
-        within("--eval-every", self.eval_every, 1..=MAX_STEPS)?;
-        within("--patience", self.patience, 1..=MAX_STEPS)?;
-        within("--epochs", self.epochs, 1..=MAX_EPOCHS)?;
-        within("--steps", self.steps, 1..=MAX_STEPS)?;
-        within("--warmup", self.warmup, 0..=MAX_STEPS)?;
-        within("--print-freq", self.print_freq, 1..=MAX_STEPS)?;
-        within("--loaders", self.loaders, 0..=MAX_LOADERS)?;
-        within("--accumulate", self.accumulate, 1..=u32::MAX as usize)?;
+        within(CHECKPOINT_EVERY, self.checkpoint_every, 1..=MAX_STEPS)?;
+        within(EVAL_EVERY, self.eval_every, 1..=MAX_STEPS)?;
+        within(PATIENCE, self.patience, 1..=MAX_STEPS)?;
+        within(EPOCHS, self.epochs, 1..=MAX_EPOCHS)?;
+        within(STEPS, self.steps, 1..=MAX_STEPS)?;
+        within(WARMUP, self.warmup, 0..=MAX_STEPS)?;
+        within(PRINT_FREQ, self.print_freq, 1..=MAX_STEPS)?;
+        within(LOADERS, self.loaders, 0..=MAX_LOADERS)?;
+        within(ACCUMULATE, self.accumulate, 1..=u32::MAX as usize)?;
         check_profile(self.profile, self.accumulate.unwrap_or(1))?;
         check_compute(self.batch_size, self.seq_len, self.threads)?;
         self.compress
             .to_string()
             .parse::<Compression>()
             .map_err(|it| Error::Usage(it.to_string()))?;
-        below("--lr", self.learning_rate, f64::INFINITY)?;
-        below("--wd", self.weight_decay, f64::INFINITY)?;
-        below("--clip", self.clip, f64::INFINITY)?;
-        below("--momentum", self.momentum, 1.0)?;
-        below("--val-fraction", self.val_fraction, 1.0)?;
-        below("--dropout", self.dropout, 1.0)?;
-        self.betas.into_iter().flatten().try_for_each(|beta| below("--betas", Some(beta), 1.0))?;
+        below(LR, self.learning_rate, f64::INFINITY)?;
+        below(WD, self.weight_decay, f64::INFINITY)?;
+        below(CLIP, self.clip, f64::INFINITY)?;
+        below(MOMENTUM, self.momentum, 1.0)?;
+        below(VAL_FRACTION, self.val_fraction, 1.0)?;
+        below(DROPOUT, self.dropout, 1.0)?;
+        self.betas.into_iter().flatten().try_for_each(|beta| below(BETAS, Some(beta), 1.0))?;
 
         let for_sgd = self.momentum.is_some() || self.nesterov;
         let is_sgd = self.optimizer.map_or(for_sgd, |kind| kind == OptimizerKind::Sgd);
         let contradiction = if for_sgd && !is_sgd {
-            "--momentum and --nesterov belong to --optimizer sgd; adam and adamw take --betas"
+            format!(
+                "{MOMENTUM} and {NESTEROV} belong to {OPTIMIZER:#}sgd; adam and adamw take {BETAS}"
+            )
         } else if self.betas.is_some() && is_sgd {
-            "--betas belongs to --optimizer adam or adamw; sgd takes --momentum"
-        } else if self.val_dataset.is_some() && self.val_fraction.is_some() {
-            "--val-dataset is validated on whole, so it cannot go with --val-fraction"
+            format!("{BETAS} belongs to {OPTIMIZER:#}adam or adamw; sgd takes {MOMENTUM}")
+        } else if (self.val_dataset.is_some() || self.val_data.is_some())
+            && self.val_fraction.is_some()
+        {
+            format!("{VAL_DATASET} is validated on whole, so it cannot go with {VAL_FRACTION}")
         } else if self.nesterov && self.momentum == Some(0.0) {
-            "--nesterov needs a --momentum above 0"
+            format!("{NESTEROV} needs a {MOMENTUM} above 0")
         } else if self.warmup.is_some()
             && self.schedule.is_some_and(|it| it != ScheduleKind::Cosine)
         {
-            "--warmup belongs to --schedule cosine"
+            format!("{WARMUP} belongs to {SCHEDULE:#}cosine")
         } else {
             return Ok(());
         };
-        Err(Error::Usage(contradiction.into()))
+        Err(Error::Usage(contradiction))
     }
 }
 
 impl ResumeOptions {
+    /// The error for a front end that is given a `setting` of [`TrainOptions`] with a run to resume.
+    pub fn refuse(setting: &str) -> Error {
+        let setting = OptionName(setting);
+        Error::Usage(format!(
+            "a resumed run keeps its settings, so {RESUME} takes no {setting}; to go on from its \
+             weights with others, start a new run with {MODEL:#}RUN"
+        ))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         check_compute(None, None, self.threads)?;
-        within("--checkpoint-every", self.checkpoint_every, 1..=MAX_STEPS)?;
-        within("--loaders", self.loaders, 0..=MAX_LOADERS)
+        within(CHECKPOINT_EVERY, self.checkpoint_every, 1..=MAX_STEPS)?;
+        within(LOADERS, self.loaders, 0..=MAX_LOADERS)
     }
 }
 
@@ -313,15 +378,16 @@ impl InferenceOptions {
 
 impl GenerateOptions {
     pub(crate) fn check(&self) -> Result<()> {
-        below("--temperature", Some(self.temperature), f64::INFINITY)?;
-        within("--top-p", self.top_p, 0.0..=1.0)?;
+        below(TEMPERATURE, Some(self.temperature), f64::INFINITY)?;
+        within(TOP_P, self.top_p, 0.0..=1.0)?;
         check_compute(None, None, self.threads)
     }
 }
 
 pub(crate) fn check_profile(profile: bool, parts: usize) -> Result<()> {
-    let mistake = "--profile times a step that is taken whole, so it cannot go with --accumulate";
-    if profile && parts > 1 { Err(Error::Usage(mistake.into())) } else { Ok(()) }
+    let mistake =
+        format!("{PROFILE} times a step that is taken whole, so it cannot go with {ACCUMULATE}");
+    if profile && parts > 1 { Err(Error::Usage(mistake)) } else { Ok(()) }
 }
 
 fn check_compute(
@@ -329,13 +395,13 @@ fn check_compute(
     seq_len: Option<usize>,
     threads: Option<usize>,
 ) -> Result<()> {
-    within("--seq-len", seq_len, 1..=MAX_SEQ_LEN)?;
-    within("--batch-size", batch_size, 1..=u32::MAX as usize)?;
-    within("--threads", threads, 1..=MAX_THREADS)
+    within(SEQ_LEN, seq_len, 1..=MAX_SEQ_LEN)?;
+    within(BATCH_SIZE, batch_size, 1..=u32::MAX as usize)?;
+    within(THREADS, threads, 1..=MAX_THREADS)
 }
 
 fn within<T: PartialOrd + Display>(
-    flag: &str,
+    flag: OptionName,
     value: Option<T>,
     range: RangeInclusive<T>,
 ) -> Result<()> {
@@ -347,7 +413,11 @@ fn within<T: PartialOrd + Display>(
     )))
 }
 
-fn below<T: Into<f64> + Display + Copy>(flag: &str, value: Option<T>, end: f64) -> Result<()> {
+fn below<T: Into<f64> + Display + Copy>(
+    flag: OptionName,
+    value: Option<T>,
+    end: f64,
+) -> Result<()> {
     let Some(value) = value.filter(|&value| !(0.0..end).contains(&value.into())) else {
         return Ok(());
     };

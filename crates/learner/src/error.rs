@@ -2,6 +2,8 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use shardwise_data::spelling::Spelling;
+use shardwise_data::spelling::{BATCH_SIZE, LOADERS, SEQ_LEN};
 use shardwise_graph::GraphError;
 use shardwise_models::PretrainedError;
 use shardwise_nn::WeightError;
@@ -103,9 +105,9 @@ pub enum Error {
     Interrupted,
     /// A run ended early, and `jobs::resume` can go on with it.
     #[error(
-        "{cause}\nThe run is kept as of step {step}. {} go on with:\n  shardwise train --resume {}",
+        "{cause}\nThe run is kept as of step {step}. {} go on with:\n  {}",
         if matches!(**cause, Error::Interrupted) { "You can" } else { "Once that is put right," },
-        units::shell_word(run)
+        resuming(run)
     )]
     #[non_exhaustive]
     Stopped {
@@ -165,9 +167,19 @@ pub fn memory_name(on_gpu: bool) -> &'static str {
     if on_gpu { "the GPU's memory" } else { "memory" }
 }
 
+/// The call that goes on with `run`.
+fn resuming(run: &Path) -> String {
+    match Spelling::current() {
+        Spelling::Keywords => format!("shardwise.train(resume={run:?})"),
+        _ => format!("shardwise train --resume {}", units::shell_word(run)),
+    }
+}
+
 fn smaller_batch(fits: Option<usize>) -> String {
     match fits {
-        Some(size) => format!("--batch-size {size} fits"),
-        None => "no batch size fits: choose a smaller model, image size or --seq-len, or fewer --loaders".into(),
+        Some(size) => format!("{BATCH_SIZE:#}{size} fits"),
+        None => format!(
+            "no batch size fits: choose a smaller model, image size or {SEQ_LEN}, or fewer {LOADERS}"
+        ),
     }
 }

@@ -10,6 +10,7 @@ use std::io::{self, Write};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use shardwise_data::spelling::MODEL;
 use shardwise_nn::{Parameter, stream_weights};
 
 use crate::paths::{CHECKPOINT, CONFIG, WEIGHTS};
@@ -119,7 +120,7 @@ impl<P: LoopState> Checkpoints<P> {
         let mut whole = found.flatten();
         let further = || {
             let run = shell_word(run.path());
-            format!("to train its weights further, start a new run with --model {run}")
+            format!("to train its weights further, start a new run with {MODEL:#}{run}")
         };
         let Some(newest) = whole.next() else {
             // Starting over would overwrite the weights.
@@ -306,7 +307,7 @@ fn check_unchanged(name: &str, then: &Value, now: &Value) -> Result<(), String> 
         _ if then == now => Ok(()),
         _ => Err(format!(
             "it has changed since the last checkpoint: `{name}` was {then}, and is {now}. \
-                     Put that back, or start a new run with this one as its --model"
+                     Put that back, or start a new run with this one as its {MODEL}"
         )),
     }
 }

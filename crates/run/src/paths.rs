@@ -4,6 +4,8 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use shardwise_data::spelling::{OUT, RESUME};
+
 use crate::units::shell_word;
 use crate::{Error, Result, files};
 
@@ -76,7 +78,7 @@ impl RunFolder {
         let entries = match fs::read_dir(&self.0) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
             entries => entries
-                .map_err(|cause| Error::file(&self.0, format!("{cause}; choose another --out")))?,
+                .map_err(|cause| Error::file(&self.0, format!("{cause}; choose another {OUT}")))?,
         };
         // A freshly made file system has `lost+found`, and the Finder leaves `.DS_Store`.
         let harmless = [
@@ -95,9 +97,9 @@ impl RunFolder {
         let config = files::read_json::<serde_json::Value>(&self.config());
         let cause = if config.is_ok_and(|it| it.get(FORMAT_KEY).is_some()) {
             let run = shell_word(&self.0);
-            format!("it already holds a run; choose another --out, or go on with --resume {run}")
+            format!("it already holds a run; choose another {OUT}, or go on with {RESUME:#}{run}")
         } else {
-            "the folder is not empty; choose another --out".into()
+            format!("the folder is not empty; choose another {OUT}")
         };
         Err(Error::file(&self.0, cause))
     }

@@ -1,145 +1,25 @@
-//! Arrays of images and of labels, read in place whatever their type and order.
+//! Arrays of images and of labels.
 
 use std::sync::Arc;
-
-use half::f16;
 
 use super::picture::{Canvas, Decoding, MAX_CHANNELS, MAX_PIXELS, Picture, Pixels, Size, room};
 use super::source::{
     Contents, Fault, Kind, Labelled, MAX_CLASSES, Source, Traits, numbered_classes,
 };
 use crate::error::{Cause, fail};
-use crate::storage::Bytes;
-
-/// How one element is stored.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Element {
-    U8,
-    U16,
-    U32,
-    U64,
-    I8,
-    I16,
-    I32,
-    I64,
-    F16,
-    F32,
-    F64,
-}
-
-impl Element {
-    fn bytes(self) -> usize {
-        match self {
-            Self::U8 | Self::I8 => 1,
-            Self::U16 | Self::I16 | Self::F16 => 2,
-            Self::U32 | Self::I32 | Self::F32 => 4,
-            Self::U64 | Self::I64 | Self::F64 => 8,
-        }
-    }
-
-    fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::F32 | Self::F64)
-    }
-}
-
-/// What a file's header says of an array.
-pub(super) struct Header {
-    pub shape: Vec<usize>,
-    pub element: Element,
-    pub big_endian: bool,
-    /// Whether the first axis varies fastest.
-    pub fortran_order: bool,
-}
-
-impl Header {
-    pub fn data_len(&self) -> Result<usize, Cause> {
-        match self.shape.iter().try_fold(self.element.bytes(), |len, &n| len.checked_mul(n)) {
-            Some(len) => Ok(len),
-            None => fail!("the header's shape {:?} is impossibly large", self.shape),
-        }
-    }
-}
-
-pub(super) struct Array {
-    header: Header,
-    data: Bytes,
-}
+use crate::{Array, Element};
 
 impl Array {
-    pub fn new(header: Header, data: Bytes) -> Result<Self, Cause> {
-        let (shape, needed, found) = (&header.shape, header.data_len()?, data.len());
-        if found < needed {
-            fail!("truncated: the shape {shape:?} needs {needed} bytes, but there are {found}");
-        } else if found > needed {
-            fail!("damaged: there is more data than the {needed} bytes of the shape {shape:?}");
-        } else if shape.is_empty() || needed == 0 {
-            fail!("it holds no samples: the shape is {shape:?}");
-        }
-        Ok(Self { header, data })
-    }
-
-    /// Calls `visit` with `count` elements, `stride` apart, from element `first`.
-    fn visit(&self, first: usize, stride: usize, count: usize, mut visit: impl FnMut(usize, f64)) {
-        // One loop per type keeps the choice out of the loop.
-        macro_rules! each {
-            ($type:ty) => {{
-                let (elements, _) = self.data.as_chunks();
-                for (k, &bytes) in elements[first..].iter().step_by(stride).take(count).enumerate()
-                {
-                    let value = match self.header.big_endian {
-                        true => <$type>::from_be_bytes(bytes),
-                        false => <$type>::from_le_bytes(bytes),
-                    };
-                    visit(k, value.widen());
-                }
-            }};
-        }
-        match self.header.element {
-            Element::U8 => each!(u8),
-            Element::U16 => each!(u16),
-            Element::U32 => each!(u32),
-            Element::U64 => each!(u64),
-            Element::I8 => each!(i8),
-            Element::I16 => each!(i16),
-            Element::I32 => each!(i32),
-            Element::I64 => each!(i64),
-            Element::F16 => each!(f16),
-            Element::F32 => each!(f32),
-            Element::F64 => each!(f64),
-        }
-    }
-
-    /// The first element that `allowed` refuses, with the sample that it belongs to.
-    fn find_other_than(&self, mut allowed: impl FnMut(f64) -> bool) -> Option<(usize, f64)> {
-        let (len, samples) = (self.data.len() / self.header.element.bytes(), self.header.shape[0]);
-        let mut found = None;
-        self.visit(0, 1, len, |k, value| {
-            if !allowed(value) {
-                found.get_or_insert((k, value));
-            }
-        });
-        let sample = |k| if self.header.fortran_order { k % samples } else { k / (len / samples) };
-        found.map(|(k, value)| (sample(k), value))
-    }
-
-    /// The distance between neighbours along each axis, in elements.
-    fn strides(&self) -> Vec<usize> {
-        let shape = &self.header.shape;
-        let faster =
-            |axis| if self.header.fortran_order { &shape[..axis] } else { &shape[axis + 1..] };
-        (0..shape.len()).map(|axis| faster(axis).iter().product()).collect()
-    }
-
     /// Reads the array as one class number per image.
-    pub fn into_labels(self) -> Result<Vec<i32>, Cause> {
-        let count = match self.header.shape[..] {
+    pub(super) fn into_labels(self) -> Result<Vec<i32>, Cause> {
+        let count = match self.shape[..] {
             [count] | [count, 1] => count,
             [_, _] => fail!(
                 "labels have the shape {:?}, not [n] or [n, 1]; if they are one-hot, save \
                  their argmax",
-                self.header.shape
+                self.shape
             ),
-            _ => fail!("labels have the shape {:?}, not [n] or [n, 1]", self.header.shape),
+            _ => fail!("labels have the shape {:?}, not [n] or [n, 1]", self.shape),
         };
         let is_class = |v: f64| v.fract() == 0.0 && (0.0..MAX_CLASSES as f64).contains(&v);
         if let Some((sample, value)) = self.find_other_than(is_class) {
@@ -149,29 +29,8 @@ impl Array {
             );
         }
         let mut labels = Vec::with_capacity(count);
-        self.visit(0, 1, count, |_, value| labels.push(value as i32));
+        self.visit(0, self.strides[0], count, |_, value| labels.push(value as i32));
         Ok(labels)
-    }
-}
-
-trait Widen {
-    fn widen(self) -> f64;
-}
-
-macro_rules! widen_by_cast {
-    ($($type:ty),*) => {$(
-        impl Widen for $type {
-            fn widen(self) -> f64 {
-                self as f64
-            }
-        }
-    )*};
-}
-widen_by_cast!(u8, u16, u32, u64, i8, i16, i32, i64, f32, f64);
-
-impl Widen for f16 {
-    fn widen(self) -> f64 {
-        self.to_f64()
     }
 }
 
@@ -180,6 +39,8 @@ pub(super) struct ImageArray {
     name: String,
     array: Array,
     traits: Traits,
+    /// The array's axes of samples, rows, columns and channels. Grey images may lack the last.
+    axes: [usize; 4],
     /// Elements between neighbouring samples, rows, columns and channels.
     strides: [usize; 4],
     float_range: Option<[f32; 2]>,
@@ -189,13 +50,11 @@ pub(super) struct ImageArray {
 
 impl ImageArray {
     pub fn new(name: impl Into<String>, array: Array) -> Result<Self, Cause> {
-        let (shape, strides) = (&array.header.shape[..], array.strides());
-        let (size, channels, strides) = match (shape, &strides[..]) {
-            (&[_, h, w], &[n, y, x]) => (Size::new(h, w), 1, [n, y, x, 1]),
-            (&[_, c, h, w], &[n, k, y, x]) if channels_first(c, w) => {
-                (Size::new(h, w), c, [n, y, x, k])
-            }
-            (&[_, h, w, c], &[n, y, x, k]) => (Size::new(h, w), c, [n, y, x, k]),
+        let shape = &array.shape[..];
+        let (size, channels, axes) = match *shape {
+            [_, h, w] => (Size::new(h, w), 1, [0, 1, 2, 3]),
+            [_, c, h, w] if channels_first(c, w) => (Size::new(h, w), c, [0, 2, 3, 1]),
+            [_, h, w, c] => (Size::new(h, w), c, [0, 1, 2, 3]),
             _ => fail!(
                 "images have the shape {shape:?}; reshape them to [n, height, width], \
                  [n, height, width, channels] or [n, channels, height, width]"
@@ -209,7 +68,7 @@ impl ImageArray {
             );
         }
 
-        let element = array.header.element;
+        let element = array.element;
         let (mut low, mut high) = (f32::INFINITY, f32::NEG_INFINITY);
         let mut is_deep = false;
         if element.is_float() {
@@ -235,11 +94,13 @@ impl ImageArray {
         let kind = if element.is_float() { Kind::Floats } else { Kind::Bytes };
         let traits = Traits { kind, channels, size, uniform: true };
         let float_range = element.is_float().then_some([low, high]);
-        Ok(Self { name: name.into(), array, traits, strides, float_range, is_deep })
+        let strides = along(axes, &array.strides);
+        Ok(Self { name: name.into(), array, traits, axes, strides, float_range, is_deep })
     }
 
     /// Swaps rows and columns.
     pub fn transposed(mut self) -> Self {
+        self.axes.swap(1, 2);
         self.strides.swap(1, 2);
         self.traits.size = Size::new(self.traits.size.width, self.traits.size.height);
         self
@@ -255,7 +116,7 @@ impl ImageArray {
     }
 
     pub fn len(&self) -> usize {
-        self.array.header.shape[0]
+        self.array.shape[0]
     }
 
     pub fn channels(&self) -> usize {
@@ -265,7 +126,7 @@ impl ImageArray {
     pub fn picture<'a>(&'a self, index: usize, canvas: &'a mut Canvas) -> Picture<'a> {
         let Traits { kind, size, channels, .. } = self.traits;
         let len = size.area() * channels;
-        let is_wide = self.array.header.element != Element::U8;
+        let is_wide = self.array.element != Element::U8;
         let is_deep = self.is_deep || (is_wide && canvas.decoding == Decoding::Wide);
         let pixels = if kind == Kind::Floats || is_deep {
             let out = room(&mut canvas.floats, len);
@@ -308,6 +169,10 @@ impl ImageArray {
     }
 }
 
+fn along(axes: [usize; 4], strides: &[usize]) -> [usize; 4] {
+    axes.map(|axis| strides.get(axis).copied().unwrap_or(1))
+}
+
 /// Whether the first of an image's three axes counts its channels, rather than the last.
 fn channels_first(first: usize, last: usize) -> bool {
     let usual = |channels| channels == 1 || channels == 3;
@@ -332,7 +197,8 @@ impl Source for ImageArray {
     }
 
     fn digest(&self) -> u64 {
-        self.array.data.digest().numbers(self.strides.map(|stride| stride as u64)).0
+        let strides = along(self.axes, &self.array.strides_in_a_file());
+        self.array.digest().numbers(strides.map(|stride| stride as u64)).0
     }
 }
 
@@ -340,6 +206,15 @@ impl Source for ImageArray {
 pub(super) struct ArrayPart {
     images: ImageArray,
     labels: Vec<i32>,
+}
+
+impl ArrayPart {
+    /// Checks arrays of images and of labels, which have these `names`.
+    pub fn new(images: Array, labels: Array, [x, y]: [&str; 2]) -> Result<Self, Cause> {
+        let labels = labels.into_labels().map_err(|cause| Cause(format!("{y}: {cause}")))?;
+        let images = ImageArray::new(x, images).map_err(|cause| Cause(format!("{x}: {cause}")))?;
+        images.with_labels(labels, y)
+    }
 }
 
 /// Joins the parts of a data set, of which there must be at least one.

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::array::{ArrayPart, join};
 use super::picture::{Canvas, Picture, Size};
 use super::source::{Contents, Fault, Kind, Labelled, Rules, Source, Traits};
 use super::walk::has_extension;
@@ -12,7 +13,7 @@ use super::{Augmentation, Preprocessing, Synthetic, embedded, folder, idx, npz, 
 use crate::error::excerpt;
 use crate::order::hold_out;
 use crate::random::Digest;
-use crate::{Error, Result, Skipped, Split};
+use crate::{Array, AsSource, Error, InMemory, Result, Skipped, Split};
 
 /// Files with both sides longer than this are taken for photos.
 const LARGEST_ICON: usize = 64;
@@ -62,16 +63,18 @@ impl Part {
 
 impl Dataset {
     /// Opens a folder of images, a table of their names and labels, a folder of IDX files (or one
-    /// of them), or an `.npz` file.
+    /// of them), an `.npz` file, or [images in memory](InMemory::Images).
     /// If the data has no validation part, `seed` chooses the tenth that is held out.
-    pub fn open(path: impl AsRef<Path>, seed: u64) -> Result<Self> {
-        Ok(Self::new(path.as_ref(), contents(path.as_ref(), Rules::Current)?, seed))
+    pub fn open(source: impl AsSource, seed: u64) -> Result<Self> {
+        let source = source.as_source();
+        Ok(Self::new(source.name(), contents(source, Rules::Current)?, seed))
     }
 
     /// Opens data with the samples, the classes and the held-out tenth that a run with this `seed`
     /// had, if its preprocessing [is of version 1](Preprocessing::is_version_1).
-    pub fn open_as_version_1(path: impl AsRef<Path>, seed: u64) -> Result<Self> {
-        Ok(Self::new(path.as_ref(), contents(path.as_ref(), Rules::Version1)?, seed))
+    pub fn open_as_version_1(source: impl AsSource, seed: u64) -> Result<Self> {
+        let source = source.as_source();
+        Ok(Self::new(source.name(), contents(source, Rules::Version1)?, seed))
     }
 
     /// A balanced sample of Zalando Research's Fashion-MNIST: 6,000 and 1,000 grey 28x28 images.
@@ -300,7 +303,19 @@ impl Dataset {
     }
 }
 
-fn contents(path: &Path, rules: Rules) -> Result<Contents> {
+fn contents(source: crate::Source, rules: Rules) -> Result<Contents> {
+    let path = match source {
+        crate::Source::Path(path) => path,
+        crate::Source::Memory(InMemory::Images { train, validation }, name) => {
+            let part = |(x, y): (Array, Array), names| ArrayPart::new(x, y, names);
+            let joined = part(train.clone(), ["x", "y"]).and_then(|train| {
+                let validation = validation.clone().map(|it| part(it, ["x_val", "y_val"]));
+                join(Some(train), validation.transpose()?)
+            });
+            return joined.map_err(|cause| Error::file(name, cause));
+        }
+        crate::Source::Memory(other, name) => return Err(other.is_not("labelled images", name)),
+    };
     if path.metadata().map_err(|error| Error::file(path, error))?.is_dir() {
         folder::open(path, rules)
     } else if idx::is_member(path) {

@@ -2,8 +2,9 @@
 
 use image::ImageFormat;
 
-use super::array::{Array, Element, Header, ImageArray, join};
+use super::array::{ImageArray, join};
 use super::source::Contents;
+use crate::array::{Array, Element, Header};
 use crate::error::Cause;
 use crate::storage::Bytes;
 
@@ -37,7 +38,7 @@ pub(super) fn open() -> Result<Contents, Cause> {
         let header =
             Header { shape, element: Element::U8, big_endian: false, fortran_order: false };
         let labels = (0..count).map(|tile| (tile % columns) as i32).collect();
-        let array = Array::new(header, Bytes::new(pixels.into_flattened()))?;
+        let array = Array::of_file(header, Bytes::new(pixels.into_flattened()))?;
         ImageArray::new(name, array)?.with_labels(labels, name).map(Some)
     };
     let contents = join(part("train", 0, TRAIN)?, part("validation", TRAIN, VALIDATION)?)?;

@@ -14,6 +14,7 @@ use super::walk::{Found, text, walk};
 use super::{idx, version_1};
 use crate::error::Cause;
 use crate::random::Digest;
+use crate::spelling::MODEL;
 use crate::{Error, Result, Skipped};
 
 /// Opens a folder of IDX files or of images.
@@ -48,8 +49,10 @@ pub(super) fn open_table(path: &Path) -> Result<Contents> {
             return contents(root, layout, Vec::new());
         }
     }
-    let cause = "none of its columns names the image files beside it. A table of numbers takes \
-                 --model linear or mlp, and text --model gpt2-tiny";
+    let cause = format!(
+        "none of its columns names the image files beside it. A table of numbers takes \
+                 {MODEL:#}linear or mlp, and text {MODEL:#}gpt2-tiny"
+    );
     Err(Error::file(path, cause))
 }
 
@@ -93,9 +96,10 @@ fn contents(root: &Path, layout: Layout, mut skipped: Vec<Skipped>) -> Result<Co
 fn nothing_readable(root: &Path, skipped: &[Skipped]) -> Error {
     let cause = match skipped.first() {
         Some(first) => format!("it has no readable images; the first left out is {first}"),
-        None => "it has no images and no IDX files; put images in one subfolder for each class \
-                 or, for text, add --model gpt2-tiny"
-            .to_owned(),
+        None => format!(
+            "it has no images and no IDX files; put images in one subfolder for each class \
+                 or, for text, add {MODEL:#}gpt2-tiny"
+        ),
     };
     Error::file(root, cause)
 }

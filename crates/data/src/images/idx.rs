@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use flate2::read::MultiGzDecoder;
 
-use super::array::{Array, ArrayPart, Element, Header, ImageArray, join};
+use super::array::{ArrayPart, ImageArray, join};
 use super::source::{Contents, Rules};
 use super::walk::text;
+use crate::array::{Array, Element, Header};
 use crate::error::{Cause, excerpt, fail};
 use crate::role;
 use crate::storage::Bytes;
@@ -124,11 +125,11 @@ fn read(path: &Path) -> Result<Array, Cause> {
         let mut reader = MultiGzDecoder::new(File::open(path)?);
         let header = read_header(&mut reader)?;
         let data = Bytes::inflate(reader, header.data_len()? as u64)?;
-        Array::new(header, data)
+        Array::of_file(header, data)
     } else {
         let mut rest = &file[..];
         let header = read_header(&mut rest)?;
-        Array::new(header, file.slice(file.len() - rest.len(), rest.len()))
+        Array::of_file(header, file.slice(file.len() - rest.len(), rest.len()))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use py_literal::Value;
 
-use super::array::{Array, Element, Header};
+use crate::array::{Array, Element, Header};
 use crate::error::{Cause, fail};
 use crate::storage::Bytes;
 
@@ -37,7 +37,7 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Array, Cause> {
         _ => fail!("it has the type {descr}; save integers, or floats of at most 64 bits"),
     };
     let header = Header { shape, element, big_endian: descr.starts_with('>'), fortran_order };
-    Array::new(header, bytes.slice(bytes.len() - data_len, data_len))
+    Array::of_file(header, bytes.slice(bytes.len() - data_len, data_len))
 }
 
 /// The header's text, and the number of bytes after it.

@@ -7,12 +7,14 @@ use std::path::Path;
 
 use zip::{CompressionMethod, ZipArchive};
 
-use super::array::{Array, ArrayPart, ImageArray, join};
+use super::array::{ArrayPart, ImageArray, join};
 use super::names::Name;
 use super::npy;
 use super::source::{Contents, Rules};
+use crate::Array;
 use crate::error::{Cause, excerpt, fail};
 use crate::role::Role;
+use crate::spelling::MODEL;
 use crate::storage::{Bytes, CHECKSUM_LIMIT};
 
 const IMAGE_WORDS: [&str; 9] =
@@ -30,7 +32,7 @@ pub(super) fn open(path: &Path, rules: Rules) -> Result<Contents, Cause> {
         fail!(
             "it is not an .npz file. Images are read from an .npz file, a folder of IDX files, \
              a folder with a subfolder for each class, or a .csv file of their names and labels. \
-             For text add --model gpt2-tiny, and for a table of numbers --model mlp"
+             For text add {MODEL:#}gpt2-tiny, and for a table of numbers {MODEL:#}mlp"
         );
     }
     // Not from the map, where compressed data would stay in memory beside what it inflates to.
@@ -150,11 +152,9 @@ impl Archive<'_> {
             [None, Some(y)] => fail!("it has {y} but no {}; {}", partner(y, "x"), self.describe()),
             [None, None] => unreachable!("a pair has at least one array"),
         };
-        let labels = self.array(y_name).and_then(Array::into_labels);
-        let labels = labels.map_err(|cause| Cause(format!("{y_name}: {cause}")))?;
-        let images = self.array(x_name).and_then(|array| ImageArray::new(x_name, array));
-        let images = images.map_err(|cause| Cause(format!("{x_name}: {cause}")))?;
-        images.with_labels(labels, y_name)
+        let mut read = |name| self.array(name).map_err(|cause| Cause(format!("{name}: {cause}")));
+        let labels = read(y_name)?;
+        ArrayPart::new(read(x_name)?, labels, [x_name, y_name])
     }
 
     fn array(&mut self, name: &str) -> Result<Array, Cause> {

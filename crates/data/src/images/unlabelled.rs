@@ -1,18 +1,17 @@
 //! An array of images that have no labels, for a model to classify.
 
 use std::ops::Range;
-use std::path::Path;
 
 use super::array::ImageArray;
 use super::picture::Canvas;
-use super::source::Source;
+use super::source::Source as _;
 use super::transform::Transform;
 use super::{Augmentation, Preprocessing, npy};
 use crate::random::{Purpose, Random};
 use crate::storage::Bytes;
-use crate::{Error, Result};
+use crate::{AsSource, Error, InMemory, Result, Source};
 
-/// The images of a `.npy` file, each as `[height, width, channels]`.
+/// The images of an array, each as `[height, width, channels]`.
 pub struct ArrayImages {
     array: ImageArray,
     unread: Range<usize>,
@@ -23,12 +22,18 @@ pub struct ArrayImages {
 }
 
 impl Preprocessing {
-    /// Opens a `.npy` file whose shape and type are those of an `.npz` file's `x_train`.
-    pub fn load_array(&self, path: impl AsRef<Path>) -> Result<ArrayImages> {
-        let path = path.as_ref();
+    /// Opens a `.npy` file or [an array in memory](InMemory::UnlabelledImages), whose shape and type
+    /// are those of an `.npz` file's `x_train`.
+    pub fn load_array(&self, source: impl AsSource) -> Result<ArrayImages> {
         self.check()?;
-        let open = || ImageArray::new("", npy::parse(&Bytes::open(path)?)?);
-        let array = open().map_err(|cause| Error::file(path, cause))?;
+        let (source, path) = (source.as_source(), source.as_source().name());
+        let array = match source {
+            Source::Path(path) => Bytes::open(path).and_then(|bytes| npy::parse(&bytes)),
+            Source::Memory(InMemory::UnlabelledImages(array), _) => Ok(array.clone()),
+            Source::Memory(other, name) => return Err(other.is_not("images without labels", name)),
+        };
+        let array = array.and_then(|array| ImageArray::new("", array));
+        let array = array.map_err(|cause| Error::file(path, cause))?;
         self.accepts(array.channels()).map_err(|cause| Error::file(path, cause))?;
         if let Some(range) = array.float_range() {
             self.check_floats(range).map_err(|cause| Error::file(path, cause))?;

@@ -7,13 +7,15 @@ use super::ids::{find_ids, is_plainly_an_id};
 use super::schema::finder;
 use super::sheet::{Column, Sheet};
 use crate::error::{Cause, excerpt, fail};
+use crate::spelling::{IGNORE, INPUTS, MODEL, OptionName, TARGET, TASK};
 use crate::{Error, Result};
 
 /// The most parts into which commas may have cut one column's name.
 const MAX_NAME_PARTS: usize = 8;
 
 /// What a model makes of a table's target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum TaskKind {
     /// Each different value is a class.
@@ -53,31 +55,34 @@ impl Choices {
         let is_other =
             |name: &String| find(name).is_none_or(|at| columns[at].name != schema.target);
         let own = if self.target.as_ref().is_some_and(is_other) {
-            format!("--target is `{}`", schema.target)
+            format!("{TARGET} is `{}`", schema.target)
         } else if self.task.is_some_and(|it| it != task) {
-            format!("--task is {word}")
+            format!("{TASK} is {word}")
         } else if !self.inputs.is_empty() && places(&self.inputs) != own_inputs
             || !places(&self.ignore).is_disjoint(&own_inputs)
         {
-            format!("choice of --inputs is {}", excerpt(&schema.inputs))
+            format!("choice of {INPUTS} is {}", excerpt(&schema.inputs))
         } else {
             return Ok(());
         };
         Err(Error::Setting(format!(
-            "this model's {own}, and stays so; for another, start from --model linear or mlp"
+            "this model's {own}, and stays so; for another, start from {MODEL:#}linear or mlp"
         )))
     }
 
     /// Finds the columns that are named, and the target if it is not.
     pub(super) fn roles<'a>(&self, sheet: &'a Sheet) -> Result<Roles<'a>, Cause> {
         let (columns, find) = (&sheet.columns, lookup(&sheet.columns));
-        if columns.len() < 2 {
+        let given = sheet.split_target().1.map(|it| it.place);
+        if columns.len() < 2 && sheet.frame().is_some() {
+            fail!("it has one column, and training needs inputs and a target");
+        } else if columns.len() < 2 {
             fail!(
                 "it has one column, and training needs inputs and a target, with tabs, commas \
                  or semicolons between them"
             );
         }
-        let all = |flag: &str, names: &[String]| -> Result<Vec<usize>, Cause> {
+        let all = |flag: OptionName, names: &[String]| -> Result<Vec<usize>, Cause> {
             rejoined(names, &find).into_iter().collect::<Result<_, _>>().map_err(|name| {
                 let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
                 Cause(format!(
@@ -86,37 +91,40 @@ impl Choices {
                 ))
             })
         };
-        let ignored: HashSet<_> = all("--ignore", &self.ignore)?.into_iter().collect();
+        let ignored: HashSet<_> = all(IGNORE, &self.ignore)?.into_iter().collect();
         let others = || (0..columns.len()).filter(|at| !ignored.contains(at));
-        let Some(target) = all("--target", self.target.as_slice())?.pop().or(others().next_back())
-        else {
-            fail!("--ignore leaves no column")
+        let chosen = all(TARGET, self.target.as_slice())?.pop().or(given);
+        if given.is_some() && chosen != given {
+            fail!("its target is given apart from its columns, so {TARGET} cannot name another");
+        }
+        let Some(target) = chosen.or(others().next_back()) else {
+            fail!("{IGNORE} leaves no column")
         };
         let name = &columns[target].name;
         if ignored.contains(&target) {
-            fail!("column `{name}` is the --target, so --ignore cannot name it");
+            fail!("column `{name}` is the {TARGET}, so {IGNORE} cannot name it");
         }
-        if self.target.is_none() && is_plainly_an_id(sheet, &columns[target]) {
-            fail!("the last column, `{name}`, is an id; name the column to predict with --target");
+        if chosen.is_none() && is_plainly_an_id(sheet, &columns[target]) {
+            fail!("the last column, `{name}`, is an id; name the column to predict with {TARGET}");
         }
-        let (mut inputs, mut seen) = (all("--inputs", &self.inputs)?, HashSet::new());
+        let (mut inputs, mut seen) = (all(INPUTS, &self.inputs)?, HashSet::new());
         for &at in &inputs {
             let name = &columns[at].name;
             if at == target {
                 fail!(
-                    "column `{name}` is the target; take it from --inputs, or give another --target"
+                    "column `{name}` is the target; take it from {INPUTS}, or give another {TARGET}"
                 );
             } else if ignored.contains(&at) {
-                fail!("both --inputs and --ignore name column `{name}`");
+                fail!("both {INPUTS} and {IGNORE} name column `{name}`");
             } else if !seen.insert(at) {
-                fail!("--inputs names column `{name}` twice");
+                fail!("{INPUTS} names column `{name}` twice");
             }
         }
         if self.inputs.is_empty() {
             inputs.extend(others().filter(|&at| at != target));
         }
         if inputs.is_empty() {
-            fail!("--ignore leaves no input");
+            fail!("{IGNORE} leaves no input");
         }
         Ok(Roles { sheet, inputs, target })
     }
@@ -151,9 +159,9 @@ impl<'a> Roles<'a> {
             _ => format!("columns {names} are taken for ids or row counters"),
         };
         if self.inputs.is_empty() {
-            fail!("{finding}, which leaves no input; to train on it all the same, give --inputs");
+            fail!("{finding}, which leaves no input; to train on it all the same, give {INPUTS}");
         }
-        Ok(Some(format!("{finding}, and left out; --inputs chooses the inputs")))
+        Ok(Some(format!("{finding}, and left out; {INPUTS} chooses the inputs")))
     }
 }
 

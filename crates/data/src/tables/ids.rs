@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::names::Name;
 use super::number::{either_number, is_missing, names_no_class};
-use super::records::{Record, SAMPLED_ROWS};
+use super::records::SAMPLED_ROWS;
+use super::row::Row;
 use super::sheet::{Column, Sheet};
 use crate::error::Cause;
 
@@ -73,7 +74,7 @@ pub(super) fn find_ids(
     rows: usize,
 ) -> Result<HashSet<usize>, Cause> {
     // A row with no target may be one of totals or units, which has no id.
-    let known = sheet.rows().flatten().filter(|row| !names_no_class(row.cell(target.place)));
+    let known = sheet.rows().flatten().filter(|row| !names_no_class(&row.cell(target.place)));
     let sample: Vec<_> = known.take(SAMPLED_ROWS).collect();
     let suspect = |column: &&Column| Some((column.place, sign(column, &sample, rows)?, Vec::new()));
     let mut suspects: Vec<_> = columns.iter().filter_map(suspect).collect();
@@ -83,9 +84,9 @@ pub(super) fn find_ids(
     let mut targets = Vec::with_capacity(rows);
     for row in sheet.rows() {
         let row = row?;
-        targets.push(Value::of(row.cell(target.place)));
+        targets.push(Value::of(&row.cell(target.place)));
         for (place, _, values) in &mut suspects {
-            values.push(Value::of(row.cell(*place)));
+            values.push(Value::of(&row.cell(*place)));
         }
     }
     let known = targets.iter().filter(|&&target| target != Value::Missing).count();
@@ -107,22 +108,25 @@ pub(super) fn find_ids(
 /// Whether `column` has an id's name, and another whole number or text in each of its first rows.
 pub(super) fn is_plainly_an_id(sheet: &Sheet, column: &Column) -> bool {
     let rows = sheet.rows().take(SAMPLED_ROWS).flatten();
-    let values: Vec<_> = rows.map(|row| Value::of(row.cell(column.place))).collect();
+    let values: Vec<_> = rows.map(|row| Value::of(&row.cell(column.place))).collect();
     let name = Name::new(&column.name);
     (name.is_of_an_id() && !name.is_of_a_measure())
         && (values.len() >= LEAST_ROWS && distinct(&values) == values.len())
         && values.iter().filter_map(|it| it.number()).all(|it| it.fract() == 0.0)
 }
 
-/// Whether the first rows of `column` are whole numbers that rise, or texts.
+/// Whether the first rows of `column` are whole numbers that rise, or texts. In memory, where a few
+/// chosen rows are usual, any whole numbers will do.
 pub(super) fn may_hold_ids(sheet: &Sheet, column: &Column) -> bool {
     let rows = sheet.rows().take(SAMPLED_ROWS).flatten();
-    let values: Vec<_> = rows.map(|row| Value::of(row.cell(column.place))).collect();
+    let values: Vec<_> = rows.map(|row| Value::of(&row.cell(column.place))).collect();
     values.iter().all(|it| matches!(it, Value::Text(_)))
         || values.len() > 2 && mostly_counts_up(&values)
+        || sheet.frame().is_some()
+            && values.iter().filter_map(|it| it.number()).all(|it| it.fract() == 0.0)
 }
 
-fn sign(column: &Column, sample: &[Record], rows: usize) -> Option<Sign> {
+fn sign(column: &Column, sample: &[Row], rows: usize) -> Option<Sign> {
     let (name, cells) = (Name::new(&column.name), || sample.iter().map(|it| it.cell(column.place)));
     if name.is_of_a_measure() || name.is_of_a_variable() {
         None
@@ -132,15 +136,15 @@ fn sign(column: &Column, sample: &[Record], rows: usize) -> Option<Sign> {
         Some(Sign::Numbering)
     } else if sample.len() < LEAST_ROWS {
         None
-    } else if cells().all(is_key) {
+    } else if cells().all(|it| is_key(&it)) {
         Some(Sign::Keys)
     } else {
-        let (first, mut seen) = (either_number(cells().next()?)?, HashSet::new());
+        let (first, mut seen) = (either_number(&cells().next()?)?, HashSet::new());
         let is_new_and_near = |it: f64| {
             it.fract() == 0.0 && (it - first).abs() < longest_count(rows) && seen.insert(it as i64)
         };
         cells()
-            .map(|it| either_number(it).unwrap_or(f64::NAN))
+            .map(|it| either_number(&it).unwrap_or(f64::NAN))
             .all(is_new_and_near)
             .then_some(Sign::Counter)
     }

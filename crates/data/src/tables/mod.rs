@@ -15,6 +15,7 @@
 mod cells;
 mod choices;
 mod division;
+mod frame;
 mod grid;
 mod identity;
 mod ids;
@@ -22,6 +23,7 @@ mod loader;
 mod names;
 pub(crate) mod number;
 pub(crate) mod records;
+mod row;
 mod scaling;
 mod schema;
 mod sheet;
@@ -29,6 +31,7 @@ mod table;
 mod target;
 
 pub use choices::{Choices, TaskKind};
+pub use frame::{Frame, Series};
 pub use loader::{Batch, Dataset, Loader};
 pub use scaling::{Scale, Scaling};
 pub use schema::Schema;

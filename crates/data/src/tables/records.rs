@@ -73,13 +73,7 @@ impl Records {
         if ["xlsx", "xls", "ods"].iter().any(|it| extension.eq_ignore_ascii_case(it)) {
             fail!("it is a workbook; save its sheet as CSV in UTF-8");
         }
-        let mut whole = read_text(path)?;
-        if !whole.is_ascii() {
-            // Names and classes that look the same must be the same.
-            let plain_space =
-                |it: char| if it.is_whitespace() && !it.is_ascii() { ' ' } else { it };
-            whole = whole.nfc().filter(|it| !INVISIBLE.contains(it)).map(plain_space).collect();
-        }
+        let whole = normalised(read_text(path)?);
         let mut text = String::with_capacity(whole.len() + 1);
         let lines = || whole.lines().map(|line| line.trim_matches([' ', DOS_END_OF_FILE]));
         for line in lines() {
@@ -97,6 +91,15 @@ impl Records {
     pub fn iter(&self) -> impl Iterator<Item = Record> {
         split(&self.text, self.delimiter)
     }
+}
+
+/// Names and classes that look the same must be the same.
+pub(super) fn normalised(text: String) -> String {
+    if text.is_ascii() {
+        return text;
+    }
+    let plain_space = |it: char| if it.is_whitespace() && !it.is_ascii() { ' ' } else { it };
+    text.nfc().filter(|it| !INVISIBLE.contains(it)).map(plain_space).collect()
 }
 
 /// After a row, a comment must follow a number, as names and classes may well hold a `#`.

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::choices::Roles;
+use super::frame::numbered;
 use super::ids::may_hold_ids;
 use super::sheet::{Column, Sheet};
 use super::target::codes_of;
@@ -36,6 +37,8 @@ pub struct Schema {
 pub(super) struct Selection<'a> {
     pub inputs: Vec<&'a Column>,
     pub target: Option<&'a Column>,
+    /// Whether they have names, and go by order even so.
+    pub ignores_names: bool,
 }
 
 impl Schema {
@@ -96,33 +99,66 @@ impl Schema {
         columns
     }
 
-    /// Goes by name where both tables have a header, and else by place.
-    pub(super) fn select<'a>(&self, sheet: &'a Sheet) -> Result<Selection<'a>, Cause> {
+    /// Goes by name where both tables have names, and else by place.
+    pub(super) fn select<'a>(
+        &self,
+        sheet: &'a Sheet,
+        wants_target: bool,
+    ) -> Result<Selection<'a>, Cause> {
         if !self.is_consistent() {
             fail!("the model's record of its columns is damaged");
         }
-        let columns = &sheet.columns;
-        if self.has_header && sheet.has_header {
-            let find = finder(columns);
-            // `T` is no other spelling of `t` if the model's table had both.
-            let own: HashSet<_> =
-                self.inputs.iter().chain(&self.left_out).chain([&self.target]).collect();
-            let named = |name: &String| {
-                let found = find(name).map(|at| &columns[at]);
-                found.filter(|it| it.name == *name || !own.contains(&it.name))
-            };
-            if let Some(lacking) = self.inputs.iter().find(|name| named(name).is_none()) {
-                let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
-                fail!("the model takes a column `{lacking}`, and it has only {}", excerpt(&names));
+        let (columns, given) = sheet.split_target();
+        let find = finder(columns);
+        // `T` is no other spelling of `t` if the model's table had both.
+        let own: HashSet<_> =
+            self.inputs.iter().chain(&self.left_out).chain([&self.target]).collect();
+        let named = |name: &String| {
+            let found = find(name).map(|at| &columns[at]);
+            found.filter(|it| it.name == *name || !own.contains(&it.name))
+        };
+        let inputs: Vec<_> = self.inputs.iter().filter_map(named).collect();
+        let lacking = self.inputs.iter().find(|name| named(name).is_none());
+
+        // In memory, `x0, x1, ...` stand in for names, and count only where they fit.
+        let (has_names, had_names) = match sheet.frame() {
+            None => (sheet.has_header, self.has_header),
+            Some(frame) => {
+                let are_places = columns.iter().all(|it| it.name == numbered(it.place));
+                let places = self.input_places().into_iter().map(numbered);
+                let were_places = places.eq(self.inputs.iter().map(String::as_str));
+                (
+                    frame.is_named && (!are_places || lacking.is_none()),
+                    self.has_header && !(were_places && inputs.is_empty()),
+                )
             }
-            let inputs = self.inputs.iter().filter_map(named).collect();
-            return Ok(Selection { inputs, target: named(&self.target) });
+        };
+        if !(has_names && had_names) {
+            let (inputs, target) = self.by_place(sheet, wants_target)?;
+            return Ok(Selection { inputs, target, ignores_names: has_names });
+        } else if let Some(lacking) = lacking {
+            let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
+            fail!("the model takes a column `{lacking}`, and it has only {}", excerpt(&names));
         }
+        let target = given.or(named(&self.target)).filter(|_| wants_target);
+        Ok(Selection { inputs, target, ignores_names: false })
+    }
+
+    /// The inputs and the target.
+    fn by_place<'a>(
+        &self,
+        sheet: &'a Sheet,
+        wants_target: bool,
+    ) -> Result<(Vec<&'a Column>, Option<&'a Column>), Cause> {
+        let (columns, given) = sheet.split_target();
         let (count, wanted, width) = (columns.len(), self.inputs.len(), self.width());
+        // One file may serve both `eval` and `predict`. In an array, a column too many is a mistake.
+        let may_have_target = sheet.frame().is_none() || wants_target && given.is_none();
+        let has_target = may_have_target && count == width;
         let places = self.input_places();
         let without_target =
             |place: usize| &columns[place - usize::from(place > self.target_place)];
-        let inputs = if count == width {
+        let inputs = if has_target {
             places.iter().map(|&place| &columns[place]).collect()
         } else if count + 1 == width {
             // With one column left out, as many remain if it is that one which a file lacks.
@@ -131,19 +167,25 @@ impl Schema {
                     (0..width).find(|place| *place != self.target_place && !places.contains(place))
                 && !may_hold_ids(sheet, without_target(place))
             {
+                let all = if may_have_target { format!("all {width}, or ") } else { String::new() };
                 fail!(
                     "its {count} columns go by order, and could lack either the target or column \
-                     `{name}`; give it all {width}, or only the {wanted} inputs"
+                     `{name}`; give it {all}only the {wanted} inputs"
                 );
             }
             places.iter().map(|&place| without_target(place)).collect()
         } else if count == wanted {
             columns.iter().collect()
+        } else if !may_have_target {
+            fail!("it has {count} columns, and the model takes {}", excerpt(&self.inputs))
         } else {
             let all = if width > wanted + 1 { "all of its own table" } else { "the target" };
             fail!("it has {count} columns, and the model takes {wanted}, or {width} with {all}")
         };
-        Ok(Selection { inputs, target: (count == width).then(|| &columns[self.target_place]) })
+        Ok((
+            inputs,
+            given.or(has_target.then(|| &columns[self.target_place])).filter(|_| wants_target),
+        ))
     }
 }
 

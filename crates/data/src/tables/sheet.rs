@@ -1,14 +1,16 @@
-//! Where in a file the table is: below any title and header, and without empty columns.
+//! A table's columns and rows. In a file they are below any title and header, and empty columns are
+//! left out.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use super::Schema;
 use super::number::{is_missing, is_number, is_quantity};
 use super::records::{Record, Records, SAMPLED_ROWS};
+use super::row::Row;
+use super::{Frame, Schema};
 use crate::error::{Cause, fail};
 
-const MAX_COLUMNS: usize = 100_000;
+pub(super) const MAX_COLUMNS: usize = 100_000;
 
 pub(super) struct Column {
     /// Its place in a record, from 0.
@@ -18,17 +20,35 @@ pub(super) struct Column {
 }
 
 pub(super) struct Sheet {
-    pub records: Records,
+    pub content: Content,
     pub columns: Vec<Column>,
     pub has_header: bool,
     /// What was left out that the user might miss.
     pub notes: Vec<String>,
-    /// The records above the first row.
-    skipped: usize,
-    width: usize,
+}
+
+pub(super) enum Content {
+    File {
+        records: Records,
+        /// The records above the first row.
+        skipped: usize,
+        width: usize,
+    },
+    Memory(Frame),
 }
 
 impl Sheet {
+    pub fn of_frame(frame: &Frame) -> Self {
+        let names = frame.columns.iter().map(|it| it.0.clone()).enumerate();
+        let columns = names.map(|(place, name)| Column { place, name }).collect();
+        Self {
+            content: Content::Memory(frame.clone()),
+            columns,
+            has_header: true,
+            notes: Vec::new(),
+        }
+    }
+
     pub fn open(path: &Path, like: Option<&Schema>) -> Result<Self, Cause> {
         let records = Records::open(path, like)?;
         let sample: Vec<_> = records.iter().take(SAMPLED_ROWS).collect();
@@ -80,39 +100,63 @@ impl Sheet {
         if let Some(twin) = columns.iter().find(|column| !names.insert(&column.name)) {
             fail!("two columns are named `{}`; rename one", twin.name);
         }
-        Ok(Self { has_header: header.is_some(), records, columns, notes, skipped, width })
+        let has_header = header.is_some();
+        Ok(Self { content: Content::File { records, skipped, width }, columns, has_header, notes })
+    }
+
+    pub fn frame(&self) -> Option<&Frame> {
+        if let Content::Memory(frame) = &self.content { Some(frame) } else { None }
+    }
+
+    /// The columns, apart from a target that was given by itself, and that one.
+    pub fn split_target(&self) -> (&[Column], Option<&Column>) {
+        match (self.columns.split_last(), self.frame()) {
+            (Some((last, others)), Some(frame)) if frame.has_target => (others, Some(last)),
+            _ => (&self.columns, None),
+        }
     }
 
     /// The rows, each with a cell for every column.
-    pub fn rows(&self) -> impl Iterator<Item = Result<Record, Cause>> {
-        self.records.iter().skip(self.skipped).map(|row| {
-            let (line, width) = (row.line, self.width);
-            if let Some(place) = row.cells().position(|cell| cell.contains('\n')) {
-                fail!("line {line}, column {}: a quote is not closed on its line", place + 1);
+    pub fn rows(&self) -> Box<dyn Iterator<Item = Result<Row<'_>, Cause>> + '_> {
+        match &self.content {
+            Content::File { records, skipped, width } => {
+                Box::new(records.iter().skip(*skipped).map(|it| checked(it, *width).map(Row::Line)))
             }
-            let (column, cause) = match row.width() {
-                more if more > width => (more, "has a cell too many"),
-                _ if row.len() < width => (row.len() + 1, "ends before this column"),
-                _ => return Ok(row),
-            };
-            fail!(
-                "line {line}, column {column}: the row {cause}, as the table has {width} \
-                 columns; mend it or, if it is a remark, start it with #"
-            )
-        })
+            Content::Memory(frame) => {
+                Box::new((0..frame.rows).map(|it| Ok(Row::Memory(frame, it))))
+            }
+        }
     }
 
     /// The start of a message about a cell.
-    pub fn locate(&self, row: &Record, column: &Column) -> String {
-        let name = if self.has_header { format!(" (`{}`)", column.name) } else { String::new() };
-        format!("line {}, column {}{name}", row.line, column.place + 1)
+    pub fn locate(&self, row: &Row, Column { place, name }: &Column) -> String {
+        match (row, self.has_header) {
+            (Row::Memory(..), _) => format!("{row}, column `{name}`"),
+            (_, true) => format!("{row}, column {} (`{name}`)", place + 1),
+            (_, false) => format!("{row}, column {}", place + 1),
+        }
     }
 
     /// Whether `row` could be a header that was not taken for one.
-    pub fn starts_with(&self, row: &Record) -> bool {
-        let first = self.records.iter().nth(self.skipped);
-        !self.has_header && first.is_some_and(|first| first.line == row.line)
+    pub fn starts_with(&self, row: &Row) -> bool {
+        !self.has_header && self.rows().flatten().next().is_some_and(|it| it.line() == row.line())
     }
+}
+
+fn checked(row: Record, width: usize) -> Result<Record, Cause> {
+    let line = row.line;
+    if let Some(place) = row.cells().position(|cell| cell.contains('\n')) {
+        fail!("line {line}, column {}: a quote is not closed on its line", place + 1);
+    }
+    let (column, cause) = match row.width() {
+        more if more > width => (more, "has a cell too many"),
+        _ if row.len() < width => (row.len() + 1, "ends before this column"),
+        _ => return Ok(row),
+    };
+    fail!(
+        "line {line}, column {column}: the row {cause}, as the table has {width} columns; mend it \
+         or, if it is a remark, start it with #"
+    )
 }
 
 /// Whether a comment names each of `width` columns, and among them a model's if there is one.

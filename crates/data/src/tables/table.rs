@@ -1,7 +1,5 @@
 //! A table's values, in the units of its file.
 
-use std::path::Path;
-
 use super::cells::Numbers;
 use super::ids::find_ids;
 use super::number::Mark;
@@ -12,7 +10,7 @@ use super::{Choices, Schema};
 use crate::error::{Cause, fail};
 use crate::order::hold_out;
 use crate::random::{Digest, Purpose, Random};
-use crate::{Error, Result, Split};
+use crate::{AsSource, Error, InMemory, Result, Source, Split};
 
 /// The rows of a file. They are all for validation until some are [held out](Self::hold_out).
 #[derive(Clone, Debug)]
@@ -29,67 +27,61 @@ pub struct Table {
 }
 
 impl Table {
-    /// Reads a table to train on. `target` is a column's name or its number from 1, and by
-    /// default the last column.
-    pub fn open(path: impl AsRef<Path>, target: Option<&str>) -> Result<Self> {
-        Self::open_with(path, &Choices { target: target.map(String::from), ..Choices::default() })
+    /// Reads a table to train on, from a file or [from memory](InMemory::Table). `target` is a
+    /// column's name or its number from 1, and by default the last column.
+    pub fn open(source: impl AsSource, target: Option<&str>) -> Result<Self> {
+        Self::open_with(source, &Choices { target: target.map(String::from), ..Choices::default() })
     }
 
     /// Reads a table to train on, whose columns have the roles that `choices` gives them.
-    pub fn open_with(path: impl AsRef<Path>, choices: &Choices) -> Result<Self> {
-        let attempt = || {
-            let sheet = Sheet::open(path.as_ref(), None)?;
-            let (mut roles, mut notes) = (choices.roles(&sheet)?, Vec::new());
-            let survey = Target::survey(&sheet, roles.target_column(), choices.task)?;
+    pub fn open_with(source: impl AsSource, choices: &Choices) -> Result<Self> {
+        with_sheet(source.as_source(), None, |sheet| {
+            let (mut roles, mut notes) = (choices.roles(sheet)?, Vec::new());
+            let task = choices.task.or(sheet.frame().and_then(|it| it.task));
+            let survey = Target::survey(sheet, roles.target_column(), task)?;
             if choices.inputs.is_empty() {
                 notes.extend(roles.leave_out_ids(survey.rows)?);
             }
             let (inputs, target) = (roles.input_columns(), Some(roles.target_column()));
-            let numbers = Numbers::survey(&sheet, &inputs, target.filter(|_| survey.is_numeric))?;
+            let numbers = Numbers::survey(sheet, &inputs, target.filter(|_| survey.is_numeric))?;
             let schema = Schema::of(&roles, survey.classes(numbers.mark, &mut notes)?);
-            let mut table = Self::read(&numbers, &schema, Selection { inputs, target })?;
+            let selection = Selection { inputs, target, ignores_names: false };
+            let mut table = Self::read(&numbers, &schema, selection)?;
             table.notes.extend(notes);
             Ok(table)
-        };
-        attempt().map_err(|cause: Cause| Error::file(&path, cause))
+        })
     }
 
     /// Reads the inputs and the target of `schema` from another table.
-    pub fn open_like(path: impl AsRef<Path>, schema: &Schema) -> Result<Self> {
-        let attempt = || {
-            let sheet = Sheet::open(path.as_ref(), Some(schema))?;
-            let selection = schema.select(&sheet)?;
+    pub fn open_like(source: impl AsSource, schema: &Schema) -> Result<Self> {
+        with_sheet(source.as_source(), Some(schema), |sheet| {
+            let selection = schema.select(sheet, true)?;
             if selection.target.is_none() {
                 fail!("it lacks the target, column `{}`", schema.target);
             }
-            Self::read_like(&sheet, schema, selection)
-        };
-        attempt().map_err(|cause| Error::file(&path, cause))
+            Self::read_like(sheet, schema, selection)
+        })
     }
 
     /// Reads only the inputs of `schema`, from a table with or without the target.
-    pub fn open_inputs(path: impl AsRef<Path>, schema: &Schema) -> Result<Self> {
-        let attempt = || {
-            let sheet = Sheet::open(path.as_ref(), Some(schema))?;
-            Self::read_like(&sheet, schema, Selection { target: None, ..schema.select(&sheet)? })
-        };
-        attempt().map_err(|cause| Error::file(&path, cause))
+    pub fn open_inputs(source: impl AsSource, schema: &Schema) -> Result<Self> {
+        with_sheet(source.as_source(), Some(schema), |sheet| {
+            Self::read_like(sheet, schema, schema.select(sheet, false)?)
+        })
     }
 
-    /// The names of those inputs of `schema` that are ids or row counters in the table at `path`.
-    pub fn ids_among_inputs(path: impl AsRef<Path>, schema: &Schema) -> Result<Vec<String>> {
-        let attempt = || {
-            let sheet = Sheet::open(path.as_ref(), Some(schema))?;
-            let Selection { inputs, target } = schema.select(&sheet)?;
+    /// The names of those inputs of `schema` that are ids or row counters in another table.
+    pub fn ids_among_inputs(source: impl AsSource, schema: &Schema) -> Result<Vec<String>> {
+        with_sheet(source.as_source(), Some(schema), |sheet| {
+            let Selection { inputs, target, .. } = schema.select(sheet, true)?;
             let Some(target) = target else { return Ok(Vec::new()) };
             // The file may have no header, so the names are the model's.
             let named = inputs.iter().zip(&schema.inputs);
             let named: Vec<_> =
                 named.map(|(it, name)| Column { place: it.place, name: name.clone() }).collect();
-            let ids = find_ids(&sheet, &Vec::from_iter(&named), target, sheet.rows().count())?;
+            let ids = find_ids(sheet, &Vec::from_iter(&named), target, sheet.rows().count())?;
             Ok(named.into_iter().filter(|it| ids.contains(&it.place)).map(|it| it.name).collect())
-        };
-        attempt().map_err(|cause: Cause| Error::file(&path, cause))
+        })
     }
 
     /// 4,096 rows of 16 random inputs, whose target is their sum with some noise.
@@ -148,7 +140,7 @@ impl Table {
         &self.targets
     }
 
-    /// The line of the file that holds a row, from 1.
+    /// The line of the file that holds a row, from 1, or its place in a [`Frame`](super::Frame).
     pub fn line(&self, row: usize) -> u64 {
         self.lines[row]
     }
@@ -175,7 +167,7 @@ impl Table {
     }
 
     fn read(numbers: &Numbers, schema: &Schema, selection: Selection) -> Result<Self, Cause> {
-        let (sheet, Selection { inputs, target }) = (numbers.sheet, selection);
+        let (sheet, Selection { inputs, target, ignores_names }) = (numbers.sheet, selection);
         let mut targets = target.map(|column| Targets::new(column, &schema.classes));
         let mut table =
             Self::empty(Schema { decimal_comma: numbers.mark == Mark::Comma, ..schema.clone() });
@@ -190,16 +182,30 @@ impl Table {
             }
             table.targets.extend(target?.flatten());
             table.validation.push(table.lines.len());
-            table.lines.push(row.line);
+            table.lines.push(row.line());
         }
         if target.is_some() && table.lines.is_empty() {
             fail!("no row has a class in column `{}`", schema.target);
         }
         table.notes.clone_from(&sheet.notes);
         table.notes.extend(targets.and_then(|it| it.note()));
-        if sheet.has_header && !table.schema.has_header && inputs.len() > 1 {
+        if ignores_names && inputs.len() > 1 {
             table.notes.push("the model's table had no header, so columns go by order".into());
         }
         Ok(table)
     }
+}
+
+/// Has `read` read the table at `source`, whose name is added to any failure.
+fn with_sheet<T>(
+    source: Source,
+    like: Option<&Schema>,
+    read: impl FnOnce(&Sheet) -> Result<T, Cause>,
+) -> Result<T> {
+    let sheet = match source {
+        Source::Path(path) => Sheet::open(path, like),
+        Source::Memory(InMemory::Table(frame), _) => Ok(Sheet::of_frame(frame)),
+        Source::Memory(other, name) => return Err(other.is_not("a table", name)),
+    };
+    sheet.and_then(|sheet| read(&sheet)).map_err(|cause| Error::file(source.name(), cause))
 }

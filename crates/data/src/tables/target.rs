@@ -8,9 +8,10 @@ use super::TaskKind;
 use super::cells::{Numbers, brief};
 use super::names::Name;
 use super::number::{Mark, either_number, is_missing, is_quantity, names_no_class};
-use super::records::Record;
+use super::row::Row;
 use super::sheet::{Column, Sheet};
 use crate::error::{Cause, excerpt, fail};
+use crate::spelling::{TARGET, TASK};
 
 const MAX_CLASSES: usize = 10_000;
 /// More whole numbers than these are a quantity, unless the column's name says otherwise.
@@ -47,7 +48,7 @@ impl<'a> Target<'a> {
         let (mut rows, mut gaps) = (0, 0);
         for row in sheet.rows() {
             let row = row?;
-            let cell = row.cell(column.place);
+            let cell = &*row.cell(column.place);
             rows += 1;
             if is_quantity(cell) {
                 numbers += 1;
@@ -90,21 +91,21 @@ impl<'a> Target<'a> {
             },
         };
         match (classes.len(), self.known) {
-            (0, _) => fail!("the target, column `{name}`, has only gaps; choose another --target"),
+            (0, _) => fail!("the target, column `{name}`, has only gaps; choose another {TARGET}"),
             (1, known) if known < self.rows => fail!(
                 "the target, column `{name}`, has only one class, as an empty cell, NA and the \
-                 like are none; name the other class, or choose another --target"
+                 like are none; name the other class, or choose another {TARGET}"
             ),
             (1, _) => {
-                fail!("the target, column `{name}`, has only one class; choose another --target")
+                fail!("the target, column `{name}`, has only one class; choose another {TARGET}")
             }
             _ if self.cells.len() > MAX_CLASSES => fail!(
                 "the target, column `{name}`, has over {MAX_CLASSES} classes, which is the limit"
             ),
             (count, rows) if count > 5 && 2 * count > rows && self.task.is_none() => fail!(
                 "the target, column `{name}`, has {count} different texts in {rows} rows, so they \
-                 are no classes; write it as plain numbers, choose another --target, or give \
-                 --task classify"
+                 are no classes; write it as plain numbers, choose another {TARGET}, or give \
+                 {TASK:#}classify"
             ),
             _ => {}
         }
@@ -139,7 +140,7 @@ impl<'a> Target<'a> {
         if could_be && (is_few || values == [0.0, 1.0] || name.is_of_a_class()) {
             notes.push(format!(
                 "the target, column `{column}`, holds only {}, which are taken for classes; \
-                 --task regress takes them for quantities",
+                 {TASK:#}regress takes them for quantities",
                 excerpt(&codes)
             ));
             return Some(codes);
@@ -147,7 +148,7 @@ impl<'a> Target<'a> {
         if could_be && count <= POSSIBLE_CODES {
             notes.push(format!(
                 "the target, column `{column}`, holds {count} different whole numbers, which are \
-                 taken for quantities; --task classify takes them for classes"
+                 taken for quantities; {TASK:#}classify takes them for classes"
             ));
         }
         None
@@ -193,7 +194,7 @@ pub(super) struct Targets<'a> {
     classes: &'a [String],
     codes: Option<Vec<f64>>,
     /// The number of rows that have no class, and the first of them.
-    gaps: Option<(usize, Record)>,
+    gaps: Option<(usize, Row<'a>)>,
 }
 
 impl<'a> Targets<'a> {
@@ -202,8 +203,8 @@ impl<'a> Targets<'a> {
     }
 
     /// A quantity, or a place among the classes. `None` if the row has no class.
-    pub fn read(&mut self, numbers: &Numbers, row: &Record) -> Result<Option<f64>, Cause> {
-        let cell = row.cell(self.column.place);
+    pub fn read(&mut self, numbers: &Numbers, row: &Row<'a>) -> Result<Option<f64>, Cause> {
+        let cell = &*row.cell(self.column.place);
         let (place, is_gap) = match &self.codes {
             _ if self.classes.is_empty() => return numbers.read(row, self.column).map(Some),
             Some(_) if is_missing(cell) || names_no_class(cell) => (None, true),
@@ -229,16 +230,16 @@ impl<'a> Targets<'a> {
     /// Says which rows were left out.
     pub fn note(&self) -> Option<String> {
         let (count, first) = self.gaps.as_ref()?;
-        let cell = match first.cell(self.column.place) {
+        let cell = match &*first.cell(self.column.place) {
             "" => "an empty cell".into(),
             cell => format!("`{cell}`"),
         };
-        let (line, name) = (first.line, &self.column.name);
+        let name = &self.column.name;
         Some(match count {
-            1 => format!("line {line} is left out, as {cell} in column `{name}` is no class"),
+            1 => format!("{first} is left out, as {cell} in column `{name}` is no class"),
             _ => format!(
                 "{count} rows are left out, as they have no class in column `{name}`; the first \
-                 is line {line}, with {cell}"
+                 is {first}, with {cell}"
             ),
         })
     }

@@ -11,9 +11,10 @@ use super::tokens::{Shard, Tokens};
 use super::{Tokenizer, token_file};
 use crate::error::excerpt;
 use crate::random::{Digest, Purpose, Random};
+use crate::spelling::SEQ_LEN;
 use crate::storage::Bytes;
 use crate::walk::visit_files;
-use crate::{Error, Result, Skipped, Split};
+use crate::{AsSource, Error, InMemory, Result, Skipped, Source, Split};
 
 /// Opening reads this many tokens of each part. The others are checked as they are loaded.
 pub(super) const READ_AT_OPENING: usize = 1 << 27;
@@ -37,35 +38,44 @@ pub struct Corpus {
 }
 
 impl Corpus {
-    /// Opens a text file, a token file of llm.c or nanoGPT, or a folder of either, for a model that
-    /// knows `vocabulary` tokens. Only text needs the `tokenizer`.
+    /// Opens a text file, a token file of llm.c or nanoGPT, a folder of either, or
+    /// [tokens in memory](InMemory::Tokens), for a model that knows `vocabulary` tokens. Only text
+    /// needs the `tokenizer`.
     ///
     /// A folder's validation part is the files whose paths in it have a word such as `val`, `dev`
     /// or `test`. Where there is none, the last tenth is held out.
     pub fn open(
-        path: impl AsRef<Path>,
+        source: impl AsSource,
         vocabulary: usize,
         tokenizer: Option<&Tokenizer>,
     ) -> Result<Self> {
-        Self::open_by(Parts::of, path.as_ref(), vocabulary, tokenizer)
+        Self::open_by(Parts::of, source.as_source(), vocabulary, tokenizer)
     }
 
     /// As [`open`](Self::open), with the parts that a run of version 1 had.
     #[doc(hidden)]
     pub fn open_as_version_1(
-        path: &Path,
+        source: impl AsSource,
         vocabulary: usize,
         tokenizer: Option<&Tokenizer>,
     ) -> Result<Self> {
-        Self::open_by(Parts::of_version_1, path, vocabulary, tokenizer)
+        Self::open_by(Parts::of_version_1, source.as_source(), vocabulary, tokenizer)
     }
 
     fn open_by(
         divide: fn(&Path, Vec<PathBuf>) -> Parts,
-        path: &Path,
+        source: Source,
         vocabulary: usize,
         tokenizer: Option<&Tokenizer>,
     ) -> Result<Self> {
+        let path = source.name();
+        if let Source::Memory(data, name) = source {
+            let InMemory::Tokens(array) = data else { return Err(data.is_not("tokens", name)) };
+            let mut tokens = Tokens::default();
+            tokens.push(Shard::of_array(path, array)?);
+            return Self::new(path, tokens, Tokens::default(), vocabulary, Vec::new())
+                .ready(tokenizer);
+        }
         let is_folder = path.metadata().map_err(|error| Error::file(path, error))?.is_dir();
         let (mut files, mut skipped) = (Vec::new(), Vec::new());
         let parts = if is_folder {
@@ -92,11 +102,9 @@ impl Corpus {
             let example = skipped.first().map(|it| format!(" ({it})")).unwrap_or_default();
             return Err(Error::file(path, format!("it holds no text and no tokens{example}")));
         }
-        let mut corpus = Self::new(path, train, validation, vocabulary, skipped);
-        corpus.train.check(READ_AT_OPENING, vocabulary)?;
-        corpus.validation.check(READ_AT_OPENING, vocabulary)?;
+        let mut corpus =
+            Self::new(path, train, validation, vocabulary, skipped).ready(tokenizer)?;
         corpus.is_text = !parts.has_tokens;
-        corpus.spacing = tokenizer.map(Spacing::of).transpose()?.unwrap_or_default();
         let roles = [(&parts.validation, "the validation part"), (&parts.unused, "a final test")];
         for (files, role) in roles.into_iter().filter(|it| !it.0.is_empty()) {
             let names = files.iter().map(|it| it.strip_prefix(path).unwrap_or(it).display());
@@ -104,6 +112,14 @@ impl Corpus {
             corpus.notes.push(format!("set aside by name for {role}: {names}"));
         }
         Ok(corpus)
+    }
+
+    /// Checks the first tokens, and learns which tokens are spaces.
+    fn ready(mut self, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        self.train.check(READ_AT_OPENING, self.vocabulary)?;
+        self.validation.check(READ_AT_OPENING, self.vocabulary)?;
+        self.spacing = tokenizer.map(Spacing::of).transpose()?.unwrap_or_default();
+        Ok(self)
     }
 
     /// A million tokens, each of which is one of four that can follow the one before. So a model
@@ -164,7 +180,7 @@ impl Corpus {
         };
         let cause = format!(
             "it is too short: its {part} has {} tokens, and one window of {seq_len} takes {}; \
-             use more text, or a lower --seq-len",
+             use more text, or a lower {SEQ_LEN}",
             self.tokens(split),
             seq_len.saturating_add(1)
         );

@@ -6,15 +6,20 @@ use std::sync::Arc;
 
 use crate::random::Digest;
 use crate::storage::Bytes;
-use crate::{Error, Result};
+use crate::{Array, Element, Error, Result};
 
-/// Consecutive tokens of one file, as little-endian numbers.
+/// The tokens that a pass over many holds at a time.
+const PIECE: usize = 1 << 14;
+
+/// Consecutive tokens of one file or array, as little-endian numbers.
 #[derive(Clone)]
 pub(super) struct Shard {
     path: PathBuf,
     bytes: Bytes,
-    /// The bytes of a token: 1, 2 or 4.
+    /// The bytes of a token: 1, 2, 4 or 8.
     width: usize,
+    /// The same in a digest. An array's type is no part of its data, so it counts as 4 there.
+    digest_width: usize,
     /// The first token's number in the file.
     first: usize,
     /// Where each text ends, by the same numbers, if it was made of several.
@@ -23,7 +28,34 @@ pub(super) struct Shard {
 
 impl Shard {
     pub fn new(path: &Path, bytes: Bytes, width: usize) -> Self {
-        Self { path: path.into(), bytes, width, first: 0, text_ends: Arc::default() }
+        Self {
+            path: path.into(),
+            bytes,
+            width,
+            digest_width: width,
+            first: 0,
+            text_ends: Arc::default(),
+        }
+    }
+
+    /// The tokens of an array, which is copied only if it has gaps.
+    pub fn of_array(name: &Path, array: &Array) -> Result<Self> {
+        let (element, refuse) = (array.element, |cause| Err(Error::file(name, cause)));
+        if array.shape.len() != 1 || element.is_float() {
+            return refuse(format!("tokens are one axis of integers, and these are {array:?}"));
+        } else if !matches!(element, Element::U8 | Element::U16)
+            && let Some((at, token)) =
+                array.find_other_than(|it| (0.0..=i32::MAX.into()).contains(&it))
+        {
+            return refuse(format!("token {token} at position {at} is not from 0 to {}", i32::MAX));
+        }
+        let shard = if array.strides == [1] && cfg!(target_endian = "little") {
+            Self::new(name, array.data.clone(), element.bytes())
+        } else {
+            let bytes = (0..array.shape[0]).flat_map(|at| (array.get(at) as u32).to_le_bytes());
+            Self::new(name, Bytes::new(Vec::from_iter(bytes)), 4)
+        };
+        Ok(Self { digest_width: 4, ..shard })
     }
 
     pub fn with_text_ends(self, ends: Vec<usize>) -> Self {
@@ -39,13 +71,32 @@ impl Shard {
         Self { bytes, first: self.first + range.start, ..self.clone() }
     }
 
-    fn read(&self, start: usize, out: &mut [i32], vocabulary: usize) -> Result<()> {
+    /// Adds the tokens of `range` to `digest`.
+    fn digest(&self, range: Range<usize>, digest: Digest) -> Digest {
+        if self.width == self.digest_width {
+            return digest.bytes(&self.slice(range).bytes);
+        }
+        let (mut checksum, mut buffer) = (crc32fast::Hasher::new(), vec![0; PIECE]);
+        for start in range.clone().step_by(PIECE) {
+            let piece = &mut buffer[..PIECE.min(range.end - start)];
+            self.copy(start, piece);
+            checksum.update(bytemuck::cast_slice(piece));
+        }
+        digest.checksum(range.len() * self.digest_width, checksum.finalize())
+    }
+
+    fn copy(&self, start: usize, out: &mut [i32]) {
         let bytes = &self.bytes[start * self.width..][..out.len() * self.width];
         match self.width {
             1 => widen(bytes, out, |[byte]| byte.into()),
             2 => widen(bytes, out, |pair| u16::from_le_bytes(pair).into()),
-            _ => widen(bytes, out, i32::from_le_bytes),
+            4 => widen(bytes, out, i32::from_le_bytes),
+            _ => widen(bytes, out, |wide| i64::from_le_bytes(wide) as i32),
         }
+    }
+
+    fn read(&self, start: usize, out: &mut [i32], vocabulary: usize) -> Result<()> {
+        self.copy(start, out);
         let is_outside = |token: i32| token as u32 as usize >= vocabulary;
         // A fold, unlike a search, vectorises.
         if !out.iter().fold(false, |any, &token| any | is_outside(token)) {
@@ -124,7 +175,6 @@ impl Tokens {
 
     /// Reads the first `limit` tokens, to find any that is outside the vocabulary.
     pub fn check(&self, limit: usize, vocabulary: usize) -> Result<()> {
-        const PIECE: usize = 1 << 14;
         let (mut buffer, end) = (vec![0; PIECE], limit.min(self.len()));
         (0..end).step_by(PIECE).try_for_each(|start| {
             self.read(start, &mut buffer[..PIECE.min(end - start)], vocabulary)
@@ -135,11 +185,11 @@ impl Tokens {
     pub fn digest(&self, limit: usize, digest: Digest) -> Digest {
         const PAGE: usize = 4096;
         let start = self.slice(0..limit);
-        let digest = start.shards.iter().fold(digest, |digest, shard| digest.bytes(&shard.bytes));
-        self.shards.iter().fold(digest, |digest, Shard { bytes, .. }| {
-            let page = PAGE.min(bytes.len());
-            let digest = digest.numbers([bytes.len() as u64]);
-            digest.bytes(&bytes[..page]).bytes(&bytes[bytes.len() - page..])
+        let digest = start.shards.iter().fold(digest, |digest, it| it.digest(0..it.len(), digest));
+        self.shards.iter().fold(digest, |digest, shard| {
+            let (len, width) = (shard.len(), shard.digest_width);
+            let (page, digest) = (len.min(PAGE / width), digest.numbers([(len * width) as u64]));
+            shard.digest(len - page..len, shard.digest(0..page, digest))
         })
     }
 

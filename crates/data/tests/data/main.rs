@@ -7,6 +7,7 @@ mod folders;
 mod formats;
 mod listings;
 mod loading;
+mod memory;
 mod preprocessing;
 mod support;
 mod tables;

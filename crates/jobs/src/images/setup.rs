@@ -1,8 +1,8 @@
 //! From an image classifier and the name of a data set to a task.
 
-use std::path::Path;
-
+use shardwise_data::Source;
 use shardwise_data::images::{Dataset, Preprocessing, Synthetic};
+use shardwise_data::spelling::{IMAGE_SIZE, MODEL, SEQ_LEN};
 use shardwise_models::{Architecture, Classifier};
 
 use super::{ImageModel, ImageTask, defaults};
@@ -110,8 +110,8 @@ impl ImageTask {
     }
 
     pub fn check_flags(seq_len: Option<usize>) -> Result<()> {
-        let mistake = "--seq-len belongs to models of text, such as --model gpt2-tiny";
-        seq_len.map_or(Ok(()), |_| Err(Error::Usage(mistake.into())))
+        let mistake = format!("{SEQ_LEN} belongs to models of text, such as {MODEL:#}gpt2-tiny");
+        seq_len.map_or(Ok(()), |_| Err(Error::Usage(mistake)))
     }
 
     fn for_training(
@@ -124,7 +124,7 @@ impl ImageTask {
         dataset.check_channels(&model.preprocessing)?;
         let usual_dropout = if purpose == Purpose::Timing { 0.0 } else { model.classifier.dropout };
         model.classifier.dropout = options.dropout.unwrap_or(usual_dropout);
-        model.check().map_err(|cause| Error::Usage(format!("--image-size: {cause}")))?;
+        model.check().map_err(|cause| Error::Usage(format!("{IMAGE_SIZE}: {cause}")))?;
         Ok(Self { model, dataset })
     }
 }
@@ -144,13 +144,13 @@ impl<'a> ImageReader<'a> {
     fn read(
         &self,
         source: &DataSource,
-        open: impl FnOnce(&Path) -> shardwise_data::Result<Dataset>,
+        open: impl FnOnce(Source) -> shardwise_data::Result<Dataset>,
         monitor: &mut dyn Monitor,
     ) -> Result<Dataset> {
         let dataset = match source {
             DataSource::Embedded => Dataset::embedded(),
             DataSource::Synthetic => Dataset::synthetic(&self.synthetic)?,
-            DataSource::Path(path) => open(path)?,
+            own => open(own.to_read()?)?,
         };
         dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
         dataset.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
@@ -164,7 +164,7 @@ impl Reader for ImageReader<'_> {
 
     fn open(&self, source: &DataSource, monitor: &mut dyn Monitor) -> Result<Dataset> {
         // What the seed holds out here is put back when the data is divided.
-        self.read(source, |path| Dataset::open(path, 0), monitor)
+        self.read(source, |it| Dataset::open(it, 0), monitor)
     }
 
     fn open_as_version_1(
@@ -173,7 +173,7 @@ impl Reader for ImageReader<'_> {
         seed: u64,
         monitor: &mut dyn Monitor,
     ) -> Result<Dataset> {
-        self.read(source, |path| Dataset::open_as_version_1(path, seed), monitor)
+        self.read(source, |it| Dataset::open_as_version_1(it, seed), monitor)
     }
 
     fn lenient(self) -> Self {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use serde::Serialize;
+use shardwise_data::spelling::{MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P};
 use shardwise_models::{GenerationConfig, PretrainedModel};
 use shardwise_nn::Optimizer;
 
@@ -104,7 +105,7 @@ fn check_config(config: &GenerationConfig, monitor: &mut dyn Monitor) -> Result<
     }
     if !config.sampling_keys.is_empty() {
         monitor.observe(Event::Notice(&format!(
-            "-n, -t, --top-k and --top-p take the place of the model's own `{}`",
+            "{MAX_TOKENS}, {TEMPERATURE}, {TOP_K} and {TOP_P} take the place of the model's own `{}`",
             config.sampling_keys.join("`, `")
         )));
     }

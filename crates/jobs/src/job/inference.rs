@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::json;
 use shardwise_data::Split;
+use shardwise_data::spelling::{DATASET, LR};
 use shardwise_nn::{Optimizer, WeightFile};
 
 use super::overview::note_slow_precision;
@@ -46,7 +47,8 @@ pub struct Evaluation {
 
 /// Scores `run`, a run's folder or a Hugging Face id, on the validation part of `dataset`.
 ///
-/// With no `dataset`, that is the run's own. Other data that has no validation part is scored whole.
+/// With no `dataset` and no [`data`](InferenceOptions::data), that is the run's own. Other data that
+/// has no validation part is scored whole.
 /// Samples that the run or those before it were trained on are left out.
 pub fn evaluate(
     run: impl AsRef<Path>,
@@ -139,10 +141,10 @@ impl Scoring {
     ) -> Result<Self> {
         options.check()?;
         let trained = Trained::open(run)?;
-        let source = match dataset {
-            Some(_) => DataSource::named(dataset)?,
+        let source = match DataSource::given(dataset, options.data.as_ref())? {
+            Some(source) => source,
             None => trained.validation_data()?.ok_or_else(|| {
-                Error::Usage("this model is not a run with data of its own; add --dataset".into())
+                Error::Usage(format!("this model is not a run with data of its own; add {DATASET}"))
             })?,
         };
         let task = trained.scoring(&source, options, monitor)?;
@@ -203,6 +205,6 @@ pub(super) fn load(
 pub(super) fn overflowed(trained: &Trained) -> Error {
     Error::file(
         &trained.weights,
-        "these weights give results that are not finite; train again with a lower --lr",
+        format!("these weights give results that are not finite; train again with a lower {LR}"),
     )
 }

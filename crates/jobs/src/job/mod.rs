@@ -19,6 +19,6 @@ pub use inference::{Description, Evaluation, describe, evaluate};
 pub(crate) use overview::describe_optimizer;
 pub use plan::plan;
 pub use predict::{Prediction, Predictions, predict};
-pub use resume::{resume, workers_of};
+pub use resume::{resume, schema_of, workers_of};
 pub use start::train;
 pub use summary::Summary;

@@ -1,5 +1,6 @@
 //! What is checked and said before the first step.
 
+use shardwise_data::spelling::BATCH_SIZE;
 use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::Device;
@@ -58,7 +59,7 @@ impl Proposal<'_> {
         warning.iter().for_each(|it| monitor.observe(Event::Notice(it)));
         if parts.size() < teamwork.workers && !learner.is_sharded() {
             monitor.observe(Event::Notice(&format!(
-                "{} workers share {} samples at a time, so some are idle; raise --batch-size",
+                "{} workers share {} samples at a time, so some are idle; raise {BATCH_SIZE}",
                 teamwork.workers,
                 parts.size()
             )));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use shardwise_data::tables::{self, Table};
-use shardwise_data::{LoaderOptions, Split};
+use shardwise_data::{AsSource, LoaderOptions, Source, Split};
 
 use super::inference::{load, overflowed};
 use super::summary::path_as_text;
@@ -37,7 +37,7 @@ pub struct Prediction {
     /// The row's line in the table, from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub line: Option<u64>,
-    /// The image's place in a `.npy` file, from 0.
+    /// The image's place in an array, or the row's in a table in memory, from 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<usize>,
     /// The class's name.
@@ -83,15 +83,17 @@ impl Prediction {
 
 /// Classifies image files and `.npy` arrays of images, or predicts the rows of tables, with `run`, a
 /// run's folder or a Hugging Face id. A file that cannot be read does not stop the others.
+///
+/// [Images or a table in memory](shardwise_data::InMemory) can stand in for the files: `&[&data]`.
 pub fn predict(
     run: impl AsRef<Path>,
-    files: &[impl AsRef<Path>],
+    files: &[impl AsSource],
     options: &InferenceOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<Predictions> {
     options.check()?;
     let trained = Trained::open(run.as_ref())?;
-    let files: Vec<_> = files.iter().map(AsRef::as_ref).collect();
+    let files: Vec<_> = files.iter().map(AsSource::as_source).collect();
     match &trained.model {
         Model::Images(model) => predict_images(&trained, model, &files, options, monitor),
         Model::Table(model) => predict_rows(&trained, model, &files, options, monitor),
@@ -104,36 +106,41 @@ pub fn predict(
 fn predict_images(
     trained: &Trained,
     model: &ImageModel,
-    files: &[&Path],
+    files: &[Source],
     options: &InferenceOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<Predictions> {
     ImageTask::check_flags(options.seq_len)?;
     type Images<'a> = Box<dyn ExactSizeIterator<Item = shardwise_data::Result<Vec<f32>>> + 'a>;
-    let (mut result, mut sources) = (Predictions::default(), Vec::<(&Path, Images<'_>)>::new());
-    let is_array = |file: &Path| file.extension().is_some_and(|it| it.eq_ignore_ascii_case("npy"));
-    for &file in files {
-        match is_array(file).then(|| model.preprocessing.load_array(file)) {
+    let (mut result, mut sources) = (Predictions::default(), Vec::<(Source, Images<'_>)>::new());
+    let is_array = |source| match source {
+        Source::Path(file) => file.extension().is_some_and(|it| it.eq_ignore_ascii_case("npy")),
+        Source::Memory(..) => true,
+    };
+    for &source in files {
+        let file = source.name();
+        match is_array(source).then(|| model.preprocessing.load_array(source)) {
             Some(Ok(images)) => {
                 if let Some(note) = images.note_on_scale() {
                     monitor.observe(Event::Notice(&format!("{}: {note}", file.display())));
                 }
-                sources.push((file, Box::new(images.map(Ok))));
+                sources.push((source, Box::new(images.map(Ok))));
             }
             Some(Err(failure)) => result.failures.push(failure.into()),
             None => {
-                sources.push((file, Box::new(once_with(move || model.preprocessing.load(file)))))
+                sources.push((source, Box::new(once_with(move || model.preprocessing.load(file)))))
             }
         }
     }
     let total = sources.iter().map(|(_, images)| images.len()).sum();
-    let decoding_bytes = files.iter().map(|it| model.preprocessing.loading_bytes(it)).max();
+    let decoding_bytes = files.iter().map(|it| model.preprocessing.loading_bytes(it.name())).max();
     // A batch may be copied as it grows.
     let loading = |_| Loading { threads: 1, decoding_bytes: decoding_bytes.unwrap_or(0) };
     let (mut learner, batch_size) =
         load(trained, &trained.model, total, loading, options, monitor)?;
-    let mut all = sources.into_iter().flat_map(|(file, images)| {
-        images.enumerate().map(move |(index, image)| (file, is_array(file).then_some(index), image))
+    let mut all = sources.into_iter().flat_map(|(source, images)| {
+        let (file, is_array) = (source.name(), is_array(source));
+        images.enumerate().map(move |(index, image)| (file, is_array.then_some(index), image))
     });
     for first in (0..total).step_by(batch_size) {
         if monitor.should_stop() {
@@ -165,7 +172,7 @@ fn predict_images(
 fn predict_rows(
     trained: &Trained,
     model: &TableModel,
-    files: &[&Path],
+    files: &[Source],
     options: &InferenceOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<Predictions> {
@@ -182,7 +189,8 @@ fn predict_rows(
         load(trained, &trained.model, total, |_| Loading::default(), options, monitor)?;
     let mut loading = LoaderOptions::validation(batch_size);
     loading.threads = 0;
-    for (file, table) in readable {
+    for (source, table) in readable {
+        let (file, is_file) = (source.name(), matches!(source, Source::Path(_)));
         for note in table.notes() {
             monitor.observe(Event::Notice(&format!("{}: {note}", file.display())));
         }
@@ -199,12 +207,14 @@ fn predict_rows(
                     None => Prediction::of_logits(file, outputs, &model.schema.classes, options),
                 };
                 let prediction = prediction.ok_or_else(|| {
+                    let unit = if is_file { "line" } else { "row" };
                     Error::file(
                         file,
-                        format!("line {line} is too far from the training rows to predict"),
+                        format!("{unit} {line} is too far from the training rows to predict"),
                     )
                 })?;
-                result.predictions.push(Prediction { line: Some(line), ..prediction });
+                let (line, index) = (is_file.then_some(line), (!is_file).then_some(line as usize));
+                result.predictions.push(Prediction { line, index, ..prediction });
             }
             monitor.observe(Event::Scored { done: result.predictions.len(), total });
         }

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use shardwise_data::spelling::{LOADERS, MODEL, OUT, THREADS, VAL_DATASET};
+use shardwise_data::tables::Schema;
 use shardwise_runtime::Device;
 
 use super::keeper::Keeper;
@@ -72,8 +74,15 @@ pub fn workers_of(run: impl AsRef<Path>) -> Option<usize> {
     (teamwork.is_on_one_machine && !folder.summary().exists()).then_some(teamwork.workers)
 }
 
+/// The columns of the table that the run in the folder `run` trains on, even before it has weights.
+pub fn schema_of(run: impl AsRef<Path>) -> Option<Schema> {
+    let config = Config::read(&RunFolder(run.as_ref().into())).ok()??;
+    Some(config.model.table()?.schema.clone())
+}
+
 fn read_config(folder: &RunFolder) -> Result<Config> {
-    let absent = || Error::file(&folder.0, "there is no run here to resume; start one with --out");
+    let absent =
+        || Error::file(&folder.0, format!("there is no run here to resume; start one with {OUT}"));
     Config::read(folder)?.ok_or_else(absent)
 }
 
@@ -112,7 +121,7 @@ fn move_over(
         note(format!("the number of threads goes from {then} to {now}, which rounds differently"));
     } else if settings.threads > host.threads() {
         let (own, cores) = (settings.threads, host.threads());
-        note(format!("the run keeps its {own} threads, though --threads {cores} would be faster"));
+        note(format!("the run keeps its {own} threads, though {THREADS:#}{cores} would be faster"));
     }
     if choice.is_none() && teamwork.is_searched && then != now {
         choice = Some(StrategyChoice::Auto);
@@ -133,14 +142,15 @@ fn reopen(
     monitor: &mut dyn Monitor,
 ) -> Result<(Box<dyn Task>, Learner, Overview)> {
     let team = &options.team;
-    if options.dataset.is_some() {
-        config.dataset = DataSource::named(options.dataset.as_deref())?;
+    if let Some(moved) = DataSource::given(options.dataset.as_deref(), options.data.as_ref())? {
+        config.dataset = moved;
     }
-    if options.val_dataset.is_some() {
+    let (path, data) = (options.val_dataset.as_deref(), options.val_data.as_ref());
+    if let Some(moved) = DataSource::given_to_validate(path, data)? {
         let own = config.validation.as_mut().and_then(|it| it.dataset.as_mut());
-        let mistake = "this run has no --val-dataset, and a resumed run keeps its settings";
-        *own.ok_or(Error::Usage(mistake.into()))? =
-            DataSource::named(options.val_dataset.as_deref())?;
+        let mistake =
+            format!("this run has no {VAL_DATASET}, and a resumed run keeps its settings");
+        *own.ok_or(Error::Usage(mistake))? = moved;
     }
     config.check_storable()?;
     let task = Setup::reopen(config, run, monitor)?;
@@ -166,8 +176,8 @@ fn arithmetic(device: Device, isa: &str) -> String {
 fn advise_on_resuming(error: Error, run: &RunFolder) -> Error {
     let Error::OutOfMemory { needed, available, on_gpu, .. } = error else { return error };
     let cause = format!(
-        "it needs at least {} of {}, and {} is available; free some, lower --loaders, or \
-         start a new run with --model {} and a smaller batch",
+        "it needs at least {} of {}, and {} is available; free some, lower {LOADERS}, or \
+         start a new run with {MODEL:#}{} and a smaller batch",
         units::bytes(needed),
         memory_name(on_gpu),
         units::bytes(available),

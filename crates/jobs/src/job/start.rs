@@ -1,6 +1,7 @@
 //! Starting a run.
 
 use shardwise_data::Split;
+use shardwise_data::spelling::{EVAL_EVERY, PATIENCE, VAL_DATASET};
 use shardwise_data::unseen::Record;
 use shardwise_nn::WeightFile;
 use shardwise_runtime::{Engine, EngineOptions, Team};
@@ -145,8 +146,9 @@ fn choose_keep(
 ) -> Result<Keep> {
     let (model, samples) = (task.model(), task.len(Split::Validation));
     if samples == 0 && (options.patience.is_some() || options.eval_every.is_some()) {
-        let cause = "--patience and --eval-every need something to validate on; add --val-dataset";
-        return Err(Error::Usage(cause.into()));
+        let cause =
+            format!("{PATIENCE} and {EVAL_EVERY} need something to validate on; add {VAL_DATASET}");
+        return Err(Error::Usage(cause));
     } else if samples == 0 {
         let note = "nothing is validated, so the run has no score and keeps its last weights";
         monitor.observe(Event::Notice(note));

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use shardwise_comm::Counters;
+use shardwise_data::spelling::{CLIP, LR};
 use shardwise_data::{LoaderOptions, Position, Share, Split};
 use shardwise_runtime::Team;
 
@@ -333,13 +334,13 @@ impl Training {
 
 fn advice(config: &Config) -> String {
     let optimizer = &config.settings.optimizer;
-    let clip = if optimizer.clip == 0.0 { ", or with --clip 1" } else { "" };
+    let clip = if optimizer.clip == 0.0 { &format!(", or with {CLIP:#}1") } else { "" };
     let scale = match config.model {
         Model::Images(_) => " If the images are floats, check that they are of ordinary size.",
         Model::Text(_) | Model::Table(_) => "",
     };
     format!(
-        "Start again with a lower learning rate than {:?}, such as --lr {:.0e}{clip}.{scale}",
+        "Start again with a lower learning rate than {:?}, such as {LR:#}{:.0e}{clip}.{scale}",
         optimizer.learning_rate,
         (optimizer.learning_rate / 10.0).min(1e-2),
     )

@@ -219,36 +219,24 @@ pub(crate) fn precision_name(precision: Precision) -> String {
 }
 
 mod precision_by_name {
-    use serde::{Deserialize, Deserializer, Serializer, de};
+    use serde::Serializer;
     use shardwise_graph::Precision;
+
+    pub use crate::names::precision as deserialize;
 
     pub fn serialize<S: Serializer>(precision: &Precision, to: S) -> Result<S::Ok, S::Error> {
         to.serialize_str(&super::precision_name(*precision))
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Precision, D::Error> {
-        match &String::deserialize(from)?[..] {
-            "f32" => Ok(Precision::F32),
-            "bf16" => Ok(Precision::Bf16),
-            "f16" => Ok(Precision::F16),
-            other => Err(de::Error::unknown_variant(other, &["f32", "bf16", "f16"])),
-        }
     }
 }
 
 pub(super) mod by_name {
     use std::fmt::Display;
-    use std::str::FromStr;
 
-    use serde::{Deserialize, Deserializer, Serializer, de};
+    use serde::Serializer;
+
+    pub use crate::names::parsed as deserialize;
 
     pub fn serialize<S: Serializer>(value: &impl Display, to: S) -> Result<S::Ok, S::Error> {
         to.collect_str(value)
-    }
-
-    pub fn deserialize<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
-        from: D,
-    ) -> Result<T, D::Error> {
-        String::deserialize(from)?.parse().map_err(de::Error::custom)
     }
 }

@@ -4,6 +4,7 @@ mod cluster;
 mod explanation;
 
 use shardwise_comm::Compression;
+use shardwise_data::spelling::{LOCAL_BATCH_NORM, SYNC_EVERY};
 use shardwise_runtime::Team;
 use shardwise_runtime::cost::{Cluster, Simulator};
 use shardwise_runtime::search::Search;
@@ -97,7 +98,9 @@ pub(crate) fn choose(
     let subject = || agree(team, Subject::new(model, options, parts, teamwork.compress));
     let found = match choice {
         StrategyChoice::File(_) if !is_exact => {
-            let cause = "--sync-every and --local-batch-norm give each worker the whole model, so they take no strategy file";
+            let cause = format!(
+                "{SYNC_EVERY} and {LOCAL_BATCH_NORM} give each worker the whole model, so they take no strategy file"
+            );
             Err(Error::Usage(cause.into()))
         }
         StrategyChoice::File(path) => {

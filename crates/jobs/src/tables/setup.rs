@@ -4,6 +4,8 @@ use std::path::Path;
 
 use shardwise_data::Split;
 use shardwise_data::images::Augmentation;
+use shardwise_data::spelling::OptionName;
+use shardwise_data::spelling::{AUGMENT, DATASET, IGNORE, IMAGE_SIZE, INPUTS, MODEL, TARGET, TASK};
 use shardwise_data::tables::{Choices, Dataset, Scaling, Schema, Table};
 use shardwise_models::Tabular;
 
@@ -21,12 +23,12 @@ impl TableTask {
         let Request { source, options, .. } = request;
         check_flags(options)?;
         let mut table = match source {
-            DataSource::Path(path) => Table::open_with(path, &choices(options))?,
             DataSource::Synthetic => match options.column_flag() {
                 None => Table::synthetic(),
                 Some(flag) => return Err(Error::Usage(format!("{flag} needs a table's file"))),
             },
             DataSource::Embedded => return Err(needs_a_table()),
+            own => Table::open_with(own.to_read()?, &choices(options))?,
         };
         tell_notes(&table, request.monitor);
         let is_held_out = divide(&mut table, &mut request)?;
@@ -40,7 +42,7 @@ impl TableTask {
         };
         if scaling.target().is_some_and(|scale| scale.spread == 0.0) {
             let cause = format!(
-                "the target, column `{}`, is the same in every training row; choose another --target",
+                "the target, column `{}`, is the same in every training row; choose another {TARGET}",
                 schema.target
             );
             return Err(Error::file(Path::new(&source.to_string()), cause));
@@ -60,8 +62,8 @@ impl TableTask {
             && let Some(finding) = unchosen_id(&model.schema, request.parent, request.source)?
         {
             return Err(Error::Usage(format!(
-                "{finding}. Start from --model linear or mlp, which leave it out, or name all of \
-                 its inputs with --inputs to go on with it"
+                "{finding}. Start from {MODEL:#}linear or mlp, which leave it out, or name all of \
+                 its inputs with {INPUTS} to go on with it"
             )));
         }
         let is_held_out = divide(&mut table, &mut request)?;
@@ -115,12 +117,12 @@ impl TableTask {
 
 impl TrainOptions {
     /// The first that is given of the flags for a table's columns.
-    pub(crate) fn column_flag(&self) -> Option<&'static str> {
+    pub(crate) fn column_flag(&self) -> Option<OptionName<'static>> {
         let flags = [
-            ("--target", self.target.is_some()),
-            ("--task", self.task.is_some()),
-            ("--inputs", !self.inputs.is_empty()),
-            ("--ignore", !self.ignore.is_empty()),
+            (TARGET, self.target.is_some()),
+            (TASK, self.task.is_some()),
+            (INPUTS, !self.inputs.is_empty()),
+            (IGNORE, !self.ignore.is_empty()),
         ];
         flags.into_iter().find(|it| it.1).map(|it| it.0)
     }
@@ -140,11 +142,10 @@ fn unchosen_id(
     run: Option<&Config>,
     source: &DataSource,
 ) -> Result<Option<String>> {
-    let DataSource::Path(path) = source else { return Ok(None) };
-    if run.is_none_or(|it| it.validation.is_some()) {
+    if !source.is_users() || run.is_none_or(|it| it.validation.is_some()) {
         return Ok(None);
     }
-    Ok(Table::ids_among_inputs(path, schema)?.first().map(|name| {
+    Ok(Table::ids_among_inputs(source.to_read()?, schema)?.first().map(|name| {
         format!(
             "this model takes column `{name}`, an id or a row counter, so its scores may come \
              from the order of the rows and not hold for new ones"
@@ -154,13 +155,13 @@ fn unchosen_id(
 
 fn check_flags(options: &TrainOptions) -> Result<()> {
     if options.image_size.is_some() || options.augment.is_some_and(|it| it != Augmentation::None) {
-        return Err(Error::Usage("--image-size and --augment belong to models of images".into()));
+        return Err(Error::Usage(format!("{IMAGE_SIZE} and {AUGMENT} belong to models of images")));
     }
     ImageTask::check_flags(options.seq_len)
 }
 
 fn needs_a_table() -> Error {
-    Error::Usage("a model of a table needs --dataset: a CSV or TSV file".into())
+    Error::Usage(format!("a model of a table needs {DATASET}: a CSV or TSV file"))
 }
 
 pub(crate) struct TableReader<'a>(pub &'a Schema);
@@ -171,11 +172,11 @@ impl Reader for TableReader<'_> {
 
     fn open(&self, source: &DataSource, monitor: &mut dyn Monitor) -> Result<Table> {
         let table = match source {
-            DataSource::Path(path) => Table::open_like(path, self.0)?,
             DataSource::Synthetic => Some(Table::synthetic())
                 .filter(|it| it.schema() == self.0)
                 .ok_or_else(needs_a_table)?,
             DataSource::Embedded => return Err(needs_a_table()),
+            own => Table::open_like(own.to_read()?, self.0)?,
         };
         tell_notes(&table, monitor);
         Ok(table)

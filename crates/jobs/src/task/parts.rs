@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use crate::team::even_shares;
 use crate::{Error, Learner, Result};
+use shardwise_data::spelling::{ACCUMULATE, BATCH_SIZE, IMAGE_SIZE};
 use shardwise_learner::Coupling;
 
 /// With fewer values in a channel, batch norm makes gradients explode. Against 32 images that have
@@ -44,15 +45,17 @@ impl Parts {
         }
         let (of, or) = match (self.most > 1, groups > 1) {
             (false, false) => ("", ""),
-            (true, false) => (" of a part", ", fewer parts in --accumulate"),
+            (true, false) => (" of a part", &*format!(", fewer parts in {ACCUMULATE}")),
             (false, true) => (" of a worker", ", fewer workers"),
-            (true, true) => (" of a worker's part", ", fewer workers or parts in --accumulate"),
+            (true, true) => {
+                (" of a worker's part", &*format!(", fewer workers or parts in {ACCUMULATE}"))
+            }
         };
         let advised = 2 * STABLE_VALUES * groups * self.most;
         let message = |seen: &str, effect: &str| {
             format!(
                 "with a batch of {self}, batch norm in `{layer}` sees {seen} in each channel{of}, so \
-                 {effect}; train with --batch-size {advised} or more{or}, or a larger --image-size"
+                 {effect}; train with {BATCH_SIZE:#}{advised} or more{or}, or a larger {IMAGE_SIZE}"
             )
         };
         match values {

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use shardwise_data::InMemory;
+use shardwise_data::spelling::{DATASET, INIT, MODEL, RESUME};
 use shardwise_models::{Architecture, Gpt2, PretrainedModel, Tabular};
 
 use super::{DataSource, Holdout, Model, Splitter, Task, history};
@@ -70,8 +72,9 @@ impl Start {
                 )));
             }
             _ if options.init.is_some() => {
-                let cause = "--model brings weights of its own; with --init, name an architecture";
-                return Err(Error::Usage(cause.into()));
+                let cause =
+                    format!("{MODEL} brings weights of its own; with {INIT}, name an architecture");
+                return Err(Error::Usage(cause));
             }
             _ => {
                 let trained = Trained::open(name)?;
@@ -91,10 +94,11 @@ impl Setup {
         purpose: Purpose,
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
-        let mut source = match (purpose, &options.dataset) {
-            (Purpose::Timing, None) => DataSource::Synthetic,
-            (_, dataset) => DataSource::named(dataset.as_deref())?,
-        };
+        let given = DataSource::given(options.dataset.as_deref(), options.data.as_ref())?;
+        let mut source = given.unwrap_or(match purpose {
+            Purpose::Timing => DataSource::Synthetic,
+            Purpose::Training => DataSource::Embedded,
+        });
         let start = Start::named(options)?;
         let mut origin = options.init.as_deref().map(|it| Origin::new(it, it)).transpose()?;
         let mut parent = None;
@@ -155,8 +159,12 @@ impl Setup {
     ) -> Result<Box<dyn Task>> {
         let source = &config.dataset;
         let refuse = |cause: &str| Error::file(&run.0, format!("its data, {source}, {cause}"));
-        if matches!(source, DataSource::Path(path) if !path.exists()) {
-            return Err(refuse("is gone; if it has moved, add --dataset with its new place"));
+        if *source == DataSource::Memory(None) {
+            return Err(refuse(&format!("is not kept with a run; give it again as {DATASET}")));
+        } else if source.is_gone() {
+            return Err(refuse(&format!(
+                "is gone; if it has moved, add {DATASET} with its new place"
+            )));
         }
         fn boxed(task: impl Task + 'static) -> Box<dyn Task> {
             Box::new(task)
@@ -167,7 +175,7 @@ impl Setup {
             Model::Table(model) => TableTask::reopen(model, run, config, monitor)?.map(boxed),
         };
         task.ok_or_else(|| {
-            refuse("has changed since the run began; restore it, or start a new run with this one as its --model")
+            refuse(&format!("has changed since the run began; restore it, or start a new run with this one as its {MODEL}"))
         })
     }
 }
@@ -175,9 +183,11 @@ impl Setup {
 fn default_model(options: &TrainOptions) -> &'static Path {
     let has_target =
         options.column_flag().is_some() && !options.dataset.iter().any(|it| it.is_dir());
-    Path::new(if has_target || has_extension(options, TABLE_EXTENSIONS) {
+    let is_table = matches!(options.data, Some(InMemory::Table(_)));
+    let is_text = matches!(options.data, Some(InMemory::Tokens(_))) || is_folder_of_text(options);
+    Path::new(if is_table || has_target || has_extension(options, TABLE_EXTENSIONS) {
         Tabular::Mlp.name()
-    } else if has_extension(options, TEXT_EXTENSIONS) || is_folder_of_text(options) {
+    } else if is_text || has_extension(options, TEXT_EXTENSIONS) {
         "gpt2-tiny"
     } else {
         Architecture::ConvNet.name()
@@ -225,7 +235,7 @@ impl Trained {
             if !run.weights().exists() && !run.summary().exists() {
                 return Err(Error::file(
                     name,
-                    "the run has saved no weights yet; go on with --resume",
+                    format!("the run has saved no weights yet; go on with {RESUME}"),
                 ));
             }
             Folder::verify_model(name)?;
@@ -267,8 +277,8 @@ impl Trained {
     /// The data that it was trained on, if it is a run.
     pub fn own_data(&self) -> Result<Option<DataSource>> {
         match self.config.as_ref().map(|config| &config.dataset) {
-            Some(source @ DataSource::Path(path)) if !path.exists() => {
-                Err(Error::file(&self.name, format!("its data, {source}, is gone; add --dataset")))
+            Some(source) if source.is_gone() => {
+                Err(Error::file(&self.name, format!("its data, {source}, is gone; add {DATASET}")))
             }
             source => Ok(source.cloned()),
         }

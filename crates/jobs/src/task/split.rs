@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use shardwise_data::Split;
+use shardwise_data::spelling::{ALL, DATASET, VAL_FRACTION};
 use shardwise_data::unseen::{Divisible, Record, USUAL_FRACTION};
 
 use super::{DataSource, Trained, history};
@@ -55,8 +56,11 @@ impl Holdout {
         source: &DataSource,
         parent: Option<&Config>,
     ) -> Result<Self> {
-        let dataset = options.val_dataset.as_deref().map(|it| DataSource::named(Some(it)));
-        let own = Self { dataset: dataset.transpose()?, fraction: options.val_fraction };
+        let (path, data) = (options.val_dataset.as_deref(), options.val_data.as_ref());
+        let own = Self {
+            dataset: DataSource::given_to_validate(path, data)?,
+            fraction: options.val_fraction,
+        };
         let is_open = own.dataset.is_none() && own.fraction.is_none();
         let inherited = parent.filter(|it| is_open && it.dataset == *source);
         Ok(inherited.and_then(|it| it.validation.clone()).unwrap_or(own))
@@ -67,6 +71,9 @@ impl Holdout {
         match &self.dataset {
             Some(DataSource::Path(path)) if !path.exists() => {
                 Err(Error::file(path, "the run's validation set is gone; name its new place"))
+            }
+            Some(DataSource::Memory(None)) => {
+                Err(Error::Usage("the run's validation set was in memory; give it again".into()))
             }
             dataset => Ok(dataset.as_ref()),
         }
@@ -120,7 +127,7 @@ impl Splitter {
             (None, _) if validation < named => note(left_out(named - validation, named, unit)),
             (Some(_), _) if self.holdout.fraction.is_some() && train < 2 && validation > train => {
                 let cause =
-                    format!("--val-fraction leaves {train} of the {pool} {unit} to train on");
+                    format!("{VAL_FRACTION} leaves {train} of the {pool} {unit} to train on");
                 return Err(Error::Usage(cause));
             }
             (Some(_), _) if has_part && !is_usable => {
@@ -129,7 +136,7 @@ impl Splitter {
                 );
             }
             (Some(_), _) if has_part => {
-                note("with --val-fraction, the data's own validation part is not used".into());
+                note(format!("with {VAL_FRACTION}, the data's own validation part is not used"));
             }
             _ => {}
         }
@@ -258,7 +265,7 @@ fn drop_trained<R: Reader>(
 fn all_trained(source: &DataSource, unit: &str) -> Error {
     let cause = format!(
         "the model was trained on all of its {unit}, so no score of them says how it does on new \
-         ones; name other data with --dataset, or add --all to score these even so"
+         ones; name other data with {DATASET}, or add {ALL} to score these even so"
     );
     Error::file(Path::new(&source.to_string()), cause)
 }

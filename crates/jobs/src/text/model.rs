@@ -1,6 +1,7 @@
 //! A language model with all that using it takes.
 
 use serde::{Deserialize, Serialize};
+use shardwise_data::spelling::SEQ_LEN;
 use shardwise_data::text::Batch;
 use shardwise_graph::{Expr, Reduction};
 use shardwise_models::Gpt2;
@@ -70,7 +71,7 @@ impl TextModel {
         let context = gpt2.context;
         let mistake = if !(1..=context).contains(&seq_len) {
             Some(format!(
-                "--seq-len must be from 1 to the model's context of {context}, not {seq_len}"
+                "{SEQ_LEN} must be from 1 to the model's context of {context}, not {seq_len}"
             ))
         } else if !(1..=context).contains(&trained_context) {
             Some(format!("{trained_context} of its {context} positions cannot have been trained"))

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use shardwise_data::Split;
 use shardwise_data::images::Augmentation;
+use shardwise_data::spelling::{AUGMENT, DATASET, IMAGE_SIZE, SEQ_LEN};
 use shardwise_data::text::{Corpus, Tokenizer};
+use shardwise_data::{Source, Split};
 use shardwise_models::{Gpt2, PretrainedGpt2};
 
 use super::{TextModel, TextTask, defaults};
@@ -23,7 +24,7 @@ impl TextTask {
         check_flags(options, source)?;
         let tokenizer = match source {
             _ if gpt2 == Gpt2::TINY => Some(Tokenizer::bytes()),
-            DataSource::Path(_) => find_tokenizer(Path::new(GPT2_ID), &gpt2, request.monitor)?,
+            own if own.is_users() => find_tokenizer(Path::new(GPT2_ID), &gpt2, request.monitor)?,
             _ => None,
         };
         let seq_len = options.seq_len.unwrap_or(defaults::seq_len(&gpt2));
@@ -141,12 +142,12 @@ impl TextReader {
     fn read(
         &self,
         source: &DataSource,
-        open: impl FnOnce(&Path, usize, Option<&Tokenizer>) -> shardwise_data::Result<Corpus>,
+        open: impl FnOnce(Source, usize, Option<&Tokenizer>) -> shardwise_data::Result<Corpus>,
         monitor: &mut dyn Monitor,
     ) -> Result<Corpus> {
         let vocabulary = self.model.gpt2.vocabulary;
         let corpus = match source {
-            DataSource::Path(path) => open(path, vocabulary, self.tokenizer.as_ref())?,
+            own if own.is_users() => open(own.to_read()?, vocabulary, self.tokenizer.as_ref())?,
             _ => Corpus::synthetic(vocabulary),
         };
         corpus.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
@@ -160,7 +161,7 @@ impl Reader for TextReader {
     const UNIT: &'static str = "tokens";
 
     fn open(&self, source: &DataSource, monitor: &mut dyn Monitor) -> Result<Corpus> {
-        self.read(source, |path, size, tokenizer| Corpus::open(path, size, tokenizer), monitor)
+        self.read(source, |it, size, tokenizer| Corpus::open(it, size, tokenizer), monitor)
     }
 
     fn open_as_version_1(
@@ -169,7 +170,11 @@ impl Reader for TextReader {
         _: u64,
         monitor: &mut dyn Monitor,
     ) -> Result<Corpus> {
-        self.read(source, Corpus::open_as_version_1, monitor)
+        self.read(
+            source,
+            |it, size, tokenizer| Corpus::open_as_version_1(it, size, tokenizer),
+            monitor,
+        )
     }
 
     fn least(&self) -> usize {
@@ -183,15 +188,17 @@ impl Reader for TextReader {
 
 fn check_flags(options: &TrainOptions, source: &DataSource) -> Result<()> {
     let mistake = if *source == DataSource::Embedded {
-        "a model of text needs --dataset: a text file, a token file, a folder of either, or `synthetic`"
+        format!(
+            "a model of text needs {DATASET}: a text file, a token file, a folder of either, or `synthetic`"
+        )
     } else if options.image_size.is_some() {
-        "--image-size belongs to models of images; a model of text takes --seq-len"
+        format!("{IMAGE_SIZE} belongs to models of images; a model of text takes {SEQ_LEN}")
     } else if options.augment.is_some_and(|it| it != Augmentation::None) {
-        "--augment belongs to models of images"
+        format!("{AUGMENT} belongs to models of images")
     } else {
         return Ok(());
     };
-    Err(Error::Usage(mistake.into()))
+    Err(Error::Usage(mistake))
 }
 
 /// The tokenizer of the folder or Hugging Face id `name`. Token files need none, so one that

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use shardwise_data::spelling::WORKERS;
 use shardwise_runtime::split::{AXES, Layer, Placement, Strategy};
 use wildmatch::WildMatch;
 
@@ -67,7 +68,7 @@ impl Rule {
         let tiles = parts.iter().fold(1usize, |product, &count| product.saturating_mul(count));
         if tiles > team {
             return Err(format!(
-                "its {tiles} parts need as many workers, and there are {team}; add --workers {tiles}"
+                "its {tiles} parts need as many workers, and there are {team}; add {WORKERS:#}{tiles}"
             ));
         }
         let Some(named) = &self.workers else {
