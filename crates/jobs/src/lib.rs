@@ -35,4 +35,4 @@ use shardwise_learner::{Error, Learner, LearnerOptions, Profile, Result, files, 
 pub use shardwise_run::Metrics;
 pub use strategy::{ClusterOptions, Explanation, LayerExplanation};
 pub use tables::{Coefficients, LinearFit};
-pub use task::{Baseline, ClassScore};
+pub use task::{Baseline, ClassScore, model_help};

@@ -58,7 +58,7 @@ pub enum Keep {
 }
 
 /// The options of [`train`](crate::train) and [`bench()`](crate::bench). Each is the flag of that
-/// name, and the defaults train `convnet` on the embedded sample.
+/// name, and the defaults train a small net on the embedded sample.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]

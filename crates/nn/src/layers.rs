@@ -88,7 +88,7 @@ impl Linear {
         Self { outputs, weight, bias, inputs_first: false }
     }
 
-    /// Keeps the weight as `[in, out]`, as GPT-2 does, and starts it as `weight`.
+    /// Keeps the weight as `[in, out]`, as transformers' `Conv1D` does, and starts it as `weight`.
     pub fn inputs_first(self, weight: Init) -> Self {
         Self { weight, inputs_first: true, ..self }
     }

@@ -46,5 +46,6 @@ pub use schedule::Schedule;
 pub use sequence::{Attention, Embedding, KeyValueCache};
 pub use step::StepInputs;
 pub use weights::{
-    WeightError, WeightFile, is_plain_name, shard_names, stream_weights, write_weights,
+    CheckpointNames, WeightError, WeightFile, is_plain_name, shard_names, stream_weights,
+    write_weights,
 };

@@ -3,7 +3,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use shardwise_graph::{Expr, Graph};
 
-use crate::{Init, Layout, Parameter};
+use crate::{CheckpointNames, Init, Layout, Parameter};
 
 /// What a model is built for. Batch norm and dropout differ between the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +35,7 @@ struct Declared {
     /// The latest value of each buffer that changes, by position. A state is assigned once, but
     /// a layer that is used twice moves its buffers twice.
     latest: BTreeMap<usize, Expr>,
+    checkpoint_names: Option<&'static CheckpointNames>,
 }
 
 impl Net<'_> {
@@ -47,7 +48,10 @@ impl Net<'_> {
     ) -> (R, Vec<Parameter>) {
         let declared = RefCell::default();
         let result = model(&Net { graph, mode, path: String::new(), declared: &declared });
-        let Declared { parameters, latest, .. } = declared.into_inner();
+        let Declared { mut parameters, latest, checkpoint_names, .. } = declared.into_inner();
+        if let Some(names) = checkpoint_names {
+            parameters.iter_mut().for_each(|parameter| parameter.checkpoint_names = names);
+        }
         for (position, next) in latest {
             graph.assign(&parameters[position].state(graph), &next);
         }
@@ -101,6 +105,11 @@ impl Net<'_> {
         drop(declared);
         let next = next(&current);
         self.declared.borrow_mut().latest.insert(position, next);
+    }
+
+    /// Says how the weight files of the whole model may differ from its parameters.
+    pub fn checkpoint_names(&self, names: &'static CheckpointNames) {
+        self.declared.borrow_mut().checkpoint_names = Some(names);
     }
 
     /// Records `parameter`, whose name is relative to this scope.

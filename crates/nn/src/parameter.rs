@@ -2,7 +2,7 @@ use std::borrow::Cow;
 
 use shardwise_graph::{Expr, Graph};
 
-use crate::{Generator, Init};
+use crate::{CheckpointNames, Generator, Init};
 
 /// How a tensor in a file differs from its state in the graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,8 @@ pub struct Parameter {
     pub trainable: bool,
     /// How files hold it.
     pub layout: Layout,
+    /// Those of its model.
+    pub(crate) checkpoint_names: &'static CheckpointNames,
 }
 
 impl Parameter {
@@ -40,6 +42,7 @@ impl Parameter {
             init,
             trainable: true,
             layout: Layout::Plain,
+            checkpoint_names: &CheckpointNames::EXACT,
         }
     }
 

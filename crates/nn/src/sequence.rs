@@ -95,7 +95,7 @@ impl Net<'_> {
     }
 
     /// Multi-head self-attention in which each position sees itself and those before it. Its
-    /// projections are GPT-2's `c_attn` and `c_proj`.
+    /// projections are `c_attn`, which makes queries, keys and values at once, and `c_proj`.
     pub fn causal_attention(
         &self,
         name: impl AsRef<str>,
@@ -103,7 +103,7 @@ impl Net<'_> {
         attention: impl Into<Attention>,
     ) -> Expr {
         let attention = attention.into();
-        self.project(name, x, attention, |qkv| qkv.causal_attention(attention.heads))
+        self.project(name, x, attention, |net, qkv| net.attend(qkv, attention.heads, None))
     }
 
     /// [`causal_attention`](Self::causal_attention) for tokens that follow those in `cache`, to
@@ -115,14 +115,20 @@ impl Net<'_> {
         attention: impl Into<Attention>,
         cache: &KeyValueCache,
     ) -> Expr {
-        let (attention, sequences) = (attention.into(), x.shape().first().copied().unwrap_or(1));
-        let state = self.graph().state(
-            &self.scope(&name).full_name("cache"),
-            [sequences, cache.capacity, 2 * x.channels()],
-        );
-        self.project(name, x, attention, |qkv| {
-            qkv.cached_attention(attention.heads, &state, &cache.start)
-        })
+        let attention = attention.into();
+        self.project(name, x, attention, |net, qkv| net.attend(qkv, attention.heads, Some(cache)))
+    }
+
+    /// Causal attention without projections, for a model that has its own. `qkv` is `[n, t, 3c]`:
+    /// queries, keys and values side by side. The result is `[n, t, c]`. A `cache` is kept under
+    /// the name of this scope.
+    pub fn attend(&self, qkv: &Expr, heads: usize, cache: Option<&KeyValueCache>) -> Expr {
+        let Some(KeyValueCache { capacity, start }) = cache else {
+            return qkv.causal_attention(heads);
+        };
+        let sequences = qkv.shape().first().copied().unwrap_or(1);
+        let shape = [sequences, *capacity, qkv.channels() / 3 * 2];
+        qkv.cached_attention(heads, &self.graph().state(&self.full_name("cache"), shape), start)
     }
 
     fn project(
@@ -130,12 +136,12 @@ impl Net<'_> {
         name: impl AsRef<str>,
         x: &Expr,
         Attention { input, output, .. }: Attention,
-        attend: impl FnOnce(Expr) -> Expr,
+        attend: impl FnOnce(&Net, &Expr) -> Expr,
     ) -> Expr {
         let linear = |outputs, weight| Linear::new(outputs).inputs_first(weight).bias(Init::ZEROS);
         self.layer(name, |net| {
             let qkv = net.linear("c_attn", x, linear(3 * x.channels(), input));
-            net.linear("c_proj", &attend(qkv), linear(x.channels(), output))
+            net.linear("c_proj", &attend(net, &qkv), linear(x.channels(), output))
         })
     }
 }

@@ -62,7 +62,7 @@ impl Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Train a model; with no flags, convnet on an embedded sample of Fashion-MNIST
+    /// Train a model; with no flags, a small net on an embedded sample of Fashion-MNIST
     #[command(allow_negative_numbers = true)]
     Train(Train),
     /// Score a model on the validation part of a data set
@@ -75,7 +75,7 @@ pub enum Command {
     /// Time training steps on random data
     ///
     /// Takes the flags of `train` and runs the same plan, but writes nothing. Its own defaults are 10
-    /// steps of SGD with momentum (text: AdamW), no dropout, no clipping, and 1,000 classes (convnet: 10).
+    /// steps of SGD with momentum (text: AdamW), no dropout, no clipping, and the classes that the model was designed for.
     #[command(allow_negative_numbers = true)]
     Bench(TrainFlags),
     /// Time an f32 all-reduce between workers, by default two

@@ -64,11 +64,7 @@ pub struct TrainFlags {
 /// The flags that a run keeps, and that `--resume` therefore refuses.
 #[derive(Args)]
 struct Settings {
-    /// convnet, alexnet, vgg16, inception_v3, densenet121, resnet18, resnet50,
-    /// resnet101, gpt2, gpt2-tiny, linear or mlp; or a folder or Hugging Face id to fine-tune,
-    /// such as timm/resnet18.a1_in1k or openai-community/gpt2 [default: convnet; gpt2-tiny for a
-    /// .txt, .md or .bin, mlp for a .csv or .tsv]
-    #[arg(short, long)]
+    #[arg(short, long, help = shardwise_jobs::model_help())]
     model: Option<PathBuf>,
     /// Start from these safetensors weights
     #[arg(long, value_name = "FILE")]
@@ -89,7 +85,7 @@ struct Settings {
     /// Stop after this many validations in a row with no lower loss
     #[arg(long, value_name = "N")]
     patience: Option<u64>,
-    /// Passes over the data [default: images 6, text 1, a fresh gpt2-tiny 3, tables 10 to 300]
+    /// Passes over the data [default: images 6, text 1, 3 for a small fresh model, tables 10 to 300]
     #[arg(short, long, value_name = "N")]
     epochs: Option<u64>,
     /// Stop after this many steps
@@ -139,7 +135,7 @@ struct Settings {
     /// The size that images are brought to [default: by data and model]
     #[arg(long, value_name = "N|HxW")]
     image_size: Option<Size>,
-    /// Tokens in a window of text [default: gpt2-tiny 64, gpt2 256]
+    /// Tokens in a window of text [default: 64 for a small model, else 256]
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
     /// The column of a table to predict, by name or by number from 1 [default: the last]

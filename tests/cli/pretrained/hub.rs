@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use shardwise::data::text::Tokenizer;
-use shardwise::nn::{Generator, Gpt2, Mode, Net, write_weights};
+use shardwise::nn::{Generator, Gpt2, LanguageFamily, Mode, Net, write_weights};
 use shardwise_graph::Graph;
 
 use super::mock::{Files, Hub, ID, Reply, Request, commit};

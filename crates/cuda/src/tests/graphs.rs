@@ -2,7 +2,7 @@
 
 use shardwise_comm::Compression;
 use shardwise_graph::{Expr, Graph, Precision, Reduction};
-use shardwise_models::{Architecture, Classifier, Gpt2};
+use shardwise_models::{Architecture, Classifier, LanguageModel, NamedSize};
 use shardwise_nn::{Mode, Net, Optimizer};
 use shardwise_plan::Plan;
 
@@ -24,8 +24,8 @@ pub fn all(target: Target) -> impl Iterator<Item = Lowered> {
         for &architecture in Architecture::ALL {
             graphs.push((format!("{architecture} {mode:?}"), classifier(architecture, mode)));
         }
-        for (name, model) in Gpt2::NAMED {
-            graphs.push((format!("{name} {mode:?}"), language_model(model, mode)));
+        for NamedSize { name, model, .. } in LanguageModel::named() {
+            graphs.push((format!("{name} {mode:?}"), language_model(&model, mode)));
         }
     }
     graphs.into_iter().flat_map(move |(name, graph)| {
@@ -56,12 +56,13 @@ fn classifier(architecture: Architecture, mode: Mode) -> Graph {
     })
 }
 
-fn language_model(model: &Gpt2, mode: Mode) -> Graph {
+fn language_model(model: &LanguageModel, mode: Mode) -> Graph {
     let mut optimizer = Optimizer::adamw(0.1);
     optimizer.clip = 1.0;
     step(mode, optimizer, |net| {
-        let tokens = |name| net.graph().integer_input(name, [5, model.context]);
-        model.loss(net, &model.forward(net, &tokens("tokens")), &tokens("next"), Reduction::Mean)
+        let tokens = |name| net.graph().integer_input(name, [5, model.sizes().context]);
+        let features = model.features(net, &tokens("tokens"), None);
+        model.loss(net, &features, &tokens("next"), Reduction::Mean)
     })
 }
 

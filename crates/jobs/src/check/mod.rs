@@ -71,9 +71,10 @@ pub fn check(options: &CheckOptions, monitor: &mut dyn Monitor) -> Result<CheckR
     let mut tested = EngineOptions::default();
     tested.device = options.device;
     let device = Engine::new(tested.clone())?.describe();
-    let mut cases: Vec<_> = ops::cases().into_iter().chain(models::cases()).collect();
+    let ops = ops::cases().into_iter().map(|(name, build)| (name.to_owned(), build));
+    let mut cases: Vec<_> = ops.chain(models::cases()).collect();
     if let Some(only) = &options.only {
-        let names = cases.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+        let names = cases.iter().map(|(name, _)| &name[..]).collect::<Vec<_>>().join(", ");
         cases.retain(|(name, _)| name.contains(only));
         if cases.is_empty() {
             return Err(Error::Usage(format!("no check is named `{only}`; there are {names}")));

@@ -1,19 +1,21 @@
 //! Every model, on inputs that are small enough for the portable kernels.
 
 use shardwise_graph::{Expr, Reduction};
-use shardwise_models::{Architecture, Classifier, Gpt2};
+use shardwise_models::{Architecture, Classifier, LanguageModel, NamedSize};
 
 use super::case::{Build, Maker};
 
-pub(super) fn cases() -> Vec<(&'static str, Build)> {
+pub(super) fn cases() -> Vec<(String, Build)> {
     let classifier = |&architecture: &Architecture| {
         let build: Build = Box::new(move |maker| images(maker, architecture));
-        (architecture.name(), build)
+        (architecture.to_string(), build)
     };
-    // Its blocks and its vocabulary have their real sizes.
-    let mut gpt2 = Gpt2::SMALL;
-    gpt2.layers = 2;
-    let language = [("gpt2, 2 layers", gpt2), ("gpt2-tiny", Gpt2::TINY)].map(|(name, model)| {
+    let language = LanguageModel::named().into_iter().map(|NamedSize { name, model, .. }| {
+        // The blocks and the vocabulary keep their real sizes.
+        let (name, model) = match model.sizes().layers {
+            ..=4 => (name.into(), model),
+            _ => (format!("{name}, 2 layers"), model.with_layers(2)),
+        };
         let build: Build = Box::new(move |maker| text(maker, &model));
         (name, build)
     });
@@ -26,7 +28,8 @@ fn images(Maker { net, .. }: &Maker, architecture: Architecture) -> Expr {
     Classifier::new(architecture, 10).forward(net, &images)
 }
 
-fn text(Maker { net, .. }: &Maker, model: &Gpt2) -> Expr {
+fn text(Maker { net, .. }: &Maker, model: &LanguageModel) -> Expr {
     let tokens = |name| net.graph().integer_input(name, [2, 40]);
-    model.loss(net, &model.forward(net, &tokens("tokens")), &tokens("next"), Reduction::Sum)
+    let features = model.features(net, &tokens("tokens"), None);
+    model.loss(net, &features, &tokens("next"), Reduction::Sum)
 }

@@ -3,42 +3,38 @@
 use std::path::Path;
 
 use shardwise_data::images::{Augmentation, Dataset, Size};
-use shardwise_models::Architecture;
+use shardwise_models::{Architecture, LearningRates};
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule, WeightFile};
 
 use super::ImageModel;
 use crate::{Result, TrainOptions};
 
-pub(crate) const EPOCHS: u64 = 6;
-/// `convnet` pools only twice, so its cost and its head grow quickly with the image.
-const CONVNET_PHOTO_SIZE: Size = Size::square(64);
+pub(super) const EPOCHS: u64 = 6;
 
 fn has_photos(dataset: &Dataset) -> bool {
     dataset.suggested_augmentation() == Augmentation::CropFlip
 }
 
-pub(crate) fn image_size(architecture: Architecture, dataset: &Dataset) -> Size {
-    let Size { height, width } = match architecture {
-        Architecture::ConvNet if has_photos(dataset) => CONVNET_PHOTO_SIZE,
-        Architecture::InceptionV3 if has_photos(dataset) => designed_size(architecture),
+pub(super) fn image_size(architecture: Architecture, dataset: &Dataset) -> Size {
+    let Size { height, width } = match architecture.recipe().photo_side {
+        Some(side) if has_photos(dataset) => Size::square(side),
         _ => dataset.suggested_size(),
     };
     let [least_height, least_width] = architecture.smallest_image_size();
     Size::new(height.max(least_height), width.max(least_width))
 }
 
-pub(crate) fn designed_size(architecture: Architecture) -> Size {
+pub(super) fn designed_size(architecture: Architecture) -> Size {
     let [height, width] = architecture.default_image_size();
     Size::new(height, width)
 }
 
-/// Grey images become RGB for torchvision's models, so that the weights load there.
-pub(crate) fn channels(architecture: Architecture, of_data: usize) -> usize {
-    if of_data == 1 && architecture != Architecture::ConvNet { 3 } else { of_data }
+pub(super) fn channels(architecture: Architecture, of_data: usize) -> usize {
+    if of_data == 1 && architecture.recipe().wants_rgb { 3 } else { of_data }
 }
 
 /// Smaller for larger images, and for a data set that would otherwise give few steps an epoch.
-pub(crate) fn batch_size(size: Size, samples: usize) -> usize {
+pub(super) fn batch_size(size: Size, samples: usize) -> usize {
     let for_size = match size.height.saturating_mul(size.width) {
         ..=4096 => 64,
         4097..=16_384 => 32,
@@ -48,12 +44,12 @@ pub(crate) fn batch_size(size: Size, samples: usize) -> usize {
 }
 
 /// One thread keeps up with arrays, but photos must be decoded.
-pub(crate) fn loaders(dataset: &Dataset, threads: usize) -> usize {
+pub(super) fn loaders(dataset: &Dataset, threads: usize) -> usize {
     if has_photos(dataset) { threads.div_ceil(2).min(16) } else { 1 }
 }
 
 /// The root mean square of the middle layer's weights in `file`.
-pub(crate) fn weight_scale(model: &ImageModel, file: &Path) -> Result<f64> {
+pub(super) fn weight_scale(model: &ImageModel, file: &Path) -> Result<f64> {
     let Size { height, width } = model.preprocessing.size;
     let mut weights = model.classifier.parameters(model.preprocessing.channels, [height, width])?;
     let file = WeightFile::open(file)?;
@@ -64,38 +60,34 @@ pub(crate) fn weight_scale(model: &ImageModel, file: &Path) -> Result<f64> {
     Ok((squares / values.len() as f64).sqrt())
 }
 
-/// Batch norm undoes the size of weights, so only a step's share of it counts. That size differs
-/// tenfold between training recipes, and a fixed rate that suits one barely moves another.
-fn fine_tuning_rates(weight_scale: f64) -> [f64; 2] {
-    match weight_scale {
+/// Batch norm undoes the scale of the weights before it, so what matters is the ratio of a step to
+/// that scale. It differs tenfold between training recipes, and so must the learning rate.
+fn fine_tuning_rates(weight_scale: f64) -> LearningRates {
+    let [sgd, adam] = match weight_scale {
         ..0.02 => [3e-3, 1e-4],
         0.02..0.06 => [1e-2, 3e-4],
         0.06..0.15 => [3e-2, 1e-3],
         _ => [5e-2, 3e-3],
-    }
+    };
+    LearningRates { sgd, adam }
 }
 
 /// AdamW on one cycle, unless the options say or imply otherwise. A run that starts from trained
 /// weights has their [`weight_scale`].
-pub(crate) fn optimizer(
+pub(super) fn optimizer(
     options: &TrainOptions,
     architecture: Architecture,
     weight_scale: Option<f64>,
     steps: u64,
 ) -> Optimizer {
     let kind = options.implied_optimizer().unwrap_or(OptimizerKind::AdamW);
-    let [sgd_rate, adam_rate] = match (architecture, weight_scale) {
-        // Without batch norm, larger steps kill every ReLU.
-        (Architecture::AlexNet | Architecture::Vgg16, Some(_)) => [1e-3, 3e-5],
-        (Architecture::AlexNet | Architecture::Vgg16, None) => [1e-2, 1e-4],
-        (_, Some(scale)) => fine_tuning_rates(scale),
-        (Architecture::ConvNet, None) => [3e-2, 3e-3],
-        (_, None) => [3e-2, 1e-3],
-    };
+    let recipe = architecture.recipe();
+    let rates = weight_scale
+        .map_or(recipe.rates, |scale| recipe.fine_tuning_rates.unwrap_or(fine_tuning_rates(scale)));
     let (rate, weight_decay) = match kind {
-        OptimizerKind::Sgd => (sgd_rate, 5e-4),
-        OptimizerKind::AdamW => (adam_rate, 0.1),
-        _ => (adam_rate, 0.0),
+        OptimizerKind::Sgd => (rates.sgd, 5e-4),
+        OptimizerKind::AdamW => (rates.adam, 0.1),
+        _ => (rates.adam, 0.0),
     };
     let mut optimizer = Optimizer::new(kind, rate);
     optimizer.weight_decay = weight_decay;
@@ -116,7 +108,7 @@ mod tests {
     #[test]
     fn a_momentum_that_the_user_gives_is_the_one_in_use() {
         let options = TrainOptions { momentum: Some(0.5), ..TrainOptions::default() };
-        let optimizer = optimizer(&options, Architecture::ConvNet, None, 100);
+        let optimizer = optimizer(&options, Architecture::ALL[0], None, 100);
         assert_eq!((optimizer.kind, optimizer.nesterov), (OptimizerKind::Sgd, false));
         assert!((0..100).all(|step| optimizer.step_inputs(step, 100, 0).momentum == 0.5));
     }

@@ -1,10 +1,32 @@
-//! What the jobs need to know about classifying images: the model, the data and the defaults.
+//! The task of classifying images.
 
-pub(crate) mod defaults;
+mod data;
+mod defaults;
 mod model;
+mod predict;
 mod setup;
-mod task;
 
-pub(crate) use model::ImageModel;
-pub(crate) use setup::ImageReader;
-pub(crate) use task::ImageTask;
+use shardwise_data::spelling::{AUGMENT, IMAGE_SIZE};
+use shardwise_models::Architecture;
+use shardwise_nn::OptimizerKind;
+
+use self::data::ImageData;
+pub(crate) use self::model::ImageModel;
+use crate::task::Kind;
+
+pub(crate) const KIND: Kind = Kind {
+    name: "images",
+    subject: "images",
+    unit: "images",
+    speed_label: "Images per second",
+    flags: &[IMAGE_SIZE, AUGMENT],
+    models: || Architecture::ALL.iter().map(|it| it.name()).collect(),
+    default_model: || Architecture::ALL[0].name(),
+    // Images come in many forms, and are what no other task recognises.
+    recognises: |_| true,
+    start: setup::start,
+    of_checkpoint: model::of_checkpoint,
+    timed_optimizer: OptimizerKind::Sgd,
+    has_examples: false,
+    divergence_hint: " If the images are floats, check that they are of ordinary size.",
+};

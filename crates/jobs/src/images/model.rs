@@ -3,14 +3,21 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use shardwise_data::images::{Batch, Preprocessing, Size, Synthetic};
-use shardwise_graph::{Expr, Reduction};
-use shardwise_models::{Classifier, Pretrained};
-use shardwise_nn::{Generator, Net};
-use shardwise_runtime::Input;
+use shardwise_data::Source;
+use shardwise_data::images::{Preprocessing, Size, Synthetic};
+use shardwise_data::unseen::Ledger;
+use shardwise_graph::Expr;
+use shardwise_models::{Classifier, Pretrained, PretrainedModel};
+use shardwise_nn::Net;
 
-use crate::task::{INPUTS, TARGETS};
-use crate::{Error, Learner, LearnerOptions, Result};
+use super::predict::predict;
+use super::setup::ImageReader;
+use super::{ImageData, defaults};
+use crate::run::{Config, RunFolder};
+use crate::task::{
+    DataSource, INPUTS, Model, TARGETS, Target, Task, TaskData, TensorSpec, Trained, history, split,
+};
+use crate::{Error, Event, InferenceOptions, Monitor, Predictions, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ImageModel {
@@ -20,58 +27,19 @@ pub(crate) struct ImageModel {
     pub class_names: Vec<String>,
 }
 
+pub(super) fn of_checkpoint(checkpoint: &PretrainedModel, name: &Path) -> Result<Option<Model>> {
+    let PretrainedModel::Classifier(checkpoint) = checkpoint else { return Ok(None) };
+    let Pretrained { classifier, class_names, preprocessing: theirs, .. } = checkpoint.clone();
+    let [height, width] = theirs.image_size;
+    let mut preprocessing = Preprocessing::new(Size::new(height, width), theirs.mean, theirs.std);
+    preprocessing.crop_fraction = theirs.crop_fraction;
+    let refuse = |cause| Error::file(name, format!("in its config.json, {cause}"));
+    preprocessing.crop_mode = theirs.crop_mode.parse().map_err(refuse)?;
+    preprocessing.interpolation = theirs.interpolation.parse().map_err(refuse)?;
+    Ok(Some(Model::Images(ImageModel { classifier, preprocessing, class_names })))
+}
+
 impl ImageModel {
-    /// The model of `checkpoint`, which the user calls `name`.
-    pub fn of_checkpoint(checkpoint: &Pretrained, name: &Path) -> Result<Self> {
-        let Pretrained { classifier, class_names, preprocessing: theirs, .. } = checkpoint.clone();
-        let [height, width] = theirs.image_size;
-        let mut preprocessing =
-            Preprocessing::new(Size::new(height, width), theirs.mean, theirs.std);
-        preprocessing.crop_fraction = theirs.crop_fraction;
-        let refuse = |cause| Error::file(name, format!("in its config.json, {cause}"));
-        preprocessing.crop_mode = theirs.crop_mode.parse().map_err(refuse)?;
-        preprocessing.interpolation = theirs.interpolation.parse().map_err(refuse)?;
-        Ok(Self { classifier, preprocessing, class_names })
-    }
-
-    /// A learner for this model that has no weights yet. Its shape is the batch size.
-    pub fn learner(&self, options: LearnerOptions) -> Result<Learner> {
-        let (classifier, channels) = (self.classifier, self.preprocessing.channels);
-        let Size { height, width } = self.preprocessing.size;
-        let forward = move |net: &Net, batch: usize| {
-            let images = net.graph().input(INPUTS, [batch, height, width, channels]);
-            let logits = classifier.forward(net, &images);
-            net.graph().output("logits", &logits);
-            (logits, batch)
-        };
-        let loss = |net: &Net, (logits, batch): (Expr, usize)| {
-            let labels = net.graph().integer_input(TARGETS, [batch]);
-            net.layer("loss", |_| logits.cross_entropy(&labels, Reduction::Mean))
-        };
-        // Batch norm may refuse one sample.
-        Learner::unallocated(forward, loss, 2, options)
-    }
-
-    /// The logits of each of `images`, of which there is at least one.
-    pub fn logits<'a>(
-        &self,
-        learner: &'a mut Learner,
-        images: &[f32],
-    ) -> Result<std::slice::ChunksExact<'a, f32>> {
-        let count = learner.scoring_shape(images.len() / self.preprocessing.image_len())?;
-        let outputs = learner.infer(count, &[(INPUTS, Input::F32(images))])?;
-        Ok(outputs.get("logits")?.chunks_exact(self.classifier.classes))
-    }
-
-    pub fn random_batch(&self, len: usize, seed: u64) -> Batch {
-        let (mut batch, mut random) = (Batch::default(), Generator::new(seed));
-        let classes = self.classifier.classes;
-        batch.images = random.uniform(len * self.preprocessing.image_len(), -1.7, 1.7);
-        let draws = random.uniform(len, 0.0, classes as f32);
-        batch.labels = draws.iter().map(|&it| (it as usize % classes) as i32).collect();
-        batch
-    }
-
     /// Synthetic data that suits this model.
     pub fn synthetic(&self) -> Synthetic {
         Synthetic::new(
@@ -80,9 +48,47 @@ impl ImageModel {
             self.classifier.classes,
         )
     }
+}
 
-    /// Refuses a model from a file whose parts disagree.
-    pub fn check(&self) -> Result<()> {
+impl Task for ImageModel {
+    fn name(&self) -> &'static str {
+        self.classifier.architecture.name()
+    }
+
+    fn tensors(&self) -> Vec<TensorSpec> {
+        let Preprocessing { size, channels, .. } = self.preprocessing;
+        vec![
+            TensorSpec::reals(INPUTS, &[size.height, size.width, channels]),
+            TensorSpec::indices(TARGETS, &[], self.classifier.classes),
+        ]
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::Class(&self.class_names)
+    }
+
+    fn forward(&self, net: &Net, tensor: &dyn Fn(&str) -> Expr) -> Expr {
+        self.classifier.forward(net, &tensor(INPUTS))
+    }
+
+    fn head(&self) -> Option<&'static str> {
+        Some(self.classifier.architecture.head())
+    }
+
+    fn dropout(&self) -> f32 {
+        self.classifier.dropout
+    }
+
+    fn describe_samples(&self) -> String {
+        let Preprocessing { size, channels, .. } = self.preprocessing;
+        format!("{size}x{channels}, {} classes", self.classifier.classes)
+    }
+
+    fn usual_batch_size(&self, _: usize) -> usize {
+        defaults::batch_size(self.preprocessing.size, usize::MAX)
+    }
+
+    fn check(&self) -> Result<()> {
         let (names, classes) = (self.class_names.len(), self.classifier.classes);
         if names != classes {
             return Err(Error::Usage(format!("it names {names} of {classes} classes")));
@@ -90,5 +96,54 @@ impl ImageModel {
         let Size { height, width } = self.preprocessing.size;
         self.classifier.parameters(self.preprocessing.channels, [height, width])?;
         Ok(())
+    }
+
+    fn reopen(
+        &self,
+        run: &RunFolder,
+        config: &Config,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Option<Box<dyn TaskData>>> {
+        let dataset = split::reopen(&ImageReader::of(self), run, config, monitor)?;
+        Ok(dataset.map(|dataset| Box::new(ImageData { model: self.clone(), dataset }) as _))
+    }
+
+    fn open_for_scoring(
+        &self,
+        trained: &Trained,
+        source: &DataSource,
+        options: &InferenceOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Box<dyn TaskData>> {
+        let reader = ImageReader::of(self);
+        let dataset = split::for_scoring(&reader, trained, source, options.all, monitor)?;
+        let is_own = trained.config.iter().any(|it| it.data_fingerprint == dataset.fingerprint());
+        if !is_own {
+            dataset.check_scale(&self.preprocessing)?;
+            if let Some(note) = dataset.note_on_scale(&self.preprocessing) {
+                monitor.observe(Event::Notice(&format!("{source}: {note}")));
+            }
+        }
+        Ok(Box::new(ImageData { model: self.clone(), dataset }))
+    }
+
+    fn rebuild_record(
+        &self,
+        _: &Path,
+        config: &Config,
+        nearby: &DataSource,
+        ledger: &mut Ledger,
+    ) -> Result<history::Found> {
+        history::rebuild(ImageReader::of(self), config, nearby, ledger)
+    }
+
+    fn predict(
+        &self,
+        trained: &Trained,
+        files: &[Source],
+        options: &InferenceOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Predictions> {
+        predict(trained, self, files, options, monitor)
     }
 }

@@ -2,23 +2,30 @@
 
 use shardwise_data::Source;
 use shardwise_data::images::{Dataset, Preprocessing, Synthetic};
-use shardwise_data::spelling::{IMAGE_SIZE, MODEL, SEQ_LEN};
+use shardwise_data::spelling::IMAGE_SIZE;
 use shardwise_models::{Architecture, Classifier};
 
-use super::{ImageModel, ImageTask, defaults};
-use crate::run::{Config, Origin, RunFolder};
-use crate::task::{DataSource, Purpose, Reader, Request, Trained, split};
-use crate::{Error, Event, InferenceOptions, Monitor, Result, TrainOptions};
+use super::{ImageData, ImageModel, KIND, defaults};
+use crate::task::{DataSource, Model, Purpose, Reader, Request, Start, Task, TaskData, Trained};
+use crate::{Error, Event, Monitor, Result, TrainOptions};
 
-impl ImageTask {
-    pub fn fresh(architecture: Architecture, request: Request) -> Result<Self> {
+pub(super) fn start(start: Start, request: Request) -> Result<Option<Box<dyn TaskData>>> {
+    let data = match start {
+        Start::Named(name) => name.parse().ok().map(|it| ImageData::fresh(it, request)),
+        Start::Trained(Trained { model: Model::Images(model), .. }) => {
+            Some(ImageData::fine_tuned(model.clone(), request))
+        }
+        Start::Trained(_) => None,
+    };
+    Ok(data.transpose()?.map(|data| Box::new(data) as _))
+}
+
+impl ImageData {
+    fn fresh(architecture: Architecture, request: Request) -> Result<Self> {
+        request.check_flags(&KIND)?;
         let Request { source, options, purpose, splitter, monitor, .. } = request;
-        Self::check_flags(options.seq_len)?;
         let size = options.image_size.unwrap_or(defaults::designed_size(architecture));
-        let classes = match (purpose, architecture) {
-            (Purpose::Training, _) | (_, Architecture::ConvNet) => 10,
-            (Purpose::Timing, _) => 1000,
-        };
+        let classes = if purpose == Purpose::Timing { architecture.recipe().classes } else { 10 };
         let synthetic = Synthetic::new(size, defaults::channels(architecture, 1), classes);
         let reader = ImageReader { synthetic, classes: None };
         let mut dataset = reader.open(source, monitor)?;
@@ -42,14 +49,10 @@ impl ImageTask {
         Self::for_training(model, dataset, options, purpose)
     }
 
-    /// Tells `origin`, where `model` comes from, whether its head is replaced.
-    pub fn fine_tuned(
-        mut model: ImageModel,
-        origin: &mut Origin,
-        request: Request,
-    ) -> Result<Self> {
-        let Request { source, options, purpose, parent, splitter, monitor } = request;
-        Self::check_flags(options.seq_len)?;
+    /// Tells the request's origin whether the head of `model` is replaced.
+    fn fine_tuned(mut model: ImageModel, request: Request) -> Result<Self> {
+        request.check_flags(&KIND)?;
+        let Request { source, options, purpose, parent, origin, splitter, monitor } = request;
         let own_size = model.preprocessing.size;
         model.preprocessing.size = options.image_size.unwrap_or(own_size);
         let reader = ImageReader { synthetic: model.synthetic(), classes: None };
@@ -67,51 +70,14 @@ impl ImageTask {
         if purpose == Purpose::Training {
             splitter.divide(&reader, &mut dataset, monitor)?;
         }
-        // Only this head sees the pixels unpooled.
-        let head_resized = model.classifier.architecture == Architecture::ConvNet
+        let head_resized = model.classifier.architecture.recipe().head_depends_on_size
             && model.preprocessing.size != own_size;
-        origin.new_head = !same_classes || head_resized;
+        origin.expect("trained weights are an origin").new_head = !same_classes || head_resized;
         let is_new = parent.is_none_or(|it| it.dataset != *source);
         if is_new && let Some(note) = dataset.adapt(&mut model.preprocessing)? {
             monitor.observe(Event::Notice(&format!("{source}: {note}")));
         }
         Self::for_training(model, dataset, options, purpose)
-    }
-
-    /// The task of a run that has begun. `None` if its data has changed.
-    pub fn reopen(
-        model: ImageModel,
-        run: &RunFolder,
-        config: &Config,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Option<Self>> {
-        let dataset = split::reopen(&ImageReader::of(&model), run, config, monitor)?;
-        Ok(dataset.map(|dataset| Self { model, dataset }))
-    }
-
-    pub fn scoring(
-        model: ImageModel,
-        trained: &Trained,
-        source: &DataSource,
-        options: &InferenceOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Self> {
-        Self::check_flags(options.seq_len)?;
-        let reader = ImageReader::of(&model);
-        let dataset = split::for_scoring(&reader, trained, source, options.all, monitor)?;
-        let is_own = trained.config.iter().any(|it| it.data_fingerprint == dataset.fingerprint());
-        if !is_own {
-            dataset.check_scale(&model.preprocessing)?;
-            if let Some(note) = dataset.note_on_scale(&model.preprocessing) {
-                monitor.observe(Event::Notice(&format!("{source}: {note}")));
-            }
-        }
-        Ok(Self { model, dataset })
-    }
-
-    pub fn check_flags(seq_len: Option<usize>) -> Result<()> {
-        let mistake = format!("{SEQ_LEN} belongs to models of text, such as {MODEL:#}gpt2-tiny");
-        seq_len.map_or(Ok(()), |_| Err(Error::Usage(mistake)))
     }
 
     fn for_training(
@@ -129,7 +95,7 @@ impl ImageTask {
     }
 }
 
-pub(crate) struct ImageReader<'a> {
+pub(super) struct ImageReader<'a> {
     /// The shape of synthetic images.
     synthetic: Synthetic,
     /// The model's, by which the samples are labelled.
@@ -160,7 +126,7 @@ impl<'a> ImageReader<'a> {
 
 impl Reader for ImageReader<'_> {
     type Data = Dataset;
-    const UNIT: &'static str = "images";
+    const UNIT: &'static str = KIND.unit;
 
     fn open(&self, source: &DataSource, monitor: &mut dyn Monitor) -> Result<Dataset> {
         // What the seed holds out here is put back when the data is divided.

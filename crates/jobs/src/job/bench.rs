@@ -54,7 +54,7 @@ pub struct Benchmark {
 /// Times the step that [`train`](crate::train) would take with these options, on random data.
 ///
 /// A data set only lends its shapes, and nothing is written. The defaults differ from training's:
-/// SGD with momentum for images, no dropout, no clipping, and 1,000 classes (10 for `convnet`).
+/// SGD with momentum for images, no dropout, no clipping, and the classes that the model was designed for.
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
     let team = &options.team;
     if options.sync_every == Some(SyncInterval::Epoch) {
@@ -182,11 +182,7 @@ impl Timed {
 
 /// At a rate that keeps any model finite on random data.
 fn optimizer(options: &TrainOptions, model: &Model) -> Optimizer {
-    let usual = match model {
-        Model::Images(_) => OptimizerKind::Sgd,
-        Model::Text(_) | Model::Table(_) => OptimizerKind::AdamW,
-    };
-    options.adjust(match options.implied_optimizer().unwrap_or(usual) {
+    options.adjust(match options.implied_optimizer().unwrap_or(model.kind().timed_optimizer) {
         OptimizerKind::Sgd => Optimizer::sgd(1e-3),
         OptimizerKind::AdamW => Optimizer::adamw(1e-4),
         other => Optimizer::new(other, 1e-4),

@@ -9,14 +9,12 @@ use shardwise_data::spelling::{DATASET, LR};
 use shardwise_nn::{Optimizer, WeightFile};
 
 use super::overview::note_slow_precision;
-use crate::images::defaults;
 use crate::memory::Loading;
 use crate::run::precision_name;
-use crate::task::{DataSource, Model, Task, Trained, note_on_size, validate};
+use crate::task::{DataSource, Model, TaskData, Trained, note_on_size, validate};
 use crate::team::{agree, check_alike};
 use crate::{
-    Baseline, ClassScore, Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result,
-    memory, tables, text,
+    Baseline, ClassScore, Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, memory,
 };
 
 /// A model's score on a data set.
@@ -81,7 +79,7 @@ pub fn evaluate(
             loss,
             accuracy: score.tally.accuracy(),
             perplexity: model.tokens_per_sample().map(|_| loss.exp()),
-            rmse: model.table().and_then(|model| model.rmse(loss)),
+            rmse: model.rmse(loss),
             samples: score.tally.samples,
             balanced_accuracy: score.balanced_accuracy(),
             per_class: score.per_class(&model),
@@ -114,12 +112,7 @@ pub struct Description {
 pub fn describe(run: impl AsRef<Path>) -> Result<Description> {
     let Trained { model, weights, .. } = Trained::open(run.as_ref())?;
     WeightFile::open(&weights)?;
-    let kind = match &model {
-        Model::Images(_) => "images",
-        Model::Text(_) => "text",
-        Model::Table(_) => "table",
-    };
-    let classes = model.class_names().into();
+    let (kind, classes) = (model.kind().name, model.class_names().into());
     Ok(Description { model: model.name(), kind, classes, weights: WeightFile::parts(&weights)? })
 }
 
@@ -127,7 +120,7 @@ pub fn describe(run: impl AsRef<Path>) -> Result<Description> {
 struct Scoring {
     trained: Trained,
     source: DataSource,
-    task: Box<dyn Task>,
+    task: Box<dyn TaskData>,
     learner: Learner,
     batch_size: usize,
 }
@@ -147,7 +140,8 @@ impl Scoring {
                 Error::Usage(format!("this model is not a run with data of its own; add {DATASET}"))
             })?,
         };
-        let task = trained.scoring(&source, options, monitor)?;
+        trained.check_flags(options)?;
+        let task = trained.model.open_for_scoring(&trained, &source, options, monitor)?;
         let samples = task.len(Split::Validation);
         note_on_size(&task.model(), samples, monitor);
         let loading = |threads| Loading {
@@ -162,7 +156,7 @@ impl Scoring {
 
 /// `model` with the weights of `trained`, and a batch size for `samples` samples that fits in memory.
 /// `loading` says how they are loaded for an engine of so many threads.
-pub(super) fn load(
+pub(crate) fn load(
     trained: &Trained,
     model: &Model,
     samples: usize,
@@ -174,11 +168,7 @@ pub(super) fn load(
     // The run's own settings give the run's own figures.
     let own = config.as_ref().map(|config| &config.settings);
     let batch_size = options.batch_size.or(own.map(|settings| settings.scoring_batch()));
-    let batch_size = batch_size.unwrap_or(match model {
-        Model::Images(model) => defaults::batch_size(model.preprocessing.size, usize::MAX),
-        Model::Text(model) => text::defaults::batch_size(model),
-        Model::Table(model) => tables::defaults::batch_size(model, samples, None),
-    });
+    let batch_size = batch_size.unwrap_or_else(|| model.usual_batch_size(samples));
     let batch_size = batch_size.min(samples).max(1);
     let mut setting = LearnerOptions::new(Optimizer::sgd(0.0), 0);
     setting.precision =
@@ -202,7 +192,7 @@ pub(super) fn load(
     Ok((learner, batch_size))
 }
 
-pub(super) fn overflowed(trained: &Trained) -> Error {
+pub(crate) fn overflowed(trained: &Trained) -> Error {
     Error::file(
         &trained.weights,
         format!("these weights give results that are not finite; train again with a lower {LR}"),

@@ -6,7 +6,7 @@ use crate::report::JobReport;
 use crate::run::folder::{METRICS, REPORT, STRATEGY, WEIGHTS};
 use crate::run::{Checkpoints, Config, Folder, Log, Progress, Teamwork, Timing, Validation};
 use crate::strategy::{Stored, to_toml};
-use crate::task::{Model, Task};
+use crate::task::TaskData;
 use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result};
 
 /// Without `--checkpoint-every`, one is saved this often and after each epoch...
@@ -29,7 +29,7 @@ pub(super) struct Keeper {
 /// The run as it stands.
 pub(super) struct Standing<'a> {
     pub config: &'a Config,
-    pub task: &'a mut dyn Task,
+    pub task: &'a mut dyn TaskData,
     pub progress: &'a Progress,
 }
 
@@ -119,7 +119,7 @@ impl Keeper {
         }
         let fit = self.with_whole_model(learner, run.config, |whole| {
             run.task.illustrate(whole, monitor);
-            run.config.model.table().map_or(Ok(None), |model| LinearFit::of(model, whole))
+            run.config.model.formula(whole)
         })?;
         let is_early = run.progress.step < run.config.settings.steps;
         self.write_report(if is_early { "stopped early" } else { "finished" }, &run, Some(kept))?;
@@ -157,8 +157,8 @@ impl Keeper {
         if !learner.is_sharded() {
             return Ok(Some(work(learner)));
         }
-        let has_use = !matches!(config.model, Model::Images(_));
-        if !has_use || self.overview.parameters > MOST_PARAMETERS_GATHERED {
+        if !config.model.kind().has_examples || self.overview.parameters > MOST_PARAMETERS_GATHERED
+        {
             return Ok(None);
         }
         let mut options = LearnerOptions::new(config.settings.optimizer, 0);

@@ -68,7 +68,7 @@ impl Proposal<'_> {
     }
 }
 
-pub(super) fn note_slow_precision(learner: &Learner, monitor: &mut dyn Monitor) {
+pub(crate) fn note_slow_precision(learner: &Learner, monitor: &mut dyn Monitor) {
     let (engine, precision) = (learner.engine(), learner.options().precision);
     let is_slow = match precision {
         Precision::F32 => false,

@@ -13,7 +13,7 @@ use super::training::Training;
 use crate::options::check_profile;
 use crate::run::folder::SUMMARY;
 use crate::run::{Checkpoint, Checkpoints, Config, Folder, Origin, Progress, RunFolder, Settings};
-use crate::task::{DataSource, Setup, Task};
+use crate::task::{DataSource, Setup, TaskData};
 use crate::team::{agree, check_alike, spread};
 use crate::{
     Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, StrategyChoice, Summary,
@@ -77,7 +77,7 @@ pub fn workers_of(run: impl AsRef<Path>) -> Option<usize> {
 /// The columns of the table that the run in the folder `run` trains on, even before it has weights.
 pub fn schema_of(run: impl AsRef<Path>) -> Option<Schema> {
     let config = Config::read(&RunFolder(run.as_ref().into())).ok()??;
-    Some(config.model.table()?.schema.clone())
+    config.model.schema().cloned()
 }
 
 fn read_config(folder: &RunFolder) -> Result<Config> {
@@ -140,7 +140,7 @@ fn reopen(
     checkpoint: Option<&Checkpoint>,
     options: &ResumeOptions,
     monitor: &mut dyn Monitor,
-) -> Result<(Box<dyn Task>, Learner, Overview)> {
+) -> Result<(Box<dyn TaskData>, Learner, Overview)> {
     let team = &options.team;
     if let Some(moved) = DataSource::given(options.dataset.as_deref(), options.data.as_ref())? {
         config.dataset = moved;

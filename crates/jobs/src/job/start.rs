@@ -12,7 +12,7 @@ use super::training::Training;
 use super::workload::Epochs;
 use crate::run::folder::SPLIT;
 use crate::run::{Checkpoints, Config, Folder, Progress, RunFolder, Settings, Teamwork};
-use crate::task::{Purpose, Setup, Task, note_on_size};
+use crate::task::{Purpose, Setup, TaskData, note_on_size};
 use crate::team::{agree, check_alike};
 use crate::{
     Error, Event, Keep, Learner, Monitor, Overview, Result, ScheduleKind, StrategyChoice, Summary,
@@ -53,7 +53,7 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
 fn configure(
     options: &TrainOptions,
     monitor: &mut dyn Monitor,
-) -> Result<(Config, Box<dyn Task>, Record)> {
+) -> Result<(Config, Box<dyn TaskData>, Record)> {
     options.check()?;
     if let Some(out) = options.out.as_ref().filter(|_| options.team.rank() == 0) {
         RunFolder(out.clone()).check_vacant()?;
@@ -140,7 +140,7 @@ fn choose_settings(
 
 fn choose_keep(
     options: &TrainOptions,
-    task: &dyn Task,
+    task: &dyn TaskData,
     usual: Keep,
     monitor: &mut dyn Monitor,
 ) -> Result<Keep> {
@@ -165,7 +165,7 @@ fn print_freq(steps: u64) -> u64 {
 
 pub(super) fn plan(
     config: &Config,
-    task: &dyn Task,
+    task: &dyn TaskData,
     progress: &Progress,
     team: &Team,
     monitor: &mut dyn Monitor,

@@ -73,7 +73,7 @@ impl Summary {
             train_loss: row.train_loss,
             val_loss: row.val_loss,
             val_accuracy: row.val_accuracy,
-            val_rmse: model.table().and_then(|model| model.rmse(row.val_loss?)),
+            val_rmse: row.val_loss.and_then(|loss| model.rmse(loss)),
             balanced_accuracy: score.as_ref().and_then(|it| it.balanced_accuracy()),
             per_class: score.as_ref().map(|it| it.per_class(model)).unwrap_or_default(),
             baseline: score.as_ref().map(|it| it.baseline(model)),

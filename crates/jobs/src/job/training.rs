@@ -12,7 +12,7 @@ use shardwise_runtime::Team;
 use super::keeper::{Keeper, Standing};
 use crate::run::folder::SUMMARY;
 use crate::run::{Checkpoints, Config, Progress, Tally, Timing, Validation};
-use crate::task::{Dealer, Feed, Model, Task, Wishes, validate};
+use crate::task::{Dealer, Feed, TaskData, Wishes, validate};
 use crate::team::{agree, counters, spread};
 use crate::{Error, Event, Keep, Learner, Metrics, Monitor, Result, Summary, files};
 
@@ -21,7 +21,7 @@ pub(super) struct Training {
     folder: PathBuf,
     keeper: Option<Keeper>,
     config: Config,
-    task: Box<dyn Task>,
+    task: Box<dyn TaskData>,
     learner: Learner,
     progress: Progress,
     steps_per_epoch: u64,
@@ -39,7 +39,7 @@ impl Training {
     pub fn new(
         keeper: Option<Keeper>,
         config: Config,
-        task: Box<dyn Task>,
+        task: Box<dyn TaskData>,
         learner: Learner,
         progress: Progress,
     ) -> Result<Self> {
@@ -335,12 +335,9 @@ impl Training {
 fn advice(config: &Config) -> String {
     let optimizer = &config.settings.optimizer;
     let clip = if optimizer.clip == 0.0 { &format!(", or with {CLIP:#}1") } else { "" };
-    let scale = match config.model {
-        Model::Images(_) => " If the images are floats, check that they are of ordinary size.",
-        Model::Text(_) | Model::Table(_) => "",
-    };
+    let hint = config.model.kind().divergence_hint;
     format!(
-        "Start again with a lower learning rate than {:?}, such as {LR:#}{:.0e}{clip}.{scale}",
+        "Start again with a lower learning rate than {:?}, such as {LR:#}{:.0e}{clip}.{hint}",
         optimizer.learning_rate,
         (optimizer.learning_rate / 10.0).min(1e-2),
     )

@@ -6,14 +6,13 @@ use shardwise_data::Split;
 use super::keeper::MOST_PARAMETERS_GATHERED;
 use crate::memory::{BatchSizes, Footprint, Job, Loading, Needs};
 use crate::run::Teamwork;
-use crate::task::{Dealer, Model, Parts, Task};
-use crate::text::Decoder;
+use crate::task::{Dealer, Model, Parts, TaskData};
 use crate::{Learner, Result};
 
 /// The data that a run goes through.
 #[derive(Clone, Copy)]
 pub(super) struct Epochs<'a> {
-    pub task: &'a dyn Task,
+    pub task: &'a dyn TaskData,
     pub loaders: usize,
 }
 
@@ -51,7 +50,7 @@ impl Workload<'_> {
     }
 
     /// The samples that a worker validates together.
-    fn scoring_batch(&self, parts: Parts, task: &dyn Task) -> usize {
+    fn scoring_batch(&self, parts: Parts, task: &dyn TaskData) -> usize {
         parts.size().div_ceil(self.teamwork.workers).min(task.len(Split::Validation))
     }
 
@@ -97,13 +96,10 @@ impl Workload<'_> {
 
     /// What the report's examples take. Where weights are sharded, a second engine makes them.
     fn add_examples(&self, learner: &Learner, footprint: &mut Footprint) -> Result<()> {
-        let decoding = match self.model {
-            Model::Images(_) => return Ok(()),
-            Model::Table(_) => None,
-            Model::Text(model) => Some(
-                Decoder::new(model, learner.options().precision).largest_plan(learner.engine())?,
-            ),
-        };
+        if !self.model.kind().has_examples {
+            return Ok(());
+        }
+        let decoding = self.model.example_plan(learner)?;
         let parameters: u64 = learner.trainable().map(|it| it.elements() as u64).sum();
         if !learner.is_sharded() {
             decoding.iter().for_each(|plan| footprint.add(plan));

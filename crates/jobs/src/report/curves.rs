@@ -1,7 +1,7 @@
 //! The charts of a training job. Each marks the step that the figures at the top are of.
 
 use super::{Chart, JobReport, Scale};
-use crate::task::Model;
+use crate::task::Target;
 use crate::{Metrics, units};
 
 /// One figure of a row of metrics.
@@ -10,29 +10,29 @@ type Figure<'a> = &'a dyn Fn(&Metrics) -> Option<f64>;
 impl JobReport<'_> {
     pub(super) fn charts(&self) -> Vec<Chart> {
         let (model, guess) = (&self.config.model, self.baseline());
-        let answer = match (model, model.classes()) {
-            (Model::Text(_), _) => "baseline (token frequencies)",
-            (_, Some(_)) => "baseline (class frequencies)",
-            (_, None) => "baseline (the mean)",
+        let answer = match model.target() {
+            Target::NextToken { .. } => "baseline (token frequencies)",
+            Target::Class(_) => "baseline (class frequencies)",
+            Target::Number { .. } => "baseline (the mean)",
         };
         let level = |chart: Option<Chart>, value: Option<f64>, label| {
             chart.map(|chart| chart.baseline(value.unwrap_or(f64::NAN), label))
         };
-        let own = match model {
-            Model::Table(table) if model.classes().is_none() => {
-                let title = format!("RMSE of {}", table.schema.target);
-                let training = |row: &Metrics| table.rmse(row.train_loss);
-                let validation = |row: &Metrics| table.rmse(row.val_loss?);
+        let own = match model.target() {
+            Target::Number { name, .. } => {
+                let title = format!("RMSE of {name}");
+                let training = |row: &Metrics| model.rmse(row.train_loss);
+                let validation = |row: &Metrics| model.rmse(row.val_loss?);
                 let chart = self.curves(&title, Scale::FromZero, &training, &validation);
                 level(chart, guess.and_then(|it| it.rmse), answer)
             }
             // That of the first training steps would flatten all the rest.
-            Model::Text(_) => {
+            Target::NextToken { .. } => {
                 let validation = |row: &Metrics| row.val_loss.map(f64::exp);
                 let chart = self.curves("Perplexity", Scale::FromZero, &|_| None, &validation);
                 level(chart, guess.and_then(|it| it.perplexity), answer)
             }
-            _ => {
+            Target::Class(_) => {
                 let training = |row: &Metrics| row.train_accuracy;
                 let chart =
                     self.curves("Accuracy", Scale::Percent, &training, &|it| it.val_accuracy);
@@ -94,11 +94,7 @@ impl JobReport<'_> {
     }
 
     pub(super) fn speed_label(&self) -> &'static str {
-        match self.config.model {
-            Model::Images(_) => "Images per second",
-            Model::Text(_) => "Tokens per second",
-            Model::Table(_) => "Rows per second",
-        }
+        self.config.model.kind().speed_label
     }
 
     fn speeds(&self) -> impl Iterator<Item = (f64, f64)> {

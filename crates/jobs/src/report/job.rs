@@ -1,12 +1,13 @@
 //! What the report of a training job shows.
 
 use minijinja::context;
+use shardwise_data::spelling::AUGMENT;
 use shardwise_nn::{OptimizerKind, Schedule};
 
 use super::{Findings, Report, Scale, Table};
 use crate::job::describe_optimizer;
 use crate::run::{Config, Progress, Timing, Validation};
-use crate::task::{Model, Score};
+use crate::task::Score;
 use crate::{Baseline, Keep, Metrics, Overview, units};
 
 /// Of more classes, the table has those with the lowest F1.
@@ -99,7 +100,7 @@ impl JobReport<'_> {
                 let note = baseline.and_then(of).map(|it| format!("baseline {}", scale.spell(it)));
                 Some(Headline { label, value: scale.spell(value?), note: note.unwrap_or_default() })
             };
-        let rmse = model.table().and_then(|it| it.rmse(row.val_loss?));
+        let rmse = row.val_loss.and_then(|loss| model.rmse(loss));
         let perplexity = model.tokens_per_sample().and(row.val_loss).map(f64::exp);
         let balanced = self.score().and_then(Score::balanced_accuracy);
         let training = self.row().map(|row| Headline {
@@ -172,7 +173,7 @@ impl JobReport<'_> {
         };
         let mut rows = vec![("Parameters", units::count(self.overview.parameters))];
         rows.extend(self.findings.facts.iter().cloned());
-        if let Model::Images(_) = model {
+        if model.kind().flags.contains(&AUGMENT) {
             rows.push(("Augmentation", settings.augment.to_string()));
         }
         rows.extend([

@@ -9,5 +9,5 @@ pub(crate) mod timeline;
 use shardwise_run::{Chart, Report, Scale, Table};
 
 pub(crate) use self::confusion::Confusion;
-pub(crate) use self::findings::Findings;
+pub(crate) use self::findings::{Findings, Picture};
 pub(crate) use self::job::JobReport;

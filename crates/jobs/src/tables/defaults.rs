@@ -14,7 +14,7 @@ const SETTLING_STEPS: usize = 300;
 /// `linear` should end at the optimum itself, so it takes large batches, which have little noise.
 /// They are of equal size, as the rows of a short one would weigh more. Few `epochs` call for
 /// smaller ones, to leave enough steps.
-pub(crate) fn batch_size(model: &TableModel, rows: usize, epochs: Option<u64>) -> usize {
+pub(super) fn batch_size(model: &TableModel, rows: usize, epochs: Option<u64>) -> usize {
     let widest = model.schema.inputs.len().max(model.outputs());
     let most = match model.architecture {
         Tabular::Linear => ((1 << 20) / widest).clamp(256, 16_384),

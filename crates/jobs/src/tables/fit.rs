@@ -46,7 +46,7 @@ pub enum Coefficients {
 
 impl LinearFit {
     /// `None` unless `model` is linear.
-    pub(crate) fn of(model: &TableModel, learner: &Learner) -> Result<Option<Self>> {
+    pub(super) fn of(model: &TableModel, learner: &Learner) -> Result<Option<Self>> {
         let TableModel { architecture: Tabular::Linear, schema, scaling, .. } = model else {
             return Ok(None);
         };

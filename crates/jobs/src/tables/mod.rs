@@ -1,13 +1,39 @@
-//! What the jobs need to know about predicting a table's column: the model, the data and the
-//! defaults.
+//! The task of predicting one column of a table from the others.
 
-pub(crate) mod defaults;
+mod data;
+mod defaults;
 mod fit;
 mod model;
+mod predict;
 mod setup;
-mod task;
 
-pub use fit::{Coefficients, LinearFit};
-pub(crate) use model::TableModel;
-pub(crate) use setup::TableReader;
-pub(crate) use task::TableTask;
+use shardwise_data::InMemory;
+use shardwise_data::spelling::{IGNORE, INPUTS, TARGET, TASK};
+use shardwise_models::Tabular;
+use shardwise_nn::OptimizerKind;
+
+use self::data::TableData;
+pub use self::fit::{Coefficients, LinearFit};
+pub(crate) use self::model::TableModel;
+use crate::task::{Kind, has_extension};
+
+pub(crate) const KIND: Kind = Kind {
+    name: "table",
+    subject: "tables",
+    unit: "rows",
+    speed_label: "Rows per second",
+    flags: &[TARGET, TASK, INPUTS, IGNORE],
+    models: || Tabular::ALL.iter().map(|it| it.name()).collect(),
+    default_model: || Tabular::Mlp.name(),
+    recognises: |options| {
+        let dataset = options.dataset.as_deref();
+        matches!(options.data, Some(InMemory::Table(_)))
+            || dataset.is_some_and(|it| has_extension(it, &["csv", "tsv"]))
+            || (options.column_flag().is_some() && !dataset.is_some_and(|it| it.is_dir()))
+    },
+    start: setup::start,
+    of_checkpoint: |_, _| Ok(None),
+    timed_optimizer: OptimizerKind::AdamW,
+    has_examples: true,
+    divergence_hint: "",
+};

@@ -1,14 +1,23 @@
 //! A model of a table with all that using it takes.
 
-use serde::{Deserialize, Serialize};
-use shardwise_data::tables::{Batch, Scaling, Schema};
-use shardwise_graph::{Expr, Reduction};
-use shardwise_models::Tabular;
-use shardwise_nn::{Generator, Net};
-use shardwise_runtime::Input;
+use std::path::Path;
 
-use crate::task::{INPUTS, TARGETS};
-use crate::{Error, Learner, LearnerOptions, Result};
+use serde::{Deserialize, Serialize};
+use shardwise_data::Source;
+use shardwise_data::tables::{Scaling, Schema};
+use shardwise_data::unseen::Ledger;
+use shardwise_graph::Expr;
+use shardwise_models::Tabular;
+use shardwise_nn::Net;
+
+use super::predict::predict;
+use super::setup::{TableReader, unchosen_id};
+use super::{LinearFit, TableData, defaults};
+use crate::run::{Config, RunFolder};
+use crate::task::{
+    DataSource, INPUTS, TARGETS, Target, Task, TaskData, TensorSpec, Trained, history, split,
+};
+use crate::{Error, Event, InferenceOptions, Learner, Monitor, Predictions, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct TableModel {
@@ -27,62 +36,109 @@ impl TableModel {
     pub fn outputs(&self) -> usize {
         self.classes().unwrap_or(1)
     }
+}
 
-    /// A learner for this model that has no weights yet. Its shape is the number of rows.
-    pub fn learner(&self, options: LearnerOptions) -> Result<Learner> {
-        let Self { architecture, dropout, .. } = *self;
-        let (width, outputs, classes) = (self.schema.inputs.len(), self.outputs(), self.classes());
-        let forward = move |net: &Net, rows: usize| {
-            let inputs = net.graph().input(INPUTS, [rows, width]);
-            let logits = architecture.forward(net, &inputs, outputs, dropout);
-            net.graph().output("logits", &logits);
-            (logits, rows)
+impl Task for TableModel {
+    fn name(&self) -> &'static str {
+        self.architecture.name()
+    }
+
+    fn tensors(&self) -> Vec<TensorSpec> {
+        let targets = match self.classes() {
+            Some(classes) => TensorSpec::indices(TARGETS, &[], classes),
+            None => TensorSpec::reals(TARGETS, &[1]),
         };
-        let loss = move |net: &Net, (logits, rows): (Expr, usize)| {
-            let graph = net.graph();
-            net.layer("loss", |_| match classes {
-                Some(_) => {
-                    logits.cross_entropy(&graph.integer_input(TARGETS, [rows]), Reduction::Mean)
-                }
-                None => logits.squared_distance(&graph.input(TARGETS, [rows, 1])).mean(),
-            })
-        };
-        Learner::unallocated(forward, loss, 1, options)
+        vec![TensorSpec::reals(INPUTS, &[self.schema.inputs.len()]), targets]
     }
 
-    /// The logits or the scaled value of each row of `batch`, which has at least one.
-    pub fn infer<'a>(
-        &self,
-        learner: &'a mut Learner,
-        batch: &Batch,
-    ) -> Result<std::slice::ChunksExact<'a, f32>> {
-        let rows = learner.scoring_shape(batch.rows)?;
-        let outputs = learner.infer(rows, &[(INPUTS, Input::F32(&batch.inputs))])?;
-        Ok(outputs.get("logits")?.chunks_exact(self.outputs()))
-    }
-
-    /// The root of a regression's mean squared error in the target's units, from its loss.
-    pub fn rmse(&self, loss: f64) -> Option<f64> {
-        self.scaling.target().map(|scale| loss.sqrt() * scale.spread)
-    }
-
-    pub fn random_batch(&self, rows: usize, seed: u64) -> Batch {
-        let (mut batch, mut random) = (Batch::default(), Generator::new(seed));
-        batch.rows = rows;
-        batch.inputs = random.uniform(rows * self.schema.inputs.len(), -1.7, 1.7);
-        match self.classes() {
-            Some(classes) => batch.labels = (0..rows).map(|row| (row % classes) as i32).collect(),
-            None => batch.values = random.uniform(rows, -1.7, 1.7),
+    fn target(&self) -> Target<'_> {
+        match self.scaling.target() {
+            Some(scale) => Target::Number { name: &self.schema.target, spread: scale.spread },
+            None => Target::Class(&self.schema.classes),
         }
-        batch
     }
 
-    /// Refuses a model from a file whose parts disagree.
-    pub fn check(&self) -> Result<()> {
+    fn forward(&self, net: &Net, tensor: &dyn Fn(&str) -> Expr) -> Expr {
+        self.architecture.forward(net, &tensor(INPUTS), self.outputs(), self.dropout)
+    }
+
+    fn dropout(&self) -> f32 {
+        self.dropout
+    }
+
+    fn describe_samples(&self) -> String {
+        let kind = self.classes().map_or("a number".into(), |it| format!("{it} classes"));
+        format!("column `{}` ({kind}) from {} more", self.schema.target, self.schema.inputs.len())
+    }
+
+    fn usual_batch_size(&self, samples: usize) -> usize {
+        defaults::batch_size(self, samples, None)
+    }
+
+    fn check(&self) -> Result<()> {
         let Self { schema, scaling, .. } = self;
         let agree = schema.is_consistent()
             && scaling.fits(schema.inputs.len())
             && scaling.target().is_some() == schema.classes.is_empty();
         agree.then_some(()).ok_or(Error::Usage("its columns and their scaling disagree".into()))
+    }
+
+    fn reopen(
+        &self,
+        run: &RunFolder,
+        config: &Config,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Option<Box<dyn TaskData>>> {
+        let table = split::reopen(&TableReader(&self.schema), run, config, monitor)?;
+        if table.is_some()
+            && let Some(finding) = unchosen_id(&self.schema, Some(config), &config.dataset)?
+        {
+            monitor.observe(Event::Notice(&finding));
+        }
+        let is_held_out = config.validation.iter().all(|it| it.dataset.is_none());
+        Ok(table.map(|table| Box::new(TableData::new(self.clone(), &table, is_held_out)) as _))
+    }
+
+    fn open_for_scoring(
+        &self,
+        trained: &Trained,
+        source: &DataSource,
+        options: &InferenceOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Box<dyn TaskData>> {
+        let reader = TableReader(&self.schema);
+        let table = split::for_scoring(&reader, trained, source, options.all, monitor)?;
+        if let Some(finding) = unchosen_id(&self.schema, trained.config.as_ref(), source)? {
+            monitor.observe(Event::Notice(&finding));
+        }
+        Ok(Box::new(TableData::new(self.clone(), &table, false)))
+    }
+
+    fn rebuild_record(
+        &self,
+        _: &Path,
+        config: &Config,
+        nearby: &DataSource,
+        ledger: &mut Ledger,
+    ) -> Result<history::Found> {
+        history::rebuild(TableReader(&self.schema), config, nearby, ledger)
+    }
+
+    fn predict(
+        &self,
+        trained: &Trained,
+        files: &[Source],
+        options: &InferenceOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Predictions> {
+        predict(trained, self, files, options, monitor)
+    }
+
+    fn schema(&self) -> Option<&Schema> {
+        Some(&self.schema)
+    }
+
+    fn formula(&self, learner: &Learner) -> Result<Option<LinearFit>> {
+        LinearFit::of(self, learner)
     }
 }

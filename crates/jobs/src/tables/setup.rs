@@ -3,25 +3,36 @@
 use std::path::Path;
 
 use shardwise_data::Split;
-use shardwise_data::images::Augmentation;
-use shardwise_data::spelling::OptionName;
-use shardwise_data::spelling::{AUGMENT, DATASET, IGNORE, IMAGE_SIZE, INPUTS, MODEL, TARGET, TASK};
+use shardwise_data::spelling::{DATASET, IGNORE, INPUTS, MODEL, OptionName, TARGET, TASK};
 use shardwise_data::tables::{Choices, Dataset, Scaling, Schema, Table};
 use shardwise_models::Tabular;
 
-use super::{TableModel, TableTask, defaults};
-use crate::images::ImageTask;
-use crate::run::{Config, RunFolder};
-use crate::task::{DataSource, Reader, Request, Trained, split};
-use crate::{Error, Event, InferenceOptions, Monitor, Result, TrainOptions};
+use super::{KIND, TableData, TableModel, defaults};
+use crate::run::Config;
+use crate::task::{DataSource, Model, Reader, Request, Start, TaskData, Trained};
+use crate::{Error, Event, Monitor, Result, TrainOptions};
 
 /// Two to train on, and one to hold out.
 const MIN_ROWS: usize = 3;
 
-impl TableTask {
-    pub fn fresh(architecture: Tabular, mut request: Request) -> Result<Self> {
+pub(super) fn start(start: Start, request: Request) -> Result<Option<Box<dyn TaskData>>> {
+    let data = match start {
+        Start::Named(name) => {
+            let architecture = Tabular::ALL.iter().find(|known| known.name() == name);
+            architecture.map(|&it| TableData::fresh(it, request))
+        }
+        Start::Trained(Trained { model: Model::Table(model), .. }) => {
+            Some(TableData::fine_tuned(model.clone(), request))
+        }
+        Start::Trained(_) => None,
+    };
+    Ok(data.transpose()?.map(|data| Box::new(data) as _))
+}
+
+impl TableData {
+    fn fresh(architecture: Tabular, mut request: Request) -> Result<Self> {
         let Request { source, options, .. } = request;
-        check_flags(options)?;
+        request.check_flags(&KIND)?;
         let mut table = match source {
             DataSource::Synthetic => match options.column_flag() {
                 None => Table::synthetic(),
@@ -52,9 +63,9 @@ impl TableTask {
     }
 
     /// The weights only make sense with the model's own columns and scaling, so those stay.
-    pub fn fine_tuned(mut model: TableModel, mut request: Request) -> Result<Self> {
+    fn fine_tuned(mut model: TableModel, mut request: Request) -> Result<Self> {
         let options = request.options;
-        check_flags(options)?;
+        request.check_flags(&KIND)?;
         choices(options).check_against(&model.schema).map_err(|it| Error::Usage(it.to_string()))?;
         model.dropout = options.dropout.unwrap_or(model.dropout);
         let mut table = TableReader(&model.schema).open(request.source, request.monitor)?;
@@ -70,40 +81,7 @@ impl TableTask {
         Ok(Self::new(model, &table, is_held_out))
     }
 
-    /// The task of a run that has begun. `None` if its data has changed.
-    pub fn reopen(
-        model: TableModel,
-        run: &RunFolder,
-        config: &Config,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Option<Self>> {
-        let table = split::reopen(&TableReader(&model.schema), run, config, monitor)?;
-        if table.is_some()
-            && let Some(finding) = unchosen_id(&model.schema, Some(config), &config.dataset)?
-        {
-            monitor.observe(Event::Notice(&finding));
-        }
-        let is_held_out = config.validation.iter().all(|it| it.dataset.is_none());
-        Ok(table.map(|table| Self::new(model, &table, is_held_out)))
-    }
-
-    pub fn scoring(
-        model: TableModel,
-        trained: &Trained,
-        source: &DataSource,
-        options: &InferenceOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Self> {
-        ImageTask::check_flags(options.seq_len)?;
-        let reader = TableReader(&model.schema);
-        let table = split::for_scoring(&reader, trained, source, options.all, monitor)?;
-        if let Some(finding) = unchosen_id(&model.schema, trained.config.as_ref(), source)? {
-            monitor.observe(Event::Notice(&finding));
-        }
-        Ok(Self::new(model, &table, false))
-    }
-
-    fn new(model: TableModel, table: &Table, is_held_out: bool) -> Self {
+    pub(super) fn new(model: TableModel, table: &Table, is_held_out: bool) -> Self {
         let lines = table.rows(Split::Validation).iter().map(|&it| table.line(it));
         Self {
             dataset: Dataset::new(table, &model.scaling),
@@ -137,7 +115,7 @@ fn choices(options: &TrainOptions) -> Choices {
 
 /// Names an id among the inputs of a `run` of version 1, which took every column for one. A later
 /// run has an id only where `--inputs` asked for it.
-fn unchosen_id(
+pub(super) fn unchosen_id(
     schema: &Schema,
     run: Option<&Config>,
     source: &DataSource,
@@ -153,22 +131,15 @@ fn unchosen_id(
     }))
 }
 
-fn check_flags(options: &TrainOptions) -> Result<()> {
-    if options.image_size.is_some() || options.augment.is_some_and(|it| it != Augmentation::None) {
-        return Err(Error::Usage(format!("{IMAGE_SIZE} and {AUGMENT} belong to models of images")));
-    }
-    ImageTask::check_flags(options.seq_len)
-}
-
 fn needs_a_table() -> Error {
     Error::Usage(format!("a model of a table needs {DATASET}: a CSV or TSV file"))
 }
 
-pub(crate) struct TableReader<'a>(pub &'a Schema);
+pub(super) struct TableReader<'a>(pub &'a Schema);
 
 impl Reader for TableReader<'_> {
     type Data = Table;
-    const UNIT: &'static str = "rows";
+    const UNIT: &'static str = KIND.unit;
 
     fn open(&self, source: &DataSource, monitor: &mut dyn Monitor) -> Result<Table> {
         let table = match source {

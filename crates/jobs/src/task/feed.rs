@@ -1,60 +1,14 @@
 //! Gives a learner its batches, each fetched while the step before it runs.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use shardwise_data::Skipped;
 use shardwise_runtime::{Input, Outputs, Team, Upload};
 
-use super::{Dealer, Model, Parts};
+use super::{Batch, Batches, Dealer, Model, Parts};
 use crate::run::Tally;
 use crate::team::{agree, gather_one};
 use crate::{Event, Learner, Monitor, Result};
 use shardwise_learner::Coupling;
-
-/// The names of every model's two inputs.
-pub(crate) const INPUTS: &str = "inputs";
-pub(crate) const TARGETS: &str = "targets";
-/// The inputs and outputs of which each worker has its own samples.
-pub(crate) const BY_SAMPLE: [&str; 3] = [INPUTS, TARGETS, "logits"];
-
-/// The samples of one step.
-#[derive(Clone, Copy)]
-pub(crate) struct Batch<'a> {
-    pub len: usize,
-    pub inputs: Input<'a>,
-    pub targets: Input<'a>,
-    /// The files that were left out of it.
-    pub skipped: &'a [Skipped],
-}
-
-impl<'a> Batch<'a> {
-    fn rows(self, rows: Range<usize>) -> Self {
-        fn of<T>(values: &[T], len: usize, rows: Range<usize>) -> &[T] {
-            let width = values.len() / len.max(1);
-            &values[rows.start * width..rows.end * width]
-        }
-        let cut = |input: Input<'a>| match input {
-            Input::F32(values) => Input::F32(of(values, self.len, rows.clone())),
-            Input::I32(values) => Input::I32(of(values, self.len, rows.clone())),
-            _ => unreachable!("a loader's batch is on the host"),
-        };
-        Self { len: rows.len(), inputs: cut(self.inputs), targets: cut(self.targets), ..self }
-    }
-
-    /// The targets, unless they are real numbers.
-    fn labels(self) -> &'a [i32] {
-        if let Input::I32(labels) = self.targets { labels } else { &[] }
-    }
-}
-
-/// Training batches without end.
-pub(crate) trait Batches {
-    /// Waits for the next one.
-    fn advance(&mut self) -> Result<()>;
-
-    fn current(&self) -> Batch<'_>;
-}
 
 /// What a worker would like to happen before the next step. It does if any would.
 #[derive(Clone, Copy, Default)]
@@ -166,11 +120,11 @@ impl Feed {
         if shape == 0 || self.shares.iter().all(|&share| share == 0) {
             return Ok(Tally::default());
         }
-        let (len, mut inputs) = (batch.len, self.inputs(batch));
-        if let (Input::F32(_), Some(upload), 1..) = (batch.inputs, &self.upload, len) {
-            inputs[0].1 = Input::Uploaded(upload);
+        let (len, mut inputs) = (batch.len, self.or_filler(batch));
+        if let (Input::F32(_), Some(upload), 1..) = (batch.first(), &self.upload, len) {
+            inputs = inputs.with_first(Input::Uploaded(upload));
         }
-        let outputs = learner.step(shape, &inputs)?;
+        let outputs = learner.step(shape, inputs.tensors())?;
 
         // A GPU is still at work here, until the outputs are read.
         if self.classes.is_some() {
@@ -191,7 +145,8 @@ impl Feed {
             start += part.len;
             let weight = count(&shares) as f32 / count(&self.shares) as f32;
             let shape = learner.deal(&shares);
-            let outputs = learner.accumulate_gradients(shape, &self.inputs(part), weight)?;
+            let outputs =
+                learner.accumulate_gradients(shape, self.or_filler(part).tensors(), weight)?;
             tally.add(self.tally(&outputs, part.len, part.labels())?);
         }
         if count(&self.shares) > 0 {
@@ -200,10 +155,8 @@ impl Feed {
         Ok(tally)
     }
 
-    fn inputs<'a>(&'a self, batch: Batch<'a>) -> [(&'static str, Input<'a>); 2] {
-        let filler = self.filler.as_ref().filter(|_| batch.len == 0);
-        let Batch { inputs, targets, .. } = filler.map_or(batch, |it| it.current());
-        [(INPUTS, inputs), (TARGETS, targets)]
+    fn or_filler<'a>(&'a self, batch: Batch<'a>) -> Batch<'a> {
+        self.filler.as_ref().filter(|_| batch.len == 0).map_or(batch, |it| it.current())
     }
 
     /// This worker's part. A loss is its own mean or that of all, and either way the parts add up.
@@ -220,9 +173,10 @@ impl Feed {
     }
 
     fn fetch(&mut self) -> Result<()> {
-        self.batches.advance()?;
+        let has_batch = self.batches.advance()?;
+        assert!(has_batch, "the training loader has no last epoch");
         if let (Input::F32(values @ [_, ..]), Some(upload)) =
-            (self.batches.current().inputs, &mut self.upload)
+            (self.batches.current().first(), &mut self.upload)
         {
             upload.send(values)?;
         }

@@ -92,7 +92,7 @@ impl Score {
             loss,
             accuracy: commonest.map(|it| ratio(it, self.tally.samples as usize)),
             balanced_accuracy: commonest.map(|_| ratio(1, classes.len())),
-            rmse: model.table().and_then(|model| model.rmse(loss)),
+            rmse: model.rmse(loss),
             perplexity: model.tokens_per_sample().map(|_| loss.exp()),
         }
     }

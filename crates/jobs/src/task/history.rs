@@ -5,12 +5,9 @@ use std::path::{Path, PathBuf};
 use shardwise_data::Split;
 use shardwise_data::unseen::{Divisible, Ledger, Record};
 
-use super::{DataSource, Model, Reader};
-use crate::images::ImageReader;
+use super::{DataSource, Reader};
 use crate::run::folder::CHECKPOINT;
 use crate::run::{Config, Origin, RunFolder};
-use crate::tables::TableReader;
-use crate::text::TextReader;
 use crate::{Event, Monitor, Result};
 
 /// The run whose folder holds `weights`, if one does.
@@ -55,15 +52,7 @@ pub(crate) fn of_run(
     }
     for (run, config) in unrecorded.iter().rev() {
         record.division = Default::default();
-        let ledger = &mut record.ledger;
-        let found = match &config.model {
-            Model::Images(model) => rebuild(ImageReader::of(model), config, nearby, ledger),
-            Model::Table(model) => rebuild(TableReader(&model.schema), config, nearby, ledger),
-            Model::Text(model) => {
-                rebuild(TextReader::of(model, run, &mut ())?, config, nearby, ledger)
-            }
-        };
-        let doubt = match found? {
+        let doubt = match config.model.rebuild_record(run, config, nearby, &mut record.ledger)? {
             Found::Same => continue,
             Found::Changed => "so all of its data counts as trained on",
             Found::Nothing => "and its data cannot be read, so they cannot be recognised",
@@ -74,13 +63,15 @@ pub(crate) fn of_run(
     Ok(record)
 }
 
-enum Found {
+/// What is left of a run's data.
+pub(crate) enum Found {
     Same,
     Changed,
     Nothing,
 }
 
-fn rebuild<R: Reader>(
+/// Adds to `ledger` what the run of `config` was trained on, or may have been.
+pub(crate) fn rebuild<R: Reader>(
     reader: R,
     config: &Config,
     nearby: &DataSource,

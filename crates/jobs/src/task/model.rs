@@ -1,46 +1,65 @@
-//! A model of any kind, as a run's config holds it.
+//! What follows for any model from the tensors and the target that its [`Task`] declares.
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use std::slice::ChunksExact;
+
+use shardwise_graph::Expr;
+use shardwise_nn::Net;
 use shardwise_runtime::Plan;
 
-use super::Batches;
-use crate::images::ImageModel;
-use crate::tables::TableModel;
-use crate::text::TextModel;
+use super::batch::RandomBatches;
+use super::{Batch, Batches, Model};
 use crate::{Learner, LearnerOptions, Result};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "lowercase")]
-pub(crate) enum Model {
-    Images(ImageModel),
-    Text(TextModel),
-    Table(TableModel),
+/// What a model predicts. It decides how that is scored, and which figures are reported.
+#[derive(Clone, Copy)]
+pub(crate) enum Target<'a> {
+    /// One of these classes, in the order of the logits.
+    Class(&'a [String]),
+    /// The number `name`, which was divided by `spread` for training.
+    Number { name: &'a str, spread: f64 },
+    /// The token after each of the `per_sample` tokens of a sample.
+    NextToken { per_sample: usize },
 }
 
 impl Model {
-    /// The architecture's name.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Images(model) => model.classifier.architecture.name(),
-            Self::Text(model) => model.name(),
-            Self::Table(model) => model.architecture.name(),
-        }
+    /// A learner that has no weights yet. Its shape is the batch size, its inputs are the task's
+    /// tensors, and its output is `logits` unless it [`scores_with_loss`](Self::scores_with_loss).
+    pub fn learner(&self, options: LearnerOptions) -> Result<Learner> {
+        let model = self.clone();
+        let forward = move |net: &Net, samples: usize| {
+            let result = model.forward(net, &|name| model.input(net, name, samples));
+            if !model.scores_with_loss() {
+                net.graph().output("logits", &result);
+            }
+            (result, samples)
+        };
+        let model = self.clone();
+        let loss = move |net: &Net, (result, samples): (Expr, usize)| {
+            model.loss(net, &result, &|name| model.input(net, name, samples))
+        };
+        // Batch norm may refuse one sample.
+        Learner::unallocated(forward, loss, 2, options)
     }
 
-    /// A learner that has no weights yet. Its shape is the batch size, and its inputs are
-    /// [`INPUTS`](super::INPUTS) and [`TARGETS`](super::TARGETS).
-    pub fn learner(&self, options: LearnerOptions) -> Result<Learner> {
-        match self {
-            Self::Images(model) => model.learner(options),
-            Self::Text(model) => model.learner(options),
-            Self::Table(model) => model.learner(options),
-        }
+    fn input(&self, net: &Net, name: &str, samples: usize) -> Expr {
+        let spec = self.tensors().into_iter().find(|spec| spec.name == name);
+        spec.expect("a task reads only the tensors that it declares").input(net.graph(), samples)
+    }
+
+    /// The logits, or the scaled number, of each sample of `batch`, which has at least one.
+    pub fn infer<'a>(
+        &self,
+        learner: &'a mut Learner,
+        batch: Batch,
+    ) -> Result<ChunksExact<'a, f32>> {
+        let shape = learner.scoring_shape(batch.len)?;
+        let logits = learner.infer(shape, batch.inputs())?.get("logits")?;
+        Ok(logits.chunks_exact(self.classes().unwrap_or(1)))
     }
 
     /// Whether scoring takes the loss from the graph, as the logits would be too large.
     pub fn scores_with_loss(&self) -> bool {
-        matches!(self, Self::Text(_))
+        matches!(self.target(), Target::NextToken { .. })
     }
 
     /// The plan that scores a batch, for its sizes.
@@ -52,102 +71,34 @@ impl Model {
         }
     }
 
-    /// The layer that fine-tuning may replace.
-    pub fn head(&self) -> Option<&'static str> {
-        match self {
-            Self::Images(model) => Some(model.classifier.architecture.head()),
-            Self::Text(_) | Self::Table(_) => None,
-        }
+    /// A classifier's classes, in the order of its outputs.
+    pub fn class_names(&self) -> &[String] {
+        if let Target::Class(names) = self.target() { names } else { &[] }
     }
 
     /// The width of a classifier's output `logits`.
     pub fn classes(&self) -> Option<usize> {
-        match self {
-            Self::Images(model) => Some(model.classifier.classes),
-            Self::Text(_) => None,
-            Self::Table(model) => model.classes(),
-        }
-    }
-
-    /// A classifier's classes, in the order of its outputs.
-    pub fn class_names(&self) -> &[String] {
-        match self {
-            Self::Images(model) => &model.class_names,
-            Self::Text(_) => &[],
-            Self::Table(model) => &model.schema.classes,
-        }
-    }
-
-    /// The model, if it is one of a table.
-    pub fn table(&self) -> Option<&TableModel> {
-        if let Self::Table(model) = self { Some(model) } else { None }
-    }
-
-    pub fn dropout(&self) -> f32 {
-        match self {
-            Self::Images(model) => model.classifier.dropout,
-            Self::Text(model) => model.gpt2.dropout,
-            Self::Table(model) => model.dropout,
-        }
+        if let Target::Class(names) = self.target() { Some(names.len()) } else { None }
     }
 
     pub fn tokens_per_sample(&self) -> Option<usize> {
-        match self {
-            Self::Images(_) | Self::Table(_) => None,
-            Self::Text(model) => Some(model.seq_len),
-        }
+        if let Target::NextToken { per_sample } = self.target() { Some(per_sample) } else { None }
     }
 
-    /// What a sample is like, in words.
-    pub fn describe_samples(&self) -> String {
-        match self {
-            Self::Images(ImageModel { preprocessing: input, classifier, .. }) => {
-                format!("{}x{}, {} classes", input.size, input.channels, classifier.classes)
-            }
-            Self::Text(TextModel { seq_len, gpt2, .. }) => {
-                format!("windows of {seq_len}, a vocabulary of {}", gpt2.vocabulary)
-            }
-            Self::Table(model @ TableModel { schema, .. }) => {
-                let kind = model.classes().map_or("a number".into(), |it| format!("{it} classes"));
-                let (target, inputs) = (&schema.target, schema.inputs.len());
-                format!("column `{target}` ({kind}) from {inputs} more")
-            }
-        }
+    /// A regression's root mean squared error in the target's own units, from its `loss`.
+    pub fn rmse(&self, loss: f64) -> Option<f64> {
+        let Target::Number { spread, .. } = self.target() else { return None };
+        Some(loss.sqrt() * spread)
     }
 
-    /// The memory of one batch outside the engine.
+    /// The memory of one batch outside the engine. Reals and integers both take four bytes.
     pub fn batch_bytes(&self, batch_size: usize) -> u64 {
-        let sample = match self {
-            Self::Images(model) => model.preprocessing.image_len() * size_of::<f32>(),
-            Self::Text(model) => 2 * model.seq_len * size_of::<i32>(),
-            Self::Table(model) => (model.schema.inputs.len() + 1) * size_of::<f32>(),
-        };
-        (batch_size as u64).saturating_mul(sample as u64)
+        let elements = self.tensors().into_iter().map(|spec| spec.elements(batch_size) as u64);
+        elements.fold(0, u64::saturating_add).saturating_mul(size_of::<f32>() as u64)
     }
 
     /// One batch of random samples, again and again.
     pub fn random_batches(&self, batch_size: usize, seed: u64) -> Box<dyn Batches> {
-        match self {
-            Self::Images(model) => Box::new(model.random_batch(batch_size, seed)),
-            Self::Text(model) => Box::new(model.random_batch(batch_size, seed)),
-            Self::Table(model) => Box::new(model.random_batch(batch_size, seed)),
-        }
-    }
-
-    /// What other programs look for at the top of `config.json`.
-    pub fn foreign_config(&self) -> Option<Value> {
-        match self {
-            Self::Images(_) | Self::Table(_) => None,
-            Self::Text(model) => Some(model.gpt2.transformers_config()),
-        }
-    }
-
-    /// Refuses a model from a file whose parts disagree.
-    pub fn check(&self) -> Result<()> {
-        match self {
-            Self::Images(model) => model.check(),
-            Self::Text(model) => model.check(),
-            Self::Table(model) => model.check(),
-        }
+        Box::new(RandomBatches::new(&self.tensors(), batch_size, seed))
     }
 }

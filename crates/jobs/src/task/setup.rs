@@ -2,21 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use shardwise_data::InMemory;
-use shardwise_data::spelling::{DATASET, INIT, MODEL, RESUME};
-use shardwise_models::{Architecture, Gpt2, PretrainedModel, Tabular};
+use shardwise_data::images::Augmentation;
+use shardwise_data::spelling::{
+    AUGMENT, DATASET, IMAGE_SIZE, INIT, MODEL, OptionName, RESUME, SEQ_LEN,
+};
+use shardwise_models::PretrainedModel;
 
-use super::{DataSource, Holdout, Model, Splitter, Task, history};
-use crate::images::{ImageModel, ImageTask};
+use super::{DataSource, Holdout, KINDS, Kind, Model, Splitter, TaskData, history};
 use crate::run::{Config, Folder, Origin, RunFolder};
-use crate::tables::TableTask;
-use crate::text::{TextModel, TextTask};
 use crate::{Error, Event, InferenceOptions, Monitor, Result, TrainOptions};
-
-const TABLE_EXTENSIONS: &[&str] = &["csv", "tsv"];
-const TEXT_EXTENSIONS: &[&str] = &["txt", "md", "bin"];
-/// What lies beside a text, as in nanoGPT's folders.
-const BESIDE_TEXT: &[&str] = &["py", "pkl", "json", "sh"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
@@ -26,7 +20,7 @@ pub(crate) enum Purpose {
 }
 
 pub(crate) struct Setup {
-    pub task: Box<dyn Task>,
+    pub task: Box<dyn TaskData>,
     pub origin: Option<Origin>,
     pub source: DataSource,
     pub splitter: Splitter,
@@ -40,51 +34,86 @@ pub(crate) struct Request<'a> {
     pub options: &'a TrainOptions,
     pub purpose: Purpose,
     pub parent: Option<&'a Config>,
+    /// The weights that the run starts from, unless they are fresh.
+    pub origin: Option<&'a mut Origin>,
     pub splitter: &'a mut Splitter,
     pub monitor: &'a mut dyn Monitor,
 }
 
-/// What `--model` names.
-enum Start {
-    Images(Architecture),
-    Table(Tabular),
-    Text(Gpt2),
-    Trained(Box<Trained>),
+impl Request<'_> {
+    /// Refuses the flags of other tasks than `kind`.
+    pub fn check_flags(&self, kind: &Kind) -> Result<()> {
+        let options = self.options;
+        let flags = [
+            (IMAGE_SIZE, options.image_size.is_some()),
+            (AUGMENT, options.augment.is_some_and(|it| it != Augmentation::None)),
+            (SEQ_LEN, options.seq_len.is_some()),
+        ];
+        let given = flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag));
+        options.column_flag().into_iter().chain(given).try_for_each(|flag| kind.check_flag(flag))
+    }
 }
 
-impl Start {
-    fn named(options: &TrainOptions) -> Result<Self> {
-        let name = options.model.as_deref().unwrap_or(default_model(options));
-        let gpt2 = Gpt2::NAMED.iter().find(|(known, _)| name.as_os_str() == *known);
-        let tabular = Tabular::ALL.iter().find(|known| name.as_os_str() == known.name());
-        Ok(match (name.to_string_lossy().parse::<Architecture>(), gpt2, tabular) {
-            (Ok(architecture), ..) => {
-                refuse_target(options).map(|()| Self::Images(architecture))?
-            }
-            (.., Some(&tabular)) => Self::Table(tabular),
-            (_, Some(&(_, gpt2)), _) => refuse_target(options).map(|()| Self::Text(gpt2))?,
-            (Err(unknown), ..) if name.components().count() < 2 && !name.exists() => {
-                let others = Gpt2::NAMED.iter().map(|it| it.0);
-                let others = others.chain(Tabular::ALL.iter().map(|it| it.name()));
-                let others: String = others.flat_map(|name| [", ", name]).collect();
-                return Err(Error::Usage(format!(
-                    "{unknown}{others}; or name a folder or a Hugging Face id"
-                )));
-            }
-            _ if options.init.is_some() => {
-                let cause =
-                    format!("{MODEL} brings weights of its own; with {INIT}, name an architecture");
-                return Err(Error::Usage(cause));
-            }
-            _ => {
-                let trained = Trained::open(name)?;
-                if trained.model.table().is_none() {
-                    refuse_target(options)?;
-                }
-                Self::Trained(trained.into())
-            }
-        })
+impl Kind {
+    fn check_flag(&self, flag: OptionName) -> Result<()> {
+        match KINDS.iter().find(|owner| owner.flags.contains(&flag)) {
+            Some(owner) if !self.flags.contains(&flag) => Err(Error::Usage(format!(
+                "{flag} belongs to models of {}, such as {MODEL:#}{}; those of {} take {}",
+                owner.subject,
+                (owner.default_model)(),
+                self.subject,
+                self.flags.iter().map(|it| it.to_string()).collect::<Vec<_>>().join(", ")
+            ))),
+            _ => Ok(()),
+        }
     }
+}
+
+/// What `--model` names.
+#[derive(Clone, Copy)]
+pub(crate) enum Start<'a> {
+    /// A built-in model, which starts from fresh weights or from `--init`.
+    Named(&'a str),
+    Trained(&'a Trained),
+}
+
+fn built_in_models() -> Vec<&'static str> {
+    let mut names = Vec::new();
+    for name in KINDS.iter().flat_map(|kind| (kind.models)()) {
+        // Two tasks may train the same model.
+        names.extend((!names.contains(&name)).then_some(name));
+    }
+    names
+}
+
+/// The help of `--model`.
+#[doc(hidden)]
+pub fn model_help() -> String {
+    let default = |kind: &&Kind| format!("{} for {}", (kind.default_model)(), kind.subject);
+    format!(
+        "{}; or a folder or Hugging Face id (owner/name) to fine-tune [default, by the data: {}]",
+        built_in_models().join(", "),
+        KINDS.iter().map(default).collect::<Vec<_>>().join(", ")
+    )
+}
+
+/// The weights that `--model` names, unless it is a built-in model.
+fn open_unless_built_in(name: &Path, options: &TrainOptions) -> Result<Option<Trained>> {
+    let built_in = built_in_models();
+    let cause = if built_in.iter().any(|&known| name.as_os_str() == known) {
+        return Ok(None);
+    } else if name.components().count() < 2 && !name.exists() {
+        format!(
+            "there is no model `{}`; the models are {}; or name a folder or a Hugging Face id",
+            name.display(),
+            built_in.join(", ")
+        )
+    } else if options.init.is_some() {
+        format!("{MODEL} brings weights of its own; with {INIT}, name an architecture")
+    } else {
+        return Trained::open(name).map(Some);
+    };
+    Err(Error::Usage(cause))
 }
 
 impl Setup {
@@ -99,10 +128,14 @@ impl Setup {
             Purpose::Timing => DataSource::Synthetic,
             Purpose::Training => DataSource::Embedded,
         });
-        let start = Start::named(options)?;
+        let name = options.model.as_deref().unwrap_or_else(|| {
+            let kind = KINDS.iter().rfind(|kind| (kind.recognises)(options)).unwrap_or(&KINDS[0]);
+            Path::new((kind.default_model)())
+        });
+        let trained = open_unless_built_in(name, options)?;
         let mut origin = options.init.as_deref().map(|it| Origin::new(it, it)).transpose()?;
         let mut parent = None;
-        if let Start::Trained(trained) = &start {
+        if let Some(trained) = &trained {
             if source == DataSource::Embedded {
                 source = trained.own_data()?.unwrap_or(source);
             }
@@ -125,30 +158,23 @@ impl Setup {
             splitter.record = history::of_origin(origin.as_ref(), &source, monitor)?;
         }
 
-        let request = Request {
-            source: &source,
-            options,
-            purpose,
-            parent: parent.as_ref(),
-            splitter: &mut splitter,
-            monitor,
-        };
-        let task: Box<dyn Task> = match start {
-            Start::Images(architecture) => Box::new(ImageTask::fresh(architecture, request)?),
-            Start::Table(architecture) => Box::new(TableTask::fresh(architecture, request)?),
-            Start::Text(gpt2) => Box::new(TextTask::fresh(gpt2, request)?),
-            Start::Trained(trained) => match (trained.model.clone(), origin.as_mut()) {
-                (Model::Images(model), origin) => {
-                    let origin = origin.expect("trained weights are an origin");
-                    Box::new(ImageTask::fine_tuned(model, origin, request)?)
-                }
-                (Model::Table(model), _) => Box::new(TableTask::fine_tuned(model, request)?),
-                (Model::Text(model), _) => {
-                    Box::new(TextTask::fine_tuned(model, trained.folder(), request)?)
-                }
-            },
-        };
-        Ok(Self { task, origin, source, splitter, parent })
+        let name = name.to_string_lossy();
+        let start = trained.as_ref().map_or(Start::Named(&name), Start::Trained);
+        for kind in KINDS.iter().rev() {
+            let request = Request {
+                source: &source,
+                options,
+                purpose,
+                parent: parent.as_ref(),
+                origin: origin.as_mut(),
+                splitter: &mut splitter,
+                monitor,
+            };
+            if let Some(task) = (kind.start)(start, request)? {
+                return Ok(Self { task, origin, source, splitter, parent });
+            }
+        }
+        Err(Error::Usage(format!("no task trains `{name}` on {source}")))
     }
 
     /// The task of a run that has begun, if its data is still the same.
@@ -156,7 +182,7 @@ impl Setup {
         config: &Config,
         run: &RunFolder,
         monitor: &mut dyn Monitor,
-    ) -> Result<Box<dyn Task>> {
+    ) -> Result<Box<dyn TaskData>> {
         let source = &config.dataset;
         let refuse = |cause: &str| Error::file(&run.0, format!("its data, {source}, {cause}"));
         if *source == DataSource::Memory(None) {
@@ -166,53 +192,10 @@ impl Setup {
                 "is gone; if it has moved, add {DATASET} with its new place"
             )));
         }
-        fn boxed(task: impl Task + 'static) -> Box<dyn Task> {
-            Box::new(task)
-        }
-        let task = match config.model.clone() {
-            Model::Images(model) => ImageTask::reopen(model, run, config, monitor)?.map(boxed),
-            Model::Text(model) => TextTask::reopen(model, run, config, monitor)?.map(boxed),
-            Model::Table(model) => TableTask::reopen(model, run, config, monitor)?.map(boxed),
-        };
-        task.ok_or_else(|| {
+        config.model.reopen(run, config, monitor)?.ok_or_else(|| {
             refuse(&format!("has changed since the run began; restore it, or start a new run with this one as its {MODEL}"))
         })
     }
-}
-
-fn default_model(options: &TrainOptions) -> &'static Path {
-    let has_target =
-        options.column_flag().is_some() && !options.dataset.iter().any(|it| it.is_dir());
-    let is_table = matches!(options.data, Some(InMemory::Table(_)));
-    let is_text = matches!(options.data, Some(InMemory::Tokens(_))) || is_folder_of_text(options);
-    Path::new(if is_table || has_target || has_extension(options, TABLE_EXTENSIONS) {
-        Tabular::Mlp.name()
-    } else if is_text || has_extension(options, TEXT_EXTENSIONS) {
-        "gpt2-tiny"
-    } else {
-        Architecture::ConvNet.name()
-    })
-}
-
-fn has_extension(options: &TrainOptions, among: &[&str]) -> bool {
-    options.dataset.iter().any(|it| ends_in(it, among))
-}
-
-fn ends_in(path: &Path, extensions: &[&str]) -> bool {
-    extensions.iter().any(|known| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(known)))
-}
-
-fn is_folder_of_text(options: &TrainOptions) -> bool {
-    let entries = options.dataset.iter().flat_map(std::fs::read_dir).flatten().flatten();
-    let visible = entries.filter(|it| !it.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut files = visible.map(|it| it.path()).filter(|it| !ends_in(it, BESIDE_TEXT)).peekable();
-    files.peek().is_some() && files.all(|it| ends_in(&it, TEXT_EXTENSIONS) && it.is_file())
-}
-
-fn refuse_target(options: &TrainOptions) -> Result<()> {
-    options.column_flag().map_or(Ok(()), |flag| {
-        Err(Error::Usage(format!("{flag} belongs to the models of tables, linear and mlp")))
-    })
 }
 
 /// A model with weights on disk.
@@ -253,25 +236,17 @@ impl Trained {
             return Err(Error::file(name, "it is a part of a run; name the run's folder itself"));
         }
         let pretrained = PretrainedModel::open(name)?;
-        let (model, weights) = match pretrained.clone() {
-            PretrainedModel::Classifier(it) => {
-                (Model::Images(ImageModel::of_checkpoint(&it, name)?), it.weights)
-            }
-            PretrainedModel::Gpt2(it) => {
-                (Model::Text(TextModel::of_checkpoint(it.model)), it.weights)
-            }
-            _ => return Err(Error::file(name, "no command takes this kind of model")),
-        };
+        let model = KINDS.iter().find_map(|it| (it.of_checkpoint)(&pretrained, name).transpose());
+        let model =
+            model.ok_or_else(|| Error::file(name, "no command takes this kind of model"))??;
+        let weights = pretrained.weights().into();
         model.check().map_err(|cause| Error::file(name, cause))?;
         Ok(Self { name: name.into(), model, weights, config: None, pretrained: Some(pretrained) })
     }
 
-    /// The folder that holds its tokenizer, from the same commit as its weights.
-    pub fn folder(&self) -> &Path {
-        match &self.pretrained {
-            Some(PretrainedModel::Gpt2(pretrained)) => &pretrained.folder,
-            _ => &self.name,
-        }
+    /// Refuses the flags of other tasks than its own.
+    pub fn check_flags(&self, options: &InferenceOptions) -> Result<()> {
+        options.seq_len.map_or(Ok(()), |_| self.model.kind().check_flag(SEQ_LEN))
     }
 
     /// The data that it was trained on, if it is a run.
@@ -291,25 +266,5 @@ impl Trained {
             Some(source) => Ok(Some(source.clone())),
             None => self.own_data(),
         }
-    }
-
-    /// The task of scoring this model on `source`.
-    pub fn scoring(
-        &self,
-        source: &DataSource,
-        options: &InferenceOptions,
-        monitor: &mut dyn Monitor,
-    ) -> Result<Box<dyn Task>> {
-        Ok(match self.model.clone() {
-            Model::Images(model) => {
-                Box::new(ImageTask::scoring(model, self, source, options, monitor)?)
-            }
-            Model::Text(model) => {
-                Box::new(TextTask::scoring(model, self, source, options, monitor)?)
-            }
-            Model::Table(model) => {
-                Box::new(TableTask::scoring(model, self, source, options, monitor)?)
-            }
-        })
     }
 }

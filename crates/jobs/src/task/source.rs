@@ -100,3 +100,8 @@ impl fmt::Display for DataSource {
         }
     }
 }
+
+/// Whether the name of `path` ends in one of `extensions`, in any case.
+pub(crate) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    extensions.iter().any(|known| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(known)))
+}

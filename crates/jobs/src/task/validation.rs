@@ -1,10 +1,11 @@
 //! Scores a model on the validation part. Workers take whole batches, and their figures are summed
 //! in the batches' order, so the result does not depend on how many they are.
 
+use shardwise_data::images::Augmentation;
 use shardwise_data::{LoaderOptions, Split};
 use shardwise_runtime::split::even_part;
 
-use super::{Model, Score, Scorer, Task};
+use super::{Batch, Model, Score, Scorer, Target, TaskData};
 use crate::team::agree;
 use crate::{Event, Learner, Monitor, Result};
 
@@ -13,7 +14,7 @@ const ENOUGH_TOKENS: usize = 1000;
 
 /// `None` if there is no sample that can be read.
 pub(crate) fn validate(
-    task: &dyn Task,
+    task: &dyn TaskData,
     learner: &mut Learner,
     [batch_size, loaders]: [usize; 2],
     monitor: &mut dyn Monitor,
@@ -24,25 +25,66 @@ pub(crate) fn validate(
     (options.start.batch, options.batches, options.threads) =
         (own.start, Some(own.len() as u64), loaders);
 
-    let (mut score, mut done) = (Scorer::default(), 0);
-    let scored = task.score(learner, &options, &mut score, &mut |skipped| {
-        skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
-        done += 1;
-        monitor.observe(Event::Scored { done: total * done / own.len(), total });
-        if monitor.should_stop() { Err(crate::Error::Interrupted) } else { Ok(()) }
+    let (model, mut score) = (task.model(), Scorer::default());
+    let scored = task.batches(&options, Augmentation::None).and_then(|mut batches| {
+        let mut done = 0;
+        while batches.advance()? {
+            let batch = batches.current();
+            add_batch(&model, learner, batch, (own.start + done) * batch_size, &mut score)?;
+            batch.skipped.iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
+            done += 1;
+            monitor.observe(Event::Scored { done: total * done / own.len(), total });
+            if monitor.should_stop() {
+                return Err(crate::Error::Interrupted);
+            }
+        }
+        Ok(())
     });
-    learner.help_scoring(task.model().scores_with_loss())?;
+    learner.help_scoring(model.scores_with_loss())?;
     agree(&team, scored)?;
     score.finish(&team)
 }
 
+/// `batch` starts at the sample `first` of the validation part.
+fn add_batch(
+    model: &Model,
+    learner: &mut Learner,
+    batch: Batch,
+    first: usize,
+    score: &mut Scorer,
+) -> Result<()> {
+    score.start_batch();
+    match model.target() {
+        _ if batch.len == 0 => {}
+        Target::Class(_) => {
+            for (row, (logits, &label)) in
+                model.infer(learner, batch)?.zip(batch.labels()).enumerate()
+            {
+                let sample = batch.indices.get(row).copied().unwrap_or(first + row);
+                score.classify(sample, label as usize, logits);
+            }
+        }
+        Target::Number { .. } => {
+            for (output, &value) in model.infer(learner, batch)?.zip(batch.values()) {
+                score.regress(value, output[0]);
+            }
+        }
+        Target::NextToken { .. } => {
+            let shape = learner.scoring_shape(batch.len)?;
+            let loss = learner.evaluate(shape, batch.tensors())?.get("loss")?[0];
+            score.predict_tokens(batch.len as u64, batch.labels(), loss.into());
+        }
+    }
+    Ok(())
+}
+
 /// Says so if `samples` are too few for their score to mean much.
 pub(crate) fn note_on_size(model: &Model, samples: usize, monitor: &mut dyn Monitor) {
-    let (count, unit, enough) = match (model.tokens_per_sample(), model.table()) {
-        (Some(tokens), _) => (samples * tokens, "tokens", ENOUGH_TOKENS),
-        (None, Some(_)) => (samples, "rows", ENOUGH_SAMPLES),
-        (None, None) => (samples, "images", ENOUGH_SAMPLES),
+    let (count, enough) = match model.tokens_per_sample() {
+        Some(tokens) => (samples * tokens, ENOUGH_TOKENS),
+        None => (samples, ENOUGH_SAMPLES),
     };
+    let unit = model.kind().unit;
     if (1..enough).contains(&count) {
         // Half the width of Wilson's 95% interval, where it is widest.
         let points = 98.0 / (count as f64 + 3.84).sqrt();

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use shardwise_graph::{Graph, Precision};
-use shardwise_models::Gpt2;
+use shardwise_models::LanguageModel;
 use shardwise_nn::{KeyValueCache, Mode, Net};
 use shardwise_runtime::{Engine, Input, Plan};
 
@@ -15,8 +15,8 @@ use crate::Result;
 const MAX_PASS: usize = 256;
 
 /// It computes with the weights that an engine has, and keeps its cache there too.
-pub(crate) struct Decoder {
-    gpt2: Gpt2,
+pub(super) struct Decoder {
+    network: LanguageModel,
     precision: Precision,
     /// The positions that the cache holds: `0..capacity`.
     positions: Vec<i32>,
@@ -31,12 +31,12 @@ impl Decoder {
     pub fn new(model: &TextModel, precision: Precision) -> Self {
         let positions = (0..model.trained_context as i32).collect();
         let (window, plans) = Default::default();
-        Self { gpt2: model.gpt2, precision, positions, window, cached: 0, plans }
+        Self { network: model.network.clone(), precision, positions, window, cached: 0, plans }
     }
 
     /// The plan that takes the most memory.
     pub fn largest_plan(&self, engine: &Engine) -> Result<Plan> {
-        let graph = record(&self.gpt2, MAX_PASS.min(self.capacity()), self.capacity());
+        let graph = record(&self.network, MAX_PASS.min(self.capacity()), self.capacity());
         Ok(engine.compile(&graph, self.precision)?)
     }
 
@@ -69,7 +69,7 @@ impl Decoder {
         let plan = match self.plans.entry(count) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                new.insert(engine.compile(&record(&self.gpt2, count, capacity), self.precision)?)
+                new.insert(engine.compile(&record(&self.network, count, capacity), self.precision)?)
             }
         };
         let positions = &self.positions[range.clone()];
@@ -88,34 +88,45 @@ impl Decoder {
     }
 }
 
-fn record(gpt2: &Gpt2, count: usize, capacity: usize) -> Graph {
+fn record(network: &LanguageModel, count: usize, capacity: usize) -> Graph {
     let graph = Graph::new();
     Net::build(&graph, Mode::Inference, |net| {
         let tokens = graph.integer_input("tokens", [1, count]);
         let positions = graph.integer_input("positions", [count]);
         let cache = KeyValueCache::new(capacity, &graph.integer_input("start", []));
-        let features = gpt2.forward_cached(net, &tokens, &positions, &cache);
-        graph.output("logits", &gpt2.logits(net, &features.slice(1, count - 1..count)));
+        let features = network.features(net, &tokens, Some((&positions, &cache)));
+        graph.output("logits", &network.logits(net, &features.slice(1, count - 1..count)));
     });
     graph
 }
 
 #[cfg(test)]
 mod tests {
-    use shardwise_nn::Optimizer;
+    use serde_json::json;
+    use shardwise_nn::{Generator, Optimizer};
 
     use super::*;
     use crate::LearnerOptions;
+    use crate::task::Model;
 
     #[test]
     fn cached_logits_are_those_of_the_whole_window_before_and_after_it_moves() {
-        let mut gpt2 = Gpt2::TINY;
-        (gpt2.context, gpt2.width, gpt2.inner_width, gpt2.layers) = (300, 16, 24, 2);
-        let model = TextModel::of_checkpoint(gpt2);
-        let mut learner = model.learner(LearnerOptions::new(Optimizer::sgd(0.0), 0)).unwrap();
+        let small = json!({ "vocabulary": 256, "context": 300, "width": 16, "inner_width": 24, "layers": 2, "heads": 4 });
+        for named in LanguageModel::named() {
+            let mut config = json!(named.model);
+            small.as_object().unwrap().iter().for_each(|(key, size)| config[key] = size.clone());
+            compare(serde_json::from_value(config).unwrap());
+        }
+    }
+
+    fn compare(network: LanguageModel) {
+        let model = TextModel::of_checkpoint(network.clone());
+        let options = LearnerOptions::new(Optimizer::sgd(0.0), 0);
+        let mut learner = Model::Text(model.clone()).learner(options).unwrap();
         learner.initialise().unwrap();
         let engine = learner.engine_mut();
-        let text = model.random_batch(2, 0).tokens;
+        let draws = Generator::new(0).uniform(303, 0.0, 255.0);
+        let text: Vec<_> = draws.iter().map(|&it| it as i32).collect();
 
         let mut decoder = Decoder::new(&model, Precision::F32);
         decoder.start(&text[..298]);
@@ -126,7 +137,7 @@ mod tests {
             let graph = Graph::new();
             let tokens = graph.integer_input("tokens", [1, window.len()]);
             Net::build(&graph, Mode::Inference, |net| {
-                graph.output("logits", &gpt2.logits(net, &gpt2.forward(net, &tokens)));
+                graph.output("logits", &network.logits(net, &network.features(net, &tokens, None)));
             });
             let mut plan = engine.compile(&graph, Precision::F32).unwrap();
             let outputs = engine.run(&mut plan, &[("tokens", Input::I32(&text[window]))]).unwrap();

@@ -1,18 +1,63 @@
-//! What the jobs need to know about modelling text: the model, the data, the defaults, and how
-//! text is generated.
+//! The task of predicting the next token of a text, and of generating text with what was learnt.
 
+mod data;
 mod decoder;
-pub(crate) mod defaults;
+mod defaults;
+mod generate;
 mod model;
 mod sampling;
 mod setup;
-mod task;
 mod writer;
 
-pub(crate) use decoder::Decoder;
-pub(crate) use model::TextModel;
-use sampling::Sampler;
-pub(crate) use setup::TextReader;
-pub(crate) use setup::find_tokenizer;
-pub(crate) use task::TextTask;
-pub(crate) use writer::Writer;
+use std::path::Path;
+
+use shardwise_data::InMemory;
+use shardwise_data::spelling::SEQ_LEN;
+use shardwise_models::LanguageModel;
+use shardwise_nn::OptimizerKind;
+
+use self::data::TextData;
+use self::decoder::Decoder;
+pub(crate) use self::model::TextModel;
+use self::sampling::Sampler;
+use self::writer::Writer;
+use crate::task::{Kind, Model, has_extension};
+
+const EXTENSIONS: &[&str] = &["txt", "md", "bin"];
+/// What lies beside a text, as in nanoGPT's folders.
+const BESIDE_TEXT: &[&str] = &["py", "pkl", "json", "sh"];
+
+pub(crate) const KIND: Kind = Kind {
+    name: "text",
+    subject: "text",
+    unit: "tokens",
+    speed_label: "Tokens per second",
+    flags: &[SEQ_LEN],
+    models: || LanguageModel::named().iter().map(|it| it.name).collect(),
+    default_model: || {
+        let on_bytes = LanguageModel::named().into_iter().find(|it| it.tokenizer.is_none());
+        on_bytes.expect("one model needs no download").name
+    },
+    recognises: |options| {
+        matches!(options.data, Some(InMemory::Tokens(_)))
+            || options.dataset.as_deref().is_some_and(is_text)
+    },
+    start: setup::start,
+    of_checkpoint: |checkpoint, _| {
+        Ok(checkpoint.language_model().map(|it| Model::Text(TextModel::of_checkpoint(it.model))))
+    },
+    timed_optimizer: OptimizerKind::AdamW,
+    has_examples: true,
+    divergence_hint: "",
+};
+
+/// Whether `path` is a file of text or tokens, or a folder of only such.
+fn is_text(path: &Path) -> bool {
+    let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+    let visible = entries.filter(|it| !it.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut files =
+        visible.map(|it| it.path()).filter(|it| !has_extension(it, BESIDE_TEXT)).peekable();
+    has_extension(path, EXTENSIONS)
+        || (files.peek().is_some()
+            && files.all(|it| has_extension(&it, EXTENSIONS) && it.is_file()))
+}

@@ -8,7 +8,7 @@ use shardwise_runtime::Engine;
 use super::{Decoder, Sampler, TextModel};
 use crate::{Error, Event, GenerateOptions, Generation, Monitor, Result};
 
-pub(crate) struct Writer<'a> {
+pub(super) struct Writer<'a> {
     pub model: &'a TextModel,
     pub tokenizer: &'a Tokenizer,
     pub decoder: Decoder,
@@ -26,10 +26,11 @@ impl Writer<'_> {
         options: &GenerateOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Option<Generation>> {
-        let Self { model: TextModel { gpt2, .. }, tokenizer, decoder, other_ends } = self;
-        let end_of_text = gpt2.end_of_text.map(|token| token as i32).or(tokenizer.end_of_text());
+        let Self { model: TextModel { network, .. }, tokenizer, decoder, other_ends } = self;
+        let end_of_text =
+            network.end_of_text().map(|token| token as i32).or(tokenizer.end_of_text());
         // A vocabulary may be padded to a round size with tokens that have no text.
-        let spelled = gpt2.vocabulary.min(tokenizer.vocabulary());
+        let spelled = network.sizes().vocabulary.min(tokenizer.vocabulary());
         let (mut sampler, mut stream) = (Sampler::new(options), tokenizer.stream());
         let mut made = Generation::default();
         decoder.start(prompt);

@@ -15,7 +15,7 @@ const PICKLED_WEIGHTS: &str = "pytorch_model.bin";
 /// Far above a config that names each of ImageNet's 21,843 classes.
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
-pub(super) enum Files<'a> {
+pub(crate) enum Files<'a> {
     Folder(&'a Path),
     Hub(&'a Snapshot<'a>),
 }
@@ -114,17 +114,29 @@ fn read_object(path: &Path) -> Result<Value, String> {
         return Err(format!("it is not a file of at most {} MB", MAX_CONFIG_BYTES >> 20));
     }
     let text = fs::read_to_string(path).map_err(|error| error.to_string())?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map(Value::Object)
-        .map_err(|error| format!("it is not the config of a timm model or of GPT-2: {error}"))
+    serde_json::from_str(text.trim_start_matches('\u{feff}')).map(Value::Object).map_err(|error| {
+        format!("it is not the config of a timm model or of transformers: {error}")
+    })
 }
 
 /// The value of `key`, unless it is absent or null.
-pub(super) fn field<'a, T: Deserialize<'a>>(
+pub(crate) fn field<'a, T: Deserialize<'a>>(
     config: &'a Value,
     key: &str,
 ) -> Result<Option<T>, String> {
     Option::deserialize(&config[key]).map_err(|error| format!("`{key}`: {error}"))
+}
+
+/// Refuses a config that gives `key` another value than the one that is `supported`.
+pub(crate) fn require(
+    config: &Value,
+    key: &str,
+    supported: impl Into<Value>,
+) -> Result<(), String> {
+    match &config[key] {
+        found if found.is_null() || *found == supported.into() => Ok(()),
+        found => Err(format!("`{key}` is {found}, which is not supported")),
+    }
 }
 
 /// Whether `value` asks for anything, as Python would judge it: it is not null, false, 0 or empty.

@@ -9,11 +9,13 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use self::files::Files;
+pub(crate) use self::files::{Files, field, require};
 pub use self::generation::GenerationConfig;
 pub use self::timm::{Preprocessing, Pretrained, imagenet_classes};
-pub use self::transformers::PretrainedGpt2;
+pub use self::transformers::PretrainedLanguageModel;
+pub(crate) use self::transformers::{decimal, end_of_text};
 use crate::hub::CONFIG;
+use crate::{Architecture, LanguageModel, PretrainedModel, image};
 
 /// Why a checkpoint cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,34 +28,23 @@ pub struct PretrainedError {
     pub cause: String,
 }
 
-/// A trained model of any kind that can be loaded.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum PretrainedModel {
-    /// A checkpoint of timm.
-    Classifier(Pretrained),
-    /// A GPT-2 of transformers.
-    Gpt2(PretrainedGpt2),
-}
-
 impl PretrainedModel {
     /// Opens the folder `model` or, if there is none, the Hugging Face model with that id. What
     /// the standard cache lacks is downloaded into it.
     pub fn open(model: impl AsRef<Path>) -> Result<Self, PretrainedError> {
-        open(model.as_ref(), |files, config| match transformers::is_gpt2(config) {
-            true => PretrainedGpt2::from_files(files, config).map(Self::Gpt2),
-            false => Pretrained::from_files(files, config).map(Self::Classifier),
-        })
+        open(model.as_ref(), Self::from_files)
     }
+}
 
-    /// The keys of its config that ask for a kind of dropout which training here does not have.
-    /// They change nothing in inference.
-    pub fn unapplied_dropout(&self) -> &[&'static str] {
-        match self {
-            Self::Classifier(model) => &model.unapplied_dropout,
-            Self::Gpt2(model) => &model.unapplied_dropout,
-        }
-    }
+fn unsupported(name: &str) -> String {
+    let of_timm = Architecture::ALL.iter().filter(|it| it.spec().timm_arguments.is_some());
+    format!(
+        "the architecture `{}` is not supported; use a transformers checkpoint of {}, or a timm \
+         checkpoint of {}",
+        name.escape_debug(),
+        LanguageModel::MODEL_TYPES.join(", "),
+        image::names(of_timm)
+    )
 }
 
 /// Finds `model` and its config, and has `read` make sense of them.

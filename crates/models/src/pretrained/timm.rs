@@ -4,22 +4,19 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::files::{check_weights_name, field, is_set};
-use super::{CONFIG, Files, PretrainedError};
-use crate::{Architecture, Classifier, zoo};
+use super::{CONFIG, Files, PretrainedError, unsupported};
+use crate::{Architecture, Classifier};
 
-/// The architectures whose timm version has the same layers and names as the zoo's.
-const SUPPORTED: &[Architecture] =
-    &[Architecture::ResNet18, Architecture::ResNet50, Architecture::ResNet101];
 /// The names of average pooling.
 const POOLS: [&str; 3] = ["avg", "fast", "fastavg"];
 const CROP_MODES: [&str; 3] = ["center", "squash", "border"];
 /// The keys of `model_args` that are read, or that only concern fresh weights.
 const KNOWN_ARGUMENTS: [&str; 5] =
     ["in_chans", "num_classes", "global_pool", "drop_rate", "zero_init_last"];
-/// The keys of `model_args` for kinds of dropout that the zoo lacks.
+/// The keys of `model_args` for kinds of dropout that training leaves out.
 const OTHER_DROPOUT: [&str; 2] = ["drop_path_rate", "drop_block_rate"];
 /// Each class gets a name before any weights show that it exists.
 const MAX_CLASSES: usize = 1_000_000;
@@ -45,7 +42,7 @@ pub struct Pretrained {
     pub preprocessing: Preprocessing,
     /// Its weights, for [`WeightFile::open`](shardwise_nn::WeightFile::open).
     pub weights: PathBuf,
-    pub(super) unapplied_dropout: Vec<&'static str>,
+    pub(crate) unapplied_dropout: Vec<&'static str>,
 }
 
 /// How images were prepared when a checkpoint was evaluated.
@@ -75,14 +72,14 @@ fn usual_crop_mode() -> String {
 }
 
 impl Pretrained {
-    /// Opens the folder `model` or, if there is none, the Hugging Face model with that id, such
-    /// as `timm/resnet18.a1_in1k`. What the standard cache lacks is downloaded into it.
+    /// Opens the folder `model` or, if there is none, the Hugging Face model with that id, of
+    /// the form `timm/NAME.TAG`. What the standard cache lacks is downloaded into it.
     pub fn open(model: impl AsRef<Path>) -> Result<Self, PretrainedError> {
         super::open(model.as_ref(), Self::from_files)
     }
 
     /// The weights are asked for last, so that a model that will be refused is not downloaded.
-    pub(super) fn from_files(files: &Files, json: &Value) -> Result<Self, String> {
+    pub(crate) fn from_files(files: &Files, json: &Value) -> Result<Self, String> {
         let in_config = |cause| files.in_file(CONFIG, cause);
         let config = Config::new(json).map_err(in_config)?;
         let architecture = config.architecture().map_err(in_config)?;
@@ -117,8 +114,8 @@ impl<'a> Config<'a> {
             // The configs of `transformers` name their model in other ways.
             return Err(match top["architectures"][0].as_str().or(top["model_type"].as_str()) {
                 Some(name) => unsupported(name),
-                None => "it is not the config of a timm model or of GPT-2: it has neither \
-                         `architecture` nor `model_type`"
+                None => "it is not the config of a timm model or of transformers: it has \
+                         neither `architecture` nor `model_type`"
                     .into(),
             });
         };
@@ -132,8 +129,9 @@ impl<'a> Config<'a> {
     fn architecture(&self) -> Result<Architecture, String> {
         // A tag after the name only says how the weights were trained.
         let name = self.architecture.split('.').next();
-        let known = SUPPORTED.iter().find(|known| name == Some(known.name()));
-        let architecture = *known.ok_or_else(|| unsupported(self.architecture))?;
+        let known = name.and_then(|name| name.parse::<Architecture>().ok());
+        let (architecture, usual) = (known.and_then(|it| Some((it, it.spec().timm_arguments?()))))
+            .ok_or_else(|| unsupported(self.architecture))?;
 
         // These change what is computed, though they may leave every shape as it is.
         let pool = field(self.arguments, "global_pool")?.or(field(self.top, "global_pool")?);
@@ -145,12 +143,6 @@ impl<'a> Config<'a> {
         {
             return Err(format!("it sets `{key}`, which is not supported"));
         }
-        let usual = json!({
-            "output_stride": 32, "cardinality": 1, "base_width": 64, "stem_width": 64,
-            "stem_type": "", "replace_stem_pool": false, "block_reduce_first": 1,
-            "down_kernel_size": 1, "avg_down": false, "channels": [64, 128, 256, 512],
-            "act_layer": "relu", "aa_layer": null, "block_args": null, "features_only": false,
-        });
         let is_supported = |key: &str, value: &Value| {
             KNOWN_ARGUMENTS.contains(&key)
                 || OTHER_DROPOUT.contains(&key)
@@ -272,11 +264,4 @@ impl<'a> Config<'a> {
         };
         check_weights_name(KEY, &name).map(|()| Some(name))
     }
-}
-
-pub(super) fn unsupported(name: &str) -> String {
-    let (name, supported) = (name.escape_debug(), zoo::names(SUPPORTED));
-    format!(
-        "the architecture `{name}` is not supported; use GPT-2, or a timm checkpoint of {supported}"
-    )
 }

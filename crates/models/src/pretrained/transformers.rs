@@ -1,30 +1,18 @@
-//! GPT-2 as transformers describes it in `config.json`.
+//! transformers' checkpoints of language models: what is read alike for every family.
 
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use shardwise_nn::WeightFile;
 
-use super::files::{check_weights_name, field, is_set};
+use super::files::{check_weights_name, field, is_set, require};
 use super::generation::{GenerationConfig, token_ids};
-use super::timm::unsupported;
-use super::{CONFIG, Files, PretrainedError};
-use crate::Gpt2;
+use super::{CONFIG, Files, PretrainedError, unsupported};
+use crate::LanguageFamily;
+use crate::language::Family;
 
-/// The classes whose weights are those of a language model.
-const CLASSES: [&str; 2] = ["GPT2LMHeadModel", "GPT2Model"];
-/// The names of GELU's approximation by tanh.
-const ACTIVATIONS: [&str; 5] =
-    ["gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"];
-/// Switches that change what is computed but no shape, each with the value that is supported.
-const SWITCHES: [(&str, bool); 4] = [
-    ("scale_attn_weights", true),
-    ("scale_attn_by_inverse_layer_idx", false),
-    ("add_cross_attention", false),
-    ("is_causal", true),
-];
-/// Keys that transformers heeds in the config of any model, and that make it another than GPT-2.
-const UNSUPPORTED: [&str; 8] = [
+/// Keys that transformers heeds in the config of any model, and that change what it computes.
+const REFUSED_UNLESS_FOLLOWED: [&str; 8] = [
     "attention_chunk_size",
     "auto_map",
     "configuration_files",
@@ -39,24 +27,23 @@ const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// What may add to a tokenizer's vocabulary, or change how it is applied.
 const TOKENIZER_SETTINGS: [&str; 4] =
     [CONFIG, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"];
-const USUAL_DROPOUT: f32 = 0.1;
 
-/// A trained GPT-2 from Hugging Face, or from a folder of the same form.
+/// A trained language model from Hugging Face, or from a folder of the same form.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct PretrainedGpt2 {
+pub struct PretrainedLanguageModel<Config> {
     /// The model.
-    pub model: Gpt2,
+    pub model: Config,
     /// Its weights, for [`WeightFile::open`].
     pub weights: PathBuf,
     /// The folder that holds them, and its tokenizer if it has one.
     pub folder: PathBuf,
     /// How it asks for text to be generated.
     pub generation: GenerationConfig,
-    pub(super) unapplied_dropout: Vec<&'static str>,
+    pub(crate) unapplied_dropout: Vec<&'static str>,
 }
 
-impl PretrainedGpt2 {
+impl<Config> PretrainedLanguageModel<Config> {
     /// The folder in which to look for the tokenizer of `model`, a folder or a Hugging Face id.
     /// Of the latter only the tokenizer is downloaded.
     pub fn tokenizer_folder(model: impl AsRef<Path>) -> Result<PathBuf, PretrainedError> {
@@ -70,25 +57,89 @@ impl PretrainedGpt2 {
         found.map_err(|cause| PretrainedError { model: model.display().to_string(), cause })
     }
 
+    pub(crate) fn map<T>(self, convert: impl FnOnce(Config) -> T) -> PretrainedLanguageModel<T> {
+        let Self { model, weights, folder, generation, unapplied_dropout } = self;
+        let model = convert(model);
+        PretrainedLanguageModel { model, weights, folder, generation, unapplied_dropout }
+    }
+}
+
+impl<Config: LanguageFamily> Family<Config> {
+    pub(crate) fn is_described_by(&self, config: &Value) -> bool {
+        match config["model_type"].as_str() {
+            Some(model_type) => model_type == self.model_type,
+            None => config["architectures"][0] == self.classes[0],
+        }
+    }
+
     /// The weights are asked for last, so that a model that will be refused is not downloaded.
-    pub(super) fn from_files(files: &Files, config: &Value) -> Result<Self, String> {
+    pub(crate) fn open(
+        &self,
+        files: &Files,
+        config: &Value,
+    ) -> Result<PretrainedLanguageModel<Config>, String> {
         let in_config = |cause| files.in_file(CONFIG, cause);
-        let mut model = parse(config).map_err(in_config)?;
+        let vocabulary = self.read(config).map_err(in_config)?.sizes().vocabulary;
         let named = weights_name(config).map_err(in_config)?;
-        let attention = field(config, "attn_pdrop").map_err(in_config)?.unwrap_or(USUAL_DROPOUT);
+        let mut unapplied_dropout = Vec::new();
+        for &(key, usual) in self.other_dropout {
+            if field(config, key).map_err(in_config)?.unwrap_or(usual) > 0.0 {
+                unapplied_dropout.push(key);
+            }
+        }
         if files.has(ADAPTER_CONFIG)? {
             let cause = "adapters are not supported; merge it with PEFT's `merge_and_unload`";
             return Err(files.in_file(ADAPTER_CONFIG, cause.into()));
         }
-        let generation = GenerationConfig::read(files, config, model.vocabulary)?;
-        model.end_of_text = generation.end_tokens.first().copied().or(model.end_of_text);
+        let generation = GenerationConfig::read(files, config, vocabulary)?;
         fetch_tokenizer(files)?;
         let weights = files.weights(named)?;
-        // transformers believes the weights over the config. A damaged file is refused on loading.
-        model.tied &= !WeightFile::open(&weights).is_ok_and(|file| file.has_untied_head());
-        let unapplied_dropout = Vec::from_iter((attention > 0.0).then_some("attn_pdrop"));
-        Ok(Self { model, weights, folder: files.folder(), generation, unapplied_dropout })
+
+        // transformers believes these two files over the config. Damaged weights are refused later,
+        // when they are loaded.
+        let mut config = config.clone();
+        if let Some(&end) = generation.end_tokens.first() {
+            config["eos_token_id"] = end.into();
+        }
+        if WeightFile::open(&weights).is_ok_and(|it| it.has_untied_head(self.checkpoint_names)) {
+            config["tie_word_embeddings"] = false.into();
+        }
+        let (model, folder) = (self.read(&config).map_err(in_config)?, files.folder());
+        Ok(PretrainedLanguageModel { model, weights, folder, generation, unapplied_dropout })
     }
+
+    fn read(&self, config: &Value) -> Result<Config, String> {
+        let class = config["architectures"][0].as_str();
+        if let Some(class) = class.filter(|class| !self.classes.contains(class)) {
+            return Err(unsupported(class));
+        }
+        require(config, "add_cross_attention", false)?;
+        require(config, "is_causal", true)?;
+        let is_refused = |key: &&str| is_set(&config[key]) && !self.follows.contains(key);
+        if let Some(key) = REFUSED_UNLESS_FOLLOWED.into_iter().find(is_refused) {
+            return Err(format!("it sets `{key}`, which is not supported"));
+        }
+        let model = (self.parse)(config)?;
+        model.validate().map(|()| model)
+    }
+}
+
+/// The first `eos_token_id` of `config`, or the family's `usual` one if the key is absent.
+pub(crate) fn end_of_text(
+    config: &Value,
+    usual: Option<u32>,
+    vocabulary: usize,
+) -> Result<Option<u32>, String> {
+    Ok(match config.get("eos_token_id") {
+        // A model with a small vocabulary often keeps the default, which it can never produce.
+        None => usual.filter(|&id| (id as usize) < vocabulary),
+        Some(_) => token_ids(config, "eos_token_id", vocabulary)?.first().copied(),
+    })
+}
+
+/// For a config: the decimal that was written, which a plain widening to f64 would not give.
+pub(crate) fn decimal(value: f32) -> Option<f64> {
+    value.to_string().parse().ok()
 }
 
 /// Whether there is a tokenizer. The file that marks one comes last, so that it is never seen
@@ -104,91 +155,4 @@ fn fetch_tokenizer(files: &Files) -> Result<bool, String> {
 fn weights_name(config: &Value) -> Result<Option<&str>, String> {
     const KEY: &str = "transformers_weights";
     field(config, KEY)?.map(|name| check_weights_name(KEY, name).map(|()| name)).transpose()
-}
-
-pub(super) fn is_gpt2(config: &Value) -> bool {
-    match config["model_type"].as_str() {
-        Some(kind) => kind == "gpt2",
-        None => config["architectures"][0] == CLASSES[0],
-    }
-}
-
-fn parse(config: &Value) -> Result<Gpt2, String> {
-    check_supported(config)?;
-    // What is left out has transformers' default. Where a size has both its names, the alias wins.
-    let usual = Gpt2::SMALL;
-    let size = |key, alias, usual: usize| {
-        Ok::<_, String>(field(config, alias)?.or(field(config, key)?).unwrap_or(usual))
-    };
-    let width = size("n_embd", "hidden_size", usual.width)?;
-    let vocabulary = field(config, "vocab_size")?.unwrap_or(usual.vocabulary);
-    let end_of_text = match config.get("eos_token_id") {
-        // A model with a small vocabulary often keeps the default, which it can never produce.
-        None => usual.end_of_text.filter(|&id| (id as usize) < vocabulary),
-        Some(_) => token_ids(config, "eos_token_id", vocabulary)?.first().copied(),
-    };
-    let dropout = field(config, "resid_pdrop")?.unwrap_or(USUAL_DROPOUT);
-    let embedding_dropout = field(config, "embd_pdrop")?.unwrap_or(USUAL_DROPOUT);
-    let model = Gpt2 {
-        vocabulary,
-        context: size("n_positions", "max_position_embeddings", usual.context)?,
-        width,
-        inner_width: field(config, "n_inner")?.unwrap_or(width.saturating_mul(4)),
-        layers: size("n_layer", "num_hidden_layers", usual.layers)?,
-        heads: size("n_head", "num_attention_heads", usual.heads)?,
-        epsilon: field(config, "layer_norm_epsilon")?.unwrap_or(usual.epsilon),
-        dropout,
-        embedding_dropout: Some(embedding_dropout).filter(|&it| it != dropout),
-        tied: field(config, "tie_word_embeddings")?.unwrap_or(true),
-        end_of_text,
-    };
-    model.mistake().map_or(Ok(model), Err)
-}
-
-fn check_supported(config: &Value) -> Result<(), String> {
-    if let Some(class) = config["architectures"][0].as_str().filter(|it| !CLASSES.contains(it)) {
-        return Err(unsupported(class));
-    }
-    let activation = field(config, "activation_function")?.unwrap_or(ACTIVATIONS[0]);
-    if !ACTIVATIONS.contains(&activation) {
-        return Err(format!(
-            "`activation_function` is {activation:?}, and only \"gelu_new\" is supported"
-        ));
-    }
-    for (key, supported) in SWITCHES {
-        if field(config, key)? == Some(!supported) {
-            return Err(format!("`{key}` is {}, which is not supported", !supported));
-        }
-    }
-    match UNSUPPORTED.into_iter().find(|&key| is_set(&config[key])) {
-        Some(key) => Err(format!("it sets `{key}`, which is not supported")),
-        None => Ok(()),
-    }
-}
-
-impl Gpt2 {
-    /// The `config.json` with which transformers loads this model's weights.
-    #[doc(hidden)]
-    pub fn transformers_config(&self) -> Value {
-        // As the decimals that were written, which a plain widening to f64 would not give.
-        let decimal = |value: f32| value.to_string().parse::<f64>().ok();
-        json!({
-            "architectures": [CLASSES[0]],
-            "model_type": "gpt2",
-            "activation_function": ACTIVATIONS[0],
-            "vocab_size": self.vocabulary,
-            "n_positions": self.context,
-            "n_embd": self.width,
-            "n_inner": self.inner_width,
-            "n_layer": self.layers,
-            "n_head": self.heads,
-            "layer_norm_epsilon": decimal(self.epsilon),
-            "embd_pdrop": decimal(self.embedding_dropout.unwrap_or(self.dropout)),
-            "resid_pdrop": decimal(self.dropout),
-            "attn_pdrop": 0.0,
-            "tie_word_embeddings": self.tied,
-            "bos_token_id": self.end_of_text,
-            "eos_token_id": self.end_of_text,
-        })
-    }
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use shardwise_graph::Graph;
-use shardwise_models::{Gpt2, PretrainedModel};
+use shardwise_models::{Gpt2, LanguageFamily, PretrainedModel};
 use shardwise_nn::{Mode, Net, Parameter, WeightFile, write_weights};
 
 use crate::assert_mentions;
@@ -35,8 +35,8 @@ fn the_small_model_has_its_published_size_and_a_tied_head() {
 
 #[test]
 fn a_config_comes_back_and_what_it_leaves_out_has_its_default() {
-    for (_, model) in Gpt2::NAMED {
-        assert_eq!(open(&model.transformers_config()), Ok(*model));
+    for model in [Gpt2::SMALL, Gpt2::TINY] {
+        assert_eq!(open(&model.transformers_config()), Ok(model));
     }
     let model = open(&json!({ "model_type": "gpt2", "vocab_size": 99, "n_embd": 24 })).unwrap();
     assert_eq!((model.inner_width, model.layers, model.end_of_text), (96, 12, None));

@@ -6,20 +6,13 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use super::WeightError;
 use super::shard::{Shard, shard_names};
+use super::{CheckpointNames, WeightError};
 use crate::parameter::is_in_layer;
 use crate::{Layout, Parameter};
 
 /// What `DataParallel` and `torch.compile` put before every name of the model that they wrap.
 const WRAPPERS: [&str; 4] = ["module._orig_mod.", "_orig_mod.module.", "module.", "_orig_mod."];
-/// transformers saves GPT-2 with this before every name, or without.
-const GPT2_BASE: &str = "transformer.";
-/// What older files of GPT-2 hold besides its weights.
-const GPT2_MASKS: [&str; 2] = [".attn.bias", ".attn.masked_bias"];
-/// Where these two are tied, a file may hold either or both.
-const GPT2_EMBEDDING: &str = "transformer.wte.weight";
-const GPT2_HEAD: &str = "lm_head.weight";
 /// Elements compared at a time.
 const STRETCH: usize = 1 << 16;
 
@@ -74,7 +67,7 @@ impl WeightFile {
 
     /// The shape that the file gives the tensor `name`, if it has it.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.find(name).map(|(_, info)| &info.shape[..])
+        self.find_wrapped(name).map(|(_, info)| &info.shape[..])
     }
 
     /// Checks that the file holds exactly `parameters`, in their shapes. The layer `skipped`, such
@@ -87,33 +80,38 @@ impl WeightFile {
         let counts = |name: &str| skipped.is_none_or(|layer| !is_in_layer(name, layer));
         let (mut missing, mut misshapen) = (Vec::new(), Vec::new());
         let known: HashSet<_> = parameters.iter().map(|parameter| &parameter.name[..]).collect();
-        let is_gpt2 = known.contains(GPT2_EMBEDDING);
-        let is_tied = is_gpt2 && !known.contains(GPT2_HEAD);
+        let names = parameters.first().map_or(&CheckpointNames::EXACT, |it| it.checkpoint_names);
+        let tied = names
+            .tied
+            .filter(|[embedding, head]| known.contains(embedding) && !known.contains(head));
         for parameter in parameters.iter().filter(|parameter| counts(&parameter.name)) {
             let name = &parameter.name;
-            match if is_tied { self.find_tied(name) } else { self.find(name) } {
+            match if tied.is_some() { self.find_tied(name, names) } else { self.find(name, names) }
+            {
                 Some((_, info)) => misshapen.extend(shape_mismatch(parameter, info)),
                 None if is_optional(parameter) => {}
                 None => missing.push(format!("`{}`", parameter.name)),
             }
         }
-        if is_tied && counts(GPT2_HEAD) && self.has_untied_head() {
-            misshapen.push(format!(
-                "`{GPT2_HEAD}` differs from `{GPT2_EMBEDDING}`, to which the model ties it"
-            ));
+        if let Some([embedding, head]) = tied
+            && counts(head)
+            && self.has_untied_head(names)
+        {
+            misshapen
+                .push(format!("`{head}` differs from `{embedding}`, to which the model ties it"));
         }
-        let suits_gpt2 = |name: &str| {
-            let full = format!("{GPT2_BASE}{name}");
+        let is_allowed = |name: &str| {
+            let full = format!("{}{name}", names.optional_prefix);
             (known.contains(&full[..]) && self.find_wrapped(&full).is_none())
-                || name == GPT2_HEAD
-                || GPT2_MASKS.iter().any(|mask| name.ends_with(mask))
+                || tied.is_some_and(|[_, head]| name == head)
+                || names.ignored_suffixes.iter().any(|suffix| name.ends_with(suffix))
         };
         let extra: Vec<_> = (self.names().iter())
             .map(|name| (name, &name[self.wrapper.len()..]))
             .filter(|(full, name)| {
                 counts(name) && !known.contains(name) && !known.contains(&full[..])
             })
-            .filter(|(_, name)| !(is_gpt2 && suits_gpt2(name)))
+            .filter(|(_, name)| !is_allowed(name))
             .map(|(_, name)| format!("`{}`", name.escape_debug()))
             .collect();
 
@@ -147,10 +145,11 @@ impl WeightFile {
         Ok(runs.iter().flat_map(|run| &whole[run.clone()]).copied().collect())
     }
 
-    /// Whether it holds both GPT-2's embedding and a head with other values.
+    /// Whether it holds both the embedding that `names` ties and a head with other values.
     #[doc(hidden)]
-    pub fn has_untied_head(&self) -> bool {
-        let (Some(embedding), Some(head)) = (self.find(GPT2_EMBEDDING), self.find(GPT2_HEAD))
+    pub fn has_untied_head(&self, names: &CheckpointNames) -> bool {
+        let Some([Some(embedding), Some(head)]) =
+            names.tied.map(|pair| pair.map(|name| self.find(name, names)))
         else {
             return false;
         };
@@ -170,7 +169,7 @@ impl WeightFile {
         runs: &[Range<usize>],
     ) -> Result<Vec<f32>, WeightError> {
         let name = &parameter.name;
-        let (shard, info) = match self.find_tied(name) {
+        let (shard, info) = match self.find_tied(name, parameter.checkpoint_names) {
             Some(found) => found,
             None if is_optional(parameter) => {
                 return Ok(vec![0.0; runs.iter().map(Range::len).sum()]);
@@ -201,13 +200,15 @@ impl WeightFile {
         self.shards.iter().flat_map(|shard| shard.header.offset_keys()).collect()
     }
 
-    /// As [`find`](Self::find), where GPT-2's head stands in for an embedding that is absent.
-    fn find_tied(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
-        self.find(name).or_else(|| self.find(GPT2_HEAD).filter(|_| name == GPT2_EMBEDDING))
+    /// As [`find`](Self::find), where a tied head stands in for an embedding that is absent.
+    fn find_tied(&self, name: &str, names: &CheckpointNames) -> Option<(&Shard, &TensorInfo)> {
+        let tied = names.tied.filter(|[embedding, _]| name == *embedding);
+        self.find(name, names).or_else(|| self.find(tied?[1], names))
     }
 
-    fn find(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {
-        self.find_wrapped(name).or_else(|| self.find_wrapped(name.strip_prefix(GPT2_BASE)?))
+    fn find(&self, name: &str, names: &CheckpointNames) -> Option<(&Shard, &TensorInfo)> {
+        let bare = || self.find_wrapped(name.strip_prefix(names.optional_prefix)?);
+        self.find_wrapped(name).or_else(bare)
     }
 
     fn find_wrapped(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use shardwise::nn::{Gpt2, Optimizer};
+use shardwise::nn::{Gpt2, LanguageFamily, Optimizer};
 
 use super::{Target, naming, write};
 

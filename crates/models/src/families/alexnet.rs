@@ -3,15 +3,14 @@
 use shardwise_graph::Expr;
 use shardwise_nn::{Conv, Net};
 
-use super::{Spec, max_pool, pooled_features};
+use crate::image::{ImageRecipe, Spec, max_pool, pooled_features};
 
 pub(super) const SPEC: Spec = Spec {
-    name: "alexnet",
     head: "classifier.6",
-    default_side: 224,
     smallest_side: 63,
     dropout: 0.5,
-    build,
+    recipe: ImageRecipe::WITHOUT_BATCH_NORM,
+    ..Spec::new("alexnet", build)
 };
 
 fn build(net: &Net, images: &Expr, classes: usize, dropout: f32) -> Expr {

@@ -1,72 +1,93 @@
-//! The models, with the names, shapes and initial distributions of torchvision's and transformers'.
-
-mod alexnet;
-mod convnet;
-mod densenet;
-mod gpt2;
-mod inception;
-mod resnet;
-mod tabular;
-mod vgg;
+//! What the families of image classifiers have in common.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use shardwise_graph::{Expr, Graph, GraphError};
 use shardwise_nn::{Mode, Net, Parameter};
 
-pub use self::gpt2::Gpt2;
-pub use self::tabular::Tabular;
+use crate::Architecture;
 
-/// An image classifier of the zoo. It parses from, and prints as, its name: `resnet18`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Architecture {
-    /// Four convolutions with batch norm and one linear layer, for small images.
-    ConvNet,
-    /// AlexNet.
-    AlexNet,
-    /// VGG-16, without batch norm.
-    Vgg16,
-    /// Inception-v3, without the auxiliary head.
-    #[serde(rename = "inception_v3")]
-    InceptionV3,
-    /// DenseNet-121.
-    DenseNet121,
-    /// ResNet-18.
-    ResNet18,
-    /// ResNet-50.
-    ResNet50,
-    /// ResNet-101.
-    ResNet101,
+/// One size of a family. A family's file starts from [`Spec::new`], and sets what differs.
+pub(crate) struct Spec {
+    pub name: &'static str,
+    /// From images `[n, h, w, c]` to logits, given the classes and the dropout probability.
+    pub build: fn(&Net, &Expr, usize, f32) -> Expr,
+    /// The last layer.
+    pub head: &'static str,
+    /// The height and width that it was designed for, and the least that work.
+    pub default_side: usize,
+    pub smallest_side: usize,
+    pub dropout: f32,
+    /// Present if timm's model of this name has the same layers and tensors. It gives the
+    /// arguments of timm's constructor that change them, each with the one value that is supported.
+    pub timm_arguments: Option<fn() -> Value>,
+    pub recipe: ImageRecipe,
 }
 
-/// What the zoo knows of one architecture.
-struct Spec {
-    name: &'static str,
-    head: &'static str,
-    default_side: usize,
-    smallest_side: usize,
-    dropout: f32,
-    /// From images to logits, given the classes and the dropout probability.
-    build: fn(&Net, &Expr, usize, f32) -> Expr,
+impl Spec {
+    /// A model for ImageNet, with batch norm and without dropout.
+    pub const fn new(name: &'static str, build: fn(&Net, &Expr, usize, f32) -> Expr) -> Self {
+        Self {
+            name,
+            build,
+            head: "fc",
+            default_side: 224,
+            smallest_side: 1,
+            dropout: 0.0,
+            timm_arguments: None,
+            recipe: ImageRecipe::WITH_BATCH_NORM,
+        }
+    }
+}
+
+/// What training an architecture needs to know of it, for the settings that the user leaves open.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct ImageRecipe {
+    /// For fresh weights.
+    pub rates: LearningRates,
+    /// For trained weights. With batch norm there are none, as the weights' scale decides.
+    pub fine_tuning_rates: Option<LearningRates>,
+    /// The side that photos are brought to, where their own size does not decide.
+    pub photo_side: Option<usize>,
+    /// Whether grey images become RGB, so that the weights load in the family's own library.
+    pub wants_rgb: bool,
+    /// Whether the head sees unpooled pixels, and so fits only one size of image.
+    pub head_depends_on_size: bool,
+    /// Those of the data set that it was designed for.
+    pub classes: usize,
+}
+
+impl ImageRecipe {
+    pub(crate) const WITH_BATCH_NORM: Self = Self {
+        rates: LearningRates { sgd: 3e-2, adam: 1e-3 },
+        fine_tuning_rates: None,
+        photo_side: None,
+        wants_rgb: true,
+        head_depends_on_size: false,
+        classes: 1000,
+    };
+
+    /// Without batch norm, larger steps kill every ReLU.
+    pub(crate) const WITHOUT_BATCH_NORM: Self = Self {
+        rates: LearningRates { sgd: 1e-2, adam: 1e-4 },
+        fine_tuning_rates: Some(LearningRates { sgd: 1e-3, adam: 3e-5 }),
+        ..Self::WITH_BATCH_NORM
+    };
+}
+
+/// The peak learning rate for SGD, and that for Adam and AdamW.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct LearningRates {
+    pub sgd: f64,
+    pub adam: f64,
 }
 
 impl Architecture {
-    /// Every architecture.
-    pub const ALL: &[Self] = &[
-        Self::ConvNet,
-        Self::AlexNet,
-        Self::Vgg16,
-        Self::InceptionV3,
-        Self::DenseNet121,
-        Self::ResNet18,
-        Self::ResNet50,
-        Self::ResNet101,
-    ];
-
     /// Its name on the command line and in torchvision.
     pub fn name(self) -> &'static str {
         self.spec().name
@@ -92,17 +113,9 @@ impl Architecture {
         self.spec().dropout
     }
 
-    fn spec(self) -> Spec {
-        match self {
-            Self::ConvNet => convnet::SPEC,
-            Self::AlexNet => alexnet::SPEC,
-            Self::Vgg16 => vgg::VGG_16,
-            Self::InceptionV3 => inception::SPEC,
-            Self::DenseNet121 => densenet::DENSENET_121,
-            Self::ResNet18 => resnet::RESNET_18,
-            Self::ResNet50 => resnet::RESNET_50,
-            Self::ResNet101 => resnet::RESNET_101,
-        }
+    #[doc(hidden)]
+    pub fn recipe(self) -> &'static ImageRecipe {
+        &self.spec().recipe
     }
 }
 
@@ -114,15 +127,15 @@ impl fmt::Display for Architecture {
 
 /// A name that is no [`Architecture`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("there is no model `{name}`; the models are {}", names(Architecture::ALL))]
+#[error("there is no model `{name}`; the models are {}", names(Architecture::ALL.iter()))]
 #[non_exhaustive]
 pub struct UnknownArchitecture {
     /// The name that was asked for.
     pub name: String,
 }
 
-pub(crate) fn names(architectures: &[Architecture]) -> String {
-    architectures.iter().map(|architecture| architecture.name()).collect::<Vec<_>>().join(", ")
+pub(crate) fn names<'a>(architectures: impl Iterator<Item = &'a Architecture>) -> String {
+    architectures.map(|architecture| architecture.name()).collect::<Vec<_>>().join(", ")
 }
 
 impl FromStr for Architecture {
@@ -131,6 +144,20 @@ impl FromStr for Architecture {
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let found = Self::ALL.iter().find(|architecture| architecture.name() == name);
         found.copied().ok_or_else(|| UnknownArchitecture { name: name.into() })
+    }
+}
+
+impl TryFrom<String> for Architecture {
+    type Error = UnknownArchitecture;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        name.parse()
+    }
+}
+
+impl From<Architecture> for &str {
+    fn from(architecture: Architecture) -> Self {
+        architecture.name()
     }
 }
 
@@ -155,7 +182,7 @@ impl Classifier {
 
     /// The logits `[n, classes]` of `images`, which are `[n, h, w, c]`.
     pub fn forward(&self, net: &Net, images: &Expr) -> Expr {
-        let Spec { name, smallest_side: side, build, .. } = self.architecture.spec();
+        let &Spec { name, smallest_side: side, build, .. } = self.architecture.spec();
         let cause = match images.shape()[..] {
             [_, h, w, _] if h.min(w) >= side => {
                 return build(net, images, self.classes, self.dropout);
@@ -182,12 +209,17 @@ impl Classifier {
 }
 
 /// A square max pool, filed under the layer `name`.
-fn max_pool(net: &Net, name: &str, x: &Expr, [kernel, stride, padding]: [usize; 3]) -> Expr {
+pub(crate) fn max_pool(
+    net: &Net,
+    name: &str,
+    x: &Expr,
+    [kernel, stride, padding]: [usize; 3],
+) -> Expr {
     net.layer(name, |_| x.max_pool2d([kernel; 2], [stride; 2], [padding; 2]))
 }
 
 /// Averages images down to `side` by `side` pixels, and flattens them.
-fn pooled_features(net: &Net, x: &Expr, side: usize) -> Expr {
+pub(crate) fn pooled_features(net: &Net, x: &Expr, side: usize) -> Expr {
     net.layer("avgpool", |_| x.adaptive_avg_pool2d([side; 2]).flatten())
 }
 
@@ -198,7 +230,7 @@ mod tests {
     #[test]
     fn the_smallest_sizes_are_the_smallest_that_work() {
         for architecture in Architecture::ALL {
-            let Spec { smallest_side: side, build, .. } = architecture.spec();
+            let &Spec { smallest_side: side, build, .. } = architecture.spec();
             let works = |h: usize, w: usize| {
                 let graph = Graph::new();
                 let x = graph.input("x", [2, h, w, 3]);

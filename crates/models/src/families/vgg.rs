@@ -4,15 +4,14 @@
 use shardwise_graph::Expr;
 use shardwise_nn::{Conv, Fan, Init, Linear, Net};
 
-use super::{Spec, max_pool, pooled_features};
+use crate::image::{ImageRecipe, Spec, max_pool, pooled_features};
 
 pub(super) const VGG_16: Spec = Spec {
-    name: "vgg16",
     head: "classifier.6",
-    default_side: 224,
     smallest_side: 32,
     dropout: 0.5,
-    build,
+    recipe: ImageRecipe::WITHOUT_BATCH_NORM,
+    ..Spec::new("vgg16", build)
 };
 
 /// The convolutions and the channels of each stage.

@@ -3,16 +3,10 @@
 use shardwise_graph::Expr;
 use shardwise_nn::{Conv, Fan, Init, Linear, Net};
 
-use super::{Spec, max_pool, pooled_features};
+use crate::image::{Spec, max_pool, pooled_features};
 
-pub(super) const DENSENET_121: Spec = Spec {
-    name: "densenet121",
-    head: "classifier",
-    default_side: 224,
-    smallest_side: 29,
-    dropout: 0.0,
-    build,
-};
+pub(super) const DENSENET_121: Spec =
+    Spec { head: "classifier", smallest_side: 29, ..Spec::new("densenet121", build) };
 
 const DEPTHS: [usize; 4] = [6, 12, 24, 16];
 /// The channels that each layer of a block adds.

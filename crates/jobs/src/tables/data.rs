@@ -1,18 +1,18 @@
-//! Predicting a table's column, as the jobs see it. A sample is a row.
+//! A table, as the jobs see it. A sample is a row.
 
 use shardwise_data::images::Augmentation;
-use shardwise_data::tables::{self, Dataset, Loader};
-use shardwise_data::{LoaderOptions, Skipped, Split};
+use shardwise_data::tables::{Dataset, Loader};
+use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
 use super::{LinearFit, TableModel, defaults};
 use crate::report::{Confusion, Findings};
 use crate::run::Origin;
-use crate::task::{Batch, Batches, Defaults, Model, Score, Scorer, Task};
+use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, TARGETS, TaskData};
 use crate::{Learner, Monitor, Result, TrainOptions, units};
 
-pub(crate) struct TableTask {
+pub(super) struct TableData {
     pub(super) model: TableModel,
     pub(super) dataset: Dataset,
     pub(super) fingerprint: String,
@@ -22,13 +22,7 @@ pub(crate) struct TableTask {
     pub(super) fit: Option<LinearFit>,
 }
 
-impl TableTask {
-    fn count_rows(&self, split: Split) -> String {
-        units::count(self.len(split) as u64)
-    }
-}
-
-impl Task for TableTask {
+impl TaskData for TableData {
     fn model(&self) -> Model {
         Model::Table(self.model.clone())
     }
@@ -41,10 +35,8 @@ impl Task for TableTask {
         self.fingerprint.clone()
     }
 
-    fn describe_parts(&self) -> String {
-        let [train, validation] = [Split::Train, Split::Validation].map(|it| self.count_rows(it));
-        let kind = if self.held_out_lines.is_some() { "held-out" } else { "validation" };
-        format!("{train} training and {validation} {kind} rows")
+    fn is_held_out(&self) -> bool {
+        self.held_out_lines.is_some()
     }
 
     fn defaults(&self, _: Option<&Origin>, epochs: Option<u64>, _: usize) -> Defaults {
@@ -72,29 +64,6 @@ impl Task for TableTask {
         Ok(Box::new(Loader::new(&self.dataset, options)?))
     }
 
-    fn score(
-        &self,
-        learner: &mut Learner,
-        options: &LoaderOptions,
-        score: &mut Scorer,
-        after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
-    ) -> Result<()> {
-        let mut loader = Loader::new(&self.dataset, options)?;
-        while let Some(batch) = loader.next_batch() {
-            score.start_batch();
-            let first = batch.position.batch * options.batch_size;
-            for (row, outputs) in self.model.infer(learner, batch)?.enumerate() {
-                if let Some(&label) = batch.labels.get(row) {
-                    score.classify(first + row, label as usize, outputs);
-                } else {
-                    score.regress(batch.values[row], outputs[0]);
-                }
-            }
-            after_batch(&[])?;
-        }
-        Ok(())
-    }
-
     fn illustrate(&mut self, learner: &mut Learner, _: &mut dyn Monitor) {
         // Weights that cannot be read have already failed to be saved.
         self.fit = LinearFit::of(&self.model, learner).ok().flatten();
@@ -105,8 +74,8 @@ impl Task for TableTask {
         let mut facts = vec![
             ("Target column", schema.target.clone()),
             ("Input columns", units::count(schema.inputs.len() as u64)),
-            ("Training rows", self.count_rows(Split::Train)),
-            ("Validation rows", self.count_rows(Split::Validation)),
+            ("Training rows", self.count(Split::Train)),
+            ("Validation rows", self.count(Split::Validation)),
         ];
         facts.extend(self.model.classes().map(|it| ("Classes", units::count(it as u64))));
         let classified = score.filter(|_| self.model.classes().is_some());
@@ -126,27 +95,16 @@ impl Task for TableTask {
 }
 
 impl Batches for Loader {
-    fn advance(&mut self) -> Result<()> {
-        self.next_batch().expect("the training loader has no last epoch");
-        Ok(())
+    fn advance(&mut self) -> Result<bool> {
+        Ok(self.next_batch().is_some())
     }
 
     fn current(&self) -> Batch<'_> {
-        self.batch().current()
-    }
-}
-
-/// One batch, again and again.
-impl Batches for tables::Batch {
-    fn advance(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    fn current(&self) -> Batch<'_> {
-        let targets = match self.labels.is_empty() {
-            true => Input::F32(&self.values),
-            false => Input::I32(&self.labels),
+        let batch = self.batch();
+        let targets = match batch.labels.is_empty() {
+            true => Input::F32(&batch.values),
+            false => Input::I32(&batch.labels),
         };
-        Batch { len: self.rows, inputs: Input::F32(&self.inputs), targets, skipped: &[] }
+        Batch::new(batch.rows, [(INPUTS, Input::F32(&batch.inputs)), (TARGETS, targets)])
     }
 }

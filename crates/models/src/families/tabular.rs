@@ -1,3 +1,5 @@
+//! A linear model and a multi-layer perceptron, for the rows of a table.
+
 use serde::{Deserialize, Serialize};
 use shardwise_graph::Expr;
 use shardwise_nn::{Init, Linear, Net};

@@ -1,18 +1,18 @@
-//! Predicting the next token, as the jobs see it. A sample is a window of tokens.
+//! A corpus, as the jobs see it. A sample is a window of tokens.
 
 use shardwise_data::images::Augmentation;
-use shardwise_data::text::{self, Corpus, Loader, Tokenizer};
-use shardwise_data::{LoaderOptions, Skipped, Split};
+use shardwise_data::text::{Corpus, Loader, Tokenizer};
+use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
 use super::{Decoder, TextModel, Writer, defaults};
 use crate::report::Findings;
 use crate::run::Origin;
-use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, Scorer, TARGETS, Task};
+use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, TARGETS, Task, TaskData};
 use crate::{Event, GenerateOptions, Keep, Learner, Monitor, Result, TrainOptions, units};
 
-pub(crate) struct TextTask {
+pub(super) struct TextData {
     pub(super) model: TextModel,
     pub(super) corpus: Corpus,
     pub(super) tokenizer: Option<Tokenizer>,
@@ -20,11 +20,7 @@ pub(crate) struct TextTask {
     pub(super) samples: Vec<[String; 2]>,
 }
 
-impl TextTask {
-    fn count_tokens(&self, split: Split) -> String {
-        units::count(self.corpus.tokens(split) as u64)
-    }
-
+impl TextData {
     /// Continues two passages of the data, unseen ones where there are any.
     fn write_samples(&self, learner: &mut Learner) -> Result<Vec<[String; 2]>> {
         let Self { model, corpus, tokenizer: Some(tokenizer), .. } = self else {
@@ -48,9 +44,9 @@ impl TextTask {
     }
 }
 
-impl Task for TextTask {
+impl TaskData for TextData {
     fn model(&self) -> Model {
-        Model::Text(self.model)
+        Model::Text(self.model.clone())
     }
 
     fn len(&self, split: Split) -> usize {
@@ -61,16 +57,18 @@ impl Task for TextTask {
         self.corpus.fingerprint()
     }
 
-    fn describe_parts(&self) -> String {
-        let [train, validation] = [Split::Train, Split::Validation].map(|it| self.count_tokens(it));
-        let kind = if self.corpus.is_held_out() { "held-out" } else { "validation" };
-        format!("{train} training and {validation} {kind} tokens")
+    fn size(&self, split: Split) -> usize {
+        self.corpus.tokens(split)
+    }
+
+    fn is_held_out(&self) -> bool {
+        self.corpus.is_held_out()
     }
 
     fn defaults(&self, origin: Option<&Origin>, _: Option<u64>, _: usize) -> Defaults {
         Defaults {
-            batch_size: defaults::batch_size(&self.model),
-            epochs: defaults::epochs(&self.model.gpt2, origin.is_some()),
+            batch_size: self.model.usual_batch_size(self.len(Split::Train)),
+            epochs: self.model.network.recipe(origin.is_some()).epochs,
             loaders: 1,
             augment: Augmentation::None,
             keep: Keep::Best,
@@ -83,30 +81,11 @@ impl Task for TextTask {
         origin: Option<&Origin>,
         steps: u64,
     ) -> Result<Optimizer> {
-        Ok(defaults::optimizer(options, &self.model.gpt2, origin.is_some(), steps))
+        Ok(defaults::optimizer(options, self.model.network.recipe(origin.is_some()), steps))
     }
 
     fn batches(&self, options: &LoaderOptions, _: Augmentation) -> Result<Box<dyn Batches>> {
         Ok(Box::new(Loader::new(&self.corpus, self.model.seq_len, options)?))
-    }
-
-    fn score(
-        &self,
-        learner: &mut Learner,
-        options: &LoaderOptions,
-        score: &mut Scorer,
-        after_batch: &mut dyn FnMut(&[Skipped]) -> Result<()>,
-    ) -> Result<()> {
-        let mut loader = Loader::new(&self.corpus, self.model.seq_len, options)?;
-        while let Some(text::Batch { tokens, targets, windows, .. }) = loader.next_batch()? {
-            let inputs = [(INPUTS, Input::I32(tokens)), (TARGETS, Input::I32(targets))];
-            let shape = learner.scoring_shape(*windows)?;
-            let loss = f64::from(learner.evaluate(shape, &inputs)?.get("loss")?[0]);
-            score.start_batch();
-            score.predict_tokens(*windows as u64, targets, loss);
-            after_batch(&[])?;
-        }
-        Ok(())
     }
 
     fn illustrate(&mut self, learner: &mut Learner, monitor: &mut dyn Monitor) {
@@ -120,13 +99,13 @@ impl Task for TextTask {
     }
 
     fn findings(&self, _: Option<&Score>) -> Findings<'_> {
-        let TextModel { gpt2, seq_len, .. } = self.model;
+        let (sizes, seq_len) = (self.model.network.sizes(), self.model.seq_len);
         let facts = vec![
-            ("Layers, heads, width", format!("{}, {}, {}", gpt2.layers, gpt2.heads, gpt2.width)),
-            ("Vocabulary", units::count(gpt2.vocabulary as u64)),
+            ("Layers, heads, width", format!("{}, {}, {}", sizes.layers, sizes.heads, sizes.width)),
+            ("Vocabulary", units::count(sizes.vocabulary as u64)),
             ("Tokens in a window", units::count(seq_len as u64)),
-            ("Training tokens", self.count_tokens(Split::Train)),
-            ("Validation tokens", self.count_tokens(Split::Validation)),
+            ("Training tokens", self.count(Split::Train)),
+            ("Validation tokens", self.count(Split::Validation)),
         ];
         Findings { facts, samples: &self.samples, ..Findings::default() }
     }
@@ -137,24 +116,13 @@ impl Task for TextTask {
 }
 
 impl Batches for Loader {
-    fn advance(&mut self) -> Result<()> {
-        self.next_batch()?.expect("the training loader has no last epoch");
-        Ok(())
+    fn advance(&mut self) -> Result<bool> {
+        Ok(self.next_batch()?.is_some())
     }
 
     fn current(&self) -> Batch<'_> {
-        self.batch().current()
-    }
-}
-
-/// One batch, again and again.
-impl Batches for text::Batch {
-    fn advance(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    fn current(&self) -> Batch<'_> {
-        let inputs = Input::I32(&self.tokens);
-        Batch { len: self.windows, inputs, targets: Input::I32(&self.targets), skipped: &[] }
+        let batch = self.batch();
+        let tensors = [(INPUTS, Input::I32(&batch.tokens)), (TARGETS, Input::I32(&batch.targets))];
+        Batch::new(batch.windows, tensors)
     }
 }

@@ -1,10 +1,24 @@
+//! Four convolutions with batch norm and one linear layer, for small images such as MNIST's.
+
 use shardwise_graph::Expr;
 use shardwise_nn::{Conv, Net};
 
-use super::{Spec, max_pool};
+use crate::image::{ImageRecipe, LearningRates, Spec, max_pool};
 
-pub(super) const SPEC: Spec =
-    Spec { name: "convnet", head: "fc", default_side: 28, smallest_side: 4, dropout: 0.0, build };
+pub(super) const SPEC: Spec = Spec {
+    default_side: 28,
+    smallest_side: 4,
+    recipe: ImageRecipe {
+        rates: LearningRates { sgd: 3e-2, adam: 3e-3 },
+        fine_tuning_rates: None,
+        // It pools only twice, so its cost and its head grow quickly with the image.
+        photo_side: Some(64),
+        head_depends_on_size: true,
+        wants_rgb: false,
+        classes: 10,
+    },
+    ..Spec::new("convnet", build)
+};
 
 fn build(net: &Net, images: &Expr, classes: usize, dropout: f32) -> Expr {
     let mut x = images.clone();

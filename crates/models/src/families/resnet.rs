@@ -1,18 +1,17 @@
 //! He et al., "Deep residual learning for image recognition" (2015). As in torchvision and timm,
 //! a bottleneck strides in its 3×3 convolution.
 
+use serde_json::{Value, json};
 use shardwise_graph::Expr;
 use shardwise_nn::{Conv, Fan, Init, Net};
 
-use super::{Spec, max_pool, pooled_features};
+use crate::image::{Spec, max_pool, pooled_features};
 
 pub(super) const RESNET_18: Spec = Spec {
-    name: "resnet18",
-    head: "fc",
-    default_side: 224,
-    smallest_side: 1,
-    dropout: 0.0,
-    build: |net, x, classes, dropout| resnet(net, x, basic, [2, 2, 2, 2], classes, dropout),
+    timm_arguments: Some(timm_arguments),
+    ..Spec::new("resnet18", |net, x, classes, dropout| {
+        resnet(net, x, basic, [2, 2, 2, 2], classes, dropout)
+    })
 };
 
 pub(super) const RESNET_50: Spec = Spec {
@@ -26,6 +25,15 @@ pub(super) const RESNET_101: Spec = Spec {
     build: |net, x, classes, dropout| resnet(net, x, bottleneck, [3, 4, 23, 3], classes, dropout),
     ..RESNET_18
 };
+
+fn timm_arguments() -> Value {
+    json!({
+        "output_stride": 32, "cardinality": 1, "base_width": 64, "stem_width": 64,
+        "stem_type": "", "replace_stem_pool": false, "block_reduce_first": 1,
+        "down_kernel_size": 1, "avg_down": false, "channels": [64, 128, 256, 512],
+        "act_layer": "relu", "aa_layer": null, "block_args": null, "features_only": false,
+    })
+}
 
 /// What a block adds to its shortcut, given its width and its stride.
 type Branch = fn(&Net, &Expr, usize, usize) -> Expr;

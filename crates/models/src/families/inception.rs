@@ -5,15 +5,14 @@
 use shardwise_graph::Expr;
 use shardwise_nn::{BatchNorm, Conv, Net, Pair};
 
-use super::{Spec, max_pool, pooled_features};
+use crate::image::{ImageRecipe, Spec, max_pool, pooled_features};
 
 pub(super) const SPEC: Spec = Spec {
-    name: "inception_v3",
-    head: "fc",
     default_side: 299,
     smallest_side: 75,
     dropout: 0.5,
-    build,
+    recipe: ImageRecipe { photo_side: Some(299), ..ImageRecipe::WITH_BATCH_NORM },
+    ..Spec::new("inception_v3", build)
 };
 
 fn build(net: &Net, images: &Expr, classes: usize, dropout: f32) -> Expr {
