@@ -3,7 +3,7 @@
 //! A family's file has its config, a struct that implements [`LanguageFamily`], and a [`Family`]
 //! that says where such configs come from.
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
 use shardwise_graph::{Expr, Reduction};
 use shardwise_nn::{CheckpointNames, KeyValueCache, Net};
@@ -106,7 +106,7 @@ pub trait LanguageFamily {
 
 /// The sizes that every transformer has.
 #[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LanguageSizes {
     /// The number of different tokens.
     pub vocabulary: usize,

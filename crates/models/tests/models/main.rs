@@ -1,6 +1,7 @@
 //! The models against PyTorch's, whose values `fixtures/generate.py` recorded.
 
 mod gpt2;
+mod language;
 mod pretrained;
 mod zoo;
 
