@@ -4,14 +4,15 @@
 //!
 //! - [`jobs`] does what the commands do, with checkpoints, metrics and a report.
 //! - A [`Learner`] trains a model of your own, in a loop of your own. The model is a function of
-//!   a [`Net`], written with the layers of [`nn`] and the arithmetic of [`Expr`].
+//!   a [`Net`], written with the layers of [`nn`] and the arithmetic of [`Expr`]. It runs on
+//!   one worker, or on a [`team`].
 //! - An [`engine::Engine`] compiles and runs any [`Graph`].
 //!
 //! Tensors are row-major, and images are channels-last: `[n, h, w, c]`.
 //! `docs/library.md` and `examples/` show each level at work.
 
 pub use shardwise_graph::{Expr, Graph, GraphError, Precision, Reduction};
-pub use shardwise_learner::{Error, Learner, LearnerOptions, Profile, ProfileRow, Result};
+pub use shardwise_learner::{Error, Learner, LearnerOptions, Pass, Profile, ProfileRow, Result};
 pub use shardwise_nn::Net;
 pub use shardwise_runtime::{Device, Input, Outputs, Upload};
 #[doc(inline)]
@@ -28,7 +29,22 @@ pub mod nn {
 
 /// Compiles graphs and runs them on named inputs.
 pub mod engine {
-    pub use shardwise_runtime::{Engine, EngineError, EngineOptions, Isa, Plan, StepProfile};
+    pub use shardwise_runtime::{
+        Engine, EngineError, EngineOptions, Isa, Plan, StepProfile, Tuning,
+    };
+}
+
+/// For a [`Learner`] on several workers: starting them, and splitting a model over them.
+///
+/// [`LearnerOptions::split`] joins the two. `docs/library.md` has an example.
+pub mod team {
+    pub use shardwise_learner::strategy::{
+        ClusterOptions, Explanation, LayerExplanation, Strategy, StrategyChoice,
+    };
+    pub use shardwise_learner::team::{agree, decide, run_processes, run_threads};
+    pub use shardwise_learner::{Coupling, Parallelism};
+    pub use shardwise_runtime::Team;
+    pub use shardwise_runtime::cost::{Activity, Interval};
 }
 
 /// For a training loop of your own: a run's folder, its report, and workers that fail together.

@@ -4,6 +4,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+use shardwise_learner::team::{FUSION_LIMIT, SCRIPT_JOIN_TIMEOUT};
+
 use crate::comm::{self, Communicator, GroupId, Launch, Launcher, Options, TransportKind, Workers};
 use crate::jobs::Team;
 use crate::{Error, Result};
@@ -11,15 +13,10 @@ use crate::{Error, Result};
 use crate::cli::args::WorkerFlags;
 use crate::cli::console::Console;
 
-/// Larger gradients are reduced where they lie, which is faster than copying them together.
-const FUSION_LIMIT: usize = 1 << 16;
 /// The ranks of one machine have usually met by then, so a longer wait is explained.
 const USUAL_JOIN: Duration = Duration::from_secs(3);
 /// The same for MPI, which is slow to start on a large cluster.
 const USUAL_MPI_START: Duration = Duration::from_secs(30);
-/// `RANK` and its like are often set with no launcher behind them, so without `--timeout` the other
-/// ranks get only this long to come.
-const SCRIPT_JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub enum Role {
     /// It does the job, alone or with others.

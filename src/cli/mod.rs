@@ -178,7 +178,7 @@ fn run(
         Command::Plan { flags, cluster } => {
             let cluster = cluster.options(flags.workers.workers);
             let explanation = jobs::plan(&flags.options(team), &cluster, console)?;
-            explanation.map_or(Ok(()), |it| print(&it, json, ToString::to_string, console))
+            explanation.map_or(Ok(()), |it| print(&it, json, results::explanation, console))
         }
         Command::BenchComm(flags) => print(
             &bench_comm::run(flags.bytes, team)?,

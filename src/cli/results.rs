@@ -127,3 +127,10 @@ pub fn hardware(hardware: &Hardware) -> String {
          bf16       {bf16}\nmemory     {memory} available\ncuda       {cuda}\n"
     )
 }
+
+pub fn explanation(explanation: &crate::jobs::Explanation) -> String {
+    match explanation.timeline {
+        Some(_) => explanation.to_string(),
+        None => format!("{explanation}Add -o FILE to write the strategy and its timeline.\n"),
+    }
+}

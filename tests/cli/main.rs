@@ -25,6 +25,8 @@ mod reports;
 mod resuming;
 mod running;
 #[cfg(target_os = "linux")]
+mod splitting;
+#[cfg(target_os = "linux")]
 mod strategies;
 mod support;
 mod tables;

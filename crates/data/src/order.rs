@@ -45,6 +45,12 @@ impl Share {
     pub fn rows(self, len: usize) -> Range<usize> {
         len * self.rank / self.workers..len * (self.rank + 1) / self.workers
     }
+
+    /// Those rows of `values`, which hold the `len` samples one after the other.
+    pub fn of<T>(self, values: &[T], len: usize) -> &[T] {
+        let (rows, width) = (self.rows(len), values.len() / len.max(1));
+        &values[rows.start * width..rows.end * width]
+    }
 }
 
 /// Which batches a loader gives, and with how many threads.

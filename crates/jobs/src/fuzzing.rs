@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use shardwise_graph::Graph;
+use shardwise_learner::strategy::{Strategy, parse};
 use shardwise_models::{Architecture, Classifier};
 use shardwise_nn::{Mode, Net};
 use shardwise_runtime::split::{Layer, layers};
 
 use crate::Result;
-use crate::strategy::{Stored, parse, to_toml};
 use crate::task::Trained;
 
 static LAYERS: LazyLock<Vec<Layer>> = LazyLock::new(|| {
@@ -20,17 +20,17 @@ static LAYERS: LazyLock<Vec<Layer>> = LazyLock::new(|| {
     layers(&graph.finish().expect("it is a model of the zoo"))
 });
 
-/// A strategy for ResNet-18 comes back the same from the file that `plan` writes, and from a config.
+/// A strategy for ResNet-18 comes back the same from the file that a run writes, and from a config.
 pub fn strategy(bytes: &[u8]) -> Result<(), String> {
     const WORKERS: usize = 4;
     let strategy = parse(bytes, &LAYERS, WORKERS)?;
-    let written = to_toml(&strategy, LAYERS.iter().map(|layer| &layer.name[..]));
+    let written = strategy.to_string();
     assert_eq!(parse(written.as_bytes(), &LAYERS, WORKERS).as_ref(), Ok(&strategy));
 
-    let json = serde_json::to_string(&Stored(strategy.clone())).expect("it is plain data");
-    let stored: Stored = serde_json::from_str(&json).expect("it was just written");
+    let json = serde_json::to_string(&strategy).expect("it is plain data");
+    let stored: Strategy = serde_json::from_str(&json).expect("it was just written");
     assert!(stored.workers() <= WORKERS);
-    assert_eq!(stored.0, strategy);
+    assert_eq!(stored, strategy);
     Ok(())
 }
 

@@ -1,8 +1,9 @@
 use serde::Serialize;
+use shardwise_learner::memory;
 use shardwise_runtime::{CudaReport, Engine, EngineOptions, cuda_report};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
-use crate::{Result, memory};
+use crate::Result;
 
 /// What this machine offers a job.
 #[derive(Clone, Debug, Serialize)]

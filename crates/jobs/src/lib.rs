@@ -14,7 +14,6 @@ mod names;
 mod options;
 mod report;
 mod run;
-mod strategy;
 mod tables;
 mod task;
 mod text;
@@ -30,9 +29,10 @@ pub use options::{
     GenerateOptions, InferenceOptions, Keep, ResumeOptions, ScheduleKind, TrainOptions,
 };
 pub use run::SyncInterval;
-pub use shardwise_learner::strategy::StrategyChoice;
+pub use shardwise_learner::strategy::{
+    ClusterOptions, Explanation, LayerExplanation, StrategyChoice,
+};
 use shardwise_learner::{Error, Learner, LearnerOptions, Profile, Result, files, team, units};
 pub use shardwise_run::Metrics;
-pub use strategy::{ClusterOptions, Explanation, LayerExplanation};
 pub use tables::{Coefficients, LinearFit};
 pub use task::{Baseline, ClassScore, model_help};

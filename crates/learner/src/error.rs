@@ -43,8 +43,7 @@ pub enum Error {
         /// Its message.
         cause: String,
         /// Whether it came between two steps, and so spoilt nothing.
-        #[doc(hidden)]
-        is_sound: bool,
+        between_steps: bool,
     },
     /// A data set or an image cannot be used.
     #[error(transparent)]
@@ -131,13 +130,13 @@ impl From<EngineError> for Error {
 
 impl Error {
     /// Whether it comes between steps, so that all the work so far can be kept.
-    pub fn leaves_run_sound(&self) -> bool {
+    pub fn is_between_steps(&self) -> bool {
         matches!(
             self,
             Self::Interrupted
                 | Self::Data(_)
                 | Self::File { .. }
-                | Self::Worker { is_sound: true, .. }
+                | Self::Worker { between_steps: true, .. }
         )
     }
 

@@ -7,12 +7,14 @@ mod error;
 pub mod files;
 mod learner;
 pub mod memory;
+mod parallelism;
 mod profile;
 pub mod strategy;
 pub mod team;
 pub mod units;
 
 pub use error::{Error, Result, memory_name};
-pub use learner::{Coupling, Learner, LearnerOptions};
+pub use learner::{Learner, LearnerOptions, Pass};
+pub use parallelism::{Coupling, Parallelism};
 pub use profile::{Profile, ProfileRow};
 pub use team::{agree, decide};

@@ -69,7 +69,9 @@ impl<P: LoopState> Checkpoint<P> {
     /// Gives `learner` its tensors. Any worker can call this.
     pub fn load(&self, run: &RunFolder, learner: &mut Learner) -> Result<()> {
         learner.load_state(run.0.join(self.tensors()), self.progress.step())?;
-        learner.load_private(&self.private_tensors().map(|it| run.0.join(it)).collect::<Vec<_>>())
+        learner.load_private_states(
+            &self.private_tensors().map(|it| run.0.join(it)).collect::<Vec<_>>(),
+        )
     }
 
     /// The inner error says what is damaged.
@@ -184,10 +186,9 @@ impl<P: LoopState> Checkpoints<P> {
             return Ok(());
         }
         run.make_folder(CHECKPOINT)?;
-        let has_private = !learner.private_states().is_empty();
         let mut new = Checkpoint {
             progress,
-            private_files: if has_private { learner.team().size() } else { 0 },
+            private_files: if learner.has_private_state() { learner.team().size() } else { 0 },
             files: BTreeMap::new(),
             config,
             metrics: metrics.into(),
@@ -195,7 +196,7 @@ impl<P: LoopState> Checkpoints<P> {
         let checksum = run.write_summed(new.tensors(), |writer| learner.write_state(writer))?;
         new.files.insert(new.tensors(), checksum);
         for (worker, name) in new.private_tensors().enumerate() {
-            let checksum = run.write_summed(&name, |it| learner.write_private(it, worker))?;
+            let checksum = run.write_summed(&name, |it| learner.write_private_state(it, worker))?;
             new.files.insert(name, checksum);
         }
         if let Some((name, checksum)) = self.best.clone() {

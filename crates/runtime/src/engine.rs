@@ -26,10 +26,9 @@ pub struct EngineOptions {
     /// this CPU has.
     pub isa: Option<Isa>,
     /// An earlier engine's [`tuning`](Engine::tuning), with which this one gives the same bytes.
-    #[doc(hidden)]
     pub tuning: Tuning,
-    /// The workers that compute together. Only the jobs split their graphs over them.
-    #[doc(hidden)]
+    /// The workers among which this engine takes its share of the cores, and its GPU. A learner can
+    /// split its model over them.
     pub team: Team,
 }
 
@@ -183,7 +182,6 @@ impl Engine {
     }
 
     /// The workers that compute together.
-    #[doc(hidden)]
     pub fn team(&self) -> &Team {
         &self.team
     }
@@ -217,7 +215,6 @@ impl Engine {
     }
 
     /// The algorithms that a GPU has chosen by timing them. The CPU chooses none that way.
-    #[doc(hidden)]
     pub fn tuning(&self) -> Tuning {
         self.cuda().map(Cuda::tuning).unwrap_or_default()
     }

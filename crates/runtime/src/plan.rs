@@ -65,7 +65,6 @@ impl Plan {
     }
 
     /// The memory in which its largest exchange with other workers is packed and unpacked.
-    #[doc(hidden)]
     pub fn message_bytes(&self) -> usize {
         let routes = self.layout.steps.iter().filter_map(|step| match step.work.transfer()? {
             Transfer::Route(route) => Some([&route.sends, &route.receives]),
@@ -91,7 +90,6 @@ impl Plan {
     }
 
     /// The name and the shape of each state that it uses.
-    #[doc(hidden)]
     pub fn states(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.layout.states.iter().map(|(name, ty)| (&name[..], &ty.shape[..]))
     }

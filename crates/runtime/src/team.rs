@@ -76,7 +76,6 @@ impl Team {
     }
 
     /// The name of the transport for `device`'s tensors, which is `none` for a team of one.
-    #[doc(hidden)]
     pub fn transport(&self, device: Device) -> &'static str {
         if device == Device::Cuda && self.group().is_some_and(|group| group.uses_nccl()) {
             return "nccl";
@@ -85,7 +84,6 @@ impl Team {
     }
 
     /// The number of workers that share this machine.
-    #[doc(hidden)]
     pub fn on_machine(&self) -> usize {
         self.0.as_ref().map_or(1, |member| member.on_machine)
     }

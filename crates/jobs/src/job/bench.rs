@@ -4,16 +4,17 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde_json::json;
+use shardwise_learner::Pass;
 use shardwise_nn::{Optimizer, OptimizerKind};
 use shardwise_runtime::Device;
 
 use super::overview::{Proposal, first_weights};
+use super::workload::share_evenly;
 use crate::run::{Origin, Teamwork};
 use crate::task::{Feed, Model, Parts, Purpose, Setup, Wishes};
 use crate::team::{agree, check_alike, counters, gather_one};
 use crate::{
     Error, Learner, LearnerOptions, Monitor, Profile, Result, SyncInterval, TrainOptions, memory,
-    strategy,
 };
 
 const DEFAULT_STEPS: u64 = 10;
@@ -64,9 +65,6 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     let Timed { model, origin, parts, setting } = Timed::new(options, monitor)?;
     let (batch_size, steps, teamwork) =
         (parts.batch_size, setting.steps, &mut Teamwork::new(options));
-    if let Some(choice) = &options.strategy {
-        strategy::choose(choice, teamwork, (&model, setting.clone(), parts), monitor)?;
-    }
     let mut learner = agree(team, model.learner(setting))?;
     let (data, length) = ("random samples".into(), format!("steps {steps}"));
     let proposal = Proposal {
@@ -74,13 +72,14 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         origin: origin.as_ref(),
         parts,
         teamwork,
+        strategy: options.strategy.as_ref(),
         epochs: None,
         data,
         length,
     };
     agree(team, proposal.announce(&mut learner, monitor))?;
     agree(team, first_weights(&mut learner, &model, origin.as_ref()))?;
-    learner.compress(options.compress)?;
+    learner.set_compression(options.compress)?;
 
     let own = parts.shares(batch_size, team.size())[team.rank()];
     let batches = model.random_batches(own, options.seed.wrapping_add(1 + team.rank() as u64));
@@ -96,7 +95,8 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         let loss = feed.step(learner, true, monitor)?.loss_sum;
         taken += 1;
         if interval.is_some_and(|it| it.ends_at(taken)) {
-            learner.average(&feed.shares().iter().map(|&it| it as u64).collect::<Vec<_>>())?;
+            learner
+                .average_weights(&feed.shares().iter().map(|&it| it as u64).collect::<Vec<_>>())?;
         }
         let times = gather_one(team, (began.elapsed() + feed.waited()).as_secs_f64())?;
         if !loss.is_finite() {
@@ -115,7 +115,8 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         warmed += timed_step(&mut learner)?;
     }
     if options.profile {
-        learner.start_profile_of_batch(batch_size)?;
+        let shape = share_evenly(&mut learner, batch_size)?;
+        learner.start_profile(shape)?;
     }
     let sent_before = counters(team).bytes_sent;
     let mut times = (0..steps).map(|_| timed_step(&mut learner)).collect::<Result<Vec<_>>>()?;
@@ -127,13 +128,15 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         None => (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0,
     };
     let samples_per_second = batch_size as f64 / step_seconds;
-    let shape = learner.deal_evenly(parts.size());
-    let flops_of_part = learner.step_flops(shape, parts.count() > 1)?;
+    let shape = share_evenly(&mut learner, parts.size())?;
+    let pass = if parts.count() > 1 { Pass::AccumulateGradients } else { Pass::Step };
+    let flops_of_part = learner.plan(pass(shape))?.flops();
     let flops = flops_of_part as f64 * (batch_size as f64 / parts.size() as f64);
     let peak_memory = memory::peak_bytes();
-    let all =
-        gather_one(team, [flops, learner.measure_peak_gflops(), peak_memory.unwrap_or(0) as f64])?;
+    let own_peak = learner.engine_mut().measure_peak_gflops(options.precision);
+    let all = gather_one(team, [flops, own_peak, peak_memory.unwrap_or(0) as f64])?;
     let [flops, peak_gflops] = [0, 1].map(|column| all.iter().map(|row| row[column]).sum::<f64>());
+    let whole = share_evenly(&mut learner, batch_size)?;
     Ok(Benchmark {
         step_seconds,
         samples_per_second,
@@ -146,7 +149,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         batch_size,
         workers: team.size(),
         device: learner.engine().device().to_string(),
-        profile: learner.profile_of_batch(batch_size),
+        profile: learner.profile(whole),
     })
 }
 

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use crate::report::JobReport;
 use crate::run::folder::{METRICS, REPORT, STRATEGY, WEIGHTS};
 use crate::run::{Checkpoints, Config, Folder, Log, Progress, Teamwork, Timing, Validation};
-use crate::strategy::{Stored, to_toml};
 use crate::task::TaskData;
 use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result};
 
@@ -41,10 +40,9 @@ impl Keeper {
         config: &Config,
     ) -> Result<Self> {
         config.write(&run)?;
-        let Teamwork { strategy: Stored(strategy), is_searched, .. } = &config.settings.teamwork;
-        if *is_searched || !strategy.is_empty() || run.has(STRATEGY) {
-            let text = to_toml(strategy, strategy.keys().map(String::as_str));
-            run.write(STRATEGY, |writer| writer.write_all(text.as_bytes()))?;
+        let Teamwork { strategy, is_searched, .. } = &config.settings.teamwork;
+        if *is_searched || !strategy.is_data_parallel() || run.has(STRATEGY) {
+            run.write(STRATEGY, |writer| write!(writer, "{strategy}"))?;
         }
         checkpoints.adopt(&run)?;
         let metrics = checkpoints.newest().map(|it| it.metrics.clone()).unwrap_or_default();
@@ -114,7 +112,7 @@ impl Keeper {
         } else {
             self.run.write_model(|writer| self.checkpoints.copy_best(&self.run, writer))?;
             if !learner.is_sharded() {
-                learner.load_file(&self.run.weights(WEIGHTS)?)?;
+                learner.load_weight_file(&self.run.weights(WEIGHTS)?)?;
             }
         }
         let fit = self.with_whole_model(learner, run.config, |whole| {
@@ -164,7 +162,7 @@ impl Keeper {
         let mut options = LearnerOptions::new(config.settings.optimizer, 0);
         options.engine.threads = Some(config.settings.threads);
         let mut whole = config.model.learner(options)?;
-        whole.load_file(&self.run.weights(WEIGHTS)?)?;
+        whole.load_weight_file(&self.run.weights(WEIGHTS)?)?;
         Ok(Some(work(&mut whole)))
     }
 }

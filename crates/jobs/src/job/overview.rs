@@ -1,5 +1,6 @@
 //! What is checked and said before the first step.
 
+use shardwise_comm::Compression;
 use shardwise_data::spelling::BATCH_SIZE;
 use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
@@ -8,14 +9,16 @@ use shardwise_runtime::Device;
 use super::workload::{Demand, Epochs, Workload};
 use crate::run::{Origin, Teamwork, precision_name};
 use crate::task::{Model, Parts};
-use crate::{Event, Learner, Monitor, Overview, Result};
+use crate::{Event, Learner, Monitor, Overview, Result, StrategyChoice};
 
 /// A training job whose learner has no weights yet.
 pub(super) struct Proposal<'a> {
     pub model: &'a Model,
     pub origin: Option<&'a Origin>,
     pub parts: Parts,
-    pub teamwork: &'a Teamwork,
+    pub teamwork: &'a mut Teamwork,
+    /// Absent where the strategy of `teamwork` stays.
+    pub strategy: Option<&'a StrategyChoice>,
     /// Absent where one batch is used again and again, and nothing is validated or saved.
     pub epochs: Option<Epochs<'a>>,
     pub data: String,
@@ -26,11 +29,14 @@ impl Proposal<'_> {
     /// Makes the learner one of the team. Refuses a job that is too large for memory, and else tells
     /// the monitor what it takes.
     pub fn announce(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
-        let Self { model, origin, parts, teamwork, epochs, data, length } = self;
+        let Self { model, origin, parts, teamwork, strategy, epochs, data, length } = self;
         let warning = parts.check(learner, teamwork.normalising_groups())?;
-        teamwork.enlist(learner, parts)?;
+        teamwork.split(learner, (model, parts), strategy, monitor)?;
         let Demand { needs, loader_bytes } =
             Workload { model, parts, teamwork, epochs }.check(learner)?;
+
+        // Each step sets its own, as top-k warms up.
+        learner.set_compression(Compression::None)?;
 
         let (engine, options) = (learner.engine(), learner.options());
         let start = match origin {

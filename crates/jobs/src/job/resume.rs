@@ -8,16 +8,15 @@ use shardwise_runtime::Device;
 
 use super::keeper::Keeper;
 use super::overview::first_weights;
-use super::start::{choose_strategy, host, plan};
+use super::start::{host, plan};
 use super::training::Training;
 use crate::options::check_profile;
 use crate::run::folder::SUMMARY;
-use crate::run::{Checkpoint, Checkpoints, Config, Folder, Origin, Progress, RunFolder, Settings};
+use crate::run::{Checkpoint, Checkpoints, Config, Folder, Origin, RunFolder, Settings};
 use crate::task::{DataSource, Setup, TaskData};
 use crate::team::{agree, check_alike, spread};
 use crate::{
-    Error, Event, Learner, Monitor, Overview, Result, ResumeOptions, StrategyChoice, Summary,
-    files, units,
+    Error, Event, Learner, Monitor, Result, ResumeOptions, StrategyChoice, Summary, files, units,
 };
 use shardwise_learner::memory_name;
 
@@ -53,10 +52,12 @@ pub fn resume(
     let mut progress = newest.as_ref().map(|it| it.progress.clone()).unwrap_or_default();
 
     let choice = agree(team, move_over(&mut config.settings, options, monitor))?;
-    choice.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
-    let (task, learner, overview) =
-        agree(team, reopen(&folder, &mut config, newest.as_ref(), options, monitor))?;
+    let task = agree(team, reopen_data(&folder, &mut config, options, monitor))?;
     check_alike(team, config.for_comparing())?;
+    let (mut learner, overview) =
+        plan(&mut config, &*task, &progress, team, choice.as_ref(), monitor)
+            .map_err(|it| advise_on_resuming(it, &folder))?;
+    agree(team, restore(&mut learner, &folder, &config, newest.as_ref()))?;
     if progress.unaveraged.len() != team.size() {
         progress.unaveraged.clear();
     }
@@ -133,15 +134,13 @@ fn move_over(
     Ok(choice)
 }
 
-/// Brings a learner to where the run stands.
-fn reopen(
+/// The run's task, with its data from wherever that is now.
+fn reopen_data(
     run: &RunFolder,
     config: &mut Config,
-    checkpoint: Option<&Checkpoint>,
     options: &ResumeOptions,
     monitor: &mut dyn Monitor,
-) -> Result<(Box<dyn TaskData>, Learner, Overview)> {
-    let team = &options.team;
+) -> Result<Box<dyn TaskData>> {
     if let Some(moved) = DataSource::given(options.dataset.as_deref(), options.data.as_ref())? {
         config.dataset = moved;
     }
@@ -153,18 +152,21 @@ fn reopen(
         *own.ok_or(Error::Usage(mistake))? = moved;
     }
     config.check_storable()?;
-    let task = Setup::reopen(config, run, monitor)?;
-    let start = Progress::default();
-    let progress = checkpoint.map_or(&start, |it| &it.progress);
-    let (mut learner, overview) =
-        plan(config, &*task, progress, team, monitor).map_err(|it| advise_on_resuming(it, run))?;
+    Setup::reopen(config, run, monitor)
+}
+
+/// Gives `learner` the tensors of `checkpoint`, or else those that the run began with.
+fn restore(
+    learner: &mut Learner,
+    run: &RunFolder,
+    config: &Config,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<()> {
     if let Some(checkpoint) = checkpoint {
-        checkpoint.load(run, &mut learner)?;
-    } else {
-        config.origin.iter().try_for_each(check_unchanged)?;
-        first_weights(&mut learner, &config.model, config.origin.as_ref())?;
+        return checkpoint.load(run, learner);
     }
-    Ok((task, learner, overview))
+    config.origin.iter().try_for_each(check_unchanged)?;
+    first_weights(learner, &config.model, config.origin.as_ref())
 }
 
 /// Names what decides a run's rounding.

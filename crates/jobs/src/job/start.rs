@@ -16,7 +16,7 @@ use crate::task::{Purpose, Setup, TaskData, note_on_size};
 use crate::team::{agree, check_alike};
 use crate::{
     Error, Event, Keep, Learner, Monitor, Overview, Result, ScheduleKind, StrategyChoice, Summary,
-    TrainOptions, strategy, units,
+    TrainOptions, units,
 };
 
 /// With fewer validation samples, one of them would decide which weights are the best.
@@ -32,9 +32,8 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
     let is_searched = options.strategy == Some(StrategyChoice::Auto);
     config.settings.teamwork.is_searched = is_searched;
     check_alike(team, config.for_comparing())?;
-    options.strategy.iter().try_for_each(|it| choose_strategy(it, &mut config, team, monitor))?;
-    let (mut learner, overview) =
-        agree(team, plan(&config, &*task, &Progress::default(), team, monitor))?;
+    let (strategy, progress) = (options.strategy.as_ref(), Progress::default());
+    let (mut learner, overview) = plan(&mut config, &*task, &progress, team, strategy, monitor)?;
     agree(team, first_weights(&mut learner, &config.model, config.origin.as_ref()))?;
 
     let create = || {
@@ -47,7 +46,7 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
         Keeper::new(run, Checkpoints::default(), overview, &config)
     };
     let keeper = agree(team, (team.rank() == 0).then(create).transpose())?;
-    Training::new(keeper, config, task, learner, Progress::default())?.run(options.profile, monitor)
+    Training::new(keeper, config, task, learner, progress)?.run(options.profile, monitor)
 }
 
 fn configure(
@@ -70,16 +69,6 @@ fn configure(
         Config::new(settings, (source, splitter.holdout), task.fingerprint(), origin, task.model());
     config.check_storable()?;
     Ok((config, task, splitter.record))
-}
-
-pub(super) fn choose_strategy(
-    choice: &StrategyChoice,
-    config: &mut Config,
-    team: &Team,
-    monitor: &mut dyn Monitor,
-) -> Result<()> {
-    let step = (&config.model, config.settings.learner_options(team), config.settings.parts());
-    strategy::choose(choice, &mut config.settings.teamwork, step, monitor)
 }
 
 /// An engine that shows the threads and the instruction set of this worker's CPU.
@@ -163,32 +152,35 @@ fn print_freq(steps: u64) -> u64 {
     [100, 50, 20, 10, 5, 2].into_iter().find(|freq| steps / freq >= 25).unwrap_or(1)
 }
 
+/// A learner that is split over `team` and has no weights yet. All workers fail if one does.
 pub(super) fn plan(
-    config: &Config,
+    config: &mut Config,
     task: &dyn TaskData,
     progress: &Progress,
     team: &Team,
+    strategy: Option<&StrategyChoice>,
     monitor: &mut dyn Monitor,
 ) -> Result<(Learner, Overview)> {
-    let Config { settings, model, origin, .. } = config;
+    let Config { settings, model, origin, dataset, .. } = config;
+    let mut options = settings.learner_options(team);
+    options.engine.tuning = progress.tuning.clone();
+    let mut learner = agree(team, model.learner(options))?;
     let epochs =
         settings.steps as f64 / task.len(Split::Train).div_ceil(settings.batch_size) as f64;
     let proposal = Proposal {
         model,
         origin: origin.as_ref(),
         parts: settings.parts(),
-        teamwork: &settings.teamwork,
+        teamwork: &mut settings.teamwork,
+        strategy,
         epochs: Some(Epochs { task, loaders: settings.loaders }),
-        data: format!("{}: {}", config.dataset, task.describe_parts()),
+        data: format!("{}: {}", dataset, task.describe_parts()),
         length: format!(
             "steps {}, epochs {}",
             units::count(settings.steps),
             (epochs * 100.0).round() / 100.0
         ),
     };
-    let mut options = settings.learner_options(team);
-    options.engine.tuning = progress.tuning.clone();
-    let mut learner = model.learner(options)?;
-    let overview = proposal.announce(&mut learner, monitor)?;
+    let overview = agree(team, proposal.announce(&mut learner, monitor))?;
     Ok((learner, overview))
 }

@@ -10,6 +10,7 @@ use shardwise_data::{LoaderOptions, Position, Share, Split};
 use shardwise_runtime::Team;
 
 use super::keeper::{Keeper, Standing};
+use super::workload::share_evenly;
 use crate::run::folder::SUMMARY;
 use crate::run::{Checkpoints, Config, Progress, Tally, Timing, Validation};
 use crate::task::{Dealer, Feed, TaskData, Wishes, validate};
@@ -75,7 +76,7 @@ impl Training {
 
         let ended = match self.take_steps(profile, monitor) {
             Ok(()) => self.finish(monitor),
-            Err(cause) if cause.leaves_run_sound() => self.save(monitor).and(Err(cause)),
+            Err(cause) if cause.is_between_steps() => self.save(monitor).and(Err(cause)),
             Err(other) => Err(other),
         };
         ended.map_err(|cause| match cause {
@@ -136,10 +137,12 @@ impl Training {
                 self.save(monitor)?;
             }
             let compression = settings.teamwork.compression_at(step, settings.steps);
-            let has_new_plan = self.learner.compress(compression)? && step > first;
+            let has_new_plan =
+                self.learner.set_compression(compression)? != compression && step > first;
             // A first step also pays for its memory, so it is timed only if it is the only one.
             if profile && (has_new_plan || step == (first + 1).min(settings.steps - 1)) {
-                self.learner.start_profile_of_batch(settings.batch_size)?;
+                let shape = share_evenly(&mut self.learner, settings.batch_size)?;
+                self.learner.start_profile(shape)?;
             }
             self.step(&mut feed, monitor)?;
         }
@@ -165,7 +168,7 @@ impl Training {
             unaveraged.resize(self.team.size(), 0);
             unaveraged.iter_mut().zip(feed.shares()).for_each(|(sum, &own)| *sum += own as u64);
             if is_due {
-                self.learner.average(&std::mem::take(unaveraged))?;
+                self.learner.average_weights(&std::mem::take(unaveraged))?;
             }
         }
         if !tally.loss_sum.is_finite() {
@@ -273,10 +276,8 @@ impl Training {
             Ok(summary)
         })?;
         let summary = spread(&self.team, summary)?;
-        Ok(Summary {
-            profile: self.learner.profile_of_batch(self.config.settings.batch_size),
-            ..summary
-        })
+        let shape = share_evenly(&mut self.learner, self.config.settings.batch_size)?;
+        Ok(Summary { profile: self.learner.profile(shape), ..summary })
     }
 
     /// Has worker 0 `write` the run as it stands, if all weights are finite. A ReLU can hide a NaN
@@ -292,7 +293,7 @@ impl Training {
         }
         self.count();
         let Self { keeper, learner, config, task, progress, .. } = self;
-        learner.lend_states(|learner| {
+        learner.on_worker_zero(|learner| {
             let keeper = keeper.as_mut().expect("worker 0 keeps the run");
             write(keeper, learner, Standing { config, task: &mut **task, progress })
         })

@@ -2,11 +2,13 @@
 
 use shardwise_comm::Compression;
 use shardwise_data::Split;
+use shardwise_learner::{Coupling, Pass};
 
 use super::keeper::MOST_PARAMETERS_GATHERED;
 use crate::memory::{BatchSizes, Footprint, Job, Loading, Needs};
 use crate::run::Teamwork;
 use crate::task::{Dealer, Model, Parts, TaskData};
+use crate::team::even_shares;
 use crate::{Learner, Result};
 
 /// The data that a run goes through.
@@ -79,13 +81,14 @@ impl Workload<'_> {
             dealer.skip_too_few(&mut shares);
             dealer.deal(&shares)
         };
-        let batches: Vec<_> = [parts.batch_size].into_iter().chain(last).map(dealt).collect();
-        let mut footprint =
-            learner.training_footprint(&batches, parts.count() > 1, self.teamwork.compress)?;
+        let mut footprint = Footprint::default();
+        for len in [parts.batch_size].into_iter().chain(last) {
+            add_step(learner, &dealt(len), parts.count() > 1, &mut footprint)?;
+        }
         footprint.beside_bytes += self.sparse_bytes(learner);
         if let Some(Epochs { task, .. }) = self.epochs {
             if let scored @ 1.. = self.scoring_batch(parts, task) {
-                let all = learner.deal_evenly(scored * workers);
+                let all = share_evenly(learner, scored * workers)?;
                 let shape = if learner.is_sharded() { all } else { scored };
                 footprint.add(self.model.scoring_plan(learner, shape)?);
             }
@@ -129,4 +132,36 @@ impl Workload<'_> {
             0
         }
     }
+}
+
+/// Adds the plans of a step, given the workers' shares of each of its `parts`. The learner keeps them
+/// for the steps to come.
+fn add_step(
+    learner: &mut Learner,
+    parts: &[Vec<usize>],
+    accumulates: bool,
+    footprint: &mut Footprint,
+) -> Result<()> {
+    let mut parts: Vec<_> = parts.iter().filter(|it| it.iter().any(|&own| own > 0)).collect();
+    parts.dedup();
+    for (index, shares) in parts.into_iter().enumerate() {
+        let shape @ 1.. = learner.set_shares(shares)? else { continue };
+        let pass = if accumulates { Pass::AccumulateGradients } else { Pass::Step };
+        footprint.add(learner.plan(pass(shape))?);
+        if accumulates && index == 0 {
+            footprint.add(learner.plan(Pass::ComputeGradients(shape))?);
+        }
+    }
+    if accumulates {
+        footprint.add(learner.plan(Pass::ApplyGradients)?);
+    }
+    if learner.coupling() == Coupling::Weights {
+        footprint.add(learner.plan(Pass::AverageWeights)?);
+    }
+    Ok(())
+}
+
+/// Divides `samples` as the loaders do, and returns this worker's shape, for a plan's sizes or timings.
+pub(super) fn share_evenly(learner: &mut Learner, samples: usize) -> Result<usize> {
+    Ok(learner.set_shares(&even_shares(samples, learner.team().size()))?.max(1))
 }

@@ -1,27 +1,19 @@
 //! Refuses a job that would not fit in memory, and finds a batch size that would.
 
-pub(crate) use shardwise_learner::memory::{
-    BatchSizes, Footprint, available_bytes, held_bytes, peak_bytes,
+mod footprint;
+
+pub(crate) use shardwise_learner::memory::{BatchSizes, peak_bytes};
+use shardwise_learner::memory::{
+    UNPLANNED_BYTES, UNPLANNED_GPU_BYTES, available_bytes, held_bytes,
 };
+
+pub(crate) use self::footprint::Footprint;
 
 use crate::task::Model;
 use crate::{Learner, Result};
 
-/// What is neither planned nor taken by the time of the check: code that has yet to run, stacks,
-/// kernels, the buffers of files, and what the allocator keeps of freed memory.
-const UNPLANNED_BYTES: u64 = 40 << 20;
 /// The communicator's rings and buffers, which take memory only once they are used.
 const COMMUNICATOR_BYTES: u64 = 24 << 20;
-/// On a GPU: its libraries' kernels and the graphs of launches.
-const UNPLANNED_GPU_BYTES: u64 = 48 << 20;
-
-/// What the plan of `learner` may take, where so many workers share the machine. Some is left for
-/// batches and for the kernels' scratch memory.
-pub(crate) fn room_for_plan(learner: &Learner, on_machine: usize) -> u64 {
-    let on_host = || (available_bytes() / on_machine as u64).saturating_sub(UNPLANNED_BYTES);
-    let on_gpu = learner.engine().free_device_bytes();
-    on_gpu.map_or_else(on_host, |free| free.saturating_sub(UNPLANNED_GPU_BYTES)) / 10 * 9
-}
 
 /// A loader of batches.
 #[derive(Clone, Copy, Default)]
@@ -90,7 +82,7 @@ impl Job<'_> {
     fn bytes(&self, learner: &Learner, size: usize, plans: &Footprint, on_gpu: bool) -> [u64; 2] {
         let communicator = if learner.team().size() > 1 { COMMUNICATOR_BYTES } else { 0 };
         let fixed = UNPLANNED_BYTES + communicator + plans.beside_bytes;
-        let (loaders, tensor) = ((self.loaders)(size), learner.bytes_to_read_a_tensor());
+        let (loaders, tensor) = ((self.loaders)(size), learner.staging_bytes());
         let (states, working) = (plans.state_bytes(), plans.working_bytes());
         // One batch waits in pinned memory and on the GPU.
         let sent = self.model.batch_bytes(size.div_ceil(self.sizes.multiple));

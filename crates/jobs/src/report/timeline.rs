@@ -2,20 +2,18 @@
 
 use minijinja::{Environment, context};
 use shardwise_run::report::Axis;
-use shardwise_runtime::cost::{Activity, Interval, Simulation};
+use shardwise_runtime::cost::{Activity, Interval};
 
 use crate::{Explanation, units};
 
 /// Narrower bars, as shares of the page, could not be seen.
 const NARROWEST: f64 = 0.0003;
 
-/// `simulations` are of the strategy and of data parallelism, which share one scale.
-pub(crate) fn html(
-    model: &str,
-    explanation: &Explanation,
-    simulations: [&Simulation; 2],
-) -> String {
-    let longest = simulations[0].seconds.max(simulations[1].seconds);
+/// The strategy's step and that of data parallelism share one scale.
+pub(crate) fn html(model: &str, explanation: &Explanation) -> String {
+    let seconds = [explanation.step_seconds, explanation.data_parallel_step_seconds];
+    let memory = [explanation.memory_bytes, explanation.data_parallel_memory_bytes];
+    let longest = seconds[0].max(seconds[1]);
     let bar = |Interval { activity, layer, start, end, .. }: &Interval| {
         let (class, what) = match activity {
             Activity::Forward => ("forward", "forward"),
@@ -26,19 +24,19 @@ pub(crate) fn html(
         let [left, width] = [*start, end - start].map(|it| format!("{:.3}", 100.0 * it / longest));
         context! { class, left, width, title => format!("{layer} {what}: {}", units::milliseconds(end - start)) }
     };
-    let chart = |(title, simulation): (&str, &Simulation)| {
-        let lanes = simulation.timeline.iter().map(|(rank, intervals)| {
+    let chart = |(side, title): (usize, &str)| {
+        let lanes = explanation.schedules[side].iter().map(|(rank, intervals)| {
             let visible = intervals.iter().filter(|it| it.end - it.start >= NARROWEST * longest);
             context! { rank, bars => visible.map(bar).collect::<Vec<_>>() }
         });
         context! {
             title,
-            step => units::milliseconds(simulation.seconds),
-            memory => units::bytes(simulation.memory_bytes),
+            step => units::milliseconds(seconds[side]),
+            memory => units::bytes(memory[side]),
             lanes => lanes.collect::<Vec<_>>(),
         }
     };
-    let charts = ["This strategy", "Data parallelism"].into_iter().zip(simulations).map(chart);
+    let charts = ["This strategy", "Data parallelism"].into_iter().enumerate().map(chart);
     let rows = explanation
         .layers
         .iter()

@@ -6,12 +6,13 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use shardwise_comm::Compression;
+use shardwise_data::spelling::{LOCAL_BATCH_NORM, SYNC_EVERY};
+use shardwise_learner::strategy::Strategy;
+use shardwise_learner::{Coupling, Parallelism};
 use shardwise_runtime::{Device, Team};
 
-use crate::strategy::Stored;
-use crate::task::{BY_SAMPLE, Parts};
-use crate::{Learner, Result, TrainOptions};
-use shardwise_learner::Coupling;
+use crate::task::{Model, Parts};
+use crate::{Error, Event, Learner, Monitor, Result, StrategyChoice, TrainOptions, units};
 
 /// How often workers average their weights, when they do not sum their gradients in every step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,7 +56,7 @@ pub(crate) struct Teamwork {
     pub compress: Compression,
     pub sync_every: Option<SyncInterval>,
     pub local_batch_norm: bool,
-    pub strategy: Stored,
+    pub strategy: Strategy,
     /// Whether a search chose it, and so would again for other workers.
     pub is_searched: bool,
 }
@@ -69,7 +70,7 @@ impl Teamwork {
             compress: options.compress,
             sync_every: options.sync_every,
             local_batch_norm: options.local_batch_norm,
-            strategy: Stored::default(),
+            strategy: Strategy::default(),
             is_searched: false,
         }
     }
@@ -81,17 +82,61 @@ impl Teamwork {
 
     /// The number of groups of workers that each have batch statistics of their own.
     pub fn normalising_groups(&self) -> usize {
-        if self.sync_every.is_some() || self.local_batch_norm { self.workers } else { 1 }
+        if self.is_exact() { 1 } else { self.workers }
     }
 
-    /// Makes `learner` one of the team, before it has weights.
-    pub fn enlist(&self, learner: &mut Learner, parts: Parts) -> Result<()> {
-        let coupling = match (self.sync_every, self.local_batch_norm) {
+    /// Whether the workers compute one graph between them.
+    pub fn is_exact(&self) -> bool {
+        self.sync_every.is_none() && !self.local_batch_norm
+    }
+
+    /// How the workers share the steps of `model`, which come in `parts`.
+    pub fn parallelism(&self, model: &Model, parts: Parts, choice: StrategyChoice) -> Parallelism {
+        let mut per_sample: Vec<_> = model.tensors().iter().map(|it| it.name).collect();
+        per_sample.extend((!model.scores_with_loss()).then_some("logits"));
+        let mut parallelism = Parallelism::new(&per_sample, choice);
+        (parallelism.compression, parallelism.micro_batches) = (self.compress, parts.count());
+        parallelism.coupling = match (self.sync_every, self.local_batch_norm) {
             (Some(_), _) => Coupling::Weights,
             (None, true) => Coupling::Gradients,
             (None, false) => Coupling::Exact,
         };
-        learner.join_team(coupling, self.strategy.0.clone(), &BY_SAMPLE, parts.size())
+        parallelism
+    }
+
+    /// Splits `learner`, which has no weights yet: by `choice`, or else by the strategy so far.
+    pub fn split(
+        &mut self,
+        learner: &mut Learner,
+        (model, parts): (&Model, Parts),
+        choice: Option<&StrategyChoice>,
+        monitor: &mut dyn Monitor,
+    ) -> Result<()> {
+        if matches!(choice, Some(StrategyChoice::File(_))) && !self.is_exact() {
+            let cause = format!(
+                "{SYNC_EVERY} and {LOCAL_BATCH_NORM} give each worker the whole model, so they take no strategy file"
+            );
+            return Err(Error::Usage(cause));
+        }
+        self.is_searched = choice.map_or(self.is_searched, |it| *it == StrategyChoice::Auto);
+        let choice = choice.cloned().unwrap_or(StrategyChoice::Given(self.strategy.clone()));
+        // One worker records no graph here, since its batch may yet be refused as too large.
+        if self.workers == 1 && !matches!(choice, StrategyChoice::File(_)) {
+            self.strategy =
+                if let StrategyChoice::Given(same) = choice { same } else { Strategy::default() };
+            return Ok(());
+        }
+        learner.split(parts.size(), self.parallelism(model, parts, choice))?;
+        self.strategy = learner.strategy().clone();
+        if let Some(found) = learner.explanation() {
+            let [chosen, plain] =
+                [found.step_seconds, found.data_parallel_step_seconds].map(units::milliseconds);
+            monitor.observe(Event::Notice(&match found.chosen.is_data_parallel() {
+                false => format!("the strategy that was found is predicted to take {chosen} a step, and data parallelism {plain}"),
+                true => format!("no strategy is clearly faster than data parallelism, at a predicted {plain} a step"),
+            }));
+        }
+        Ok(())
     }
 
     /// Early gradients change too fast to be sent late, so top-k warms up: it sends everything for
@@ -116,8 +161,8 @@ impl fmt::Display for Teamwork {
             Some(SyncInterval::Steps(steps)) => write!(f, ", averaging every {steps} steps")?,
             Some(SyncInterval::Epoch) => f.write_str(", averaging each epoch")?,
             None if self.local_batch_norm => f.write_str(", local batch norm")?,
-            None if self.strategy.0.is_empty() => {}
-            None => write!(f, ", {} layers split in their own way", self.strategy.0.len())?,
+            None if self.strategy.is_data_parallel() => {}
+            None => write!(f, ", {} layers split in their own way", self.strategy.layers().len())?,
         }
         if self.compress != Compression::None {
             write!(f, ", compressed by {}", self.compress)?;

@@ -12,8 +12,6 @@ use crate::Result;
 /// The usual name of what a model reads, and the name of what it should predict.
 pub(crate) const INPUTS: &str = "inputs";
 pub(crate) const TARGETS: &str = "targets";
-/// The inputs and outputs of which each worker has its own samples.
-pub(crate) const BY_SAMPLE: [&str; 3] = [INPUTS, TARGETS, "logits"];
 /// A batch holds its tensors in an array, so that a step allocates nothing.
 const MAX_TENSORS: usize = 8;
 

@@ -116,7 +116,7 @@ impl Feed {
 
     fn step_at_once(&mut self, learner: &mut Learner, more: bool) -> Result<Tally> {
         let batch = self.batches.current().rows(0..self.shares[self.team.rank()]);
-        let shape = learner.deal(&self.shares);
+        let shape = learner.set_shares(&self.shares)?;
         if shape == 0 || self.shares.iter().all(|&share| share == 0) {
             return Ok(Tally::default());
         }
@@ -144,7 +144,7 @@ impl Feed {
             let part = batch.rows(start..start + shares[rank]);
             start += part.len;
             let weight = count(&shares) as f32 / count(&self.shares) as f32;
-            let shape = learner.deal(&shares);
+            let shape = learner.set_shares(&shares)?;
             let outputs =
                 learner.accumulate_gradients(shape, self.or_filler(part).tensors(), weight)?;
             tally.add(self.tally(&outputs, part.len, part.labels())?);

@@ -34,7 +34,7 @@ use shardwise_models::PretrainedModel;
 use shardwise_nn::{Net, Optimizer, OptimizerKind};
 use shardwise_runtime::Plan;
 
-pub(crate) use self::batch::{BY_SAMPLE, Batch, Batches, INPUTS, TARGETS, TensorSpec};
+pub(crate) use self::batch::{Batch, Batches, INPUTS, TARGETS, TensorSpec};
 pub(crate) use self::feed::{Feed, Wishes};
 pub use self::figures::{Baseline, ClassScore};
 pub(crate) use self::model::Target;

@@ -3,6 +3,7 @@
 use std::slice::ChunksExact;
 
 use shardwise_graph::Expr;
+use shardwise_learner::Pass;
 use shardwise_nn::Net;
 use shardwise_runtime::Plan;
 
@@ -38,7 +39,7 @@ impl Model {
             model.loss(net, &result, &|name| model.input(net, name, samples))
         };
         // Batch norm may refuse one sample.
-        Learner::unallocated(forward, loss, 2, options)
+        Learner::lazy(forward, loss, 2, options)
     }
 
     fn input(&self, net: &Net, name: &str, samples: usize) -> Expr {
@@ -52,8 +53,7 @@ impl Model {
         learner: &'a mut Learner,
         batch: Batch,
     ) -> Result<ChunksExact<'a, f32>> {
-        let shape = learner.scoring_shape(batch.len)?;
-        let logits = learner.infer(shape, batch.inputs())?.get("logits")?;
+        let logits = learner.infer_own(batch.len, batch.inputs())?.get("logits")?;
         Ok(logits.chunks_exact(self.classes().unwrap_or(1)))
     }
 
@@ -65,9 +65,9 @@ impl Model {
     /// The plan that scores a batch, for its sizes.
     pub fn scoring_plan<'a>(&self, learner: &'a mut Learner, batch: usize) -> Result<&'a Plan> {
         if self.scores_with_loss() {
-            learner.evaluation_plan(batch)
+            learner.plan(Pass::EvaluateOwn(batch))
         } else {
-            learner.inference_plan(batch)
+            learner.plan(Pass::InferOwn(batch))
         }
     }
 

@@ -40,7 +40,7 @@ pub(crate) fn validate(
         }
         Ok(())
     });
-    learner.help_scoring(model.scores_with_loss())?;
+    learner.finish_own(&[])?;
     agree(&team, scored)?;
     score.finish(&team)
 }
@@ -70,8 +70,7 @@ fn add_batch(
             }
         }
         Target::NextToken { .. } => {
-            let shape = learner.scoring_shape(batch.len)?;
-            let loss = learner.evaluate(shape, batch.tensors())?.get("loss")?[0];
+            let loss = learner.evaluate_own(batch.len, batch.tensors())?.get("loss")?[0];
             score.predict_tokens(batch.len as u64, batch.labels(), loss.into());
         }
     }

@@ -1,7 +1,8 @@
 //! A model with its parameters, its optimiser and its compiled plans.
 
-mod cost;
 mod plans;
+mod scoring;
+mod search;
 mod shards;
 mod states;
 mod teamwork;
@@ -11,13 +12,15 @@ use std::fmt;
 
 use shardwise_graph::{Expr, Precision};
 use shardwise_nn::{Generator, Net, Optimizer, Parameter, StepInputs};
-use shardwise_runtime::{Engine, EngineOptions, Input, Outputs};
+use shardwise_runtime::{Engine, EngineOptions, Input, Outputs, Team};
 use smallvec::SmallVec;
 
-use self::plans::{Compiled, GRADIENT_WEIGHT, Model, Pass};
-pub use self::teamwork::Coupling;
+pub use self::plans::Pass;
+use self::plans::{Compiled, GRADIENT_WEIGHT, Model};
 use self::teamwork::{Teamwork, WORKER_WEIGHT};
-use crate::{Profile, Result};
+use crate::strategy::{Explanation, Strategy, StrategyChoice};
+use crate::team::agree;
+use crate::{Coupling, Error, Parallelism, Profile, Result};
 
 /// How to set up a [`Learner`].
 #[derive(Clone, Debug)]
@@ -33,6 +36,8 @@ pub struct LearnerOptions {
     pub precision: Precision,
     /// The device, the threads and the instruction set.
     pub engine: EngineOptions,
+    /// How the workers of the engine's team share the model. Without it, each has a model of its own.
+    pub parallelism: Option<Parallelism>,
 }
 
 impl LearnerOptions {
@@ -44,7 +49,19 @@ impl LearnerOptions {
             seed: 0,
             precision: Precision::F32,
             engine: EngineOptions::default(),
+            parallelism: None,
         }
+    }
+
+    /// Has the workers of `team` train one model together, with the result that one would get.
+    /// `per_sample` names the inputs and outputs whose first axis is the batch's samples.
+    ///
+    /// Every worker then makes the same calls in the same order: with the shape of the whole batch,
+    /// its own [share](Learner::share) of those inputs, and the whole of any others.
+    pub fn split(mut self, team: &Team, per_sample: &[&str], strategy: StrategyChoice) -> Self {
+        self.engine.team = team.clone();
+        self.parallelism = Some(Parallelism::new(per_sample, strategy));
+        self
     }
 }
 
@@ -95,8 +112,11 @@ pub struct Learner<S = usize> {
     steps: u64,
     /// The batches whose gradients have been summed since the last update.
     accumulated: u64,
-    /// Present once a job has made it one of several workers.
+    /// Present once it is one of several workers.
     teamwork: Option<Teamwork>,
+    strategy: Strategy,
+    /// What the search found, on the worker that searched.
+    explanation: Option<Explanation>,
 }
 
 impl<S: Copy + PartialEq> Learner<S> {
@@ -107,13 +127,28 @@ impl<S: Copy + PartialEq> Learner<S> {
         shape: S,
         options: LearnerOptions,
     ) -> Result<Self> {
-        let mut learner = Self::unallocated(forward, loss, shape, options)?;
+        let mut learner = Self::lazy(forward, loss, shape, options)?;
         learner.initialise()?;
         Ok(learner)
     }
 
-    /// A learner that takes no memory to speak of yet, so that its needs can be checked.
-    pub fn unallocated<H>(
+    /// As [`new`](Self::new), but with no weights until they are loaded, [drawn](Self::initialise) or
+    /// first needed. It takes no memory to speak of, so its [plans](Self::plan) can be checked first.
+    pub fn lazy<H>(
+        forward: impl Fn(&Net, S) -> H + Send + 'static,
+        loss: impl Fn(&Net, H) -> Expr + Send + 'static,
+        shape: S,
+        mut options: LearnerOptions,
+    ) -> Result<Self> {
+        let (team, parallelism) = (options.engine.team.clone(), options.parallelism.take());
+        let alone = Self::alone(forward, loss, shape, options);
+        let Some(parallelism) = parallelism else { return alone };
+        let mut learner = agree(&team, alone)?;
+        learner.split(shape, parallelism)?;
+        Ok(learner)
+    }
+
+    fn alone<H>(
         forward: impl Fn(&Net, S) -> H + Send + 'static,
         loss: impl Fn(&Net, H) -> Expr + Send + 'static,
         shape: S,
@@ -136,6 +171,8 @@ impl<S: Copy + PartialEq> Learner<S> {
             steps: 0,
             accumulated: 0,
             teamwork: None,
+            strategy: Strategy::default(),
+            explanation: None,
         };
         learner.record(Pass::Step(shape))?;
         Ok(learner)
@@ -178,14 +215,19 @@ impl<S: Copy + PartialEq> Learner<S> {
     ) -> Result<Outputs<'_>> {
         let mut inputs = SmallVec::<[_; 16]>::from_slice(inputs);
         inputs.push((GRADIENT_WEIGHT, Input::F32(std::slice::from_ref(&weight))));
-        self.run(Pass::Gradients { shape, adds: self.accumulated > 0 }, &inputs)
+        let pass =
+            if self.accumulated > 0 { Pass::AccumulateGradients } else { Pass::ComputeGradients };
+        self.run(pass(shape), &inputs)
     }
 
     /// The second half of a [`step`](Self::step): clips and applies the gradients that were last
     /// computed or set.
     pub fn apply_gradients(&mut self) -> Result<()> {
-        let with_gradient = self.trainable().filter(|it| self.has_gradient(&it.name)).count();
-        self.run(Pass::Apply { with_gradient }, &[]).map(drop)
+        if !self.trainable().any(|it| self.has_gradient(&it.name)) {
+            let cause = "there are no gradients to apply; compute or set them first";
+            return Err(Error::Usage(cause.into()));
+        }
+        self.run(Pass::ApplyGradients, &[]).map(drop)
     }
 
     /// The number of updates so far, which is the optimiser's place in its schedule.
@@ -215,13 +257,13 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// Times the layers of each [`step`](Self::step) at `shape` from now on.
     pub fn start_profile(&mut self, shape: S) -> Result<()> {
-        self.prepare(Pass::Step(shape))?.start_profile();
+        self.prepare(Pass::Step(shape), None)?.start_profile();
         Ok(())
     }
 
     /// The timings since [`start_profile`](Self::start_profile), if any step was timed.
     pub fn profile(&self, shape: S) -> Option<Profile> {
-        let steps = self.plans.iter().filter(|it| it.pass == Pass::Step(shape));
+        let steps = self.plans.iter().filter(|it| it.key.pass == Pass::Step(shape));
         let mut timings = steps.map(|it| it.plan.profile());
         timings
             .find(|units| units.iter().any(|unit| unit.seconds > 0.0))
@@ -238,11 +280,6 @@ impl<S: Copy + PartialEq> Learner<S> {
         &self.options
     }
 
-    /// The rate of the device's innermost kernel, in this learner's precision.
-    pub fn measure_peak_gflops(&mut self) -> f64 {
-        self.engine.measure_peak_gflops(self.options.precision)
-    }
-
     fn step_inputs(&self) -> StepInputs {
         // Each part of a batch has dropout of its own, as has a worker with a graph of its own.
         let worker = if self.coupling() == Coupling::Exact { 0 } else { self.team().rank() as u64 };
@@ -252,21 +289,35 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     fn run(&mut self, pass: Pass<S>, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
-        self.prepare(pass)?;
+        self.prepare(pass, None)?;
+        self.run_prepared(inputs)
+    }
+
+    /// As [`run`](Self::run), where the workers have these `shares` of the samples for once.
+    fn run_shared(
+        &mut self,
+        pass: Pass<S>,
+        shares: &[usize],
+        inputs: &[(&str, Input<'_>)],
+    ) -> Result<Outputs<'_>> {
+        self.prepare(pass, Some(shares))?;
+        self.run_prepared(inputs)
+    }
+
+    /// Runs the plan at the front, with the inputs that the learner gives itself added to `inputs`.
+    fn run_prepared(&mut self, inputs: &[(&str, Input<'_>)]) -> Result<Outputs<'_>> {
         self.initialise()?;
-        let scalars = self.step_inputs();
-        let shares = self.teamwork.iter().flat_map(|it| &it.split.shares);
-        let own = shares.clone().nth(self.team().rank()).map_or(0, |&own| own);
-        let weight = [own as f32 / shares.sum::<usize>() as f32];
+        let (pass, scalars) = (self.plans[0].key.pass, self.step_inputs());
+        let weight = [self.teamwork.as_ref().map_or(1.0, |it| it.weight(self.team()))];
         let [step, random_counter] =
             scalars.step_and_counter().map(|(name, it)| (name, Input::I32(it)));
         let mut inputs = SmallVec::<[_; 16]>::from_slice(inputs);
-        let updates = matches!(pass, Pass::Step(_) | Pass::Apply { .. });
+        let updates = matches!(pass, Pass::Step(_) | Pass::ApplyGradients);
         if updates {
             inputs.extend(scalars.reals().map(|(name, it)| (name, Input::F32(it))));
             inputs.push(step);
         }
-        let accumulates = matches!(pass, Pass::Gradients { .. });
+        let accumulates = matches!(pass, Pass::ComputeGradients(_) | Pass::AccumulateGradients(_));
         if updates || accumulates {
             inputs.push(random_counter);
         }

@@ -1,14 +1,16 @@
 //! Records and compiles a learner's graphs, and keeps the plans that were used last.
 
 use shardwise_comm::Compression;
+use shardwise_data::Share;
 use shardwise_graph::{Expr, Graph};
 use shardwise_nn::{Mode, Net, Optimizer, Parameter, StepInputs};
 use shardwise_runtime::Plan;
+use smallvec::SmallVec;
 
+use super::Learner;
 use super::states::gradient_name;
 use super::teamwork::WORKER_WEIGHT;
-use super::{Coupling, Learner};
-use crate::{Error, Result};
+use crate::{Coupling, Result};
 
 /// A model whose shape changes with every sample must not fill the memory with plans.
 const MAX_PLANS: usize = 64;
@@ -19,69 +21,100 @@ pub(super) const GRADIENT_WEIGHT: &str = "gradient_weight";
 /// Records the model for a shape and, if asked to, returns its loss.
 pub(super) type Model<S> = Box<dyn Fn(&Net, S, bool) -> Option<Expr> + Send>;
 
-/// What one plan computes.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pass<S> {
+/// What one plan computes: the call of a [`Learner`] by that name, with its shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pass<S = usize> {
+    /// Forward, backward and update.
     Step(S),
-    /// It adds to the kept gradients, or replaces them.
-    Gradients {
-        shape: S,
-        adds: bool,
-    },
-    /// The set of parameters that have a gradient only grows, so its size names it.
-    Apply {
-        with_gradient: usize,
-    },
+    /// Forward and backward, for the first batch since an update.
+    ComputeGradients(S),
+    /// The same for a later batch, whose gradients are added.
+    AccumulateGradients(S),
+    /// The update alone.
+    ApplyGradients,
+    /// The model and its loss, in inference mode.
     Evaluate(S),
+    /// The model alone, in inference mode.
     Infer(S),
+    /// [`Evaluate`](Self::Evaluate) on this worker alone, unless the weights are sharded.
+    EvaluateOwn(S),
+    /// [`Infer`](Self::Infer) on this worker alone, unless the weights are sharded.
+    InferOwn(S),
     /// The workers' weights become their mean.
-    Average,
+    AverageWeights,
+}
+
+/// What tells plans apart.
+#[derive(PartialEq)]
+pub(super) struct Key<S> {
+    pub pass: Pass<S>,
+    /// For an update, the number of parameters that have a gradient. That set only grows, so its
+    /// size names it.
+    with_gradient: usize,
+    /// Each worker's samples, or nothing if they are even or the plan does not depend on them.
+    shares: SmallVec<[usize; 16]>,
+    compression: Compression,
 }
 
 pub(super) struct Compiled<S> {
-    pub pass: Pass<S>,
-    /// The shares and the compression that it was split for.
-    teamwork: Option<(Vec<usize>, Compression)>,
+    pub key: Key<S>,
     pub plan: Plan,
 }
 
 impl<S: Copy + PartialEq> Learner<S> {
-    /// The plan of inference, for its sizes.
-    pub fn inference_plan(&mut self, shape: S) -> Result<&Plan> {
-        self.prepare(Pass::Infer(shape)).map(|plan| &*plan)
+    /// This worker's plan of `pass`, for its memory and its operations. It is compiled now, if it is
+    /// new, and kept for the call to come. Nothing runs, and nothing large is allocated.
+    pub fn plan(&mut self, pass: Pass<S>) -> Result<&Plan> {
+        self.prepare(pass, None).map(|plan| &*plan)
     }
 
-    /// The plan of inference with the loss, for its sizes.
-    pub fn evaluation_plan(&mut self, shape: S) -> Result<&Plan> {
-        self.prepare(Pass::Evaluate(shape)).map(|plan| &*plan)
-    }
-
-    /// Brings the plan of `pass` to the front.
-    pub(super) fn prepare(&mut self, pass: Pass<S>) -> Result<&mut Plan> {
-        let key = self.teamwork.as_ref().map(|it| it.key(&pass));
-        let is_it = |known: &Compiled<S>| {
-            known.pass == pass && known.teamwork.as_ref().map(|it| (&it.0[..], it.1)) == key
-        };
-        if let Some(place) = self.plans.iter().position(is_it) {
+    /// Brings the plan of `pass` to the front. `shares` take the place of those that are set.
+    pub(super) fn prepare(&mut self, pass: Pass<S>, shares: Option<&[usize]>) -> Result<&mut Plan> {
+        let key = self.key(pass, shares);
+        if let Some(place) = self.plans.iter().position(|known| known.key == key) {
             self.plans[..=place].rotate_right(1);
         } else {
-            let teamwork = key.map(|(shares, compression)| (shares.to_vec(), compression));
-            let plan = self.compile(pass)?;
+            let plan = self.compile(&key)?;
             self.plans.truncate(MAX_PLANS - 1);
-            self.plans.insert(0, Compiled { pass, teamwork, plan });
+            self.plans.insert(0, Compiled { key, plan });
         }
         Ok(&mut self.plans[0].plan)
     }
 
-    fn compile(&mut self, pass: Pass<S>) -> Result<Plan> {
-        let (graph, precision) = (self.record(pass)?, self.options.precision);
-        let Some((mut split, teamwork)) =
-            self.teamwork.as_mut().and_then(|it| Some((it.split_for(&pass)?, it)))
+    fn key(&self, pass: Pass<S>, shares: Option<&[usize]>) -> Key<S> {
+        let is_exact = self.teamwork.as_ref().is_some_and(|it| it.coupling == Coupling::Exact);
+        let has_own_plans = is_exact && !self.is_sharded();
+        let pass = match pass {
+            Pass::EvaluateOwn(shape) if !has_own_plans => Pass::Evaluate(shape),
+            Pass::InferOwn(shape) if !has_own_plans => Pass::Infer(shape),
+            other => other,
+        };
+        let is_update = pass == Pass::ApplyGradients;
+        let teamwork = self.teamwork.as_ref();
+        let shares = teamwork.filter(|it| it.divides(&pass)).map(|it| shares.unwrap_or(&it.shares));
+        // Even shares have one key, whether or not they are spelled out.
+        let shares = shares.filter(|shares| {
+            let (samples, workers) = (shares.iter().sum(), shares.len());
+            let even = (0..workers).map(|rank| Share { rank, workers }.rows(samples).len());
+            !even.eq(shares.iter().copied())
+        });
+        Key {
+            pass,
+            with_gradient: if is_update { self.with_gradient().count() } else { 0 },
+            shares: shares.unwrap_or_default().into(),
+            compression: teamwork.map_or(Compression::None, |it| it.compression),
+        }
+    }
+
+    fn compile(&mut self, key: &Key<S>) -> Result<Plan> {
+        let (graph, precision) = (self.record(key.pass)?, self.options.precision);
+        let split = self.teamwork.as_ref().map(|it| it.split_for(&key.pass, &key.shares, &graph));
+        let Some((mut split, teamwork)) = split.transpose()?.flatten().zip(self.teamwork.as_mut())
         else {
             return Ok(self.engine.compile(&graph, precision)?);
         };
-        let plan =
-            self.engine.compile_split(&graph, precision, &mut split, teamwork.compression)?;
+        let plan = self.engine.compile_split(&graph, precision, &mut split, key.compression)?;
         teamwork.split.states.extend(split.states);
         Ok(plan)
     }
@@ -111,10 +144,12 @@ impl<S: Copy + PartialEq> Learner<S> {
             (loss.map(weighted), parameters)
         };
         let (loss, parameters) = match pass {
-            Pass::Step(shape) | Pass::Gradients { shape, .. } => build(Mode::Training, shape, true),
-            Pass::Evaluate(shape) => build(Mode::Inference, shape, true),
-            Pass::Infer(shape) => build(Mode::Inference, shape, false),
-            Pass::Apply { .. } | Pass::Average => (None, Vec::new()),
+            Pass::Step(shape)
+            | Pass::ComputeGradients(shape)
+            | Pass::AccumulateGradients(shape) => build(Mode::Training, shape, true),
+            Pass::Evaluate(shape) | Pass::EvaluateOwn(shape) => build(Mode::Inference, shape, true),
+            Pass::Infer(shape) | Pass::InferOwn(shape) => build(Mode::Inference, shape, false),
+            Pass::ApplyGradients | Pass::AverageWeights => (None, Vec::new()),
         };
         let (optimizer, mut moments) = (&self.options.optimizer, Vec::new());
         let marking = self.teamwork.as_ref().filter(|it| it.marks_gradients());
@@ -129,13 +164,15 @@ impl<S: Copy + PartialEq> Learner<S> {
                 moments = apply(optimizer.gradients(&loss, &parameters))
             }
             (Pass::Step(_), Some(loss)) => moments = optimizer.minimize(&loss, &parameters),
-            (Pass::Gradients { adds, .. }, Some(loss)) => {
+            (Pass::ComputeGradients(_) | Pass::AccumulateGradients(_), Some(loss)) => {
+                let adds = matches!(pass, Pass::AccumulateGradients(_));
                 keep_gradients(optimizer, &loss, &parameters, adds)
             }
-            (Pass::Apply { with_gradient }, _) => {
-                moments = apply(self.kept_gradients(&graph, with_gradient)?)
+            (Pass::ApplyGradients, _) => {
+                let kept = self.with_gradient().map(|it| (it, gradient_state(it, &graph)));
+                moments = apply(kept.collect())
             }
-            (Pass::Average, _) => {
+            (Pass::AverageWeights, _) => {
                 self.teamwork.iter().for_each(|it| it.average(&graph, &self.parameters))
             }
             _ => {}
@@ -152,16 +189,9 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.parameters.iter().filter(|it| it.trainable)
     }
 
-    /// Where `count` is that of all trainable parameters, their gradients need not exist yet.
-    fn kept_gradients(&self, graph: &Graph, count: usize) -> Result<Vec<(&Parameter, Expr)>> {
-        let is_all = count == self.trainable().count();
-        let kept = self.trainable().filter(|it| is_all || self.has_gradient(&it.name));
-        let gradients: Vec<_> = kept.map(|it| (it, gradient_state(it, graph))).collect();
-        if gradients.is_empty() {
-            let cause = "there are no gradients to apply; compute or set them first";
-            return Err(Error::Usage(cause.into()));
-        }
-        Ok(gradients)
+    /// Those that an update would change. Before there are weights, that is planned to be all.
+    fn with_gradient(&self) -> impl Iterator<Item = &Parameter> {
+        self.trainable().filter(|it| !self.has_weights() || self.has_gradient(&it.name))
     }
 }
 

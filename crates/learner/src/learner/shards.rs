@@ -9,10 +9,10 @@ use std::path::PathBuf;
 use shardwise_nn::{Parameter, WeightFile};
 use shardwise_runtime::split::Layout;
 
-use super::teamwork::{anchor_of, feedback_of};
-use super::{Coupling, Learner};
-use crate::Result;
+use super::Learner;
+use super::teamwork::{Teamwork, anchor_of, feedback_of};
 use crate::team::agree;
+use crate::{Coupling, Error, Result};
 
 /// A request's tensor when there are no more, and its worker when any holder will do.
 const NONE: usize = usize::MAX;
@@ -37,28 +37,119 @@ impl<S: Copy + PartialEq> Learner<S> {
         tensor: &Parameter,
         read: impl FnOnce(&[Range<usize>]) -> Result<Vec<f32>>,
     ) -> Result<()> {
-        let (rank, all) = (self.team().rank(), 0..tensor.elements());
-        let (shape, runs) = match self.layout_of(tensor) {
-            None => (Some(tensor.shape.clone()), vec![all]),
-            Some(layout) => (layout.local_shape(rank), layout.runs(rank, &tensor.shape)),
-        };
-        let values = read(&runs)?;
-        shape.map_or(Ok(()), |shape| Ok(self.engine.set_state(&tensor.name, &shape, &values)?))
+        let values = read(&self.own_runs(tensor))?;
+        self.set_own_like(&tensor.name, tensor, &values)
     }
 
-    /// Runs `write` on worker 0, which may save any state meanwhile, and agrees on how it went.
-    pub fn lend_states<T>(
+    /// Sets this worker's part of the state `name`, which lies as `like` does.
+    fn set_own_like(&mut self, name: &str, like: &Parameter, values: &[f32]) -> Result<()> {
+        let shape = match self.layout_of(like) {
+            None => Some(like.shape.clone()),
+            Some(layout) => layout.local_shape(self.team().rank()),
+        };
+        shape.map_or(Ok(()), |shape| Ok(self.engine.set_state(name, &shape, values)?))
+    }
+
+    /// Keeps this worker's part of `whole` as the state `name`, which lies as `like` does. If that
+    /// `is_partial`, one holder of each part keeps it, and the others zeros.
+    pub(super) fn keep_own(
         &mut self,
-        write: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<Option<T>> {
-        let team = self.team().clone();
-        if team.rank() > 0 {
-            while self.answer(self.request([NONE; 4])?)? {}
-            return agree(&team, Ok(None));
+        name: &str,
+        like: &Parameter,
+        whole: &[f32],
+        is_partial: bool,
+    ) -> Result<()> {
+        // The engine refuses values of the wrong length.
+        if self.teamwork.is_none() || whole.len() != like.elements() {
+            return Ok(self.engine.set_state(name, &like.shape, whole)?);
         }
-        let written = write(self);
+        let mut own = select(whole.into(), &self.own_runs(like));
+        if is_partial && !self.is_first_holder(like) {
+            own.fill(0.0);
+        }
+        self.set_own_like(name, like, &own)
+    }
+
+    /// Has worker 0 alone do `work`, and gives it the result. All workers call this, and they
+    /// [`agree`] on a failure.
+    ///
+    /// Meanwhile the others send it whatever it asks for. So `work` can call the methods that save and
+    /// write, as for a run's folder that only worker 0 holds. It cannot take a step.
+    pub fn on_worker_zero<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<Option<T>> {
+        if self.team().rank() > 0 {
+            return self.serve().map(|()| None);
+        }
+        self.teamwork.iter_mut().for_each(|it| it.is_serving = true);
+        let done = work(self);
+        self.teamwork.iter_mut().for_each(|it| it.is_serving = false);
+        self.dismiss(done).map(Some)
+    }
+
+    /// Has worker 0 `write` while the others serve it, unless it is alone or they already do.
+    pub(super) fn write_together(&self, write: impl FnOnce() -> Result<()>) -> Result<()> {
+        match &self.teamwork {
+            None | Some(Teamwork { is_serving: true, .. }) => write(),
+            Some(_) if self.team().rank() > 0 => self.serve(),
+            Some(_) => self.dismiss(write()),
+        }
+    }
+
+    /// Answers worker 0's requests until it has no more.
+    fn serve(&self) -> Result<()> {
+        while self.answer(self.request([NONE; 4])?)? {}
+        agree(self.team(), Ok(()))
+    }
+
+    /// Tells the others that worker 0 has no more requests, and how its work has gone.
+    fn dismiss<T>(&self, done: Result<T>) -> Result<T> {
         self.request([NONE; 4])?;
-        agree(&team, written.map(Some))
+        agree(self.team(), done)
+    }
+
+    /// The whole of the state `name`, which lies as `like` does, on every worker. It is the sum of what
+    /// all its holders have if it `is_partial`.
+    pub(super) fn gather(
+        &self,
+        name: &str,
+        like: &Parameter,
+        is_partial: bool,
+    ) -> Result<Vec<f32>> {
+        let mut whole = vec![0.0; like.elements()];
+        let runs = self.own_runs(like);
+        if !runs.is_empty() && (is_partial || self.is_first_holder(like)) {
+            scatter(self.engine.state(name)?, &runs, &mut whole);
+        }
+        if self.teamwork.is_some() {
+            self.team().sum(&mut whole)?;
+        }
+        Ok(whole)
+    }
+
+    /// Whether no worker of a lower rank has the same part of `tensor`.
+    pub(super) fn is_first_holder(&self, tensor: &Parameter) -> bool {
+        let rank = self.share().rank;
+        self.layout_of(tensor).map_or(rank == 0, |it| it.first_holders().any(|it| it == rank))
+    }
+
+    /// The runs of the whole of `tensor` that this worker has.
+    fn own_runs(&self, tensor: &Parameter) -> Vec<Range<usize>> {
+        let all = 0..tensor.elements();
+        self.layout_of(tensor).map_or(vec![all], |it| it.runs(self.team().rank(), &tensor.shape))
+    }
+
+    /// The most memory that the host takes beside the states, while it draws, loads or saves one.
+    pub fn staging_bytes(&self) -> u64 {
+        let elements = |it: &Parameter| match (it.layout, self.layout_of(it)) {
+            // Files have its axes in another order.
+            (shardwise_nn::Layout::Convolution, _) => 3 * it.elements(),
+            // It is drawn whole, and then cut.
+            (_, Some(_)) => 2 * it.elements(),
+            _ => it.elements(),
+        };
+        (self.parameters.iter().map(elements).max().unwrap_or(0) * size_of::<f32>()) as u64
     }
 
     /// The elements `range` of `tensor`: those of `worker`, or else of whoever has them.
@@ -81,17 +172,19 @@ impl<S: Copy + PartialEq> Learner<S> {
                 Some(mut world) => world.receive(&mut values, holder)?,
                 None => values.copy_from_slice(&self.stored(tensor, stored)?),
             }
-            let mut values = &values[..];
-            for run in runs {
-                let part = values.split_off(..run.len()).expect("it has all its runs");
-                whole[run.start - range.start..][..run.len()].copy_from_slice(part);
-            }
+            let within = runs.iter().map(|run| run.start - range.start..run.end - range.start);
+            scatter(&values, &within.collect::<Vec<_>>(), &mut whole);
         }
         Ok(whole.into())
     }
 
-    /// The states that differ from worker to worker.
-    pub fn private_states(&self) -> Vec<Parameter> {
+    /// Whether each worker has states of its own, which [`save_state`](Self::save_state) leaves out:
+    /// what compression has yet to send, or its own weights between two averagings.
+    pub fn has_private_state(&self) -> bool {
+        !self.private_states().is_empty()
+    }
+
+    fn private_states(&self) -> Vec<Parameter> {
         // Worker 0 may have had no samples yet, and so lack moments that others have.
         let own = self.parameters.iter().chain(&self.moments);
         let apart = own.clone().filter(|_| self.coupling() == Coupling::Weights).cloned();
@@ -99,9 +192,10 @@ impl<S: Copy + PartialEq> Learner<S> {
         apart.chain(others.filter(|it| self.engine.has_state(&it.name))).collect()
     }
 
-    /// Loads the private states that each worker of an earlier team saved. Another number of workers
-    /// all start from their mean, and share what compression had left out.
-    pub fn load_private(&mut self, files: &[PathBuf]) -> Result<()> {
+    /// After [`load_state`](Self::load_state), loads the private state of each worker of an earlier
+    /// team. Another number of workers all start from their mean, and share what compression had
+    /// left out.
+    pub fn load_private_states(&mut self, files: &[PathBuf]) -> Result<()> {
         let (rank, workers) = (self.team().rank(), self.team().size());
         let own = if files.len() == workers { &files[rank..=rank] } else { files };
         let open = own.iter().map(WeightFile::open).collect::<Result<Vec<_>, _>>()?;
@@ -122,13 +216,21 @@ impl<S: Copy + PartialEq> Learner<S> {
                 values.iter_mut().for_each(|value| *value /= count as f32);
             }
             self.engine.set_state(&tensor.name, &tensor.shape, &values)?;
+            let anchor = anchor_of(&tensor);
+            if outdated.contains(&anchor.name) && self.engine.has_state(&anchor.name) {
+                self.engine.set_state(&anchor.name, &anchor.shape, &values)?;
+            }
         }
         Ok(())
     }
 
-    /// Writes the [`private_states`](Self::private_states) of `worker`.
-    pub fn write_private(&self, writer: &mut dyn Write, worker: usize) -> io::Result<()> {
-        self.write(writer, &self.private_states(), Some(worker))
+    /// As [`write_state`](Self::write_state), of the [private state](Self::has_private_state) of
+    /// `worker`.
+    pub fn write_private_state(&self, writer: &mut dyn Write, worker: usize) -> io::Result<()> {
+        if worker >= self.share().workers {
+            return Err(io::Error::other(Error::Usage(format!("there is no worker {worker}"))));
+        }
+        self.write_for_all(writer, &self.private_states(), Some(worker))
     }
 
     /// Every state that may be saved, in an order that all workers share.
@@ -185,6 +287,14 @@ impl<S: Copy + PartialEq> Learner<S> {
             true => self.engine.state(&tensor.name)?[places].into(),
             false => vec![0.0; places.len()].into(),
         })
+    }
+}
+
+/// Puts `values` in the `runs` of `whole`, one after the other.
+fn scatter(mut values: &[f32], runs: &[Range<usize>], whole: &mut [f32]) {
+    for run in runs {
+        whole[run.clone()]
+            .copy_from_slice(values.split_off(..run.len()).expect("it has all its runs"));
     }
 }
 

@@ -2,66 +2,99 @@
 
 use std::collections::HashMap;
 
+use serde_json::json;
 use shardwise_comm::Compression;
-use shardwise_graph::ops::{Op, Share};
+use shardwise_graph::ops::{Op, Share, Source};
 use shardwise_graph::{Expr, Graph, GraphError, Program};
 use shardwise_nn::{Init, Layout, Mode, Net, Parameter};
-use shardwise_runtime::split::{Split, Strategy};
+use shardwise_runtime::split::{Split, Strategy as Placements};
 use shardwise_runtime::{Input, Team};
 
 use super::Learner;
 use super::plans::Pass;
 use super::states::gradient_name;
-use crate::team::{even_shares, gather_one};
-use crate::{Error, Profile, Result};
+use crate::strategy::{ClusterOptions, Explanation, Strategy, StrategyChoice};
+use crate::team::{agree, check_alike, decide, even_shares, spread};
+use crate::{Coupling, Error, Parallelism, Result};
 
 /// The input with this worker's weight in a mean over all workers.
 pub(super) const WORKER_WEIGHT: &str = "worker_weight";
 /// Smaller tensors are sent whole. They are few of the bytes, and every value of a bias matters.
 const LEAST_COMPRESSED: usize = 1024;
 
-/// How closely the workers' steps are tied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Coupling {
-    /// They compute one graph between them, with the result that one worker would get.
-    Exact,
-    /// Each runs the model on its own samples, and they sum their gradients.
-    Gradients,
-    /// Each takes steps of its own, and they [`average`](Learner::average) now and then.
-    Weights,
-}
-
 pub(super) struct Teamwork {
     pub coupling: Coupling,
-    /// Its shares are those of the next plan to run.
+    /// Its shares are those of the step that settled where the states lie.
     pub split: Split,
+    /// Each worker's samples in the next calls, or nothing if they share them evenly.
+    pub shares: Vec<usize>,
     pub compression: Compression,
     /// Whether some worker lacks some of a weight, so that none can run the model alone.
     pub is_sharded: bool,
+    /// Whether worker 0 is at work alone, while the others wait to send it their states.
+    pub is_serving: bool,
     /// The fewest samples that a step takes.
     fewest: usize,
 }
 
 impl Teamwork {
-    /// How the graph of `pass` is split, unless each worker runs its own.
-    pub fn split_for<S>(&self, pass: &Pass<S>) -> Option<Split> {
-        let alone = || Split { shares: vec![0; self.split.shares.len()], ..Split::default() };
-        match (pass, self.coupling) {
-            (Pass::Evaluate(_) | Pass::Infer(_), _) => self.is_sharded.then(|| self.split.clone()),
-            (Pass::Average, _) | (_, Coupling::Gradients) => Some(alone()),
-            (_, Coupling::Exact) => Some(self.split.clone()),
-            (_, Coupling::Weights) => None,
+    fn new(coupling: Coupling, split: Split, compression: Compression) -> Self {
+        let shares = Vec::new();
+        Self {
+            coupling,
+            split,
+            shares,
+            compression,
+            is_sharded: false,
+            is_serving: false,
+            fewest: 1,
         }
     }
 
-    /// What tells apart two plans of `pass`.
-    pub fn key<S>(&self, pass: &Pass<S>) -> (&[usize], Compression) {
-        let has_samples = !matches!(pass, Pass::Apply { .. } | Pass::Average);
-        let depends = self.coupling == Coupling::Exact && has_samples;
-        (if depends { &self.split.shares } else { &[] }, self.compression)
+    /// Whether the graph of `pass` is of a whole batch, whose samples the workers divide.
+    pub fn divides<S>(&self, pass: &Pass<S>) -> bool {
+        let is_own = matches!(pass, Pass::EvaluateOwn(_) | Pass::InferOwn(_));
+        let has_samples = !matches!(pass, Pass::ApplyGradients | Pass::AverageWeights);
+        self.coupling == Coupling::Exact && has_samples && !is_own
     }
 
-    /// Whether gradients need a word on their way to the update.
+    /// How `graph`, which is of `pass`, is split, unless each worker runs its own. With no `shares`,
+    /// the samples are divided evenly.
+    pub fn split_for<S>(
+        &self,
+        pass: &Pass<S>,
+        shares: &[usize],
+        graph: &Graph,
+    ) -> Result<Option<Split>> {
+        let workers = self.split.shares.len();
+        if self.divides(pass) {
+            let shares = match shares {
+                [] => even_shares(samples_in(&graph.finish()?, &self.split.by_sample)?, workers),
+                given => given.into(),
+            };
+            return Ok(Some(Split { shares, ..self.split.clone() }));
+        }
+        // Every worker has the whole graph, and only what it marks as shared is summed.
+        let replicated = || Split { shares: vec![0; workers], ..Split::default() };
+        Ok(match (pass, self.coupling) {
+            (Pass::Evaluate(_) | Pass::Infer(_) | Pass::EvaluateOwn(_) | Pass::InferOwn(_), _) => {
+                None
+            }
+            (Pass::AverageWeights, _) | (_, Coupling::Gradients) => Some(replicated()),
+            (_, Coupling::Exact) => Some(self.split.clone()),
+            (_, Coupling::Weights) => None,
+        })
+    }
+
+    /// This worker's weight in a mean over the samples of all.
+    pub fn weight(&self, team: &Team) -> f32 {
+        match self.shares.get(team.rank()) {
+            Some(&own) => own as f32 / self.shares.iter().sum::<usize>() as f32,
+            None => 1.0 / team.size() as f32,
+        }
+    }
+
+    /// Whether gradients are marked as [`shared`](Self::shared) on their way to the update.
     pub fn marks_gradients(&self) -> bool {
         match self.coupling {
             Coupling::Exact => self.compression != Compression::None,
@@ -112,7 +145,8 @@ fn companion(parameter: &Parameter, suffix: &str) -> Parameter {
     companion
 }
 
-/// What compression has left out so far.
+/// What compression has left out so far, which joins the next gradient: the error feedback of Seide
+/// et al., "1-Bit Stochastic Gradient Descent" (2014).
 pub(super) fn feedback_of(parameter: &Parameter) -> Parameter {
     companion(parameter, "feedback")
 }
@@ -122,74 +156,182 @@ pub(super) fn anchor_of(parameter: &Parameter) -> Parameter {
     companion(parameter, "last_mean")
 }
 
+/// The name and the shape of each input of `program`.
+fn inputs_of(program: &Program) -> impl Iterator<Item = (&String, &[usize])> {
+    program.nodes.iter().filter_map(|node| match &node.op {
+        Op::Source(Source::Input { name, .. }) => {
+            Some((name, &program.ty(node.outputs[0]).shape[..]))
+        }
+        _ => None,
+    })
+}
+
+/// The samples in the batch of `program`: the first axis of its inputs that are `per_sample`.
+fn samples_in(program: &Program, per_sample: &[String]) -> Result<usize> {
+    let mut inputs = inputs_of(program).filter(|(name, _)| per_sample.contains(name));
+    let cause = match inputs.next() {
+        None => "no input is named as per sample, so the workers have nothing to divide".into(),
+        Some((name, [])) => format!("`{name}` is one number, so it cannot be per sample"),
+        Some((name, shape)) => match inputs.find(|(_, other)| other.first() != shape.first()) {
+            None => return Ok(shape[0]),
+            Some((other, its)) => format!(
+                "`{name}` is {shape:?} and `{other}` is {its:?}, but inputs that are per sample have \
+                 the same first axis"
+            ),
+        },
+    };
+    Err(Error::Usage(cause))
+}
+
 impl Learner {
     /// The first of the batch norms that get the fewest values in a channel from one sample, and how
-    /// many those are.
+    /// many those are. A batch must give it two values, and with under four its gradients explode.
     pub fn smallest_batch_norm(&self) -> Option<(String, usize)> {
-        let graph = Graph::new();
-        Net::build(&graph, Mode::Training, |net| (self.model)(net, 2, false));
-        let program = graph.finish().ok()?;
-        let norms = program.nodes.iter().filter(|node| matches!(node.op, Op::Moments(_)));
-        let sizes = norms.map(|node| {
-            let input = program.ty(node.inputs[0]);
-            (node.origin.layer.to_string(), input.elements() / input.columns() / 2)
-        });
-        sizes.min_by_key(|(_, values)| *values)
+        self.smallest_batch_norm_at(2).map(|(layer, values)| (layer, values / 2))
     }
 
     /// The fewest samples that a step takes.
     pub fn fewest_samples(&self) -> usize {
         if matches!(self.smallest_batch_norm(), Some((_, 1))) { 2 } else { 1 }
     }
+}
 
-    /// Joins the engine's team, unless that is of one, before the learner has any weights. The
-    /// inputs and outputs `by_sample` are each worker's own, and a step has up to `samples`.
-    pub fn join_team(
-        &mut self,
-        coupling: Coupling,
-        strategy: Strategy,
-        by_sample: &[&str],
-        samples: usize,
-    ) -> Result<()> {
-        let workers = self.engine.team().size();
-        if workers == 1 {
-            return Ok(());
+impl<S: Copy + PartialEq> Learner<S> {
+    /// The first of the batch norms that get the fewest values in a channel, and how many those are.
+    fn smallest_batch_norm_at(&self, shape: S) -> Option<(String, usize)> {
+        let graph = Graph::new();
+        Net::build(&graph, Mode::Training, |net| (self.model)(net, shape, false));
+        let program = graph.finish().ok()?;
+        let norms = program.nodes.iter().filter(|node| matches!(node.op, Op::Moments(_)));
+        let sizes = norms.map(|node| {
+            let input = program.ty(node.inputs[0]);
+            (node.origin.layer.to_string(), input.elements() / input.columns())
+        });
+        sizes.min_by_key(|(_, values)| *values)
+    }
+
+    /// What [`LearnerOptions::parallelism`](super::LearnerOptions::parallelism) does, for a learner
+    /// that is still [`lazy`](Self::lazy). All workers of the engine's team call it, and all fail if
+    /// one does or if they differ in their models or options. A step on `shape` settles where each
+    /// weight lies, and worker 0 reads or finds the strategy.
+    pub fn split(&mut self, shape: S, parallelism: Parallelism) -> Result<()> {
+        let team = &self.team().clone();
+        let samples = agree(team, self.check_splittable(shape, &parallelism))?;
+        if team.size() > 1 {
+            check_alike(team, self.for_comparing(samples, &parallelism))?;
         }
-        let names = self.parameters.iter().map(|it| (gradient_name(&it.name), it.name.clone()));
-        let split = Split {
-            shares: even_shares(samples, workers),
-            by_sample: by_sample.iter().map(|&name| name.into()).collect(),
-            strategy,
-            states: HashMap::new(),
-            unsummed: names.collect(),
+        let Parallelism { per_sample, strategy, coupling, compression, .. } = &parallelism;
+        let is_exact = *coupling == Coupling::Exact;
+        self.strategy = if *strategy == StrategyChoice::Auto && is_exact && team.size() > 1 {
+            self.explanation = self.explain(shape, &parallelism, &ClusterOptions::default())?;
+            spread(team, self.explanation.as_ref().map(|it| it.chosen.clone()))?
+        } else {
+            decide(team, || match self.named_strategy(shape, strategy, team.size())? {
+                Some(named) if !is_exact && !named.is_data_parallel() => {
+                    Err(Error::Usage(format!(
+                        "under `Coupling::{coupling:?}` each worker has the whole model, so no strategy \
+                     can split its layers"
+                    )))
+                }
+                named => Ok(named.unwrap_or_default()),
+            })?
         };
-        let (compression, fewest) = (Compression::None, self.fewest_samples());
-        self.teamwork = Some(Teamwork { coupling, split, compression, is_sharded: false, fewest });
+        if team.size() > 1 {
+            let names = self.parameters.iter().map(|it| (gradient_name(&it.name), it.name.clone()));
+            let split = Split {
+                shares: even_shares(samples, team.size()),
+                by_sample: per_sample.clone(),
+                strategy: self.strategy.0.clone(),
+                states: HashMap::new(),
+                unsummed: names.collect(),
+            };
+            let joined = self.join(shape, samples, Teamwork::new(*coupling, split, *compression));
+            agree(team, joined)?;
+        }
+        self.options.parallelism = Some(parallelism);
+        Ok(())
+    }
+
+    /// Returns the samples of a batch of `shape`.
+    fn check_splittable(&mut self, shape: S, parallelism: &Parallelism) -> Result<usize> {
+        if self.has_weights() || self.options.parallelism.is_some() {
+            let cause =
+                "a learner is split once, before it has weights; make it with `Learner::lazy`";
+            return Err(Error::Usage(cause.into()));
+        }
+        check_compression(parallelism.compression)?;
+        self.count_samples(shape, &parallelism.per_sample)
+    }
+
+    /// The samples of a batch of `shape`. A name in `per_sample` that the model lacks is refused.
+    pub(super) fn count_samples(&mut self, shape: S, per_sample: &[String]) -> Result<usize> {
+        let names_in = |program: &Program| -> Vec<String> {
+            let outputs = program.outputs.iter().map(|(name, _)| name);
+            inputs_of(program).map(|(name, _)| name).chain(outputs).cloned().collect()
+        };
+        let step = self.record(Pass::Step(shape))?.finish()?;
+        let mut known = names_in(&step);
+        if per_sample.iter().any(|name| !known.contains(name)) {
+            // A model may have outputs that only inference gives.
+            let inference = names_in(&self.record(Pass::Evaluate(shape))?.finish()?);
+            known.retain(|name| per_sample.contains(name));
+            if let Some(name) =
+                per_sample.iter().find(|it| !known.contains(it) && !inference.contains(it))
+            {
+                return Err(Error::Usage(format!(
+                    "`{name}` is named as per sample, but the model's inputs and outputs are \
+                     {inference:?}"
+                )));
+            }
+        }
+        samples_in(&step, per_sample)
+    }
+
+    /// All that must be the same on every worker, for their copies of a weight to stay equal.
+    fn for_comparing(&self, samples: usize, parallelism: &Parallelism) -> serde_json::Value {
+        let parameters: Vec<_> = self.parameters.iter().map(|it| (&it.name, &it.shape)).collect();
+        json!({
+            "parameters": parameters,
+            "samples": samples,
+            "per_sample": parallelism.per_sample,
+            "strategy is auto": parallelism.strategy == StrategyChoice::Auto,
+            "coupling": format!("{:?}", parallelism.coupling),
+            "compression": parallelism.compression.to_string(),
+            "optimizer": self.options.optimizer,
+            "steps": self.options.steps,
+            "seed": self.options.seed,
+            "precision": format!("{:?}", self.options.precision),
+            "isa": self.engine.isa().to_string(),
+            "threads": self.engine.threads(),
+        })
+    }
+
+    fn join(&mut self, shape: S, samples: usize, mut teamwork: Teamwork) -> Result<()> {
+        let coupling = teamwork.coupling;
+        if coupling == Coupling::Gradients {
+            let norm = self.smallest_batch_norm_at(shape);
+            teamwork.fewest = if norm.is_some_and(|(_, values)| values <= samples) { 2 } else { 1 };
+        }
+        self.plans.clear();
+        self.teamwork = Some(teamwork);
         if coupling == Coupling::Exact {
-            // The step's plan settles where each state lies.
-            self.prepare(Pass::Step(samples))?;
+            self.prepare(Pass::Step(shape), None)?;
             let is_sharded = self.parameters.iter().any(|it| self.layout_of(it).is_some());
             self.teamwork.iter_mut().for_each(|it| it.is_sharded = is_sharded);
         }
         Ok(())
     }
 
-    /// The whole step on `samples`, as it would be recorded for a team with this strategy.
-    pub fn step_program(
+    /// The whole step on `shape`, as it would be recorded for a team with this strategy.
+    pub(super) fn step_program(
         &mut self,
-        samples: usize,
-        strategy: &Strategy,
+        shape: S,
+        strategy: &Placements,
         compression: Compression,
     ) -> Result<Program, GraphError> {
         let split = Split { strategy: strategy.clone(), ..Split::default() };
-        let own = self.teamwork.replace(Teamwork {
-            coupling: Coupling::Exact,
-            split,
-            compression,
-            is_sharded: false,
-            fewest: 1,
-        });
-        let recorded = self.record(Pass::Step(samples));
+        let own = self.teamwork.replace(Teamwork::new(Coupling::Exact, split, compression));
+        let recorded = self.record(Pass::Step(shape));
         self.teamwork = own;
         match recorded {
             Ok(graph) => graph.finish(),
@@ -198,93 +340,108 @@ impl Learner {
         }
     }
 
-    /// Notes each worker's samples in the next step, and returns its shape on this one. Under
-    /// [`Coupling::Gradients`] a worker with none must give the
-    /// [fewest](Self::fewest_samples) that it can, which count for nothing.
-    pub fn deal(&mut self, shares: &[usize]) -> usize {
-        let (all, own) = (shares.iter().sum(), shares[self.team().rank()]);
-        let Some(teamwork) = &mut self.teamwork else { return all };
-        shares.clone_into(&mut teamwork.split.shares);
-        match teamwork.coupling {
+    /// Gives each worker so many of the samples in the calls from now on, in the order of ranks and in
+    /// place of an even [`share`](Self::share). Some may have none. An empty list evens them again.
+    ///
+    /// Returns the samples that this worker's shape must then have: all of them, or its own unless the
+    /// [`Coupling`] is exact. Under [`Coupling::Gradients`] a worker with none still runs the
+    /// model, on the [fewest](Learner::fewest_samples) that it can, which count for nothing.
+    pub fn set_shares(&mut self, shares: &[usize]) -> Result<usize> {
+        let (workers, all) = (self.team().size(), shares.iter().sum());
+        if !shares.is_empty() && shares.len() != workers {
+            return Err(Error::Usage(format!(
+                "{shares:?} are not the shares of {workers} workers"
+            )));
+        }
+        let own = shares.get(self.team().rank()).copied().unwrap_or(0);
+        let Some(teamwork) = &mut self.teamwork else { return Ok(all) };
+        shares.clone_into(&mut teamwork.shares);
+        Ok(match teamwork.coupling {
             Coupling::Exact => all,
             Coupling::Gradients => own.max(teamwork.fewest),
             Coupling::Weights => own,
+        })
+    }
+
+    /// Under [`Coupling::Weights`], gives every worker the mean of all their weights. Each counts by
+    /// the `samples` that it has trained on since the last mean, in the order of ranks.
+    pub fn average_weights(&mut self, samples: &[u64]) -> Result<()> {
+        let (workers, all) = (self.team().size(), samples.iter().sum::<u64>());
+        if samples.len() != workers {
+            return Err(Error::Usage(format!(
+                "{samples:?} are not the samples of {workers} workers"
+            )));
         }
-    }
-
-    /// As [`start_profile`](Self::start_profile), for a batch that the workers share evenly.
-    pub fn start_profile_of_batch(&mut self, samples: usize) -> Result<()> {
-        let shape = self.deal_evenly(samples);
-        self.start_profile(shape)
-    }
-
-    /// The timings of this worker's part of such a batch.
-    pub fn profile_of_batch(&mut self, samples: usize) -> Option<Profile> {
-        let shape = self.deal_evenly(samples);
-        self.profile(shape)
-    }
-
-    /// [`deal`](Self::deal)s as the loaders do, for a plan's sizes or timings.
-    pub fn deal_evenly(&mut self, samples: usize) -> usize {
-        self.deal(&even_shares(samples, self.team().size())).max(1)
-    }
-
-    /// Gives every worker the mean of all their weights, where each has seen `samples` since the last.
-    pub fn average(&mut self, samples: &[u64]) -> Result<()> {
-        let all: u64 = samples.iter().sum();
-        if all > 0 {
+        // Under any other coupling the weights are the same already.
+        if all > 0 && self.coupling() == Coupling::Weights {
             let weight = (samples[self.team().rank()] as f64 / all as f64) as f32;
-            self.run(Pass::Average, &[(WORKER_WEIGHT, Input::F32(&[weight]))])?;
+            self.run(Pass::AverageWeights, &[(WORKER_WEIGHT, Input::F32(&[weight]))])?;
         }
         Ok(())
     }
 
-    /// Sets how the next steps' sums travel, and returns whether that is new. The weights must be the
-    /// same on all workers, or have been loaded with their private states.
-    pub fn compress(&mut self, compression: Compression) -> Result<bool> {
-        let Some(teamwork) = self.teamwork.as_mut().filter(|it| it.compression != compression)
+    /// Changes how the sums of the next steps travel, as for a warm-up, and returns the setting
+    /// before. Under [`Coupling::Weights`], turn it on only while all have the same weights.
+    pub fn set_compression(&mut self, compression: Compression) -> Result<Compression> {
+        let Some(teamwork) = &mut self.teamwork else { return Ok(compression) };
+        if teamwork.compression == compression {
+            return Ok(compression);
+        }
+        check_compression(compression)?;
+        let before = std::mem::replace(&mut teamwork.compression, compression);
+        self.anchor_weights().map(|()| before)
+    }
+
+    /// Compressed averaging sends the change since the last mean, so it needs a first one.
+    pub(super) fn anchor_weights(&mut self) -> Result<()> {
+        let Some(teamwork) = self.teamwork.as_ref().filter(|it| it.coupling == Coupling::Weights)
         else {
-            return Ok(false);
+            return Ok(());
         };
-        teamwork.compression = compression;
-        let is_anchored =
-            |it: &&Parameter| teamwork.coupling == Coupling::Weights && teamwork.compresses(it);
-        for parameter in self.parameters.iter().filter(is_anchored) {
+        for parameter in self.parameters.iter().filter(|it| teamwork.compresses(it)) {
             let anchor = anchor_of(parameter);
-            if !self.engine.has_state(&anchor.name) {
+            if self.engine.has_state(&parameter.name) && !self.engine.has_state(&anchor.name) {
                 let values = self.engine.state(&parameter.name)?.to_vec();
                 self.engine.set_state(&anchor.name, &anchor.shape, &values)?;
             }
-        }
-        Ok(true)
-    }
-
-    /// The shape in which to score `own` samples. Where weights are sharded, that takes all workers,
-    /// each with its own samples.
-    pub fn scoring_shape(&mut self, own: usize) -> Result<usize> {
-        if !self.is_sharded() {
-            return Ok(own);
-        }
-        let shares = gather_one(self.team(), own)?;
-        Ok(self.deal(&shares))
-    }
-
-    /// Lends this worker's weights to those that are still scoring, until all have ended.
-    pub fn help_scoring(&mut self, with_loss: bool) -> Result<()> {
-        while let shape @ 1.. = self.scoring_shape(0)? {
-            self.run(if with_loss { Pass::Evaluate(shape) } else { Pass::Infer(shape) }, &[])?;
         }
         Ok(())
     }
 }
 
+fn check_compression(compression: Compression) -> Result<()> {
+    let parsed = compression.to_string().parse::<Compression>();
+    parsed.map(drop).map_err(|cause| Error::Usage(cause.to_string()))
+}
+
 impl<S> Learner<S> {
-    /// The workers that it is one of.
+    /// The workers of its engine.
     pub fn team(&self) -> &Team {
         self.engine.team()
     }
 
-    /// How closely their steps are tied.
+    /// This worker's even share of every batch: for a loader's options, or to cut a batch by hand. It
+    /// is the whole, unless the learner is split over several.
+    pub fn share(&self) -> shardwise_data::Share {
+        match self.teamwork {
+            Some(_) => {
+                shardwise_data::Share { rank: self.team().rank(), workers: self.team().size() }
+            }
+            None => shardwise_data::Share::WHOLE,
+        }
+    }
+
+    /// How its layers are split. That is what the search chose, if there was one.
+    pub fn strategy(&self) -> &Strategy {
+        &self.strategy
+    }
+
+    /// On worker 0, the predicted costs by which a search chose the [`strategy`](Self::strategy).
+    pub fn explanation(&self) -> Option<&Explanation> {
+        self.explanation.as_ref()
+    }
+
+    /// How closely the workers' steps are tied.
     pub fn coupling(&self) -> Coupling {
         self.teamwork.as_ref().map_or(Coupling::Exact, |it| it.coupling)
     }

@@ -1,12 +1,13 @@
 //! Strategies as TOML, and as a run's config holds them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use shardwise_runtime::split::{Layer, Placement, Strategy};
+use shardwise_runtime::split::{Layer, Placement, Strategy as Placements};
 use toml::Spanned;
 
 use super::flexflow;
@@ -96,7 +97,7 @@ fn is_on_first_workers(placement: &Placement) -> bool {
 }
 
 /// The file that gives `strategy` again. `layers` decide its order.
-pub fn to_toml<'a>(strategy: &Strategy, layers: impl Iterator<Item = &'a str>) -> String {
+pub(crate) fn to_toml<'a>(strategy: &Placements, layers: impl Iterator<Item = &'a str>) -> String {
     let line = |name: &str| {
         let placement = strategy.get(name)?;
         let cuts: Vec<_> =
@@ -116,7 +117,7 @@ pub fn to_toml<'a>(strategy: &Strategy, layers: impl Iterator<Item = &'a str>) -
 }
 
 /// `n=2 c=4`, with the workers unless those are the first.
-pub fn describe(placement: &Placement) -> String {
+pub(crate) fn describe(placement: &Placement) -> String {
     let mut words: Vec<_> =
         placement.cuts().map(|(axis, parts)| format!("{axis}={parts}")).collect();
     if words.is_empty() || !is_on_first_workers(placement) {
@@ -128,20 +129,38 @@ pub fn describe(placement: &Placement) -> String {
     words.join(" ")
 }
 
-/// A strategy in JSON, with the entries of the TOML.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// How each layer is split. It prints as a strategy file, and serialises as that file's entries. The
+/// default is data parallelism.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "BTreeMap<String, Entry>", try_from = "BTreeMap<String, Entry>")]
-pub struct Stored(pub Strategy);
+pub struct Strategy(pub(crate) Placements);
 
-impl Stored {
+impl Strategy {
+    /// The layers that are split in a way of their own. Any other follows what feeds it where it can,
+    /// and is otherwise split by sample.
+    pub fn layers(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// Whether every layer is split by sample.
+    pub fn is_data_parallel(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The fewest workers that it can run on.
     pub fn workers(&self) -> usize {
         self.0.values().flat_map(|placement| &placement.workers).max().map_or(1, |last| last + 1)
     }
 }
 
-impl From<Stored> for BTreeMap<String, Entry> {
-    fn from(Stored(strategy): Stored) -> Self {
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&to_toml(&self.0, self.layers()))
+    }
+}
+
+impl From<Strategy> for BTreeMap<String, Entry> {
+    fn from(Strategy(strategy): Strategy) -> Self {
         let entry = |placement: Placement| Entry {
             split: placement.cuts().map(|(axis, parts)| (axis.into(), parts as i64)).collect(),
             workers: (!is_on_first_workers(&placement))
@@ -151,7 +170,7 @@ impl From<Stored> for BTreeMap<String, Entry> {
     }
 }
 
-impl TryFrom<BTreeMap<String, Entry>> for Stored {
+impl TryFrom<BTreeMap<String, Entry>> for Strategy {
     type Error = String;
 
     fn try_from(entries: BTreeMap<String, Entry>) -> Result<Self, String> {

@@ -10,8 +10,8 @@ use shardwise_runtime::cost::{Kernels, Link, Probe};
 use shardwise_runtime::split::Split;
 use shardwise_runtime::{Device, Engine, Input};
 
+use crate::Result;
 use crate::team::{agree, gather_one};
-use crate::{Learner, Result};
 
 /// Each figure is the median of so many runs.
 const RUNS: usize = 3;
@@ -23,7 +23,7 @@ const BYTES_PER_BUSY_SECOND: f64 = 3e9;
 const GPU_SCALE: usize = 64;
 
 /// How fast a team computes and communicates.
-pub struct Measurements {
+pub(crate) struct Measurements {
     /// The rates of its slowest worker.
     pub kernels: Kernels,
     /// Between the team's own workers.
@@ -32,12 +32,11 @@ pub struct Measurements {
 
 impl Measurements {
     /// All workers call it, so that they contend for memory as they will in training.
-    pub fn take(learner: &mut Learner) -> Result<Self> {
-        let team = learner.team().clone();
-        let link = link(learner)?;
+    pub fn take(engine: &mut Engine, precision: Precision) -> Result<Self> {
+        let team = engine.team().clone();
+        let link = link(engine, precision)?;
         // A worker that would only take worker 0's cores stays out of its way.
-        let has_cores = team.rank() == 0 || team.threads() >= Some(learner.engine().threads());
-        let (precision, engine) = (learner.options().precision, learner.engine_mut());
+        let has_cores = team.rank() == 0 || team.threads() >= Some(engine.threads());
         let probe =
             Probe::new(if engine.device() == Device::Cpu { engine.threads() } else { GPU_SCALE });
         let timed = agree(&team, has_cores.then(|| time(&probe, engine, precision)).transpose())?;
@@ -94,8 +93,8 @@ fn time(probe: &Probe, engine: &mut Engine, precision: Precision) -> Result<Timi
 }
 
 /// A team of one has no link, and gets that of shared memory on a usual machine.
-fn link(learner: &mut Learner) -> Result<Link> {
-    let (team, precision) = (learner.team().clone(), learner.options().precision);
+fn link(engine: &mut Engine, precision: Precision) -> Result<Link> {
+    let team = engine.team().clone();
     if team.size() == 1 {
         return Ok(Link { bytes_per_second: 5e9, latency: 1e-6, busy_share: 1.0 });
     }
@@ -111,7 +110,7 @@ fn link(learner: &mut Learner) -> Result<Link> {
     // It takes two rounds: to agree on the call, and to exchange.
     let latency = slowest(&mut || gather_one(&team, 0u8).map(drop), 15)? / 2.0;
 
-    let (engine, mut len) = (learner.engine_mut(), 1 << 16);
+    let mut len = 1 << 16;
     let seconds = loop {
         let graph = Graph::new();
         let values = graph.state(&format!("link {len}"), [len]);

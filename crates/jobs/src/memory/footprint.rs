@@ -7,7 +7,7 @@ use shardwise_runtime::Plan;
 /// The plans share their states by name, and one arena, one scratch memory and one buffer for
 /// messages, each as large as any of them needs.
 #[derive(Default)]
-pub struct Footprint {
+pub(crate) struct Footprint {
     states: HashMap<String, u64>,
     /// The memory of activations and gradients.
     pub arena_bytes: u64,

@@ -3,6 +3,8 @@
 //! A job keeps its workers in step by passing the result of anything that may fail on only some of
 //! them through [`agree`]. An error of the communicator needs no agreeing, as it reaches all.
 
+mod start;
+
 use bytemuck::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,6 +13,7 @@ use shardwise_comm::Counters;
 use shardwise_data::Share;
 use shardwise_runtime::Team;
 
+pub use self::start::{FUSION_LIMIT, SCRIPT_JOIN_TIMEOUT, run_processes, run_threads};
 use crate::{Error, Result};
 
 /// As [`Team::gather`] for one value from each, in a single exchange. It is for workers that
@@ -55,13 +58,13 @@ pub fn agree<T>(team: &Team, result: Result<T>) -> Result<T> {
         return result;
     }
     let own = result.as_ref().err().map(|error| {
-        (error.to_string(), matches!(error, Error::Interrupted), error.leaves_run_sound())
+        (error.to_string(), matches!(error, Error::Interrupted), error.is_between_steps())
     });
     let failure = gather_json(team, &own)?.into_iter().enumerate().find(|(_, it)| it.is_some());
     match failure {
         Some((_, Some((_, true, _)))) => Err(Error::Interrupted),
-        Some((rank, Some((cause, _, is_sound)))) if rank > 0 || team.rank() > 0 => {
-            Err(Error::Worker { rank, cause, is_sound })
+        Some((rank, Some((cause, _, between_steps)))) if rank > 0 || team.rank() > 0 => {
+            Err(Error::Worker { rank, cause, between_steps })
         }
         _ => result,
     }

@@ -4,11 +4,12 @@ use std::fmt;
 use std::path::PathBuf;
 
 use serde::Serialize;
-use shardwise_runtime::cost::{LayerCost, Simulation};
+use shardwise_runtime::cost::{Interval, LayerCost, Simulation};
 use shardwise_runtime::search::{Candidate, Found};
 use shardwise_runtime::split::Layer;
 
-use super::describe;
+use super::Strategy;
+use super::file::describe;
 use crate::units;
 
 /// A strategy, and what it is predicted to cost. It prints as a table of the layers.
@@ -42,6 +43,13 @@ pub struct Explanation {
     /// The page with the step's timeline, if one was written.
     #[serde(serialize_with = "optional_path")]
     pub timeline: Option<PathBuf>,
+    /// The strategy itself, for [`StrategyChoice::Given`](super::StrategyChoice::Given).
+    #[serde(skip)]
+    pub chosen: Strategy,
+    /// The rank of each simulated worker and what it does when: under the strategy, and then under
+    /// data parallelism.
+    #[serde(skip)]
+    pub schedules: [Vec<(usize, Vec<Interval>)>; 2],
 }
 
 fn optional_path<S: serde::Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
@@ -111,8 +119,8 @@ pub(crate) fn rows(layers: &[Layer], candidates: [&Candidate; 2]) -> Vec<LayerEx
 }
 
 impl LayerExplanation {
-    /// Compute, bytes and memory under the strategy, and then under data parallelism.
-    pub(crate) fn cells(&self) -> Vec<String> {
+    /// Its compute, bytes and memory as text: under the strategy, and then under data parallelism.
+    pub fn cells(&self) -> Vec<String> {
         let side = |it: usize| {
             let sent = if self.bytes_sent[it] == 0 {
                 "-".into()
@@ -163,9 +171,6 @@ impl fmt::Display for Explanation {
             self.batch_size
         )?;
         writeln!(f, "memory    {memory} a worker (data parallelism {plain_memory})")?;
-        match &self.timeline {
-            Some(page) => writeln!(f, "timeline  {}", page.display()),
-            None => writeln!(f, "Add -o FILE to write the strategy and its timeline."),
-        }
+        self.timeline.iter().try_for_each(|page| writeln!(f, "timeline  {}", page.display()))
     }
 }

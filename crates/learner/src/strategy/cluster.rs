@@ -1,16 +1,17 @@
 //! The workers that a user describes, who need not exist.
 
 use shardwise_runtime::cost::{Cluster, Link};
+use shardwise_runtime::{Device, Team};
 
 use super::Measurements;
-use crate::{Error, Result, TrainOptions};
+use crate::{Error, Result};
 
 const MOST_WORKERS: usize = 4096;
 /// Ordinary Ethernet, for a cluster whose links are not described.
 const USUAL_GIGABITS: f64 = 10.0;
 const USUAL_MICROSECONDS: f64 = 50.0;
 
-/// The workers that [`plan`](crate::plan) plans for. Whatever is `None` is as on the team that runs it.
+/// The workers that a strategy is [explained](crate::Learner::explain) for. Whatever is `None` is as on the team that runs it.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ClusterOptions {
@@ -29,8 +30,8 @@ pub struct ClusterOptions {
 }
 
 impl ClusterOptions {
-    /// The number of workers, and of those on one machine.
-    pub(crate) fn shape(&self, options: &TrainOptions) -> Result<(usize, usize)> {
+    /// The number of workers and of those on one machine, where `team` takes the measurements.
+    pub fn shape(&self, team: &Team) -> Result<(usize, usize)> {
         let refuse = |cause: String| Err(Error::Usage(cause));
         let Self { workers, nodes, workers_per_node, bandwidth, latency, memory } = *self;
         let amounts = [
@@ -43,14 +44,11 @@ impl ClusterOptions {
         {
             return refuse(format!("{flag} must be above 0 and finite"));
         }
-        if options.sync_every.is_some() || options.local_batch_norm {
-            return refuse("--sync-every and --local-batch-norm give each worker the whole model, so there is nothing to plan".into());
-        }
         let implied = nodes.map(|nodes| nodes.saturating_mul(workers_per_node.unwrap_or(1)));
-        let all = workers.or(implied).or(workers_per_node).unwrap_or(options.team.size());
+        let all = workers.or(implied).or(workers_per_node).unwrap_or(team.size());
         let is_own = bandwidth.is_none() && latency.is_none();
-        let usual = match (is_own, all == options.team.size()) {
-            (true, true) => options.team.on_machine(),
+        let usual = match (is_own, all == team.size()) {
+            (true, true) => team.on_machine(),
             (true, false) => all,
             (false, _) => 1,
         };
@@ -70,15 +68,13 @@ impl ClusterOptions {
     }
 
     /// The link between machines, unless it is the one that the team has.
-    pub(crate) fn between(&self, per_node: usize, options: &TrainOptions) -> Option<Link> {
+    pub(crate) fn between(&self, per_node: usize, team: &Team, device: Device) -> Option<Link> {
         let is_described = self.bandwidth.is_some() || self.latency.is_some();
         let bytes_per_second =
             self.bandwidth.unwrap_or(USUAL_GIGABITS) * 1e9 / 8.0 / per_node as f64;
         let latency = self.latency.unwrap_or(USUAL_MICROSECONDS) * 1e-6;
-        (is_described
-            || options.team.on_machine() == options.team.size()
-                && options.team.transport(options.device) != "mpi")
-            .then(|| Measurements::network(bytes_per_second, latency, options.device))
+        (is_described || team.on_machine() == team.size() && team.transport(device) != "mpi")
+            .then(|| Measurements::network(bytes_per_second, latency, device))
     }
 }
 
