@@ -20,6 +20,9 @@ pub use {shardwise_comm as comm, shardwise_data as data};
 
 #[doc(hidden)]
 pub mod cli;
+mod crew;
+mod launch;
+mod progress;
 
 /// Layers, initialisers, optimisers and weight files, with the built-in and pretrained models.
 pub mod nn {
@@ -76,6 +79,10 @@ pub mod jobs {
         resume, schema_of, train, workers_of,
     };
     pub use shardwise_runtime::Team;
+
+    pub use crate::crew::Crew;
+    pub use crate::launch::WorkerOptions;
+    pub use crate::progress::ProgressDisplay;
 }
 
 /// Runs the manual's examples as tests.

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ._communicator import Communicator, IdHolder
+from ._errors import DataError
 from ._model import Model, load
 from ._native import VERSION, CommunicationError, Error
 from ._training import Epoch, Run, Step, train
@@ -18,6 +19,7 @@ NcclIdHolder = IdHolder
 __all__ = [
     "CommunicationError",
     "Communicator",
+    "DataError",
     "Epoch",
     "Error",
     "IdHolder",

@@ -4,7 +4,9 @@ import signal
 import sys
 
 from . import _native
-from ._commands import PROGRAM
+
+# How it starts workers. -P keeps a folder named `shardwise` from being taken for the package.
+PROGRAM = [sys.executable, "-P", "-m", "shardwise"]
 
 
 def main() -> int:

@@ -5,16 +5,16 @@ import os
 from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _commands, _native
-from ._arrays import Data, NamedRows, as_path, parts_of
-from ._columns import Schema, as_array, has_labels
-from ._tables import TableWriter, labels_of, write_inputs
+from . import _native
+from ._arrays import as_numbers
+from ._columns import has_labels
+from ._data import Data, NamedRows, lend, parts_of
+from ._tables import Tables, labels_of
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | ArrayLike | NamedRows
 
@@ -37,12 +37,12 @@ class Model:
     """
 
     def __init__(self, run: str | os.PathLike[str]) -> None:
-        description = json.loads(_native.describe(run))
+        description = _native.describe(run)
         self.path: Path = Path(run).resolve() if os.path.exists(run) else Path(run)
         self.architecture: str = description["model"]
-        self._schema = Schema.of(run) if description["kind"] == "table" else None
+        self._schema = _native.schema_of(run)
         #: The columns that a model of a table takes, in order.
-        self.columns: list[str] = list(self._schema.inputs) if self._schema else []
+        self.columns: list[str] = list(self._schema["inputs"]) if self._schema else []
         labels = labels_of(description["classes"], of_table=self._schema is not None)
         self._label_of = dict(zip(description["classes"], labels, strict=True))
         #: A classifier's classes. Numbered ones are integers, in rising order.
@@ -58,7 +58,8 @@ class Model:
 
         Columns that have names are matched to `columns` by them, and those of an array by order.
         """
-        predictions = self._predict(inputs, options)
+        given = self._lend(inputs)
+        predictions = _native.predict(self.path, given, options) if given else []
         return np.array(
             [it["value"] if "value" in it else self._label_of[it["label"]] for it in predictions]
         )
@@ -67,7 +68,8 @@ class Model:
         """For each input, the probability of each of `classes`."""
         if not self.classes:
             raise ValueError("this model is no classifier")
-        predictions = self._predict(inputs, options | {"probabilities": True})
+        given, options = self._lend(inputs), options | {"probabilities": True}
+        predictions = _native.predict(self.path, given, options) if given else []
         rows = np.array([it["probabilities"] for it in predictions], np.float32)
         return rows.reshape(-1, len(self.classes))[:, self._outputs]
 
@@ -75,10 +77,8 @@ class Model:
         self, prompt: str = "", *, on_text: Callable[[str], object] | None = None, **options: object
     ) -> str:
         """Continues `prompt`. `on_text` gets the text as it is made."""
-        generation = _commands.run(
-            "generate", options | {"prompt": prompt}, [self.path], {"text": on_text}
-        )
-        return str(generation["text"])
+        callbacks = {"text": on_text} if on_text else {}
+        return str(_native.generate(self.path, prompt, options, callbacks)["text"])
 
     def evaluate(self, dataset: Data | None = None, **options: object) -> dict[str, Any]:
         """The scores on a data set, without samples that were trained on unless `all=True`.
@@ -87,8 +87,8 @@ class Model:
         `per_class`: a list of each one's `label`, `samples`, `precision`, `recall` and `f1`.
         """
         whole, validation = parts_of(dataset)
-        with as_path(validation or whole, TableWriter(self._schema)) as path:
-            scores = _commands.run("eval", {"dataset": path} | options, [self.path])
+        data = lend(validation or whole, Tables(self._schema))
+        scores = _native.evaluate(self.path, data, options)
         for row in scores.get("per_class", []):
             row["label"] = str(self._label_of.get(row["label"], row["label"]))
         return scores
@@ -97,22 +97,16 @@ class Model:
         """Copies of the weights, with PyTorch's names and layouts."""
         return {name: array for file in self._weight_files for name, array in _read(file).items()}
 
-    def _predict(self, inputs: Inputs, options: dict[str, object]) -> list[dict[str, Any]]:
+    def _lend(self, inputs: Inputs) -> list[str | os.PathLike[str] | _native.Data]:
+        """Empty if there is nothing to predict."""
         given: Any = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        with TemporaryDirectory(prefix="shardwise-") as folder:
-            if len(given) == 0:
-                return []
-            is_list = isinstance(given, list | tuple) and not has_labels(given)
-            if is_list and isinstance(given[0], str | os.PathLike):
-                files = list(given)
-            elif self._schema:
-                files = [write_inputs(Path(folder, "rows.tsv"), self._schema, given)]
-                if files == [None]:
-                    return []
-            else:
-                files = [Path(folder, "images.npy")]
-                np.save(files[0], as_array(given), allow_pickle=False)
-            return list(_commands.run("predict", options, [self.path, *files])["predictions"])
+        is_list = isinstance(given, list | tuple) and not has_labels(given)
+        if len(given) == 0 or is_list and isinstance(given[0], str | os.PathLike):
+            return list(given) if is_list else []
+        if not self._schema:
+            return [_native.Data.unlabelled_images(as_numbers(given, "images"))]
+        rows = Tables(self._schema).lend_inputs(given)
+        return [rows] if rows else []
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -1,6 +1,6 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Self, final
+from typing import Any, Self, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,22 +8,49 @@ from numpy.typing import NDArray
 __all__ = [
     "VERSION",
     "CommunicationError",
+    "Data",
     "Error",
     "Gpu",
     "Pending",
     "World",
     "check_compression",
     "describe",
+    "evaluate",
+    "generate",
     "machine",
     "main",
+    "predict",
     "random_group",
-    "run",
+    "resume",
+    "schema_of",
+    "train",
 ]
+
+_Path: TypeAlias = str | PathLike[str]
+_Labelled: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
+_Cells: TypeAlias = NDArray[Any] | list[str]
+_Keywords: TypeAlias = dict[str, object]
+_Callbacks: TypeAlias = Mapping[str, Callable[[Any], object]]
 
 VERSION: str
 
 class Error(Exception): ...
 class CommunicationError(Error): ...
+
+@final
+class Data:
+    @staticmethod
+    def images(train: _Labelled, validation: _Labelled | None) -> Data: ...
+    @staticmethod
+    def unlabelled_images(images: NDArray[Any]) -> Data: ...
+    @staticmethod
+    def tokens(tokens: NDArray[Any]) -> Data: ...
+    @staticmethod
+    def table(
+        columns: Sequence[_Cells],
+        names: Sequence[str] | None,
+        target: tuple[str, _Cells, bool] | None,
+    ) -> Data: ...
 
 @final
 class Pending:
@@ -65,12 +92,28 @@ class Gpu:
 def check_compression(text: str) -> None: ...
 def machine() -> str | None: ...
 def random_group() -> str: ...
-def describe(run: str | PathLike[str]) -> str: ...
-def main(program: Sequence[str], arguments: Sequence[str]) -> int: ...
-def run(
-    program: Sequence[str],
-    arguments: Sequence[str],
+def train(
+    dataset: _Path | Data | None,
+    val_dataset: _Path | Data | None,
+    keywords: _Keywords,
+    callbacks: _Callbacks,
     verbose: bool,
-    wanted: Sequence[str],
-    listener: Callable[[str, str], object],
-) -> str: ...
+) -> dict[str, Any]: ...
+def resume(
+    run: _Path,
+    dataset: _Path | Data | None,
+    val_dataset: _Path | Data | None,
+    keywords: _Keywords,
+    callbacks: _Callbacks,
+    verbose: bool,
+) -> dict[str, Any]: ...
+def evaluate(run: _Path, dataset: _Path | Data | None, keywords: _Keywords) -> dict[str, Any]: ...
+def predict(
+    run: _Path, inputs: Sequence[_Path | Data], keywords: _Keywords
+) -> list[dict[str, Any]]: ...
+def generate(
+    run: _Path, prompt: str, keywords: _Keywords, callbacks: _Callbacks
+) -> dict[str, Any]: ...
+def describe(run: _Path) -> dict[str, Any]: ...
+def schema_of(run: _Path) -> dict[str, Any] | None: ...
+def main(program: Sequence[str], arguments: Sequence[str]) -> int: ...

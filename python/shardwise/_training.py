@@ -1,14 +1,13 @@
-"""Training, as the command does it."""
+"""Training."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, NotRequired, TypedDict
 
-from . import _commands
-from ._arrays import Data, as_path, parts_of
-from ._columns import Schema
+from . import _native
+from ._data import Data, lend, parts_of
 from ._model import Model
-from ._tables import TableWriter
+from ._tables import Tables
 
 Columns = str | int | Iterable[str | int]
 
@@ -80,25 +79,25 @@ def train(
     dataset, own_validation = parts_of(dataset)
     if own_validation and val_dataset is not None:
         raise ValueError("give either (x, y, x_val, y_val) or val_dataset")
-    chosen, ignored = _listed(inputs), _listed(ignore) or None
     parent = resume or (None if model in ("linear", "mlp") else model)
-    tables = TableWriter(Schema.of(parent) if parent else None, target, task, chosen, ignored or ())
-    with (
-        as_path(dataset, tables) as path,
-        as_path(own_validation or val_dataset, tables) as val_path,
-    ):
-        options |= {"model": model, "resume": resume, "dataset": path, "val_dataset": val_path}
-        options |= {"val_fraction": val_fraction, "eval_every": eval_every}
-        options |= {"keep": keep, "patience": patience}
-        options |= {"target": target, "task": task, "inputs": chosen, "ignore": ignored}
-        options |= tables.flags.get(str(path), {})
-        listeners = {"step": on_step, "epoch": on_epoch}
-        return Run(_commands.run("train", options, listeners=listeners, verbose=verbose))
+    schema = _native.schema_of(parent) if parent else None
+    tables = Tables(schema, target, task, _listed(inputs), _listed(ignore))
+    data = lend(dataset, tables)
+    options |= tables.keywords()
+    val_data = lend(own_validation or val_dataset, tables)
+    options |= {"model": model, "val_fraction": val_fraction, "eval_every": eval_every}
+    options |= {"keep": keep, "patience": patience}
+    # Only the command restarts workers.
+    options.pop("restarts", None)
+    callbacks = {name: it for name, it in [("step", on_step), ("epoch", on_epoch)] if it}
+    if resume is not None:
+        return Run(_native.resume(resume, data, val_data, options, callbacks, verbose))
+    return Run(_native.train(data, val_data, options, callbacks, verbose))
 
 
-def _listed(columns: Columns | None) -> list[str | int] | None:
+def _listed(columns: Columns | None) -> list[Hashable]:
     if columns is None:
-        return None
+        return []
     if isinstance(columns, str):
         return [*columns.split(",")]
     return list(columns) if isinstance(columns, Iterable) else [columns]

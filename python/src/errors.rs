@@ -1,8 +1,8 @@
 //! From the library's errors to Python's exceptions.
 
 use pyo3::exceptions::{PyException, PyValueError};
-use pyo3::{PyErr, create_exception};
-use shardwise::comm;
+use pyo3::{PyErr, create_exception, import_exception};
+use shardwise::{comm, data};
 use shardwise_cuda::CudaError;
 
 create_exception!(shardwise, Error, PyException, "A job has failed. The message says why.");
@@ -13,11 +13,22 @@ create_exception!(
     "Another rank has died, hangs or disagrees."
 );
 
+// It has two bases, which a native class cannot.
+import_exception!(shardwise._errors, DataError);
+
 pub fn of_job(error: shardwise::Error) -> PyErr {
     match error {
         shardwise::Error::Usage(mistake) => PyValueError::new_err(mistake),
         shardwise::Error::Comm(cause) => of_comm(cause),
+        shardwise::Error::Data(cause) => of_data(cause),
         other => Error::new_err(other.to_string()),
+    }
+}
+
+pub fn of_data(error: data::Error) -> PyErr {
+    match error {
+        data::Error::Thread(_) => Error::new_err(error.to_string()),
+        _ => DataError::new_err(error.to_string()),
     }
 }
 

@@ -64,13 +64,13 @@ def test_what_cannot_be_matched_is_refused():
     frame = rows()
     model = linear(frame, steps=1)
     for given, kind, cause in [
-        (frame[["b", "y"]], ValueError, "takes 'a', and the columns are 'b', 'y'"),
-        (frame.rename(columns={"a": "c", "b": "d"})[["c", "d"]], ValueError, "takes 'a', 'b'"),
+        (frame[["b", "y"]], ValueError, "takes a column `a`, and it has only `b`, `y`"),
+        (frame.rename(columns={"a": "c", "b": "d"})[["c", "d"]], ValueError, "takes a column `a`"),
         (frame[["a", "a", "b"]], ValueError, "two columns are named 'a'"),
-        (frame.to_numpy(), ValueError, "x has 3 columns"),
-        (frame.assign(b="so so"), TypeError, "column 'b' of x must hold numbers"),
-        (frame.assign(b=pd.Timestamp("2020")), TypeError, "column 'b' of x must hold numbers"),
-        ([{"a": 1, "b": 2}, {"a": 1}], ValueError, r"x\[1, 'b'\] is nan"),
+        (frame.to_numpy(), ValueError, "3 columns, and the model takes `a`, `b`"),
+        (frame.assign(b="so so"), ValueError, "column `b`: `so so` is not a number"),
+        (frame.assign(b=pd.Timestamp("2020")), ValueError, "column `b`: `2020.* not a number"),
+        ([{"a": 1, "b": 2}, {"a": 1}], ValueError, "row 1, column `b`: `NaN` is not a number"),
         ({"a": [1, 2], "b": [3]}, ValueError, "column 'b' has the shape"),
         ({"a": frame.a, "b": frame.b[::-1]}, ValueError, "two orders"),
     ]:
@@ -80,8 +80,9 @@ def test_what_cannot_be_matched_is_refused():
     for dataset, options, cause in [
         ((x.sort_values("a"), frame.y), {}, "two orders"),
         ((x, frame), {}, "y has 3 columns"),
-        (frame, dict(target="z"), "target names 'z'"),
-        (frame, dict(inputs=["a", "y"]), "which is the target"),
+        ((frame[["y"]], frame.y), dict(ignore="y"), "no column but the target"),
+        (frame, dict(target="z"), "no column `z`; give `target` one of"),
+        (frame, dict(inputs=["a", "y"]), "`y` is the target; take it from `inputs`"),
         ((x.to_numpy(), frame.y), dict(inputs=[1]), "'x0'"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -100,7 +101,7 @@ def test_any_label_names_a_column_and_an_array_has_none():
         assert model.predict(frame[["a", "b"]]) == pytest.approx(frame.y.to_numpy(), abs=0.01)
     line = linear((frame.a, 2 * frame.a.to_numpy()))
     assert line.predict(frame.a) == pytest.approx(2 * frame.a.to_numpy(), abs=0.01)
-    with pytest.raises(ValueError, match="takes 'a'"):
+    with pytest.raises(ValueError, match="takes a column `a`"):
         line.predict(frame.b)
 
 
@@ -113,6 +114,7 @@ def test_ids_the_index_and_the_target_itself_are_no_inputs():
     with_ids = keyed.assign(ref=0).drop(columns="y").to_numpy()
     assert (model.predict(with_ids) == model.predict(frame)).all()
 
+    assert linear((frame, frame.y), ignore="y").evaluate(rows(9, seed=1))["rmse"] < 0.01
     with pytest.warns(UserWarning, match="has y's name"):
         assert linear((frame, frame.y.shift(fill_value=0)), steps=1).columns == ["a", "b", "y"]
 
@@ -123,7 +125,7 @@ def test_ids_the_index_and_the_target_itself_are_no_inputs():
     assert chosen.summary["coefficients"] == pytest.approx([-3, 0, 2], abs=0.01)
     messy.to_csv("rows.csv")
     assert linear("rows.csv", target="y", inputs=["b", "a"], steps=1).columns == ["b", "a"]
-    with pytest.raises(shardwise.Error, match="`remark`.*ignore the column"):
+    with pytest.raises(shardwise.Error, match="`remark`.*`ignore` the column"):
         linear(messy, target="y", ignore="gap")
 
 
@@ -144,6 +146,8 @@ def test_codes_make_a_classifier_and_gaps_are_no_class():
         assert model.summary["train_samples"] + model.summary["val_samples"] == 90
         assert (model.predict(x) == np.take(classes, side)).mean() > 0.9
         assert model.evaluate((x, y))["accuracy"] == model.summary["val_accuracy"]
+    large = side + 2**60
+    assert classifier((x, large), task="classify").classes == [2**60, 2**60 + 1]
     assert linear((x, side), task="regress", steps=1).classes == []
     assert linear((x, np.arange(120) % 26), steps=1).classes == list(range(26))
     assert linear((x, (frame.y * 5 + 100).astype(int)), steps=1).classes == []
@@ -185,7 +189,7 @@ def test_the_target_is_found_among_the_inputs_without_its_name():
 def test_one_column_does_not_stand_in_for_another():
     frame = rows().rename(columns={"a": "t", "b": "T"})
     model = linear(frame.reset_index(names="Id"), steps=1)
-    with pytest.raises(ValueError, match="takes 'T'"):
+    with pytest.raises(ValueError, match="takes a column `T`"):
         model.predict(frame[["t"]])
     with pytest.raises(ValueError, match="could lack either the target"):
         model.predict(frame.to_numpy())

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -75,6 +76,15 @@ def test_a_tables_target_decides_between_regression_and_classes():
         assert (np.take(model.classes, model.probabilities(x).argmax(1)) == model.predict(x)).all()
 
 
+def test_integers_find_the_classes_that_a_stored_run_has_for_them(tmp_path):
+    x, y = np.linspace(-1, 1, 60), np.arange(60) // 30 + 7
+    rows = [f"{value},integer:{label}\n" for value, label in zip(x, y, strict=True)]
+    (tmp_path / "rows.csv").write_text("x0,y\n" + "".join(rows))
+    run = shardwise.train("linear", "rows.csv", task="classify", epochs=20, threads=1)
+    assert run.classes == [7, 8]
+    assert run.evaluate((x, y))["loss"] == pytest.approx(run.summary["val_loss"])
+
+
 def test_text_and_tokens_train_and_text_streams_out(tmp_path):
     (tmp_path / "verse.txt").write_text("one two three, " * 300)
     run = shardwise.train(
@@ -101,6 +111,10 @@ def test_ctrl_c_and_a_callbacks_exception_keep_the_run(workers):
     with pytest.raises(KeyboardInterrupt) as raised:
         shardwise.train(**options, out="run", on_step=interrupt)
     assert "shardwise.train(resume=" in raised.value.__notes__[0]
+    with pytest.raises(shardwise.Error, match="give it again as `dataset`"):
+        shardwise.train(resume="run")
+    with pytest.raises(shardwise.Error, match="has changed"):
+        shardwise.train(resume="run", dataset=images(95))
     with pytest.raises(ZeroDivisionError):
         shardwise.train(resume="run", dataset=images(), on_step=lambda it: 1 / (it["step"] - 20))
     steps = []
@@ -112,25 +126,103 @@ def test_ctrl_c_and_a_callbacks_exception_keep_the_run(workers):
 def test_mistakes_are_named_as_python_spells_them():
     x, y = images()
     for options, kind, cause in [
-        (dict(batchsize=3), ValueError, "similar argument exists: 'batch_size'"),
-        (dict(shuffle=False), ValueError, "unexpected argument 'shuffle'"),
-        (dict(batch_size="many"), ValueError, "'many' for 'batch_size'"),
+        (dict(batchsize=3), ValueError, "no option `batchsize`; did you mean `batch_size`"),
+        (dict(worker=2), ValueError, "did you mean `workers`"),
+        (dict(shuffle=False), ValueError, "no option `shuffle`"),
+        (dict(batch_size="many"), ValueError, '`batch_size`: .*"many"'),
+        (dict(batch_size=0), ValueError, "^`batch_size` must be from 1"),
+        (dict(epochs=-1), ValueError, "`epochs`: .*-1"),
+        (dict(lr=np.nan), ValueError, "`lr` must be finite"),
+        (dict(lr=object()), TypeError, "`lr` cannot be"),
+        (dict(precision="f8"), ValueError, "`precision`: .*`bf16`"),
+        (dict(workers=0), ValueError, "`workers` must be"),
+        (dict(timeout=0), ValueError, "`timeout` must be"),
+        (dict(transport="nccl"), ValueError, "transport=nccl .* device=cuda"),
+        (dict(warmup=1, schedule="one-cycle"), ValueError, "`warmup` belongs to schedule=cosine"),
+        (dict(seq_len=8, workers=2), ValueError, "^`seq_len` belongs"),
+        (dict(resume="run", epochs=2), ValueError, "`resume` takes no `epochs`"),
         (dict(dataset="absent"), shardwise.Error, "absent: No such file"),
-        (dict(dataset=(x, y[:5])), shardwise.Error, "96 images, but y_train has 5"),
-        (dict(dataset=(x, y.astype(str))), TypeError, "y_train must hold numbers"),
+        # The user's own words are left as they are.
+        (dict(dataset="--batch-size"), shardwise.Error, "^--batch-size: No such file"),
+        (dict(dataset=(x, y[:5])), shardwise.Error, "x has 96 images, but y has 5"),
+        (dict(dataset=(x, y), val_dataset=(x, -y)), ValueError, "validation data in memory: y"),
+        (dict(dataset=(x[:0], y[:0])), ValueError, "is empty"),
+        (dict(dataset=(x, y.astype(str))), TypeError, "y must hold numbers"),
         (dict(dataset=x), ValueError, "a tuple"),
-        (dict(model="mlp", dataset=([[1], [np.nan]], [1, 2])), ValueError, r"x\[1, 0\] is nan"),
+        (dict(model="mlp", dataset=(x, y)), ValueError, "holds labelled images"),
+        (dict(dataset=([[1], [np.nan]], [1, 2])), ValueError, "row 1, column `x0`: `NaN`"),
+        (dict(dataset=np.array([3, -1])), ValueError, "token -1 at position 1"),
     ]:
         with pytest.raises(kind, match=cause):
             shardwise.train(**options)
     with pytest.raises(shardwise.Error):
         shardwise.load(".")
+    with pytest.warns(UserWarning, match="with `val_fraction`, the data's own") as warned:
+        run = shardwise.train(steps=1, val_fraction=0.01, verbose=False)
+    assert warned[0].filename == __file__
+    with pytest.raises(ValueError, match="did you mean `batch_size`"):
+        run.predict(x, batchsize=1)
 
 
-def test_a_worker_that_cannot_start_is_noticed_at_once(monkeypatch):
-    monkeypatch.setattr("shardwise._commands.PROGRAM", ["false"])
-    with pytest.raises(shardwise.CommunicationError, match="worker 1 failed"):
-        shardwise.train(steps=1, workers=2)
+@pytest.mark.parametrize("command", ["train", "eval", "predict", "generate"])
+def test_every_flag_is_a_keyword(command):
+    said = subprocess.check_output([sys.executable, "-m", "shardwise", command, "-h"], text=True)
+    flags = set(re.findall(r"^ +(?:-\w, )?--([a-z-]+)", said, re.M)) - {"help", "json"}
+    call = {
+        "train": lambda options: shardwise.train(**options),
+        "eval": lambda options: shardwise._native.evaluate("run", None, options),
+        "predict": lambda options: shardwise._native.predict("run", [], options),
+        "generate": lambda options: shardwise._native.generate("run", "", options, {}),
+    }[command]
+    apart = {
+        "dataset",
+        "val-dataset",
+        "resume",
+        "restarts",
+        "prompt",
+        "inputs",
+        "ignore",
+        "target",
+        "model",
+    }
+    assert len(flags - apart) > 4
+    for keyword in (flag.replace("-", "_") for flag in flags - apart):
+        # No option takes three switches, and only one that is known says so.
+        with pytest.raises(ValueError, match=f"^`{keyword}`: "):
+            call({keyword: [True] * 3})
+
+
+def test_keywords_make_the_run_that_flags_make(tmp_path):
+    x, y = images()
+    np.savez("data.npz", x_train=x, y_train=y)
+    flags = "--steps 4 --batch-size 16 --lr 0.01 --wd 0 --betas 0.8,0.9 --image-size 8x12 --seed 3 "
+    flags += "--no-shuffle --augment shift-flip --precision bf16 --workers 2 --sync-every 2 "
+    flags += "--compress topk:0.5 --threads 1 --optimizer adam -d data.npz -o by-flags"
+    subprocess.check_call([sys.executable, "-m", "shardwise", "train", *flags.split()])
+    run = shardwise.train(
+        dataset=(x, y),
+        steps=np.int64(4),
+        batch_size=16,
+        learning_rate=np.float64(0.01),
+        wd=0,
+        betas=(0.8, 0.9),
+        image_size=(8, 12),
+        seed=3,
+        no_shuffle=np.True_,
+        augment="shift-flip",
+        precision="bf16",
+        workers=2,
+        sync_every=2,
+        compress="topk:0.5",
+        threads=1,
+        optimizer="adam",
+        out=tmp_path / "by-keywords",
+        epochs=None,
+    )
+    other = shardwise.load("by-flags")
+    ours, theirs = (json.loads((it.path / "config.json").read_text()) for it in (run, other))
+    assert ours == theirs | {"dataset": "memory"}
+    assert all((it == other.weights()[name]).all() for name, it in run.weights().items())
 
 
 def test_the_package_is_the_command_and_imports_no_pytorch():

@@ -4,8 +4,6 @@
 mod args;
 mod bench_comm;
 mod console;
-mod hosted;
-mod launch;
 mod othello;
 mod results;
 mod signals;
@@ -15,11 +13,9 @@ mod typewriter;
 use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::ops::Range;
 use std::path::Path;
 use std::process::Command as Process;
 
-pub use self::hosted::run_hosted;
 use crate::Profile;
 use crate::comm::{GroupId, Workers};
 use crate::jobs::{self, CheckOptions, Hardware, Team};
@@ -27,9 +23,10 @@ use clap::CommandFactory;
 use serde::Serialize;
 
 use crate::cli::args::{Cli, Command};
-use crate::cli::console::{Console, printable};
-use crate::cli::launch::Role;
+use crate::cli::console::Console;
 use crate::cli::typewriter::Typewriter;
+use crate::launch::{self, Role, root_cause};
+use crate::progress::printable;
 
 const USAGE_ERROR: u8 = 2;
 
@@ -45,22 +42,17 @@ impl Invocation<'_> {
         ["shardwise".into()].into_iter().chain(self.arguments.iter().cloned())
     }
 
-    /// Makes the same call as the last `ranks` of a group.
+    /// Makes the same call as each of `count` workers.
     fn start(
         &self,
-        ranks: Range<usize>,
-        group: &GroupId,
+        count: usize,
         mut prepare: impl FnMut(usize, &mut Process),
     ) -> crate::comm::Result<Workers> {
-        Workers::start_program(
-            self.program.first().map(Path::new),
-            ranks,
-            group,
-            |rank, process| {
-                process.args(self.program.iter().skip(1)).args(&self.arguments);
-                prepare(rank, process);
-            },
-        )
+        let program = self.program.first().map(Path::new);
+        Workers::start_program(program, 0..count, &GroupId::random(), |rank, process| {
+            process.args(self.program.iter().skip(1)).args(&self.arguments);
+            prepare(rank, process);
+        })
     }
 }
 
@@ -71,12 +63,13 @@ pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
     let cli = Cli::read(invocation.words()).unwrap_or_else(|mistake| mistake.exit());
     signals::survive_file_size_limit();
     let mut console = Console::default();
-    let role = cli.command.workers().map(|(flags, usual)| {
-        cli.command.check_transport().and_then(|()| launch::role(&flags, usual))
-    });
+    let role = cli
+        .command
+        .workers()
+        .map(|(flags, usual)| launch::role(&flags.into(), usual, cli.command.device()));
     let team = match role.unwrap_or(Ok(Role::Worker(Team::default()))) {
         Ok(Role::Worker(team)) => team,
-        Ok(Role::Supervisor(count)) => {
+        Ok(Role::Starter(count)) => {
             let ended = supervisor::supervise(&invocation, count, cli.command.restarts(), &console);
             return ended.unwrap_or_else(|error| fail(&*error, &mut console));
         }
@@ -85,25 +78,8 @@ pub fn main(program: &[OsString], arguments: Vec<OsString>) -> u8 {
     console.rank = team.rank();
     let error = run(cli, &team, &mut console).err();
     let code = error.as_deref().map_or(0, |error| fail(error, &mut console));
-    part_with(&team, error.as_deref());
+    launch::part_with(&team, error.as_deref().and_then(|it| it.downcast_ref()));
     code
-}
-
-/// A launcher may end all workers when the first fails, so they wait until worker 0 has had its say.
-fn part_with(team: &Team, error: Option<&(dyn Error + 'static)>) {
-    if let Some(mut world) = team.world() {
-        match error.and_then(root_cause) {
-            Some(crate::Error::Engine(_) | crate::Error::Comm(_)) => world.canceller().cancel(),
-            _ => drop(world.barrier()),
-        }
-    }
-}
-
-fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a crate::Error> {
-    match error.downcast_ref()? {
-        crate::Error::Stopped { cause, .. } => Some(cause),
-        other => Some(other),
-    }
 }
 
 /// Reports `error`, unless that is for worker 0 to do.
@@ -111,7 +87,7 @@ fn fail(error: &(dyn Error + 'static), console: &mut Console) -> u8 {
     use crate::Error::{Comm, Interrupted, Usage, Worker};
     use crate::comm::Error::{Gone, TimedOut};
     console.clear_bar();
-    match (root_cause(error), console.rank) {
+    match (error.downcast_ref().map(root_cause), console.rank) {
         // Every worker has these, or has told worker 0 of them.
         (Some(Worker { .. } | Interrupted), 1..) => {}
         (Some(Comm(cause @ (Gone { .. } | TimedOut { .. }))), rank)

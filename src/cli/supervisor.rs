@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
-use crate::comm::{Error, GroupId, Workers};
+use crate::comm::{Error, Workers};
 use rustix::process::{Pid, Signal, kill_process};
 use shardwise_learner::units::shell_word;
 use shardwise_run::whereabouts;
@@ -55,11 +55,10 @@ pub(super) fn supervise(
     signals::catch_interrupts()?;
     let (mut run, mut handle, mut tries) = (OsString::new(), None, 0);
     loop {
-        let mut workers =
-            invocation.start(0..count, &GroupId::random(), |rank, command: &mut Command| {
-                command.env(VARIABLE, &run);
-                command.stdout(if rank == 0 { Stdio::piped() } else { Stdio::null() });
-            })?;
+        let mut workers = invocation.start(count, |rank, command: &mut Command| {
+            command.env(VARIABLE, &run);
+            command.stdout(if rank == 0 { Stdio::piped() } else { Stdio::null() });
+        })?;
         let pipe = workers.children()[0].stdout.take().expect("it was piped");
         let listener = thread::spawn(move || listen(pipe));
         let ended = watch(&mut workers);

@@ -4,7 +4,8 @@ use std::io::{self, IsTerminal, Write};
 
 use crate::jobs::{Event, Monitor};
 
-use crate::cli::console::{Console, printable};
+use crate::cli::console::Console;
+use crate::progress::printable;
 
 /// A terminal is shown the prompt too, and no control characters. A pipe gets the text as it is.
 pub struct Typewriter<'a> {

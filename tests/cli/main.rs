@@ -13,6 +13,8 @@ mod image_files;
 mod keeping;
 #[cfg(target_os = "linux")]
 mod launchers;
+#[cfg(target_os = "linux")]
+mod lending;
 mod limits;
 #[cfg(target_os = "linux")]
 mod memory;

@@ -1,4 +1,4 @@
-//! From flags to calls of the library, for the command line and for a host alike.
+//! From flags to calls of the library.
 
 use super::{Eval, Generate, GenerateFlags, InferenceFlags, Predict, Train};
 use crate::Result;

@@ -9,18 +9,16 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::comm::TransportKind;
-use crate::jobs::{ClusterOptions, GenerateOptions};
+use crate::jobs::{ClusterOptions, GenerateOptions, ResumeOptions, WorkerOptions, workers_of};
+use crate::launch::TRANSPORTS;
 use crate::{Device, Precision};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Id, Parser, Subcommand};
-use shardwise_jobs::workers_of;
 
 use self::othello::OthelloCommand;
 pub use self::train::TrainFlags;
 
-const TRANSPORTS: &[(&str, TransportKind)] =
-    &[("shm", TransportKind::Shm), ("mpi", TransportKind::Mpi), ("nccl", TransportKind::Nccl)];
 const PRECISIONS: &[(&str, Precision)] =
     &[("f32", Precision::F32), ("bf16", Precision::Bf16), ("f16", Precision::F16)];
 
@@ -49,11 +47,7 @@ impl Cli {
         let matches = Self::command().try_get_matches_from(words)?;
         let resuming = matches.subcommand_matches("train").filter(|it| it.contains_id("resume"));
         if let Some(setting) = resuming.and_then(|it| it.get_one::<Id>("Settings")) {
-            let mistake = format!(
-                "a resumed run keeps its settings, so --resume takes no --{}; to go on from its \
-                 weights with others, start a new run with --model RUN\n",
-                setting.as_str().replace('_', "-")
-            );
+            let mistake = format!("{}\n", ResumeOptions::refuse(setting.as_str()));
             return Err(clap::Error::raw(ErrorKind::ArgumentConflict, mistake));
         }
         Self::from_arg_matches(&matches)
@@ -218,8 +212,13 @@ pub struct WorkerFlags {
     pub transport: Option<TransportKind>,
     /// How long to wait for a worker that hangs [default: 600]
     #[arg(long, value_name = "SECONDS")]
-    #[arg(value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
     pub timeout: Option<u64>,
+}
+
+impl From<WorkerFlags> for WorkerOptions {
+    fn from(WorkerFlags { workers, transport, timeout }: WorkerFlags) -> Self {
+        Self { workers: workers.map(usize::from), transport, timeout }
+    }
 }
 
 #[derive(Args)]
@@ -271,22 +270,18 @@ pub struct GenerateFlags {
 }
 
 impl Command {
-    /// Refuses NCCL where there is no GPU for it. A resumed run may name its own.
-    pub fn check_transport(&self) -> crate::Result<()> {
-        let device = match self {
+    /// Where its workers compute. A resumed run that is not told may have a GPU of its own.
+    pub fn device(&self) -> Device {
+        match self {
             Self::Train(Train { resume: Some(_), flags, .. }) => {
-                flags.device.or(Some(Device::Cuda))
+                flags.device.unwrap_or(Device::Cuda)
             }
-            Self::Train(Train { flags, .. }) | Self::Bench(flags) => flags.device,
-            Self::Eval(Eval { flags, .. }) => flags.device,
-            _ => None,
-        };
-        let transport = self.workers().and_then(|(flags, _)| flags.transport);
-        if transport == Some(TransportKind::Nccl) && device != Some(Device::Cuda) {
-            let mistake = "--transport nccl is for train, bench and eval with --device cuda";
-            return Err(crate::Error::Usage(mistake.into()));
+            Self::Train(Train { flags, .. }) | Self::Bench(flags) => {
+                flags.device.unwrap_or_default()
+            }
+            Self::Eval(Eval { flags, .. }) => flags.device.unwrap_or_default(),
+            _ => Device::Cpu,
         }
-        Ok(())
     }
 
     /// How often its workers may be started again, and the command that resumes its run.

@@ -101,7 +101,7 @@ impl Context {
             let (name, major, minor) = (gpu.name, gpu.capability / 10, gpu.capability % 10);
             return Err(CudaError::Unavailable(format!(
                 "the {name} has compute capability {major}.{minor}, and 8.0 (A100, RTX 30) is the \
-                 least; choose another GPU with CUDA_VISIBLE_DEVICES, or use --device cpu"
+                 least; choose another GPU with CUDA_VISIBLE_DEVICES, or use the device `cpu`"
             )));
         }
         libraries::load_all()?;

@@ -271,7 +271,7 @@ fn check_apart(gpus: &[Vec<u8>]) -> Result<()> {
     (0..gpus.len()).find_map(earlier_twin).map_or(Ok(()), |(first, second)| {
         Err(CudaError::Unavailable(format!(
             "workers {first} and {second} have the same GPU, and NCCL needs one for each; start \
-             fewer workers, or let them share GPUs with --transport shm"
+             fewer workers, or let them share GPUs by the transport `shm`"
         )))
     })
 }
@@ -355,6 +355,6 @@ mod tests {
     fn workers_on_one_gpu_are_named() {
         assert!(check_apart(&[vec![7], vec![8], vec![9]]).is_ok());
         let refusal = check_apart(&[vec![7], vec![8], vec![9], vec![8]]).unwrap_err().to_string();
-        assert!(refusal.contains("workers 1 and 3") && refusal.contains("--transport shm"));
+        assert!(refusal.contains("workers 1 and 3") && refusal.contains("transport `shm`"));
     }
 }

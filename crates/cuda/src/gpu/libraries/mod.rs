@@ -108,11 +108,11 @@ impl Part {
         match self {
             Self::Driver => format!(
                 "on a machine with an NVIDIA GPU, install driver 570 or later (CUDA {needed}), and \
-                 start a container with `--gpus all`; elsewhere use --device cpu"
+                 start a container with `--gpus all`; elsewhere use the device `cpu`"
             ),
             Self::Nccl => format!(
                 "for {needed} or later, run `pip install nvidia-nccl-cu{cuda}` and activate that \
-                 environment, or go through the host's memory with --transport shm or mpi"
+                 environment, or go through the host's memory by the transport `shm` or `mpi`"
             ),
             _ => format!(
                 "for {needed} or later, run `pip install nvidia-cuda-nvrtc{suffix} \
