@@ -122,6 +122,7 @@ impl Data {
 
 /// Data as a call is given it.
 #[derive(FromPyObject)]
+#[expect(clippy::large_enum_variant, reason = "it lasts for one call")]
 pub enum Given {
     Memory(Data),
     Path(PathBuf),

@@ -8,6 +8,10 @@ use crate::{Array, Error};
 /// A data set in memory. It is read in place, and clones share it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a job has one or two, and a box is one more to write"
+)]
 pub enum InMemory {
     /// Images and their labels, with the shapes and types that an `.npz` file may have.
     Images {

@@ -23,7 +23,7 @@ pub(crate) enum DataSource {
 /// Data in the caller's memory.
 #[derive(Clone, Debug)]
 pub(crate) struct Lent {
-    data: InMemory,
+    data: Box<InMemory>,
     name: &'static str,
 }
 
@@ -56,7 +56,7 @@ impl DataSource {
             (Some(_), Some(_)) => {
                 return Err(Error::Usage(format!("give either {option} or {name}")));
             }
-            (None, Some(data)) => Self::Memory(Some(Lent { data: data.clone(), name })),
+            (None, Some(data)) => Self::Memory(Some(Lent { data: Box::new(data.clone()), name })),
             (Some(path), _) if path.as_os_str() == "synthetic" => Self::Synthetic,
             (Some(path), _) if path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()) => {
                 let cause = "it is not a regular file; save a pipe's content first";
