@@ -33,7 +33,8 @@ pub mod nn {
 /// Compiles graphs and runs them on named inputs.
 pub mod engine {
     pub use shardwise_runtime::{
-        Engine, EngineError, EngineOptions, Isa, Plan, StepProfile, Tuning,
+        CpuError, CudaError, CudaReport, Engine, EngineError, EngineOptions, GpuReport, Isa,
+        LibraryReport, Plan, StepProfile, Tuning,
     };
 }
 

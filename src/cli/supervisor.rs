@@ -15,7 +15,7 @@ use std::{env, thread};
 use crate::comm::{Error, Workers};
 use rustix::process::{Pid, Signal, kill_process};
 use shardwise_learner::units::shell_word;
-use shardwise_run::whereabouts;
+use shardwise_run::locate;
 
 use crate::cli::console::Console;
 use crate::cli::{Invocation, signals};
@@ -95,7 +95,7 @@ pub(super) fn supervise(
         // The folder may have been renamed, and another run may have its name.
         if let Some(handle) = &handle {
             let gone = || format!("{fault}, and the run's folder is gone");
-            run = whereabouts(handle, run.as_ref()).ok_or_else(gone)?.into();
+            run = locate(handle, run.as_ref()).ok_or_else(gone)?.into();
         }
         if signals::interrupted() {
             return Err("interrupted".into());

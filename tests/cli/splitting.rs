@@ -112,6 +112,8 @@ fn figures(model: &mut Model) -> Result<Vec<f32>> {
     let batch = Batch::new(shape);
     let inputs = batch.inputs(share);
 
+    model.compute_gradients(SHAPES[2], &Batch::new(SHAPES[2]).inputs(share))?;
+    figures.extend(model.gather_gradient("hidden.weight")?);
     model.accumulate_gradients(shape, &inputs, 0.25)?;
     model.accumulate_gradients(shape, &inputs, 0.75)?;
     for name in ["words.weight", "hidden.weight", "out.bias"] {

@@ -1,6 +1,6 @@
 //! The thread that reduces buckets, and the two ways of waiting for it.
 //!
-//! No destructor is trusted to end a loan, since a handle can be leaked. A [`Pending`] bucket is
+//! No destructor is trusted to end a borrow, since a handle can be leaked. A [`Pending`] bucket is
 //! owned by the thread until it is handed back, and borrowed tensors are for a [`Scope`], which the
 //! program never owns.
 
@@ -100,17 +100,18 @@ impl<B> Pending<B> {
 /// A communicator that can also start buckets of borrowed tensors: see [`Communicator::scope`].
 pub struct Scope<'a> {
     communicator: &'a mut Communicator,
-    started: Vec<Pending<Loan>>,
+    started: Vec<Pending<BorrowedTensor>>,
     /// Invariant, so that `'a` cannot shrink to fit a tensor that dies inside the scope.
-    loans: PhantomData<fn(&'a ()) -> &'a ()>,
+    borrows: PhantomData<fn(&'a ()) -> &'a ()>,
 }
 
-struct Loan(*mut [f32]);
+/// A `&mut [f32]` without its lifetime, so that the background thread can hold it.
+struct BorrowedTensor(*mut [f32]);
 
-// SAFETY: it stands for a `&mut [f32]`.
-unsafe impl Send for Loan {}
+// SAFETY: it is made only from a `&mut [f32]`, which is `Send`, and nothing else uses that borrow.
+unsafe impl Send for BorrowedTensor {}
 
-impl AsMut<[f32]> for Loan {
+impl AsMut<[f32]> for BorrowedTensor {
     fn as_mut(&mut self) -> &mut [f32] {
         // SAFETY: it came from an exclusive borrow that outlives its scope, and the scope does not
         // end, even by a panic, until the job that holds it has.
@@ -120,12 +121,12 @@ impl AsMut<[f32]> for Loan {
 
 impl<'a> Scope<'a> {
     pub(crate) fn new(communicator: &'a mut Communicator) -> Self {
-        Self { communicator, started: Vec::new(), loans: PhantomData }
+        Self { communicator, started: Vec::new(), borrows: PhantomData }
     }
 
     /// Starts to all-reduce a bucket. Its tensors hold the result when the scope ends.
     pub fn start(&mut self, bucket: Bucket<&'a mut [f32]>) {
-        self.started.push(self.communicator.start(bucket.map(|tensor| Loan(tensor))));
+        self.started.push(self.communicator.start(bucket.map(|tensor| BorrowedTensor(tensor))));
     }
 
     /// Waits for all the buckets that were started in this scope, and returns the first error.

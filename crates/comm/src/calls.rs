@@ -2,7 +2,7 @@
 //!
 //! A rank announces each collective as the program makes it, all on one lane. So a barrier on one
 //! rank meets a bucket on another here, though their data would never meet. Every rank sees every
-//! announcement, and so all reach the same verdict.
+//! announcement, and so all come to the same result.
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
@@ -80,56 +80,57 @@ pub fn fingerprint(bytes: impl IntoIterator<Item = u8>) -> u64 {
     bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, mix)
 }
 
+/// Compares the calls that the ranks have announced, in their order.
 #[derive(Default)]
-pub struct Ledger {
+pub struct CallChecker {
     state: Mutex<State>,
     advanced: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    /// How many calls have a verdict.
-    judged: u64,
+    /// How many calls have been checked.
+    checked: u64,
     /// This rank's calls after those.
     open: VecDeque<Call>,
     mismatches: HashMap<u64, Error>,
-    someone_reads: bool,
+    has_reader: bool,
 }
 
-impl Ledger {
+impl CallChecker {
     /// Tells the others of this rank's next call, and returns its number.
     pub fn announce(&self, link: &Link, call: Call) -> Result<u64> {
         link.exchange(Lane::Calls, link.peers().map(|peer| (peer, bytes_of(&call.0))), [])?;
         let mut state = self.lock();
         state.open.push_back(call);
-        Ok(state.judged + state.open.len() as u64 - 1)
+        Ok(state.checked + state.open.len() as u64 - 1)
     }
 
     /// Waits until every rank has announced call `number`, and fails if they differ.
     ///
     /// The caller's thread and the background thread both come here, and either reads for both.
-    pub fn verdict(&self, link: &Link, number: u64) -> Result<()> {
+    pub fn check(&self, link: &Link, number: u64) -> Result<()> {
         let mut state = self.lock();
-        while state.judged <= number {
-            if state.someone_reads {
+        while state.checked <= number {
+            if state.has_reader {
                 state = self.advanced.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             }
-            state.someone_reads = true;
+            state.has_reader = true;
             let mut calls = vec![state.open[0]; link.size];
             drop(state);
-            let rooms = calls.iter_mut().map(|call| bytes_of_mut(&mut call.0));
-            let read = link.exchange(Lane::Calls, [], rooms.enumerate());
+            let buffers = calls.iter_mut().map(|call| bytes_of_mut(&mut call.0));
+            let read = link.exchange(Lane::Calls, [], buffers.enumerate());
             state = self.lock();
-            state.someone_reads = false;
+            state.has_reader = false;
             self.advanced.notify_all();
             read?;
-            let judged = state.judged;
+            let checked = state.checked;
             let refused = state.open.pop_front() == Some(Call::new(Kind::Refused, 0));
-            if let Some(mismatch) = mismatch(&calls, judged).filter(|_| !refused) {
-                state.mismatches.insert(judged, mismatch);
+            if let Some(mismatch) = mismatch(&calls, checked).filter(|_| !refused) {
+                state.mismatches.insert(checked, mismatch);
             }
-            state.judged += 1;
+            state.checked += 1;
         }
         state.mismatches.remove(&number).map_or(Ok(()), Err)
     }

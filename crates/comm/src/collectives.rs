@@ -37,6 +37,8 @@ impl Collectives<'_> {
         if let Some(done) = self.link.all_reduce(self.lane, data, fold) {
             return done;
         }
+        // A reduce-scatter and an all-gather send the fewest bytes: Thakur, Rabenseifner and Gropp,
+        // "Optimization of Collective Communication Operations in MPICH" (2005).
         for stretch in data.chunks_mut(SCRATCH) {
             let lengths = even_parts(stretch.len() / fold.width(), self.link.size);
             let mut parts = split(stretch, lengths.map(|len| len * fold.width()));
@@ -57,8 +59,8 @@ impl Collectives<'_> {
         for start in (0..longest).step_by(step) {
             let window = |part: &[u8]| start.min(part.len())..(start + step).min(part.len());
             let own = window(parts[rank]);
-            let rooms = cast_slice_mut::<_, u8>(self.scratch).chunks_mut(step).take(size);
-            let mut terms: Vec<_> = rooms.map(|room| &mut room[..own.len()]).collect();
+            let buffers = cast_slice_mut::<_, u8>(self.scratch).chunks_mut(step).take(size);
+            let mut terms: Vec<_> = buffers.map(|buffer| &mut buffer[..own.len()]).collect();
             self.link.exchange(
                 self.lane,
                 parts.iter().map(|part| &part[window(part)]).enumerate(),
@@ -77,19 +79,19 @@ impl Collectives<'_> {
     /// Fills `parts[r]` from rank `r`.
     pub fn all_gather(&self, parts: &mut [&mut [u8]]) -> Result<()> {
         let own = &*std::mem::take(&mut parts[self.link.rank]);
-        let rooms = parts.iter_mut().map(|part| &mut **part).enumerate();
-        self.link.exchange(self.lane, self.link.peers().map(|peer| (peer, own)), rooms)
+        let buffers = parts.iter_mut().map(|part| &mut **part).enumerate();
+        self.link.exchange(self.lane, self.link.peers().map(|peer| (peer, own)), buffers)
     }
 
     /// Fills `parts[r]` from rank `r`, whatever its length there.
     pub fn all_gather_uneven<T: Pod>(&self, parts: &mut [Vec<T>]) -> Result<()> {
         let mut lengths: Vec<_> = parts.iter().map(|part| part.len() as u64).collect();
         self.all_gather(&mut lengths.iter_mut().map(bytes_of_mut).collect::<Vec<_>>())?;
-        let rooms = parts.iter_mut().zip(lengths).map(|(part, len)| {
+        let buffers = parts.iter_mut().zip(lengths).map(|(part, len)| {
             part.resize(len as usize, T::zeroed());
             cast_slice_mut(part)
         });
-        self.all_gather(&mut rooms.collect::<Vec<_>>())
+        self.all_gather(&mut buffers.collect::<Vec<_>>())
     }
 
     pub fn broadcast(&self, data: &mut [u8], root: usize) -> Result<()> {

@@ -8,7 +8,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::background::{Background, Pending, Scope};
 use crate::bucket::Bucket;
-use crate::calls::{Call, Kind, Ledger};
+use crate::calls::{Call, CallChecker, Kind};
 use crate::collectives::{self, Collectives, split};
 use crate::element::{Element, Op};
 use crate::error::{Error, Result};
@@ -25,7 +25,7 @@ pub struct Communicator {
     background: Background,
     heartbeat: Option<Heartbeat>,
     link: Arc<Link>,
-    ledger: Arc<Ledger>,
+    checker: Arc<CallChecker>,
     scratch: Vec<u64>,
 }
 
@@ -62,7 +62,7 @@ impl Communicator {
             background: Background::new()?,
             heartbeat: None,
             link: Arc::new(Link::new(transport, place.rank, place.size, options.timeout)),
-            ledger: Arc::default(),
+            checker: Arc::default(),
             scratch: Vec::new(),
         })
     }
@@ -135,10 +135,10 @@ impl Communicator {
 
     /// Starts to all-reduce a bucket in the background. Buckets finish in the order of their starts.
     pub fn start<B: AsMut<[f32]> + Send + 'static>(&mut self, mut bucket: Bucket<B>) -> Pending<B> {
-        let (ledger, limit) = (Arc::clone(&self.ledger), self.options.fusion_limit);
+        let (checker, limit) = (Arc::clone(&self.checker), self.options.fusion_limit);
         let number = self.announce(bucket.slices().call(limit));
         self.background.run(&self.link, move |link, reducer| {
-            ledger.verdict(link, number?)?;
+            checker.check(link, number?)?;
             reducer.reduce(link, bucket.slices(), limit)?;
             Ok(bucket)
         })
@@ -247,7 +247,7 @@ impl Communicator {
     /// An invalid call is announced too, or the other ranks would wait for it.
     fn announce(&self, call: Result<Call>) -> Result<u64> {
         let announced = call.clone().unwrap_or(Call::new(Kind::Refused, 0));
-        let number = self.ledger.announce(&self.link, announced);
+        let number = self.checker.announce(&self.link, announced);
         call.and(number)
     }
 
@@ -258,7 +258,7 @@ impl Communicator {
     ) -> Result<()> {
         let link = &Arc::clone(&self.link);
         link.blocking(|| {
-            self.ledger.verdict(link, self.announce(call)?)?;
+            self.checker.check(link, self.announce(call)?)?;
             work(&mut Collectives { link, lane: Lane::Urgent, scratch: &mut self.scratch })
         })
     }

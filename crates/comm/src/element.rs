@@ -66,7 +66,7 @@ fn combine<T: Pod>(total: &mut [u8], next: &[u8], op: impl Fn(T, T) -> T) {
         fn wide<T: Pod>(total: &mut [T], next: &[T], op: impl Fn(T, T) -> T) {
             portable(total, next, op);
         }
-        // SAFETY: the CPU has AVX2.
+        // SAFETY: `wide` needs only AVX2, which was detected above.
         return unsafe { wide(cast_slice_mut(total), cast_slice(next), op) };
     }
     portable(cast_slice_mut(total), cast_slice(next), op);

@@ -46,7 +46,7 @@ impl Link {
         let moves = |peer: usize, bytes: &[u8]| peer != self.rank && !bytes.is_empty();
         let sends: Vec<_> = sends.into_iter().filter(|(to, bytes)| moves(*to, bytes)).collect();
         let mut receives: Vec<_> =
-            receives.into_iter().filter(|(from, room)| moves(*from, room)).collect();
+            receives.into_iter().filter(|(from, buffer)| moves(*from, buffer)).collect();
         if sends.is_empty() && receives.is_empty() {
             return Ok(());
         }

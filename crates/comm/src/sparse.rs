@@ -1,4 +1,5 @@
-//! A sum of each rank's largest values.
+//! A sum of each rank's largest values, with the rest kept for later: Aji and Heafield, "Sparse
+//! Communication for Distributed Gradient Descent" (2017).
 
 use crate::collectives::{Collectives, split};
 use crate::error::Result;

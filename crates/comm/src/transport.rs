@@ -32,7 +32,7 @@ impl Lane {
 
 /// A rank, and bytes for it.
 pub type Outgoing<'a> = (usize, &'a [u8]);
-/// A rank, and room for bytes from it.
+/// A rank, and a buffer for bytes from it.
 pub type Incoming<'a> = (usize, &'a mut [u8]);
 
 /// Moves bytes between ranks. On each lane, one thread at a time sends and one receives.

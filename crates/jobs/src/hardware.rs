@@ -20,7 +20,6 @@ pub struct Hardware {
     /// The memory that is free, within any cgroup limit.
     pub available_memory_bytes: u64,
     /// The NVIDIA GPUs and libraries.
-    #[doc(hidden)]
     pub cuda: CudaReport,
 }
 

@@ -153,7 +153,7 @@ impl<P: LoopState> Checkpoints<P> {
             self.all().try_for_each(|it| it.commit(run))?;
             run.remove(migration::PROGRESS)?;
         }
-        self.sweep(run);
+        self.remove_stale(run);
         Ok(())
     }
 
@@ -212,7 +212,7 @@ impl<P: LoopState> Checkpoints<P> {
         if let Some((passed, true)) = self.newest.replace((new, false)) {
             self.older = Some(passed);
         }
-        self.sweep(run);
+        self.remove_stale(run);
         Ok(())
     }
 
@@ -258,7 +258,7 @@ impl<P: LoopState> Checkpoints<P> {
         }
         run.remove(failed.manifest())?;
         (self.newest, self.best) = (self.older.take().map(|it| (it, true)), None);
-        self.sweep(run);
+        self.remove_stale(run);
         Ok(())
     }
 
@@ -273,12 +273,12 @@ impl<P: LoopState> Checkpoints<P> {
 
     /// A finished run needs none. A failure here loses nothing.
     pub fn remove_all(run: &Folder) {
-        Self::default().sweep(run);
+        Self::default().remove_stale(run);
         let _ = run.remove(ENDING).and_then(|()| run.remove(CHECKPOINT));
     }
 
     /// Frees the space of older checkpoints, of damaged ones, and of any that was never committed.
-    fn sweep(&self, run: &Folder) {
+    fn remove_stale(&self, run: &Folder) {
         let names = run.list(CHECKPOINT).unwrap_or_default();
         let mut names: Vec<_> = names.iter().map(|name| format!("{CHECKPOINT}/{name}")).collect();
         names.retain(|name| {
@@ -290,7 +290,7 @@ impl<P: LoopState> Checkpoints<P> {
         // Manifests go first, so that none outlives its files.
         names.sort_by_key(|name| !name.ends_with(".json"));
         for name in names {
-            // What stays is swept the next time.
+            // What stays is removed the next time.
             let _ = run.remove(name);
         }
     }

@@ -77,7 +77,7 @@ impl Folder {
 
     /// Where it is now, if the system can tell.
     pub fn current_path(&self) -> PathBuf {
-        whereabouts(&self.handle, &self.path).unwrap_or(self.path.clone())
+        locate(&self.handle, &self.path).unwrap_or(self.path.clone())
     }
 
     /// Has `fill` write the file `name`. A crash or a full disk leaves the old file or the new one.
@@ -218,7 +218,7 @@ impl Folder {
 }
 
 /// Where the folder is now that `handle` opened at `path`. `None` if it cannot be found.
-pub fn whereabouts(handle: &File, path: &Path) -> Option<PathBuf> {
+pub fn locate(handle: &File, path: &Path) -> Option<PathBuf> {
     let identity = |it: io::Result<fs::Metadata>| it.ok().map(|it| (it.dev(), it.ino()));
     let own = identity(handle.metadata())?;
     let moved = fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()));

@@ -14,7 +14,7 @@ mod weights;
 
 pub use checkpoint::{Checkpoint, Checkpoints, LoopState};
 pub use checksum::Checksum;
-pub use folder::{Folder, whereabouts};
+pub use folder::{Folder, locate};
 pub use log::{Log, Metrics, Timing};
 pub use paths::RunFolder;
 pub use report::{Chart, Report, Scale, Series, Table};

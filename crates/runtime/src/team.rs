@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
-use shardwise_comm::{Communicator, Element, Op, Result};
+use shardwise_comm::{Communicator, Counters, Element, Op, Result};
 use shardwise_cuda::Group;
 
 use crate::Device;
@@ -73,6 +73,11 @@ impl Team {
     /// Replaces `values` by those of worker 0.
     pub fn broadcast<T: Pod>(&self, values: &mut [T]) -> Result<()> {
         self.patiently(|world| world.broadcast(values, 0)).unwrap_or(Ok(()))
+    }
+
+    /// What this worker has sent so far, and how long it has waited for the others.
+    pub fn counters(&self) -> Counters {
+        self.world().map(|world| world.counters()).unwrap_or_default()
     }
 
     /// The name of the transport for `device`'s tensors, which is `none` for a team of one.

@@ -74,7 +74,7 @@ impl Constants {
     };
 
     fn open_mpi(library: &Loaded) -> Result<Self, libloading::Error> {
-        // SAFETY: only the symbol's address is taken.
+        // SAFETY: only the symbol's address is taken, and nothing is read through it.
         let address = |name: &str| unsafe { library.get::<*mut u8>(name).map(|at| *at as Handle) };
         Ok(Self {
             world: address("ompi_mpi_comm_world")?,
@@ -145,11 +145,12 @@ impl Library {
     }
 
     fn load(name: &str) -> Result<Self, libloading::Error> {
-        // SAFETY: an MPI library's initialisers ask nothing of the caller. Open MPI's plugins need
-        // its symbols to be global.
+        // SAFETY: an MPI library's initialisers have no preconditions, and it is never unloaded.
+        // Open MPI's plugins need its symbols to be global.
         let library = unsafe { Loaded::open(Some(name), RTLD_NOW | RTLD_GLOBAL)? };
         let functions = Functions::find(&library)?;
-        // SAFETY: the buffer is long enough, and this call may come before the start.
+        // SAFETY: `text` gives `TEXT` bytes, which hold the longest version, and this call may
+        // come before the start.
         let version = text(|text, len| unsafe { (functions.version)(text, len) });
         let is_mpich = ["MPICH", "Intel(R) MPI", "MVAPICH"].iter().any(|kin| version.contains(kin));
         let constants = if is_mpich { Constants::MPICH } else { Constants::open_mpi(&library)? };
@@ -183,7 +184,7 @@ impl Library {
         if code == 0 {
             return Ok(());
         }
-        // SAFETY: the buffer is long enough.
+        // SAFETY: `text` gives `TEXT` bytes, which hold the longest error string.
         let cause = text(|text, len| unsafe { (self.functions.explain)(code, text, len) });
         Err(Error::System(format!("{} failed: {cause}", self.description)))
     }
@@ -237,7 +238,8 @@ impl Library {
         let transfer = if sending { self.functions.send } else { self.functions.receive };
         let (start, len, mut request) = (bytes.as_mut_ptr(), bytes.len() as c_int, 0);
         let byte = self.constants.byte;
-        // SAFETY: the caller vouches for the buffer and the world.
+        // SAFETY: MPI runs, and `&self` holds its mutex. `world` is a live handle, `len` has not wrapped,
+        // and MPI has the buffer to itself until the request finishes, as this function requires.
         self.check(unsafe { transfer(start, len, byte, peer as c_int, tag, world, &mut request) })?;
         Ok(request)
     }
@@ -250,7 +252,8 @@ impl Library {
     pub unsafe fn finished(&self, request: &mut Handle) -> Result<bool> {
         self.alive()?;
         let mut done = 0;
-        // SAFETY: the caller vouches for the request.
+        // SAFETY: MPI runs, and `&self` holds its mutex. A request from `post` is live until this call
+        // replaces it by the null request, which may be tested again.
         self.check(unsafe {
             (self.functions.test)(request, &mut done, self.constants.status_ignore)
         })?;
@@ -280,11 +283,12 @@ fn finalize_at_exit() {
         unsafe extern "C" {
             fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
         }
-        // SAFETY: the hook is a plain function that ignores its argument.
+        // SAFETY: the hook is a function of this program, so it lives until the exit, and it does not
+        // read its null argument.
         unsafe { on_exit(exiting, null_mut()) };
     }
     #[cfg(not(target_env = "gnu"))]
-    // SAFETY: the hook is a plain function.
+    // SAFETY: the hook is a function of this program, so it lives until the exit.
     unsafe {
         libc::atexit(finalize)
     };

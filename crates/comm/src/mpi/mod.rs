@@ -70,7 +70,8 @@ impl Mpi {
 
     fn post(&self, sending: bool, bytes: Vec<u8>, peer: usize, tag: c_int) -> Result<Transfer> {
         let mut bytes = ManuallyDrop::new(bytes);
-        // SAFETY: the bytes are at most `MESSAGE`, and a `Transfer` keeps them until it finishes.
+        // SAFETY: `world` is the private one from `presence::enter`. The bytes are at most `MESSAGE`, and a
+        // `Transfer` frees them only once its request has finished.
         let request =
             unsafe { lock(self.library).post(self.world, sending, &mut bytes, peer, tag)? };
         Ok(Transfer { peer, request: Some(request), bytes })
@@ -78,7 +79,7 @@ impl Mpi {
 
     fn finished(&self, transfer: &mut Transfer) -> Result<bool> {
         if let Some(request) = &mut transfer.request
-            // SAFETY: the request came from `post`.
+            // SAFETY: only `post` makes a `Transfer`, and only this call changes its request.
             && unsafe { lock(self.library).finished(request)? }
         {
             transfer.request = None;
@@ -106,10 +107,11 @@ impl Mpi {
             }
             let mut silent_since = since;
             if silence > QUIET {
-                for (rank, news) in presence::news(&lock(self.library), self.world, &awaited)? {
-                    if news.left.is_some_and(|left| left.max(since).elapsed() > STRAGGLING) {
+                for (rank, status) in presence::status(&lock(self.library), self.world, &awaited)? {
+                    if status.left.is_some_and(|left| left.max(since).elapsed() > STRAGGLING) {
                         return Err(Error::Gone { rank });
-                    } else if let Some(busy) = news.busy.filter(|_| patience.waits_for_busy_ranks())
+                    } else if let Some(busy) =
+                        status.busy.filter(|_| patience.waits_for_busy_ranks())
                     {
                         silent_since = silent_since.max(busy);
                     }
@@ -144,13 +146,18 @@ impl Transport for Mpi {
         let mut sends: Vec<_> =
             sends.iter().map(|(to, bytes)| (*to, bytes.chunks(MESSAGE))).collect();
         let mut receives: Vec<_> =
-            receives.iter_mut().map(|(from, room)| (*from, room.chunks_mut(MESSAGE))).collect();
+            receives.iter_mut().map(|(from, buffer)| (*from, buffer.chunks_mut(MESSAGE))).collect();
         loop {
-            let (mut transfers, mut rooms) = (Vec::new(), Vec::new());
+            let (mut transfers, mut buffers) = (Vec::new(), Vec::new());
             for (from, rest) in &mut receives {
-                if let Some(room) = rest.next() {
-                    transfers.push(self.post(false, vec![0; room.len()], *from, lane as c_int)?);
-                    rooms.push(room);
+                if let Some(buffer) = rest.next() {
+                    transfers.push(self.post(
+                        false,
+                        vec![0; buffer.len()],
+                        *from,
+                        lane as c_int,
+                    )?);
+                    buffers.push(buffer);
                 }
             }
             for (to, rest) in &mut sends {
@@ -162,10 +169,10 @@ impl Transport for Mpi {
                 return Ok(());
             }
             self.complete(&mut transfers, patience)?;
-            rooms
+            buffers
                 .into_iter()
                 .zip(&transfers)
-                .for_each(|(room, got)| room.copy_from_slice(&got.bytes));
+                .for_each(|(buffer, got)| buffer.copy_from_slice(&got.bytes));
         }
     }
 

@@ -28,15 +28,15 @@ struct Message {
 impl Message {
     /// Sends `byte`, or receives if there is none.
     fn post(library: &Library, world: Handle, peer: usize, byte: Option<u8>) -> Result<Self> {
-        let mut room = Box::new([byte.unwrap_or_default()]);
+        let mut buffer = Box::new([byte.unwrap_or_default()]);
         // SAFETY: the world is a private one, and a message is dropped only once it has finished.
-        let request = unsafe { library.post(world, byte.is_some(), &mut room[..], peer, TAG)? };
-        Ok(Self { request, byte: room })
+        let request = unsafe { library.post(world, byte.is_some(), &mut buffer[..], peer, TAG)? };
+        Ok(Self { request, byte: buffer })
     }
 
     /// Its byte, once it has finished.
     fn poll(&mut self, library: &Library) -> Result<Option<u8>> {
-        // SAFETY: the request came from `post`.
+        // SAFETY: only `post` makes a `Message`, and only this call changes its request.
         Ok(unsafe { library.finished(&mut self.request)? }.then(|| self.byte[0]))
     }
 }
@@ -47,12 +47,12 @@ struct Peer {
     incoming: Message,
     heartbeat: Option<Message>,
     farewell: Option<Message>,
-    news: News,
+    status: PeerStatus,
 }
 
 /// When a peer's last heartbeat and its farewell were first seen.
 #[derive(Clone, Copy, Default)]
-pub struct News {
+pub struct PeerStatus {
     pub busy: Option<Instant>,
     pub left: Option<Instant>,
 }
@@ -87,18 +87,18 @@ impl Peer {
         self.has_sent_all(library)
     }
 
-    fn listen(&mut self, library: &Library) -> Result<News> {
-        while self.news.left.is_none() {
+    fn listen(&mut self, library: &Library) -> Result<PeerStatus> {
+        while self.status.left.is_none() {
             match self.incoming.poll(library)? {
                 None => break,
                 Some(HEARTBEAT) => {
-                    self.news.busy = Some(Instant::now());
+                    self.status.busy = Some(Instant::now());
                     self.incoming = Message::post(library, self.world, self.rank, None)?;
                 }
-                Some(_) => self.news.left = Some(Instant::now()),
+                Some(_) => self.status.left = Some(Instant::now()),
             }
         }
-        Ok(self.news)
+        Ok(self.status)
     }
 }
 
@@ -106,8 +106,9 @@ impl Peer {
 pub fn enter(library: &Library, ranks: impl Iterator<Item = usize>) -> Result<Handle> {
     let world = library.private_world()?;
     for rank in ranks {
-        let (incoming, news) = (Message::post(library, world, rank, None)?, News::default());
-        lock(&PEERS).push(Peer { world, rank, incoming, heartbeat: None, farewell: None, news });
+        let (incoming, status) =
+            (Message::post(library, world, rank, None)?, PeerStatus::default());
+        lock(&PEERS).push(Peer { world, rank, incoming, heartbeat: None, farewell: None, status });
     }
     Ok(world)
 }
@@ -129,7 +130,11 @@ pub fn leave(library: &Library, world: Handle) {
 }
 
 /// What was last heard of each of `ranks`.
-pub fn news(library: &Library, world: Handle, ranks: &[usize]) -> Result<Vec<(usize, News)>> {
+pub fn status(
+    library: &Library,
+    world: Handle,
+    ranks: &[usize],
+) -> Result<Vec<(usize, PeerStatus)>> {
     let mut peers = lock(&PEERS);
     let wanted = peers.iter_mut().filter(|peer| peer.world == world && ranks.contains(&peer.rank));
     wanted.map(|peer| Ok((peer.rank, peer.listen(library)?))).collect()
@@ -139,7 +144,7 @@ pub fn news(library: &Library, world: Handle, ranks: &[usize]) -> Result<Vec<(us
 pub fn settle(library: &Library) {
     let mut peers = lock(&PEERS);
     let is_pending = |peer: &mut Peer| match (peer.leave(library), peer.listen(library)) {
-        (Ok(has_sent), Ok(news)) => !has_sent || news.left.is_none(),
+        (Ok(has_sent), Ok(status)) => !has_sent || status.left.is_none(),
         _ => false,
     };
     while peers.iter_mut().map(is_pending).filter(|&it| it).count() > 0 {

@@ -41,7 +41,7 @@ impl Shm {
         let timeout = options.join_timeout.unwrap_or(options.timeout);
         let file = match rank {
             0 => rendezvous::host(group, size, timeout, Segment::create(size)?)?,
-            _ => rendezvous::visit(group, rank, size, timeout)?,
+            _ => rendezvous::connect(group, rank, size, timeout)?,
         };
         let segment = Arc::new(Segment::map(&file, size)?);
         Ok(Self { rank, size, _presence: Presence::enter(&segment, rank)?, segment })
@@ -58,7 +58,8 @@ impl Shm {
         let free = ring.capacity - (written - ring.read.load(Acquire)) as usize;
         let (start, len) = ring.span(written, bytes.len().min(free));
         if len > 0 {
-            // SAFETY: the span lies in the ring, and its one reader has finished with it.
+            // SAFETY: the span lies in the ring and is at most `bytes` long. It is within the `free` part,
+            // which the one reader gave up by storing `read`, and does not touch until `written` grows.
             unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), len) };
             ring.written.store(written + len as u64, Release);
             self.wake(lane, to);
@@ -66,15 +67,16 @@ impl Shm {
         len
     }
 
-    /// Fills some of `room` from the ring that comes from `from`, and returns how much.
-    fn read(&self, lane: Lane, from: usize, room: &mut [u8]) -> usize {
+    /// Fills some of `buffer` from the ring that comes from `from`, and returns how much.
+    fn read(&self, lane: Lane, from: usize, buffer: &mut [u8]) -> usize {
         let ring = self.segment.ring(lane, from, self.rank);
         let read = ring.read.load(Relaxed);
         let ready = (ring.written.load(Acquire) - read) as usize;
-        let (start, len) = ring.span(read, room.len().min(ready));
+        let (start, len) = ring.span(read, buffer.len().min(ready));
         if len > 0 {
-            // SAFETY: the span lies in the ring, and its one writer has finished with it.
-            unsafe { start.copy_to_nonoverlapping(room.as_mut_ptr(), len) };
+            // SAFETY: the span lies in the ring and is at most `buffer` long. It is within the `ready` part,
+            // which the one writer published by storing `written`, and does not touch until `read` grows.
+            unsafe { start.copy_to_nonoverlapping(buffer.as_mut_ptr(), len) };
             ring.read.store(read + len as u64, Release);
             self.wake(lane, from);
         }
@@ -104,10 +106,10 @@ impl Transport for Shm {
                 (moved, *bytes) = (moved + len, &bytes[len..]);
                 !bytes.is_empty()
             });
-            receives.retain_mut(|(from, room)| {
-                let len = self.read(lane, *from, room);
-                (moved, *room) = (moved + len, &mut std::mem::take(room)[len..]);
-                !room.is_empty()
+            receives.retain_mut(|(from, buffer)| {
+                let len = self.read(lane, *from, buffer);
+                (moved, *buffer) = (moved + len, &mut std::mem::take(buffer)[len..]);
+                !buffer.is_empty()
             });
             awaited.extend(
                 receives.iter().map(|(from, _)| from).chain(sends.iter().map(|(to, _)| to)),
@@ -131,7 +133,7 @@ impl Transport for Shm {
     }
 
     fn beat(&self) {
-        self.segment.desk(self.rank).heartbeats.fetch_add(1, Relaxed);
+        self.segment.rank_state(self.rank).heartbeats.fetch_add(1, Relaxed);
     }
 
     fn fail(&self, cause: &Error) {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};
 
-use super::segment::{Desk, Segment};
+use super::segment::{RankState, Segment};
 use crate::error::{Result, cannot};
 
 /// The rank is present until this is dropped.
@@ -22,14 +22,14 @@ impl Presence {
         let segment = Arc::clone(segment);
         let ((report, locked), (stay, dropped)) = (mpsc::channel(), mpsc::channel());
         let hold = move || {
-            let desk = segment.desk(rank);
-            let outcome = lock(desk);
+            let rank_state = segment.rank_state(rank);
+            let outcome = lock(rank_state);
             let held = outcome.is_ok();
             let _ = report.send(outcome);
             if held {
                 let _ = dropped.recv();
                 // SAFETY: this thread holds the mutex, and `segment` keeps it mapped.
-                unsafe { libc::pthread_mutex_unlock(desk.presence.get()) };
+                unsafe { libc::pthread_mutex_unlock(rank_state.presence.get()) };
             }
         };
         let thread = thread::Builder::new().name("presence".into()).spawn(hold);
@@ -39,7 +39,7 @@ impl Presence {
     }
 }
 
-fn lock(desk: &Desk) -> io::Result<()> {
+fn lock(rank_state: &RankState) -> io::Result<()> {
     let check = |code| if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) };
     let mut attributes = MaybeUninit::uninit();
     let attributes = attributes.as_mut_ptr();
@@ -49,20 +49,20 @@ fn lock(desk: &Desk) -> io::Result<()> {
         check(libc::pthread_mutexattr_init(attributes))?;
         check(libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED))?;
         check(libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST))?;
-        check(libc::pthread_mutex_init(desk.presence.get(), attributes))?;
+        check(libc::pthread_mutex_init(rank_state.presence.get(), attributes))?;
         check(libc::pthread_mutexattr_destroy(attributes))?;
-        check(libc::pthread_mutex_lock(desk.presence.get()))?;
+        check(libc::pthread_mutex_lock(rank_state.presence.get()))?;
     }
-    desk.entered.store(1, Release);
+    rank_state.entered.store(1, Release);
     Ok(())
 }
 
 /// May miss a rank that has left while another looks too, but never accuses one that is there.
-pub fn has_left(desk: &Desk) -> bool {
-    if desk.entered.load(Acquire) == 0 {
+pub fn has_left(rank_state: &RankState) -> bool {
+    if rank_state.entered.load(Acquire) == 0 {
         return false;
     }
-    let mutex = desk.presence.get();
+    let mutex = rank_state.presence.get();
     // SAFETY: `entered` says that the mutex is initialised. It is unlocked only if it was won.
     unsafe {
         match libc::pthread_mutex_trylock(mutex) {

@@ -27,7 +27,7 @@ impl Shm {
         fold: Fold,
         patience: Patience,
     ) -> Result<usize> {
-        let rounds = |rank| &self.segment.desk(rank).rounds[lane as usize];
+        let rounds = |rank| &self.segment.rank_state(rank).rounds[lane as usize];
         let (len, stride) = (data.len(), self.segment.piece() * self.size);
         let first = rounds(self.rank).staged.load(Relaxed);
         let end = first + len.div_ceil(stride) as u64;
@@ -36,10 +36,10 @@ impl Shm {
             let width = (len - start).min(stride).div_ceil(self.size).next_multiple_of(64);
             (start + owner * width).min(len)..(start + (owner + 1) * width).min(len)
         };
-        let slot = |lender, owner, round| {
-            let start = self.segment.slot(lane, lender, owner, round);
-            // SAFETY: a piece fits its slot. The slot is the lender's until it has counted the round
-            // as staged, then the owner's until that has counted it as reduced, then the lender's
+        let slot = |sender, owner, round| {
+            let start = self.segment.slot(lane, sender, owner, round);
+            // SAFETY: a piece fits its slot. The slot is the sender's until it has counted the round
+            // as staged, then the owner's until that has counted it as reduced, then the sender's
             // again. Each use below comes after reading the counter that hands it over.
             unsafe { slice::from_raw_parts_mut(start, piece(round, owner).len()) }
         };
@@ -62,7 +62,7 @@ impl Shm {
                 awaited.extend(self.peers().filter(|&p| rounds(p).staged.load(Acquire) <= reduced));
                 if awaited.is_empty() {
                     terms.clear();
-                    terms.extend(self.peers().map(|lender| slot(lender, self.rank, reduced)));
+                    terms.extend(self.peers().map(|sender| slot(sender, self.rank, reduced)));
                     let own = &mut data[piece(reduced, self.rank)];
                     combine(own, self.rank, &mut terms, fold);
                     sent += own.len() * terms.len();

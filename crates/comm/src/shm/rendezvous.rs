@@ -41,39 +41,40 @@ pub fn host(group: &GroupId, size: usize, timeout: Duration, memory: File) -> Re
             ErrorKind::AddrInUse => Error::Invalid(format!("group {group} has a rank 0 already")),
             _ => cannot("open the group's socket")(cause),
         })?;
-    let mut guests = Vec::new();
-    let admitted = admit(&listener, size, timeout, &mut guests);
+    let mut clients = Vec::new();
+    let accepted = accept_all(&listener, size, timeout, &mut clients);
     // A rank that goes on to join another group of this name must not find this socket.
     drop(listener);
-    for (_, guest) in &guests {
-        // A guest that has died since is missed at the first call.
-        let _ = match &admitted {
-            Ok(()) => send_file(guest, &memory),
-            Err(cause) => send(guest, cause.to_string().as_bytes(), SendFlags::NOSIGNAL),
+    for (_, client) in &clients {
+        // A client that has died since is missed at the first call.
+        let _ = match &accepted {
+            Ok(()) => send_file(client, &memory),
+            Err(cause) => send(client, cause.to_string().as_bytes(), SendFlags::NOSIGNAL),
         };
     }
-    admitted.map(|()| memory)
+    accepted.map(|()| memory)
 }
 
-fn admit(
+fn accept_all(
     listener: &UnixListener,
     size: usize,
     timeout: Duration,
-    guests: &mut Vec<(usize, UnixStream)>,
+    clients: &mut Vec<(usize, UnixStream)>,
 ) -> Result<()> {
     listener.set_nonblocking(true).map_err(cannot("open the group's socket"))?;
     let start = Instant::now();
-    while let Some(missing) = (1..size).find(|&rank| guests.iter().all(|guest| guest.0 != rank)) {
+    while let Some(missing) = (1..size).find(|&rank| clients.iter().all(|client| client.0 != rank))
+    {
         if start.elapsed() > timeout {
             return Err(Error::TimedOut { rank: missing, after: timeout });
         }
-        let mut guest = match listener.accept() {
-            Ok((guest, _)) if same_user(&guest) => guest,
+        let mut client = match listener.accept() {
+            Ok((client, _)) if same_user(&client) => client,
             Ok(_) => continue,
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
                 let hung_up =
-                    |guest| matches!(recv(guest, &mut [0], RecvFlags::DONTWAIT), Ok((0, _)));
-                if let Some(&(rank, _)) = guests.iter().find(|guest| hung_up(&guest.1)) {
+                    |client| matches!(recv(client, &mut [0], RecvFlags::DONTWAIT), Ok((0, _)));
+                if let Some(&(rank, _)) = clients.iter().find(|client| hung_up(&client.1)) {
                     return Err(Error::Gone { rank });
                 }
                 thread::sleep(POLL);
@@ -82,13 +83,13 @@ fn admit(
             Err(cause) => return Err(cannot("accept a rank")(cause)),
         };
         let mut greeting = [0u32; 3];
-        let heard = guest.set_read_timeout(Some(PROMPT));
-        if heard.and_then(|()| guest.read_exact(bytes_of_mut(&mut greeting))).is_err() {
+        let heard = client.set_read_timeout(Some(PROMPT));
+        if heard.and_then(|()| client.read_exact(bytes_of_mut(&mut greeting))).is_err() {
             continue;
         }
         let [version, rank, their_size] = greeting.map(|number| number as usize);
-        let taken = guests.iter().any(|guest| guest.0 == rank);
-        guests.push((rank, guest));
+        let taken = clients.iter().any(|client| client.0 == rank);
+        clients.push((rank, client));
         return Err(Error::Mismatch(if version != VERSION as usize {
             format!("ranks 0 and {rank} are different versions of shardwise")
         } else if their_size != size {
@@ -102,15 +103,15 @@ fn admit(
     Ok(())
 }
 
-fn send_file(guest: &UnixStream, file: &File) -> rustix::io::Result<usize> {
+fn send_file(client: &UnixStream, file: &File) -> rustix::io::Result<usize> {
     let files = [file.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
-    retry_on_intr(|| sendmsg(guest, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL))
+    retry_on_intr(|| sendmsg(client, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL))
 }
 
-pub fn visit(group: &GroupId, rank: usize, size: usize, timeout: Duration) -> Result<File> {
+pub fn connect(group: &GroupId, rank: usize, size: usize, timeout: Duration) -> Result<File> {
     let (address, start) = (address(group)?, Instant::now());
     let timed_out = Error::TimedOut { rank: 0, after: timeout };
     let mut host = loop {

@@ -34,18 +34,19 @@ impl<T> Deref for Padded<T> {
 
 /// What one rank shows the others.
 #[repr(C)]
-pub struct Desk {
+pub struct RankState {
     pub presence: UnsafeCell<libc::pthread_mutex_t>,
     pub entered: AtomicU32,
     /// 1 more than the core on which it last communicated.
     pub core: AtomicU32,
     pub heartbeats: AtomicU64,
-    pub bells: [Padded<Bell>; Lane::COUNT],
+    pub doorbells: [Padded<Doorbell>; Lane::COUNT],
     pub rounds: [Padded<Rounds>; Lane::COUNT],
 }
 
+/// A futex that a rank sleeps on, and that the others ring once there is something for it to do.
 #[repr(C)]
-pub struct Bell {
+pub struct Doorbell {
     pub rung: AtomicU32,
     pub sleepers: AtomicU32,
 }
@@ -57,7 +58,7 @@ pub struct Rounds {
     pub reduced: AtomicU64,
 }
 
-/// A queue of bytes from one rank to another. The counters never wrap.
+/// A ring buffer with one writer and one reader. The counters never wrap.
 pub struct Ring<'a> {
     pub written: &'a AtomicU64,
     pub read: &'a AtomicU64,
@@ -76,8 +77,10 @@ impl Ring<'_> {
 
 type Cursors = [Padded<AtomicU64>; 2];
 
-/// Offsets and sizes in bytes.
-struct Layout {
+/// Where the parts of the memory lie, in bytes. After a page for the first fault come each rank's
+/// state, the rings' cursors, the rings, and the slots of the all-reduce. The last three are there
+/// once for each lane and ordered pair of ranks.
+struct Offsets {
     size: usize,
     capacity: usize,
     piece: usize,
@@ -87,12 +90,12 @@ struct Layout {
     end: usize,
 }
 
-impl Layout {
+impl Offsets {
     fn new(size: usize) -> Self {
         let capacity = ((1 << 20) / size.next_power_of_two()).max(16 << 10);
         let piece = (ROUND / size).max(4 * PAGE).next_multiple_of(PAGE);
         let pairs = Lane::COUNT * size * size;
-        let cursors = PAGE + size * size_of::<Desk>();
+        let cursors = PAGE + size * size_of::<RankState>();
         let rings = (cursors + pairs * size_of::<Cursors>()).next_multiple_of(PAGE);
         let slots = rings + pairs * capacity;
         let end = slots + pairs * SLOTS as usize * piece;
@@ -107,21 +110,21 @@ impl Layout {
 
 pub struct Segment {
     map: MmapRaw,
-    layout: Layout,
+    offsets: Offsets,
 }
 
 impl Segment {
     pub fn create(size: usize) -> Result<File> {
         let file = memfd_create("shardwise", MemfdFlags::CLOEXEC);
         let file = File::from(file.map_err(cannot("create shared memory"))?);
-        file.set_len(Layout::new(size).end as u64).map_err(cannot("size the shared memory"))?;
+        file.set_len(Offsets::new(size).end as u64).map_err(cannot("size the shared memory"))?;
         Ok(file)
     }
 
     pub fn map(file: &File, size: usize) -> Result<Self> {
-        let layout = Layout::new(size);
-        let map = MmapOptions::new().len(layout.end).map_raw(file);
-        Ok(Self { map: map.map_err(cannot("map the shared memory"))?, layout })
+        let offsets = Offsets::new(size);
+        let map = MmapOptions::new().len(offsets.end).map_raw(file);
+        Ok(Self { map: map.map_err(cannot("map the shared memory"))?, offsets })
     }
 
     fn at(&self, offset: usize) -> *mut u8 {
@@ -130,33 +133,36 @@ impl Segment {
 
     /// The group's first failure, or 0.
     pub fn fault(&self) -> &AtomicU64 {
-        // SAFETY: the first page holds this atomic alone.
+        // SAFETY: the mapping is page-aligned and lives as long as `self`, and every rank uses its first
+        // eight bytes only as this atomic.
         unsafe { &*self.at(0).cast() }
     }
 
-    pub fn desk(&self, rank: usize) -> &Desk {
-        assert!(rank < self.layout.size);
-        // SAFETY: the desks follow the first page. Any bits are a valid one, and it is all cells.
-        unsafe { &*self.at(PAGE).cast::<Desk>().add(rank) }
+    pub fn rank_state(&self, rank: usize) -> &RankState {
+        assert!(rank < self.offsets.size);
+        // SAFETY: `size` of them follow the first page, which aligns them, and `rank` is below that.
+        // Any bits are valid for one, and all its fields are cells, so other ranks may write them.
+        unsafe { &*self.at(PAGE).cast::<RankState>().add(rank) }
     }
 
     pub fn ring(&self, lane: Lane, from: usize, to: usize) -> Ring<'_> {
-        let Layout { capacity, cursors, rings, .. } = self.layout;
-        let pair = self.layout.pair(lane, from, to);
-        // SAFETY: the layout has aligned room for each pair's cursors, which are atomics.
+        let Offsets { capacity, cursors, rings, .. } = self.offsets;
+        let pair = self.offsets.pair(lane, from, to);
+        // SAFETY: `pair` has checked both ranks, and `cursors` is a multiple of their alignment with room
+        // for every pair. They are atomics, so the other rank may write them.
         let [written, read] = unsafe { &*self.at(cursors).cast::<Cursors>().add(pair) };
         Ring { written, read, capacity, bytes: self.at(rings + pair * capacity) }
     }
 
     /// The most bytes that one rank reduces in a round.
     pub fn piece(&self) -> usize {
-        self.layout.piece
+        self.offsets.piece
     }
 
-    /// The [`piece`](Self::piece) bytes in which `lender` puts what `owner` reduces in a round.
-    pub fn slot(&self, lane: Lane, lender: usize, owner: usize, round: u64) -> *mut u8 {
+    /// The [`piece`](Self::piece) bytes in which `sender` puts what `owner` reduces in a round.
+    pub fn slot(&self, lane: Lane, sender: usize, owner: usize, round: u64) -> *mut u8 {
         let slot =
-            self.layout.pair(lane, lender, owner) * SLOTS as usize + (round % SLOTS) as usize;
-        self.at(self.layout.slots + slot * self.layout.piece)
+            self.offsets.pair(lane, sender, owner) * SLOTS as usize + (round % SLOTS) as usize;
+        self.at(self.offsets.slots + slot * self.offsets.piece)
     }
 }

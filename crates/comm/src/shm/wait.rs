@@ -17,7 +17,7 @@ const SPIN: Duration = Duration::from_micros(200);
 /// core that goes idle is slow to come back, above all in a virtual machine.
 const LINGER: Duration = Duration::from_millis(20);
 /// How often a sleeper looks for dead ranks.
-const NAP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+const POLL: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 /// What one attempt achieved.
 #[derive(PartialEq)]
@@ -35,7 +35,7 @@ impl Shm {
         patience: Patience,
         mut step: impl FnMut(&mut Vec<usize>) -> Step,
     ) -> Result<()> {
-        let bell = &self.segment.desk(self.rank).bells[lane as usize];
+        let doorbell = &self.segment.rank_state(self.rank).doorbells[lane as usize];
         let mut attempt = |awaited: &mut Vec<usize>| {
             awaited.clear();
             step(awaited)
@@ -59,34 +59,36 @@ impl Shm {
             while outcome == Step::Stuck {
                 // Look for the dead first: what a rank sent before it left still counts.
                 let mut gone = awaited.clone();
-                gone.retain(|&peer| presence::has_left(self.segment.desk(peer)));
+                gone.retain(|&peer| presence::has_left(self.segment.rank_state(peer)));
                 let fault = self.fault();
 
-                bell.sleepers.fetch_add(1, SeqCst);
+                doorbell.sleepers.fetch_add(1, SeqCst);
                 fence(SeqCst);
-                let rung = bell.rung.load(SeqCst);
+                let rung = doorbell.rung.load(SeqCst);
                 outcome = attempt(&mut awaited);
-                let mut verdict = Ok(());
+                let mut may_wait = Ok(());
                 if outcome == Step::Stuck {
                     gone.retain(|peer| awaited.contains(peer));
                     if patience.waits_for_busy_ranks() {
-                        let of = |&peer: &usize| self.segment.desk(peer).heartbeats.load(Relaxed);
+                        let of =
+                            |&peer: &usize| self.segment.rank_state(peer).heartbeats.load(Relaxed);
                         let count = awaited.iter().map(of).sum::<u64>();
                         if std::mem::replace(&mut heartbeats, count) != count {
                             since = Instant::now();
                         }
                     }
-                    verdict = match fault.or(gone.first().map(|&rank| Error::Gone { rank })) {
+                    may_wait = match fault.or(gone.first().map(|&rank| Error::Gone { rank })) {
                         Some(cause) => Err(cause),
                         None => patience.check(awaited[0], since),
                     };
-                    if verdict.is_ok() {
+                    if may_wait.is_ok() {
                         // However it ends, the next attempt tells what happened.
-                        let _ = futex::wait(&bell.rung, futex::Flags::empty(), rung, Some(&NAP));
+                        let _ =
+                            futex::wait(&doorbell.rung, futex::Flags::empty(), rung, Some(&POLL));
                     }
                 }
-                bell.sleepers.fetch_sub(1, SeqCst);
-                verdict?;
+                doorbell.sleepers.fetch_sub(1, SeqCst);
+                may_wait?;
                 if outcome == Step::Stuck {
                     outcome = attempt(&mut awaited);
                 }
@@ -97,22 +99,22 @@ impl Shm {
 
     /// Follows a change that `rank` may be waiting for. It is a system call only if that sleeps.
     pub(super) fn wake(&self, lane: Lane, rank: usize) {
-        let bell = &self.segment.desk(rank).bells[lane as usize];
+        let doorbell = &self.segment.rank_state(rank).doorbells[lane as usize];
         fence(SeqCst);
-        if bell.sleepers.load(Relaxed) > 0 {
-            bell.rung.fetch_add(1, SeqCst);
-            let _ = futex::wake(&bell.rung, futex::Flags::empty(), i32::MAX as u32);
+        if doorbell.sleepers.load(Relaxed) > 0 {
+            doorbell.rung.fetch_add(1, SeqCst);
+            let _ = futex::wake(&doorbell.rung, futex::Flags::empty(), i32::MAX as u32);
         }
     }
 
     /// Whether no other rank was last seen on this core, where spinning would keep it out.
     fn has_core_to_itself(&self) -> bool {
         let core = 1 + sched_getcpu() as u32;
-        let shown = &self.segment.desk(self.rank).core;
+        let shown = &self.segment.rank_state(self.rank).core;
         if shown.load(Relaxed) != core {
             shown.store(core, Relaxed);
         }
-        self.peers().all(|peer| self.segment.desk(peer).core.load(Relaxed) != core)
+        self.peers().all(|peer| self.segment.rank_state(peer).core.load(Relaxed) != core)
     }
 
     /// Records the group's first failure, so that all blame its cause and not those it stopped.

@@ -8,11 +8,11 @@ use shardwise_learner::Pass;
 use shardwise_nn::{Optimizer, OptimizerKind};
 use shardwise_runtime::Device;
 
-use super::overview::{Proposal, first_weights};
+use super::overview::{Preflight, first_weights};
 use super::workload::share_evenly;
-use crate::run::{Origin, Teamwork};
-use crate::task::{Feed, Model, Parts, Purpose, Setup, Wishes};
-use crate::team::{agree, check_alike, counters, gather_one};
+use crate::run::{Origin, WorkerSettings};
+use crate::task::{Feed, Model, Parts, Purpose, Requests, Setup};
+use crate::team::{agree, check_alike, gather_one};
 use crate::{
     Error, Learner, LearnerOptions, Monitor, Profile, Result, SyncInterval, TrainOptions, memory,
 };
@@ -62,12 +62,12 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         let cause = "bench has no epochs; give --sync-every a number of steps";
         return agree(team, Err(Error::Usage(cause.into())));
     }
-    let Timed { model, origin, parts, setting } = Timed::new(options, monitor)?;
+    let BenchSetup { model, origin, parts, setting } = BenchSetup::new(options, monitor)?;
     let (batch_size, steps, teamwork) =
-        (parts.batch_size, setting.steps, &mut Teamwork::new(options));
+        (parts.batch_size, setting.steps, &mut WorkerSettings::new(options));
     let mut learner = agree(team, model.learner(setting))?;
     let (data, length) = ("random samples".into(), format!("steps {steps}"));
-    let proposal = Proposal {
+    let preflight = Preflight {
         model: &model,
         origin: origin.as_ref(),
         parts,
@@ -77,7 +77,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         data,
         length,
     };
-    agree(team, proposal.announce(&mut learner, monitor))?;
+    agree(team, preflight.check(&mut learner, monitor))?;
     agree(team, first_weights(&mut learner, &model, origin.as_ref()))?;
     learner.set_compression(options.compress)?;
 
@@ -88,7 +88,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     let mut taken = 0;
     // Each worker goes by the slowest one's time, so that all take the same number of steps.
     let mut timed_step = |learner: &mut Learner| {
-        if feed.call_roll(Wishes { save: false, stop: monitor.should_stop() }, Ok(()))?.stop {
+        if feed.synchronise(Requests { save: false, stop: monitor.should_stop() }, Ok(()))?.stop {
             return Err(Error::Interrupted);
         }
         let began = Instant::now();
@@ -118,9 +118,9 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         let shape = share_evenly(&mut learner, batch_size)?;
         learner.start_profile(shape)?;
     }
-    let sent_before = counters(team).bytes_sent;
+    let sent_before = team.counters().bytes_sent;
     let mut times = (0..steps).map(|_| timed_step(&mut learner)).collect::<Result<Vec<_>>>()?;
-    let bytes_sent = (counters(team).bytes_sent - sent_before) / steps;
+    let bytes_sent = (team.counters().bytes_sent - sent_before) / steps;
     times.sort_unstable();
     let step_seconds = match interval {
         // The median would miss the steps that average.
@@ -154,14 +154,14 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
 }
 
 /// The step that is timed or planned.
-pub(super) struct Timed {
+pub(super) struct BenchSetup {
     pub model: Model,
     pub origin: Option<Origin>,
     pub parts: Parts,
     pub setting: LearnerOptions,
 }
 
-impl Timed {
+impl BenchSetup {
     pub fn new(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Self> {
         let team = &options.team;
         let setup = options.check().and_then(|()| Setup::new(options, Purpose::Timing, monitor));
@@ -174,7 +174,7 @@ impl Timed {
         (setting.seed, setting.precision) = (options.seed, options.precision);
         (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
         setting.engine.team = team.clone();
-        let (batch, workers) = (parts.to_string(), Teamwork::new(options));
+        let (batch, workers) = (parts.to_string(), WorkerSettings::new(options));
         check_alike(
             team,
             json!({ "model": model, "batch": batch, "steps": setting.steps, "workers": workers }),

@@ -3,10 +3,10 @@
 mod bench;
 mod generate;
 mod inference;
-mod keeper;
 mod overview;
 mod plan;
 mod predict;
+mod recorder;
 mod resume;
 mod start;
 mod summary;

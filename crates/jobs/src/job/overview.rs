@@ -7,16 +7,16 @@ use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::Device;
 
 use super::workload::{Demand, Epochs, Workload};
-use crate::run::{Origin, Teamwork, precision_name};
+use crate::run::{Origin, WorkerSettings, precision_name};
 use crate::task::{Model, Parts};
 use crate::{Event, Learner, Monitor, Overview, Result, StrategyChoice};
 
 /// A training job whose learner has no weights yet.
-pub(super) struct Proposal<'a> {
+pub(super) struct Preflight<'a> {
     pub model: &'a Model,
     pub origin: Option<&'a Origin>,
     pub parts: Parts,
-    pub teamwork: &'a mut Teamwork,
+    pub teamwork: &'a mut WorkerSettings,
     /// Absent where the strategy of `teamwork` stays.
     pub strategy: Option<&'a StrategyChoice>,
     /// Absent where one batch is used again and again, and nothing is validated or saved.
@@ -25,10 +25,10 @@ pub(super) struct Proposal<'a> {
     pub length: String,
 }
 
-impl Proposal<'_> {
+impl Preflight<'_> {
     /// Makes the learner one of the team. Refuses a job that is too large for memory, and else tells
     /// the monitor what it takes.
-    pub fn announce(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
+    pub fn check(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
         let Self { model, origin, parts, teamwork, strategy, epochs, data, length } = self;
         let warning = parts.check(learner, teamwork.normalising_groups())?;
         teamwork.split(learner, (model, parts), strategy, monitor)?;

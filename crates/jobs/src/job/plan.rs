@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use shardwise_data::spelling::{LOCAL_BATCH_NORM, SYNC_EVERY};
 
-use super::bench::Timed;
+use super::bench::BenchSetup;
 use crate::report::timeline;
-use crate::run::Teamwork;
+use crate::run::WorkerSettings;
 use crate::team::agree;
 use crate::{
     ClusterOptions, Error, Explanation, Monitor, Result, StrategyChoice, TrainOptions, files,
@@ -22,8 +22,8 @@ pub fn plan(
     monitor: &mut dyn Monitor,
 ) -> Result<Option<Explanation>> {
     let (team, began) = (&options.team, Instant::now());
-    let Timed { model, parts, mut setting, .. } = Timed::new(options, monitor)?;
-    let teamwork = Teamwork::new(options);
+    let BenchSetup { model, parts, mut setting, .. } = BenchSetup::new(options, monitor)?;
+    let teamwork = WorkerSettings::new(options);
     if !teamwork.is_exact() {
         let cause = format!(
             "{SYNC_EVERY} and {LOCAL_BATCH_NORM} give each worker the whole model, so there is nothing to plan"

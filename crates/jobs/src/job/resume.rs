@@ -6,15 +6,15 @@ use shardwise_data::spelling::{LOADERS, MODEL, OUT, THREADS, VAL_DATASET};
 use shardwise_data::tables::Schema;
 use shardwise_runtime::Device;
 
-use super::keeper::Keeper;
 use super::overview::first_weights;
+use super::recorder::Recorder;
 use super::start::{host, plan};
 use super::training::Training;
 use crate::options::check_profile;
 use crate::run::folder::SUMMARY;
 use crate::run::{Checkpoint, Checkpoints, Config, Folder, Origin, RunFolder, Settings};
 use crate::task::{DataSource, Setup, TaskData};
-use crate::team::{agree, check_alike, spread};
+use crate::team::{agree, broadcast, check_alike};
 use crate::{
     Error, Event, Learner, Monitor, Result, ResumeOptions, StrategyChoice, Summary, files, units,
 };
@@ -33,7 +33,7 @@ pub fn resume(
     let (team, folder) = (&options.team, RunFolder(run.as_ref().into()));
     agree(team, options.check().and_then(|()| read_config(&folder)))?;
     let run = agree(team, if team.rank() == 0 { claim(&folder) } else { Ok(None) })?;
-    if spread(team, Some(run.is_none()))? {
+    if broadcast(team, Some(run.is_none()))? {
         let summary: Summary = agree(team, files::read_json(&folder.summary()))?;
         // A finished run needs no checkpoint, and a failure here loses nothing.
         let _ = std::fs::remove_dir_all(folder.checkpoint());
@@ -48,10 +48,10 @@ pub fn resume(
     let checkpoints = run.as_ref().map(|run| Checkpoints::find(run, &config.decisive(), warn));
     let checkpoints = agree(team, checkpoints.transpose())?;
     let newest = checkpoints.as_ref().map(|it| it.newest().cloned());
-    let newest = spread(team, newest.map(Vec::from_iter))?.pop();
+    let newest = broadcast(team, newest.map(Vec::from_iter))?.pop();
     let mut progress = newest.as_ref().map(|it| it.progress.clone()).unwrap_or_default();
 
-    let choice = agree(team, move_over(&mut config.settings, options, monitor))?;
+    let choice = agree(team, adapt_settings(&mut config.settings, options, monitor))?;
     let task = agree(team, reopen_data(&folder, &mut config, options, monitor))?;
     check_alike(team, config.for_comparing())?;
     let (mut learner, overview) =
@@ -61,10 +61,10 @@ pub fn resume(
     if progress.unaveraged.len() != team.size() {
         progress.unaveraged.clear();
     }
-    let keep = |(run, checkpoints)| Keeper::new(run, checkpoints, overview, &config);
-    let keeper = agree(team, run.zip(checkpoints).map(keep).transpose())?;
+    let record = |(run, checkpoints)| Recorder::new(run, checkpoints, overview, &config);
+    let recorder = agree(team, run.zip(checkpoints).map(record).transpose())?;
     monitor.observe(Event::Claimed(&folder.0));
-    Training::new(keeper, config, task, learner, progress)?.run(options.profile, monitor)
+    Training::new(recorder, config, task, learner, progress)?.run(options.profile, monitor)
 }
 
 /// The number of workers with which the unfinished run in the folder `run` last ran, if they were
@@ -94,8 +94,8 @@ fn claim(folder: &RunFolder) -> Result<Option<Folder>> {
     Ok(run.filter(|run| !run.has(SUMMARY)))
 }
 
-/// Brings `settings` to this sitting's workers and device. Returns the strategy if that must change.
-fn move_over(
+/// Brings `settings` to the workers and the device that it resumes on. Returns the strategy if that must change.
+fn adapt_settings(
     settings: &mut Settings,
     options: &ResumeOptions,
     monitor: &mut dyn Monitor,

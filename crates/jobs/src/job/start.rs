@@ -6,12 +6,12 @@ use shardwise_data::unseen::Record;
 use shardwise_nn::WeightFile;
 use shardwise_runtime::{Engine, EngineOptions, Team};
 
-use super::keeper::Keeper;
-use super::overview::{Proposal, first_weights};
+use super::overview::{Preflight, first_weights};
+use super::recorder::Recorder;
 use super::training::Training;
 use super::workload::Epochs;
 use crate::run::folder::SPLIT;
-use crate::run::{Checkpoints, Config, Folder, Progress, RunFolder, Settings, Teamwork};
+use crate::run::{Checkpoints, Config, Folder, Progress, RunFolder, Settings, WorkerSettings};
 use crate::task::{Purpose, Setup, TaskData, note_on_size};
 use crate::team::{agree, check_alike};
 use crate::{
@@ -43,10 +43,10 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
             run.write(name, |writer| writer.write_all(content.as_bytes()))?;
         }
         run.write(SPLIT, move |writer| record.write(writer))?;
-        Keeper::new(run, Checkpoints::default(), overview, &config)
+        Recorder::new(run, Checkpoints::default(), overview, &config)
     };
-    let keeper = agree(team, (team.rank() == 0).then(create).transpose())?;
-    Training::new(keeper, config, task, learner, progress)?.run(options.profile, monitor)
+    let recorder = agree(team, (team.rank() == 0).then(create).transpose())?;
+    Training::new(recorder, config, task, learner, progress)?.run(options.profile, monitor)
 }
 
 fn configure(
@@ -123,7 +123,7 @@ fn choose_settings(
         eval_every: options.eval_every,
         patience: options.patience,
         keep: choose_keep(options, &**task, usual.keep, monitor)?,
-        teamwork: Teamwork::new(options),
+        teamwork: WorkerSettings::new(options),
     })
 }
 
@@ -167,7 +167,7 @@ pub(super) fn plan(
     let mut learner = agree(team, model.learner(options))?;
     let epochs =
         settings.steps as f64 / task.len(Split::Train).div_ceil(settings.batch_size) as f64;
-    let proposal = Proposal {
+    let preflight = Preflight {
         model,
         origin: origin.as_ref(),
         parts: settings.parts(),
@@ -181,6 +181,6 @@ pub(super) fn plan(
             (epochs * 100.0).round() / 100.0
         ),
     };
-    let overview = agree(team, proposal.announce(&mut learner, monitor))?;
+    let overview = agree(team, preflight.check(&mut learner, monitor))?;
     Ok((learner, overview))
 }

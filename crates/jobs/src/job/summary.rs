@@ -14,7 +14,7 @@ pub struct Summary {
     /// The step whose weights the run holds. The losses and scores below are of those.
     #[serde(default)]
     pub best_step: u64,
-    /// The time spent training, validating and saving, over all sittings.
+    /// The time spent training, validating and saving, before and after each resumption.
     pub seconds: f64,
     /// The mean loss over the epoch up to that step.
     pub train_loss: f64,

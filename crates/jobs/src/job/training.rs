@@ -1,4 +1,4 @@
-//! The training loop. Every worker runs it, and all take the same turns.
+//! The training loop. Every worker runs it, and all take the same branches.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -9,18 +9,18 @@ use shardwise_data::spelling::{CLIP, LR};
 use shardwise_data::{LoaderOptions, Position, Share, Split};
 use shardwise_runtime::Team;
 
-use super::keeper::{Keeper, Standing};
+use super::recorder::{Recorder, RunState};
 use super::workload::share_evenly;
 use crate::run::folder::SUMMARY;
 use crate::run::{Checkpoints, Config, Progress, Tally, Timing, Validation};
-use crate::task::{Dealer, Feed, TaskData, Wishes, validate};
-use crate::team::{agree, counters, spread};
+use crate::task::{BatchDivider, Feed, Requests, TaskData, validate};
+use crate::team::{agree, broadcast};
 use crate::{Error, Event, Keep, Learner, Metrics, Monitor, Result, Summary, files};
 
 pub(super) struct Training {
     team: Team,
     folder: PathBuf,
-    keeper: Option<Keeper>,
+    recorder: Option<Recorder>,
     config: Config,
     task: Box<dyn TaskData>,
     learner: Learner,
@@ -28,38 +28,37 @@ pub(super) struct Training {
     steps_per_epoch: u64,
     /// The step of the last checkpoint, or 0.
     saved_step: u64,
-    /// How the keeper's writing has gone since the workers last agreed on it.
+    /// How the recorder's writing has gone since the workers last agreed on it.
     logged: Result<()>,
     /// The clock and the communicator when `progress` was last brought up to date with them.
     counted: (Instant, Counters),
-    /// The samples and the time of this sitting's steps since the last row of metrics.
+    /// The samples and the time of this process's steps since the last row of metrics.
     pace: (u64, Duration),
 }
 
 impl Training {
     pub fn new(
-        keeper: Option<Keeper>,
+        recorder: Option<Recorder>,
         config: Config,
         task: Box<dyn TaskData>,
         learner: Learner,
         progress: Progress,
     ) -> Result<Self> {
         let team = learner.team().clone();
-        let folder = match &keeper {
-            Some(keeper) if team.size() == 1 => keeper.run.path().into(),
-            _ => {
-                spread(&team, keeper.as_ref().map(|it| it.run.path().display().to_string()))?.into()
-            }
+        let folder = match &recorder {
+            Some(recorder) if team.size() == 1 => recorder.run.path().into(),
+            _ => broadcast(&team, recorder.as_ref().map(|it| it.run.path().display().to_string()))?
+                .into(),
         };
         Ok(Self {
             steps_per_epoch: task.len(Split::Train).div_ceil(config.settings.batch_size) as u64,
             saved_step: progress.step,
             logged: Ok(()),
-            counted: (Instant::now(), counters(&team)),
+            counted: (Instant::now(), team.counters()),
             pace: Default::default(),
             team,
             folder,
-            keeper,
+            recorder,
             config,
             task,
             learner,
@@ -68,7 +67,7 @@ impl Training {
     }
 
     pub fn run(mut self, profile: bool, monitor: &mut dyn Monitor) -> Result<Summary> {
-        let monitor = &mut NamingOnce { monitor, named: HashSet::new() };
+        let monitor = &mut SkippedOnce { monitor, named: HashSet::new() };
         let (step, steps) = (self.progress.step, self.config.settings.steps);
         let (epochs, steps_per_epoch) =
             (steps.div_ceil(self.steps_per_epoch), self.steps_per_epoch);
@@ -82,8 +81,8 @@ impl Training {
         ended.map_err(|cause| match cause {
             Error::Diverged { .. } => cause,
             _ => cause.stopped(
-                self.keeper.as_ref().map_or(self.folder, |it| it.run.current_path()),
-                self.keeper.map_or(self.saved_step, |it| it.checkpoints.step()),
+                self.recorder.as_ref().map_or(self.folder, |it| it.run.current_path()),
+                self.recorder.map_or(self.saved_step, |it| it.checkpoints.step()),
             ),
         })
     }
@@ -102,7 +101,7 @@ impl Training {
         // In file order, a last batch that is skipped would have the same samples in every epoch.
         let last = self.task.len(Split::Train) % settings.batch_size;
         let mut shares = settings.parts().shares(last, self.team.size());
-        if Dealer::new(settings.parts(), &self.learner).skip_too_few(&mut shares) {
+        if BatchDivider::new(settings.parts(), &self.learner).skip_too_few(&mut shares) {
             options.rotation = last;
         }
         let batches = agree(&self.team, self.task.batches(&options, settings.augment))?;
@@ -124,16 +123,16 @@ impl Training {
                 )));
                 return Ok(());
             }
-            let is_due = match (settings.checkpoint_every, &self.keeper) {
+            let is_due = match (settings.checkpoint_every, &self.recorder) {
                 (Some(every), _) => step.is_multiple_of(every),
-                (None, keeper) => keeper.as_ref().is_some_and(|it| it.is_due(ends_epoch)),
+                (None, recorder) => recorder.as_ref().is_some_and(|it| it.is_due(ends_epoch)),
             };
             let own =
-                Wishes { save: is_due && step > self.saved_step, stop: monitor.should_stop() };
-            let wishes = feed.call_roll(own, std::mem::replace(&mut self.logged, Ok(())))?;
-            if wishes.stop {
+                Requests { save: is_due && step > self.saved_step, stop: monitor.should_stop() };
+            let requests = feed.synchronise(own, std::mem::replace(&mut self.logged, Ok(())))?;
+            if requests.stop {
                 return Err(Error::Interrupted);
-            } else if wishes.save {
+            } else if requests.save {
                 self.save(monitor)?;
             }
             let compression = settings.teamwork.compression_at(step, settings.steps);
@@ -174,8 +173,8 @@ impl Training {
         if !tally.loss_sum.is_finite() {
             return Err(self.diverged(&format!("the loss is {}", tally.loss_sum)));
         }
-        if let Some(keeper) = self.keeper.as_mut().filter(|_| tally.samples > 0) {
-            keeper.checkpoints.pass_trial();
+        if let Some(recorder) = self.recorder.as_mut().filter(|_| tally.samples > 0) {
+            recorder.checkpoints.pass_trial();
         }
         self.progress.window.add(tally);
         self.progress.epoch.add(tally);
@@ -192,7 +191,7 @@ impl Training {
         if step.is_multiple_of(settings.print_freq) || step == settings.steps {
             let window = std::mem::take(&mut self.progress.window);
             if let Some(row) = self.row(window) {
-                self.count();
+                self.update_counters();
                 let timing = Timing { step, seconds: self.progress.seconds, samples_per_second };
                 self.log(&row, Some(timing), monitor);
             }
@@ -214,9 +213,9 @@ impl Training {
 
     /// A failure waits in `logged` until the workers next meet.
     fn log(&mut self, row: &Metrics, timing: Option<Timing>, monitor: &mut dyn Monitor) {
-        if let (Some(keeper), Ok(())) = (&mut self.keeper, &self.logged) {
-            let timed = timing.map_or(Ok(()), |timing| keeper.timing.append(timing));
-            self.logged = timed.and_then(|()| keeper.metrics.append(row.clone()));
+        if let (Some(recorder), Ok(())) = (&mut self.recorder, &self.logged) {
+            let timed = timing.map_or(Ok(()), |timing| recorder.timing.append(timing));
+            self.logged = timed.and_then(|()| recorder.metrics.append(row.clone()));
         }
         monitor.observe(Event::Metrics(row));
     }
@@ -250,59 +249,61 @@ impl Training {
         agree(&self.team, std::mem::replace(&mut self.logged, Ok(())))?;
         let settings = &self.config.settings;
         if is_best && settings.keep == Keep::Best && step < settings.steps {
-            self.keep(|keeper, learner, _| keeper.checkpoints.set_best(&keeper.run, learner))?;
+            self.record(|recorder, learner, _| {
+                recorder.checkpoints.set_best(&recorder.run, learner)
+            })?;
         }
         Ok(())
     }
 
     fn save(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
-        self.keep(|keeper, learner, standing| keeper.save(learner, standing, monitor))?;
+        self.record(|recorder, learner, state| recorder.save(learner, state, monitor))?;
         self.saved_step = self.progress.step;
         monitor.observe(Event::Saved { step: self.progress.step });
         Ok(())
     }
 
     fn finish(&mut self, monitor: &mut dyn Monitor) -> Result<Summary> {
-        let summary = self.keep(|keeper, learner, standing| {
-            let Standing { config, progress, .. } = standing;
+        let summary = self.record(|recorder, learner, state| {
+            let RunState { config, progress, .. } = state;
             let kept = progress.kept(config.settings.keep).expect("a run ends with a validation");
-            let samples = [Split::Train, Split::Validation].map(|it| standing.task.len(it));
+            let samples = [Split::Train, Split::Validation].map(|it| state.task.len(it));
             let summary = Summary {
-                fit: keeper.finish(learner, standing, kept, monitor)?,
-                ..Summary::new(config, progress, kept, samples, keeper.run.current_path())
+                fit: recorder.finish(learner, state, kept, monitor)?,
+                ..Summary::new(config, progress, kept, samples, recorder.run.current_path())
             };
-            keeper.run.write(SUMMARY, |writer| files::write_json(writer, &summary))?;
-            Checkpoints::remove_all(&keeper.run);
+            recorder.run.write(SUMMARY, |writer| files::write_json(writer, &summary))?;
+            Checkpoints::remove_all(&recorder.run);
             Ok(summary)
         })?;
-        let summary = spread(&self.team, summary)?;
+        let summary = broadcast(&self.team, summary)?;
         let shape = share_evenly(&mut self.learner, self.config.settings.batch_size)?;
         Ok(Summary { profile: self.learner.profile(shape), ..summary })
     }
 
     /// Has worker 0 `write` the run as it stands, if all weights are finite. A ReLU can hide a NaN
     /// from the loss, and the last step's update is in no loss at all.
-    fn keep<T>(
+    fn record<T>(
         &mut self,
-        write: impl FnOnce(&mut Keeper, &mut Learner, Standing) -> Result<T>,
+        write: impl FnOnce(&mut Recorder, &mut Learner, RunState) -> Result<T>,
     ) -> Result<Option<T>> {
         let names = self.team.gather(self.learner.first_non_finite().unwrap_or("").as_bytes())?;
         if let Some(name) = names.iter().find(|name| !name.is_empty()) {
             let name = String::from_utf8_lossy(name);
             return Err(self.diverged(&format!("`{name}` is no longer finite")));
         }
-        self.count();
-        let Self { keeper, learner, config, task, progress, .. } = self;
+        self.update_counters();
+        let Self { recorder, learner, config, task, progress, .. } = self;
         learner.on_worker_zero(|learner| {
-            let keeper = keeper.as_mut().expect("worker 0 keeps the run");
-            write(keeper, learner, Standing { config, task: &mut **task, progress })
+            let recorder = recorder.as_mut().expect("worker 0 has the recorder");
+            write(recorder, learner, RunState { config, task: &mut **task, progress })
         })
     }
 
     /// Adds the time and the traffic since the last call to the run's.
-    fn count(&mut self) {
+    fn update_counters(&mut self) {
         let (then, before) =
-            std::mem::replace(&mut self.counted, (Instant::now(), counters(&self.team)));
+            std::mem::replace(&mut self.counted, (Instant::now(), self.team.counters()));
         let (now, after) = self.counted;
         self.progress.seconds += (now - then).as_secs_f64();
         self.progress.bytes_sent += after.bytes_sent - before.bytes_sent;
@@ -311,20 +312,22 @@ impl Training {
 
     /// Leaves only a checkpoint whose weights gave a finite loss, and says what happened.
     fn diverged(&mut self, symptom: &str) -> Error {
-        self.count();
-        let Self { keeper, learner, config, task, progress, .. } = self;
-        let error = keeper.as_mut().map(|keeper| {
-            if let Err(failure) = keeper.checkpoints.fall_back(&keeper.run, learner.parameters()) {
+        self.update_counters();
+        let Self { recorder, learner, config, task, progress, .. } = self;
+        let error = recorder.as_mut().map(|recorder| {
+            if let Err(failure) =
+                recorder.checkpoints.fall_back(&recorder.run, learner.parameters())
+            {
                 return failure;
             }
             // The curves help to see why, but the divergence is what must be told.
-            let standing = Standing { config, task: &mut **task, progress };
-            let _ = keeper.write_report("diverged", &standing, progress.validated.as_ref());
-            let kept = match keeper.checkpoints.step() {
+            let state = RunState { config, task: &mut **task, progress };
+            let _ = recorder.write_report("diverged", &state, progress.validated.as_ref());
+            let kept = match recorder.checkpoints.step() {
                 0 => "No good checkpoint had been saved yet.".into(),
                 step => format!(
                     "The last good checkpoint, of step {step}, is kept in {}.",
-                    keeper.run.current_path().display()
+                    recorder.run.current_path().display()
                 ),
             };
             Error::diverged(progress.step, format!("{symptom}. {kept}\n{}", advice(config)))
@@ -345,12 +348,12 @@ fn advice(config: &Config) -> String {
 }
 
 /// Each validation meets the same unreadable files, and the user needs to hear of them once.
-struct NamingOnce<'a> {
+struct SkippedOnce<'a> {
     monitor: &'a mut dyn Monitor,
     named: HashSet<PathBuf>,
 }
 
-impl Monitor for NamingOnce<'_> {
+impl Monitor for SkippedOnce<'_> {
     fn observe(&mut self, event: Event<'_>) {
         match event {
             Event::Skipped(skipped) if !self.named.insert(skipped.path.clone()) => {}

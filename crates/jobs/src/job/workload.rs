@@ -4,10 +4,10 @@ use shardwise_comm::Compression;
 use shardwise_data::Split;
 use shardwise_learner::{Coupling, Pass};
 
-use super::keeper::MOST_PARAMETERS_GATHERED;
+use super::recorder::MOST_PARAMETERS_GATHERED;
 use crate::memory::{BatchSizes, Footprint, Job, Loading, Needs};
-use crate::run::Teamwork;
-use crate::task::{Dealer, Model, Parts, TaskData};
+use crate::run::WorkerSettings;
+use crate::task::{BatchDivider, Model, Parts, TaskData};
 use crate::team::even_shares;
 use crate::{Learner, Result};
 
@@ -21,7 +21,7 @@ pub(super) struct Epochs<'a> {
 pub(super) struct Workload<'a> {
     pub model: &'a Model,
     pub parts: Parts,
-    pub teamwork: &'a Teamwork,
+    pub teamwork: &'a WorkerSettings,
     pub epochs: Option<Epochs<'a>>,
 }
 
@@ -74,16 +74,16 @@ impl Workload<'_> {
     }
 
     fn plans(&self, learner: &mut Learner, parts: Parts) -> Result<Footprint> {
-        let (dealer, workers) = (Dealer::new(parts, learner), self.teamwork.workers);
+        let (divider, workers) = (BatchDivider::new(parts, learner), self.teamwork.workers);
         let last = self.epochs.map(|it| it.task.len(Split::Train) % parts.batch_size);
-        let dealt = |len| {
+        let divided = |len| {
             let mut shares = parts.shares(len, workers);
-            dealer.skip_too_few(&mut shares);
-            dealer.deal(&shares)
+            divider.skip_too_few(&mut shares);
+            divider.divide(&shares)
         };
         let mut footprint = Footprint::default();
         for len in [parts.batch_size].into_iter().chain(last) {
-            add_step(learner, &dealt(len), parts.count() > 1, &mut footprint)?;
+            add_step(learner, &divided(len), parts.count() > 1, &mut footprint)?;
         }
         footprint.beside_bytes += self.sparse_bytes(learner);
         if let Some(Epochs { task, .. }) = self.epochs {
@@ -116,7 +116,7 @@ impl Workload<'_> {
     /// A sparse sum ranks a tensor's values, and gathers an index and a value for each one that any
     /// worker sends.
     fn sparse_bytes(&self, learner: &Learner) -> u64 {
-        let Teamwork { workers, compress, .. } = *self.teamwork;
+        let WorkerSettings { workers, compress, .. } = *self.teamwork;
         // A warm-up sends the most.
         let warm_up = [0, 1].map(|step| self.teamwork.compression_at(step, 40));
         let share = |compression| match compression {

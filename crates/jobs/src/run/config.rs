@@ -10,7 +10,7 @@ use shardwise_nn::Optimizer;
 use shardwise_runtime::{Device, Team};
 
 use super::folder::CONFIG;
-use super::{Folder, RunFolder, Teamwork};
+use super::{Folder, RunFolder, WorkerSettings};
 use crate::task::{DataSource, Holdout, Model, Parts};
 use crate::{Error, Keep, LearnerOptions, Result, TrainOptions, files};
 
@@ -55,7 +55,7 @@ pub(crate) struct Settings {
     #[serde(default = "keep_of_version_1")]
     pub keep: Keep,
     #[serde(flatten)]
-    pub teamwork: Teamwork,
+    pub teamwork: WorkerSettings,
 }
 
 fn keep_of_version_1() -> Keep {
@@ -138,13 +138,13 @@ impl Config {
         run.write(CONFIG, |writer| files::write_json(writer, &whole))
     }
 
-    /// All that decides the result, and that no sitting may change.
+    /// All that decides the result, and that must stay as it is when the run resumes.
     pub fn decisive(&self) -> Value {
-        const OF_A_SITTING: &str = "device threads isa loaders checkpoint_every workers transport \
+        const MAY_CHANGE: &str = "device threads isa loaders checkpoint_every workers transport \
                                     is_on_one_machine strategy is_searched";
         let mut settings = json!(self.settings);
         let keys = settings.as_object_mut().expect("it is a struct");
-        keys.retain(|key, _| OF_A_SITTING.split(' ').all(|it| it != key));
+        keys.retain(|key, _| MAY_CHANGE.split(' ').all(|it| it != key));
         json!({ "settings": settings, "model": self.model, "data_fingerprint": self.data_fingerprint })
     }
 

@@ -2,13 +2,13 @@
 
 mod config;
 mod progress;
-mod teamwork;
+mod workers;
 
 pub(crate) use config::{Config, Origin, Settings, precision_name};
 pub(crate) use progress::{Progress, Tally, Validation};
 pub(crate) use shardwise_run::{Folder, Log, Metrics, RunFolder, Timing, paths as folder};
-pub use teamwork::SyncInterval;
-pub(crate) use teamwork::Teamwork;
+pub use workers::SyncInterval;
+pub(crate) use workers::WorkerSettings;
 
 pub(crate) type Checkpoint = shardwise_run::Checkpoint<Progress>;
 pub(crate) type Checkpoints = shardwise_run::Checkpoints<Progress>;

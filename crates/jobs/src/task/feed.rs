@@ -4,15 +4,15 @@ use std::time::{Duration, Instant};
 
 use shardwise_runtime::{Input, Outputs, Team, Upload};
 
-use super::{Batch, Batches, Dealer, Model, Parts};
+use super::{Batch, BatchDivider, Batches, Model, Parts};
 use crate::run::Tally;
 use crate::team::{agree, gather_one};
 use crate::{Event, Learner, Monitor, Result};
 use shardwise_learner::Coupling;
 
-/// What a worker would like to happen before the next step. It does if any would.
+/// What a worker asks for before the next step. All do it if any asks.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Wishes {
+pub(crate) struct Requests {
     pub save: bool,
     pub stop: bool,
 }
@@ -20,7 +20,7 @@ pub(crate) struct Wishes {
 pub(crate) struct Feed {
     team: Team,
     batches: Box<dyn Batches>,
-    dealer: Dealer,
+    divider: BatchDivider,
     /// Takes real inputs to a GPU beside the step. The CPU reads them where they are.
     upload: Option<Upload>,
     /// How fetching the current batch ended, if that was done ahead.
@@ -45,7 +45,7 @@ impl Feed {
         Self {
             team: learner.team().clone(),
             batches,
-            dealer: Dealer::new(parts, learner),
+            divider: BatchDivider::new(parts, learner),
             upload: learner.engine().upload().filter(|_| parts.count() == 1),
             fetched: None,
             shares: Vec::new(),
@@ -57,12 +57,12 @@ impl Feed {
         }
     }
 
-    /// Waits until every worker has its next batch. Fails on all if one has none, or has failed
-    /// `earlier`.
-    pub fn call_roll(&mut self, wishes: Wishes, earlier: Result<()>) -> Result<Wishes> {
+    /// Waits until every worker has its next batch, and pools their requests and their counts of
+    /// samples in one all-gather. Fails on all if one has no batch, or has failed `earlier`.
+    pub fn synchronise(&mut self, requests: Requests, earlier: Result<()>) -> Result<Requests> {
         let began = Instant::now();
         let ready = earlier.and_then(|()| self.fetched.take().unwrap_or_else(|| self.fetch()));
-        let [save, stop, failed] = [wishes.save, wishes.stop, ready.is_err()].map(usize::from);
+        let [save, stop, failed] = [requests.save, requests.stop, ready.is_err()].map(usize::from);
         // Files that cannot be read make a share smaller than planned.
         let all = gather_one(&self.team, [save, stop, failed, self.batches.current().len])?;
         let any = |column: usize| all.iter().any(|answer| answer[column] > 0);
@@ -72,7 +72,7 @@ impl Feed {
         self.shares.clear();
         self.shares.extend(all.iter().map(|answer| answer[3]));
         self.waited = began.elapsed();
-        Ok(Wishes { save: any(0), stop: any(1) })
+        Ok(Requests { save: any(0), stop: any(1) })
     }
 
     /// Each worker's samples in the last step.
@@ -80,14 +80,14 @@ impl Feed {
         &self.shares
     }
 
-    /// The time of the last roll call.
+    /// The time that the last [`synchronise`](Self::synchronise) took.
     pub fn waited(&self) -> Duration {
         self.waited
     }
 
-    /// Takes a step on the batch of the last roll call, and returns the tally of all workers. An
+    /// Takes a step on the batch that was last synchronised on, and returns the tally of all workers. An
     /// empty batch changes nothing. If `more` steps follow, the next batch is fetched meanwhile, and
-    /// any failure of that is kept for the next roll call.
+    /// any failure of that is kept for the next synchronisation.
     pub fn step(
         &mut self,
         learner: &mut Learner,
@@ -95,15 +95,15 @@ impl Feed {
         monitor: &mut dyn Monitor,
     ) -> Result<Tally> {
         self.batches.current().skipped.iter().for_each(|it| monitor.observe(Event::Skipped(it)));
-        if self.dealer.skip_too_few(&mut self.shares) && !self.has_skipped {
+        if self.divider.skip_too_few(&mut self.shares) && !self.has_skipped {
             self.has_skipped = true;
             monitor.observe(Event::Notice(&format!(
                 "where a short batch leaves batch norm fewer than {} samples, they are skipped, as \
                  they would upset the weights",
-                self.dealer.fewest
+                self.divider.fewest
             )));
         }
-        let own = match self.dealer.parts.count() {
+        let own = match self.divider.parts.count() {
             1 => self.step_at_once(learner, more)?,
             _ => self.step_in_parts(learner)?,
         };
@@ -139,7 +139,8 @@ impl Feed {
         let is_alone = learner.coupling() == Coupling::Weights;
         let count = |shares: &[usize]| if is_alone { shares[rank] } else { shares.iter().sum() };
         let (mut start, mut tally) = (0, Tally::default());
-        for shares in self.dealer.deal(&self.shares).into_iter().filter(|shares| count(shares) > 0)
+        for shares in
+            self.divider.divide(&self.shares).into_iter().filter(|shares| count(shares) > 0)
         {
             let part = batch.rows(start..start + shares[rank]);
             start += part.len;

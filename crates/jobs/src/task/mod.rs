@@ -35,10 +35,10 @@ use shardwise_nn::{Net, Optimizer, OptimizerKind};
 use shardwise_runtime::Plan;
 
 pub(crate) use self::batch::{Batch, Batches, INPUTS, TARGETS, TensorSpec};
-pub(crate) use self::feed::{Feed, Wishes};
+pub(crate) use self::feed::{Feed, Requests};
 pub use self::figures::{Baseline, ClassScore};
 pub(crate) use self::model::Target;
-pub(crate) use self::parts::{Dealer, Parts};
+pub(crate) use self::parts::{BatchDivider, Parts};
 pub(crate) use self::registry::{KINDS, Model};
 pub(crate) use self::score::{Guess, Score, Scorer};
 pub use self::setup::model_help;

@@ -74,8 +74,8 @@ impl fmt::Display for Parts {
     }
 }
 
-/// Deals batches of any length, so that what is left over never gives batch norm too few values.
-pub(crate) struct Dealer {
+/// Divides batches of any length, so that what is left over never gives batch norm too few values.
+pub(crate) struct BatchDivider {
     pub parts: Parts,
     /// The workers whose samples are normalised together.
     groups: Vec<Range<usize>>,
@@ -83,7 +83,7 @@ pub(crate) struct Dealer {
     pub fewest: usize,
 }
 
-impl Dealer {
+impl BatchDivider {
     pub fn new(parts: Parts, learner: &Learner) -> Self {
         let workers = learner.team().size();
         let together = if learner.coupling() == Coupling::Exact { workers } else { 1 };
@@ -106,33 +106,33 @@ impl Dealer {
 
     /// The workers' shares of each part, given their `shares` of the batch. The last part evens out
     /// any files that were left out, and samples that are too few for a part join another.
-    pub fn deal(&self, shares: &[usize]) -> Vec<Vec<usize>> {
+    pub fn divide(&self, shares: &[usize]) -> Vec<Vec<usize>> {
         let (size, mut left) = (self.parts.size(), shares.to_vec());
         let (count, planned) =
             (shares.iter().sum::<usize>().div_ceil(size), even_shares(size, shares.len()));
-        let mut dealt: Vec<Vec<usize>> = Vec::with_capacity(count);
+        let mut divided: Vec<Vec<usize>> = Vec::with_capacity(count);
         for part in 1..=count {
             let take = |(left, &planned): (&mut usize, &usize)| {
                 let taken = if part == count { *left } else { planned.min(*left) };
                 *left -= taken;
                 taken
             };
-            dealt.push(left.iter_mut().zip(&planned).map(take).collect());
+            divided.push(left.iter_mut().zip(&planned).map(take).collect());
         }
         for group in &self.groups {
             for short in 0..count {
-                if !(1..self.fewest).contains(&samples_of(group, &dealt[short])) {
+                if !(1..self.fewest).contains(&samples_of(group, &divided[short])) {
                     continue;
                 }
                 let mut others = (0..short).rev().chain(short + 1..count);
-                let other = others.find(|&other| samples_of(group, &dealt[other]) > 0);
+                let other = others.find(|&other| samples_of(group, &divided[other]) > 0);
                 let other = other.expect("samples that are too few for a batch were skipped");
                 for worker in group.clone() {
-                    dealt[other][worker] += std::mem::take(&mut dealt[short][worker]);
+                    divided[other][worker] += std::mem::take(&mut divided[short][worker]);
                 }
             }
         }
-        dealt
+        divided
     }
 }
 
@@ -150,16 +150,17 @@ mod tests {
         for (loaded, most) in all_shares.flat_map(|it| (1..=7).map(move |most| (it, most))) {
             for (together, fewest) in [(1, 1), (1, 2), (1, 4), (3, 2), (3, 4)] {
                 let groups: Vec<_> = (0..3).step_by(together).map(|it| it..it + together).collect();
-                let dealer = Dealer { parts: Parts { batch_size: 21, most }, groups, fewest };
+                let divider =
+                    BatchDivider { parts: Parts { batch_size: 21, most }, groups, fewest };
                 let mut shares = loaded;
-                assert_eq!(dealer.skip_too_few(&mut shares), shares != loaded);
-                let dealt = dealer.deal(&shares);
-                for group in &dealer.groups {
-                    let mut sizes = dealt.iter().map(|part| samples_of(group, part));
-                    assert!(sizes.all(|size| size == 0 || size >= fewest), "{dealt:?}");
+                assert_eq!(divider.skip_too_few(&mut shares), shares != loaded);
+                let divided = divider.divide(&shares);
+                for group in &divider.groups {
+                    let mut sizes = divided.iter().map(|part| samples_of(group, part));
+                    assert!(sizes.all(|size| size == 0 || size >= fewest), "{divided:?}");
                     let is_enough = samples_of(group, &loaded) >= fewest;
                     for worker in group.clone() {
-                        let trained: usize = dealt.iter().map(|part| part[worker]).sum();
+                        let trained: usize = divided.iter().map(|part| part[worker]).sum();
                         assert_eq!(trained, if is_enough { loaded[worker] } else { 0 });
                     }
                 }

@@ -4,6 +4,7 @@ mod plans;
 mod scoring;
 mod search;
 mod shards;
+mod split;
 mod states;
 mod teamwork;
 

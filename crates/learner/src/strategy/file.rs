@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use shardwise_runtime::split::{Layer, Placement, Strategy as Placements};
 use toml::Spanned;
 
@@ -131,8 +131,7 @@ pub(crate) fn describe(placement: &Placement) -> String {
 
 /// How each layer is split. It prints as a strategy file, and serialises as that file's entries. The
 /// default is data parallelism.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "BTreeMap<String, Entry>", try_from = "BTreeMap<String, Entry>")]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Strategy(pub(crate) Placements);
 
 impl Strategy {
@@ -159,29 +158,26 @@ impl fmt::Display for Strategy {
     }
 }
 
-impl From<Strategy> for BTreeMap<String, Entry> {
-    fn from(Strategy(strategy): Strategy) -> Self {
-        let entry = |placement: Placement| Entry {
+impl Serialize for Strategy {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let entry = |placement: &Placement| Entry {
             split: placement.cuts().map(|(axis, parts)| (axis.into(), parts as i64)).collect(),
-            workers: (!is_on_first_workers(&placement))
+            workers: (!is_on_first_workers(placement))
                 .then(|| placement.workers.iter().map(|&it| it as i64).collect()),
         };
-        strategy.into_iter().map(|(name, placement)| (name, entry(placement))).collect()
+        to.collect_map(self.0.iter().map(|(name, placement)| (name, entry(placement))))
     }
 }
 
-impl TryFrom<BTreeMap<String, Entry>> for Strategy {
-    type Error = String;
-
-    fn try_from(entries: BTreeMap<String, Entry>) -> Result<Self, String> {
-        let place = |(name, entry): (String, Entry)| {
-            let placement =
-                entry.into_rule(String::new(), String::new()).placement(u16::MAX.into());
-            Ok((
-                name.clone(),
-                placement.map_err(|cause| format!("the split of `{name}`: {cause}"))?,
-            ))
+impl<'de> Deserialize<'de> for Strategy {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let place = |(name, entry): (String, Entry)| match entry
+            .into_rule(String::new(), String::new())
+            .placement(u16::MAX.into())
+        {
+            Ok(placement) => Ok((name, placement)),
+            Err(cause) => Err(de::Error::custom(format!("the split of `{name}`: {cause}"))),
         };
-        entries.into_iter().map(place).collect::<Result<_, _>>().map(Self)
+        BTreeMap::deserialize(from)?.into_iter().map(place).collect::<Result<_, _>>().map(Self)
     }
 }

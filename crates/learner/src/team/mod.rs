@@ -1,6 +1,6 @@
-//! What the workers of a job tell each other between plans. For a team of one it is all trivial.
+//! What the workers of a team tell each other between plans. For a team of one it is all trivial.
 //!
-//! A job keeps its workers in step by passing the result of anything that may fail on only some of
+//! A loop keeps its workers in step by passing the result of anything that may fail on only some of
 //! them through [`agree`]. An error of the communicator needs no agreeing, as it reaches all.
 
 mod start;
@@ -9,7 +9,6 @@ use bytemuck::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use shardwise_comm::Counters;
 use shardwise_data::Share;
 use shardwise_runtime::Team;
 
@@ -35,7 +34,7 @@ fn gather_json<T: Serialize + DeserializeOwned>(team: &Team, own: &T) -> Result<
 }
 
 /// The value that worker 0 has, for all.
-pub fn spread<T: Serialize + DeserializeOwned>(team: &Team, first: Option<T>) -> Result<T> {
+pub fn broadcast<T: Serialize + DeserializeOwned>(team: &Team, first: Option<T>) -> Result<T> {
     let first = if team.size() > 1 { gather_json(team, &first)?.swap_remove(0) } else { first };
     Ok(first.expect("worker 0 has a value"))
 }
@@ -46,7 +45,7 @@ pub fn decide<T: Serialize + DeserializeOwned>(
     team: &Team,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    spread(team, agree(team, (team.rank() == 0).then(work).transpose())?)
+    broadcast(team, agree(team, (team.rank() == 0).then(work).transpose())?)
 }
 
 /// Fails on every worker if `result` is an error on any, so that none waits for one that has left.
@@ -102,12 +101,7 @@ fn unlike(rank: usize, cause: &str) -> Error {
     Error::Unlike(format!("worker {rank} {cause}"))
 }
 
-/// Each worker's share of `samples`, as the loaders deal them.
+/// Each worker's share of `samples`, as the loaders divide them.
 pub fn even_shares(samples: usize, workers: usize) -> Vec<usize> {
     (0..workers).map(|rank| Share { rank, workers }.rows(samples).len()).collect()
-}
-
-/// What this worker has sent so far, and how long it has waited.
-pub fn counters(team: &Team) -> Counters {
-    team.world().map(|world| world.counters()).unwrap_or_default()
 }

@@ -28,7 +28,7 @@ use crate::{Event, Observer, Result};
 /// Ten years.
 const MAX_MINUTES: f64 = 5_256_000.0;
 
-/// What a run has done, over all its sittings.
+/// What a run has done, before and after each resumption.
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
     /// Its folder.
@@ -44,7 +44,7 @@ pub struct Summary {
     /// The best net's rating.
     #[serde(flatten)]
     pub gain: Gain,
-    /// The workers of this sitting.
+    /// The workers that it last ran on.
     pub workers: usize,
     /// The last round that was saved, if it was stopped short of its goal.
     #[serde(skip)]

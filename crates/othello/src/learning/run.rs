@@ -12,7 +12,7 @@ use super::report;
 use super::sample::Sample;
 use super::selfplay::{Harvest, SelfPlay};
 use super::settings::{Goal, Origin, Round, TrainOptions};
-use super::store::{Standing, Store};
+use super::store::{RunState, Store};
 use super::trainer::Trainer;
 use crate::library::{Team, agree, decide};
 use crate::net::{Compute, Model, Server};
@@ -49,19 +49,19 @@ impl Run {
         let (team, compute) = (&options.compute.team, options.compute.clone());
         let server = agree(team, Server::start(&compute))?;
         let mut store = None;
-        let standing = decide(team, || {
-            let (claimed, standing) = claim(options)?;
+        let state = decide(team, || {
+            let (claimed, state) = claim(options)?;
             store = Some(claimed);
-            Ok(standing)
+            Ok(state)
         })?;
-        let settings = &standing.config.settings;
+        let settings = &state.config.settings;
         let mut trainer = agree(team, Trainer::new(settings, &compute, server.precision))?;
 
-        let loaded = store.as_mut().map(|store| store.load(&standing, &mut trainer)).transpose();
+        let loaded = store.as_mut().map(|store| store.load(&state, &mut trainer)).transpose();
         let (weights, samples) = agree(team, loaded)?
             .map(|(best, samples)| (best.tensors.concat(), samples))
             .unwrap_or_default();
-        let Standing { config, rounds, damage, last_goal } = standing;
+        let RunState { config, rounds, damage, last_goal } = state;
         let done: Round = rounds.last().copied().unwrap_or_default();
         let (best, mut replay) =
             (trainer.model_of(&team.gather(&weights)?.concat()), Replay::default());
@@ -282,7 +282,7 @@ fn total_score(team: &Team, own: Score) -> Result<Score> {
     Ok(Score { wins, draws, losses })
 }
 
-fn claim(options: &TrainOptions) -> Result<(Store, Standing)> {
+fn claim(options: &TrainOptions) -> Result<(Store, RunState)> {
     match &options.origin {
         Origin::Fresh(settings, out) => {
             let goal = Goal::asked(options, &Round::default()).unwrap_or(Goal::DEFAULT);

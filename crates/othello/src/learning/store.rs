@@ -22,7 +22,7 @@ const REPLAY: &str = "replay";
 
 /// Where a run stands.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Standing {
+pub(super) struct RunState {
     pub config: Config,
     pub rounds: Vec<Round>,
     /// Why the newest checkpoint was passed over, if it was.
@@ -31,7 +31,7 @@ pub(super) struct Standing {
     pub last_goal: Goal,
 }
 
-impl Standing {
+impl RunState {
     fn new(config: Config, rounds: Vec<Round>) -> Self {
         Self { last_goal: config.goal, config, rounds, damage: None }
     }
@@ -44,14 +44,14 @@ pub(super) struct Store {
 }
 
 impl Store {
-    pub fn create(out: Option<&Path>, config: Config) -> Result<(Self, Standing)> {
+    pub fn create(out: Option<&Path>, config: Config) -> Result<(Self, RunState)> {
         let store = Self { folder: Folder::create(out, "othello")?, checkpoint: None };
         store.write_config(&config)?;
-        Ok((store, Standing::new(config, Vec::new())))
+        Ok((store, RunState::new(config, Vec::new())))
     }
 
     /// Locks a run, and finds its newest sound checkpoint. It changes nothing.
-    pub fn open(run: &Path) -> Result<(Self, Standing)> {
+    pub fn open(run: &Path) -> Result<(Self, RunState)> {
         // A folder that is no run must not get a lock file.
         let mut entries =
             fs::read_dir(run.join(checkpoint::FOLDER)).into_iter().flatten().flatten();
@@ -61,40 +61,40 @@ impl Store {
             Config::read(run)??;
         }
         let mut store = Self { folder: Folder::open(run)?, checkpoint: None };
-        let standing = match Config::read(&store.path())? {
+        let state = match Config::read(&store.path())? {
             Ok(config) if config.othello_version == 1 => {
                 let rounds = store.rounds_of_version_1()?;
-                Standing::new(Config::new(config.settings, config.goal), rounds)
+                RunState::new(Config::new(config.settings, config.goal), rounds)
             }
             config => store.find_checkpoint(config)?,
         };
-        Ok((store, standing))
+        Ok((store, state))
     }
 
-    fn find_checkpoint(&mut self, stated: Result<Config>) -> Result<Standing> {
+    fn find_checkpoint(&mut self, stated: Result<Config>) -> Result<RunState> {
         let mut faults = Vec::new();
         for round in Checkpoint::list(&self.folder)? {
             let checked = Checkpoint::read(&self.folder, round)?
                 .and_then(|checkpoint| self.samples(&checkpoint.rounds).map(|_| checkpoint));
             match checked {
                 Ok(checkpoint) => {
-                    let mut standing =
-                        Standing::new(checkpoint.config.clone(), checkpoint.rounds.clone());
+                    let mut state =
+                        RunState::new(checkpoint.config.clone(), checkpoint.rounds.clone());
                     if let Some(fault) = faults.first() {
-                        standing.damage = Some(format!(
+                        state.damage = Some(format!(
                             "{fault}\nGoing on from the checkpoint of round {round}."
                         ));
-                        standing.last_goal = stated.map_or(standing.last_goal, |it| it.goal);
+                        state.last_goal = stated.map_or(state.last_goal, |it| it.goal);
                     }
                     self.checkpoint = Some(checkpoint);
-                    return Ok(standing);
+                    return Ok(state);
                 }
                 Err(fault) => faults.push(fault.to_string()),
             }
         }
         faults.dedup();
         let cause = match faults[..] {
-            [] if !self.folder.has(Model::FILE) => return Ok(Standing::new(stated?, Vec::new())),
+            [] if !self.folder.has(Model::FILE) => return Ok(RunState::new(stated?, Vec::new())),
             [] => "it has a net but no checkpoint to go on from".into(),
             _ => {
                 format!("it has no sound checkpoint, and is left as it is:\n{}", faults.join("\n"))
@@ -123,7 +123,7 @@ impl Store {
     /// has no checkpoint gets its first.
     pub fn load(
         &mut self,
-        Standing { config, rounds, .. }: &Standing,
+        RunState { config, rounds, .. }: &RunState,
         trainer: &mut Trainer,
     ) -> Result<(Arc<Model>, Vec<Sample>)> {
         let (path, done) = (self.path(), rounds.last().copied().unwrap_or_default());

@@ -47,8 +47,8 @@ impl FromStr for SyncInterval {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Teamwork {
-    /// Those of the last sitting.
+pub(crate) struct WorkerSettings {
+    /// The number that the run last ran on.
     pub workers: usize,
     pub transport: String,
     pub is_on_one_machine: bool,
@@ -61,7 +61,7 @@ pub(crate) struct Teamwork {
     pub is_searched: bool,
 }
 
-impl Teamwork {
+impl WorkerSettings {
     pub fn new(options: &TrainOptions) -> Self {
         Self {
             workers: options.team.size(),
@@ -140,7 +140,8 @@ impl Teamwork {
     }
 
     /// Early gradients change too fast to be sent late, so top-k warms up: it sends everything for
-    /// the first fortieth of the run, and then four times its fraction for a twentieth.
+    /// the first fortieth of the run, and then four times its fraction for a twentieth. See Lin et
+    /// al., "Deep Gradient Compression" (2018).
     pub fn compression_at(&self, step: u64, steps: u64) -> Compression {
         let Compression::TopK(fraction) = self.compress else { return self.compress };
         match step * 40 / steps {
@@ -154,7 +155,7 @@ impl Teamwork {
     }
 }
 
-impl fmt::Display for Teamwork {
+impl fmt::Display for WorkerSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} over {}", self.workers, self.transport)?;
         match self.sync_every {

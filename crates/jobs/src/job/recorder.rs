@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::report::JobReport;
 use crate::run::folder::{METRICS, REPORT, STRATEGY, WEIGHTS};
-use crate::run::{Checkpoints, Config, Folder, Log, Progress, Teamwork, Timing, Validation};
+use crate::run::{Checkpoints, Config, Folder, Log, Progress, Timing, Validation, WorkerSettings};
 use crate::task::TaskData;
 use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result};
 
@@ -15,7 +15,7 @@ const WORK_PER_SAVE: u32 = 30;
 /// A model that is sharded makes examples for the report only if one worker can easily hold it.
 pub(super) const MOST_PARAMETERS_GATHERED: u64 = 16 << 20;
 
-pub(super) struct Keeper {
+pub(super) struct Recorder {
     pub run: Folder,
     pub checkpoints: Checkpoints,
     pub metrics: Log<Metrics>,
@@ -25,14 +25,14 @@ pub(super) struct Keeper {
     saving_took: Duration,
 }
 
-/// The run as it stands.
-pub(super) struct Standing<'a> {
+/// What a checkpoint and a report are made of, beside the learner.
+pub(super) struct RunState<'a> {
     pub config: &'a Config,
     pub task: &'a mut dyn TaskData,
     pub progress: &'a Progress,
 }
 
-impl Keeper {
+impl Recorder {
     pub fn new(
         run: Folder,
         checkpoints: Checkpoints,
@@ -40,7 +40,7 @@ impl Keeper {
         config: &Config,
     ) -> Result<Self> {
         config.write(&run)?;
-        let Teamwork { strategy, is_searched, .. } = &config.settings.teamwork;
+        let WorkerSettings { strategy, is_searched, .. } = &config.settings.teamwork;
         if *is_searched || !strategy.is_data_parallel() || run.has(STRATEGY) {
             run.write(STRATEGY, |writer| write!(writer, "{strategy}"))?;
         }
@@ -66,7 +66,7 @@ impl Keeper {
     pub fn save(
         &mut self,
         learner: &mut Learner,
-        run: Standing,
+        run: RunState,
         monitor: &mut dyn Monitor,
     ) -> Result<()> {
         let began = Instant::now();
@@ -94,7 +94,7 @@ impl Keeper {
     pub fn finish(
         &mut self,
         learner: &mut Learner,
-        run: Standing,
+        run: RunState,
         kept: &Validation,
         monitor: &mut dyn Monitor,
     ) -> Result<Option<LinearFit>> {
@@ -128,7 +128,7 @@ impl Keeper {
     pub fn write_report(
         &self,
         status: &str,
-        run: &Standing,
+        run: &RunState,
         validation: Option<&Validation>,
     ) -> Result<()> {
         let report = JobReport {

@@ -1,0 +1,157 @@
+//! Makes a learner one of several workers: checks that all have the same model, settles the strategy,
+//! and finds where each weight lies.
+
+use std::collections::HashMap;
+
+use serde_json::json;
+use shardwise_graph::Program;
+use shardwise_graph::ops::{Op, Source};
+use shardwise_runtime::split::Split;
+
+use super::states::gradient_name;
+use super::teamwork::{Teamwork, check_compression};
+use super::{Learner, Pass};
+use crate::strategy::{ClusterOptions, StrategyChoice};
+use crate::team::{agree, broadcast, check_alike, decide, even_shares};
+use crate::{Coupling, Error, Parallelism, Result};
+
+impl<S: Copy + PartialEq> Learner<S> {
+    /// What [`LearnerOptions::parallelism`](super::LearnerOptions::parallelism) does, for a learner
+    /// that is still [`lazy`](Self::lazy). All workers of the engine's team call it, and all fail if
+    /// one does or if they differ in their models or options. A step on `shape` settles where each
+    /// weight lies, and worker 0 reads or finds the strategy.
+    pub fn split(&mut self, shape: S, parallelism: Parallelism) -> Result<()> {
+        let team = &self.team().clone();
+        let samples = agree(team, self.check_splittable(shape, &parallelism))?;
+        if team.size() > 1 {
+            check_alike(team, self.for_comparing(samples, &parallelism))?;
+        }
+        let Parallelism { per_sample, strategy, coupling, compression, .. } = &parallelism;
+        let is_exact = *coupling == Coupling::Exact;
+        self.strategy = if *strategy == StrategyChoice::Auto && is_exact && team.size() > 1 {
+            self.explanation = self.explain(shape, &parallelism, &ClusterOptions::default())?;
+            broadcast(team, self.explanation.as_ref().map(|it| it.chosen.clone()))?
+        } else {
+            decide(team, || match self.named_strategy(shape, strategy, team.size())? {
+                Some(named) if !is_exact && !named.is_data_parallel() => {
+                    Err(Error::Usage(format!(
+                        "under `Coupling::{coupling:?}` each worker has the whole model, so no strategy \
+                     can split its layers"
+                    )))
+                }
+                named => Ok(named.unwrap_or_default()),
+            })?
+        };
+        if team.size() > 1 {
+            let names = self.parameters.iter().map(|it| (gradient_name(&it.name), it.name.clone()));
+            let split = Split {
+                shares: even_shares(samples, team.size()),
+                by_sample: per_sample.clone(),
+                strategy: self.strategy.0.clone(),
+                states: HashMap::new(),
+                unsummed: names.collect(),
+            };
+            let joined = self.join(shape, samples, Teamwork::new(*coupling, split, *compression));
+            agree(team, joined)?;
+        }
+        self.options.parallelism = Some(parallelism);
+        Ok(())
+    }
+
+    /// Returns the samples of a batch of `shape`.
+    fn check_splittable(&mut self, shape: S, parallelism: &Parallelism) -> Result<usize> {
+        if self.has_weights() || self.options.parallelism.is_some() {
+            let cause =
+                "a learner is split once, before it has weights; make it with `Learner::lazy`";
+            return Err(Error::Usage(cause.into()));
+        }
+        check_compression(parallelism.compression)?;
+        self.count_samples(shape, &parallelism.per_sample)
+    }
+
+    /// The samples of a batch of `shape`. A name in `per_sample` that the model lacks is refused.
+    pub(super) fn count_samples(&mut self, shape: S, per_sample: &[String]) -> Result<usize> {
+        let names_in = |program: &Program| -> Vec<String> {
+            let outputs = program.outputs.iter().map(|(name, _)| name);
+            inputs_of(program).map(|(name, _)| name).chain(outputs).cloned().collect()
+        };
+        let step = self.record(Pass::Step(shape))?.finish()?;
+        let mut known = names_in(&step);
+        if per_sample.iter().any(|name| !known.contains(name)) {
+            // A model may have outputs that only inference gives.
+            let inference = names_in(&self.record(Pass::Evaluate(shape))?.finish()?);
+            known.retain(|name| per_sample.contains(name));
+            if let Some(name) =
+                per_sample.iter().find(|it| !known.contains(it) && !inference.contains(it))
+            {
+                return Err(Error::Usage(format!(
+                    "`{name}` is named as per sample, but the model's inputs and outputs are \
+                     {inference:?}"
+                )));
+            }
+        }
+        samples_in(&step, per_sample)
+    }
+
+    /// All that must be the same on every worker, for their copies of a weight to stay equal.
+    fn for_comparing(&self, samples: usize, parallelism: &Parallelism) -> serde_json::Value {
+        let parameters: Vec<_> = self.parameters.iter().map(|it| (&it.name, &it.shape)).collect();
+        json!({
+            "parameters": parameters,
+            "samples": samples,
+            "per_sample": parallelism.per_sample,
+            "strategy is auto": parallelism.strategy == StrategyChoice::Auto,
+            "coupling": format!("{:?}", parallelism.coupling),
+            "compression": parallelism.compression.to_string(),
+            "optimizer": self.options.optimizer,
+            "steps": self.options.steps,
+            "seed": self.options.seed,
+            "precision": format!("{:?}", self.options.precision),
+            "isa": self.engine.isa().to_string(),
+            "threads": self.engine.threads(),
+        })
+    }
+
+    fn join(&mut self, shape: S, samples: usize, mut teamwork: Teamwork) -> Result<()> {
+        let coupling = teamwork.coupling;
+        if coupling == Coupling::Gradients {
+            let norm = self.smallest_batch_norm_at(shape);
+            teamwork.fewest = if norm.is_some_and(|(_, values)| values <= samples) { 2 } else { 1 };
+        }
+        self.plans.clear();
+        self.teamwork = Some(teamwork);
+        if coupling == Coupling::Exact {
+            self.prepare(Pass::Step(shape), None)?;
+            let is_sharded = self.parameters.iter().any(|it| self.layout_of(it).is_some());
+            self.teamwork.iter_mut().for_each(|it| it.is_sharded = is_sharded);
+        }
+        Ok(())
+    }
+}
+
+/// The name and the shape of each input of `program`.
+fn inputs_of(program: &Program) -> impl Iterator<Item = (&String, &[usize])> {
+    program.nodes.iter().filter_map(|node| match &node.op {
+        Op::Source(Source::Input { name, .. }) => {
+            Some((name, &program.ty(node.outputs[0]).shape[..]))
+        }
+        _ => None,
+    })
+}
+
+/// The samples in the batch of `program`: the first axis of its inputs that are `per_sample`.
+pub(super) fn samples_in(program: &Program, per_sample: &[String]) -> Result<usize> {
+    let mut inputs = inputs_of(program).filter(|(name, _)| per_sample.contains(name));
+    let cause = match inputs.next() {
+        None => "no input is named as per sample, so the workers have nothing to divide".into(),
+        Some((name, [])) => format!("`{name}` is one number, so it cannot be per sample"),
+        Some((name, shape)) => match inputs.find(|(_, other)| other.first() != shape.first()) {
+            None => return Ok(shape[0]),
+            Some((other, its)) => format!(
+                "`{name}` is {shape:?} and `{other}` is {its:?}, but inputs that are per sample have \
+                 the same first axis"
+            ),
+        },
+    };
+    Err(Error::Usage(cause))
+}
