@@ -123,6 +123,8 @@ fn cost_of_flips(rounding: f32) -> f64 {
 /// Deep in a model a channel has few values, and one flip can outweigh all else in its norm's
 /// gradient. So with `flips`, the few worst channels of a norm count only if they are not finite.
 fn errors(found: &Changes, exact: &Changes, flips: bool) -> Vec<f64> {
+    /// Far above f32's rounding, and far below the ratio of a real bias's gradient to its weight's.
+    const CANCELLED: f64 = 1e-4;
     fn norm(values: impl Iterator<Item = f32>) -> f64 {
         values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
     }
@@ -134,6 +136,12 @@ fn errors(found: &Changes, exact: &Changes, flips: bool) -> Vec<f64> {
             .iter()
             .filter(|it| (it.0 == *name || it.0 == partner) && it.1.len() == values.len());
         let size = alike.map(|it| norm(it.1.iter().copied())).fold(f64::MIN_POSITIVE, f64::max);
+        // Softmax cancels all of the gradient of the bias of attention's keys. What is left of it is
+        // rounding, and is measured against as many elements of the weight's.
+        let of_weight = exact.iter().find(|it| it.0 == partner).map_or(0.0, |(_, weight)| {
+            norm(weight.iter().copied()) * (values.len() as f64 / weight.len() as f64).sqrt()
+        });
+        let size = if size < CANCELLED * of_weight { of_weight } else { size };
         let gaps = found[index].1.iter().zip(values).map(|(found, exact)| (found - exact).abs());
         if !(flips && is_of_batch_norm(name, exact)) {
             return norm(gaps) / size;
@@ -203,6 +211,17 @@ impl fmt::Display for CheckReport {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_bias_whose_gradient_is_all_rounding_is_measured_by_its_weight() {
+        let error = |bias: f32| {
+            let tensors =
+                |bias| vec![("k.bias".into(), vec![bias; 4]), ("k.weight".into(), vec![1.0; 16])];
+            errors(&tensors(2.0 * bias), &tensors(bias), false)[0]
+        };
+        assert!(error(1e-7) < 2e-7);
+        assert_eq!(error(0.125), 1.0);
+    }
 
     #[test]
     fn only_a_norms_few_worst_finite_channels_are_put_down_to_flips() {
