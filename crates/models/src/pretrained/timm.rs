@@ -10,8 +10,8 @@ use super::files::{check_weights_name, field, is_set};
 use super::{CONFIG, Files, PretrainedError, unsupported};
 use crate::{Architecture, Classifier};
 
-/// The names of average pooling.
-const POOLS: [&str; 3] = ["avg", "fast", "fastavg"];
+/// The names of average pooling, which a family has unless its arguments name another.
+const AVERAGE_POOLS: [&str; 3] = ["avg", "fast", "fastavg"];
 const CROP_MODES: [&str; 3] = ["center", "squash", "border"];
 /// The keys of `model_args` that are read, or that only concern fresh weights.
 const KNOWN_ARGUMENTS: [&str; 5] =
@@ -135,8 +135,12 @@ impl<'a> Config<'a> {
 
         // These change what is computed, though they may leave every shape as it is.
         let pool = field(self.arguments, "global_pool")?.or(field(self.top, "global_pool")?);
-        if let Some(pool) = pool.filter(|pool| !POOLS.contains(pool)) {
-            return Err(format!("`global_pool` is {pool:?}, and only \"avg\" is supported"));
+        let own = usual["global_pool"].as_str().unwrap_or(AVERAGE_POOLS[0]);
+        let is_average = |pool| AVERAGE_POOLS.contains(&pool);
+        if let Some(pool) =
+            pool.filter(|&pool| pool != own && !(is_average(pool) && is_average(own)))
+        {
+            return Err(format!("`global_pool` is {pool:?}, and only {own:?} is supported"));
         }
         if let Some(key) =
             ["label_offset", "custom_load"].into_iter().find(|&key| is_set(&self.pretrained[key]))
