@@ -17,7 +17,7 @@ static LAYERS: LazyLock<Vec<Layer>> = LazyLock::new(|| {
     let images = graph.input("images", [4, 64, 64, 3]);
     let (logits, _) = Net::build(&graph, Mode::Inference, |net| model.forward(net, &images));
     graph.output("logits", &logits);
-    layers(&graph.finish().expect("it is a model of the zoo"))
+    layers(&graph.finish().expect("it is a built-in model"))
 });
 
 /// A strategy for ResNet-18 comes back the same from the file that a run writes, and from a config.

@@ -1,3 +1,5 @@
+//! How parameters start. Kaiming's scaling is from He et al., "Delving deep into rectifiers" (2015).
+
 use crate::Generator;
 
 /// Which side of a weight a Kaiming initialiser keeps the variance of.

@@ -1,4 +1,5 @@
-//! Dynamic loss scaling, which keeps gradients within f16's range.
+//! Dynamic loss scaling, which keeps gradients within f16's range (Micikevicius et al., "Mixed
+//! precision training", 2017).
 //!
 //! It lives in states of the graph, so a GPU never waits for the host to decide, and a checkpoint
 //! holds it as it does the optimiser's moments.

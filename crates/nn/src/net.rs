@@ -1,3 +1,5 @@
+//! The context in which a model is recorded, and which collects its parameters by name.
+
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 

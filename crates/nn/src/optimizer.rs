@@ -1,3 +1,10 @@
+//! Optimisers, recorded as nodes of the step's graph so that the planner can fuse each update.
+//!
+//! Momentum and Nesterov's rule are those of Sutskever et al., "On the importance of initialization
+//! and momentum in deep learning" (2013). Adam is from Kingma and Ba, "Adam: a method for
+//! stochastic optimization" (2014), and AdamW from Loshchilov and Hutter, "Decoupled weight decay
+//! regularization" (2017).
+
 use serde::{Deserialize, Serialize};
 use shardwise_graph::ops::Update;
 use shardwise_graph::{Expr, Graph};
@@ -130,7 +137,7 @@ impl Optimizer {
         gradients: &[(&Parameter, Expr)],
         unscale: Option<Expr>,
     ) -> Vec<Parameter> {
-        if let Some(cause) = self.mistake() {
+        if let Err(cause) = self.validate() {
             graph.fail("optimizer", cause);
             return Vec::new();
         }
@@ -153,9 +160,9 @@ impl Optimizer {
         StepInputs::new(learning_rate as f32, scheduled.unwrap_or(self.momentum) as f32, step, seed)
     }
 
-    /// What is wrong with these settings, if anything. [`minimize`](Self::minimize) refuses them.
+    /// Says what is wrong with these settings. [`minimize`](Self::minimize) refuses them.
     #[doc(hidden)]
-    pub fn mistake(&self) -> Option<String> {
+    pub fn validate(&self) -> Result<(), String> {
         let limits = [
             ("the learning rate", self.learning_rate, f64::INFINITY),
             ("the weight decay", self.weight_decay, f64::INFINITY),
@@ -167,10 +174,12 @@ impl Optimizer {
         let outside = limits.into_iter().find(|(_, value, end)| !(0.0..*end).contains(value));
         if let Some((name, value, end)) = outside {
             let bound = if end.is_finite() { format!("below {end}") } else { "finite".into() };
-            return Some(format!("{name} must be at least 0 and {bound}, not {value}"));
+            return Err(format!("{name} must be at least 0 and {bound}, not {value}"));
         }
-        (self.nesterov && (self.kind != OptimizerKind::Sgd || self.momentum == 0.0))
-            .then(|| "Nesterov's rule needs SGD with a momentum above 0".into())
+        if self.nesterov && (self.kind != OptimizerKind::Sgd || self.momentum == 0.0) {
+            return Err("Nesterov's rule needs SGD with a momentum above 0".into());
+        }
+        Ok(())
     }
 
     /// What multiplies every gradient, and the states that deciding it takes. Without clipping or

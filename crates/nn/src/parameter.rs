@@ -1,3 +1,5 @@
+//! A named state of a model, and how its layout differs between the graph and files.
+
 use std::borrow::Cow;
 
 use shardwise_graph::{Expr, Graph};

@@ -1,3 +1,7 @@
+//! Schedules of the learning rate. The cosine is from Loshchilov and Hutter, "SGDR: stochastic
+//! gradient descent with warm restarts" (2016), and one cycle from Smith and Topin,
+//! "Super-convergence" (2017).
+
 use std::f64::consts::PI;
 
 use serde::{Deserialize, Serialize};

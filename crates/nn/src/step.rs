@@ -1,3 +1,5 @@
+//! The numbers that change from step to step. They are inputs, so one plan serves a whole run.
+
 use shardwise_graph::ops::UpdateInputs;
 use shardwise_graph::{Expr, Graph};
 

@@ -53,6 +53,9 @@ use crate::{
     Predictions, Result, TrainOptions, units,
 };
 
+/// Opens the data of a new job, and fits the model to it. `None` leaves the job to another task.
+type StartFn = fn(Start, Request) -> Result<Option<Box<dyn TaskData>>>;
+
 /// What is known of a task before it has a model.
 pub(crate) struct Kind {
     /// As `describe` gives it.
@@ -69,8 +72,7 @@ pub(crate) struct Kind {
     pub default_model: fn() -> &'static str,
     /// Whether the data looks like its own, for a job that names no model.
     pub recognises: fn(&TrainOptions) -> bool,
-    /// Opens the data, and fits the model to it. `None` leaves the job to another task.
-    pub start: fn(Start, Request) -> Result<Option<Box<dyn TaskData>>>,
+    pub start: StartFn,
     /// The model of a checkpoint from elsewhere, which has the given name, if it suits this task.
     pub of_checkpoint: fn(&PretrainedModel, &Path) -> Result<Option<Model>>,
     /// The optimiser that `bench` times by default.

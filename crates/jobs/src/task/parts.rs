@@ -9,7 +9,8 @@ use shardwise_data::spelling::{ACCUMULATE, BATCH_SIZE, IMAGE_SIZE};
 use shardwise_learner::Coupling;
 
 /// With fewer values in a channel, batch norm makes gradients explode. Against 32 images that have
-/// shrunk to a pixel, an 18-layer residual net's is 8 times as long with 4, 25 times with 3 and 4,000 times with 2.
+/// shrunk to a pixel, the gradient of an 18-layer residual net is 8 times as long with 4, 25 times
+/// with 3 and 4,000 times with 2.
 const STABLE_VALUES: usize = 4;
 
 /// How a batch is divided, where its gradients are accumulated.

@@ -6,7 +6,7 @@ use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
-use super::{Decoder, TextModel, Writer, defaults};
+use super::{Decoder, TextGenerator, TextModel, defaults};
 use crate::report::Findings;
 use crate::run::Origin;
 use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, TARGETS, Task, TaskData};
@@ -31,12 +31,14 @@ impl TextData {
         let max_tokens = if tokenizer.vocabulary() < 1000 { 240 } else { 48 };
         let options = GenerateOptions { max_tokens, ..GenerateOptions::default() };
         let decoder = Decoder::new(model, learner.options().precision);
-        let mut writer = Writer { model, tokenizer, decoder, other_ends: &[] };
+        let mut generator = TextGenerator { model, tokenizer, decoder, other_ends: &[] };
         let mut samples = Vec::new();
         for start in [0, corpus.tokens(split) / 2] {
             let mut prompt = vec![0; (max_tokens / 6).min(corpus.tokens(split) - start)];
             corpus.read(split, start, &mut prompt)?;
-            if let Some(made) = writer.write(learner.engine_mut(), &prompt, &options, &mut ())? {
+            if let Some(made) =
+                generator.generate(learner.engine_mut(), &prompt, &options, &mut ())?
+            {
                 samples.push([tokenizer.decode(&prompt)?, made.text]);
             }
         }

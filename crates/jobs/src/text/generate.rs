@@ -5,7 +5,7 @@ use shardwise_models::GenerationConfig;
 use shardwise_nn::{Optimizer, Parameter};
 
 use super::setup::{find_tokenizer, tokenizer_source};
-use super::{Decoder, TextModel, Writer};
+use super::{Decoder, TextGenerator, TextModel};
 use crate::job::{note_slow_precision, overflowed};
 use crate::task::Trained;
 use crate::{
@@ -61,9 +61,9 @@ pub(super) fn generate(
     job.check(&mut learner)?;
     learner.load_weights(&trained.weights, None)?;
     note_slow_precision(&learner, monitor);
-    let mut writer =
-        Writer { model, tokenizer: &tokenizer, decoder, other_ends: &config.end_tokens };
-    let made = writer.write(learner.engine_mut(), &prompt, options, monitor)?;
+    let mut generator =
+        TextGenerator { model, tokenizer: &tokenizer, decoder, other_ends: &config.end_tokens };
+    let made = generator.generate(learner.engine_mut(), &prompt, options, monitor)?;
     let mut made = made.ok_or_else(|| overflowed(trained))?;
     made.peak_tokens_per_second = measure_peak_tokens_per_second(model, &mut learner);
     Ok(made)

@@ -4,10 +4,10 @@ mod data;
 mod decoder;
 mod defaults;
 mod generate;
+mod generator;
 mod model;
 mod sampling;
 mod setup;
-mod writer;
 
 use std::path::Path;
 
@@ -18,9 +18,9 @@ use shardwise_nn::OptimizerKind;
 
 use self::data::TextData;
 use self::decoder::Decoder;
+use self::generator::TextGenerator;
 pub(crate) use self::model::TextModel;
 use self::sampling::Sampler;
-use self::writer::Writer;
 use crate::task::{Kind, Model, has_extension};
 
 const EXTENSIONS: &[&str] = &["txt", "md", "bin"];

@@ -1,4 +1,5 @@
-//! Choosing the next token from its logits.
+//! Choosing the next token from its logits. Top-p is the nucleus sampling of Holtzman et al., "The
+//! curious case of neural text degeneration" (2019).
 
 use shardwise_nn::Generator;
 

@@ -8,7 +8,7 @@ use shardwise_runtime::Engine;
 use super::{Decoder, Sampler, TextModel};
 use crate::{Error, Event, GenerateOptions, Generation, Monitor, Result};
 
-pub(super) struct Writer<'a> {
+pub(super) struct TextGenerator<'a> {
     pub model: &'a TextModel,
     pub tokenizer: &'a Tokenizer,
     pub decoder: Decoder,
@@ -16,10 +16,10 @@ pub(super) struct Writer<'a> {
     pub other_ends: &'a [u32],
 }
 
-impl Writer<'_> {
+impl TextGenerator<'_> {
     /// What follows `prompt`, which is not empty, or `None` if the model's logits are not finite.
     /// The monitor gets the text as it is made.
-    pub fn write(
+    pub fn generate(
         &mut self,
         engine: &mut Engine,
         prompt: &[i32],
