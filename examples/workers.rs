@@ -11,7 +11,7 @@ use shardwise::team::{self, StrategyChoice, Team};
 use shardwise::{Error, Expr, Input, Learner, LearnerOptions, Net, Reduction, Result};
 
 const BATCH: usize = 50;
-const STEPS: u64 = 200;
+const STEPS: u64 = 100;
 
 /// Its layers are wide and its batch is small, so it has more weights to send than activations.
 fn forward(net: &Net, batch: usize) -> Expr {
@@ -29,7 +29,7 @@ fn loss(net: &Net, logits: Expr) -> Expr {
 
 /// Every worker runs this.
 fn train(team: Team, strategy: StrategyChoice) -> Result<()> {
-    let options = LearnerOptions::new(Optimizer::sgd(0.05), STEPS);
+    let options = LearnerOptions::new(Optimizer::sgd(0.005), STEPS);
     let options = options.split(&team, &["images", "labels"], strategy);
     let mut learner = Learner::new(forward, loss, BATCH, options)?;
     learner.explanation().inspect(|explanation| println!("{explanation}"));
@@ -43,7 +43,7 @@ fn train(team: Team, strategy: StrategyChoice) -> Result<()> {
     while let Some(batch) = loader.next_batch()?.filter(|_| learner.steps() < STEPS) {
         let inputs = [("images", Input::F32(&batch.images)), ("labels", Input::I32(&batch.labels))];
         let loss = learner.step(BATCH, &inputs)?.get("loss")?[0];
-        if team.rank() == 0 && learner.steps().is_multiple_of(50) {
+        if team.rank() == 0 && learner.steps().is_multiple_of(20) {
             println!("step {}: loss {loss:.3}", learner.steps());
         }
     }

@@ -71,7 +71,8 @@ impl LearnerOptions {
 /// The model is two functions. `forward` declares its inputs and outputs for a batch of some
 /// shape, and `loss` declares the targets and scores what `forward` returned. The shape `S` is
 /// whatever the graph depends on: a batch size, or that and a sequence length. Each shape is
-/// compiled when it first comes, and all share the parameters.
+/// compiled when it first comes, and all share the parameters. With [`LearnerOptions::split`], the
+/// same model and the same loop run on several workers.
 ///
 /// ```
 /// # use shardwise_graph::Expr;
