@@ -11,7 +11,7 @@
 //! Tensors are row-major, and images are channels-last: `[n, h, w, c]`.
 //! `docs/library.md` and `examples/` show each level at work.
 
-pub use shardwise_graph::{Expr, Graph, GraphError, Precision, Reduction};
+pub use shardwise_graph::{DType, Expr, Graph, GraphError, Precision, Reduction};
 pub use shardwise_learner::{Error, Learner, LearnerOptions, Pass, Profile, ProfileRow, Result};
 pub use shardwise_nn::Net;
 pub use shardwise_runtime::{Device, Input, Outputs, Upload};
@@ -33,8 +33,8 @@ pub mod nn {
 /// Compiles graphs and runs them on named inputs.
 pub mod engine {
     pub use shardwise_runtime::{
-        CpuError, CudaError, CudaReport, Engine, EngineError, EngineOptions, GpuReport, Isa,
-        LibraryReport, Plan, StepProfile, Tuning,
+        CpuError, CudaError, CudaReport, Element, Engine, EngineError, EngineOptions, GpuReport,
+        Isa, LibraryReport, Plan, StepProfile, Tuning,
     };
 }
 

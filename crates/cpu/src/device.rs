@@ -2,18 +2,14 @@ use std::fmt;
 use std::num::NonZero;
 
 use shardwise_graph::Precision;
-use shardwise_graph::fused::{Fused, Head};
-use shardwise_graph::ops::Op;
+use shardwise_graph::fused::Fused;
 
-use crate::contract::{Multiplier, attention};
+use crate::contract::Multiplier;
 use crate::isa::with_simd;
-use crate::simd::Simd;
+use crate::kernels::{self, Target};
 use crate::threads::Pool;
 use crate::work::{Context, Scratch, Split, Work, task_count};
-use crate::{
-    Address, Buffer, CpuError, Isa, Tensor, bandwidth, contract, epilogue, formula, layer_norm,
-    lookup, output_loss, pooling, random, reduce,
-};
+use crate::{Address, Buffer, CpuError, Isa, Tensor, bandwidth, contract};
 
 /// The CPU as a device: an instruction set, threads, and their scratch memory.
 pub struct Cpu {
@@ -62,12 +58,10 @@ impl Cpu {
     /// Chooses the algorithm and the blocking for `work`. They depend on shapes, the instruction
     /// set and the number of threads alone, and they fix the order of every sum.
     pub fn prepare(&self, work: &Fused<Tensor>, precision: Precision) -> Kernel {
-        let work = with_simd!(self.isa, |s| select(
-            s,
-            work,
-            Multiplier::choose(s, self.isa, precision),
-            self.threads()
-        ));
+        let work = with_simd!(self.isa, |s| {
+            let multiplier = Multiplier::choose(s, self.isa, precision);
+            kernels::prepare(Target { s, multiplier, threads: self.threads() }, work)
+        });
         let work = work.expect("`new` has checked the instruction set");
         Kernel { scratch: work.scratch(), work }
     }
@@ -142,48 +136,6 @@ impl Cpu {
     pub fn measure_read_seconds(&mut self, tensors: &[&[f32]]) -> f64 {
         with_simd!(self.isa, |s| bandwidth::measure_read_seconds(s, tensors, &mut self.pool))
             .expect("`new` has checked the instruction set")
-    }
-}
-
-fn select<S: Simd>(
-    s: S,
-    work: &Fused<Tensor>,
-    multiplier: Multiplier,
-    threads: usize,
-) -> Box<dyn Work> {
-    let op = match &work.head {
-        Head::Read => return epilogue::standalone(s, work, threads),
-        Head::Formula(terms) => return formula::evaluate(s, terms, work, threads),
-        Head::Op(op) => op,
-    };
-    match op {
-        Op::Conv(conv) => contract::conv(s, conv, work, multiplier, threads),
-        Op::MatMul(form) => contract::matmul(s, *form, work, multiplier, threads),
-        Op::Pool(pool) => pooling::forward(s, pool, work, threads),
-        Op::PoolGradient(gradient) => pooling::backward(s, &gradient.pool, work, threads),
-        Op::Reduce(op) => reduce::prepare(s, op, work, threads),
-        Op::Uniform(op) => random::prepare(s, op, work, threads),
-        Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
-            formula::rearrange(s, op, work, threads)
-        }
-        Op::Lookup(op) => lookup::forward(s, op.first, work, threads),
-        Op::LookupGradient(op) => lookup::backward(s, op.first, work, threads),
-        Op::LayerNorm(op) => layer_norm::forward(s, op.epsilon, work, threads),
-        Op::LayerNormGradient(op) => layer_norm::backward(s, op.epsilon, work, threads),
-        Op::Attention(op) => attention::forward(s, op.heads, work),
-        Op::AttentionGradient(op) => attention::backward(s, op.heads, work),
-        Op::CachedAttention(op) => attention::cached(s, op.heads, work, threads),
-        Op::OutputLoss(_) => output_loss::prepare(s, work, multiplier, threads),
-        Op::Source(_)
-        | Op::Unary(_)
-        | Op::Binary(_)
-        | Op::Broadcast(_)
-        | Op::Moments(_)
-        | Op::Normalize(_)
-        | Op::CenteredSums(_)
-        | Op::Update(_)
-        | Op::Share(_) => unreachable!("{} is never the head of a unit", op.name()),
-        Op::Transfer(_) => unreachable!("a transfer is no kernel"),
     }
 }
 

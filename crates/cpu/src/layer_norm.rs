@@ -2,10 +2,13 @@
 
 use std::slice::from_raw_parts_mut;
 
-use shardwise_graph::fused::{Fused, Stage};
+use shardwise_graph::TensorType;
+use shardwise_graph::fused::{Fused, Stage, Support};
+use shardwise_graph::ops::{LayerNorm, LayerNormGradient};
 
 use crate::Tensor;
 use crate::epilogue::{Epilogue, Rows, TILE_ROWS, Values};
+use crate::kernels::{HasKernel, Target};
 use crate::simd::{MAX_LANES, Simd};
 use crate::tensor::Matrix;
 use crate::vector_math::{dot, sum};
@@ -40,23 +43,33 @@ struct Backward<S> {
     scratch: Scratch,
 }
 
-pub(crate) fn forward<S: Simd>(
-    s: S,
-    epsilon: f32,
-    work: &Fused<Tensor>,
-    threads: usize,
-) -> Box<dyn Work> {
+impl HasKernel for LayerNorm {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::ALONE)
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        forward(target.s, self.epsilon, work, target.threads)
+    }
+}
+
+impl HasKernel for LayerNormGradient {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::EPILOGUE)
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        backward(target.s, self.epsilon, work, target.threads)
+    }
+}
+
+fn forward<S: Simd>(s: S, epsilon: f32, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
     let (norm, mut scratch) = (Norm::new(s, epsilon, &work.inputs, threads), Scratch::default());
     let (bias, y) = (work.inputs[2].matrix(), work.outputs[0].matrix());
     Box::new(Forward { lines: scratch.per_thread(3 * norm.columns), norm, bias, y, scratch })
 }
 
-pub(crate) fn backward<S: Simd>(
-    s: S,
-    epsilon: f32,
-    work: &Fused<Tensor>,
-    threads: usize,
-) -> Box<dyn Work> {
+fn backward<S: Simd>(s: S, epsilon: f32, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
     let (norm, mut scratch) =
         (Norm::new(s, epsilon, &work.inputs[1..], threads), Scratch::default());
     let [weight, bias] = [0, 1].map(|output| [Stage::Sum(work.outputs[output].clone())]);

@@ -7,11 +7,12 @@ use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 use std::sync::{Mutex, PoisonError};
 
-use shardwise_graph::fused::{Fused, Head, Stage};
-use shardwise_graph::ops::MatMul;
+use shardwise_graph::fused::{Fused, Head, Stage, Support};
+use shardwise_graph::ops::{MatMul, OutputLoss};
 use shardwise_graph::{DType, TensorType};
 
 use crate::contract::Multiplier;
+use crate::kernels::{HasKernel, Target};
 use crate::simd::{Bf16, Element, MAX_LANES, Simd};
 use crate::vector_math::{RunningSoftmax, exp};
 use crate::work::{Context, Scratch, SharedRegion, Split, Task, Work, chunks, task_count};
@@ -40,7 +41,7 @@ struct Products {
     blocks: Vec<Vec<Box<dyn Work>>>,
 }
 
-struct OutputLoss<S> {
+struct Loss<S> {
     layer: Layer<S>,
     rows: Split,
     classes: Split,
@@ -51,7 +52,17 @@ struct OutputLoss<S> {
     scratch: Scratch,
 }
 
-pub(crate) fn prepare<S: Simd>(
+impl HasKernel for OutputLoss {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::ALONE)
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        prepare(target.s, work, target.multiplier, target.threads)
+    }
+}
+
+fn prepare<S: Simd>(
     s: S,
     work: &Fused<Tensor>,
     multiplier: Multiplier,
@@ -71,15 +82,7 @@ pub(crate) fn prepare<S: Simd>(
     let classes = Split::new(classes, CLASSES_AT_ONCE, task_count(classes * pitch, threads));
     let (logits, parts) =
         (scratch.shared(classes.total * pitch), scratch.shared(classes.parts * 2 * pitch));
-    Box::new(OutputLoss {
-        layer,
-        rows,
-        classes,
-        products: Mutex::default(),
-        logits,
-        parts,
-        scratch,
-    })
+    Box::new(Loss { layer, rows, classes, products: Mutex::default(), logits, parts, scratch })
 }
 
 impl<S: Simd> Layer<S> {
@@ -129,7 +132,7 @@ impl<S: Simd> Layer<S> {
     }
 }
 
-impl<S: Simd> OutputLoss<S> {
+impl<S: Simd> Loss<S> {
     /// Finds each of `rows` rows' maximum and sum of exponentials over the task's classes.
     #[inline(always)]
     unsafe fn gather(&self, task: &Task<'_>, rows: usize) {
@@ -255,7 +258,7 @@ impl<S: Simd> OutputLoss<S> {
     }
 }
 
-impl<S: Simd> Work for OutputLoss<S> {
+impl<S: Simd> Work for Loss<S> {
     fn scratch(&self) -> Scratch {
         self.scratch
     }

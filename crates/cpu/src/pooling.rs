@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use shardwise_graph::DType;
-use shardwise_graph::fused::Fused;
-use shardwise_graph::ops::{Pool, PoolKind};
+use shardwise_graph::fused::{Fused, Support};
+use shardwise_graph::ops::{Pool, PoolGradient, PoolKind};
+use shardwise_graph::{DType, TensorType};
 
 use crate::Tensor;
 use crate::epilogue::{Epilogue, Rows, TILE_ROWS, Values};
+use crate::kernels::{HasKernel, Target};
 use crate::simd::{Element, MAX_LANES, Simd};
 use crate::tensor::{Matrix, Normalizer};
 use crate::work::{Context, Scratch, Split, ThreadRegion, Work, chunks, task_count};
@@ -69,12 +70,27 @@ struct Forward<S> {
     lines: Split,
 }
 
-pub(crate) fn forward<S: Simd>(
-    s: S,
-    pool: &Pool,
-    work: &Fused<Tensor>,
-    threads: usize,
-) -> Box<dyn Work> {
+impl HasKernel for Pool {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support { epilogue: false, activation: true })
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        forward(target.s, self, work, target.threads)
+    }
+}
+
+impl HasKernel for PoolGradient {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::EPILOGUE)
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        backward(target.s, &self.pool, work, target.threads)
+    }
+}
+
+fn forward<S: Simd>(s: S, pool: &Pool, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
     let input = &work.inputs[0];
     Box::new(Forward {
         s,
@@ -174,12 +190,7 @@ struct Backward<S> {
     scratch: Scratch,
 }
 
-pub(crate) fn backward<S: Simd>(
-    s: S,
-    pool: &Pool,
-    work: &Fused<Tensor>,
-    threads: usize,
-) -> Box<dyn Work> {
+fn backward<S: Simd>(s: S, pool: &Pool, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
     let geometry = Geometry::new(pool, &work.shape, &work.inputs);
     let count = work.shape[..3].iter().product::<usize>();
     let pixels =

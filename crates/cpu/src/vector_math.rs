@@ -1,5 +1,6 @@
 //! Functions of whole vectors, and sums along rows.
 
+use crate::math;
 use crate::simd::{MAX_LANES, Simd};
 
 /// eˣ for `x` up to 88. What would be below the smallest normal number is zero.
@@ -27,7 +28,12 @@ const CUBIC: f32 = LINEAR * 0.044715;
 /// GELU's `σ(z)` and `σ′(z)`.
 #[inline(always)]
 fn gelu_gate<S: Simd>(s: S, x: S::Vector) -> [S::Vector; 2] {
-    let z = s.mul(x, s.mul_add(s.mul(x, x), s.splat(CUBIC), s.splat(LINEAR)));
+    sigmoid(s, s.mul(x, s.mul_add(s.mul(x, x), s.splat(CUBIC), s.splat(LINEAR))))
+}
+
+/// The logistic function and its slope. The exponential is of `−|z|`, so it cannot overflow.
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(s: S, z: S::Vector) -> [S::Vector; 2] {
     let (positive, one) = (s.greater(z, s.zero()), s.splat(1.0));
     let small = exp(s, s.select(positive, s.sub(s.zero(), z), z));
     let upper = s.div(one, s.add(one, small));
@@ -69,6 +75,28 @@ pub(crate) fn sum<S: Simd>(s: S, values: &[f32]) -> f32 {
         sums = s.add(sums, unsafe { s.load(part.as_ptr(), part.len()) });
     }
     total(s, sums)
+}
+
+/// The largest of `values`, or NaN if any is.
+#[inline(always)]
+pub(crate) fn largest<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let (parts, mut most) = (values.chunks_exact(2 * S::LANES), [s.splat(f32::NEG_INFINITY); 2]);
+    let mut result = parts.remainder().iter().copied().fold(f32::NEG_INFINITY, math::max);
+    for part in parts {
+        unroll!(i < 2 => {
+            // SAFETY: the part is two vectors long.
+            let next = unsafe { s.load(part.as_ptr().add(i * S::LANES), S::LANES) };
+            most[i] = s.select(s.beats(most[i], next), most[i], next);
+        });
+    }
+    if values.len() >= 2 * S::LANES {
+        let (mut lanes, most) =
+            ([0.0; MAX_LANES], s.select(s.beats(most[0], most[1]), most[0], most[1]));
+        // SAFETY: the array holds any vector.
+        unsafe { s.store(lanes.as_mut_ptr(), most, S::LANES) };
+        result = lanes[..S::LANES].iter().copied().fold(result, math::max);
+    }
+    result
 }
 
 #[inline(always)]

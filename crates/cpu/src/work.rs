@@ -61,12 +61,23 @@ pub(crate) struct Context<'a> {
     pub sizes: Scratch,
 }
 
+/// The scratch memory of one thread.
+#[derive(Clone, Copy)]
+pub(crate) struct ThreadMemory(*mut f32);
+
+impl ThreadMemory {
+    #[inline(always)]
+    pub fn at(self, region: ThreadRegion) -> *mut f32 {
+        self.0.wrapping_add(region.0)
+    }
+}
+
 /// What one task runs with.
 pub(crate) struct Task<'a> {
     pub index: usize,
     pub worker: &'a mut Worker,
     shared: Address,
-    own: *mut f32,
+    pub thread_memory: ThreadMemory,
 }
 
 impl Context<'_> {
@@ -79,7 +90,7 @@ impl Context<'_> {
         let (shared, sizes) = (self.memory, self.sizes);
         self.pool.run(tasks, &|index, worker| {
             let own = shared.floats().wrapping_add(sizes.shared + worker.index * sizes.per_thread);
-            body(&mut Task { index, worker, shared, own });
+            body(&mut Task { index, worker, shared, thread_memory: ThreadMemory(own) });
         });
     }
 }
@@ -92,7 +103,7 @@ impl Task<'_> {
 
     #[inline(always)]
     pub fn own(&self, region: ThreadRegion) -> *mut f32 {
-        self.own.wrapping_add(region.0)
+        self.thread_memory.at(region)
     }
 }
 

@@ -119,7 +119,7 @@ impl Tensor {
             DType::BF16 => "bf16",
             DType::F16 => "f16",
             DType::I32 => "i32",
-            DType::U8 => "u8",
+            DType::U8 | DType::Bool => "u8",
         }
     }
 }

@@ -48,7 +48,7 @@ impl Replay {
         for constant in &plan.constants {
             starts.push(size_of_val(&values[..]) as u64);
             values.extend_from_slice(constant);
-            values.resize(values.len().next_multiple_of(shardwise_plan::ALIGNMENT / 4), 0.0);
+            values.resize(values.len().next_multiple_of(shardwise_plan::ALIGNMENT / 4), 0);
         }
         let mut constants = Allocation::new(driver, Place::Device, size_of_val(&values[..]))?;
         constants.write(bytemuck::cast_slice(&values))?;

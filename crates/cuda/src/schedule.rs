@@ -7,7 +7,7 @@ use shardwise_graph::Precision;
 use shardwise_plan::{Backend, Lifetime, Plan, lay_out};
 
 use crate::launch::{Launch, Memory, Region};
-use crate::lower::Lowering;
+use crate::lower::{self, Lowering};
 
 /// A multiple of what cuBLASLt asks of a workspace.
 const TEMPORARY_ALIGNMENT: usize = 512;
@@ -66,7 +66,9 @@ pub struct LaunchReport<'a> {
 
 impl Schedule {
     /// What a plan must be made for.
-    pub const BACKEND: Backend = Backend { activates_convolutions: false, overlap: 12 };
+    pub fn backend() -> Backend {
+        Backend { overlap: 12, ..Backend::new(lower::kernel) }
+    }
 
     /// Lowers `plan`.
     pub fn new(

@@ -1,8 +1,8 @@
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::rc::Rc;
 
-use crate::ops::{Op, Source};
+use crate::ops::{Composite, Op, Source};
 use crate::{DType, Expr, GraphError, Node, Origin, Program, TensorType, Value, ValueId};
 
 /// No device holds a tensor this large, and below it no size calculation overflows.
@@ -20,13 +20,9 @@ pub struct Graph(pub(crate) Rc<RefCell<Recording>>);
 pub(crate) struct Recording {
     pub program: Program,
     pub origin: Origin,
-    /// The mean and variance of each tensor that they were asked of.
-    pub moments: HashMap<ValueId, [ValueId; 2]>,
-    /// Values whose operands some op reads in their place, so that gradients pass them by.
-    pub bypassed: HashSet<ValueId>,
     pub random_streams: u64,
-    /// The layers whose fused ops are recorded as their parts.
-    composed: HashSet<String>,
+    /// Whether what is being recorded is the inside of a composite.
+    pub is_decomposing: bool,
     /// Inputs and states, keyed by whether they are a state and by name.
     named: HashMap<(bool, String), ValueId>,
     error: Option<GraphError>,
@@ -40,27 +36,45 @@ impl Graph {
 
     /// Real numbers that the caller gives to each run. One name is one input.
     pub fn input(&self, name: &str, shape: impl Into<Vec<usize>>) -> Expr {
-        let ty = TensorType::f32(shape);
-        self.named(false, name, ty.clone(), Source::Input { name: name.into(), ty, classes: None })
+        self.typed_input(name, TensorType::f32(shape))
     }
 
     /// Integers (i32) that the caller gives to each run: labels or counters.
     pub fn integer_input(&self, name: &str, shape: impl Into<Vec<usize>>) -> Expr {
-        let ty = TensorType { shape: shape.into(), dtype: DType::I32 };
+        self.typed_input(name, TensorType { shape: shape.into(), dtype: DType::I32 })
+    }
+
+    /// Booleans that the caller gives to each run, such as a mask.
+    pub fn boolean_input(&self, name: &str, shape: impl Into<Vec<usize>>) -> Expr {
+        self.typed_input(name, TensorType { shape: shape.into(), dtype: DType::Bool })
+    }
+
+    fn typed_input(&self, name: &str, ty: TensorType) -> Expr {
         self.named(false, name, ty.clone(), Source::Input { name: name.into(), ty, classes: None })
     }
 
     /// A tensor that lasts from run to run: a weight, a running statistic, an optimiser's
     /// moment. All graphs that run on one engine share the state of one name.
     pub fn state(&self, name: &str, shape: impl Into<Vec<usize>>) -> Expr {
-        let shape = shape.into();
-        let ty = TensorType::f32(shape.clone());
-        self.named(true, name, ty, Source::State { name: name.into(), shape })
+        self.typed_state(name, shape, DType::F32)
+    }
+
+    /// A [`state`](Self::state) of any type: a counter, a mask, or a frozen weight in bf16.
+    pub fn typed_state(&self, name: &str, shape: impl Into<Vec<usize>>, dtype: DType) -> Expr {
+        let ty = TensorType { shape: shape.into(), dtype };
+        self.named(true, name, ty.clone(), Source::State { name: name.into(), ty })
     }
 
     /// A fixed tensor, with its values in row-major order.
     pub fn constant(&self, shape: impl Into<Vec<usize>>, values: &[f32]) -> Expr {
-        self.apply(Source::Constant { shape: shape.into(), values: values.into() }, &[])
+        let bits = values.iter().map(|value| value.to_bits()).collect();
+        self.apply(Source::Constant { ty: TensorType::f32(shape), bits }, &[])
+    }
+
+    /// A fixed tensor of integers.
+    pub fn integer_constant(&self, shape: impl Into<Vec<usize>>, values: &[i32]) -> Expr {
+        let ty = TensorType { shape: shape.into(), dtype: DType::I32 };
+        self.apply(Source::Constant { ty, bits: values.iter().map(|&it| it as u32).collect() }, &[])
     }
 
     /// A fixed number.
@@ -68,7 +82,21 @@ impl Graph {
         self.constant([], &[value])
     }
 
-    /// Lets the caller read `value` under `name` after each run.
+    /// A fixed integer.
+    pub fn integer(&self, value: i32) -> Expr {
+        self.integer_constant([], &[value])
+    }
+
+    /// The integers from 0 to below `count`, which is at most 2²⁴.
+    pub fn arange(&self, count: usize) -> Expr {
+        // Up to here they are exact as f32 too, which reductions rely on.
+        if count > 1 << 24 {
+            return self.fail("arange", format!("{count} positions are past the limit of 2^24"));
+        }
+        self.integer_constant([count], &(0..count as i32).collect::<Vec<_>>())
+    }
+
+    /// Lets the caller read `value`, as f32, under `name` after each run.
     pub fn output(&self, name: &str, value: &Expr) {
         let taken = self.0.borrow().program.outputs.iter().any(|(other, _)| other == name);
         if taken {
@@ -78,8 +106,9 @@ impl Graph {
         }
     }
 
-    /// Makes `next` the value of `state` once the run has ended.
+    /// Makes `next`, cast to the type of `state`, its value once the run has ended.
     pub fn assign(&self, state: &Expr, next: &Expr) {
+        let next = &next.cast(state.dtype());
         let (Some(target), Some(id)) = (self.own("assign", state), self.own("assign", next)) else {
             return;
         };
@@ -112,6 +141,11 @@ impl Graph {
         let mut recording = self.0.borrow_mut();
         let layer = recording.origin.layer.to_string();
         recording.error.get_or_insert(GraphError { op: op.into(), layer, cause: cause.into() });
+        self.placeholder()
+    }
+
+    /// What stands for a result after a mistake.
+    pub(crate) fn placeholder(&self) -> Expr {
         Expr { graph: self.clone(), id: None }
     }
 
@@ -126,15 +160,25 @@ impl Graph {
         self.check().map(|()| self.0.borrow().program.clone())
     }
 
-    /// Has `layer` record a fused op as the ops that define it, which can be cut along more axes.
+    /// As [`finish`](Self::finish), without a copy. The graph is empty afterwards.
     #[doc(hidden)]
-    pub fn compose(&self, layer: &str) {
-        self.0.borrow_mut().composed.insert(layer.into());
+    pub fn take(&self) -> Result<Program, GraphError> {
+        self.check().map(|()| self.0.take().program)
     }
 
-    pub(crate) fn is_composing(&self) -> bool {
-        let recording = self.0.borrow();
-        recording.composed.contains(&*recording.origin.layer)
+    /// Looks at the program recorded so far. `look` must not record.
+    #[doc(hidden)]
+    pub fn inspect<R>(&self, look: impl FnOnce(&Program) -> R) -> R {
+        look(&self.0.borrow().program)
+    }
+
+    /// Records the ops that `op` stands for.
+    #[doc(hidden)]
+    pub fn decompose(&self, op: &dyn Composite, inputs: &[Expr]) -> Vec<Expr> {
+        let outer = std::mem::replace(&mut self.0.borrow_mut().is_decomposing, true);
+        let results = op.decompose(inputs);
+        self.0.borrow_mut().is_decomposing = outer;
+        results
     }
 
     /// Records a node of another program, or one that only splitting makes.
@@ -164,7 +208,9 @@ impl Graph {
         result
     }
 
-    pub(crate) fn expr(&self, id: ValueId) -> Expr {
+    /// The expression for a value of this graph.
+    #[doc(hidden)]
+    pub fn expr(&self, id: ValueId) -> Expr {
         Expr { graph: self.clone(), id: Some(id) }
     }
 
@@ -180,6 +226,12 @@ impl Graph {
     pub(crate) fn apply(&self, op: impl Into<Op>, inputs: &[&Expr]) -> Expr {
         let [first] = self.apply_many(op, inputs);
         first
+    }
+
+    /// As [`apply`](Self::apply), with every operand cast to f32.
+    pub(crate) fn apply_real(&self, op: impl Into<Op>, inputs: &[&Expr]) -> Expr {
+        let reals: Vec<_> = inputs.iter().map(|input| input.real()).collect();
+        self.apply(op, &reals.iter().collect::<Vec<_>>())
     }
 
     /// Records `op` and returns its first `N` results, with placeholders for any that it lacks.

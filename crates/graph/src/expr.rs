@@ -5,8 +5,9 @@ use crate::{DType, Graph, Node, ValueId};
 /// A tensor that a [`Graph`] will compute. It has a shape but no values yet, and is cheap to
 /// clone.
 ///
-/// `+`, `-`, `*` and `/` work on expressions, references to them and `f32`, and broadcast as in
-/// NumPy.
+/// `+`, `-`, `*`, `/` and `%` work on expressions, references to them, `f32` and `i32`, and broadcast
+/// as in NumPy. Integers give integers, which wrap around at 2³¹, except that `/` gives reals. A
+/// boolean counts as 1 or 0, and `&`, `|` and `!` are its logic.
 #[derive(Clone)]
 pub struct Expr {
     pub(crate) graph: Graph,
@@ -35,13 +36,24 @@ impl Expr {
         self.shape().iter().product()
     }
 
-    pub(crate) fn is_real(&self) -> bool {
-        self.id.is_none_or(|id| self.graph.0.borrow().program.ty(id).dtype == DType::F32)
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.id.map_or(DType::F32, |id| self.graph.0.borrow().program.ty(id).dtype)
     }
 
-    /// Notes that an op reads this expression's operands in its place.
-    pub(crate) fn bypass(&self) {
-        self.graph.0.borrow_mut().bypassed.extend(self.id);
+    /// Its place in the program, unless it follows a mistake.
+    #[doc(hidden)]
+    pub fn id(&self) -> Option<ValueId> {
+        self.id
+    }
+
+    /// The size of `axis`. If there is no such axis, that is recorded as a mistake of `op`.
+    pub(crate) fn size(&self, op: &str, axis: usize) -> Option<usize> {
+        let shape = self.shape();
+        if axis >= shape.len() {
+            self.graph.fail(op, format!("the shape {shape:?} has no axis {axis}"));
+        }
+        shape.get(axis).copied()
     }
 
     pub(crate) fn producer(&self) -> Option<Node> {

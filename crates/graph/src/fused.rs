@@ -3,7 +3,24 @@
 //! The types are generic over how they refer to a tensor: a planner uses value ids, and a back end
 //! addresses.
 
-use crate::ops::{Binary, CachedAttention, Op, Transfer, Unary, Update};
+use crate::formula::Formula;
+use crate::ops::{CenteredSums, Moments, Normalize, Op, Transfer, Update};
+
+/// What a device's kernel for an op can take on besides the op itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Support {
+    /// Whether its first result passes through stages. It then always gets at least one.
+    pub epilogue: bool,
+    /// Whether it can apply an [activation](Fused::activation) as it loads its first operand.
+    pub activation: bool,
+}
+
+impl Support {
+    /// The op and nothing else.
+    pub const ALONE: Self = Self { epilogue: false, activation: false };
+    /// The op and an epilogue.
+    pub const EPILOGUE: Self = Self { epilogue: true, activation: false };
+}
 
 /// A head that computes a tensor, and the stages that each piece of it passes through while it is
 /// still in cache.
@@ -31,26 +48,8 @@ pub enum Head {
     Op(Op),
     /// The only operand as it is.
     Read,
-    /// Elementwise arithmetic on operands that broadcast. The last term is the result.
-    Formula(Vec<Term>),
-}
-
-/// One line of a formula. Functions refer to earlier lines by index.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Term {
-    /// The operand with this index.
-    Input(usize),
-    /// A number.
-    Constant(f32),
-    /// A function of one line.
-    Unary(Unary, usize),
-    /// A function of two lines.
-    Binary(Binary, usize, usize),
-}
-
-impl Term {
-    /// The most lines that a formula has.
-    pub const MAX: usize = 32;
+    /// A formula over the unit's shape. It has no epilogue.
+    Formula(Formula),
 }
 
 /// The per-channel operands of a [`Normalize`](crate::ops::Normalize): mean, scale and shift.
@@ -72,10 +71,17 @@ pub enum Stage<T> {
     Relu,
     /// `v = 0` wherever the tensor, normalised first if so given, is not positive.
     Gate(T, Option<Norm<T>>),
-    /// `v = gelu(v)`
-    Gelu,
-    /// `v = v · gelu′(tensor)`
-    GeluGradient(T),
+    /// Any elementwise formula. The stages above are the common cases that stay in registers.
+    Formula {
+        /// Its last term, which is real, is the next `v`.
+        formula: Formula,
+        /// The shape of `v`, which the inputs broadcast to.
+        shape: Vec<usize>,
+        /// The tensors that it reads.
+        inputs: Vec<T>,
+        /// Those that it writes on the way.
+        outputs: Vec<T>,
+    },
     /// Writes `v`.
     Store(T),
     /// Writes each channel's `Σ v`.
@@ -116,6 +122,17 @@ pub enum Access {
     Write,
 }
 
+impl Access {
+    fn reading(in_step: bool) -> Self {
+        if in_step { Self::ReadInStep } else { Self::Read }
+    }
+}
+
+/// Whether `op` is a composite whose kernel is a [`Stage`], which every device has.
+pub fn is_stage(op: &Op) -> bool {
+    op.is::<Normalize>() || op.is::<Moments>() || op.is::<CenteredSums>() || op.is::<Update>()
+}
+
 impl<T> Stage<T> {
     /// A short name for profiles.
     pub fn name(&self) -> &'static str {
@@ -126,8 +143,7 @@ impl<T> Stage<T> {
             Self::Add(..) => "add",
             Self::Relu => "relu",
             Self::Gate(..) => "gate",
-            Self::Gelu => "gelu",
-            Self::GeluGradient(_) => "gelu gradient",
+            Self::Formula { formula, .. } => formula.name(),
             Self::Store(_) => "store",
             Self::Sum(_) => "sum",
             Self::Moments(_) => "moments",
@@ -162,8 +178,15 @@ impl<T> Stage<T> {
                 let tensor = f(tensor, ReadInStep);
                 Stage::Gate(tensor, norm.as_ref().map(|norm| norm.each_ref().map(|t| f(t, Read))))
             }
-            Self::Gelu => Stage::Gelu,
-            Self::GeluGradient(tensor) => Stage::GeluGradient(f(tensor, ReadInStep)),
+            Self::Formula { formula, shape, inputs, outputs } => {
+                let read = |(index, t)| f(t, Access::reading(formula.reads_in_step(index)));
+                Stage::Formula {
+                    formula: formula.clone(),
+                    shape: shape.clone(),
+                    inputs: inputs.iter().enumerate().map(read).collect(),
+                    outputs: outputs.iter().map(|t| f(t, Write)).collect(),
+                }
+            }
             Self::Store(tensor) => Stage::Store(f(tensor, Write)),
             Self::Sum(sum) => Stage::Sum(f(sum, Write)),
             Self::Moments(moments) => Stage::Moments(moments.each_ref().map(|t| f(t, Write))),
@@ -185,15 +208,12 @@ impl<T> Stage<T> {
 impl<T> Fused<T> {
     /// The same unit with each tensor replaced. `f` sees them in the order of their use.
     pub fn map<U>(&self, mut f: impl FnMut(&T, Access) -> U) -> Fused<U> {
-        let read = |input: usize| match self.head {
-            Head::Op(Op::CachedAttention(_)) if input == CachedAttention::CACHE => {
-                Access::ReadInStep
-            }
-            Head::Op(Op::Transfer(Transfer::AllReduce { .. } | Transfer::CompressedSum)) => {
-                Access::ReadInStep
-            }
-            Head::Op(_) => Access::Read,
-            Head::Read | Head::Formula(_) => Access::ReadInStep,
+        let read = |input: usize| {
+            Access::reading(match &self.head {
+                Head::Op(op) => op.rules().may_overwrite(input),
+                Head::Read => true,
+                Head::Formula(formula) => formula.reads_in_step(input),
+            })
         };
         Fused {
             head: self.head.clone(),
@@ -225,7 +245,7 @@ impl<T> Fused<T> {
         let head = match &self.head {
             Head::Op(op) => Some(op.name()),
             Head::Read => None,
-            Head::Formula(_) => Some("elementwise"),
+            Head::Formula(formula) => Some(formula.name()),
         };
         let stages = self.stages.iter().filter(|stage| !matches!(stage, Stage::Store(_)));
         let activation = self.activation.as_ref().map(|_| "normalize + relu");

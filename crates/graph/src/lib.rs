@@ -1,6 +1,6 @@
 //! What a shardwise model computes: shapes, ops, expressions and gradient rules.
 //!
-//! A [`Graph`] records [`Expr`]essions, differentiates them, and finishes as a [`Program`].
+//! A [`Graph`] records [`Expr`]essions, and finishes as a [`Program`].
 //! Nothing here touches a device. Every tensor is row-major, and images are channels-last:
 //! `[n, h, w, c]`.
 //!
@@ -20,17 +20,22 @@
 mod autodiff;
 pub mod axes;
 mod builder;
+mod composites;
 mod error;
 mod expr;
+pub mod formula;
+mod functions;
 pub mod fused;
-mod losses;
 pub mod ops;
+mod primitives;
 mod program;
 mod types;
+mod uses;
 
 pub use builder::Graph;
 pub use error::GraphError;
 pub use expr::Expr;
-pub use losses::Reduction;
-pub use program::{Mirror, Node, Origin, Program, Value, ValueId};
+pub use functions::Reduction;
+pub use program::{IndexCheck, Mirror, Node, Origin, Program, Value, ValueId};
 pub use types::{DType, Precision, TensorType};
+pub use uses::Uses;

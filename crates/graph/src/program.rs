@@ -1,8 +1,9 @@
+use std::fmt;
 use std::sync::Arc;
 
 use crate::TensorType;
 use crate::axes::Axes;
-use crate::ops::Op;
+use crate::ops::{Op, Source};
 
 /// An index into [`Program::values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -33,6 +34,8 @@ pub enum Mirror {
     Rule(usize),
     /// It adds two gradients for this value.
     Sum(ValueId),
+    /// It reads a gradient that is only asked for so far, and will take that gradient's origin.
+    Pending,
 }
 
 /// One application of an op.
@@ -48,6 +51,23 @@ pub struct Node {
     pub origin: Origin,
 }
 
+/// Indices that a program computes, and that must lie in `0..limit`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IndexCheck {
+    /// The call that uses them.
+    pub user: &'static str,
+    /// The layer that it is in, or empty outside any.
+    pub layer: Arc<str>,
+    /// The number of valid indices.
+    pub limit: usize,
+}
+
+impl IndexCheck {
+    /// The output with a pair of numbers for each check: the index that is furthest out of range, and
+    /// whether it is out of range at all.
+    pub const OUTPUT: &str = "<index checks>";
+}
+
 /// A finished graph: pure nodes in dependency order, and what is done with their results.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -60,6 +80,8 @@ pub struct Program {
     pub outputs: Vec<(String, ValueId)>,
     /// Pairs of a state and its next value. Every node sees the state as it was before the run.
     pub assignments: Vec<(ValueId, ValueId)>,
+    /// What the output [`IndexCheck::OUTPUT`] reports on.
+    pub index_checks: Vec<IndexCheck>,
 }
 
 impl Program {
@@ -79,16 +101,68 @@ impl Program {
         outputs.chain(self.assignments.iter().map(|(_, next)| *next))
     }
 
+    /// Whether it still has to be differentiated.
+    pub fn has_gradient_requests(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.op, Op::Gradient(_)))
+    }
+
+    /// The value of `value`, if it is a constant with one element.
+    pub fn number(&self, value: ValueId) -> Option<f64> {
+        if let Op::Source(source) = &self.producer(value).op { source.number() } else { None }
+    }
+
+    /// The types of the operands of `node`.
+    pub fn operand_types(&self, node: &Node) -> Vec<&TensorType> {
+        node.inputs.iter().map(|&input| self.ty(input)).collect()
+    }
+
     /// How `node` divides, if it does.
     pub fn axes(&self, node: &Node) -> Option<Axes> {
-        let inputs: Vec<_> = node.inputs.iter().map(|&input| self.ty(input)).collect();
-        node.op.rules().axes(&inputs, self.ty(node.outputs[0]))
+        node.op.rules().axes(&self.operand_types(node), self.ty(node.outputs[0]))
     }
 
     /// Multiplications and additions in `node`, counted for the direct algorithm. Only
     /// convolutions and matrix products count, those in attention and output layers included.
     pub fn flops(&self, node: &Node) -> u64 {
-        let inputs: Vec<_> = node.inputs.iter().map(|&input| self.ty(input)).collect();
-        node.op.rules().flops(&inputs, self.ty(node.outputs[0]))
+        node.op.rules().flops(&self.operand_types(node), self.ty(node.outputs[0]))
+    }
+}
+
+impl Node {
+    /// Whether differentiation made it, or it applies a gradient.
+    pub fn is_backward(&self) -> bool {
+        self.origin.mirror.is_some()
+    }
+}
+
+impl fmt::Display for ValueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "%{}", self.0)
+    }
+}
+
+/// A line for each node, such as `%2: f32[4, 8] = add %0 %1  # fc`, and then the results.
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for node in &self.nodes {
+            let results: Vec<_> =
+                node.outputs.iter().map(|&id| format!("{id}: {}", self.ty(id))).collect();
+            write!(f, "{} = {}", results.join(", "), node.op.name())?;
+            node.inputs.iter().try_for_each(|input| write!(f, " {input}"))?;
+            match (&node.op, self.number(node.outputs[0])) {
+                (_, Some(number)) => write!(f, " {number}")?,
+                (Op::Source(Source::Input { name, .. } | Source::State { name, .. }), _) => {
+                    write!(f, " {name:?}")?;
+                }
+                _ => {}
+            }
+            let direction = if node.is_backward() { " backward" } else { "" };
+            match &*node.origin.layer {
+                "" => writeln!(f)?,
+                layer => writeln!(f, "  # {layer}{direction}")?,
+            }
+        }
+        self.outputs.iter().try_for_each(|(name, id)| writeln!(f, "output {name:?} = {id}"))?;
+        self.assignments.iter().try_for_each(|(state, next)| writeln!(f, "assign {state} = {next}"))
     }
 }

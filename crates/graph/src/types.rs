@@ -1,18 +1,20 @@
 use std::fmt;
 
-/// How a tensor's elements are stored. Arithmetic is f32 whatever the storage.
+/// The type of a tensor's elements. Real arithmetic is f32, however its operands are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
-    /// Every real value of a graph.
+    /// Real numbers.
     F32,
-    /// An activation that a mixed-precision plan chose to narrow.
+    /// Real numbers with the range of f32 and 8 bits of precision.
     BF16,
-    /// The same, as IEEE half precision.
+    /// Real numbers in IEEE half precision.
     F16,
-    /// Labels and counters.
+    /// Integers: labels, indices and counters.
     I32,
-    /// The position of a maximum in a small pooling window.
+    /// Integers from 0 to 255. Arithmetic on them is i32.
     U8,
+    /// Truth values, a byte each.
+    Bool,
 }
 
 impl DType {
@@ -22,8 +24,18 @@ impl DType {
         match self {
             Self::F32 | Self::I32 => 4,
             Self::BF16 | Self::F16 => 2,
-            Self::U8 => 1,
+            Self::U8 | Self::Bool => 1,
         }
+    }
+
+    /// Whether it holds real numbers, which alone have gradients.
+    pub const fn is_real(self) -> bool {
+        matches!(self, Self::F32 | Self::BF16 | Self::F16)
+    }
+
+    /// Whether it holds integers.
+    pub const fn is_integer(self) -> bool {
+        matches!(self, Self::I32 | Self::U8)
     }
 }
 
@@ -34,9 +46,9 @@ pub enum Precision {
     /// f32 throughout.
     #[default]
     F32,
-    /// Images between layers, and sequences outside a residual stream, are stored as bf16.
-    /// Convolutions and matrix products multiply bf16 operands where that is faster. Reductions,
-    /// weights and optimiser state stay f32.
+    /// What lies between one convolution or matrix product and the next is stored as bf16, and they
+    /// multiply bf16 operands where that is faster. Reductions, losses, weights, optimiser state and a
+    /// residual stream that starts as f32 stay f32.
     Bf16,
     /// The same with f16, which has three more bits but ends at 65,504 and loses digits below
     /// 2⁻¹⁴. Training needs its loss scaled to keep gradients in that range.
@@ -67,6 +79,11 @@ impl TensorType {
     /// A tensor of real numbers.
     pub fn f32(shape: impl Into<Vec<usize>>) -> Self {
         Self { shape: shape.into(), dtype: DType::F32 }
+    }
+
+    /// The same element type in another shape.
+    pub fn with_shape(&self, shape: impl Into<Vec<usize>>) -> Self {
+        Self { shape: shape.into(), dtype: self.dtype }
     }
 
     /// The number of elements.

@@ -8,13 +8,13 @@ mod fuse;
 mod place;
 pub mod search;
 pub mod split;
-mod storage;
 
 use std::sync::Arc;
 
-use shardwise_graph::fused::Fused;
-use shardwise_graph::ops::Transfer;
-use shardwise_graph::{Origin, Precision, Program, TensorType};
+use shardwise_graph::fused::{Fused, Support, is_stage};
+use shardwise_graph::ops::{Op, Transfer};
+use shardwise_graph::{GraphError, Node, Origin, Precision, Program, TensorType};
+use shardwise_passes::Pipeline;
 
 pub use place::arena::{Lifetime, lay_out};
 
@@ -24,16 +24,30 @@ pub const ALIGNMENT: usize = 128;
 /// What the planner needs to know of a back end.
 #[derive(Clone, Copy, Debug)]
 pub struct Backend {
-    /// Whether a convolution can apply an activation to the images as it loads them.
-    pub activates_convolutions: bool,
+    /// What its kernel for an op on operands of these types can do, if it has one. It has one for every
+    /// primitive. The answer must not change where f32 is stored in 16 bits.
+    pub kernel: fn(&Op, &[&TensorType]) -> Option<Support>,
+    /// The passes that fit a program to it.
+    pub passes: Pipeline,
     /// For how many steps after its last use a buffer is left alone. Steps that run side by side
     /// then need not wait for each other's memory.
     pub overlap: usize,
 }
 
 impl Backend {
-    /// One step after another, in kernels that fuse everything.
-    pub const CPU: Self = Self { activates_convolutions: true, overlap: 0 };
+    /// A device with these kernels that runs one step after another, with all passes.
+    pub fn new(kernel: fn(&Op, &[&TensorType]) -> Option<Support>) -> Self {
+        Self { kernel, passes: Pipeline::default(), overlap: 0 }
+    }
+
+    /// Whether it can run `node` without decomposing it.
+    pub fn runs_whole(&self, program: &Program, node: &Node) -> bool {
+        is_stage(&node.op) || self.support(program, node).is_some()
+    }
+
+    pub(crate) fn support(&self, program: &Program, node: &Node) -> Option<Support> {
+        (self.kernel)(&node.op, &program.operand_types(node))
+    }
 }
 
 /// A program as a list of steps over fixed memory.
@@ -50,8 +64,8 @@ pub struct Plan {
     pub outputs: Vec<(String, Slot)>,
     /// The name and type of each [`Memory::State`].
     pub states: Vec<(String, TensorType)>,
-    /// The values of each [`Memory::Constant`].
-    pub constants: Vec<Arc<[f32]>>,
+    /// The bits of each [`Memory::Constant`].
+    pub constants: Vec<Arc<[u32]>>,
 }
 
 /// One unit of work.
@@ -102,10 +116,15 @@ pub struct Slot {
 }
 
 impl Plan {
-    /// Fuses, orders and places `program`.
-    pub fn new(program: &Program, precision: Precision, backend: Backend) -> Self {
-        let steps = fuse::fuse(program, backend);
-        place::place(program, storage::types(program, precision), steps, backend.overlap)
+    /// Lowers, fuses, orders and places a program that has been [prepared](Pipeline::prepare).
+    pub fn new(
+        program: &Program,
+        precision: Precision,
+        backend: Backend,
+    ) -> Result<Self, GraphError> {
+        let has_kernel = |program: &Program, node: &Node| backend.runs_whole(program, node);
+        let program = backend.passes.lower(program, precision, has_kernel)?;
+        Ok(place::place(&program, fuse::fuse(&program, backend), backend.overlap))
     }
 
     /// For each step, the last earlier one whose background transfer must have ended first, because

@@ -2,7 +2,7 @@
 
 use shardwise_graph::ops::{Update, UpdateInputs};
 use shardwise_graph::{Expr, Graph, Precision};
-use shardwise_plan::Plan;
+use shardwise_plan::{Backend, Plan};
 
 const IMAGES: [usize; 4] = [4, 16, 16, 32];
 
@@ -16,7 +16,9 @@ fn batch_norm(x: &Expr) -> Expr {
 }
 
 fn plan(graph: &Graph) -> Plan {
-    Plan::new(&graph.finish().unwrap(), Precision::F32, shardwise_plan::Backend::CPU)
+    let backend = Backend::new(shardwise_cpu::support);
+    let program = backend.passes.prepare(&graph.finish().unwrap(), |_, _| false).unwrap();
+    Plan::new(&program, Precision::F32, backend).unwrap()
 }
 
 /// The steps that pass over a tensor of four axes.

@@ -39,8 +39,10 @@ fn step([samples, first, second, hidden]: Sizes) -> Result<Program, GraphError> 
 /// Workers of 100 GFLOP/s and 20 GB/s.
 fn simulator(workers: usize, gigabits: f64, memory_bytes: u64) -> Simulator {
     let probe = Probe::new(1);
-    let steps = Plan::new(&probe.graph().finish().unwrap(), Precision::F32, Backend::CPU).steps;
-    let kernels = probe.kernels(Precision::F32, |layer, backward| {
+    let backend = Backend::new(shardwise_cpu::support);
+    let program = backend.passes.prepare(&probe.graph().finish().unwrap(), |_, _| false).unwrap();
+    let steps = Plan::new(&program, Precision::F32, backend).unwrap().steps;
+    let kernels = probe.kernels(Precision::F32, backend, |layer, backward| {
         let own = steps
             .iter()
             .filter(|it| &*it.origin.layer == layer && it.origin.mirror.is_some() == backward);
@@ -59,7 +61,7 @@ fn simulator(workers: usize, gigabits: f64, memory_bytes: u64) -> Simulator {
         kernels,
         cluster,
         precision: Precision::F32,
-        backend: Backend::CPU,
+        backend,
         compressed_share: 1.0,
         parts: 1,
     }
@@ -72,7 +74,7 @@ fn with_search<T>(sizes: Sizes, simulator: &Simulator, work: impl FnOnce(&mut Se
         by_sample: vec!["x".into(), "labels".into()],
         ..Split::default()
     };
-    work(&mut Search { simulator, split, record: &mut |_| step(sizes) })
+    work(&mut Search { simulator, split, program: &step(sizes).unwrap() })
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! How a transformer's block is fused and stored.
 
 use shardwise_graph::fused::{Access, Head};
-use shardwise_graph::ops::{Op, Update, UpdateInputs};
+use shardwise_graph::ops::{OutputLoss, Update, UpdateInputs};
 use shardwise_graph::{DType, Expr, Graph, Precision, Reduction};
-use shardwise_plan::{Memory, Plan};
+use shardwise_plan::{Backend, Memory, Plan};
 
 const TOKENS: [usize; 2] = [2, 16];
 const WIDTH: usize = 32;
@@ -46,7 +46,9 @@ impl Model {
     }
 
     fn plan(&self) -> Plan {
-        Plan::new(&self.graph.finish().unwrap(), Precision::Bf16, shardwise_plan::Backend::CPU)
+        let backend = Backend::new(shardwise_cpu::support);
+        let program = backend.passes.prepare(&self.graph.finish().unwrap(), |_, _| false).unwrap();
+        Plan::new(&program, Precision::Bf16, backend).unwrap()
     }
 }
 
@@ -127,7 +129,9 @@ fn an_output_loss_skips_gradients_that_nothing_reads() {
     let product = (2 * TOKENS[0] * TOKENS[1] * WIDTH * CLASSES) as u64;
     for (plan, results) in [(model.plan(), 1), (training(|graph, _| graph.scalar(1.0)), 3)] {
         let mut steps = plan.steps.iter();
-        let step = steps.find(|it| matches!(it.work.head, Head::Op(Op::OutputLoss(_)))).unwrap();
+        let step = steps
+            .find(|it| matches!(&it.work.head, Head::Op(op) if op.is::<OutputLoss>()))
+            .unwrap();
         assert_eq!((step.work.outputs.len(), step.flops), (results, results as u64 * product));
     }
 }

@@ -1,18 +1,20 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use shardwise_comm::Compression;
 use shardwise_cpu::{Cpu, Isa};
 use shardwise_cuda::{Cuda, Tuning};
-use shardwise_graph::{Graph, Precision, Program};
+use shardwise_graph::{DType, Graph, Precision, Program, TensorType};
+use shardwise_passes::Pipeline;
 use shardwise_plan::split::{Split, Splitting};
 
-use crate::io::check_inputs;
+use crate::io::{check_indices, check_inputs};
 use crate::on_cpu::OnCpu;
 use crate::on_cuda::OnCuda;
 use crate::plan::Executable;
-use crate::states::elements;
-use crate::{Device, EngineError, Input, Outputs, Plan, Team, Upload};
+use crate::states::{elements, require_element};
+use crate::{Device, Element, EngineError, Input, Outputs, Plan, Team, Upload};
 
 /// How to set up an [`Engine`].
 #[derive(Clone, Debug, Default)]
@@ -30,7 +32,13 @@ pub struct EngineOptions {
     /// The workers among which this engine takes its share of the cores, and its GPU. A learner can
     /// split its model over them.
     pub team: Team,
+    /// The passes that graphs go through. Tests leave some out.
+    #[doc(hidden)]
+    pub passes: Pipeline,
 }
+
+/// Set to anything, it has each pass print the program that it makes to standard error.
+const PRINT_PASSES: &str = "SHARDWISE_PRINT_PASSES";
 
 /// Compiles graphs and runs them. It owns the states that they share by name, the arena, and the
 /// threads.
@@ -38,6 +46,7 @@ pub struct Engine {
     device: Device,
     cpu: Cpu,
     team: Team,
+    passes: Pipeline,
     backend: Backend,
 }
 
@@ -63,13 +72,19 @@ impl Engine {
             }
             Device::CudaStandIn => Backend::Cuda(OnCuda::new(Cuda::stand_in(options.team.group()))),
         };
-        Ok(Self { device: options.device, cpu, team: options.team, backend })
+        let mut passes = options.passes;
+        if std::env::var_os(PRINT_PASSES).is_some() {
+            passes.observer = Some(|pass, program| eprintln!("== after {pass}\n{program}"));
+        }
+        Ok(Self { device: options.device, cpu, team: options.team, passes, backend })
     }
 
     /// Fuses `graph` and plans its memory. Nothing large is allocated before the first run, so the
     /// plan's sizes can be checked first.
     pub fn compile(&self, graph: &Graph, precision: Precision) -> Result<Plan, EngineError> {
-        Ok(self.lower(&graph.finish()?, precision, Compression::None, false))
+        let program = self.passes.prepare(&graph.finish()?, |_, _| false)?;
+        let plan = self.lower(&program, precision, Compression::None, false)?;
+        Ok(Plan { index_checks: program.index_checks, ..plan })
     }
 
     /// This worker's part of `graph`. Every worker of the team compiles the same graph in the same
@@ -84,10 +99,11 @@ impl Engine {
     ) -> Result<Plan, EngineError> {
         assert_eq!(split.shares.len(), self.team.size(), "each worker has a share");
         self.cuda().map_or(Ok(()), Cuda::connect)?;
-        let whole = graph.finish()?;
+        let whole = split.prepare(&graph.finish()?, self.passes)?;
         let splitting = Splitting::new(&whole, split)?;
         let own = splitting.program_of(self.team.rank())?;
-        let mut plan = self.lower(&own, precision, compression, true);
+        let mut plan = self.lower(&own, precision, compression, true)?;
+        plan.index_checks.clone_from(&whole.index_checks);
         if split.shares[self.team.rank()] == 0 {
             plan.absent_inputs.clone_from(&split.by_sample);
         }
@@ -102,26 +118,28 @@ impl Engine {
         precision: Precision,
         compression: Compression,
         is_joint: bool,
-    ) -> Plan {
-        match &self.backend {
-            Backend::Cpu(_) => OnCpu::compile(&self.cpu, program, precision, compression),
-            Backend::Cuda(backend) => backend.compile(program, precision, compression, is_joint),
-        }
+    ) -> Result<Plan, EngineError> {
+        let layout = shardwise_plan::Plan::new(program, precision, self.planning())?;
+        Ok(match &self.backend {
+            Backend::Cpu(_) => OnCpu::compile(&self.cpu, layout, precision, compression),
+            Backend::Cuda(backend) => backend.compile(layout, precision, compression, is_joint),
+        })
     }
 
     /// Runs `plan` on `inputs`, which name each of its inputs once. A state that was never set
     /// starts at zero. Only a plan's first run allocates, or the first after a larger plan's.
     ///
     /// On a GPU this returns once the work has started, and reading an output or a state waits.
+    /// So does a run of a graph that computes indices, to check them.
     pub fn run<'a>(
         &'a mut self,
         plan: &'a mut Plan,
         inputs: &[(&str, Input<'_>)],
     ) -> Result<Outputs<'a>, EngineError> {
-        let Plan { layout, executable, timings, absent_inputs } = plan;
+        let Plan { layout, executable, timings, absent_inputs, index_checks } = plan;
         check_inputs(&layout.inputs, absent_inputs, inputs)?;
         let seconds = timings.as_mut().map(|timings| timings.next_run());
-        match (&mut self.backend, executable) {
+        let outputs = match (&mut self.backend, executable) {
             (Backend::Cpu(backend), Executable::Cpu(kernels)) => {
                 backend.run(&mut self.cpu, &self.team, layout, kernels, inputs, seconds)
             }
@@ -129,7 +147,8 @@ impl Engine {
                 backend.run(&self.team, layout, launches, inputs, seconds)
             }
             _ => Err(EngineError::ForeignPlan),
-        }
+        }?;
+        check_indices(index_checks, &outputs).map(|()| outputs)
     }
 
     /// Whether the state `name` has been set or used.
@@ -142,20 +161,42 @@ impl Engine {
 
     /// The values of the state `name`. From a GPU they are copied, and kept until the next run.
     pub fn state(&self, name: &str) -> Result<&[f32], EngineError> {
-        Ok(match &self.backend {
-            Backend::Cpu(backend) => bytemuck::cast_slice(backend.states.get(name)?.bytes()),
-            Backend::Cuda(backend) => backend.states.get(name)?.values()?,
-        })
+        self.typed_state(name)
+    }
+
+    /// As [`state`](Self::state), for one of [any type](Graph::typed_state).
+    pub fn typed_state<E: Element>(&self, name: &str) -> Result<&[E], EngineError> {
+        let (words, count) = match &self.backend {
+            Backend::Cpu(backend) => {
+                backend.states.get::<E>(name).map(|(it, count)| (cast_slice(it.bytes()), count))?
+            }
+            Backend::Cuda(backend) => {
+                let (state, count) = backend.states.get::<E>(name)?;
+                (state.values()?, count)
+            }
+        };
+        Ok(&cast_slice::<f32, E>(words)[..count])
     }
 
     /// The values of the state `name`, to be changed. A new state starts at zero.
     pub fn state_mut(&mut self, name: &str, shape: &[usize]) -> Result<&mut [f32], EngineError> {
-        Ok(match &mut self.backend {
-            Backend::Cpu(backend) => {
-                bytemuck::cast_slice_mut(backend.state(name, shape)?.bytes_mut())
-            }
-            Backend::Cuda(backend) => backend.state(name, shape)?.values_mut()?,
-        })
+        self.typed_state_mut(name, shape, DType::F32)
+    }
+
+    /// As [`state_mut`](Self::state_mut), for one of [any type](Graph::typed_state).
+    pub fn typed_state_mut<E: Element>(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<&mut [E], EngineError> {
+        let ty = TensorType { shape: shape.into(), dtype };
+        require_element::<E>(name, &ty)?;
+        let words = match &mut self.backend {
+            Backend::Cpu(backend) => cast_slice_mut(backend.state(name, &ty)?.bytes_mut()),
+            Backend::Cuda(backend) => backend.state(name, &ty)?.values_mut()?,
+        };
+        Ok(&mut cast_slice_mut::<f32, E>(words)[..ty.elements()])
     }
 
     /// Sets the state `name`, whose shape stays the one that it was first given.
@@ -171,7 +212,7 @@ impl Engine {
         }
         match &mut self.backend {
             Backend::Cpu(_) => self.state_mut(name, shape)?.copy_from_slice(values),
-            Backend::Cuda(backend) => backend.state(name, shape)?.set(values)?,
+            Backend::Cuda(backend) => backend.state(name, &TensorType::f32(shape))?.set(values)?,
         }
         Ok(())
     }
@@ -189,11 +230,11 @@ impl Engine {
     /// How plans are made for this device.
     #[doc(hidden)]
     pub fn planning(&self) -> shardwise_plan::Backend {
-        if self.cuda().is_some() {
-            shardwise_cuda::Schedule::BACKEND
-        } else {
-            shardwise_plan::Backend::CPU
-        }
+        let backend = match self.cuda() {
+            Some(_) => shardwise_cuda::Schedule::backend(),
+            None => shardwise_plan::Backend::new(shardwise_cpu::support),
+        };
+        shardwise_plan::Backend { passes: self.passes, ..backend }
     }
 
     /// Where this engine computes.
@@ -248,7 +289,7 @@ impl Engine {
     /// them does not exist.
     pub fn measure_read_seconds(&mut self, states: &[&str]) -> Option<f64> {
         let Backend::Cpu(backend) = &self.backend else { return None };
-        let values = |name| Some(bytemuck::cast_slice(backend.states.get(name).ok()?.bytes()));
+        let values = |name| Some(cast_slice(backend.states.get::<f32>(name).ok()?.0.bytes()));
         let tensors = states.iter().copied().map(values).collect::<Option<Vec<_>>>()?;
         Some(self.cpu.measure_read_seconds(&tensors))
     }

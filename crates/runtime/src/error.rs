@@ -3,7 +3,7 @@ use shardwise_cuda::CudaError;
 use shardwise_graph::GraphError;
 
 /// Why an [`Engine`](crate::Engine) refused a call. A refused run changes no state, but one that
-/// loses another worker may have changed some.
+/// loses another worker or computes a bad index may have changed some.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum EngineError {
@@ -31,6 +31,20 @@ pub enum EngineError {
         /// What is wrong with it.
         cause: String,
     },
+    /// An index that the graph has computed is out of range. The run has read zeros for it and ended, and
+    /// has skipped the optimiser's step.
+    #[error("{op}{}: index {index} is outside 0..{limit}", if layer.is_empty() { String::new() } else { format!(" in layer `{layer}`") })]
+    #[non_exhaustive]
+    Index {
+        /// The call that uses the index.
+        op: String,
+        /// Its layer, or empty outside any.
+        layer: String,
+        /// The lowest index if any is negative, and else the highest. Past 2²⁴ it is rounded.
+        index: i32,
+        /// The number of valid indices.
+        limit: usize,
+    },
     /// The plan has no output of that name.
     #[error("there is no output `{name}`; the outputs are {known:?}")]
     #[non_exhaustive]
@@ -40,7 +54,7 @@ pub enum EngineError {
         /// The names that exist.
         known: Vec<String>,
     },
-    /// A state is used with another shape than it has.
+    /// A state is used with another shape or type than it has.
     #[error("state `{name}`: {cause}")]
     #[non_exhaustive]
     State {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use shardwise_cuda::Replay;
-use shardwise_graph::DType;
+use shardwise_graph::{DType, IndexCheck};
 
 use crate::EngineError;
 use crate::on_cpu::Kernels;
@@ -16,6 +16,8 @@ pub enum Input<'a> {
     F32(&'a [f32]),
     /// For [`Graph::integer_input`](shardwise_graph::Graph::integer_input).
     I32(&'a [i32]),
+    /// For [`Graph::boolean_input`](shardwise_graph::Graph::boolean_input).
+    Bool(&'a [bool]),
     /// The real numbers that were last sent through an upload of the same engine.
     Uploaded(&'a Upload),
 }
@@ -40,6 +42,7 @@ impl<'a> Input<'a> {
         match self {
             Self::F32(values) => Some(bytemuck::cast_slice(values)),
             Self::I32(values) => Some(bytemuck::cast_slice(values)),
+            Self::Bool(values) => Some(bytemuck::cast_slice(values)),
             Self::Uploaded(_) => None,
         }
     }
@@ -49,8 +52,10 @@ impl<'a> Input<'a> {
         let given = match (self, ty.dtype) {
             (Self::F32(values), DType::F32) => values.len(),
             (Self::I32(values), DType::I32) => values.len(),
+            (Self::Bool(values), DType::Bool) => values.len(),
             (Self::Uploaded(upload), DType::F32) => upload.0.bytes() / size_of::<f32>(),
             (Self::I32(_), _) => return Err(format!("it is {ty}, but i32 values were given")),
+            (Self::Bool(_), _) => return Err(format!("it is {ty}, but booleans were given")),
             _ => return Err(format!("it is {ty}, but f32 values were given")),
         };
         if given != ty.elements() {
@@ -90,6 +95,20 @@ pub(crate) fn check_inputs(
     Ok(())
 }
 
+/// Refuses a run in which an index that the graph has computed was out of range.
+pub(crate) fn check_indices(checks: &[IndexCheck], outputs: &Outputs) -> Result<(), EngineError> {
+    if checks.is_empty() {
+        return Ok(());
+    }
+    let mut reports = checks.iter().zip(outputs.get(IndexCheck::OUTPUT)?.chunks(2));
+    let Some((IndexCheck { user, layer, limit }, report)) = reports.find(|it| it.1[1] != 0.0)
+    else {
+        return Ok(());
+    };
+    let (op, layer, index) = (user.to_string(), layer.to_string(), report[0] as i32);
+    Err(EngineError::Index { op, layer, index, limit: *limit })
+}
+
 /// The input `name` among those that [`check_inputs`] has passed.
 pub(crate) fn given<'a>(inputs: &[(&str, Input<'a>)], name: &str) -> Input<'a> {
     inputs.iter().find(|(given, _)| *given == name).expect("the inputs were checked").1
@@ -111,7 +130,8 @@ impl<'a> Outputs<'a> {
     pub fn get(&self, name: &str) -> Result<&'a [f32], EngineError> {
         let outputs = &self.layout.outputs;
         let Some(index) = outputs.iter().position(|(known, _)| known == name) else {
-            let known = outputs.iter().map(|(known, _)| known.clone()).collect();
+            let known = outputs.iter().map(|(known, _)| known.clone());
+            let known = known.filter(|known| known != IndexCheck::OUTPUT).collect();
             return Err(EngineError::Output { name: name.into(), known });
         };
         let slot = &outputs[index].1;

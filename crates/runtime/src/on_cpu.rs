@@ -5,8 +5,8 @@ use std::time::Instant;
 use shardwise_comm::Compression;
 use shardwise_cpu::{Address, Buffer, Cpu, Kernel, Tensor};
 use shardwise_graph::fused::Fused;
-use shardwise_graph::{Precision, Program};
-use shardwise_plan::{Backend, Memory, Plan as Layout, Slot};
+use shardwise_graph::{Precision, TensorType};
+use shardwise_plan::{Memory, Plan as Layout, Slot};
 
 use crate::engine::next_generation;
 use crate::io::{Results, given};
@@ -47,13 +47,12 @@ impl OnCpu {
 
     pub fn compile(
         cpu: &Cpu,
-        program: &Program,
+        layout: Layout,
         precision: Precision,
         compression: Compression,
     ) -> Plan {
         /// A larger plan never runs, and its sizes could overflow the kernels' arithmetic.
         const LARGEST_ARENA: usize = 1 << 42;
-        let layout = Layout::new(program, precision, Backend::CPU);
         let states = vec![Address::default(); layout.states.len()];
         let mut kernels =
             Kernels { precision, states, waits: layout.waits(), compression, ..Kernels::default() };
@@ -64,8 +63,8 @@ impl OnCpu {
         Plan::new(layout, Executable::Cpu(kernels))
     }
 
-    pub fn state(&mut self, name: &str, shape: &[usize]) -> Result<&mut Buffer, EngineError> {
-        self.states.ensure(name, shape, Buffer::zeroed)
+    pub fn state(&mut self, name: &str, ty: &TensorType) -> Result<&mut Buffer, EngineError> {
+        self.states.ensure(name, ty, Buffer::zeroed)
     }
 
     pub fn run<'a>(
@@ -129,7 +128,7 @@ impl OnCpu {
     ) -> Result<(), EngineError> {
         kernels.generation = 0;
         kernels.states = (layout.states.iter())
-            .map(|(name, ty)| Ok(self.state(name, &ty.shape)?.address()))
+            .map(|(name, ty)| Ok(self.state(name, ty)?.address()))
             .collect::<Result<_, EngineError>>()?;
         if self.arena.len() < layout.arena_bytes {
             // The old arena goes first, so that the two never count together.

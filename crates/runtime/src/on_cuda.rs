@@ -2,7 +2,7 @@
 
 use shardwise_comm::Compression;
 use shardwise_cuda::{Allocation, Cuda, Feed, LaunchReport, Replay, Schedule, State};
-use shardwise_graph::{Precision, Program};
+use shardwise_graph::{Precision, TensorType};
 use shardwise_plan::Plan as Layout;
 
 use crate::captures::Captures;
@@ -51,12 +51,11 @@ impl OnCuda {
 
     pub fn compile(
         &self,
-        program: &Program,
+        layout: Layout,
         precision: Precision,
         compression: Compression,
         is_joint: bool,
     ) -> Plan {
-        let layout = Layout::new(program, precision, Schedule::BACKEND);
         let schedule = Schedule::new(&layout, precision, compression, self.cuda.target());
         let schedule = if is_joint { schedule.joint() } else { schedule };
         Plan::new(
@@ -65,8 +64,8 @@ impl OnCuda {
         )
     }
 
-    pub fn state(&mut self, name: &str, shape: &[usize]) -> Result<&mut State, EngineError> {
-        self.states.ensure(name, shape, |bytes| self.cuda.state(bytes))
+    pub fn state(&mut self, name: &str, ty: &TensorType) -> Result<&mut State, EngineError> {
+        self.states.ensure(name, ty, |bytes| self.cuda.state(bytes))
     }
 
     pub fn run<'a>(
@@ -128,7 +127,7 @@ impl OnCuda {
 
     fn record(&mut self, layout: &Layout, schedule: &Schedule) -> Result<Replay, EngineError> {
         let states = (layout.states.iter())
-            .map(|(name, ty)| Ok(self.state(name, &ty.shape)?.address()))
+            .map(|(name, ty)| Ok(self.state(name, ty)?.address()))
             .collect::<Result<Vec<_>, EngineError>>()?;
         let arena = self.arena.as_ref().expect("it has grown to the schedule's size");
         // SAFETY: the states have the layout's sizes, and no output is borrowed from the arena.

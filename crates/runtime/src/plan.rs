@@ -1,5 +1,6 @@
 use std::fmt;
 
+use shardwise_graph::IndexCheck;
 use shardwise_graph::ops::{Piece, Transfer};
 
 use crate::on_cpu::Kernels;
@@ -12,6 +13,7 @@ pub struct Plan {
     pub(crate) timings: Option<Timings>,
     /// The inputs of which this worker has no samples. It ignores them.
     pub(crate) absent_inputs: Vec<String>,
+    pub(crate) index_checks: Vec<IndexCheck>,
 }
 
 pub(crate) enum Executable {
@@ -52,7 +54,13 @@ pub struct StepProfile {
 
 impl Plan {
     pub(crate) fn new(layout: shardwise_plan::Plan, executable: Executable) -> Self {
-        Self { layout, executable, timings: None, absent_inputs: Vec::new() }
+        Self {
+            layout,
+            executable,
+            timings: None,
+            absent_inputs: Vec::new(),
+            index_checks: Vec::new(),
+        }
     }
 
     /// All the device's memory that a run takes: states, arena, and the kernels' scratch memory.

@@ -5,7 +5,7 @@
 //! [`stream`], which needs no tile. [`amx`] has the two nests for matrix registers.
 
 mod amx;
-pub(crate) mod attention;
+mod attention;
 mod band;
 mod blocks;
 mod channel_sum;
@@ -23,9 +23,9 @@ mod tile;
 mod weights;
 mod winograd;
 
-use shardwise_graph::fused::{Fused, Stage};
+use shardwise_graph::fused::{Fused, Stage, Support};
 use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
-use shardwise_graph::{DType, Precision};
+use shardwise_graph::{DType, Precision, TensorType};
 
 use self::band::{Images, Slide};
 use self::channel_sum::Sweep;
@@ -33,6 +33,7 @@ pub(crate) use self::peak::measure_peak_gflops;
 use self::pixel_sum::Outer;
 use self::weights::Weights;
 use self::winograd::Squares;
+use crate::kernels::{HasKernel, Target};
 use crate::simd::{MatrixUnit, Simd};
 use crate::tensor::Normalizer;
 use crate::work::Work;
@@ -110,7 +111,20 @@ impl Multiplier {
     }
 }
 
-pub(crate) fn conv<S: Simd>(
+impl HasKernel for Conv {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support {
+            epilogue: true,
+            activation: !matches!(self.pass, Pass::InputGradient { .. }),
+        })
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        conv(target.s, self, work, target.multiplier, target.threads)
+    }
+}
+
+fn conv<S: Simd>(
     s: S,
     conv: &Conv,
     work: &Fused<Tensor>,

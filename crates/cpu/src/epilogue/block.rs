@@ -4,8 +4,8 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::gelu::Spilled;
 use super::{Action, Rows, Sink, TILE_ROWS, Values};
+use crate::formula::{Block, BlockRows};
 use crate::simd::{Element, Simd};
 
 /// Runs the stages on `values`, or with none on what the first stage loads.
@@ -115,12 +115,15 @@ unsafe fn block<S: Simd, const VECTORS: usize>(
                         });
                     }))
                 }
-                Action::Gelu(x) => {
-                    let mut spilled = v;
-                    let first = spilled.as_mut_ptr().cast();
-                    let x = x.map(|x| x.from(0, column));
-                    Spilled { first, vectors: VECTORS, lanes }.gelu(s, rows, x);
-                    v = spilled;
+                // A formula needs more registers than the block leaves, so it works on it in memory.
+                Action::Formula(index) => {
+                    let (formula, pitch) = (&sink.epilogue.formulas[index], VECTORS * S::LANES);
+                    let line = sink.thread_memory.at(formula.lines);
+                    unroll!(r < TILE_ROWS => unroll!(j < VECTORS => s.store(line.add(r * pitch + j * S::LANES), v[r][j], S::LANES)));
+                    let (rows, columns) =
+                        (BlockRows::Listed(&rows.index[..count]), column..at(VECTORS - 1) + lanes);
+                    let next = formula.run(s, &Block { rows, columns, pitch }, line, None);
+                    unroll!(r < TILE_ROWS => unroll!(j < VECTORS => v[r][j] = s.load(next.add(r * pitch + j * S::LANES), S::LANES)));
                 }
                 Action::Sum(first) => unroll!(j < VECTORS => {
                     let mut sum = zero;

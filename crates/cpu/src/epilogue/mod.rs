@@ -4,7 +4,6 @@
 //! convolutions, matrix products, pooling and passes of its own.
 
 mod block;
-mod gelu;
 mod standalone;
 mod sums;
 mod update;
@@ -14,16 +13,20 @@ use std::ops::Range;
 use shardwise_graph::fused::Stage;
 
 pub(crate) use self::standalone::standalone;
-use self::sums::{Sums, Total};
+pub(crate) use self::sums::{Sums, Total};
 use self::update::Updater;
-use crate::simd::{Simd, prefetch};
+use crate::formula::{Interpreter, Operand, View};
+use crate::simd::{MAX_LANES, Simd, prefetch};
 use crate::tensor::{Matrix, Normalizer};
-use crate::work::{Context, Scratch, Task};
+use crate::work::{Context, Scratch, Task, ThreadMemory};
 use crate::{Address, Tensor};
 
 /// The height of a register tile. Six rows of two vectors keep two multipliers busy through a
 /// latency of up to six cycles, and six row pointers leave enough registers for the loops.
 pub(crate) const TILE_ROWS: usize = 6;
+
+/// The most values that pass through the stages at once: a tile of the widest instruction set.
+const LARGEST_BLOCK: usize = TILE_ROWS * 4 * MAX_LANES;
 
 /// Up to [`TILE_ROWS`] rows of the result. They need not be neighbours.
 #[derive(Clone, Copy, Debug, Default)]
@@ -72,8 +75,8 @@ enum Action {
     Relu,
     Gate(Matrix),
     GateNormalized(Matrix, Normalizer),
-    /// With a matrix, the gradient at its values.
-    Gelu(Option<Matrix>),
+    /// The index of its interpreter.
+    Formula(usize),
     Store(Matrix),
     /// These three hold the first of their accumulators in [`Sums`].
     Sum(usize),
@@ -83,6 +86,7 @@ enum Action {
 
 pub(crate) struct Epilogue {
     actions: Vec<Action>,
+    formulas: Vec<Interpreter>,
     update: Option<Updater>,
     sums: Sums,
     /// The tensors that are read or written row by row.
@@ -93,6 +97,8 @@ pub(crate) struct Epilogue {
 pub(crate) struct Sink<'a> {
     epilogue: &'a Epilogue,
     sums: *mut f32,
+    /// The scratch memory of the task's thread, which holds the formulas' lines.
+    thread_memory: ThreadMemory,
 }
 
 impl Epilogue {
@@ -105,7 +111,7 @@ impl Epilogue {
         scratch: &mut Scratch,
     ) -> Self {
         let (mut actions, mut update, mut totals) = (Vec::new(), None, Vec::<Total>::new());
-        let mut streams = Vec::<Matrix>::new();
+        let (mut streams, mut formulas) = (Vec::<Matrix>::new(), Vec::new());
         let mut stream = |tensor: &Tensor| {
             if streams.iter().all(|known| known.data != tensor.data) {
                 streams.push(tensor.matrix());
@@ -124,8 +130,20 @@ impl Epilogue {
                 Stage::Add(tensor, None) => Action::Add(stream(tensor)),
                 Stage::Add(tensor, Some(scale)) => Action::AddScaled(stream(tensor), scale.data),
                 Stage::Relu => Action::Relu,
-                Stage::Gelu => Action::Gelu(None),
-                Stage::GeluGradient(x) => Action::Gelu(Some(stream(x))),
+                Stage::Formula { formula, shape, inputs, outputs } => {
+                    let whole = inputs.iter().chain(outputs).filter(|it| it.ty.shape == *shape);
+                    whole.for_each(|tensor| _ = stream(tensor));
+                    let operand = |it| Operand::new(&View::broadcast(it, shape.len()), shape);
+                    let operands = [inputs, outputs].map(|it| it.iter().map(operand).collect());
+                    formulas.push(Interpreter::new(
+                        formula,
+                        operands,
+                        LARGEST_BLOCK,
+                        true,
+                        scratch,
+                    ));
+                    Action::Formula(formulas.len() - 1)
+                }
                 Stage::Gate(tensor, None) => Action::Gate(stream(tensor)),
                 Stage::Gate(tensor, Some(norm)) => {
                     Action::GateNormalized(stream(tensor), Normalizer::new(norm))
@@ -148,7 +166,13 @@ impl Epilogue {
                 }
             });
         }
-        Self { actions, update, sums: Sums::new(totals, columns, groups, scratch), streams }
+        Self {
+            actions,
+            formulas,
+            update,
+            sums: Sums::new(totals, columns, groups, scratch),
+            streams,
+        }
     }
 
     /// Reads the scalars that hold for one run. It comes before any task.
@@ -165,7 +189,8 @@ impl Epilogue {
     /// Starts a task's partial sums for `columns`, which begin at a multiple of the vector length.
     pub unsafe fn sink(&self, task: &Task<'_>, group: usize, columns: Range<usize>) -> Sink<'_> {
         // SAFETY: the caller's promise, and no other task has these columns of this group.
-        Sink { epilogue: self, sums: unsafe { self.sums.clear(task, group, columns) } }
+        let sums = unsafe { self.sums.clear(task, group, columns) };
+        Sink { epilogue: self, sums, thread_memory: task.thread_memory }
     }
 
     /// Writes the sums. It comes after all tasks.

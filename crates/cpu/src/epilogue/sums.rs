@@ -12,7 +12,7 @@ const BATCH: usize = 64;
 
 /// A result for each channel, and where it goes.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Total {
+pub(crate) enum Total {
     Sum(Address),
     /// The mean and the variance, from a count, a pivot, and the sums of the deviations from the
     /// pivot and of their squares.
@@ -29,7 +29,7 @@ impl Total {
 }
 
 /// Accumulators laid out as `[group][accumulator][channel]`.
-pub(super) struct Sums {
+pub(crate) struct Sums {
     totals: Vec<Total>,
     columns: usize,
     pub pitch: usize,

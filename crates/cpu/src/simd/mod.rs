@@ -58,7 +58,20 @@ macro_rules! with_any_element {
                 type $name = i32;
                 $body
             }
-            shardwise_graph::DType::U8 => {
+            shardwise_graph::DType::U8 | shardwise_graph::DType::Bool => {
+                type $name = u8;
+                $body
+            }
+            dtype => with_element!(dtype, $name => $body),
+        }
+    };
+}
+
+/// As `with_any_element`, for the lines of a formula, where an i32 is moved as the f32 with its bits.
+macro_rules! with_word {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        match $dtype {
+            shardwise_graph::DType::U8 | shardwise_graph::DType::Bool => {
                 type $name = u8;
                 $body
             }

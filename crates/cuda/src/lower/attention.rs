@@ -2,8 +2,9 @@
 
 use shardwise_graph::DType;
 use shardwise_graph::fused::Fused;
-use shardwise_graph::ops::CachedAttention;
+use shardwise_graph::ops::{Attention, AttentionGradient, CachedAttention};
 
+use super::composites::Lower;
 use super::copies::TENSOR_CORE_LANES;
 use super::{Lowering, THREADS};
 use crate::launch::{Instance, Kernel, Launch, Tensor};
@@ -17,24 +18,25 @@ const APPENDED_ROWS: usize = 8;
 /// The block of `AttendOnce`.
 const ONCE_THREADS: usize = 512;
 
-impl Lowering {
-    pub(super) fn attention(&mut self, heads: usize, work: &Fused<Tensor>) {
-        let heads = Heads::of(&work.inputs[0], heads);
-        let core = self.core_for(heads.width);
-        let (qkv, y) =
-            (self.input_of(core, &work.inputs[0]), self.result_of(core, &work.outputs[0]));
+impl Lower for Attention {
+    fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
+        let heads = Heads::of(&work.inputs[0], self.heads);
+        let core = gpu.core_for(heads.width);
+        let (qkv, y) = (gpu.input_of(core, &work.inputs[0]), gpu.result_of(core, &work.outputs[0]));
         let tiling = Tiling::new(core, Role::Forward, heads.width);
         let instance = tiling.instance("Attention", &[&qkv, &y]).reads_rows(&qkv).writes_rows(&y);
-        self.push(tiling.launch("attention.cuh", instance.writes(&work.outputs[1]), heads));
-        self.deliver(&y, &work.outputs[0]);
+        gpu.push(tiling.launch("attention.cuh", instance.writes(&work.outputs[1]), heads));
+        gpu.deliver(&y, &work.outputs[0]);
     }
+}
 
-    pub(super) fn attention_gradient(&mut self, heads: usize, work: &Fused<Tensor>) {
-        let heads = Heads::of(&work.inputs[1], heads);
-        let core = self.core_for(heads.width);
-        let [dy, qkv, y] = [0, 1, 2].map(|input| self.input_of(core, &work.inputs[input]));
-        let dqkv = self.result_of(core, &work.outputs[0]);
-        let notes = self.temporary(DType::F32, &[heads.sequences, heads.count, 2, heads.length]);
+impl Lower for AttentionGradient {
+    fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
+        let heads = Heads::of(&work.inputs[1], self.heads);
+        let core = gpu.core_for(heads.width);
+        let [dy, qkv, y] = [0, 1, 2].map(|input| gpu.input_of(core, &work.inputs[input]));
+        let dqkv = gpu.result_of(core, &work.outputs[0]);
+        let notes = gpu.temporary(DType::F32, &[heads.sequences, heads.count, 2, heads.length]);
 
         let tiling = Tiling::new(core, Role::QueryGradient, heads.width);
         let instance = (tiling.instance("QueryGradient", &[&dy, &qkv, &y, &dqkv]))
@@ -44,7 +46,7 @@ impl Lowering {
             .reads(&work.inputs[3])
             .writes_rows(&dqkv)
             .writes(&notes);
-        self.push(tiling.launch("attention_gradient.cuh", instance, heads));
+        gpu.push(tiling.launch("attention_gradient.cuh", instance, heads));
 
         let tiling = Tiling::new(core, Role::KeyGradient, heads.width);
         let instance = (tiling.instance("KeyGradient", &[&dy, &qkv, &dqkv]))
@@ -52,16 +54,18 @@ impl Lowering {
             .reads_rows(&qkv)
             .reads(&notes)
             .writes_rows(&dqkv);
-        self.push(tiling.launch("attention_gradient.cuh", instance, heads));
-        self.deliver(&dqkv, &work.outputs[0]);
+        gpu.push(tiling.launch("attention_gradient.cuh", instance, heads));
+        gpu.deliver(&dqkv, &work.outputs[0]);
     }
+}
 
-    pub(super) fn cached_attention(&mut self, heads: usize, work: &Fused<Tensor>) {
+impl Lower for CachedAttention {
+    fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
         const HEADER: &str = "attention_cached.cuh";
         let (qkv, y, cache) =
             (&work.inputs[0], &work.outputs[0], &work.outputs[CachedAttention::CACHE]);
-        self.deliver(&work.inputs[CachedAttention::CACHE], cache);
-        let heads = Heads::of(qkv, heads);
+        gpu.deliver(&work.inputs[CachedAttention::CACHE], cache);
+        let heads = Heads::of(qkv, self.heads);
         let start = |instance: Instance| {
             instance
                 .reads_rows(qkv)
@@ -74,15 +78,17 @@ impl Lowering {
             let instance =
                 Instance::new(format!("AttendOnce<{width}, {element}, {}>", y.element()));
             let kernel = heads.kernel(HEADER, start(instance).writes_rows(y), 1);
-            return self.push(Launch::Kernel(Kernel { threads: ONCE_THREADS, ..kernel }));
+            return gpu.push(Launch::Kernel(Kernel { threads: ONCE_THREADS, ..kernel }));
         }
         let instance = Instance::new(format!("ExtendCache<{width}, {APPENDED_ROWS}, {element}>"));
-        self.push(Launch::Kernel(heads.kernel(HEADER, start(instance), APPENDED_ROWS)));
+        gpu.push(Launch::Kernel(heads.kernel(HEADER, start(instance), APPENDED_ROWS)));
         let tiling = Tiling::new(Core::Float, Role::Forward, width);
         let instance = start(tiling.instance("AttendToCache", &[qkv, y])).writes_rows(y);
-        self.push(tiling.launch(HEADER, instance, heads));
+        gpu.push(tiling.launch(HEADER, instance, heads));
     }
+}
 
+impl Lowering {
     fn core_for(&self, width: usize) -> Core {
         if self.operand_type == DType::F32 || !width.is_multiple_of(16) || width > 128 {
             Core::Float

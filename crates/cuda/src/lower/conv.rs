@@ -1,10 +1,11 @@
 //! Convolutions: as matrix products where the kernel is one pixel, and else through cuDNN.
 
-use shardwise_graph::DType;
-use shardwise_graph::fused::{Fused, Stage};
+use shardwise_graph::fused::{Fused, Stage, Support};
 use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
+use shardwise_graph::{DType, TensorType};
 
 use super::Lowering;
+use super::composites::Lower;
 use super::copies::{Form, TENSOR_CORE_LANES};
 use super::product::stored_at_once;
 use crate::launch::{Convolution, Instance, Launch, Tensor};
@@ -40,8 +41,13 @@ struct Folded {
     filter: Folding,
 }
 
-impl Lowering {
-    pub(super) fn conv(&mut self, &Conv { window, pass }: &Conv, work: &Fused<Tensor>) {
+impl Lower for Conv {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::EPILOGUE)
+    }
+
+    fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
+        let Self { window, pass } = *self;
         let (first, second) = (&work.inputs[0], &work.inputs[1]);
         if window == (Window { kernel: [1; 2], stride: [1; 2], padding: [0; 2] }) {
             let form = match pass {
@@ -49,9 +55,9 @@ impl Lowering {
                 Pass::InputGradient { .. } => MatMul::RightTransposed,
                 Pass::WeightGradient => MatMul::LeftTransposed,
             };
-            return self.product(form, [first, second], 1, &work.stages);
+            return gpu.product(form, [first, second], 1, &work.stages);
         }
-        let dtype = self.operand_type;
+        let dtype = gpu.operand_type;
         let (x_shape, y_shape) = match pass {
             Pass::Forward => (&first.shape, &work.shape),
             Pass::InputGradient { .. } => (&work.shape, &first.shape),
@@ -65,33 +71,35 @@ impl Lowering {
             _ => Folded::plain(window, x_shape[3]),
         };
         let first = match folded.images {
-            Some(folding) => self.folded(first, folding),
-            None => self.dense(first, dtype),
+            Some(folding) => gpu.folded(first, folding),
+            None => gpu.dense(first, dtype),
         };
 
         let (window, filter) = (folded.window, folded.filter);
         if pass == Pass::WeightGradient {
-            let y = self.dense(second, dtype);
-            let gradient = self
+            let y = gpu.dense(second, dtype);
+            let gradient = gpu
                 .temporary(dtype, &[y.columns(), filter.size[0], filter.size[1], filter.channels]);
-            self.convolution(pass, window, [first, gradient.clone(), y]);
-            return self.unfold(&gradient, filter, work);
+            gpu.convolution(pass, window, [first, gradient.clone(), y]);
+            return gpu.unfold(&gradient, filter, work);
         }
-        let filter = self.folded(second, filter);
+        let filter = gpu.folded(second, filter);
         let suits = |it: &Tensor| {
             it.dtype == dtype && it.pitch == it.columns() && it.offset.is_multiple_of(16)
         };
         let (result, rest) = match stored_at_once(&work.stages).filter(|(result, _)| suits(result))
         {
             Some((result, rest)) => (result.clone(), rest),
-            None => (self.temporary(dtype, &work.shape), work.stages.clone()),
+            None => (gpu.temporary(dtype, &work.shape), work.stages.clone()),
         };
         let (x, y) =
             if pass == Pass::Forward { (first, result.clone()) } else { (result.clone(), first) };
-        self.convolution(pass, window, [x, filter, y]);
-        self.epilogue(&result, &rest);
+        gpu.convolution(pass, window, [x, filter, y]);
+        gpu.epilogue(&result, &rest);
     }
+}
 
+impl Lowering {
     fn convolution(&mut self, pass: Pass, window: Window, [x, filter, y]: [Tensor; 3]) {
         // Without tensor cores, or with odd channels, cuDNN first copies the tensors.
         let is_ready =

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use shardwise_graph::fused::{Fused, Term};
-use shardwise_graph::ops::{Binary, Concat, Op, Permute, ReduceKind, Slice};
+use shardwise_graph::formula::{Formula, Term};
+use shardwise_graph::fused::Fused;
+use shardwise_graph::ops::{Concat, Function, Op, Permute, ReduceKind, Slice};
 
 use super::{Lowering, THREADS};
 use crate::launch::{Instance, Tensor};
@@ -57,7 +58,8 @@ impl<'a> View<'a> {
 }
 
 impl Lowering {
-    pub(super) fn formula(&mut self, terms: &[Term], work: &Fused<Tensor>) {
+    pub(super) fn formula(&mut self, formula: &Formula, work: &Fused<Tensor>) {
+        let terms = &formula.terms;
         let operands = work.inputs.iter().map(|input| View::stretched(input, work.shape.len()));
         self.evaluate(terms, &work.shape, operands.collect(), View::whole(&work.outputs[0]));
     }
@@ -69,7 +71,7 @@ impl Lowering {
                 let strides = order.iter().map(|&axis| from.strides()[axis]).collect();
                 self.copy_box(&to.shape, View { strides, ..View::whole(from) }, View::whole(to));
             }
-            Op::Slice(Slice { axis, range }) => {
+            Op::Slice(Slice { axis, range, .. }) => {
                 self.copy_box(&to.shape, View::from(from, *axis, range.start), View::whole(to));
             }
             Op::Concat(Concat { axis }) => {
@@ -106,11 +108,11 @@ impl Lowering {
     }
 
     pub(super) fn fill(&mut self, to: &Tensor, value: f32) {
-        self.evaluate(&[Term::Constant(value)], &to.shape, Vec::new(), View::whole(to));
+        self.evaluate(&[Term::Constant(value.to_bits())], &to.shape, Vec::new(), View::whole(to));
     }
 
     pub(super) fn add(&mut self, terms: [&Tensor; 2], to: &Tensor) {
-        self.combine(Binary::Add, &to.shape, terms.map(View::whole), View::whole(to));
+        self.combine(Function::Add, &to.shape, terms.map(View::whole), View::whole(to));
     }
 
     /// Copies a box of `from`.
@@ -129,20 +131,20 @@ impl Lowering {
         let place = || View::within(to, ranges);
         let function = match combine {
             None => return self.copy_box(&from.shape, View::whole(from), place()),
-            Some(ReduceKind::Sum) => Binary::Add,
-            Some(ReduceKind::Max) => Binary::Max,
+            Some(ReduceKind::Sum) => Function::Add,
+            Some(ReduceKind::Max) => Function::Max,
         };
         self.combine(function, &from.shape, [place(), View::whole(from)], place());
     }
 
     fn combine<'a>(
         &mut self,
-        function: Binary,
+        function: Function,
         shape: &[usize],
         from: [View<'a>; 2],
         to: View<'a>,
     ) {
-        let terms = [Term::Input(0), Term::Input(1), Term::Binary(function, 0, 1)];
+        let terms = [Term::Input(0), Term::Input(1), Term::apply(function, &[0, 1])];
         self.evaluate(&terms, shape, from.into(), to);
     }
 
@@ -178,13 +180,8 @@ impl Lowering {
                     .reads(&view.extent(&shape))
                     .integers(view.strides.iter().copied())
             }
-            Term::Constant(value) => Instance::new("Number").real(value),
-            Term::Unary(function, a) => {
-                Instance::new(format!("Apply<{function:?}, {a}>")).integers([0])
-            }
-            Term::Binary(function, a, b) => {
-                Instance::new(format!("Apply<{function:?}, {a}, {b}>")).integers([0])
-            }
+            Term::Constant(value) => Instance::new("Number").real(f32::from_bits(value)),
+            _ => todo!(),
         };
         let to = views.last().expect("the result was added");
         let result =

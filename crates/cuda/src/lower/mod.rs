@@ -1,22 +1,25 @@
 //! Turns each step of a plan into launches.
 
 mod attention;
+mod composites;
 mod compression;
 mod conv;
 mod copies;
 mod formula;
+mod indexing;
+mod layer_norm;
+mod output_loss;
 mod pool;
 mod product;
 mod reduce;
 mod rows;
-mod sequence;
 mod stages;
 mod transfer;
 
 use shardwise_comm::Compression;
-use shardwise_graph::fused::{Fused, Head, Stage};
+use shardwise_graph::fused::{Fused, Head, Stage, Support};
 use shardwise_graph::ops::Op;
-use shardwise_graph::{DType, Precision};
+use shardwise_graph::{DType, Precision, TensorType};
 use shardwise_plan::Plan;
 
 use self::copies::Copies;
@@ -27,6 +30,15 @@ use crate::launch::{Instance, Kernel, Launch, Memory, Region, Tensor};
 const THREADS: usize = 256;
 /// Below this, a tensor stays in the cache whichever way a pass goes.
 const LARGE_BYTES: usize = 1 << 16;
+
+/// As [`Backend::kernel`](shardwise_plan::Backend::kernel).
+pub(crate) fn kernel(op: &Op, operands: &[&TensorType]) -> Option<Support> {
+    match op {
+        Op::Composite(_) => composites::find(op)?.support(operands),
+        Op::MatMul(_) | Op::ScatterAdd(_) => Some(Support::EPILOGUE),
+        _ => Some(Support::ALONE),
+    }
+}
 
 pub(crate) struct Lowering {
     pub launches: Vec<Launch>,
@@ -72,14 +84,14 @@ impl Lowering {
     fn lower(&mut self, work: &Fused<Tensor>) {
         let op = match &work.head {
             Head::Read => return self.epilogue(&work.inputs[0], &work.stages),
-            Head::Formula(terms) => return self.formula(terms, work),
+            Head::Formula(formula) => return self.formula(formula, work),
             Head::Op(op) => op,
         };
         match op {
-            Op::Conv(conv) => self.conv(conv, work),
+            Op::Composite(_) => {
+                composites::find(op).expect("other composites are decomposed").lower(self, work)
+            }
             Op::MatMul(form) => self.matmul(*form, work),
-            Op::Pool(pool) => self.pool(pool, work),
-            Op::PoolGradient(gradient) => self.pool_gradient(&gradient.pool, work),
             Op::Reduce(reduce) => self.reduce(reduce, &work.inputs[0], &work.outputs[0]),
             Op::Uniform(uniform) => self.uniform(
                 [uniform.stream, uniform.first],
@@ -89,23 +101,15 @@ impl Lowering {
             Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
                 self.rearrange(op, work)
             }
-            Op::Lookup(lookup) => self.lookup(lookup.first, work),
-            Op::LookupGradient(lookup) => self.lookup_gradient(lookup.first, work),
-            Op::LayerNorm(norm) => self.layer_norm(norm.epsilon, work),
-            Op::LayerNormGradient(norm) => self.layer_norm_gradient(norm.epsilon, work),
-            Op::Attention(attention) => self.attention(attention.heads, work),
-            Op::AttentionGradient(attention) => self.attention_gradient(attention.heads, work),
-            Op::CachedAttention(attention) => self.cached_attention(attention.heads, work),
-            Op::OutputLoss(_) => self.output_loss(work),
+            Op::Gather(gather) => self.lookup(gather.first, work),
+            Op::ScatterAdd(scatter) => self.lookup_gradient(scatter.first, work),
+            Op::Pad(_) | Op::Scan(_) => todo!(),
             Op::Transfer(transfer) => self.transfer(transfer, work),
             Op::Source(_)
-            | Op::Unary(_)
-            | Op::Binary(_)
+            | Op::Function(_)
             | Op::Broadcast(_)
-            | Op::Moments(_)
-            | Op::Normalize(_)
-            | Op::CenteredSums(_)
-            | Op::Update(_)
+            | Op::Gradient(_)
+            | Op::CheckIndex(_)
             | Op::Share(_) => unreachable!("{} is never the head of a unit", op.name()),
         }
     }

@@ -1,9 +1,11 @@
 //! Pools and their gradients.
 
-use shardwise_graph::fused::{Fused, Stage};
-use shardwise_graph::ops::{Pool, PoolKind, Regions, Window};
+use shardwise_graph::TensorType;
+use shardwise_graph::fused::{Fused, Stage, Support};
+use shardwise_graph::ops::{Pool, PoolGradient, PoolKind, Regions, Window};
 
 use super::Lowering;
+use super::composites::Lower;
 use crate::launch::{Instance, Tensor};
 
 /// The types of the two axes.
@@ -21,41 +23,50 @@ fn sizes(images: &[usize], pooled: &[usize]) -> [usize; 4] {
     [images[1], pooled[1], images[2], pooled[2]]
 }
 
-impl Lowering {
-    pub(super) fn pool(&mut self, pool: &Pool, work: &Fused<Tensor>) {
+impl Lower for Pool {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support { epilogue: false, activation: true })
+    }
+
+    fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
         let (images, stages) = (&work.inputs[0], [Stage::Store(work.outputs[0].clone())]);
         let winners = work.outputs.get(1);
-        let mut pass = self.pass(
+        let mut pass = gpu.pass(
             &work.shape,
             &[images].into_iter().chain(winners).collect::<Vec<_>>(),
             &stages,
         );
         // A window is several loads already.
         pass.in_flight = 1;
-        let norm = self.norm(work.activation.as_ref());
+        let norm = gpu.norm(work.activation.as_ref());
         let activator = if work.activation.is_some() { "Activation" } else { &norm.ty };
         let common =
-            format!("{}, {}, {}, {activator}", pass.lanes, images.element(), axes(&pool.regions));
+            format!("{}, {}, {}, {activator}", pass.lanes, images.element(), axes(&self.regions));
         let head = Instance::new(match winners {
             Some(winners) => format!("MaxPool<{common}, {}>", winners.element()),
             None => format!("AveragePool<{common}>"),
         });
         let head =
             head.reads_rows(images).integers(sizes(&images.shape, &work.shape)).holding([&norm]);
-        self.run_pass(pass, winners.into_iter().fold(head, Instance::writes_rows), &stages);
+        gpu.run_pass(pass, winners.into_iter().fold(head, Instance::writes_rows), &stages);
+    }
+}
+
+impl Lower for PoolGradient {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::EPILOGUE)
     }
 
-    pub(super) fn pool_gradient(&mut self, pool: &Pool, work: &Fused<Tensor>) {
+    fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
         let (dy, winners) = (&work.inputs[0], &work.inputs[1..]);
-        let mut pass =
-            self.pass(&work.shape, &work.inputs.iter().collect::<Vec<_>>(), &work.stages);
+        let mut pass = gpu.pass(&work.shape, &work.inputs.iter().collect::<Vec<_>>(), &work.stages);
         pass.in_flight = pass.in_flight.min(2);
-        let common = format!("{}, {}, {}", pass.lanes, dy.element(), axes(&pool.regions));
-        let head = Instance::new(match pool.kind {
+        let common = format!("{}, {}, {}", pass.lanes, dy.element(), axes(&self.pool.regions));
+        let head = Instance::new(match self.pool.kind {
             PoolKind::Max => format!("MaxPoolGradient<{common}, {}>", winners[0].element()),
             PoolKind::Average => format!("AveragePoolGradient<{common}>"),
         });
         let head = head.reads_rows(dy).integers(sizes(&work.shape, &dy.shape));
-        self.run_pass(pass, winners.iter().fold(head, Instance::reads_rows), &work.stages);
+        gpu.run_pass(pass, winners.iter().fold(head, Instance::reads_rows), &work.stages);
     }
 }

@@ -14,16 +14,19 @@ pub(super) fn tensors_of<'a>(
     written: &mut Vec<&'a Tensor>,
 ) {
     match stage {
-        Stage::Add(tensor, _)
-        | Stage::Gate(tensor, _)
-        | Stage::GeluGradient(tensor)
-        | Stage::CenteredSums { x: tensor, .. } => read.push(tensor),
+        Stage::Add(tensor, _) | Stage::Gate(tensor, _) | Stage::CenteredSums { x: tensor, .. } => {
+            read.push(tensor)
+        }
         Stage::Store(tensor) => written.push(tensor),
         Stage::Update { states, next, .. } => {
             read.extend(states);
             written.extend(next);
         }
-        Stage::Normalize(_) | Stage::Scale(_) | Stage::Shift(_) | Stage::Relu | Stage::Gelu => {}
+        Stage::Normalize(_)
+        | Stage::Scale(_)
+        | Stage::Shift(_)
+        | Stage::Relu
+        | Stage::Formula { .. } => {}
         Stage::Sum(_) | Stage::Moments(_) => {}
     }
 }
@@ -52,7 +55,6 @@ impl Lowering {
         let link = match stage {
             Stage::Add(tensor, None) => with_tensor("Add", tensor, None),
             Stage::Gate(tensor, norm) => with_tensor("Gate", tensor, norm.as_ref()),
-            Stage::GeluGradient(tensor) => with_tensor("GeluGradient", tensor, None),
             Stage::Add(tensor, Some(scale)) => named("AddScaled", &[tensor.element()])
                 .reads_rows(tensor)
                 .reads(&self.vector(scale)),
@@ -60,7 +62,7 @@ impl Lowering {
             Stage::Scale(vector) => named("WithVector", &["Mul"]).reads(&self.vector(vector)),
             Stage::Shift(vector) => named("WithVector", &["Add"]).reads(&self.vector(vector)),
             Stage::Relu => named("Alone", &["Relu"]).integers([0]),
-            Stage::Gelu => named("Alone", &["Gelu"]).integers([0]),
+            Stage::Formula { .. } => todo!(),
             Stage::Store(tensor) => {
                 if let Some((form, copy)) = self.operand_beside(tensor) {
                     links.push(store(&copy));

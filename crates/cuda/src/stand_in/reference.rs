@@ -143,7 +143,7 @@ unsafe fn read(tensor: &Tensor, addresses: &Addresses) -> Vec<f64> {
             DType::F32 => f64::from(*(at as *const f32)),
             DType::BF16 => f64::from(*(at as *const bf16)),
             DType::F16 => f64::from(*(at as *const f16)),
-            DType::I32 | DType::U8 => panic!("a library is given integers"),
+            DType::I32 | DType::U8 | DType::Bool => panic!("a library is given integers"),
         }
     };
     elements(tensor, addresses).map(value).collect()
@@ -160,7 +160,7 @@ unsafe fn finish(result: &Tensor, values: &[f64], workspace: &Region, addresses:
                 DType::F32 => *(at as *mut f32) = value as f32,
                 DType::BF16 => *(at as *mut bf16) = bf16::from_f64(value),
                 DType::F16 => *(at as *mut f16) = f16::from_f64(value),
-                DType::I32 | DType::U8 => panic!("a library is asked for integers"),
+                DType::I32 | DType::U8 | DType::Bool => panic!("a library is asked for integers"),
             }
         }
         (start as *mut u8).write_bytes(u8::MAX, workspace.bytes);

@@ -2,9 +2,10 @@
 
 use std::cell::RefCell;
 
-use shardwise_graph::ops::{Op, PoolKind, ReduceKind, Source, Unary};
+use shardwise_graph::ops::{Function, Op, Pool, PoolKind, ReduceKind, Source};
 use shardwise_graph::{DType, Expr, Graph, Precision, Program};
 use shardwise_nn::{Generator, Init, Mode, Net, Optimizer, Parameter};
+use shardwise_runtime::passes::check_indices;
 use shardwise_runtime::{Engine, EngineOptions, Input};
 
 use crate::Result;
@@ -50,7 +51,8 @@ impl Case {
         let moments = optimizer
             .minimize(&(&result * graph.input("weighting", result.shape())).sum(), &parameters);
 
-        let (program, mut random) = (graph.finish()?, Generator::new(0));
+        // The program then says which integers each input may hold.
+        let (program, mut random) = (check_indices(&graph.finish()?)?, Generator::new(0));
         let (mut reals, mut integers) = (Vec::new(), Vec::new());
         let scalars = optimizer.step_inputs(2, 10, 0);
         reals.extend(scalars.reals().map(|(name, values)| (name.to_owned(), values.to_vec())));
@@ -81,10 +83,9 @@ impl Case {
     /// Whether the smallest change of a value can change a gradient by much.
     pub fn has_kinks(&self) -> bool {
         self.program.nodes.iter().any(|node| match &node.op {
-            Op::Unary(Unary::Relu | Unary::Abs) => true,
-            Op::Pool(pool) => pool.kind == PoolKind::Max,
+            Op::Function(Function::Relu | Function::Abs) => true,
             Op::Reduce(reduce) => reduce.kind == ReduceKind::Max && node.origin.layer.is_empty(),
-            _ => false,
+            op => op.get::<Pool>().is_some_and(|pool| pool.kind == PoolKind::Max),
         })
     }
 

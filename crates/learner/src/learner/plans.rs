@@ -122,11 +122,6 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// Builds the graph of `pass`, and takes on any state that it is the first to name.
     pub(super) fn record(&mut self, pass: Pass<S>) -> Result<Graph> {
         let graph = Graph::new();
-        for (layer, placement) in self.teamwork.iter().flat_map(|it| &it.split.strategy) {
-            if placement.cuts().any(|(axis, _)| matches!(axis, 'c' | 'k')) {
-                graph.compose(layer);
-            }
-        }
         let build = |mode, shape, with_loss| {
             let (loss, mut parameters) =
                 Net::build(&graph, mode, |net| (self.model)(net, shape, with_loss));

@@ -65,9 +65,8 @@ impl<S: Copy + PartialEq> Learner<S> {
                 by_sample: parallelism.per_sample.clone(),
                 ..Split::default()
             };
-            let record =
-                &mut |it: &Placements| self.step_program(shape, it, parallelism.compression);
-            let mut search = Search { simulator, split, record };
+            let program = &self.step_program(shape, parallelism.compression)?;
+            let mut search = Search { simulator, split, program };
             let (chosen, plain, verdict) = match named {
                 Some(Strategy(named)) => (
                     search.price(named)?,
@@ -126,7 +125,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     fn layers(&mut self, shape: S) -> Result<Vec<Layer>> {
-        Ok(layers(&self.step_program(shape, &Placements::new(), Compression::None)?))
+        Ok(layers(&self.step_program(shape, Compression::None)?))
     }
 }
 

@@ -1,10 +1,10 @@
 //! A learner as one of several workers: how its graphs are split, and what the workers sum.
 
 use shardwise_comm::Compression;
-use shardwise_graph::ops::{Op, Share};
-use shardwise_graph::{Expr, Graph, GraphError, Program};
+use shardwise_graph::ops::{Moments, Share};
+use shardwise_graph::{Expr, Graph, Program};
 use shardwise_nn::{Init, Layout, Mode, Net, Parameter};
-use shardwise_runtime::split::{Split, Strategy as Placements};
+use shardwise_runtime::split::Split;
 use shardwise_runtime::{Input, Team};
 
 use super::Learner;
@@ -172,7 +172,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         let graph = Graph::new();
         Net::build(&graph, Mode::Training, |net| (self.model)(net, shape, false));
         let program = graph.finish().ok()?;
-        let norms = program.nodes.iter().filter(|node| matches!(node.op, Op::Moments(_)));
+        let norms = program.nodes.iter().filter(|node| node.op.is::<Moments>());
         let sizes = norms.map(|node| {
             let input = program.ty(node.inputs[0]);
             (node.origin.layer.to_string(), input.elements() / input.columns())
@@ -180,22 +180,13 @@ impl<S: Copy + PartialEq> Learner<S> {
         sizes.min_by_key(|(_, values)| *values)
     }
 
-    /// The whole step on `shape`, as it would be recorded for a team with this strategy.
-    pub(super) fn step_program(
-        &mut self,
-        shape: S,
-        strategy: &Placements,
-        compression: Compression,
-    ) -> Result<Program, GraphError> {
-        let split = Split { strategy: strategy.clone(), ..Split::default() };
-        let own = self.teamwork.replace(Teamwork::new(Coupling::Exact, split, compression));
+    /// The whole step on `shape`, as it would be recorded for a team.
+    pub(super) fn step_program(&mut self, shape: S, compression: Compression) -> Result<Program> {
+        let teamwork = Teamwork::new(Coupling::Exact, Split::default(), compression);
+        let own = self.teamwork.replace(teamwork);
         let recorded = self.record(Pass::Step(shape));
         self.teamwork = own;
-        match recorded {
-            Ok(graph) => graph.finish(),
-            Err(Error::Graph(mistake)) => Err(mistake),
-            Err(other) => unreachable!("only a mistake in its graph fails a step: {other}"),
-        }
+        Ok(recorded?.finish()?)
     }
 
     /// Gives each worker so many of the samples in the calls from now on, in the order of ranks and in

@@ -52,7 +52,7 @@ impl Measurements {
         let seconds: BTreeMap<_, _> = timed.into_keys().zip((0..).map(typical)).collect();
         let of =
             |layer: &str, backward| seconds.get(&(layer.into(), backward)).copied().unwrap_or(0.0);
-        Ok(Self { kernels: probe.kernels(precision, of), link })
+        Ok(Self { kernels: probe.kernels(precision, engine.planning(), of), link })
     }
 
     /// A link over a network, whose protocol keeps a CPU busy.

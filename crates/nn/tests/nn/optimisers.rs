@@ -116,7 +116,7 @@ fn schedules_stay_in_range_for_any_length() {
 #[test]
 fn without_clipping_no_update_waits_for_other_gradients() {
     let program = training_graph(&Optimizer::adamw(0.1)).0.finish().unwrap();
-    let updates: Vec<_> = program.nodes.iter().filter(|n| matches!(n.op, Op::Update(_))).collect();
+    let updates: Vec<_> = program.nodes.iter().filter(|n| n.op.is::<Update>()).collect();
     assert_eq!(updates.len(), 6);
     for update in updates {
         let scalars =

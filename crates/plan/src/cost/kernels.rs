@@ -1,7 +1,10 @@
 //! The time of one step of a plan, interpolated between measured ones.
 
 use shardwise_graph::fused::{Access, Head, Stage};
-use shardwise_graph::ops::{MatMul, Op, Pass, Window};
+use shardwise_graph::ops::{
+    Attention, AttentionGradient, CachedAttention, Conv, LayerNorm, LayerNormGradient, MatMul, Op,
+    OutputLoss, Pass, Pool, PoolGradient, Window,
+};
 
 use crate::{Slot, Step};
 
@@ -117,7 +120,8 @@ impl Kernels {
         let (rows, columns) =
             (work.shape.iter().rev().skip(1).product(), *work.shape.last().unwrap_or(&1));
         let head = match &work.head {
-            Head::Op(Op::Conv(conv)) => {
+            Head::Op(op) if op.is::<Conv>() => {
+                let conv = op.get::<Conv>().expect("it is one");
                 let rows = match conv.pass {
                     Pass::Forward => rows,
                     Pass::InputGradient { .. } => shape(0).rows(),
@@ -129,16 +133,22 @@ impl Kernels {
                 contract(Kind::Product, shape(0).rows(), [rows, columns])
             }
             Head::Op(Op::MatMul(_)) => contract(Kind::Product, rows, [shape(0).columns(), columns]),
-            Head::Op(Op::OutputLoss(_)) => {
+            Head::Op(op) if op.is::<OutputLoss>() => {
                 let softmax = self.stream((shape(0).rows() * shape(1).rows() * 12) as f64);
                 contract(Kind::Product, shape(0).rows(), [shape(1).rows(), shape(1).columns()])
                     + softmax
             }
-            Head::Op(Op::Attention(_) | Op::AttentionGradient(_) | Op::CachedAttention(_)) => {
+            Head::Op(op)
+                if op.is::<Attention>()
+                    || op.is::<AttentionGradient>()
+                    || op.is::<CachedAttention>() =>
+            {
                 self.attention(shape(0).shape[1], is_backward, flops)
             }
-            Head::Op(Op::Pool(_) | Op::PoolGradient(_)) => own * self.pool.at(own),
-            Head::Op(Op::LayerNorm(_) | Op::LayerNormGradient(_)) => own * self.layer_norm.at(own),
+            Head::Op(op) if op.is::<Pool>() || op.is::<PoolGradient>() => own * self.pool.at(own),
+            Head::Op(op) if op.is::<LayerNorm>() || op.is::<LayerNormGradient>() => {
+                own * self.layer_norm.at(own)
+            }
             _ if updated > 0.0 => return STEP_SECONDS + self.update(touched + updated),
             _ => return STEP_SECONDS + self.stream(touched),
         };

@@ -63,10 +63,16 @@ impl Probe {
     }
 
     /// `seconds` gives the time of a layer's forward or backward pass.
-    pub fn kernels(&self, precision: Precision, seconds: impl Fn(&str, bool) -> f64) -> Kernels {
-        let program = self.graph.finish().expect("the probe is sound");
+    pub fn kernels(
+        &self,
+        precision: Precision,
+        backend: Backend,
+        seconds: impl Fn(&str, bool) -> f64,
+    ) -> Kernels {
+        let program = self.graph.finish().and_then(|it| backend.passes.prepare(&it, |_, _| false));
+        let plan = program.and_then(|program| Plan::new(&program, precision, backend));
         let mut work = vec![[[0.0; 2]; 2]; self.points.len()];
-        for step in Plan::new(&program, precision, Backend::CPU).steps {
+        for step in plan.expect("the probe is sound").steps {
             let Ok(point) = step.origin.layer.parse::<usize>() else { continue };
             let [flops, bytes] = &mut work[point][usize::from(step.origin.mirror.is_some())];
             *flops += step.flops as f64;

@@ -110,9 +110,10 @@ struct Player {
 }
 
 impl Simulator {
-    /// Predicts one step of `program` under `split`.
+    /// Predicts one step of a recorded `program` under `split`.
     pub fn simulate(&self, program: &Program, split: &Split) -> Result<Simulation, GraphError> {
-        let splitting = Splitting::new(program, split)?;
+        let program = split.prepare(program, self.backend.passes)?;
+        let splitting = Splitting::new(&program, split)?;
         let workers = self.cluster.workers;
         let ranks = if workers <= MOST_PLAYED {
             (0..workers).collect()
@@ -122,7 +123,7 @@ impl Simulator {
         let player = |rank| {
             let (program, mut transfers) = splitting.numbered_program_of(rank)?;
             transfers.reverse();
-            let plan = Plan::new(&program, self.precision, self.backend);
+            let plan = Plan::new(&program, self.precision, self.backend)?;
             Ok(Player {
                 rank,
                 waits: plan.waits(),

@@ -6,10 +6,10 @@
 use std::collections::{HashMap, HashSet};
 
 use shardwise_graph::fused::Norm;
-use shardwise_graph::ops::{Binary, Op, Pass, Unary};
-use shardwise_graph::{Node, Program, ValueId};
+use shardwise_graph::ops::{Function, Normalize};
+use shardwise_graph::{Node, Program, Uses, ValueId};
+use shardwise_passes::pattern::{op, value};
 
-use super::uses::Uses;
 use crate::Backend;
 
 #[derive(Clone, Copy)]
@@ -27,27 +27,21 @@ pub(super) struct Activations {
 
 impl Activations {
     pub fn find(program: &Program, uses: &Uses, backend: Backend) -> Self {
-        let found = program.nodes.iter().enumerate().filter_map(|(index, node)| {
-            let (Op::Normalize(_), &[x, mean, scale, shift]) = (&node.op, &node.inputs[..]) else {
-                return None;
-            };
-            let relu = uses.only_reader(node.outputs[0])?;
+        let operands = ["x", "mean", "scale", "shift"];
+        let pattern = op(Function::Relu, [op(Normalize, operands.map(value))]);
+        let live = program.nodes.iter().zip(&uses.live).filter(|(_, live)| **live);
+        let found = live.filter_map(|(node, _)| {
+            let y = node.outputs[0];
+            let found = pattern.matches(program, y).pop()?;
+            let ([x, norm @ ..], nodes) = (operands.map(|it| found.value(it)), &found.nodes);
             // An `x` that nothing else reads need not be stored: an epilogue does better.
-            if program.nodes[relu].op != Op::Unary(Unary::Relu) || uses.only_reader(x).is_some() {
+            if uses.only_reader(node.inputs[0]).is_none() || uses.only_reader(x).is_some() {
                 return None;
             }
-            let y = program.nodes[relu].outputs[0];
             let recomputes =
                 |&reader: &usize| can_recompute(program, &program.nodes[reader], y, backend);
             let folds = !uses.is_result(y) && uses.readers(y).iter().all(recomputes);
-            Some((
-                y,
-                Activation {
-                    x,
-                    norm: [mean, scale, shift],
-                    folded: folds.then_some([index, relu]),
-                },
-            ))
+            Some((y, Activation { x, norm, folded: folds.then_some([nodes[0], nodes[1]]) }))
         });
         let all: HashMap<_, Activation> = found.collect();
         Self { bases: all.values().map(|activation| activation.x).collect(), all }
@@ -74,12 +68,10 @@ impl Activations {
 }
 
 fn can_recompute(program: &Program, reader: &Node, y: ValueId, backend: Backend) -> bool {
-    match (&reader.op, &reader.inputs[..]) {
-        (Op::Pool(_), _) => true,
-        (Op::Conv(conv), &[_, second]) if backend.activates_convolutions => {
-            second != y && !matches!(conv.pass, Pass::InputGradient { .. })
-        }
-        (Op::Binary(Binary::Gate), &[first, _]) => first != y && program.ty(first) == program.ty(y),
-        _ => false,
+    let (first, others) = (reader.inputs[0], &reader.inputs[1..]);
+    if first == y {
+        !others.contains(&y) && backend.support(program, reader).is_some_and(|it| it.activation)
+    } else {
+        reader.op == Function::Gate.into() && program.ty(first).shape == program.ty(y).shape
     }
 }

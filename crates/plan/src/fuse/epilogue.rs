@@ -3,92 +3,103 @@
 //! A unit runs where its head stands in the program. A reader may join only if its other operands
 //! exist by then, which also rules out cycles between units.
 
-use shardwise_graph::fused::{Fused, Head, Stage};
-use shardwise_graph::ops::{Binary, Op, Reduce, ReduceKind, Unary, Update};
-use shardwise_graph::{DType, Node, ValueId};
+use shardwise_graph::fused::{Fused, Head, Stage, is_stage};
+use shardwise_graph::ops::{Function, Op, Rounding};
+use shardwise_graph::{Node, ValueId};
 
+use super::formulas::reduces_rows;
+use super::stages::{FUSIONS, Fusion, Site};
 use super::{Fate, Fuser};
 
-/// Long chains of arithmetic are better off as formulas.
+/// Bounds the code that a GPU compiles for one unit.
 const MAX_STAGES: usize = 12;
 /// How far to follow small arithmetic, such as a frozen batch norm's scale, to its sources.
 const MAX_HOIST_DEPTH: usize = 6;
+/// How many elementwise nodes to look through for what lies behind them.
+const LOOKAHEAD: usize = 4;
 
-/// A reader of the running value, as a stage.
-struct Match {
-    stage: Stage<ValueId>,
-    /// The reader, and a product that the stage takes over.
-    nodes: Vec<usize>,
-    /// The operands besides the running value.
-    operands: Vec<ValueId>,
+/// Readers of the running value, as a stage.
+pub(super) struct Candidate {
+    pub stage: Stage<ValueId>,
+    /// The nodes that the stage takes over.
+    pub nodes: Vec<usize>,
+    /// The next running value, unless the epilogue ends here or keeps the one it has.
+    pub next: Option<ValueId>,
 }
 
 impl Fuser<'_> {
     /// Makes node `head` the start of a unit with an epilogue, if it is of a kind that has one.
     pub(super) fn start_epilogue(&mut self, head: usize) {
-        let node = &self.program.nodes[head];
-        if let Op::Conv(_)
-        | Op::MatMul(_)
-        | Op::PoolGradient(_)
-        | Op::LayerNormGradient(_)
-        | Op::LookupGradient(_) = node.op
-        {
+        if self.support(head).is_some_and(|support| support.epilogue) {
             let mut unit = self.alone(head);
             self.fates[head] = Fate::Joined(head);
             let first = unit.outputs.remove(0);
             self.grow(head, first, &mut unit.stages);
             if unit.stages.is_empty() {
-                // Only its other results are read, but a back end may count on a stage.
+                // Only its other results are read, but a kernel may count on a stage.
                 unit.stages.push(Stage::Store(first));
             }
             self.units[head] = Some(unit);
-        } else if self.wants_own_pass(node) {
-            let matched = |&value: &ValueId| Some((value, self.as_stage(head, value)?));
-            let Some((value, first)) = node.inputs.iter().take(2).find_map(matched) else { return };
-            let mut stages = Vec::new();
-            if let Some(next) = self.join(head, first, &mut stages) {
-                self.grow(head, next, &mut stages);
+        } else if let Some((mut unit, first)) = self.own_pass(head).filter(|it| self.pays(&it.1)) {
+            if let Some(next) = self.join(head, first, &mut unit.stages) {
+                self.grow(head, next, &mut unit.stages);
             }
-            let shape = self.program.ty(value).shape.clone();
-            let (inputs, outputs) = (vec![value], Vec::new());
-            self.units[head] =
-                Some(Fused { head: Head::Read, inputs, activation: None, outputs, shape, stages });
+            self.units[head] = Some(unit);
         }
     }
 
-    /// Whether `node` exists only as a stage, or is likely to have further stages behind it.
-    fn wants_own_pass(&self, node: &Node) -> bool {
-        let on_images = self.program.ty(node.outputs[0]).shape.len() == 4;
-        match node.op {
-            Op::Normalize(_) | Op::Moments(_) | Op::CenteredSums(_) | Op::Update(_) => true,
-            Op::Binary(Binary::Gate) => {
-                on_images || self.activations.folded(node.inputs[1]).is_some()
-            }
-            Op::Unary(Unary::Relu) | Op::Binary(Binary::Add) => on_images,
-            Op::Reduce(_) => self.program.ty(node.inputs[0]).shape.len() > 1,
-            _ => false,
-        }
+    /// A pass over memory with `node` as its only stage, if it is one that ends an epilogue.
+    pub(super) fn stage_alone(&self, node: usize) -> Option<Fused<ValueId>> {
+        let (unit, Candidate { stage, .. }) = self.own_pass(node)?;
+        Some(Fused { stages: vec![stage], ..unit })
+    }
+
+    /// A unit that only reads an operand of `node`, and `node` as its first stage.
+    fn own_pass(&self, node: usize) -> Option<(Fused<ValueId>, Candidate)> {
+        let as_stage = |&value: &ValueId| Some((value, self.as_stage(node, value)?));
+        let (value, first) = self.program.nodes[node].inputs.iter().take(2).find_map(as_stage)?;
+        let (shape, inputs) = (self.program.ty(value).shape.clone(), vec![value]);
+        let (outputs, stages) = (Vec::new(), Vec::new());
+        Some((Fused { head: Head::Read, inputs, activation: None, outputs, shape, stages }, first))
+    }
+
+    /// Whether a pass that starts with `first` does what no formula could.
+    fn pays(&self, first: &Candidate) -> bool {
+        let node = &self.program.nodes[first.nodes[0]];
+        let is_staged = |reader: &Node, value| is_stage(&reader.op) && reader.inputs[0] == value;
+        let leads_to_stage =
+            || !self.is_addend(first) && self.leads_to(node, LOOKAHEAD, &is_staged);
+        is_stage(&node.op)
+            || node.inputs.iter().any(|&input| self.activations.folded(input).is_some())
+            || (node.op.is_elementwise() && leads_to_stage())
     }
 
     fn grow(&mut self, head: usize, mut value: ValueId, stages: &mut Vec<Stage<ValueId>>) {
         loop {
-            let mut onward = Vec::new();
-            let mut others =
-                usize::from(self.uses.is_result(value) || self.activations.is_base(value));
+            let has_room = stages.len() < MAX_STAGES;
+            let (mut onward, mut others) = (Vec::new(), Vec::new());
             for reader in self.uses.readers(value).to_vec() {
-                match self.joinable(head, reader, value).filter(|_| stages.len() < MAX_STAGES) {
-                    Some(found) if is_reduction(&found.stage) => {
-                        self.join(head, found, stages);
-                    }
+                match self.joinable(head, reader, value).filter(|_| has_room) {
+                    Some(found) if is_reduction(&found.stage) => _ = self.join(head, found, stages),
                     found => {
                         onward.extend(found);
-                        others += 1;
+                        others.push(reader);
                     }
                 }
             }
-            // A product on its way to a sum costs nothing there, and here a second store.
-            let next = onward.into_iter().find(|found| others == 1 || !self.is_addend(found));
-            if others > usize::from(next.is_some()) {
+            let is_kept = self.uses.is_result(value) || self.activations.is_base(value);
+            let is_shared = is_kept || others.len() > 1;
+            // With the value stored anyway, a product costs nothing in the sum or the row formula that it
+            // leads to, and here it costs a second store.
+            let is_better_later = |found: &Candidate| {
+                let reduces = |reader: &Node, _| reduces_rows(self.program, reader);
+                let node = &self.program.nodes[found.nodes[0]];
+                self.is_addend(found) || self.leads_to(node, LOOKAHEAD, &reduces)
+            };
+            let next = (self.formula_stage(head, value).filter(|_| has_room))
+                .or_else(|| onward.into_iter().find(|found| !is_shared || !is_better_later(found)));
+            let is_taken = |reader| next.as_ref().is_some_and(|next| next.nodes.contains(reader));
+            if is_kept || !others.iter().all(is_taken) {
                 stages.push(Stage::Store(value));
             }
             match next.and_then(|found| self.join(head, found, stages)) {
@@ -98,27 +109,46 @@ impl Fuser<'_> {
         }
     }
 
-    fn is_addend(&self, found: &Match) -> bool {
-        let product = self.program.nodes[found.nodes[0]].outputs[0];
-        let is_sum = |reader: usize| self.program.nodes[reader].op == Op::Binary(Binary::Add);
-        matches!(found.stage, Stage::Scale(_)) && self.uses.only_reader(product).is_some_and(is_sum)
+    /// Whether `found` is a product that a stage could take over together with the sum behind it.
+    fn is_addend(&self, found: &Candidate) -> bool {
+        let is_sum = |reader: usize| self.program.nodes[reader].op == Function::Add.into();
+        let reader = found.next.and_then(|product| self.uses.only_reader(product));
+        matches!(found.stage, Stage::Scale(_)) && reader.is_some_and(is_sum)
+    }
+
+    /// Whether the result of `node`, or of up to `depth` elementwise nodes behind it, has a reader in
+    /// the same direction for which `is_goal` holds.
+    fn leads_to(
+        &self,
+        node: &Node,
+        depth: usize,
+        is_goal: &dyn Fn(&Node, ValueId) -> bool,
+    ) -> bool {
+        let value = node.outputs[0];
+        let readers = self.uses.readers(value).iter().map(|&reader| &self.program.nodes[reader]);
+        readers.filter(|reader| node.is_backward() || !reader.is_backward()).any(|reader| {
+            let goes_on = reader.op.is_elementwise()
+                && self.program.ty(reader.outputs[0]).shape == self.program.ty(value).shape;
+            is_goal(reader, value)
+                || (goes_on && depth > 0 && self.leads_to(reader, depth - 1, is_goal))
+        })
     }
 
     /// Adds `found` to the unit at `head`, and returns the next running value if it makes one.
     fn join(
         &mut self,
         head: usize,
-        found: Match,
+        found: Candidate,
         stages: &mut Vec<Stage<ValueId>>,
     ) -> Option<ValueId> {
         found.nodes.iter().for_each(|&node| self.fates[node] = Fate::Joined(head));
-        found.operands.iter().for_each(|&operand| self.hoist(head, operand));
-        let ends = is_reduction(&found.stage) || matches!(found.stage, Stage::Update { .. });
+        found.stage.operands().into_iter().for_each(|operand| self.hoist(head, operand));
         stages.push(found.stage);
-        (!ends).then(|| self.program.nodes[found.nodes[0]].outputs[0])
+        found.next
     }
 
-    fn joinable(&self, head: usize, reader: usize, value: ValueId) -> Option<Match> {
+    /// The stage that `reader` is to `value`, if the unit at `head` can take it.
+    pub(super) fn joinable(&self, head: usize, reader: usize, value: ValueId) -> Option<Candidate> {
         if self.fates[reader] != Fate::Open {
             return None;
         }
@@ -130,119 +160,56 @@ impl Fuser<'_> {
                 return None;
             }
         }
-        let ready = |&operand: &ValueId| self.exists_before(head, operand, MAX_HOIST_DEPTH);
-        found.operands.iter().all(ready).then_some(found)
+        found.stage.operands().iter().all(|&it| self.exists_before(head, it)).then_some(found)
     }
 
     /// The stage that node `reader` is to `value`, if any.
-    fn as_stage(&self, reader: usize, value: ValueId) -> Option<Match> {
-        let Node { op, inputs, outputs, .. } = &self.program.nodes[reader];
-        let ty = self.program.ty(value);
-        let is_like = |other: ValueId| self.program.ty(other) == ty;
-        let mut nodes = vec![reader];
-        let other = match (op, &inputs[..]) {
-            _ if ty.dtype != DType::F32 => return None,
-            (Op::Binary(Binary::Add | Binary::Mul), &[first, second]) if first != value => {
-                debug_assert_eq!(second, value);
-                Some(first)
-            }
-            (_, &[first, ..]) if first == value => inputs.get(1).copied(),
-            _ => return None,
-        };
-        let stage = match (op, other) {
-            (Op::Unary(Unary::Relu), _) => Stage::Relu,
-            (Op::Unary(Unary::Gelu), _) => Stage::Gelu,
-            (Op::Binary(Binary::GeluGradient), Some(other)) if is_like(other) => {
-                Stage::GeluGradient(other)
-            }
-            (Op::Normalize(_), _) => Stage::Normalize([inputs[1], inputs[2], inputs[3]]),
-            (Op::Binary(Binary::Add), Some(other)) if is_like(other) => {
-                match self.scaled_tensor(other).filter(|_| other != value) {
-                    Some((product, tensor, scale)) => {
-                        nodes.push(product);
-                        Stage::Add(tensor, Some(scale))
-                    }
-                    None => Stage::Add(other, None),
-                }
-            }
-            (Op::Binary(Binary::Add), Some(other)) if self.is_per_channel(other, value) => {
-                Stage::Shift(other)
-            }
-            (Op::Binary(Binary::Mul), Some(other)) if self.is_per_channel(other, value) => {
-                Stage::Scale(other)
-            }
-            (Op::Binary(Binary::Gate), Some(other)) if is_like(other) => {
-                match self.activations.of(other) {
-                    Some(activation) => Stage::Gate(activation.x, Some(activation.norm)),
-                    None => Stage::Gate(other, None),
-                }
-            }
-            (Op::Reduce(Reduce { kind: ReduceKind::Sum, axes }), _)
-                if *axes == (0..ty.shape.len() - 1) =>
-            {
-                Stage::Sum(outputs[0])
-            }
-            (Op::Moments(_), _) => Stage::Moments([outputs[0], outputs[1]]),
-            (Op::CenteredSums(_), _) => Stage::CenteredSums {
-                x: inputs[1],
-                mean: inputs[2],
-                sums: [outputs[0], outputs[1]],
-            },
-            (Op::Update(rule), _) => Stage::Update {
-                rule: *rule,
-                scalars: [inputs[1], inputs[2], inputs[3], inputs[4]],
-                states: inputs[Update::PARAMETER..].to_vec(),
-                next: outputs.clone(),
-            },
-            _ => return None,
-        };
-        Some(Match { operands: stage.operands(), stage, nodes })
-    }
-
-    fn is_per_channel(&self, vector: ValueId, tensor: ValueId) -> bool {
-        let (vector, tensor) = (self.program.ty(vector), self.program.ty(tensor));
-        let real = vector.dtype == DType::F32 && tensor.dtype == DType::F32;
-        real && tensor.shape.len() > 1 && vector.shape == [tensor.columns()]
-    }
-
-    /// The node, tensor and vector of a per-channel product that only one node reads.
-    fn scaled_tensor(&self, value: ValueId) -> Option<(usize, ValueId, ValueId)> {
-        let product = self.program.values[value.0].node;
-        let node = &self.program.nodes[product];
-        let (Op::Binary(Binary::Mul), &[tensor, scale]) = (&node.op, &node.inputs[..]) else {
+    fn as_stage(&self, reader: usize, value: ValueId) -> Option<Candidate> {
+        let (program, result) = (self.program, self.program.nodes[reader].outputs[0]);
+        if !program.ty(value).dtype.is_real() {
             return None;
+        }
+        let is_free = |&node: &usize| {
+            let is_private = self.uses.only_reader(program.nodes[node].outputs[0]).is_some();
+            self.fates[node] == Fate::Open && is_private && program.nodes[node].outputs[0] != value
         };
-        let free = self.fates[product] == Fate::Open && self.uses.only_reader(value).is_some();
-        (free && self.is_per_channel(scale, tensor)).then_some((product, tensor, scale))
-    }
-
-    /// Where in the program `node` runs.
-    fn position(&self, node: usize) -> usize {
-        if let Fate::Joined(head) = self.fates[node] { head } else { node }
+        FUSIONS.iter().find_map(|Fusion(pattern, stage)| {
+            let mut ways = pattern.matches(program, result).into_iter();
+            ways.find_map(|found| {
+                let fits = found.value("v") == value && found.nodes[1..].iter().all(is_free);
+                let site = Site { program, activations: &self.activations, found: &found };
+                let stage = fits.then(|| stage(&site))??;
+                let ends = is_reduction(&stage) || matches!(stage, Stage::Update { .. });
+                Some(Candidate { stage, nodes: found.nodes, next: (!ends).then_some(result) })
+            })
+        })
     }
 
     /// Whether `value` is made before `head`, or cheaply could be.
-    fn exists_before(&self, head: usize, value: ValueId, depth: usize) -> bool {
+    pub(super) fn exists_before(&self, head: usize, value: ValueId) -> bool {
+        self.can_hoist(head, value, MAX_HOIST_DEPTH)
+    }
+
+    fn can_hoist(&self, head: usize, value: ValueId, depth: usize) -> bool {
         let index = self.program.values[value.0].node;
         let node = &self.program.nodes[index];
-        let cheap = match node.op {
-            Op::Source(_) => return true,
-            Op::Reshape(_) | Op::Slice(_) => true,
-            Op::Unary(_) | Op::Binary(_) | Op::Broadcast(_) | Op::Concat(_) => {
-                self.program.ty(value).shape.len() <= 1
-            }
-            _ => false,
-        };
-        let movable = cheap && depth > 0 && matches!(self.fates[index], Fate::Open | Fate::Hoisted);
-        let ready = |&input: &ValueId| self.exists_before(head, input, depth - 1);
-        (self.position(index) < head && self.fates[index] != Fate::Gone)
-            || (movable && node.inputs.iter().all(ready))
+        if node.inputs.is_empty()
+            || (self.position(index) < head && self.fates[index] != Fate::Gone)
+        {
+            return true;
+        }
+        let is_small = self.program.ty(value).rows() == 1
+            && (node.op.is_elementwise() || matches!(node.op, Op::Concat(_)));
+        let is_cheap = is_small || node.op.rules().rounding() == Rounding::View;
+        let is_free = matches!(self.fates[index], Fate::Open | Fate::Hoisted(_));
+        let is_ready = |&input: &ValueId| self.can_hoist(head, input, depth - 1);
+        is_cheap && is_free && depth > 0 && node.inputs.iter().all(is_ready)
     }
 
     fn hoist(&mut self, head: usize, value: ValueId) {
         let index = self.program.values[value.0].node;
         if index > head && self.fates[index] == Fate::Open {
-            self.fates[index] = Fate::Hoisted;
+            self.fates[index] = Fate::Hoisted(head);
             self.program.nodes[index].inputs.iter().for_each(|&input| self.hoist(head, input));
         }
     }

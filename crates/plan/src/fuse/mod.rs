@@ -1,16 +1,21 @@
 //! Groups a program's nodes into units that each pass over memory once.
+//!
+//! First each kernel that has an epilogue takes what it can of its readers. The elementwise nodes and row
+//! reductions that are left then merge into formulas, and any other node is a unit of its own.
 
 mod activation;
 mod epilogue;
-mod formula;
-mod uses;
+mod formula_stage;
+mod formulas;
+mod stages;
+mod terms;
 
-use shardwise_graph::fused::{Access, Fused, Head};
+use shardwise_graph::fused::{Fused, Head, Support};
 use shardwise_graph::ops::Op;
-use shardwise_graph::{Program, ValueId};
+use shardwise_graph::{Program, Uses, ValueId};
 
 use self::activation::Activations;
-pub(crate) use self::uses::Uses;
+use self::formulas::Formulas;
 use crate::{Backend, Step};
 
 /// What has become of a node.
@@ -18,8 +23,8 @@ use crate::{Backend, Step};
 enum Fate {
     /// Nothing yet.
     Open,
-    /// It feeds a unit that starts earlier, so it must not join a unit that could depend on that.
-    Hoisted,
+    /// It runs early, just before the unit that starts at this node and needs it.
+    Hoisted(usize),
     /// It is part of the unit that starts at this node.
     Joined(usize),
     /// It does not run: nothing needs it, or its readers compute it themselves.
@@ -28,10 +33,11 @@ enum Fate {
 
 struct Fuser<'a> {
     program: &'a Program,
+    backend: Backend,
     uses: Uses,
     activations: Activations,
     fates: Vec<Fate>,
-    /// The unit that starts at each node.
+    /// The unit that runs in the place of each node.
     units: Vec<Option<Fused<ValueId>>>,
 }
 
@@ -43,23 +49,67 @@ pub(crate) fn fuse(program: &Program, backend: Backend) -> Vec<Step<ValueId>> {
         uses.live.iter().map(|&live| if live { Fate::Open } else { Fate::Gone }).collect();
     activations.folded_nodes().for_each(|node| fates[node] = Fate::Gone);
     let units = vec![None; program.nodes.len()];
-    let mut fuser = Fuser { program, uses, activations, fates, units };
+    let mut fuser = Fuser { program, backend, uses, activations, fates, units };
     for node in 0..program.nodes.len() {
         if fuser.fates[node] == Fate::Open {
             fuser.start_epilogue(node);
         }
     }
-    for (index, node) in program.nodes.iter().enumerate() {
-        match (fuser.fates[index], &node.op) {
-            (Fate::Joined(_) | Fate::Gone, _) | (_, Op::Source(_)) => {}
-            (_, Op::Unary(_) | Op::Binary(_) | Op::Broadcast(_)) => fuser.add_formula(index),
-            _ => fuser.units[index] = Some(fuser.alone(index)),
-        }
-    }
-    fuser.into_steps()
+    let order = fuser.order();
+    fuser.fuse_the_rest(&order);
+    let step = |index: usize| {
+        let node = &program.nodes[index];
+        let work = fuser.units[index].take()?;
+        Some(Step { work, origin: node.origin.clone(), flops: program.flops(node) })
+    };
+    order.into_iter().filter_map(step).collect()
 }
 
 impl Fuser<'_> {
+    /// Where in the program `node` runs.
+    fn position(&self, node: usize) -> usize {
+        match self.fates[node] {
+            Fate::Joined(head) | Fate::Hoisted(head) => head,
+            Fate::Open | Fate::Gone => node,
+        }
+    }
+
+    fn support(&self, node: usize) -> Option<Support> {
+        self.backend.support(self.program, &self.program.nodes[node])
+    }
+
+    /// The heads of epilogues and the nodes that none took, in the order in which they run.
+    fn order(&self) -> Vec<usize> {
+        let runs = |&index: &usize| match self.fates[index] {
+            Fate::Open | Fate::Hoisted(_) => !matches!(self.program.nodes[index].op, Op::Source(_)),
+            Fate::Joined(head) => head == index,
+            Fate::Gone => false,
+        };
+        let mut order: Vec<_> = (0..self.fates.len()).filter(runs).collect();
+        order.sort_by_key(|&index| (self.position(index), self.position(index) == index));
+        order
+    }
+
+    /// Gives the nodes that are in no epilogue their units.
+    fn fuse_the_rest(&mut self, order: &[usize]) {
+        let mut formulas = Formulas::new(self.program);
+        for &index in order {
+            if self.units[index].is_none() && !formulas.add(index) {
+                self.units[index] = Some(self.alone(index));
+            }
+            for (value, _) in self.units[index].iter().flat_map(Fused::accesses) {
+                formulas.require_stored(value);
+            }
+        }
+        for group in formulas.finish() {
+            let last = group.last_node();
+            self.units[last] = Some(match group.is_one_reduction(self.program) {
+                true => self.stage_alone(last).unwrap_or_else(|| self.alone(last)),
+                false => group.unit(self.program, &self.uses),
+            });
+        }
+    }
+
     /// The unit of one node, with no epilogue.
     fn alone(&self, index: usize) -> Fused<ValueId> {
         let node = &self.program.nodes[index];
@@ -68,53 +118,13 @@ impl Fuser<'_> {
             inputs[0] = activation.x;
             activation.norm
         });
-        let mut outputs = node.outputs.clone();
-        if matches!(node.op, Op::OutputLoss(_))
-            && !outputs[1..].iter().any(|&gradient| self.uses.is_needed(gradient))
-        {
-            outputs.truncate(1);
-        }
         Fused {
             head: Head::Op(node.op.clone()),
             inputs,
             activation,
-            outputs,
+            outputs: node.outputs.clone(),
             shape: self.program.ty(node.outputs[0]).shape.clone(),
             stages: Vec::new(),
         }
-    }
-
-    /// Keeps the program's order, except that hoisted units move ahead of their first reader.
-    fn into_steps(mut self) -> Vec<Step<ValueId>> {
-        let mut writers = vec![None; self.program.values.len()];
-        for (index, unit) in self.units.iter().enumerate() {
-            for (value, access) in unit.iter().flat_map(Fused::accesses) {
-                if access == Access::Write {
-                    writers[value.0] = Some(index);
-                }
-            }
-        }
-        let mut steps = Vec::new();
-        (0..self.units.len()).for_each(|index| self.emit(index, &writers, &mut steps));
-        steps
-    }
-
-    fn emit(&mut self, index: usize, writers: &[Option<usize>], steps: &mut Vec<Step<ValueId>>) {
-        let Some(work) = self.units[index].take() else { return };
-        for (value, _) in work.accesses() {
-            match writers[value.0] {
-                Some(writer) => self.emit(writer, writers, steps),
-                None => assert!(
-                    matches!(self.program.producer(value).op, Op::Source(_)),
-                    "a step reads a value that none stores"
-                ),
-            }
-        }
-        let node = &self.program.nodes[index];
-        let flops = match node.op {
-            Op::OutputLoss(_) => self.program.flops(node) / 3 * work.outputs.len() as u64,
-            _ => self.program.flops(node),
-        };
-        steps.push(Step { work, origin: node.origin.clone(), flops });
     }
 }

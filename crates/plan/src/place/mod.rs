@@ -3,20 +3,17 @@
 pub(crate) mod arena;
 mod sharing;
 
-use shardwise_graph::fused::{Fused, Head, Stage};
-use shardwise_graph::ops::{Op, Source};
+use shardwise_graph::formula::Formula;
+use shardwise_graph::fused::{Fused, Head};
+use shardwise_graph::ops::{Op, Rounding, Source};
 use shardwise_graph::{Origin, Program, TensorType, ValueId};
 
 use self::arena::Lifetime;
 use self::sharing::Sharing;
 use crate::{Input, Memory, Plan, Slot, Step};
 
-pub(crate) fn place(
-    program: &Program,
-    mut types: Vec<TensorType>,
-    mut steps: Vec<Step<ValueId>>,
-    overlap: usize,
-) -> Plan {
+pub(crate) fn place(program: &Program, mut steps: Vec<Step<ValueId>>, overlap: usize) -> Plan {
+    let mut types: Vec<_> = program.values.iter().map(|value| value.ty.clone()).collect();
     // A result that merely names a state would change when that state is assigned.
     let mut settled = |mut value: ValueId| {
         if is_view_of_state(program, value) {
@@ -68,9 +65,9 @@ pub(crate) fn place(
                 memories[value.0] = Memory::State(plan.states.len());
                 plan.states.push((name.clone(), types[value.0].clone()));
             }
-            Source::Constant { values, .. } if lifetime.is_some() => {
+            Source::Constant { bits, .. } if lifetime.is_some() => {
                 memories[value.0] = Memory::Constant(plan.constants.len());
-                plan.constants.push(values.clone());
+                plan.constants.push(bits.clone());
             }
             Source::Constant { .. } => {}
         }
@@ -98,7 +95,7 @@ pub(crate) fn place(
 }
 
 fn is_view_of_state(program: &Program, mut value: ValueId) -> bool {
-    while let Op::Reshape(_) | Op::Slice(_) = program.producer(value).op {
+    while program.producer(value).op.rules().rounding() == Rounding::View {
         value = program.producer(value).inputs[0];
     }
     matches!(program.producer(value).op, Op::Source(Source::State { .. }))
@@ -106,12 +103,12 @@ fn is_view_of_state(program: &Program, mut value: ValueId) -> bool {
 
 fn copy(types: &[TensorType], from: ValueId, to: ValueId) -> Step<ValueId> {
     let work = Fused {
-        head: Head::Read,
+        head: Head::Formula(Formula::copy()),
         inputs: vec![from],
         activation: None,
-        outputs: Vec::new(),
+        outputs: vec![to],
         shape: types[from.0].shape.clone(),
-        stages: vec![Stage::Store(to)],
+        stages: Vec::new(),
     };
     Step { work, origin: Origin::default(), flops: 0 }
 }

@@ -45,7 +45,8 @@ impl<'a> Sharing<'a> {
             pitch: ty.columns(),
         };
         let mut last_use = vec![0; types.len()];
-        let mut stays_dense = vec![false; types.len()];
+        // Kernels take indices as plain slices.
+        let mut stays_dense: Vec<_> = types.iter().map(|ty| !ty.dtype.is_real()).collect();
         for (index, Step { work, .. }) in steps.iter().enumerate() {
             work.accesses().iter().for_each(|(value, _)| last_use[value.0] = index);
             if let Head::Op(Op::Reshape(_)) = work.head {
@@ -146,10 +147,10 @@ impl<'a> Sharing<'a> {
         let view = match op {
             _ if source.dtype != target.dtype => return None,
             Op::Reshape(_) if is_dense(source, view) => View { pitch: target.columns(), ..view },
-            Op::Slice(Slice { axis, range }) if axis + 1 == work.shape.len() => {
+            Op::Slice(Slice { axis, range, step: 1 }) if axis + 1 == work.shape.len() => {
                 View { start: view.start + range.start, ..view }
             }
-            Op::Slice(Slice { axis: 0, range }) => View {
+            Op::Slice(Slice { axis: 0, range, step: 1 }) => View {
                 start: view.start + range.start * (source.rows() / source.shape[0]) * view.pitch,
                 ..view
             },

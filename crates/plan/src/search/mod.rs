@@ -32,8 +32,8 @@ pub struct Search<'a> {
     pub simulator: &'a Simulator,
     /// The step's split, apart from its strategy.
     pub split: Split,
-    /// Records the step for a strategy.
-    pub record: &'a mut dyn FnMut(&Strategy) -> Result<Program, GraphError>,
+    /// The step, as it was recorded.
+    pub program: &'a Program,
 }
 
 /// A strategy, and how its step is predicted to go.
@@ -67,17 +67,16 @@ impl Found {
 impl Search<'_> {
     /// Predicts the step under `strategy`.
     pub fn price(&mut self, strategy: Strategy) -> Result<Candidate, GraphError> {
-        let program = (self.record)(&strategy)?;
         let split = Split { strategy, ..self.split.clone() };
         Ok(Candidate {
-            simulation: self.simulator.simulate(&program, &split)?,
+            simulation: self.simulator.simulate(self.program, &split)?,
             strategy: split.strategy,
         })
     }
 
     /// Each layer that the search decides, with all the placements that it considers.
     pub fn choices(&mut self) -> Result<Vec<(String, Vec<Placement>)>, GraphError> {
-        let network = Network::of(&(self.record)(&Strategy::new())?);
+        let network = Network::of(&self.prepared()?);
         let workers = self.simulator.cluster.workers;
         let placements = |it: &network::Layer| {
             it.placements(workers).into_iter().map(tables::placement).collect()
@@ -85,9 +84,13 @@ impl Search<'_> {
         Ok(network.layers.iter().map(|it| (it.name.to_string(), placements(it))).collect())
     }
 
+    fn prepared(&self) -> Result<Program, GraphError> {
+        Split::default().prepare(self.program, self.simulator.backend.passes)
+    }
+
     /// Searches.
     pub fn run(&mut self) -> Result<Found, GraphError> {
-        let (cluster, program) = (self.simulator.cluster, (self.record)(&Strategy::new())?);
+        let (cluster, program) = (self.simulator.cluster, self.prepared()?);
         let network = Network::of(&program);
         let tables = Tables::new(&network, self.simulator);
         let data_parallel = self.price(Strategy::new())?;

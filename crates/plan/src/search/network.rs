@@ -6,7 +6,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use shardwise_graph::ops::{Op, Source, Update};
+use shardwise_graph::ops::{
+    Attention, Conv, LayerNorm, Moments, Op, OutputLoss, Pool, Source, Update,
+};
 use shardwise_graph::{Node, Program, ValueId};
 
 use crate::cost::Kind;
@@ -121,7 +123,7 @@ impl Network {
                 let index = network.layers.len();
                 edge(lead, Some(index), true, operand.bytes());
                 network.layers.push(layer);
-                if let Op::Attention(attention) = &program.producer(node.inputs[0]).op {
+                if let Some(attention) = program.producer(node.inputs[0]).op.get::<Attention>() {
                     network.layers[index].heads[1] = Some(attention.heads);
                 }
                 leads.insert(node.outputs[0], Lead { layer: Some(index), ..by_sample });
@@ -135,10 +137,10 @@ impl Network {
                     fed.iter().for_each(|(part, ty)| edge(*part, None, false, ty.bytes()));
                     lead = by_sample;
                 }
-                Op::Binary(_) => {
+                Op::Function(_) => {
                     alike.for_each(|(other, ty)| edge(*other, lead.layer, false, ty.bytes()))
                 }
-                Op::LayerNorm(_) => lead.loses_channels = true,
+                _ if node.op.is::<LayerNorm>() => lead.loses_channels = true,
                 Op::Reshape(_) if operand.shape.len() != result.shape.len() => {
                     lead.loses_places = true
                 }
@@ -152,7 +154,7 @@ impl Network {
             leads.extend(node.outputs.iter().map(|&it| (it, lead)));
         }
         for node in &program.nodes {
-            let Op::Update(rule) = node.op else { continue };
+            let Some(rule) = node.op.get::<Update>() else { continue };
             let updated =
                 network.layers.iter_mut().find(|it| it.weight == node.inputs[Update::PARAMETER]);
             updated.into_iter().for_each(|layer| layer.copies = 1 + rule.moments());
@@ -163,10 +165,13 @@ impl Network {
 
 impl Layer {
     fn of(program: &Program, node: &Node) -> Option<Self> {
-        let (kind, weight) = match node.op {
-            Op::Conv(conv) => (Some(Kind::of(conv.window)), node.inputs[1]),
-            Op::MatMul(_) | Op::OutputLoss(_) => (Some(Kind::Product), node.inputs[1]),
-            Op::Lookup(_) => (None, node.inputs[0]),
+        let conv = node.op.get::<Conv>();
+        let (kind, weight) = match (&node.op, conv) {
+            (_, Some(conv)) => (Some(Kind::of(conv.window)), node.inputs[1]),
+            (Op::Gather(_), _) => (None, node.inputs[0]),
+            (op, _) if matches!(op, Op::MatMul(_)) || op.is::<OutputLoss>() => {
+                (Some(Kind::Product), node.inputs[1])
+            }
             _ => return None,
         };
         if node.origin.layer.is_empty()
@@ -174,16 +179,16 @@ impl Layer {
         {
             return None;
         }
-        let (is_loss, table) = (matches!(node.op, Op::OutputLoss(_)), program.ty(weight));
+        let (is_loss, table) = (node.op.is::<OutputLoss>(), program.ty(weight));
         let result = program.ty(if is_loss { node.inputs[0] } else { node.outputs[0] });
         let rows =
             |dim: usize| result.shape[..result.shape.len() - 1].get(dim).copied().unwrap_or(1);
         let (c, k) = match node.op {
-            Op::Lookup(_) | Op::OutputLoss(_) => (table.rows(), table.columns()),
+            _ if is_loss || kind.is_none() => (table.rows(), table.columns()),
             _ => (result.columns(), program.ty(node.inputs[0]).columns()),
         };
-        let halo = match node.op {
-            Op::Conv(conv) => {
+        let halo = match conv {
+            Some(conv) => {
                 conv.window.kernel[0].saturating_sub(conv.window.stride[0]) as f64
                     / program.ty(node.inputs[0]).shape[1] as f64
             }
@@ -193,7 +198,7 @@ impl Layer {
             name: node.origin.layer.clone(),
             size: Cut { n: rows(0), c, h: rows(1), w: rows(2), k },
             kind,
-            is_image: matches!(node.op, Op::Conv(_)),
+            is_image: conv.is_some(),
             is_loss,
             flops: program.flops(node) as f64 / if is_loss { 3.0 } else { 1.0 },
             halo,
@@ -210,17 +215,19 @@ impl Layer {
 
     /// Counts `node` as following this layer. Most elementwise work is fused, and so nearly free.
     fn follow(&mut self, program: &Program, node: &Node, bytes: f64) {
-        let (passes, keeps) = match node.op {
-            Op::Attention(attention) => {
-                self.heads[0] = Some(attention.heads);
+        let (passes, keeps) = match &node.op {
+            op if op.is::<Attention>() => {
+                self.heads[0] = op.get::<Attention>().map(|attention| attention.heads);
                 self.attention_flops += program.flops(node) as f64;
                 (0.0, true)
             }
-            Op::Moments(_) => {
+            op if op.is::<Moments>() => {
                 self.norms += 1;
                 (4.0, false)
             }
-            Op::Pool(_) | Op::LayerNorm(_) | Op::Permute(_) => (5.0, true),
+            op if op.is::<Pool>() || op.is::<LayerNorm>() || matches!(op, Op::Permute(_)) => {
+                (5.0, true)
+            }
             _ => (1.0, false),
         };
         self.follower_bytes += passes * bytes;

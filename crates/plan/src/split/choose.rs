@@ -4,7 +4,7 @@
 //! and any other node follows its operands.
 
 use shardwise_graph::axes::Dim;
-use shardwise_graph::ops::{Binary, Op, ReduceKind, Unary, Update};
+use shardwise_graph::ops::{CenteredSums, Function, Op, ReduceKind, Update};
 use shardwise_graph::{Mirror, Node, ValueId};
 
 use super::forms::Splitter;
@@ -18,18 +18,8 @@ const LANES: usize = 16;
 
 /// Whether `op` is what a layer is about, so that a strategy cuts it.
 pub(super) fn is_principal(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Conv(_)
-            | Op::MatMul(_)
-            | Op::Pool(_)
-            | Op::Moments(_)
-            | Op::Normalize(_)
-            | Op::LayerNorm(_)
-            | Op::Lookup(_)
-            | Op::Attention(_)
-            | Op::OutputLoss(_)
-    )
+    matches!(op, Op::MatMul(_) | Op::Gather(_))
+        || op.composite().is_some() && !op.is::<Update>() && !op.is::<CenteredSums>()
 }
 
 impl Splitter<'_, '_> {
@@ -87,8 +77,9 @@ impl Splitter<'_, '_> {
     fn can_wait(&self, node: &Node) -> bool {
         let elements = self.program.ty(node.outputs[0]).elements();
         let stretches = match node.op {
-            Op::Binary(_) | Op::Broadcast(_) | Op::Uniform(_) => true,
-            Op::Unary(_) | Op::Reshape(_) | Op::Slice(_) | Op::Permute(_) => false,
+            Op::Function(function) => function.arity() > 1,
+            Op::Broadcast(_) | Op::Uniform(_) => true,
+            Op::Reshape(_) | Op::Slice(_) | Op::Permute(_) => false,
             _ => return false,
         };
         let is_light = |&operand: &ValueId| {
@@ -115,11 +106,11 @@ impl Splitter<'_, '_> {
             matches!(self.program.producer(node.inputs[operand]).op, Op::Source(_))
         };
         match node.op {
-            Op::Reshape(_) | Op::Unary(Unary::Neg) => terms(0).cloned(),
+            Op::Reshape(_) | Op::Function(Function::Neg) => terms(0).cloned(),
             _ if node.inputs.first() == node.inputs.get(1) => None,
-            Op::Binary(Binary::Div) => terms(0).cloned(),
-            Op::Binary(Binary::Mul) => terms(0).or(terms(1)).cloned(),
-            Op::Binary(Binary::Add | Binary::Sub) => match (terms(0), terms(1)) {
+            Op::Function(Function::Div) => terms(0).cloned(),
+            Op::Function(Function::Mul) => terms(0).or(terms(1)).cloned(),
+            Op::Function(Function::Add | Function::Sub) => match (terms(0), terms(1)) {
                 _ if self.shape(node.inputs[0]) != self.shape(node.inputs[1]) => None,
                 (Some(first), Some(second)) if first == second => Some(first.clone()),
                 (Some(kept), _) if is_state(0) => Some(kept.clone()),
@@ -180,7 +171,7 @@ impl Splitter<'_, '_> {
             }
             (Op::MatMul(_), 'c') => {
                 let next = reader(node)?;
-                let next = if let Op::Binary(Binary::Add) = next.op { reader(next)? } else { next };
+                let next = if next.op == Function::Add.into() { reader(next)? } else { next };
                 self.program
                     .axes(next)
                     .filter(|_| self.shape(next.inputs[0]) == self.shape(node.outputs[0]))?
@@ -194,9 +185,9 @@ impl Splitter<'_, '_> {
     /// The tiling that moves the least: that of the largest operand, cut further by the others.
     fn followed(&self, node: &Node, space: &Space) -> Tiling {
         let is_forward = node.origin.mirror.is_none();
-        let mut operands: Vec<_> = match node.op {
-            Op::Update(_) => vec![Update::PARAMETER],
-            _ => (0..node.inputs.len()).collect(),
+        let mut operands: Vec<_> = match node.op.is::<Update>() {
+            true => vec![Update::PARAMETER],
+            false => (0..node.inputs.len()).collect(),
         };
         operands.sort_by_key(|&it| std::cmp::Reverse(self.program.ty(node.inputs[it]).elements()));
         // A weight may be larger than what feeds its layer.
@@ -228,7 +219,7 @@ impl Splitter<'_, '_> {
             None => (space.output(0), self.by_rows(node.outputs[0])?),
         };
         let followed = space.follow(side, &layout, false);
-        followed.filter(|_| !matches!(node.op, Op::Update(_))).filter(|it| it.1).map(|it| it.0)
+        followed.filter(|_| !node.op.is::<Update>()).filter(|it| it.1).map(|it| it.0)
     }
 
     /// Each worker's samples of `value`, if it has as many rows as there are samples.
@@ -243,8 +234,8 @@ impl Splitter<'_, '_> {
     /// of the forward pass as it was read there.
     fn preferred(&self, node: &Node, value: ValueId) -> Option<Layout> {
         let own = || self.home(value).filter(|_| !self.cheap[value.0]).map(Layout::completed);
-        match node.origin.mirror.filter(|_| !matches!(node.op, Op::Update(_))) {
-            None => own(),
+        match node.origin.mirror.filter(|_| !node.op.is::<Update>()) {
+            None | Some(Mirror::Pending) => own(),
             Some(Mirror::Sum(primal)) => self.natural_layout(primal).or_else(own),
             Some(mirror @ Mirror::Rule(forward)) => {
                 let Some(task) = self.computed[forward].map(|task| &self.tasks[task]) else {

@@ -118,7 +118,9 @@ impl Worker<'_> {
             return Vec::new();
         };
         let op = match &self.all.program.nodes[node].op {
-            Op::Source(Source::State { name, .. }) => return vec![self.graph.state(name, shape)],
+            Op::Source(Source::State { name, ty }) => {
+                return vec![self.graph.typed_state(name, shape, ty.dtype)];
+            }
             Op::Source(Source::Input { name, ty, classes }) => {
                 let ty = TensorType { shape, ..*ty };
                 Source::Input { name: name.clone(), ty, classes: *classes }.into()

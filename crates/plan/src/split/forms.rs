@@ -3,13 +3,12 @@
 use std::collections::HashSet;
 
 use shardwise_graph::ops::{Op, ReduceKind, Source};
-use shardwise_graph::{DType, GraphError, Program, ValueId};
+use shardwise_graph::{DType, GraphError, Program, Uses, ValueId};
 
 use super::layout::Layout;
 use super::span::is_partition;
 use super::tiling::Tiling;
 use super::{Split, Splitting, order};
-use crate::fuse::Uses;
 
 /// One value in one layout. A form is named by its index.
 pub(super) struct Form {

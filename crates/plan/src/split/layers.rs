@@ -1,7 +1,7 @@
 //! The layers of a program, as a strategy sees them.
 
 use shardwise_graph::Program;
-use shardwise_graph::ops::Op;
+use shardwise_graph::ops::{Attention, Conv, Moments, Op, OutputLoss, Pool};
 
 use super::AXES;
 use super::choose::is_principal;
@@ -26,23 +26,22 @@ pub fn layers(program: &Program) -> Vec<Layer> {
     {
         let name = &*node.origin.layer;
         // Clipping takes the moments of gradients, but a norm has more than its moments.
-        if name.is_empty()
-            || matches!(node.op, Op::Moments(_))
-            || layers.iter().any(|it| it.name == name)
-        {
+        if name.is_empty() || node.op.is::<Moments>() || layers.iter().any(|it| it.name == name) {
             continue;
         }
-        let kind = match node.op {
-            Op::Conv(_) => "conv",
-            Op::MatMul(_) | Op::OutputLoss(_) => "linear",
-            Op::Pool(_) => "pool",
-            Op::Attention(_) => "attention",
-            Op::Lookup(_) => "embedding",
+        let kind = match &node.op {
+            Op::MatMul(_) => "linear",
+            Op::Gather(_) => "embedding",
+            op if op.is::<Conv>() => "conv",
+            op if op.is::<OutputLoss>() => "linear",
+            op if op.is::<Pool>() => "pool",
+            op if op.is::<Attention>() => "attention",
             _ => "norm",
         };
         let space = Space::of(program, node);
         // A fused loss is built from its parts when its channels are cut.
-        let is_composed = |axis| matches!(node.op, Op::OutputLoss(_)) && matches!(axis, 'c' | 'k');
+        let is_composed =
+            |axis| node.op.composite().is_some_and(|op| op.axes_of_parts().contains(&axis));
         let axes = AXES.into_iter().filter(|&axis| space.size(axis).is_some() || is_composed(axis));
         layers.push(Layer { name: name.into(), kind, axes: axes.collect() });
     }

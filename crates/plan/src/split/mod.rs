@@ -20,6 +20,7 @@ mod tiling;
 use std::collections::HashMap;
 
 use shardwise_graph::{GraphError, Program};
+use shardwise_passes::Pipeline;
 
 use self::forms::{Form, Splitter, Task};
 pub use self::layers::{Layer, layers};
@@ -41,6 +42,16 @@ pub struct Split {
     pub states: HashMap<String, Layout>,
     /// States that hold sums whose terms have not met yet, each with the state that it lies like.
     pub unsummed: HashMap<String, String>,
+}
+
+impl Split {
+    /// Prepares a recorded program for this split. A composite whose layer is cut along an axis that only
+    /// its parts have is decomposed.
+    pub fn prepare(&self, recorded: &Program, passes: Pipeline) -> Result<Program, GraphError> {
+        passes.prepare(recorded, |layer, axis| {
+            self.strategy.get(layer).is_some_and(|it| it.cuts().any(|(cut, _)| cut == axis))
+        })
+    }
 }
 
 /// A program as all workers compute it together.

@@ -4,7 +4,7 @@
 //! buckets, and whatever reads their results moves behind all other work.
 
 use shardwise_graph::Program;
-use shardwise_graph::ops::Op;
+use shardwise_graph::ops::{Moments, Op, Update};
 
 use super::forms::{Form, Task, Work};
 
@@ -98,19 +98,10 @@ fn earliest(forms: &[Form], tasks: &[Task]) -> Vec<usize> {
 fn urgent_forms(program: &Program, forms: &[Form], tasks: &[Task]) -> Vec<bool> {
     let mut is_urgent = vec![false; forms.len()];
     for Task { work, operands, results } in tasks.iter().rev() {
-        let is_layer = matches!(work, Work::Compute { node, .. } if !matches!(
-            program.nodes[*node].op,
-            Op::Unary(_)
-                | Op::Binary(_)
-                | Op::Reduce(_)
-                | Op::Moments(_)
-                | Op::Update(_)
-                | Op::Reshape(_)
-                | Op::Broadcast(_)
-                | Op::Permute(_)
-                | Op::Slice(_)
-                | Op::Concat(_)
-        ));
+        let is_layer = matches!(work, Work::Compute { node, .. } if match &program.nodes[*node].op {
+            op @ Op::Composite(_) => !op.is::<Moments>() && !op.is::<Update>(),
+            op => matches!(op, Op::MatMul(_) | Op::Gather(_) | Op::ScatterAdd(_)),
+        });
         if is_layer || results.iter().any(|&form| is_urgent[form]) {
             operands.iter().for_each(|&form| is_urgent[form] = true);
         }

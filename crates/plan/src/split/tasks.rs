@@ -2,7 +2,7 @@
 
 use shardwise_graph::Node;
 use shardwise_graph::axes::Combine;
-use shardwise_graph::ops::{Binary, Op, ReduceKind, Share};
+use shardwise_graph::ops::{Function, Op, ReduceKind, Share};
 
 use super::forms::{Splitter, Task, Work};
 use super::layout::Layout;
@@ -45,7 +45,7 @@ impl Splitter<'_, '_> {
         terms: &Layout,
     ) {
         let node = &self.program.nodes[index];
-        let adds = matches!(node.op, Op::Binary(Binary::Add | Binary::Sub));
+        let adds = matches!(node.op, Op::Function(Function::Add | Function::Sub));
         // Of a product, only one factor stays open.
         let is_open = |&it: &usize| {
             self.home(node.inputs[it]) == Some(terms)

@@ -1,7 +1,7 @@
 //! Functions of elements: their meaning in f64, which the twin uses, and their cases.
 
-use shardwise_graph::Expr;
-use shardwise_graph::ops::{Binary, Unary};
+use shardwise_graph::ops::Function;
+use shardwise_graph::{DType, Expr};
 
 use crate::harness::{CHANNELS, Named, check, check_graph, pairs};
 
@@ -35,45 +35,73 @@ const SELECTIONS: [OfTwo; 5] = [
 ];
 const SHAPES: [&[usize]; 4] = [&[], &[17], &[3, 5, 70], &[9001]];
 
-pub fn unary(op: Unary, x: f64) -> f64 {
-    match op {
-        Unary::Detach => x,
-        Unary::Neg => -x,
-        Unary::Abs => x.abs(),
-        Unary::Exp => x.exp(),
-        Unary::Log => x.ln(),
-        Unary::Sqrt => x.sqrt(),
-        Unary::Rsqrt => 1.0 / x.sqrt(),
-        Unary::Tanh => x.tanh(),
-        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-        Unary::Relu => binary(Binary::Max, x, 0.0),
-        Unary::Gelu => 0.5 * x * (1.0 + gelu_argument(x).0.tanh()),
+/// `function` of `x`, which are integers if `on_integers` holds. Booleans are 0 and 1.
+pub fn function(function: Function, x: &[f64], on_integers: bool) -> f64 {
+    use Function::*;
+    let (a, b) = (x[0], x[x.len().min(2) - 1]);
+    let wrapped = |exact: fn(i64, i64) -> i64| f64::from(exact(a as i64, b as i64) as i32);
+    match function {
+        Neg if on_integers => wrapped(|a, _| -a),
+        Abs if on_integers => wrapped(|a, _| a.abs()),
+        Add if on_integers => wrapped(|a, b| a + b),
+        Sub if on_integers => wrapped(|a, b| a - b),
+        Mul if on_integers => wrapped(|a, b| a * b),
+        FloorDiv => wrapped(|a, b| if b == 0 { 0 } else { (a as f64 / b as f64).floor() as i64 }),
+        Cast(DType::I32) => f64::from(a as i32),
+        Cast(DType::U8) => f64::from(a as u8),
+        Cast(DType::Bool) => f64::from(a != 0.0),
+        // Like all rounding, that of a narrower real is among the allowed errors.
+        Cast(_) | Detach => a,
+        Neg => -a,
+        Abs => a.abs(),
+        Floor => a.floor(),
+        Exp => a.exp(),
+        Log => a.ln(),
+        Sqrt => a.sqrt(),
+        Rsqrt => 1.0 / a.sqrt(),
+        Sin => a.sin(),
+        Cos => a.cos(),
+        Tanh => a.tanh(),
+        Sigmoid => 1.0 / (1.0 + (-a).exp()),
+        Erf => erf(a),
+        Relu => self::function(Max, &[a, 0.0], false),
+        Gelu => 0.5 * a * (1.0 + gelu_argument(a).0.tanh()),
+        Add => a + b,
+        Sub => a - b,
+        Mul => a * b,
+        Div => a / b,
+        Pow => a.powf(b),
+        Max | Min if a.is_nan() || b.is_nan() => f64::NAN,
+        Max => a.max(b),
+        Min => a.min(b),
+        Equal => f64::from(a == b),
+        Greater => f64::from(a > b),
+        Gate if b > 0.0 => a,
+        Gate => 0.0,
+        GeluGradient => {
+            let (argument, slope) = gelu_argument(b);
+            a * 0.5 * (1.0 + argument.tanh() + b * slope / argument.cosh().powi(2))
+        }
+        Select if a != 0.0 => b,
+        Select => x[2],
     }
+}
+
+/// By the series whose terms are all positive: formula 7.1.6 of Abramowitz and Stegun.
+fn erf(x: f64) -> f64 {
+    if x.abs() > 6.0 {
+        return x.signum();
+    }
+    let terms = (1..200).scan(x, |term, n| {
+        Some(std::mem::replace(term, *term * 2.0 * x * x / f64::from(2 * n + 1)))
+    });
+    std::f64::consts::FRAC_2_SQRT_PI * (-x * x).exp() * terms.sum::<f64>()
 }
 
 /// What GELU takes the tanh of, and its derivative.
 fn gelu_argument(x: f64) -> (f64, f64) {
     let factor = std::f64::consts::FRAC_2_PI.sqrt();
     (factor * (x + 0.044715 * x.powi(3)), factor * (1.0 + 3.0 * 0.044715 * x * x))
-}
-
-pub fn binary(op: Binary, a: f64, b: f64) -> f64 {
-    match op {
-        Binary::Add => a + b,
-        Binary::Sub => a - b,
-        Binary::Mul => a * b,
-        Binary::Div => a / b,
-        Binary::Max if a.is_nan() || b.is_nan() => f64::NAN,
-        Binary::Max => a.max(b),
-        Binary::Equal => f64::from(a == b),
-        Binary::Greater => f64::from(a > b),
-        Binary::Gate if b > 0.0 => a,
-        Binary::Gate => 0.0,
-        Binary::GeluGradient => {
-            let (argument, slope) = gelu_argument(b);
-            a * 0.5 * (1.0 + argument.tanh() + b * slope / argument.cosh().powi(2))
-        }
-    }
 }
 
 #[test]

@@ -243,9 +243,6 @@ impl Builder {
         self.graph.output("features", &features);
         let weight = if random.below(3) == 0 { self.parameter(&[words, width]) } else { table };
         let labels = self.graph.integer_input("labels", [samples, length]);
-        if random.below(2) == 0 {
-            self.graph.compose(&self.steps.borrow().len().to_string());
-        }
         self.layer(|| features.output_loss(&weight, &labels, Reduction::Mean))
     }
 

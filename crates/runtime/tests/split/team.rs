@@ -5,7 +5,7 @@ use std::thread;
 
 use shardwise_comm::{Communicator, Compression, GroupId, Options};
 use shardwise_graph::ops::{Op, Source};
-use shardwise_graph::{DType, Precision};
+use shardwise_graph::{DType, Precision, TensorType};
 use shardwise_runtime::split::Split;
 use shardwise_runtime::{Device, Engine, EngineOptions, Input, Team};
 
@@ -105,7 +105,7 @@ fn train(engine: &mut Engine, model: &Model, split: &Split, data: u64) -> Vec<Pa
             (Random::new(data * STEPS + step), Vec::new(), Vec::new());
         for source in sources.clone() {
             match source {
-                Source::State { name, shape } if step == 0 => {
+                Source::State { name, ty: TensorType { shape, .. } } if step == 0 => {
                     let all = model.first_values(name, shape, &random);
                     if split.shares.len() == 1 {
                         let everywhere = shardwise_runtime::split::Layout::everywhere(shape, 1);
@@ -140,7 +140,7 @@ fn train(engine: &mut Engine, model: &Model, split: &Split, data: u64) -> Vec<Pa
         }
     }
     for source in sources {
-        if let Source::State { name, shape } = source
+        if let Source::State { name, ty: TensorType { shape, .. } } = source
             && model.assigns(name)
             && let Some((_, places)) = places(&split, name, shape)
         {

@@ -9,12 +9,17 @@ mod forward;
 
 use std::ops::Range;
 
-pub(crate) use self::{backward::backward, cached::cached, forward::forward};
+use shardwise_graph::TensorType;
+use shardwise_graph::fused::{Fused, Support};
+use shardwise_graph::ops::{Attention, AttentionGradient, CachedAttention};
+
+use self::{backward::backward, cached::cached, forward::forward};
 use super::plain::Plain;
 use crate::Tensor;
+use crate::kernels::{HasKernel, Target};
 use crate::simd::{MAX_LANES, Simd};
 use crate::tensor::Matrix;
-use crate::work::{Scratch, Task, ThreadRegion};
+use crate::work::{Scratch, Task, ThreadRegion, Work};
 
 /// The queries of a block: whole vectors.
 const QUERIES: usize = 64;
@@ -88,5 +93,35 @@ unsafe fn hide_the_future(scores: Plain, keys: &Range<usize>, position: usize) {
     for key in keys.start.max(position)..keys.end {
         // SAFETY: the caller's promise.
         unsafe { scores.row(key - keys.start, key - position).fill(f32::NEG_INFINITY) };
+    }
+}
+
+impl HasKernel for Attention {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::ALONE)
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        forward(target.s, self.heads, work)
+    }
+}
+
+impl HasKernel for AttentionGradient {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::ALONE)
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        backward(target.s, self.heads, work)
+    }
+}
+
+impl HasKernel for CachedAttention {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        Some(Support::ALONE)
+    }
+
+    fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
+        cached(target.s, self.heads, work, target.threads)
     }
 }

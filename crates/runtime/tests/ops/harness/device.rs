@@ -1,7 +1,8 @@
 //! Running a case on the engine.
 
 use shardwise_graph::ops::{Op, Source};
-use shardwise_graph::{DType, Graph, Precision, Program, ValueId};
+use shardwise_graph::{DType, Graph, IndexCheck, Precision, Program, ValueId};
+use shardwise_runtime::passes::Pipeline;
 use shardwise_runtime::{Device, Engine, EngineError, EngineOptions, Input, Isa, Plan};
 
 use super::case::Data;
@@ -33,7 +34,12 @@ pub fn setups() -> Vec<Setup> {
 }
 
 pub fn engine(setup: Setup) -> Engine {
+    engine_with(setup, Pipeline::default())
+}
+
+pub fn engine_with(setup: Setup, passes: Pipeline) -> Engine {
     let mut options = EngineOptions::default();
+    options.passes = passes;
     match setup {
         Setup::Cpu(isa, threads) => (options.isa, options.threads) = (Some(isa), Some(threads)),
         Setup::Other(device) => (options.device, options.threads) = (device, Some(1)),
@@ -55,7 +61,8 @@ pub fn results(program: &Program) -> Vec<(String, ValueId)> {
         let next = program.assignments.iter().find(|(state, _)| *state == id);
         (name.clone(), next.map_or(id, |(_, next)| *next))
     });
-    program.outputs.iter().cloned().chain(states).collect()
+    let outputs = program.outputs.iter().filter(|(name, _)| name != IndexCheck::OUTPUT);
+    outputs.cloned().chain(states).collect()
 }
 
 /// Runs `graph` twice from the same states, and returns the [`results`] of both runs. The first
@@ -107,7 +114,7 @@ fn run(
 
 fn states(program: &Program) -> impl Iterator<Item = (&String, &Vec<usize>, ValueId)> {
     program.nodes.iter().filter_map(|node| match &node.op {
-        Op::Source(Source::State { name, shape }) => Some((name, shape, node.outputs[0])),
+        Op::Source(Source::State { name, ty }) => Some((name, &ty.shape, node.outputs[0])),
         _ => None,
     })
 }

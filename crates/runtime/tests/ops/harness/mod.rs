@@ -10,16 +10,24 @@ mod rounding;
 mod sequence_twin;
 mod twin;
 
+use std::collections::HashMap;
 use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use case::{Case, Random};
 pub use device::{engine, setups};
-use shardwise_graph::{Expr, Precision, Program, ValueId};
+use shardwise_graph::{Expr, Node, Precision, Program};
+use shardwise_runtime::passes::{
+    Optimization, Pipeline, choose_precision, decompose, differentiate,
+};
 
 use case::Data;
+use device::Setup;
 use rounding::Distance;
 use twin::Values;
+
+/// The exact elements of each output and state, by name.
+type Results = HashMap<String, Vec<f64>>;
 
 /// Channel counts on both sides of each vector and tile width.
 pub const CHANNELS: [usize; 10] = [1, 3, 5, 16, 17, 33, 48, 64, 70, 130];
@@ -36,16 +44,16 @@ pub fn check<T: Debug>(table: impl IntoIterator<Item = T>, build: impl Fn(&Case,
         both.graph.output("value", &value);
         let variables = both.variables.borrow().clone();
         let loss = (&value * both.input(&value.shape())).sum();
-        let loss_node = finish(&both)?.nodes.len() - 1;
+        let mut loss_alone = finish(&both)?;
+        loss_alone.outputs = vec![("loss".into(), loss.id().unwrap())];
         let exprs: Vec<_> = variables.iter().map(|(_, variable)| variable.clone()).collect();
         for ((name, _), gradient) in variables.iter().zip(both.graph.gradients(&loss, &exprs)) {
             gradient.inspect(|gradient| both.graph.output(&gradient_name(name), gradient));
         }
 
-        let (program, data) = (finish(&both)?, both.data.borrow());
-        let exact = evaluate(&program, &data, program.nodes.len());
+        let (exact, data) = (exact_results(&both)?, both.data.borrow());
         let names = variables.iter().map(|(name, _)| &name[..]);
-        compare_with_differences(&program, &data, &exact, loss_node, names)?;
+        compare_with_differences(&reference(loss_alone)?, &data, &exact, names)?;
         compare_with_engine(&both, &exact, Some(&forward))
     });
 }
@@ -56,12 +64,7 @@ pub fn check_graph<T: Debug>(table: impl IntoIterator<Item = T>, build: impl Fn(
     report(table, |row| {
         let case = Case::new();
         build(&case, row);
-        let program = finish(&case)?;
-        compare_with_engine(
-            &case,
-            &evaluate(&program, &case.data.borrow(), program.nodes.len()),
-            None,
-        )
+        compare_with_engine(&case, &exact_results(&case)?, None)
     });
 }
 
@@ -107,8 +110,24 @@ fn finish(case: &Case) -> Result<Program, String> {
     case.graph.finish().map_err(|error| error.to_string())
 }
 
-fn evaluate(program: &Program, data: &Data, nodes: usize) -> Values {
-    twin::walk(program, nodes, |node, x| twin::evaluate(program, data, node, &x))
+/// A recorded program as the twin takes it: differentiated, but not optimised in any way.
+fn reference(recorded: Program) -> Result<Program, String> {
+    let lacks_twin = |_: &Program, node: &Node| twin::meaning(&node.op).is_none();
+    let differentiated = decompose(recorded, lacks_twin).and_then(|it| differentiate(&it));
+    differentiated.and_then(|it| decompose(it, lacks_twin)).map_err(|error| error.to_string())
+}
+
+fn evaluate(program: &Program, data: &Data) -> Values {
+    twin::walk(program, |node, x| twin::evaluate(program, data, node, &x))
+}
+
+fn exact_results(case: &Case) -> Result<Results, String> {
+    let program = reference(finish(case)?)?;
+    let values = evaluate(&program, &case.data.borrow());
+    Ok(device::results(&program)
+        .into_iter()
+        .map(|(name, id)| (name, values[id.0].clone()))
+        .collect())
 }
 
 fn gradient_name(variable: &str) -> String {
@@ -118,18 +137,17 @@ fn gradient_name(variable: &str) -> String {
 /// Moves all `variables` a little in one random direction. The loss must change as the twin's
 /// gradients say.
 fn compare_with_differences<'a>(
-    program: &Program,
+    loss_alone: &Program,
     data: &Data,
-    exact: &Values,
-    loss_node: usize,
+    exact: &Results,
     variables: impl Iterator<Item = &'a str>,
 ) -> Result<(), String> {
     const STEP: f64 = 1e-7;
     let (random, mut moved) = (Random::new(u64::MAX), [data.clone(), data.clone()]);
     let (mut slope, mut squares) = (0.0, 0.0);
     for name in variables {
-        let output = program.outputs.iter().find(|(output, _)| *output == gradient_name(name));
-        let gradient = |i: usize| output.map_or(0.0, |(_, id)| exact[id.0][i]);
+        let output = exact.get(&gradient_name(name));
+        let gradient = |i: usize| output.map_or(0.0, |gradient| gradient[i]);
         let [ahead, behind] = moved.each_mut().map(|data| data.get_mut(name).unwrap());
         for i in 0..ahead.len() {
             let direction = f64::from(random.between(-1.0, 1.0));
@@ -139,8 +157,8 @@ fn compare_with_differences<'a>(
             squares += gradient(i) * gradient(i);
         }
     }
-    let ValueId(loss) = *program.nodes[loss_node].outputs.first().unwrap();
-    let [ahead, behind] = moved.map(|data| evaluate(program, &data, loss_node + 1)[loss][0]);
+    let loss = loss_alone.outputs[0].1;
+    let [ahead, behind] = moved.map(|data| evaluate(loss_alone, &data)[loss.0][0]);
     let measured = (ahead - behind) / (2.0 * STEP);
     if (measured - slope).abs() <= 1e-5 * squares.sqrt() + 1e-6 * (ahead.abs() + 0.1) {
         return Ok(());
@@ -148,24 +166,61 @@ fn compare_with_differences<'a>(
     Err(format!("the gradient rules give a slope of {slope}, and finite differences {measured}"))
 }
 
-/// Runs `case` on every setup, and also `part`, which is an earlier stage of the same graph.
-fn compare_with_engine(case: &Case, exact: &Values, part: Option<&Case>) -> Result<(), String> {
-    let (program, data) = (finish(case)?, case.data.borrow());
+/// How far the engine may be from the exact results with these passes, in each of `precisions`.
+fn allowances(
+    case: &Case,
+    passes: Pipeline,
+    precisions: &[Precision],
+) -> Result<Vec<HashMap<String, Distance>>, String> {
+    let backend = device::engine_with(setups()[0], passes).planning();
+    let has_kernel = |program: &Program, node: &Node| {
+        backend.runs_whole(program, node) && twin::meaning(&node.op).is_some()
+    };
+    let lowered = passes.prepare(&finish(case)?, |_, _| false);
+    let lowered = lowered.and_then(|it| passes.lower(&it, Precision::F32, has_kernel));
+    let (lowered, data) = (lowered.map_err(|error| error.to_string())?, case.data.borrow());
+    let exact = evaluate(&lowered, &data);
+    let allowed = |&precision: &Precision| {
+        rounding::allowances(
+            &choose_precision(lowered.clone(), precision),
+            &data,
+            &exact,
+            precision,
+        )
+    };
+    Ok(precisions.iter().map(allowed).collect())
+}
+
+/// Runs `case` on every setup, and also `part`, which is an earlier stage of the same graph. On the first
+/// setup it also runs with every composite decomposed.
+fn compare_with_engine(case: &Case, exact: &Results, part: Option<&Case>) -> Result<(), String> {
     let (mut first_fault, mut faulty_setups, mut tried) = (None, Vec::new(), 0);
-    for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
-        let allowed = rounding::allowances(&program, &data, exact, precision);
-        for setup in setups().into_iter().filter(|setup| !setup.repeats_another(precision)) {
-            tried += 1;
-            let mut engine = engine(setup);
-            let outcome = part.into_iter().chain([case]).try_for_each(|case| {
-                let runs = device::run_twice(&mut engine, &case.graph, &data, precision);
-                judge(&finish(case)?, runs.map_err(|error| error.to_string())?, exact, &allowed)
-            });
-            if let Err(cause) = outcome {
-                first_fault.get_or_insert(cause);
-                faulty_setups.push(format!("{setup:?}/{precision:?}"));
+    let mut compare = |passes: Pipeline, setups: &[_], precisions: &[Precision], label: &str| {
+        for (&precision, allowed) in precisions.iter().zip(allowances(case, passes, precisions)?) {
+            for &setup in setups.iter().filter(|it: &&Setup| !it.repeats_another(precision)) {
+                tried += 1;
+                let (mut engine, data) = (device::engine_with(setup, passes), case.data.borrow());
+                let outcome = part.into_iter().chain([case]).try_for_each(|case| {
+                    let runs = device::run_twice(&mut engine, &case.graph, &data, precision);
+                    judge(&finish(case)?, runs.map_err(|error| error.to_string())?, exact, &allowed)
+                });
+                if let Err(cause) = outcome {
+                    first_fault.get_or_insert(cause);
+                    faulty_setups.push(format!("{setup:?}/{precision:?}{label}"));
+                }
             }
         }
+        Ok::<_, String>(())
+    };
+    compare(
+        Pipeline::default(),
+        &setups(),
+        &[Precision::F32, Precision::Bf16, Precision::F16],
+        "",
+    )?;
+    if std::env::var_os("DECOMPOSE").is_some() {
+        let decomposed = Pipeline::default().without(Optimization::CompositeKernels);
+        compare(decomposed, &setups()[..1], &[Precision::F32], "/decomposed")?;
     }
     first_fault.map_or(Ok(()), |cause| match faulty_setups.len() == tried {
         true => Err(format!("{cause}\n    on every setup")),
@@ -176,13 +231,13 @@ fn compare_with_engine(case: &Case, exact: &Values, part: Option<&Case>) -> Resu
 fn judge(
     program: &Program,
     [first, second]: [Vec<Vec<f32>>; 2],
-    exact: &Values,
-    allowed: &[Distance],
+    exact: &Results,
+    allowed: &HashMap<String, Distance>,
 ) -> Result<(), String> {
     for (((name, id), found), again) in device::results(program).into_iter().zip(first).zip(second)
     {
         let (what, exact, allowed) =
-            (format!("`{name}` {}", program.ty(id)), &exact[id.0], &allowed[id.0]);
+            (format!("`{name}` {}", program.ty(id)), &exact[&name], &allowed[&name]);
         if found.len() != exact.len() {
             return Err(format!("{what} has {} elements", found.len()));
         }
@@ -215,15 +270,15 @@ fn the_bounds_refuse_an_error_of_one_part_in_ten_thousand() {
     let case = Case::new();
     case.graph.output("value", &case.conv(&case.input(&[2, 9, 9, 16]), 16, 5, 2));
     let program = finish(&case).unwrap();
-    let mut wrong = evaluate(&program, &case.data.borrow(), program.nodes.len());
+    let mut wrong = exact_results(&case).unwrap();
     assert_eq!(compare_with_engine(&case, &wrong, None), Ok(()));
-    let allowed = rounding::allowances(&program, &case.data.borrow(), &wrong, Precision::F32);
+    let allowed = allowances(&case, Pipeline::default(), &[Precision::F32]).unwrap().remove(0);
     let runs = device::run_twice(
         &mut engine(setups()[0]),
         &case.graph,
         &case.data.borrow(),
         Precision::F32,
     );
-    wrong[program.outputs[0].1.0][100] += 1e-4;
+    wrong.get_mut("value").unwrap()[100] += 1e-4;
     assert!(judge(&program, runs.unwrap(), &wrong, &allowed).is_err());
 }

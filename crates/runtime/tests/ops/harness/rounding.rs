@@ -6,11 +6,14 @@
 //!
 //! | Error | f32 | bf16 |
 //! | --- | --- | --- |
-//! | Arithmetic, relative to the result | 2⁻²² | the same; 2⁻⁸ for images, and for sequences outside the residual stream |
+//! | Arithmetic, relative to the result | 2⁻²² | the same; 2⁻⁸ for what is stored in 16 bits |
 //! | A sum, relative to the root of its terms' squares | 2⁻¹⁹ | the same |
 //! | A matrix product or convolution, likewise | 2⁻¹⁹, more past 1,000 terms; 2⁻¹⁶ for Winograd's shapes | the same, and 2⁻⁸ of each operand; 5/3 of that for 3×3 at stride 1 |
 //! | Attention and an output loss, relative to each operand | 2⁻¹⁹ | 2⁻⁸ |
-//! | Layer norm and a lookup's gradient, likewise | 2⁻¹⁹ | the same |
+//! | Layer norm and a scatter, likewise | 2⁻¹⁹ | the same |
+//!
+//! The errors are added to the program as the passes leave it, which says what is stored in 16 bits. The
+//! exact result that the engine is held to owes nothing to the passes.
 //!
 //! f16 is as bf16, with 2⁻¹¹ for 2⁻⁸, and with an absolute error of up to 2⁻²⁵ for its subnormals.
 //!
@@ -18,10 +21,17 @@
 //! engine may be [`SLACK`] times as far from the exact result as that, both in its worst element
 //! and in the mean square.
 
-use shardwise_graph::ops::{Binary, Conv, Op, PoolKind, ReduceKind, Source, Unary, Window};
-use shardwise_graph::{DType, Node, Precision, Program, TensorType, ValueId};
+use std::collections::HashMap;
+
+use shardwise_graph::ops::{
+    Attention, AttentionGradient, CachedAttention, CenteredSums, Conv, Function, LayerNorm,
+    LayerNormGradient, Moments, Normalize, Op, OutputLoss, Pool, PoolGradient, PoolKind,
+    ReduceKind, Rounding, Window,
+};
+use shardwise_graph::{DType, Node, Precision, Program};
 
 use super::case::{Data, Random};
+use super::device::results;
 use super::twin::{self, Values};
 
 const SLACK: f64 = 3.0;
@@ -60,25 +70,24 @@ impl Distance {
     }
 }
 
-/// The distance from `exact` that is allowed for each value of `program`.
+/// The distance that is allowed for each of the [`results`] of a lowered `program`, whose values are `exact`.
 pub fn allowances(
     program: &Program,
     data: &Data,
     exact: &Values,
     precision: Precision,
-) -> Vec<Distance> {
+) -> HashMap<String, Distance> {
     // One draw of errors can be small by chance where a result has few elements.
-
     let fewest = program.results().map(|id| exact[id.0].len()).min().unwrap();
     let draws = if fewest > 40 { 1 } else { 5 };
-    let mut allowed = vec![Distance::default(); exact.len()];
+    let mut allowed = HashMap::<_, Distance>::new();
     for seed in 1..=draws {
         let rough = Rough { program, data, exact, precision, random: Random::new(seed) };
-        let values = twin::walk(program, program.nodes.len(), |node, x| rough.evaluate(node, x));
-        for id in program.results() {
+        let values = twin::walk(program, |node, x| rough.evaluate(node, x));
+        for (name, id) in results(program) {
             let seen = Distance::between(values[id.0].iter().copied(), &exact[id.0]);
             assert!(seen.worst.is_finite(), "the case is too ill-conditioned to judge");
-            let allowed = &mut allowed[id.0];
+            let allowed = allowed.entry(name).or_default();
             allowed.worst = allowed.worst.max(SLACK * seen.worst);
             allowed.root_mean_square = allowed.root_mean_square.max(SLACK * seen.root_mean_square);
         }
@@ -99,23 +108,16 @@ impl Rough<'_> {
     fn evaluate(&self, node: &Node, x: Vec<&[f64]>) -> Values {
         let mut results = self.with_rough_operands(node, &x);
         let (relative, absolute) = (self.relative_error(node), self.absolute_error(node, &x));
-        let stored = self.narrow_error().filter(|_| self.is_narrow_sequence(node));
-        for (index, result) in results.iter_mut().enumerate() {
-            let relative = stored.filter(|_| index == 0).unwrap_or(relative);
-            for value in result.iter_mut().filter(|value| value.is_finite()) {
-                *value = self.rounded(*value, relative) + absolute * self.error();
+        for (result, &id) in results.iter_mut().zip(&node.outputs) {
+            let dtype = self.program.ty(id).dtype;
+            // What is only moved from one 16-bit tensor to another stays exact.
+            let is_moved = |&input| relative == 0.0 && self.program.ty(input).dtype == dtype;
+            let stored = narrow_error(dtype).filter(|_| !node.inputs.iter().all(is_moved));
+            for value in result.iter_mut().filter(|value| value.is_finite() && dtype.is_real()) {
+                *value = self.rounded(*value, stored.unwrap_or(relative)) + absolute * self.error();
             }
         }
         results
-    }
-
-    /// The relative error of the precision's 16-bit type, if it has one.
-    fn narrow_error(&self) -> Option<f64> {
-        match self.precision.dtype() {
-            DType::BF16 => Some(BF16),
-            DType::F16 => Some(F16),
-            _ => None,
-        }
     }
 
     fn rounded(&self, x: f64, relative: f64) -> f64 {
@@ -123,19 +125,6 @@ impl Rough<'_> {
         let least = if is_f16 { F16_SUBNORMAL.min(x.abs()) } else { 0.0 };
         let error = (relative * x.abs()).max(least).copysign(x) * self.error();
         if x.is_finite() { x + error } else { x }
-    }
-
-    /// Whether mixed precision may store the first result of `node` narrow, as part of a sequence.
-    fn is_narrow_sequence(&self, node: &Node) -> bool {
-        let rank = |id: &ValueId| self.program.ty(*id).shape.len();
-        let narrows = match node.op {
-            Op::MatMul(_) => rank(&node.inputs[1]) == 2,
-            Op::Binary(Binary::Add) => node.inputs.iter().any(|input| rank(input) == 1),
-            Op::Unary(Unary::Gelu) | Op::Binary(Binary::GeluGradient) | Op::LayerNorm(_) => true,
-            Op::Attention(_) | Op::AttentionGradient(_) | Op::CachedAttention(_) => true,
-            _ => false,
-        };
-        narrows && rank(&node.outputs[0]) == 3
     }
 
     /// Evaluates `node` with this relative error in its first `count` operands.
@@ -169,9 +158,9 @@ impl Rough<'_> {
 
     fn with_rough_operands(&self, node: &Node, x: &[&[f64]]) -> Values {
         let exact = node.inputs.first().map_or(&[][..], |id| &self.exact[id.0]);
-        let multiplied = self.narrow_error().unwrap_or(F32_SUM);
+        let multiplied = narrow_error(self.precision.dtype()).unwrap_or(F32_SUM);
         match &node.op {
-            Op::Unary(Unary::Relu) => {
+            Op::Function(Function::Relu) => {
                 let doubts = self.doubts(node, x[0]);
                 let flipped =
                     |((&a, &b), &doubt): ((_, &f64), _)| if b.abs() < doubt { -b } else { a };
@@ -179,7 +168,7 @@ impl Rough<'_> {
                     x[0].iter().zip(exact).zip(doubts.iter().cycle()).map(flipped).collect();
                 twin::evaluate(self.program, self.data, node, &[&moved])
             }
-            Op::Pool(pool) if pool.kind == PoolKind::Max => {
+            op if pool_kind(op) == Some(PoolKind::Max) => {
                 let doubts = self.doubts(node, x[0]);
                 let pick = |candidates: &[usize]| {
                     let winner = twin::first_largest(exact, candidates);
@@ -191,52 +180,44 @@ impl Rough<'_> {
                 };
                 let [input, output] =
                     [node.inputs[0], node.outputs[0]].map(|id| &self.program.ty(id).shape);
-                twin::pool(pool, x[0], input, output, pick)
+                twin::pool(op.get().unwrap(), x[0], input, output, pick)
             }
-            Op::Conv(_) | Op::MatMul(_) if self.precision != Precision::F32 => {
+            op if is_contraction(op) && self.precision != Precision::F32 => {
                 // F(2×2, 3×3) sums terms whose variances total 25, where the direct way's total 9.
-                let growth = match &node.op {
-                    Op::Conv(Conv {
-                        window: Window { kernel: [3, 3], stride: [1, 1], .. },
-                        ..
-                    }) => 5.0 / 3.0,
-                    _ => 1.0,
-                };
+                let growth = if winograd_size(op) == Some(3) { 5.0 / 3.0 } else { 1.0 };
                 self.with_errors(node, x, 2, growth * multiplied)
             }
-            Op::Attention(_) => self.with_errors(node, x, 1, multiplied),
-            Op::AttentionGradient(_) => self.with_errors(node, x, 3, multiplied),
-            Op::CachedAttention(_) | Op::OutputLoss(_) => self.with_errors(node, x, 2, multiplied),
-            Op::LayerNorm(_) | Op::LookupGradient(_) => self.with_errors(node, x, 1, F32_SUM),
-            Op::LayerNormGradient(_) => self.with_errors(node, x, 2, F32_SUM),
+            op if op.is::<Attention>() => self.with_errors(node, x, 1, multiplied),
+            op if op.is::<AttentionGradient>() => self.with_errors(node, x, 3, multiplied),
+            op if op.is::<CachedAttention>() || op.is::<OutputLoss>() => {
+                self.with_errors(node, x, 2, multiplied)
+            }
+            op if op.is::<LayerNorm>() || matches!(op, Op::ScatterAdd(_)) => {
+                self.with_errors(node, x, 1, F32_SUM)
+            }
+            op if op.is::<LayerNormGradient>() => self.with_errors(node, x, 2, F32_SUM),
             _ => twin::evaluate(self.program, self.data, node, x),
         }
     }
 
+    /// The error of its arithmetic.
     fn relative_error(&self, node: &Node) -> f64 {
-        let ty = self.program.ty(node.outputs[0]);
-        let is_image = |ty: &TensorType| ty.shape.len() == 4 && ty.dtype == DType::F32;
-        let stored = self.narrow_error().filter(|_| is_image(ty)).unwrap_or(0.0);
+        use Function::{Abs, Cast, Detach, Floor, Gate, Max, Min, Neg, Relu, Select};
+        let is_i32 = || self.program.ty(node.inputs[0]).dtype == DType::I32;
         match &node.op {
-            Op::Source(Source::Input { .. }) => stored,
-            Op::Reshape(_) | Op::Broadcast(_) if !is_image(self.program.ty(node.inputs[0])) => {
-                stored
-            }
             // These only select, so they are exact.
-            Op::Source(_) | Op::Uniform(_) | Op::Lookup(_) => 0.0,
-            Op::Reshape(_) | Op::Broadcast(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
-                0.0
-            }
-            Op::Unary(Unary::Detach | Unary::Neg | Unary::Abs | Unary::Relu) => 0.0,
-            Op::Binary(Binary::Max | Binary::Equal | Binary::Greater | Binary::Gate) => 0.0,
+            Op::Source(_) | Op::Uniform(_) | Op::Gather(_) | Op::Broadcast(_) => 0.0,
+            Op::Permute(_) | Op::Pad(_) | Op::Concat(_) => 0.0,
+            op if op.rules().rounding() == Rounding::View => 0.0,
+            Op::Function(Detach | Neg | Abs | Floor | Relu | Max | Min | Gate | Select) => 0.0,
+            // An integer of up to 24 bits is exact.
+            Op::Function(Cast(_)) if !is_i32() || size(&self.exact[node.inputs[0].0]) < 1e5 => 0.0,
             Op::Reduce(reduce) if reduce.kind == ReduceKind::Max => 0.0,
-            Op::Pool(pool) if pool.kind == PoolKind::Max => 0.0,
-            Op::Reduce(_) | Op::Moments(_) | Op::CenteredSums(_) | Op::Conv(_) | Op::MatMul(_) => {
-                stored.max(F32_SUM)
-            }
-            Op::OutputLoss(_) => F32_SUM,
-            Op::Update(_) => F32,
-            _ => stored.max(F32),
+            op if pool_kind(op) == Some(PoolKind::Max) => 0.0,
+            Op::Reduce(_) | Op::Scan(_) => F32_SUM,
+            op if is_contraction(op) || op.is::<OutputLoss>() => F32_SUM,
+            op if op.is::<Moments>() || op.is::<CenteredSums>() => F32_SUM,
+            _ => F32,
         }
     }
 
@@ -249,21 +230,45 @@ impl Rough<'_> {
             size(x[0]) * size(x[1]) * depth.sqrt() * (depth / 1000.0).sqrt().max(1.0)
         };
         match &node.op {
-            Op::Conv(Conv {
-                window: Window { kernel: [3, 3] | [5, 5], stride: [1, 1], .. },
-                ..
-            }) => F32_WINOGRAD * products(),
-            Op::Conv(_) | Op::MatMul(_) => F32_SUM * products(),
+            op if winograd_size(op).is_some() => F32_WINOGRAD * products(),
+            op if is_contraction(op) => F32_SUM * products(),
             Op::Reduce(reduce) if reduce.kind == ReduceKind::Sum => F32_SUM * size(x[0]) * terms(),
-            Op::CenteredSums(_) => F32_SUM * size(x[0]) * size(x[1]).max(1.0) * terms(),
-            Op::Moments(_) | Op::PoolGradient(_) => F32 * size(x[0]),
-            Op::Pool(pool) if pool.kind == PoolKind::Average => F32 * size(x[0]),
-            Op::Unary(Unary::Gelu) | Op::Binary(Binary::GeluGradient) => F32 * size(x[0]),
-            Op::LayerNormGradient(_) => F32 * size(x[0]) * size(x[2]),
-            Op::Normalize(_) => F32 * size(x[0]) * size(x[2]),
+            Op::Scan(_) => F32_SUM * size(x[0]),
+            op if op.is::<CenteredSums>() => F32_SUM * size(x[0]) * size(x[1]).max(1.0) * terms(),
+            op if op.is::<Moments>() || op.is::<PoolGradient>() => F32 * size(x[0]),
+            op if pool_kind(op) == Some(PoolKind::Average) => F32 * size(x[0]),
+            Op::Function(Function::Gelu | Function::GeluGradient) => F32 * size(x[0]),
+            op if op.is::<LayerNormGradient>() || op.is::<Normalize>() => {
+                F32 * size(x[0]) * size(x[2])
+            }
             _ => 0.0,
         }
     }
+}
+
+/// The relative error of a 16-bit type.
+fn narrow_error(dtype: DType) -> Option<f64> {
+    match dtype {
+        DType::BF16 => Some(BF16),
+        DType::F16 => Some(F16),
+        _ => None,
+    }
+}
+
+fn is_contraction(op: &Op) -> bool {
+    matches!(op, Op::MatMul(_)) || op.is::<Conv>()
+}
+
+/// The side of a convolution's kernel, if it may run in Winograd's way.
+fn winograd_size(op: &Op) -> Option<usize> {
+    match op.get::<Conv>()?.window {
+        Window { kernel: kernel @ ([3, 3] | [5, 5]), stride: [1, 1], .. } => Some(kernel[0]),
+        _ => None,
+    }
+}
+
+fn pool_kind(op: &Op) -> Option<PoolKind> {
+    op.get::<Pool>().map(|pool| pool.kind)
 }
 
 /// The root mean square of the finite values.

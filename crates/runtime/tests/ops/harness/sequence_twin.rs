@@ -2,14 +2,6 @@
 
 use super::twin::{Values, add_multiple, dot, row};
 
-pub fn lookup_gradient(x: &[&[f64]], table: &[usize]) -> Vec<f64> {
-    let (mut sums, width) = (vec![0.0; table[0] * table[1]], table[1]);
-    for (dy, &id) in x[0].chunks(width).zip(x[1]) {
-        add_multiple(&mut sums[id as usize * width..][..width], 1.0, dy);
-    }
-    sums
-}
-
 fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }

@@ -3,26 +3,23 @@
 use std::ops::Range;
 
 use shardwise_graph::ops::{
-    Binary, Conv, MatMul, Op, Pass, Pool, PoolGradient, PoolKind, Reduce, ReduceKind, Regions,
-    Source, Uniform, Update, Window,
+    Attention, AttentionGradient, CachedAttention, CenteredSums, Conv, Function, LayerNorm,
+    LayerNormGradient, MatMul, Moments, Normalize, Op, OutputLoss, Pad, Pass, Pool, PoolGradient,
+    PoolKind, Reduce, ReduceKind, Regions, Scan, Source, Uniform, Update, Window,
 };
-use shardwise_graph::{Node, Program};
+use shardwise_graph::{DType, Node, Program};
 
 use super::case::Data;
 use super::sequence_twin as sequences;
-use crate::elementwise::{binary, unary};
+use crate::elementwise::function;
 
 /// The elements of each value of a program, by id.
 pub type Values = Vec<Vec<f64>>;
 
-/// Evaluates the first `nodes` nodes of `program` with `evaluate`.
-pub fn walk(
-    program: &Program,
-    nodes: usize,
-    mut evaluate: impl FnMut(&Node, Vec<&[f64]>) -> Values,
-) -> Values {
+/// Evaluates each node of `program` with `evaluate`.
+pub fn walk(program: &Program, mut evaluate: impl FnMut(&Node, Vec<&[f64]>) -> Values) -> Values {
     let mut values = vec![Vec::new(); program.values.len()];
-    for node in &program.nodes[..nodes] {
+    for node in &program.nodes {
         let results = evaluate(node, node.inputs.iter().map(|id| &values[id.0][..]).collect());
         for (id, result) in node.outputs.iter().zip(results) {
             assert_eq!(result.len(), program.ty(*id).elements(), "{:?}", node.op);
@@ -38,22 +35,34 @@ pub fn evaluate(program: &Program, data: &Data, node: &Node, x: &[&[f64]]) -> Va
     let result = &program.ty(node.outputs[0]).shape[..];
     vec![match &node.op {
         Op::Source(Source::Input { name, .. } | Source::State { name, .. }) => data[name].clone(),
-        Op::Source(Source::Constant { values, .. }) => values.iter().map(|&v| v.into()).collect(),
-        Op::Unary(op) => x[0].iter().map(|&a| unary(*op, a)).collect(),
-        Op::Binary(op) => {
-            let [a, b] = [0, 1].map(|i| broadcast(x[i], shape(i), result));
-            a.into_iter().zip(b).map(|(a, b)| binary(*op, a, b)).collect()
+        Op::Source(Source::Constant { ty, bits }) => {
+            let number = |&bits: &u32| match ty.dtype {
+                DType::I32 => f64::from(bits as i32),
+                _ => f64::from(f32::from_bits(bits)),
+            };
+            bits.iter().map(number).collect()
         }
+        Op::Function(op) => {
+            let on_integers = program.ty(node.inputs[0]).dtype == DType::I32;
+            let operands: Values =
+                (0..x.len()).map(|i| broadcast(x[i], shape(i), result)).collect();
+            let at = |i: usize| [0, 1, 2].map(|operand| operands[operand.min(x.len() - 1)][i]);
+            (0..elements(result)).map(|i| function(*op, &at(i)[..x.len()], on_integers)).collect()
+        }
+        Op::Scan(op) => scan(op, x[0], result),
+        Op::Pad(op) => pad(op, x[0], shape(0)),
         Op::Reduce(op) => reduce(op, x[0], shape(0)),
-        Op::Reshape(_) => x[0].to_vec(),
+        Op::Reshape(_) | Op::CheckIndex(_) => x[0].to_vec(),
         Op::Broadcast(_) => broadcast(x[0], shape(0), result),
         Op::Permute(order) => {
             let strides = strides(shape(0));
             gather(x[0], result, &order.0.iter().map(|&axis| strides[axis]).collect::<Vec<_>>())
         }
         Op::Slice(slice) => {
-            let strides = strides(shape(0));
-            gather(&x[0][slice.range.start * strides[slice.axis]..], result, &strides)
+            let mut strides = strides(shape(0));
+            let first = slice.range.start * strides[slice.axis];
+            strides[slice.axis] *= slice.step;
+            gather(&x[0][first..], result, &strides)
         }
         Op::Concat(concat) => {
             let outer: usize = result[..concat.axis].iter().product();
@@ -62,44 +71,103 @@ pub fn evaluate(program: &Program, data: &Data, node: &Node, x: &[&[f64]]) -> Va
             rows.flatten().copied().collect()
         }
         Op::MatMul(op) => matmul(*op, x, shape(0), shape(1), result),
-        Op::Conv(op) => conv(op, x, [shape(0), shape(1), result]),
-        Op::Pool(pool) => {
-            return self::pool(pool, x[0], shape(0), result, |at| first_largest(x[0], at));
+        Op::Gather(_) => {
+            let columns = result[result.len() - 1];
+            let rows = named_rows(x[1], shape(0)).map(|it| it.map(|it| row(x[0], it, columns)));
+            rows.flat_map(|row| row.map_or(vec![0.0; columns], <[f64]>::to_vec)).collect()
         }
-        Op::PoolGradient(op) => pool_gradient(op, x, result, shape(0)),
-        Op::Moments(_) => {
-            let count = (x[0].len() / result[0]) as f64;
-            let mean = channel_sums(x[0].len(), result[0], |i, _| x[0][i] / count);
-            let squares = |i: usize, c: usize| (x[0][i] - mean[c]).powi(2) / count;
-            return vec![mean.clone(), channel_sums(x[0].len(), result[0], squares)];
+        Op::ScatterAdd(_) => {
+            let (columns, mut sums) = (result[result.len() - 1], vec![0.0; elements(result)]);
+            for (named, terms) in named_rows(x[1], result).zip(x[0].chunks(columns)) {
+                named.inspect(|it| add_multiple(&mut sums[it * columns..], 1.0, terms));
+            }
+            sums
         }
-        Op::Normalize(_) => {
-            let elements = x[0].iter().zip((0..x[1].len()).cycle());
-            elements.map(|(value, c)| (value - x[1][c]) * x[2][c] + x[3][c]).collect()
-        }
-        Op::CenteredSums(_) => {
-            return vec![
-                channel_sums(x[0].len(), result[0], |i, _| x[0][i]),
-                channel_sums(x[0].len(), result[0], |i, c| x[0][i] * (x[1][i] - x[2][c])),
-            ];
-        }
-        Op::Lookup(_) => {
-            x[1].iter().flat_map(|&id| row(x[0], id as usize, shape(0)[1])).copied().collect()
-        }
-        Op::LookupGradient(_) => sequences::lookup_gradient(x, result),
-        Op::LayerNorm(op) => sequences::layer_norm(op.epsilon, x),
-        Op::LayerNormGradient(op) => return sequences::layer_norm_gradient(op.epsilon, x),
-        Op::Attention(op) => return sequences::attention(op.heads, x[0], result),
-        Op::AttentionGradient(op) => sequences::attention_gradient(op.heads, x, shape(0)),
-        Op::CachedAttention(op) => return sequences::cached_attention(op.heads, x, result),
-        Op::OutputLoss(_) => return sequences::output_loss(x, shape(1)[1]),
         Op::Uniform(op) => {
             let key = op.key(&x[0].iter().map(|&word| word as i32).collect::<Vec<_>>());
             (0..elements(result)).map(|i| Uniform::draw(key, i as u64).into()).collect()
         }
-        Op::Update(rule) => return update(*rule, x),
+        Op::Composite(_) => {
+            let shapes: Vec<_> = (0..x.len()).map(shape).collect();
+            let meaning = meaning(&node.op).expect("any other composite is decomposed");
+            return meaning(x, &shapes, result);
+        }
+        Op::Gradient(_) => unreachable!("the program is differentiated"),
         Op::Share(_) | Op::Transfer(_) => unreachable!("the twin is one worker"),
     }]
+}
+
+/// A composite's results, from its operands, their shapes, and the shape of its first result.
+type Meaning<'a> = Box<dyn Fn(&[&[f64]], &[&[usize]], &[usize]) -> Values + 'a>;
+
+/// The meaning of a composite that has a twin which owes nothing to its decomposition.
+pub fn meaning(op: &Op) -> Option<Meaning<'_>> {
+    macro_rules! meanings {
+        (|$op:pat_param, $x:ident, $shapes:ident, $result:ident| $($name:ty => $values:expr,)*) => {$(
+            if let Some($op) = op.get::<$name>() {
+                #[allow(unused_variables)]
+                return Some(Box::new(move |$x, $shapes, $result| $values));
+            }
+        )*};
+    }
+    meanings! { |_op, x, shapes, result|
+        Conv => vec![conv(_op, x, [shapes[0], shapes[1], result])],
+        Pool => pool(_op, x[0], shapes[0], result, |at| first_largest(x[0], at)),
+        PoolGradient => vec![pool_gradient(_op, x, result, shapes[0])],
+        Moments => moments(x[0], result[0]),
+        Normalize => {
+            let elements = x[0].iter().zip((0..x[1].len()).cycle());
+            vec![elements.map(|(value, c)| (value - x[1][c]) * x[2][c] + x[3][c]).collect()]
+        },
+        CenteredSums => vec![
+            channel_sums(x[0].len(), result[0], |i, _| x[0][i]),
+            channel_sums(x[0].len(), result[0], |i, c| x[0][i] * (x[1][i] - x[2][c])),
+        ],
+        LayerNorm => vec![sequences::layer_norm(_op.epsilon, x)],
+        LayerNormGradient => sequences::layer_norm_gradient(_op.epsilon, x),
+        Attention => sequences::attention(_op.heads, x[0], result),
+        AttentionGradient => vec![sequences::attention_gradient(_op.heads, x, shapes[0])],
+        CachedAttention => sequences::cached_attention(_op.heads, x, result),
+        OutputLoss => sequences::output_loss(x, shapes[1][1]),
+        Update => update(*_op, x),
+    }
+    None
+}
+
+fn moments(x: &[f64], channels: usize) -> Values {
+    let count = (x.len() / channels) as f64;
+    let mean = channel_sums(x.len(), channels, |i, _| x[i] / count);
+    let variance = channel_sums(x.len(), channels, |i, c| (x[i] - mean[c]).powi(2) / count);
+    vec![mean, variance]
+}
+
+/// For each id, the row that it names among those of all `tables`, if its own table has it.
+fn named_rows(ids: &[f64], tables: &[usize]) -> impl Iterator<Item = Option<usize>> {
+    let (batch, height) = (&tables[..tables.len() - 2], tables[tables.len() - 2]);
+    let per_table = ids.len() / elements(batch);
+    ids.iter().enumerate().map(move |(at, &id)| {
+        (0.0..height as f64).contains(&id).then(|| at / per_table * height + id as usize)
+    })
+}
+
+fn scan(op: &Scan, x: &[f64], shape: &[usize]) -> Vec<f64> {
+    let (length, inner) = (shape[op.axis], elements(&shape[op.axis + 1..]));
+    let total = |at: usize| {
+        let own = at / inner % length;
+        let covered = if op.reverse { own..length } else { 0..own + 1 };
+        covered.map(|other| x[at - own * inner + other * inner]).sum()
+    };
+    (0..x.len()).map(total).collect()
+}
+
+fn pad(op: &Pad, x: &[f64], shape: &[usize]) -> Vec<f64> {
+    let (length, inner) = (shape[op.axis], elements(&shape[op.axis + 1..]));
+    let mut padded = vec![f64::from(op.value); x.len() / length * op.size];
+    for (at, &value) in x.iter().enumerate() {
+        let position = op.start + at / inner % length * op.step;
+        padded[(at / inner / length * op.size + position) * inner + at % inner] = value;
+    }
+    padded
 }
 
 fn elements(shape: &[usize]) -> usize {
@@ -132,10 +200,10 @@ fn broadcast(values: &[f64], from: &[usize], to: &[usize]) -> Vec<f64> {
 
 fn reduce(op: &Reduce, x: &[f64], shape: &[usize]) -> Vec<f64> {
     let (length, inner) = (elements(&shape[op.axes.clone()]), elements(&shape[op.axes.end..]));
-    let combine = if op.kind == ReduceKind::Sum { Binary::Add } else { Binary::Max };
+    let combine = if op.kind == ReduceKind::Sum { Function::Add } else { Function::Max };
     let one = |at: usize| {
         let terms = (0..length).map(|i| x[(at / inner * length + i) * inner + at % inner]);
-        terms.reduce(|a, b| binary(combine, a, b)).unwrap()
+        terms.reduce(|a, b| function(combine, &[a, b], false)).unwrap()
     };
     (0..x.len() / length).map(one).collect()
 }
