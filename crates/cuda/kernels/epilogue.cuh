@@ -1,6 +1,7 @@
 // Every link that a pass over rows can have.
 #pragma once
 #include "fold.cuh"
+#include "formula.cuh"
 #include "heads.cuh"
 #include "layer_norm.cuh"
 #include "pool.cuh"

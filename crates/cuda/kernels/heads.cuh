@@ -6,14 +6,20 @@ template <int N, class T> struct Load : Reading<N, T> {
     APPLY { v = widen(fetched); }
 };
 
-template <int N, class T> struct Lookup : Link {
-    Matrix<const T> table;
+// The tables lie one below the other, and each has `ids_per_table` of the ids.
+template <int N, class T> struct Gather : Link {
+    Matrix<const T> tables;
     const i32* ids;
-    // The table may be a part, and other ids then get zeros.
-    i64 first, rows;
+    // A table may be a part, and other ids then get zeros.
+    i64 first_id;
+    u64 rows, ids_per_table;
 
-    DEVICE bool holds(i64 row) const { return u64(ids[row] - first) < u64(rows); }
-    FETCH { return ::fetch<N>(table.at(holds(row) ? ids[row] - first : 0, column)); }
+    DEVICE bool holds(i64 row) const { return u64(ids[row] - first_id) < rows; }
+    FETCH {
+        // An embedding has one table, and is spared the division.
+        u64 table = u64(row) < ids_per_table ? 0 : row / ids_per_table;
+        return ::fetch<N>(tables.at(table * rows + (holds(row) ? ids[row] - first_id : 0), column));
+    }
     APPLY {
         v = widen(fetched);
         if (!holds(row)) EACH_LANE v[i] = 0.0f;

@@ -73,8 +73,9 @@ DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 // The larger, or NaN if either is.
 DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
 
+// Kernels hold every element as a float. An i32 keeps its bits there, so that no digit is lost.
 DEVICE float widen(float x) { return x; }
-DEVICE float widen(i32 x) { return float(x); }
+DEVICE float widen(i32 x) { return __uint_as_float(x); }
 DEVICE float widen(u8 x) { return float(x); }
 DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(f16 x) { return unpack_f16(x.bits); }
@@ -91,6 +92,7 @@ template <class T> DEVICE T narrow(float x) {
         return T(x);
     }
 }
+template <> DEVICE i32 narrow<i32>(float x) { return __float_as_uint(x); }
 
 // `N` neighbouring elements, which move in accesses of up to 16 bytes.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

@@ -12,35 +12,48 @@ template <class T> struct Flat {
     }
 };
 
-template <class Function> DEVICE float neutral();
-template <> DEVICE float neutral<Add>() { return 0.0f; }
-template <> DEVICE float neutral<Max>() { return -infinity(); }
+// A thread's place in its team, whose members are `distance` threads apart.
+struct Member {
+    int rank, distance;
+    // The team's line, the index of that line's first element, and the end of the block's piece of
+    // it. A team that is past the last line has an end of 0.
+    u64 line, first, end;
+};
 
-// A team of `members` threads makes each result. The grid's second axis cuts the length into
-// pieces, each with results of its own.
-template <class Function, class T> struct Reduce {
+// A team of `members` threads takes each of the `outer · inner` lines along the axis. The grid's second
+// axis cuts the lines into pieces.
+template <class T> struct AlongAxis {
     static constexpr int THREADS = 256, MIN_BLOCKS = 4, IN_FLIGHT = 4;
     Flat<const T> from;
     Flat<float> to;
-    u64 results, length, inner, members, piece;
+    u64 lines, length, inner, members, piece;
+
+    // Neighbouring threads read neighbouring elements.
+    DEVICE Member member() const {
+        int teams = THREADS / int(members), distance = inner == 1 ? 1 : teams;
+        u64 line = u64(blockIdx.x) * teams + (inner == 1 ? threadIdx.x / int(members) : threadIdx.x % teams);
+        u64 end = line < lines ? min(length, (blockIdx.y + 1) * piece) : 0;
+        return {int(threadIdx.x) / distance % int(members), distance, line, line / inner * length * inner + line % inner, end};
+    }
+};
+
+// Each piece has results of its own: `[pieces, lines]`.
+template <class Function, class T> struct Reduce : AlongAxis<T> {
+    using AlongAxis<T>::THREADS;
+    using AlongAxis<T>::IN_FLIGHT;
 
     DEVICE void run() const {
-        // Neighbouring threads read neighbouring elements.
-        int teams = THREADS / int(members), distance = inner == 1 ? 1 : teams;
-        int member = threadIdx.x / distance % int(members);
-        u64 result = u64(blockIdx.x) * teams + (inner == 1 ? threadIdx.x / int(members) : threadIdx.x % teams);
-        u64 first = result / inner * length * inner + result % inner;
-        u64 end = result < results ? min(length, (blockIdx.y + 1) * piece) : 0;
+        Member own = this->member();
         float value = neutral<Function>();
-        for (u64 at = blockIdx.y * piece + member; at < end; at += IN_FLIGHT * members) {
+        for (u64 at = blockIdx.y * this->piece + own.rank; at < own.end; at += IN_FLIGHT * this->members) {
             float terms[IN_FLIGHT];
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                u64 along = at + i * members;
-                terms[i] = along < end ? widen(from[first + along * inner]) : neutral<Function>();
+                u64 along = at + i * this->members;
+                terms[i] = along < own.end ? widen(this->from[own.first + along * this->inner]) : neutral<Function>();
             }
             value = Function::of(value, Function::of(Function::of(terms[0], terms[1]), Function::of(terms[2], terms[3])));
         }
-        value = over_team<Function, THREADS>(value, members, distance);
-        if (member == 0 && result < results) to[blockIdx.y * results + result] = value;
+        value = over_team<Function, THREADS>(value, this->members, own.distance);
+        if (own.rank == 0 && own.line < this->lines) this->to[blockIdx.y * this->lines + own.line] = value;
     }
 };

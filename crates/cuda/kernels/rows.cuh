@@ -28,9 +28,9 @@ struct Link {
 };
 
 #define FETCH template <class Kept> DEVICE auto fetch(const Kept& kept, i64 row, i64 column) const
-#define APPLY                             \
-    template <class Kept, class Fetched> \
-    DEVICE void apply(Floats<N>& v, Kept& kept, const Fetched& fetched, i64 row, i64 column) const
+#define APPLY                                           \
+    template <class Values, class Kept, class Fetched> \
+    DEVICE void apply(Values& v, Kept& kept, const Fetched& fetched, i64 row, i64 column) const
 #define FINISH template <class Kept> DEVICE void finish(const Kept& kept, const Tile& tile) const
 #define EACH_LANE UNROLL for (int i = 0; i < N; i++)
 

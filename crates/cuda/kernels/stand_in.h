@@ -114,6 +114,11 @@ float fmaf(float, float, float) noexcept;
 float fmaxf(float, float) noexcept;
 float fminf(float, float) noexcept;
 float fabsf(float) noexcept;
+float floorf(float) noexcept;
+float sinf(float) noexcept;
+float cosf(float) noexcept;
+float erff(float) noexcept;
+float powf(float, float) noexcept;
 float expf(float) noexcept;
 float exp2f(float) noexcept;
 float logf(float) noexcept;
@@ -130,6 +135,9 @@ inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
 
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline int __float2int_rz(float x) {
+    return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : int(fmaxf(x, -0x1p31f));
+}
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 
 // A GPU flushes a subnormal power to zero, and a subnormal reciprocal too.

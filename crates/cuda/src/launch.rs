@@ -114,13 +114,18 @@ impl Tensor {
 
     /// The kernels' name of its element type.
     pub fn element(&self) -> &'static str {
-        match self.dtype {
-            DType::F32 => "float",
-            DType::BF16 => "bf16",
-            DType::F16 => "f16",
-            DType::I32 => "i32",
-            DType::U8 | DType::Bool => "u8",
-        }
+        element(self.dtype)
+    }
+}
+
+/// The kernels' name of the type that `dtype` is stored as.
+pub(crate) fn element(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "float",
+        DType::BF16 => "bf16",
+        DType::F16 => "f16",
+        DType::I32 => "i32",
+        DType::U8 | DType::Bool => "u8",
     }
 }
 

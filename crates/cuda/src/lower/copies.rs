@@ -67,6 +67,13 @@ impl Lowering {
     /// `tensor` as an operand of a matrix product.
     pub(super) fn operand(&mut self, tensor: &Tensor) -> Tensor {
         match self.operand_type {
+            // The libraries take no operands of two types. A weight is frozen in 16 bits to save
+            // memory, so its copy is not kept for the backward pass.
+            dtype if tensor.dtype != dtype && tensor.dtype != DType::F32 => {
+                let copy = self.pitched_temporary(dtype, &tensor.shape, TENSOR_CORE_LANES);
+                self.copy(tensor, &copy);
+                copy
+            }
             DType::F32 => tensor.clone(),
             narrow => self.converted(tensor, narrow, TENSOR_CORE_LANES),
         }
@@ -85,7 +92,8 @@ impl Lowering {
     /// Where a pass that writes `tensor` should also write it as an operand, and in what form.
     pub(super) fn operand_beside(&mut self, tensor: &Tensor) -> Option<(Form, Tensor)> {
         let (dtype, lanes) = (self.operand_type, TENSOR_CORE_LANES);
-        let is_wanted = tensor.dtype != dtype && self.copies.expected.contains(&tensor.matrix());
+        let is_narrowed = tensor.dtype == DType::F32 && dtype != DType::F32;
+        let is_wanted = is_narrowed && self.copies.expected.contains(&tensor.matrix());
         is_wanted.then(|| {
             (Form::Plain(dtype, lanes), self.pitched_temporary(dtype, &tensor.shape, lanes))
         })

@@ -8,6 +8,7 @@ mod copies;
 mod formula;
 mod indexing;
 mod layer_norm;
+mod movement;
 mod output_loss;
 mod pool;
 mod product;
@@ -15,6 +16,7 @@ mod reduce;
 mod rows;
 mod stages;
 mod transfer;
+mod view;
 
 use shardwise_comm::Compression;
 use shardwise_graph::fused::{Fused, Head, Stage, Support};
@@ -87,23 +89,25 @@ impl Lowering {
             Head::Formula(formula) => return self.formula(formula, work),
             Head::Op(op) => op,
         };
+        // With an epilogue, the first result is not among the outputs.
+        let (first, result) = (&work.inputs[0], || &work.outputs[0]);
         match op {
             Op::Composite(_) => {
                 composites::find(op).expect("other composites are decomposed").lower(self, work)
             }
             Op::MatMul(form) => self.matmul(*form, work),
-            Op::Reduce(reduce) => self.reduce(reduce, &work.inputs[0], &work.outputs[0]),
-            Op::Uniform(uniform) => self.uniform(
-                [uniform.stream, uniform.first],
-                Some(&work.inputs[0]),
-                &work.outputs[0],
-            ),
-            Op::Reshape(_) | Op::Permute(_) | Op::Slice(_) | Op::Concat(_) => {
-                self.rearrange(op, work)
+            Op::Reduce(reduce) => self.reduce(reduce, first, result()),
+            Op::Uniform(uniform) => {
+                self.uniform([uniform.stream, uniform.first], Some(first), result())
             }
-            Op::Gather(gather) => self.lookup(gather.first, work),
-            Op::ScatterAdd(scatter) => self.lookup_gradient(scatter.first, work),
-            Op::Pad(_) | Op::Scan(_) => todo!(),
+            Op::Scan(scan) => self.scan(scan, first, result()),
+            Op::Reshape(_) => self.reshape(first, result()),
+            Op::Permute(permute) => self.permute(permute, first, result()),
+            Op::Slice(slice) => self.slice(slice, first, result()),
+            Op::Pad(pad) => self.pad(pad, first, result()),
+            Op::Concat(concat) => self.concat(concat, &work.inputs, result()),
+            Op::Gather(gather) => self.gather(gather, work),
+            Op::ScatterAdd(scatter) => self.scatter_add(scatter, work),
             Op::Transfer(transfer) => self.transfer(transfer, work),
             Op::Source(_)
             | Op::Function(_)

@@ -14,6 +14,8 @@ const MAX_ACROSS: usize = 32;
 const RESIDENT_BLOCKS: usize = 2;
 /// With this many bytes under way from each thread, the memory's latency is hidden.
 const BYTES_IN_FLIGHT: usize = 128;
+/// Each row in flight is a copy of the code. Long formulas hide the latency by their own work.
+const MAX_UNROLLED_TERMS: usize = 128;
 
 /// A pass whose links are being made.
 pub(super) struct Pass {
@@ -58,8 +60,15 @@ impl Lowering {
         let across = vectors.div_ceil(tiles);
         let blocks = RESIDENT_BLOCKS * self.target.multiprocessors;
         let pieces = (blocks / tiles).clamp(1, rows.div_ceil(THREADS / across));
+        // What all rows share is loaded once.
+        read.retain(|tensor| tensor.rows() > 1);
         let fetched: usize = read.iter().map(|tensor| lanes * tensor.dtype.size()).sum();
         let in_flight = (BYTES_IN_FLIGHT / fetched.max(16)).max(1);
+        let terms = stages.iter().map(|stage| match stage {
+            Stage::Formula { formula, .. } => formula.terms.len(),
+            _ => 0,
+        });
+        let in_flight = in_flight.min(MAX_UNROLLED_TERMS / terms.sum::<usize>().max(1)).max(1);
         // Fewer instances, where the rows would not fill the longer loop anyway.
         let in_flight =
             if rows < 2 * pieces * (THREADS / across) { 1 } else { 1 << in_flight.ilog2() };
@@ -67,8 +76,14 @@ impl Lowering {
         Pass { lanes, in_flight, rows, columns, across, grid: [tiles, pieces], joins, copies }
     }
 
-    pub(super) fn run_pass(&mut self, mut pass: Pass, head: Instance, stages: &[Stage<Tensor>]) {
-        let mut links = vec![head];
+    /// Without a `head`, the first stage must be a formula that has no running value.
+    pub(super) fn run_pass(
+        &mut self,
+        mut pass: Pass,
+        head: impl Into<Option<Instance>>,
+        stages: &[Stage<Tensor>],
+    ) {
+        let mut links = Vec::from_iter(head.into());
         stages.iter().for_each(|stage| self.link(&mut pass, stage, &mut links));
         let Pass { lanes, in_flight, rows, columns, across, grid, joins, copies } = pass;
         let backwards = self.turn_around(rows * columns);

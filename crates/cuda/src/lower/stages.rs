@@ -1,9 +1,11 @@
 //! Each stage of an epilogue as a link of a pass.
 
+use shardwise_graph::formula::{Output, Term};
 use shardwise_graph::fused::{Norm, Stage};
 use shardwise_graph::ops::Update;
 
 use super::Lowering;
+use super::formula::Bound;
 use super::rows::Pass;
 use crate::launch::{Instance, Tensor};
 
@@ -17,16 +19,22 @@ pub(super) fn tensors_of<'a>(
         Stage::Add(tensor, _) | Stage::Gate(tensor, _) | Stage::CenteredSums { x: tensor, .. } => {
             read.push(tensor)
         }
+        Stage::Formula { formula, inputs, outputs, .. } => {
+            // A tensor with one value for each row is moved element by element.
+            let along_rows = formula.terms.iter().filter_map(|term| match *term {
+                Term::Input(input) | Term::Broadcast(input) => Some(&inputs[input]),
+                _ => None,
+            });
+            read.extend(along_rows.filter(|input| input.columns() > 1));
+            let stored = formula.results.iter().zip(outputs);
+            written.extend(stored.filter(|it| matches!(it.0, Output::Store(_))).map(|it| it.1));
+        }
         Stage::Store(tensor) => written.push(tensor),
         Stage::Update { states, next, .. } => {
             read.extend(states);
             written.extend(next);
         }
-        Stage::Normalize(_)
-        | Stage::Scale(_)
-        | Stage::Shift(_)
-        | Stage::Relu
-        | Stage::Formula { .. } => {}
+        Stage::Normalize(_) | Stage::Scale(_) | Stage::Shift(_) | Stage::Relu => {}
         Stage::Sum(_) | Stage::Moments(_) => {}
     }
 }
@@ -62,7 +70,10 @@ impl Lowering {
             Stage::Scale(vector) => named("WithVector", &["Mul"]).reads(&self.vector(vector)),
             Stage::Shift(vector) => named("WithVector", &["Add"]).reads(&self.vector(vector)),
             Stage::Relu => named("Alone", &["Relu"]).integers([0]),
-            Stage::Formula { .. } => todo!(),
+            Stage::Formula { formula, shape, inputs, outputs } => {
+                return links
+                    .extend(self.formula_link(pass, &Bound::new(formula, shape, inputs, outputs)));
+            }
             Stage::Store(tensor) => {
                 if let Some((form, copy)) = self.operand_beside(tensor) {
                     links.push(store(&copy));

@@ -37,18 +37,13 @@ impl Lowering {
     }
 
     fn route(&mut self, route: &Route, from: &Tensor, to: &Tensor) {
-        // A copy goes through f32, which keeps an integer's bits but not a large one's value.
-        let [from, to] = [from, to].map(|it| match it.dtype {
-            DType::I32 => Tensor { dtype: DType::F32, ..it.clone() },
-            _ => it.clone(),
-        });
         let rank = self.target.rank;
         let mut sent = self.messages(route.sends.iter(), from.dtype);
         let mut received =
             self.messages(route.receives.iter().filter(|it| it.worker != rank), to.dtype);
         let mut rooms = sent.clone();
         for piece in &route.sends {
-            self.pack(&from, &piece.ranges, &next_box(&mut rooms, piece));
+            self.pack(from, &piece.ranges, &next_box(&mut rooms, piece));
         }
         let own = sent.remove_entry(&rank);
         if !(sent.is_empty() && received.is_empty()) {
@@ -58,10 +53,10 @@ impl Lowering {
         }
         received.extend(own);
         if let Some(value) = route.fill {
-            self.fill(&to, value);
+            self.fill(to, value);
         }
         for piece in &route.receives {
-            self.unpack(&next_box(&mut received, piece), &to, &piece.ranges, piece.combine);
+            self.unpack(&next_box(&mut received, piece), to, &piece.ranges, piece.combine);
         }
     }
 
