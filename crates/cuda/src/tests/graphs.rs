@@ -1,7 +1,7 @@
 //! The graphs that are lowered.
 
 use shardwise_comm::Compression;
-use shardwise_graph::{Expr, Graph, Precision, Reduction};
+use shardwise_graph::{DType, Expr, Graph, Precision, Reduction};
 use shardwise_models::{Architecture, Classifier, LanguageModel, NamedSize};
 use shardwise_nn::{Mode, Net, Optimizer};
 use shardwise_plan::Plan;
@@ -19,7 +19,8 @@ pub struct Lowered {
 
 /// Every model's training step and inference, and the ops that no model has, in each precision.
 pub fn all(target: Target) -> impl Iterator<Item = Lowered> {
-    let mut graphs = vec![("other ops".to_owned(), other_ops())];
+    let mut graphs =
+        vec![("other ops".to_owned(), other_ops()), ("primitives".to_owned(), primitives())];
     for mode in [Mode::Training, Mode::Inference] {
         for &architecture in Architecture::ALL {
             graphs.push((format!("{architecture} {mode:?}"), classifier(architecture, mode)));
@@ -30,7 +31,9 @@ pub fn all(target: Target) -> impl Iterator<Item = Lowered> {
     }
     graphs.into_iter().flat_map(move |(name, graph)| {
         [Precision::F32, Precision::Bf16, Precision::F16].map(|precision| {
-            let plan = Plan::new(&graph.finish().unwrap(), precision, Schedule::BACKEND);
+            let backend = Schedule::backend();
+            let program = backend.passes.prepare(&graph.finish().unwrap(), |_, _| false).unwrap();
+            let plan = Plan::new(&program, precision, backend).unwrap();
             let schedule = Schedule::new(&plan, precision, Compression::None, target);
             Lowered { name: format!("{name} {precision:?}"), plan, schedule }
         })
@@ -81,5 +84,35 @@ fn other_ops() -> Graph {
     graph.output("cached", &qkv.cached_attention(2, &cache, &position));
     let (token, cache) = (qkv.slice(1, 0..1), graph.state("other cache", [2, 90, 256]));
     graph.output("once", &token.cached_attention(2, &cache, &position));
+    graph
+}
+
+/// Each function on each type, each kind of formula, and the primitives that move elements.
+fn primitives() -> Graph {
+    let graph = Graph::new();
+    let (x, weight) = (graph.state("x", [8, 300, 64]), graph.state("weight", [64]));
+    let frozen = graph.typed_state("frozen", [64, 64], DType::BF16);
+    let (mask, ids) =
+        (graph.boolean_input("mask", [8, 1, 64]), graph.integer_input("ids", [8, 300]));
+
+    let activated = mask.select(&(x.matmul(&frozen).silu() * &weight).erf(), &x.floor());
+    let normed = &activated * activated.square().mean_over(&[2]).unsqueeze(2).rsqrt() * &weight;
+    let waves = normed.softmax().sin().cos().pow(&x).minimum(&x);
+    // As long as a formula can be, with a result from every other term.
+    let chain = std::iter::successors(Some(x.exp()), |it| Some(it.abs() - 1.0));
+    let moved = waves.cumsum(1).slice_by(2, 1..60, 3).pad(1, [1, 2], 0.0);
+    let gathered = x.gather(2, &ids.unsqueeze(2)).sum() + x.index_select(1, &ids).sum();
+    let gradients = graph.gradients(&(moved.sum() + gathered), &[x.clone(), weight]);
+
+    let other = ids.slice(0, 0..1);
+    let integers =
+        (-&ids * &other - ids.abs()).floor_div(&(&ids + 1)).maximum(&other).minimum(&ids);
+    let chosen = ids.equal(&other).select(&integers, &ids.greater(&other).cast(DType::I32));
+    let types = [DType::F32, DType::BF16, DType::F16, DType::I32, DType::U8, DType::Bool];
+    let casts = [&x, &chosen].into_iter().flat_map(|it| types.map(|to| it.cast(to).flip(1)));
+    let results = gradients.into_iter().flatten().chain(casts).chain(chain.take(30));
+    for (index, result) in results.chain([x.argmax(2)]).enumerate() {
+        graph.output(&index.to_string(), &result);
+    }
     graph
 }
