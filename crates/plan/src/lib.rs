@@ -1,13 +1,10 @@
-//! How a shardwise graph runs: splitting, fusion, order and memory.
+//! How a shardwise graph runs: fusion, order and memory.
 //!
 //! [`Plan::new`] turns a [`Program`] into a list of fused steps whose tensors all have a fixed
 //! place. It is pure: no device is involved.
 
-pub mod cost;
 mod fuse;
 mod place;
-pub mod search;
-pub mod split;
 
 use std::sync::Arc;
 

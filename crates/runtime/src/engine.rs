@@ -7,7 +7,7 @@ use shardwise_cpu::{Cpu, Isa};
 use shardwise_cuda::{Cuda, Tuning};
 use shardwise_graph::{DType, Graph, Precision, Program, TensorType};
 use shardwise_passes::Pipeline;
-use shardwise_plan::split::{Split, Splitting};
+use shardwise_shard::split::{Split, Splitting};
 
 use crate::io::{check_indices, check_inputs};
 use crate::on_cpu::OnCpu;

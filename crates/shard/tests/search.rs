@@ -2,10 +2,10 @@
 
 use shardwise_graph::ops::{Update, UpdateInputs};
 use shardwise_graph::{Expr, Graph, GraphError, Precision, Program, Reduction};
-use shardwise_plan::cost::{Cluster, Link, Probe, Simulator};
-use shardwise_plan::search::Search;
-use shardwise_plan::split::{Split, Strategy, even_part};
 use shardwise_plan::{Backend, Plan};
+use shardwise_shard::cost::{Cluster, Link, Probe, Simulator};
+use shardwise_shard::search::Search;
+use shardwise_shard::split::{Split, Strategy, even_part};
 
 /// The samples, and the channels of two convolutions and of a hidden linear layer.
 type Sizes = [usize; 4];

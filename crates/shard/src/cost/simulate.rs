@@ -6,11 +6,11 @@ use std::sync::Arc;
 use shardwise_graph::fused::Access;
 use shardwise_graph::ops::{Piece, Transfer};
 use shardwise_graph::{GraphError, Precision, Program};
+use shardwise_plan::{Backend, Memory, Plan, Slot, Step};
 
 use super::cluster::Passage;
 use super::{Cluster, Kernels};
 use crate::split::{Split, Splitting};
-use crate::{Backend, Memory, Plan, Slot, Step};
 
 /// Of a larger team only some are played, and the others are taken to keep up with those.
 const MOST_PLAYED: usize = 8;

@@ -2,9 +2,9 @@
 
 use shardwise_graph::ops::{Update, UpdateInputs};
 use shardwise_graph::{Expr, Graph, Precision};
+use shardwise_plan::{Backend, Plan};
 
 use super::kernels::{Curve, Kernels, Kind};
-use crate::{Backend, Plan};
 
 /// The most operations in one layer's forward pass, for a worker of one thread.
 const MOST_FLOPS: usize = 1 << 28;

@@ -5,8 +5,7 @@ use shardwise_graph::ops::{
     Attention, AttentionGradient, CachedAttention, Conv, LayerNorm, LayerNormGradient, MatMul, Op,
     OutputLoss, Pass, Pool, PoolGradient, Window,
 };
-
-use crate::{Slot, Step};
+use shardwise_plan::{Slot, Step};
 
 /// What an empty step takes.
 const STEP_SECONDS: f64 = 0.5e-6;
