@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::axes::Axes;
-use crate::ops::{Composite, Inferred, Rounding, Rules, no_gradient};
+use crate::ops::{Composite, Inferred, Role, Rounding, Rules, no_gradient};
 use crate::{Expr, Graph, Mirror, Node, Origin, Program, TensorType, ValueId};
 
 /// From a scalar loss and some variables, the loss's gradient for each. A pass carries it out.
@@ -28,6 +28,10 @@ impl Rules for Gradient {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(0)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Plain
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

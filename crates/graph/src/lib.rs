@@ -29,6 +29,7 @@ pub mod fused;
 pub mod ops;
 mod primitives;
 mod program;
+mod role;
 mod types;
 mod uses;
 

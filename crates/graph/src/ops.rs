@@ -12,6 +12,7 @@ pub use crate::autodiff::{Backward, Gradient, Gradients};
 use crate::axes::{Axes, Part};
 pub use crate::composites::*;
 pub use crate::primitives::*;
+pub use crate::role::{Contraction, Linearity, Role};
 use crate::{DType, Expr, TensorType};
 
 /// The types of an op's results, or what is wrong with its operands.
@@ -31,6 +32,9 @@ pub trait Rules {
 
     /// How it takes part in mixed precision.
     fn rounding(&self) -> Rounding;
+
+    /// What kind of work it is, given its first result.
+    fn role(&self, inputs: &[&TensorType], result: &TensorType) -> Role;
 
     /// The multiplications and additions of its contractions, by the direct algorithm.
     fn flops(&self, inputs: &[&TensorType], result: &TensorType) -> u64;

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use crate::TensorType;
 use crate::axes::Axes;
-use crate::ops::{Op, Source};
+use crate::ops::{Op, Role, Source};
 
 /// An index into [`Program::values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -114,6 +114,11 @@ impl Program {
     /// The types of the operands of `node`.
     pub fn operand_types(&self, node: &Node) -> Vec<&TensorType> {
         node.inputs.iter().map(|&input| self.ty(input)).collect()
+    }
+
+    /// What kind of work `node` is.
+    pub fn role(&self, node: &Node) -> Role {
+        node.op.rules().role(&self.operand_types(node), self.ty(node.outputs[0]))
     }
 
     /// How `node` divides, if it does.

@@ -6,7 +6,7 @@
 use crate::autodiff::pull_back;
 use crate::axes::{Axes, Dim, Part};
 use crate::ops::{
-    Backward, Composite, Gradients, Inferred, Op, Rounding, Rules, no_gradient, require_f32,
+    Backward, Composite, Gradients, Inferred, Op, Role, Rounding, Rules, no_gradient, require_f32,
 };
 use crate::{DType, Expr, TensorType};
 
@@ -95,6 +95,10 @@ impl Rules for Attention {
         Rounding::Product(1)
     }
 
+    fn role(&self, inputs: &[&TensorType], _: &TensorType) -> Role {
+        Role::Attention { length: inputs[0].shape[1] }
+    }
+
     fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
         causal_flops(inputs[0])
     }
@@ -123,6 +127,10 @@ impl Rules for AttentionGradient {
 
     fn rounding(&self) -> Rounding {
         Rounding::Product(3)
+    }
+
+    fn role(&self, inputs: &[&TensorType], _: &TensorType) -> Role {
+        Role::Attention { length: inputs[0].shape[1] }
     }
 
     fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
@@ -163,6 +171,10 @@ impl Rules for CachedAttention {
 
     fn rounding(&self) -> Rounding {
         Rounding::Product(1)
+    }
+
+    fn role(&self, inputs: &[&TensorType], _: &TensorType) -> Role {
+        Role::Attention { length: inputs[0].shape[1] }
     }
 
     fn axes(&self, _: &[&TensorType], _: &TensorType) -> Option<Axes> {

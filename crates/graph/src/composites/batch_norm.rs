@@ -6,7 +6,7 @@
 
 use crate::axes::{Axes, Combine, elements};
 use crate::ops::{
-    Backward, Composite, Gradients, Inferred, Rounding, Rules, no_gradient, require_f32,
+    Backward, Composite, Gradients, Inferred, Role, Rounding, Rules, no_gradient, require_f32,
 };
 use crate::{Expr, TensorType};
 
@@ -48,6 +48,10 @@ impl Rules for Moments {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(1)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Statistics
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
@@ -92,6 +96,10 @@ impl Rules for Normalize {
         Rounding::Narrowest(1)
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::ChannelNorm
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -117,6 +125,10 @@ impl Rules for CenteredSums {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(2)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::ChannelNorm
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

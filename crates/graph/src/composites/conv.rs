@@ -1,8 +1,8 @@
 use crate::autodiff::pull_back;
 use crate::axes::{Axes, Part};
 use crate::ops::{
-    Backward, Composite, Gradients, Inferred, Op, Rounding, Rules, image_axes, no_gradient,
-    require_f32,
+    Backward, Composite, Contraction, Gradients, Inferred, Op, Role, Rounding, Rules, image_axes,
+    no_gradient, require_f32,
 };
 use crate::{Expr, TensorType};
 
@@ -125,6 +125,17 @@ impl Rules for Conv {
             Pass::WeightGradient => Rounding::WideProduct(2),
             _ => Rounding::Product(1),
         }
+    }
+
+    fn role(&self, inputs: &[&TensorType], result: &TensorType) -> Role {
+        let y = match self.pass {
+            Pass::Forward => result,
+            Pass::InputGradient { .. } => inputs[0],
+            Pass::WeightGradient => inputs[1],
+        };
+        let contraction =
+            Contraction { rows: y.rows(), channels: [inputs[0].columns(), result.columns()] };
+        Role::Convolution { contraction, kernel: self.window.kernel, stride: self.window.stride }
     }
 
     fn flops(&self, inputs: &[&TensorType], output: &TensorType) -> u64 {

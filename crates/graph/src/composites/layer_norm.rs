@@ -3,7 +3,7 @@
 use crate::autodiff::pull_back;
 use crate::axes::{Axes, rows};
 use crate::ops::{
-    Backward, Composite, Gradients, Inferred, Rounding, Rules, no_gradient, require_f32,
+    Backward, Composite, Gradients, Inferred, Role, Rounding, Rules, no_gradient, require_f32,
 };
 use crate::{Expr, TensorType};
 
@@ -54,6 +54,10 @@ impl Rules for LayerNorm {
         Rounding::Narrowest(1)
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::SampleNorm
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -80,6 +84,10 @@ impl Rules for LayerNormGradient {
     /// It feeds the gradient of a residual stream.
     fn rounding(&self) -> Rounding {
         Rounding::Widest(2)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::SampleNorm
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

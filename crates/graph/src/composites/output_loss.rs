@@ -1,6 +1,7 @@
 use crate::axes::{Axes, rows};
 use crate::ops::{
-    Backward, Composite, Gradients, Inferred, Op, Rounding, Rules, no_gradient, require_f32,
+    Backward, Composite, Contraction, Gradients, Inferred, Op, Role, Rounding, Rules, no_gradient,
+    require_f32,
 };
 use crate::{DType, Expr, Reduction, TensorType};
 
@@ -45,6 +46,11 @@ impl Rules for OutputLoss {
 
     fn rounding(&self) -> Rounding {
         Rounding::WideProduct(1)
+    }
+
+    fn role(&self, inputs: &[&TensorType], _: &TensorType) -> Role {
+        let (x, weight) = (inputs[0], inputs[1]);
+        Role::OutputLayer(Contraction { rows: x.rows(), channels: [x.columns(), weight.rows()] })
     }
 
     /// One product for each result.

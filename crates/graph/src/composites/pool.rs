@@ -4,7 +4,7 @@ use super::Window;
 use super::conv::within_side_limit;
 use crate::axes::{Axes, Part};
 use crate::ops::{
-    Backward, Composite, Gradients, Inferred, Op, Rounding, Rules, image_axes, no_gradient,
+    Backward, Composite, Gradients, Inferred, Op, Role, Rounding, Rules, image_axes, no_gradient,
     require_f32,
 };
 use crate::{DType, Expr, Graph, TensorType};
@@ -133,6 +133,10 @@ impl Rules for Pool {
         Rounding::Narrowest(1)
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Pool
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -163,6 +167,10 @@ impl Rules for PoolGradient {
 
     fn rounding(&self) -> Rounding {
         Rounding::Narrowest(1)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Pool
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

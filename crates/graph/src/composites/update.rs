@@ -1,5 +1,5 @@
 use crate::axes::{Axes, elements};
-use crate::ops::{Backward, Composite, Gradients, Inferred, Rounding, Rules, no_gradient};
+use crate::ops::{Backward, Composite, Gradients, Inferred, Role, Rounding, Rules, no_gradient};
 use crate::{DType, Expr, Graph, TensorType};
 
 /// An optimiser's step for one parameter, by PyTorch's formulas.
@@ -88,6 +88,10 @@ impl Rules for Update {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(0)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Update { state: Self::PARAMETER }
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

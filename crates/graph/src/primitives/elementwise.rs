@@ -1,7 +1,7 @@
 //! Functions of single elements: maths, comparisons, selection and casts.
 
 use crate::axes::{Axes, elements, stretched};
-use crate::ops::{Backward, Gradients, Inferred, Rounding, Rules, no_gradient};
+use crate::ops::{Backward, Gradients, Inferred, Linearity, Role, Rounding, Rules, no_gradient};
 use crate::{DType, Expr, TensorType};
 
 /// A function of the operands' elements at one position, with NumPy's broadcasting.
@@ -212,6 +212,15 @@ impl Rules for Function {
             Self::Equal => Rounding::Wide(0),
             _ => Rounding::Narrowest(self.arity()),
         }
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Elementwise(match self {
+            Self::Add | Self::Sub => Linearity::Joint,
+            Self::Mul => Linearity::Separate(2),
+            Self::Neg | Self::Div => Linearity::Separate(1),
+            _ => Linearity::None,
+        })
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

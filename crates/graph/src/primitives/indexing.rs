@@ -1,7 +1,7 @@
 //! Reading and adding at positions that are themselves a tensor.
 
 use crate::axes::{Axes, Dim, Part, elements, rows};
-use crate::ops::{Backward, Gradients, Inferred, Op, Rounding, Rules, require_f32};
+use crate::ops::{Backward, Gradients, Inferred, Op, Role, Rounding, Rules, require_f32};
 use crate::{DType, Expr, TensorType};
 
 /// From tables `[b.., rows, c]` and i32 ids `[b.., j..]`, the row of each id in its own table:
@@ -67,6 +67,10 @@ impl Rules for Gather {
         Rounding::Wide(1)
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Lookup
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -104,6 +108,10 @@ impl Rules for ScatterAdd {
         Rounding::Wide(1)
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Lookup
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -136,6 +144,10 @@ impl Rules for CheckIndex {
 
     fn rounding(&self) -> Rounding {
         Rounding::View
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::View
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

@@ -1,6 +1,6 @@
 use super::elementwise::broadcast_shapes;
 use crate::axes::{Axes, rows};
-use crate::ops::{Backward, Gradients, Inferred, Rounding, Rules};
+use crate::ops::{Backward, Contraction, Gradients, Inferred, Role, Rounding, Rules};
 use crate::{DType, Expr, TensorType};
 
 /// The matrix product of its two operands' last two axes.
@@ -69,6 +69,12 @@ impl Rules for MatMul {
 
     fn rounding(&self) -> Rounding {
         Rounding::Product(2)
+    }
+
+    fn role(&self, inputs: &[&TensorType], result: &TensorType) -> Role {
+        // aᵀ · b is a weight's gradient, so its rows too are those of `a`.
+        let channels = [inputs[0].columns(), result.columns()];
+        Role::Product(Contraction { rows: inputs[0].rows(), channels })
     }
 
     fn flops(&self, inputs: &[&TensorType], output: &TensorType) -> u64 {

@@ -3,7 +3,7 @@
 use super::elementwise::{broadcast_shapes, broadcasting};
 use super::source::fills;
 use crate::axes::{Axes, Part, elements};
-use crate::ops::{Backward, Gradients, Inferred, Op, Rounding, Rules};
+use crate::ops::{Backward, Gradients, Inferred, Linearity, Op, Role, Rounding, Rules};
 use crate::{Expr, TensorType};
 
 /// The same elements in the same order, in this shape.
@@ -47,6 +47,10 @@ impl Rules for Reshape {
         Rounding::View
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Reshape
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -81,6 +85,10 @@ impl Rules for Broadcast {
         Rounding::Narrowest(1)
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Elementwise(Linearity::None)
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -113,6 +121,10 @@ impl Rules for Permute {
 
     fn rounding(&self) -> Rounding {
         Rounding::Narrowest(1)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Reorder
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

@@ -1,5 +1,5 @@
 use crate::axes::{Axes, Dim, Part};
-use crate::ops::{Backward, Gradients, Inferred, Op, Rounding, Rules};
+use crate::ops::{Backward, Gradients, Inferred, Linearity, Op, Role, Rounding, Rules};
 use crate::{DType, Expr, Graph, TensorType};
 
 /// Numbers in `[0, 1)`, each a pure function of the operand (an integer counter), the stream and
@@ -58,6 +58,10 @@ impl Rules for Uniform {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(0)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Elementwise(Linearity::None)
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use crate::axes::{Axes, Combine, elements};
-use crate::ops::{Backward, Gradients, Inferred, Rounding, Rules};
+use crate::ops::{Backward, Gradients, Inferred, Role, Rounding, Rules};
 use crate::{DType, Expr, TensorType};
 
 /// How a [`Reduce`] combines elements.
@@ -63,6 +63,10 @@ impl Rules for Reduce {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(1)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Plain
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

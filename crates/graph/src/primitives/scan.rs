@@ -2,7 +2,7 @@
 
 use super::slicing::whole_along;
 use crate::axes::Axes;
-use crate::ops::{Backward, Gradients, Inferred, Rounding, Rules, require_f32};
+use crate::ops::{Backward, Gradients, Inferred, Role, Rounding, Rules, require_f32};
 use crate::{Expr, TensorType};
 
 /// Each element becomes the sum of itself and those before it along an axis.
@@ -34,6 +34,10 @@ impl Rules for Scan {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(1)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Plain
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::elementwise::common_type;
 use crate::axes::{Axes, elements};
-use crate::ops::{Backward, Gradients, Inferred, Rounding, Rules, require_f32};
+use crate::ops::{Backward, Gradients, Inferred, Role, Rounding, Rules, require_f32};
 use crate::{Expr, Graph, TensorType};
 
 /// Evenly spaced positions of one axis.
@@ -73,6 +73,10 @@ impl Rules for Slice {
         Rounding::View
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::View
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -109,6 +113,10 @@ impl Rules for Pad {
 
     fn rounding(&self) -> Rounding {
         Rounding::Narrowest(1)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Join
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
@@ -154,6 +162,10 @@ impl Rules for Concat {
 
     fn rounding(&self) -> Rounding {
         Rounding::Widest(Rounding::ALL)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Join
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

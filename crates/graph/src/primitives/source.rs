@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use crate::axes::Axes;
-use crate::ops::{Backward, Gradients, Inferred, Rounding, Rules};
+use crate::ops::{Backward, Gradients, Inferred, Role, Rounding, Rules};
 use crate::{DType, TensorType};
 
 /// A tensor that comes from outside the graph.
@@ -71,6 +71,10 @@ impl Rules for Source {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(0)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Plain
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {

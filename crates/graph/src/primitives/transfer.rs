@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::ReduceKind;
 use crate::axes::Axes;
-use crate::ops::{Backward, Gradients, Inferred, Rounding, Rules, no_gradient, require_f32};
+use crate::ops::{Backward, Gradients, Inferred, Role, Rounding, Rules, no_gradient, require_f32};
 use crate::{Expr, TensorType};
 
 /// The one op that moves data. All workers that take part run theirs in the same order, and one is
@@ -96,6 +96,10 @@ impl Rules for Transfer {
         Rounding::Wide(0)
     }
 
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Plain
+    }
+
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
         0
     }
@@ -135,6 +139,10 @@ impl Rules for Share {
 
     fn rounding(&self) -> Rounding {
         Rounding::Wide(0)
+    }
+
+    fn role(&self, _: &[&TensorType], _: &TensorType) -> Role {
+        Role::Plain
     }
 
     fn flops(&self, _: &[&TensorType], _: &TensorType) -> u64 {
