@@ -1,7 +1,7 @@
 //! Carries out the requests for gradients.
 
 use shardwise_graph::ops::Op;
-use shardwise_graph::{Mirror, Program};
+use shardwise_graph::{Expr, Mirror, Program};
 
 use crate::Rewritten;
 use crate::rewrite::rewrite_keeping_indices;
@@ -14,8 +14,8 @@ pub fn differentiate(program: &Program) -> Rewritten {
         match (&node.op, node.origin.mirror) {
             (Op::Gradient(_), _) => new.graph.backward(&operands[0], &operands[1..]),
             (_, Some(Mirror::Pending)) => {
-                let gradient = operands[0].id().expect("a pass stops at the first mistake");
-                let origin = new.graph.inspect(|program| program.producer(gradient).origin.clone());
+                let of = |id| new.graph.inspect(|program| program.producer(id).origin.clone());
+                let origin = operands.first().and_then(Expr::id).map(of).unwrap_or_default();
                 new.graph.with_origin(origin, || new.copy(node))
             }
             _ => new.copy(node),

@@ -85,7 +85,7 @@ fn passes(plan: &Plan, rank: usize) -> Vec<String> {
 fn a_block_trains_in_few_passes_with_a_wide_residual_stream() {
     let plan = training(|graph, _| graph.scalar(1.0));
     let sequences = [
-        "lookup [F32]",
+        "gather [F32]",
         "layer norm [BF16]",
         "matmul + bias [BF16]",
         "attention [BF16]",
@@ -94,7 +94,7 @@ fn a_block_trains_in_few_passes_with_a_wide_residual_stream() {
         "matmul + bias + gelu [BF16, BF16]",
         "matmul + bias + add [F32]",
         "layer norm [BF16]",
-        "elementwise [F32]",
+        "mul [F32]",
         "layer norm gradient + sum [F32]",
         "matmul + gelu gradient + sum [BF16]",
         "matmul [BF16]",
@@ -102,13 +102,13 @@ fn a_block_trains_in_few_passes_with_a_wide_residual_stream() {
         "matmul [BF16]",
         "attention gradient [BF16]",
         "sum []",
-        "matmul [BF16]",
+        "matmul [F32]",
         "layer norm gradient + add [F32]",
     ];
     assert_eq!(passes(&plan, 3), sequences);
     let matrices = passes(&plan, 2);
     assert_eq!(matrices[..4], ["matmul + update [F32]"; 4]);
-    assert_eq!(matrices[4..], ["lookup gradient + add + update [F32]"]);
+    assert_eq!(matrices[4..], ["scatter add + add + update [F32]"]);
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn clipping_stores_no_squares() {
     });
     let matrices = passes(&plan, 2);
     assert_eq!(matrices[..4], ["matmul + moments [F32]"; 4]);
-    assert_eq!(matrices[4], "lookup gradient + add + moments [F32]");
+    assert_eq!(matrices[4], "scatter add + add + moments [F32]");
     assert_eq!(matrices[5..], ["update [F32]"; 5]);
 }
 

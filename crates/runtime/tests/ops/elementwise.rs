@@ -8,23 +8,27 @@ use crate::harness::{CHANNELS, Named, check, check_graph, pairs};
 type OfOne = Named<fn(&Expr) -> Expr>;
 type OfTwo = Named<fn(&Expr, &Expr) -> Expr>;
 
-const ANY_SIGN: [OfOne; 8] = [
+const ANY_SIGN: [OfOne; 11] = [
     Named("neg", |x| -x),
     Named("abs", Expr::abs),
     Named("exp", Expr::exp),
     Named("tanh", Expr::tanh),
     Named("sigmoid", Expr::sigmoid),
     Named("relu", Expr::relu),
+    Named("erf", Expr::erf),
     Named("square", Expr::square),
     Named("gelu", Expr::gelu),
+    Named("sin", Expr::sin),
+    Named("cos", Expr::cos),
 ];
 const POSITIVE: [OfOne; 3] =
     [Named("log", Expr::log), Named("sqrt", Expr::sqrt), Named("rsqrt", Expr::rsqrt)];
-const ARITHMETIC: [OfTwo; 4] = [
+const ARITHMETIC: [OfTwo; 5] = [
     Named("add", |a, b| a + b),
     Named("sub", |a, b| a - b),
     Named("mul", |a, b| a * b),
     Named("div", |a, b| a / b),
+    Named("pow", |a, b| b.pow(a)),
 ];
 const SELECTIONS: [OfTwo; 5] = [
     Named("maximum", Expr::maximum),
@@ -126,7 +130,7 @@ fn functions_at_their_extremes() {
         f32::NEG_INFINITY,
         f32::NAN,
     ];
-    let functions = ANY_SIGN[..6].iter().chain(&POSITIVE);
+    let functions = ANY_SIGN[..7].iter().chain(&POSITIVE);
     check_graph(functions, |case, op| {
         for value in values {
             case.graph.output(&value.to_string(), &op.1(&case.given(&[3], &[value; 3])));

@@ -160,17 +160,22 @@ fn a_relu_gradient_finds_a_tensor_that_only_statistics_also_read() {
 }
 
 #[test]
-fn a_gradient_that_would_miss_a_path_is_refused() {
-    let refusal = |graph: &Graph| graph.finish().unwrap_err().to_string();
+fn a_value_that_passes_would_remove_keeps_its_gradient() {
     let graph = Graph::new();
-    let transposed = graph.state("w", [2, 3]).transpose();
-    graph.gradients(&graph.input("x", [4, 3]).matmul(&transposed).sum(), &[transposed]);
-    assert!(refusal(&graph).contains("transpose in a product"));
-
-    let graph = Graph::new();
-    let joined = graph.concat(&[graph.input("a", [4, 3]), graph.input("b", [4, 2])], 1);
-    graph.gradients(&joined.moments().1.sum(), &[joined]);
-    assert!(refusal(&graph).contains("concat whose moments"));
+    let x = graph.input("x", [2, 2]);
+    // Without the requests, the transpose would fold into the product, and the two sums would merge.
+    let (transposed, first, second) = (x.transpose(), &x + 1.0, &x + 1.0);
+    let loss = x.matmul(&transposed).sum() + (&first * 2.0 + second * 3.0).sum();
+    for (name, slope) in
+        ["transposed", "first"].iter().zip(graph.gradients(&loss, &[transposed, first]))
+    {
+        graph.output(name, &slope.unwrap());
+    }
+    let mut engine = default_engine();
+    let mut plan = engine.compile(&graph, Precision::F32).unwrap();
+    let outputs = engine.run(&mut plan, &[("x", Input::F32(&[1.0, 2.0, 3.0, 4.0]))]).unwrap();
+    assert_eq!(outputs.get("transposed").unwrap(), [4.0, 4.0, 6.0, 6.0]);
+    assert_eq!(outputs.get("first").unwrap(), [2.0; 4]);
 }
 
 #[test]

@@ -75,6 +75,39 @@ fn slices_and_joins_of_any_axis() {
 }
 
 #[test]
+fn slices_with_steps_and_padding() {
+    let cuts = [(0, 1..5, 2), (1, 0..7, 3), (2, 2..19, 4), (2, 5..6, 100)];
+    check(cuts, |case, (axis, range, step)| {
+        case.input(&[5, 7, 20]).slice_by(*axis, range.clone(), *step)
+    });
+    check([(0, [1, 0]), (1, [2, 3]), (2, [0, 17])], |case, &(axis, margins)| {
+        case.input(&[2, 3, 20]).pad(axis, margins, 0.5)
+    });
+}
+
+#[test]
+fn a_tensor_that_is_cut_into_parts_gets_their_gradients_side_by_side() {
+    check([0, 1], |case, &axis| {
+        let x = case.linear(&case.input(&[12, 5]), 12);
+        let [a, b, c] = [0, 4, 8].map(|start| x.slice(axis, start..start + 4));
+        a.sigmoid() * b.tanh() + c
+    });
+}
+
+#[test]
+fn channels_first_images_between_convolutions() {
+    check([3, 17], |case, &channels| {
+        case.try_without_each_pass();
+        let conv =
+            |x: &Expr| case.conv(&x.permute([0, 2, 3, 1]), channels, 3, 1).permute([0, 3, 1, 2]);
+        let x = conv(&case.input(&[2, 3, 5, 4]));
+        let x = (&x + case.state(&[channels, 1, 1], -1.0, 1.0)).silu();
+        let gate = x.mean_over(&[2, 3]).sigmoid().reshape([2, channels, 1, 1]);
+        conv(&case.graph.concat(&[&x * gate, x.pad(2, [1, 0], 0.0).slice(2, 0..5)], 1))
+    });
+}
+
+#[test]
 fn permutations() {
     let cases: [(&[usize], &[usize]); 8] = [
         (&[1, 1], &[1, 0]),

@@ -14,6 +14,13 @@ fn sums_and_maxima_over_any_axes() {
 }
 
 #[test]
+fn running_totals() {
+    let shapes: [&[usize]; 3] = [&[300], &[3, 5, 70], &[2, 3, 1, 4]];
+    let axes = shapes.into_iter().flat_map(|shape| (0..shape.len()).map(move |axis| (shape, axis)));
+    check(axes, |case, &(shape, axis)| case.input(shape).cumsum(axis));
+}
+
+#[test]
 fn long_reductions() {
     let table = pairs([[2, 50_001], [50_001, 2], [130, 650]], [&[0][..], &[1], &[0, 1]]);
     check(table.clone(), |case, (shape, axes)| case.positive(shape).mean_over(axes));

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 
 use shardwise_graph::ops::Uniform;
 use shardwise_graph::{Expr, Graph};
+use shardwise_runtime::passes::Optimization;
+
+use super::device::is_on_cpu;
 
 /// The elements of each input and state, by name.
 pub type Data = BTreeMap<String, Vec<f64>>;
@@ -43,6 +46,7 @@ pub struct Case {
     /// The real inputs and states, by name: what gradients are taken with respect to.
     pub(super) variables: RefCell<Vec<(String, Expr)>>,
     random: Random,
+    tries_all_passes: Cell<bool>,
 }
 
 impl Case {
@@ -52,6 +56,26 @@ impl Case {
             data: RefCell::default(),
             variables: RefCell::default(),
             random: Random::new(0),
+            tries_all_passes: Cell::new(false),
+        }
+    }
+
+    /// Has the case run once more without each optimisation.
+    pub fn try_without_each_pass(&self) {
+        self.tries_all_passes.set(true);
+    }
+
+    /// The optimisations that it also runs without. A small case tests the decompositions that way, unless
+    /// each of their kernels would have to be compiled.
+    pub(super) fn optional_passes(&self) -> &'static [Optimization] {
+        const SMALL: usize = 4000;
+        let is_small = self.data.borrow().values().map(Vec::len).sum::<usize>() <= SMALL;
+        let has_composite =
+            self.graph.inspect(|it| it.nodes.iter().any(|node| node.op.composite().is_some()));
+        match self.tries_all_passes.get() {
+            true => Optimization::ALL,
+            false if is_small && has_composite && is_on_cpu() => &[Optimization::CompositeKernels],
+            false => &[],
         }
     }
 

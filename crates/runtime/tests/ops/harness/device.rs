@@ -1,7 +1,7 @@
 //! Running a case on the engine.
 
 use shardwise_graph::ops::{Op, Source};
-use shardwise_graph::{DType, Graph, IndexCheck, Precision, Program, ValueId};
+use shardwise_graph::{DType, Expr, Graph, IndexCheck, Precision, Program, ValueId};
 use shardwise_runtime::passes::Pipeline;
 use shardwise_runtime::{Device, Engine, EngineError, EngineOptions, Input, Isa, Plan};
 
@@ -31,6 +31,29 @@ pub fn setups() -> Vec<Setup> {
     }
     let all = Isa::available().into_iter().chain(Isa::stand_ins());
     all.flat_map(|isa| [Setup::Cpu(isa, 1), Setup::Cpu(isa, 3)]).collect()
+}
+
+/// The values of `value`, which needs no input, on every setup. They must agree.
+#[track_caller]
+pub fn computed(value: &Expr) -> Vec<f32> {
+    let name = format!("value {:?}", value.id());
+    value.graph().output(&name, value);
+    let mut all = setups().into_iter().map(|setup| {
+        let mut engine = engine(setup);
+        let mut plan = engine.compile(value.graph(), Precision::F32).unwrap();
+        engine.run(&mut plan, &[]).unwrap().get(&name).unwrap().to_vec()
+    });
+    let first = all.next().unwrap();
+    for other in all {
+        let is_close =
+            |(a, b): (&f32, &f32)| a.to_bits() == b.to_bits() || (a - b).abs() <= 1e-6 * a.abs();
+        assert!(first.iter().zip(&other).all(is_close), "{first:?} and {other:?}");
+    }
+    first
+}
+
+pub fn is_on_cpu() -> bool {
+    matches!(setups()[0], Setup::Cpu(..))
 }
 
 pub fn engine(setup: Setup) -> Engine {

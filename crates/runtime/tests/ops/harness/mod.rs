@@ -15,11 +15,9 @@ use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use case::{Case, Random};
-pub use device::{engine, setups};
+pub use device::{computed, engine, is_on_cpu, setups};
 use shardwise_graph::{Expr, Node, Precision, Program};
-use shardwise_runtime::passes::{
-    Optimization, Pipeline, choose_precision, decompose, differentiate,
-};
+use shardwise_runtime::passes::{Pipeline, choose_precision, decompose, differentiate};
 
 use case::Data;
 use device::Setup;
@@ -192,7 +190,7 @@ fn allowances(
 }
 
 /// Runs `case` on every setup, and also `part`, which is an earlier stage of the same graph. On the first
-/// setup it also runs with every composite decomposed.
+/// setup it also runs without each of the case's optional passes.
 fn compare_with_engine(case: &Case, exact: &Results, part: Option<&Case>) -> Result<(), String> {
     let (mut first_fault, mut faulty_setups, mut tried) = (None, Vec::new(), 0);
     let mut compare = |passes: Pipeline, setups: &[_], precisions: &[Precision], label: &str| {
@@ -218,9 +216,10 @@ fn compare_with_engine(case: &Case, exact: &Results, part: Option<&Case>) -> Res
         &[Precision::F32, Precision::Bf16, Precision::F16],
         "",
     )?;
-    if std::env::var_os("DECOMPOSE").is_some() {
-        let decomposed = Pipeline::default().without(Optimization::CompositeKernels);
-        compare(decomposed, &setups()[..1], &[Precision::F32], "/decomposed")?;
+    for &optimization in case.optional_passes() {
+        let (passes, label) =
+            (Pipeline::default().without(optimization), format!(" without {optimization:?}"));
+        compare(passes, &setups()[..1], &[Precision::F32], &label)?;
     }
     first_fault.map_or(Ok(()), |cause| match faulty_setups.len() == tried {
         true => Err(format!("{cause}\n    on every setup")),

@@ -17,7 +17,7 @@
 //!
 //! f16 is as bf16, with 2⁻¹¹ for 2⁻⁸, and with an absolute error of up to 2⁻²⁵ for its subnormals.
 //!
-//! Each ReLU and max pool whose choice such errors could change also chooses the other way. The
+//! Each ReLU, comparison and max pool whose choice such errors could change also chooses the other way. The
 //! engine may be [`SLACK`] times as far from the exact result as that, both in its worst element
 //! and in the mean square.
 
@@ -156,6 +156,29 @@ impl Rough<'_> {
         (0..channels).map(doubt).collect()
     }
 
+    /// Evaluates a comparison or a gate, which turns the other way wherever errors could make it.
+    fn with_doubtful_comparisons(&self, function: Function, node: &Node, x: &[&[f64]]) -> Values {
+        let exact: Vec<_> = node.inputs.iter().map(|id| &self.exact[id.0][..]).collect();
+        let doubt =
+            |i: usize| 2.0 * Distance::between(x[i].iter().copied(), exact[i]).root_mean_square;
+        let with_shift = |shift: f64| {
+            let moved: Vec<_> = exact[1].iter().map(|value| value + shift).collect();
+            let first = if function == Function::Gate { x[0] } else { exact[0] };
+            twin::evaluate(self.program, self.data, node, &[first, &moved]).remove(0)
+        };
+        let doubt = if function == Function::Gate { doubt(1) } else { doubt(0) + doubt(1) };
+        let mut result = twin::evaluate(self.program, self.data, node, x);
+        // A ReLU has made this choice already, and its zeros are exact.
+        if self.program.producer(node.inputs[1]).op != Function::Relu.into() {
+            let [below, own, above] = [-doubt, 0.0, doubt].map(with_shift);
+            for (at, value) in result[0].iter_mut().enumerate() {
+                let differs = |other: &f64| other.to_bits() != own[at].to_bits();
+                *value = [below[at], above[at]].into_iter().find(differs).unwrap_or(*value);
+            }
+        }
+        result
+    }
+
     fn with_rough_operands(&self, node: &Node, x: &[&[f64]]) -> Values {
         let exact = node.inputs.first().map_or(&[][..], |id| &self.exact[id.0]);
         let multiplied = narrow_error(self.precision.dtype()).unwrap_or(F32_SUM);
@@ -167,6 +190,9 @@ impl Rough<'_> {
                 let moved: Vec<_> =
                     x[0].iter().zip(exact).zip(doubts.iter().cycle()).map(flipped).collect();
                 twin::evaluate(self.program, self.data, node, &[&moved])
+            }
+            Op::Function(function @ (Function::Greater | Function::Gate)) => {
+                self.with_doubtful_comparisons(*function, node, x)
             }
             op if pool_kind(op) == Some(PoolKind::Max) => {
                 let doubts = self.doubts(node, x[0]);

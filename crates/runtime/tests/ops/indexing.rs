@@ -1,0 +1,68 @@
+//! Gathers and scatters, and the checks of their indices.
+
+use shardwise_graph::ops::{Update, UpdateInputs};
+use shardwise_graph::{Graph, Precision};
+use shardwise_runtime::Input;
+
+use crate::harness::{check, computed, engine, setups};
+
+#[test]
+fn gathers_and_scatters_along_any_axis() {
+    const SHAPE: [usize; 3] = [3, 5, 17];
+    let ids = |case: &crate::harness::Case, axis: usize| {
+        let mut shape = SHAPE;
+        shape[axis] = 4;
+        case.labels(&shape, SHAPE[axis])
+    };
+    check(0..3, |case, &axis| {
+        case.input(&SHAPE).index_select(axis, &case.labels(&[2, 4], SHAPE[axis]))
+    });
+    check(0..3, |case, &axis| case.input(&SHAPE).gather(axis, &ids(case, axis)));
+    check(0..3, |case, &axis| {
+        let ids = ids(case, axis);
+        case.input(&SHAPE).scatter(axis, &ids, &case.input(&ids.shape()))
+    });
+    check([[40, 900, 3], [2, 30, 700]], |case, shape| {
+        case.input(shape).index_select(1, &case.labels(&[50], shape[1]))
+    });
+}
+
+#[test]
+fn they_mean_what_they_do_in_pytorch() {
+    let graph = Graph::new();
+    let x = graph.constant([2, 3], &[1.0, 5.0, 3.0, 9.0, 9.0, 2.0]);
+    let ids = graph.integer_constant([2, 2], &[2, 0, 1, 1]);
+    let values = graph.constant([2, 2], &[10.0, 20.0, 30.0, 40.0]);
+    assert_eq!(computed(&x.gather(1, &ids)), [3.0, 1.0, 9.0, 9.0]);
+    assert_eq!(computed(&x.index_select(1, &ids)), [3.0, 1.0, 5.0, 5.0, 2.0, 9.0, 9.0, 9.0]);
+    assert_eq!(computed(&x.scatter_add(1, &ids, &values)), [21.0, 5.0, 13.0, 9.0, 79.0, 2.0]);
+    assert_eq!(computed(&x.scatter(1, &ids, &values)), [20.0, 5.0, 10.0, 9.0, 70.0, 2.0]);
+    assert_eq!(computed(&x.flip(0)), [9.0, 9.0, 2.0, 1.0, 5.0, 3.0]);
+    assert_eq!(computed(&ids.flip(1)), [0.0, 2.0, 1.0, 1.0]);
+    assert_eq!(computed(&x.argmax(1)), [1.0, 0.0]);
+    assert_eq!(computed(&x.argmin(0)), [0.0, 0.0, 1.0]);
+    assert_eq!(computed(&graph.constant([3], &[7.0, f32::NAN, 9.0]).argmax(0)), [1.0]);
+    assert_eq!(computed(&x.scan(1, |a, b| a * b)), [1.0, 5.0, 15.0, 9.0, 81.0, 162.0]);
+}
+
+#[test]
+fn a_computed_index_out_of_range_is_refused_and_trains_nothing() {
+    let graph = Graph::new();
+    let table = graph.state("table", [4, 1]);
+    let loss =
+        graph.in_layer("words", || table.lookup(&(graph.integer_input("ids", [2]) - 1))).sum();
+    let gradient = graph.gradients(&loss, std::slice::from_ref(&table)).remove(0).unwrap();
+    let [gradient_scale, learning_rate, momentum] = [1.0, 1.0, 0.0].map(|it| graph.scalar(it));
+    let scalars = UpdateInputs { gradient_scale, learning_rate, momentum, step: graph.integer(1) };
+    let rule = Update::Sgd { momentum: false, nesterov: false, weight_decay: 0.0 };
+    graph.update(rule, &scalars, &table, &gradient, &[]);
+
+    let mut engine = engine(setups()[0]);
+    let mut plan = engine.compile(&graph, Precision::F32).unwrap();
+    for (ids, index) in [([2, 5], 4), ([0, 9], -1)] {
+        let refusal = engine.run(&mut plan, &[("ids", Input::I32(&ids))]).unwrap_err().to_string();
+        assert_eq!(refusal, format!("lookup in layer `words`: index {index} is outside 0..4"));
+    }
+    engine.run(&mut plan, &[("ids", Input::I32(&[1, 4]))]).unwrap();
+    assert_eq!(engine.state("table").unwrap(), [-1.0, 0.0, 0.0, -1.0]);
+}
