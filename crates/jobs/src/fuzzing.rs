@@ -7,7 +7,7 @@ use shardwise_graph::Graph;
 use shardwise_learner::strategy::{Strategy, parse};
 use shardwise_models::{Architecture, Classifier};
 use shardwise_nn::{Mode, Net};
-use shardwise_runtime::split::{Layer, layers};
+use shardwise_runtime::split::{Layer, Split};
 
 use crate::Result;
 use crate::task::Trained;
@@ -17,7 +17,8 @@ static LAYERS: LazyLock<Vec<Layer>> = LazyLock::new(|| {
     let images = graph.input("images", [4, 64, 64, 3]);
     let (logits, _) = Net::build(&graph, Mode::Inference, |net| model.forward(net, &images));
     graph.output("logits", &logits);
-    layers(&graph.finish().expect("it is a built-in model"))
+    let prepared = graph.finish().and_then(|it| Split::default().prepare(&it, Default::default()));
+    prepared.expect("it is a built-in model").layers()
 });
 
 /// A strategy for ResNet-18 comes back the same from the file that a run writes, and from a config.

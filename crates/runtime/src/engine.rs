@@ -103,7 +103,7 @@ impl Engine {
         let splitting = Splitting::new(&whole, split)?;
         let own = splitting.program_of(self.team.rank())?;
         let mut plan = self.lower(&own, precision, compression, true)?;
-        plan.index_checks.clone_from(&whole.index_checks);
+        plan.index_checks.clone_from(&whole.program.index_checks);
         if split.shares[self.team.rank()] == 0 {
             plan.absent_inputs.clone_from(&split.by_sample);
         }

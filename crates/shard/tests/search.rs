@@ -74,7 +74,7 @@ fn with_search<T>(sizes: Sizes, simulator: &Simulator, work: impl FnOnce(&mut Se
         by_sample: vec!["x".into(), "labels".into()],
         ..Split::default()
     };
-    work(&mut Search { simulator, split, program: &step(sizes).unwrap() })
+    work(&mut Search::new(simulator, split, &step(sizes).unwrap()).unwrap())
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn the_search_comes_within_two_percent_of_trying_everything() {
         models.into_iter().flat_map(|it| [(2, 1.0), (2, 100.0), (3, 10.0)].map(|team| (it, team)))
     {
         with_search(sizes, &simulator(workers, gigabits, u64::MAX), |search| {
-            let all = search.choices().unwrap().into_iter().fold(
+            let all = search.choices().into_iter().fold(
                 vec![Strategy::new()],
                 |all, (layer, placements)| {
                     let with = |strategy: &Strategy, placement: &_| {

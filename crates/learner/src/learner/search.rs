@@ -9,7 +9,7 @@ use shardwise_comm::Compression;
 use shardwise_runtime::Engine;
 use shardwise_runtime::cost::{Cluster, Simulator};
 use shardwise_runtime::search::Search;
-use shardwise_runtime::split::{Layer, Split, Strategy as Placements, layers};
+use shardwise_runtime::split::{Layer, Split, Strategy as Placements};
 
 use super::Learner;
 use crate::strategy::{
@@ -33,7 +33,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         let (team, began) = (self.team().clone(), Instant::now());
         let (workers, per_node) = agree(&team, cluster.shape(&team))?;
         let samples = agree(&team, self.count_samples(shape, &parallelism.per_sample))?;
-        let read = || self.named_strategy(shape, &parallelism.strategy, workers);
+        let read = || self.named_strategy(shape, parallelism, workers);
         let named = agree(&team, (team.rank() == 0).then(read).transpose())?;
 
         // Described workers that outnumber the cores would not run on a machine like this one.
@@ -59,14 +59,15 @@ impl<S: Copy + PartialEq> Learner<S> {
                 compressed_share: compressed_share(parallelism.compression, workers),
                 parts: parallelism.micro_batches.max(1),
             };
-            let (layers, device) = (self.layers(shape)?, self.engine.describe());
+            let device = self.engine.describe();
             let split = Split {
                 shares: even_shares(samples, workers),
                 by_sample: parallelism.per_sample.clone(),
                 ..Split::default()
             };
             let program = &self.step_program(shape, parallelism.compression)?;
-            let mut search = Search { simulator, split, program };
+            let mut search = Search::new(simulator, split, program)?;
+            let layers = search.layers();
             let (chosen, plain, verdict) = match named {
                 Some(Strategy(named)) => (
                     search.price(named)?,
@@ -100,19 +101,22 @@ impl<S: Copy + PartialEq> Learner<S> {
         agree(&team, named.map(explain).transpose())
     }
 
-    /// The strategy that `choice` names for so many workers, unless it leaves that to a search.
+    /// The strategy that `parallelism` names for so many workers, unless it leaves that to a search.
     pub(super) fn named_strategy(
         &mut self,
         shape: S,
-        choice: &StrategyChoice,
+        parallelism: &Parallelism,
         workers: usize,
     ) -> Result<Option<Strategy>> {
-        Ok(Some(match choice {
+        Ok(Some(match &parallelism.strategy {
             StrategyChoice::Auto => return Ok(None),
             StrategyChoice::Data => Strategy::default(),
-            StrategyChoice::File(path) => strategy::read(path, &self.layers(shape)?, workers)?,
+            StrategyChoice::File(path) => {
+                strategy::read(path, &self.layers(shape, parallelism)?, workers)?
+            }
             StrategyChoice::Text(text) => {
-                let parsed = strategy::parse(text.as_bytes(), &self.layers(shape)?, workers);
+                let parsed =
+                    strategy::parse(text.as_bytes(), &self.layers(shape, parallelism)?, workers);
                 parsed.map_err(|cause| Error::Usage(format!("the strategy: {cause}")))?
             }
             StrategyChoice::Given(strategy) if strategy.workers() <= workers => strategy.clone(),
@@ -124,8 +128,10 @@ impl<S: Copy + PartialEq> Learner<S> {
         }))
     }
 
-    fn layers(&mut self, shape: S) -> Result<Vec<Layer>> {
-        Ok(layers(&self.step_program(shape, Compression::None)?))
+    fn layers(&mut self, shape: S, parallelism: &Parallelism) -> Result<Vec<Layer>> {
+        let split = Split { by_sample: parallelism.per_sample.clone(), ..Split::default() };
+        let program = self.step_program(shape, Compression::None)?;
+        Ok(split.prepare(&program, self.engine.planning().passes)?.layers())
     }
 }
 

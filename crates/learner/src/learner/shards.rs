@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use shardwise_nn::{Parameter, WeightFile};
-use shardwise_runtime::split::Layout;
+use shardwise_runtime::split::Sharding;
 
 use super::Learner;
 use super::teamwork::{Teamwork, anchor_of, feedback_of};
@@ -19,9 +19,9 @@ const NONE: usize = usize::MAX;
 
 impl<S: Copy + PartialEq> Learner<S> {
     /// Where `tensor` lies, unless every worker has all of it.
-    pub(super) fn layout_of(&self, tensor: &Parameter) -> Option<&Layout> {
+    pub(super) fn layout_of(&self, tensor: &Parameter) -> Option<&Sharding> {
         let layout = self.teamwork.as_ref()?.split.states.get(&tensor.name)?;
-        Some(layout).filter(|layout| !layout.is_everywhere(&tensor.shape))
+        Some(layout).filter(|layout| !layout.is_replicated(&tensor.shape))
     }
 
     /// Whether any worker has the state `name`.

@@ -32,7 +32,7 @@ impl<S: Copy + PartialEq> Learner<S> {
             self.explanation = self.explain(shape, &parallelism, &ClusterOptions::default())?;
             broadcast(team, self.explanation.as_ref().map(|it| it.chosen.clone()))?
         } else {
-            decide(team, || match self.named_strategy(shape, strategy, team.size())? {
+            decide(team, || match self.named_strategy(shape, &parallelism, team.size())? {
                 Some(named) if !is_exact && !named.is_data_parallel() => {
                     Err(Error::Usage(format!(
                         "under `Coupling::{coupling:?}` each worker has the whole model, so no strategy \

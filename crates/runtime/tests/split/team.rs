@@ -108,7 +108,7 @@ fn train(engine: &mut Engine, model: &Model, split: &Split, data: u64) -> Vec<Pa
                 Source::State { name, ty: TensorType { shape, .. } } if step == 0 => {
                     let all = model.first_values(name, shape, &random);
                     if split.shares.len() == 1 {
-                        let everywhere = shardwise_runtime::split::Layout::everywhere(shape, 1);
+                        let everywhere = shardwise_runtime::split::Sharding::replicated(shape, 1);
                         split.states.insert(name.clone(), everywhere);
                     }
                     if let Some((shape, places)) = places(&split, name, shape) {

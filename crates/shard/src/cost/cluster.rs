@@ -31,7 +31,7 @@ pub struct Cluster {
 
 /// The time of a transfer on one worker.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Passage {
+pub(crate) struct TransferTime {
     pub seconds: f64,
     /// The part of it in which the worker cannot compute.
     pub busy: f64,
@@ -39,13 +39,13 @@ pub(crate) struct Passage {
 
 impl Cluster {
     /// Sending `bytes` to each of some peers, and receiving as much, in so many `rounds`.
-    pub(crate) fn passage(
+    pub(crate) fn exchange(
         &self,
         rank: usize,
         rounds: usize,
         messages: impl Iterator<Item = (usize, f64)>,
-    ) -> Passage {
-        let (mut passage, mut latency) = (Passage::default(), 0.0);
+    ) -> TransferTime {
+        let (mut time, mut latency) = (TransferTime::default(), 0.0);
         for (peer, bytes) in messages.filter(|&(peer, _)| peer != rank) {
             let link = if peer / self.per_node == rank / self.per_node {
                 self.within
@@ -54,16 +54,16 @@ impl Cluster {
             };
             let (moving, posting) =
                 (bytes / link.bytes_per_second, rounds as f64 * MESSAGE_SECONDS);
-            passage.seconds += moving + posting;
-            passage.busy += moving * link.busy_share + posting;
+            time.seconds += moving + posting;
+            time.busy += moving * link.busy_share + posting;
             latency = link.latency.max(latency);
         }
-        Passage { seconds: passage.seconds + rounds as f64 * latency, ..passage }
+        TransferTime { seconds: time.seconds + rounds as f64 * latency, ..time }
     }
 
     /// The workers agree on the call, each sums a part, and they share the parts.
-    pub(crate) fn all_reduce(&self, rank: usize, bytes: f64) -> Passage {
+    pub(crate) fn all_reduce(&self, rank: usize, bytes: f64) -> TransferTime {
         let each = 2.0 * bytes / self.workers as f64;
-        self.passage(rank, 3, (0..self.workers).map(|peer| (peer, each)))
+        self.exchange(rank, 3, (0..self.workers).map(|peer| (peer, each)))
     }
 }

@@ -1,10 +1,8 @@
 //! The time of one step of a plan, interpolated between measured ones.
 
+use shardwise_graph::TensorType;
 use shardwise_graph::fused::{Access, Head, Stage};
-use shardwise_graph::ops::{
-    Attention, AttentionGradient, CachedAttention, Conv, LayerNorm, LayerNormGradient, MatMul, Op,
-    OutputLoss, Pass, Pool, PoolGradient, Window,
-};
+use shardwise_graph::ops::{Contraction, Role};
 use shardwise_plan::{Slot, Step};
 
 /// What an empty step takes.
@@ -22,24 +20,15 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub fn of(Window { kernel, stride, .. }: Window) -> Self {
-        match (kernel, stride) {
-            ([1, 1], _) => Self::Product,
-            ([3, 3] | [5, 5], [1, 1]) => Self::Square,
-            _ => Self::Window,
-        }
+    /// The kind and the sizes of an op that contracts.
+    pub fn of(role: Role) -> Option<(Self, Contraction)> {
+        let kind = match role {
+            Role::Convolution { kernel: [3, 3] | [5, 5], stride: [1, 1], .. } => Self::Square,
+            Role::Convolution { kernel, .. } if kernel != [1, 1] => Self::Window,
+            _ => Self::Product,
+        };
+        Some((kind, role.contraction()?))
     }
-}
-
-/// What decides the rate of a contraction.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Contraction {
-    pub kind: Kind,
-    /// The pixels or tokens.
-    pub rows: usize,
-    /// The channels in and out.
-    pub channels: [usize; 2],
-    pub is_backward: bool,
 }
 
 /// Points `(x, y)` by rising `x`, joined by straight lines on logarithmic scales, and level beyond.
@@ -78,8 +67,13 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub(crate) fn contraction(&self, contraction: Contraction, flops: f64) -> f64 {
-        let Contraction { kind, rows, channels: [from, to], is_backward } = contraction;
+    pub(crate) fn contraction(
+        &self,
+        kind: Kind,
+        Contraction { rows, channels: [from, to] }: Contraction,
+        is_backward: bool,
+        flops: f64,
+    ) -> f64 {
         let curves = &self.contractions[kind as usize][usize::from(is_backward)];
         flops * between(curves, (from as f64 * to as f64).sqrt(), |curve| curve.at(rows as f64))
     }
@@ -98,12 +92,9 @@ impl Kernels {
 
     /// The seconds of a step that is no transfer.
     pub(super) fn seconds(&self, Step { work, origin, flops }: &Step<Slot>) -> f64 {
+        use Role::*;
         let (flops, is_backward) = (*flops as f64, origin.mirror.is_some());
         let bytes = |slots: &[Slot]| slots.iter().map(|it| it.ty.bytes() as f64).sum::<f64>();
-        let shape = |operand: usize| &work.inputs[operand].ty;
-        let contract = |kind, rows, channels| {
-            self.contraction(Contraction { kind, rows, channels, is_backward }, flops)
-        };
         let (mut updated, mut stored) = (0.0, 0.0);
         for stage in &work.stages {
             match stage {
@@ -114,45 +105,41 @@ impl Kernels {
         }
         let mut touched = -updated;
         work.map(|slot, _: Access| touched += slot.ty.bytes() as f64);
-        // What a head was measured with.
+        // The probe timed each head with its own operands and one stored result, so only the bytes
+        // beyond those cost extra.
         let own = bytes(&work.inputs) + bytes(&work.outputs) + stored;
-        let (rows, columns) =
-            (work.shape.iter().rev().skip(1).product(), *work.shape.last().unwrap_or(&1));
-        let head = match &work.head {
-            Head::Op(op) if op.is::<Conv>() => {
-                let conv = op.get::<Conv>().expect("it is one");
-                let rows = match conv.pass {
-                    Pass::Forward => rows,
-                    Pass::InputGradient { .. } => shape(0).rows(),
-                    Pass::WeightGradient => shape(1).rows(),
-                };
-                contract(Kind::of(conv.window), rows, [shape(0).columns(), columns])
+        let result = TensorType::f32(&work.shape[..]);
+        let role = match &work.head {
+            Head::Op(op) => {
+                op.rules().role(&work.inputs.iter().map(|it| &it.ty).collect::<Vec<_>>(), &result)
             }
-            Head::Op(Op::MatMul(MatMul::LeftTransposed)) => {
-                contract(Kind::Product, shape(0).rows(), [rows, columns])
-            }
-            Head::Op(Op::MatMul(_)) => contract(Kind::Product, rows, [shape(0).columns(), columns]),
-            Head::Op(op) if op.is::<OutputLoss>() => {
-                let softmax = self.stream((shape(0).rows() * shape(1).rows() * 12) as f64);
-                contract(Kind::Product, shape(0).rows(), [shape(1).rows(), shape(1).columns()])
-                    + softmax
-            }
-            Head::Op(op)
-                if op.is::<Attention>()
-                    || op.is::<AttentionGradient>()
-                    || op.is::<CachedAttention>() =>
-            {
-                self.attention(shape(0).shape[1], is_backward, flops)
-            }
-            Head::Op(op) if op.is::<Pool>() || op.is::<PoolGradient>() => own * self.pool.at(own),
-            Head::Op(op) if op.is::<LayerNorm>() || op.is::<LayerNormGradient>() => {
-                own * self.layer_norm.at(own)
-            }
-            _ if updated > 0.0 => return STEP_SECONDS + self.update(touched + updated),
-            _ => return STEP_SECONDS + self.stream(touched),
+            Head::Read | Head::Formula(_) => Role::Plain,
         };
-        // A fused update takes the place of storing the gradient, which the head was measured with.
-        let updating = self.update((updated - 4.0 * (rows * columns) as f64).max(0.0));
+        let contracting = Kind::of(role)
+            .map_or(0.0, |(kind, sizes)| self.contraction(kind, sizes, is_backward, flops));
+        let head = match role {
+            Product(_) | Convolution { .. } => contracting,
+            // Its softmax passes over the logits three times.
+            OutputLayer(it) => contracting + self.stream((3 * 4 * it.rows * it.channels[1]) as f64),
+            Attention { length } => self.attention(length, is_backward, flops),
+            Pool => own * self.pool.at(own),
+            SampleNorm => own * self.layer_norm.at(own),
+            Elementwise(_)
+            | Reshape
+            | View
+            | Reorder
+            | Join
+            | Plain
+            | Lookup
+            | Statistics
+            | ChannelNorm
+            | Update { .. } => {
+                let curve = if updated > 0.0 { &self.update } else { &self.stream };
+                return STEP_SECONDS + (touched + updated) * curve.at(touched + updated);
+            }
+        };
+        // A fused update takes the place of storing the gradient, which the probe timed.
+        let updating = self.update((updated - result.bytes() as f64).max(0.0));
         STEP_SECONDS + head + updating + self.stream((touched - own).max(0.0))
     }
 }

@@ -1,5 +1,5 @@
 //! What a split step costs: kernels from a few measurements, links from their speeds, and the whole
-//! from playing every worker's plan against the others'.
+//! from simulating every worker's plan beside the others'.
 
 mod cluster;
 mod kernels;
@@ -8,6 +8,6 @@ mod simulate;
 
 pub use self::cluster::{Cluster, Link};
 pub use self::kernels::Kernels;
-pub(crate) use self::kernels::{Contraction, Kind};
+pub(crate) use self::kernels::Kind;
 pub use self::probe::Probe;
 pub use self::simulate::{Activity, Interval, LayerCost, Simulation, Simulator};

@@ -1,19 +1,20 @@
-//! Plays the workers' plans against each other.
+//! Simulates the workers' plans side by side. Each has a clock, and at a transfer it waits for those of
+//! its partners.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use shardwise_graph::fused::Access;
 use shardwise_graph::ops::{Piece, Transfer};
-use shardwise_graph::{GraphError, Precision, Program};
+use shardwise_graph::{GraphError, Precision};
 use shardwise_plan::{Backend, Memory, Plan, Slot, Step};
 
-use super::cluster::Passage;
+use super::cluster::TransferTime;
 use super::{Cluster, Kernels};
-use crate::split::{Split, Splitting};
+use crate::split::{Prepared, Split, Splitting};
 
-/// Of a larger team only some are played, and the others are taken to keep up with those.
-const MOST_PLAYED: usize = 8;
+/// Of a larger team only some are simulated, and the others are taken to keep up with those.
+const MOST_SIMULATED: usize = 8;
 /// On a network, an urgent message queues behind this much of a bucket.
 const BACKLOG_BYTES: f64 = (1 << 20) as f64;
 
@@ -44,7 +45,7 @@ pub struct Simulation {
     pub memory_bytes: u64,
     /// What each layer costs the worker that it costs most.
     pub layers: BTreeMap<Arc<str>, LayerCost>,
-    /// The rank of each worker that was played, and what it does when.
+    /// The rank of each worker that was simulated, and what it does when.
     pub timeline: Vec<(usize, Vec<Interval>)>,
 }
 
@@ -88,7 +89,7 @@ pub struct Interval {
     pub end: f64,
 }
 
-struct Player {
+struct Worker {
     rank: usize,
     plan: Plan,
     waits: Vec<Option<usize>>,
@@ -110,21 +111,17 @@ struct Player {
 }
 
 impl Simulator {
-    /// Predicts one step of a recorded `program` under `split`.
-    pub fn simulate(&self, program: &Program, split: &Split) -> Result<Simulation, GraphError> {
-        let program = split.prepare(program, self.backend.passes)?;
-        let splitting = Splitting::new(&program, split)?;
-        let workers = self.cluster.workers;
-        let ranks = if workers <= MOST_PLAYED {
-            (0..workers).collect()
-        } else {
-            vec![0, workers / 2, workers - 1]
-        };
-        let player = |rank| {
+    /// Predicts one step of a program that has been [prepared](Split::prepare) for `split`.
+    pub fn simulate(&self, prepared: &Prepared, split: &Split) -> Result<Simulation, GraphError> {
+        let splitting = Splitting::new(prepared, split)?;
+        let size = self.cluster.workers;
+        let ranks =
+            if size <= MOST_SIMULATED { (0..size).collect() } else { vec![0, size / 2, size - 1] };
+        let worker = |rank| {
             let (program, mut transfers) = splitting.numbered_program_of(rank)?;
             transfers.reverse();
             let plan = Plan::new(&program, self.precision, self.backend)?;
-            Ok(Player {
+            Ok(Worker {
                 rank,
                 waits: plan.waits(),
                 arrivals: vec![0.0; plan.steps.len()],
@@ -140,35 +137,35 @@ impl Simulator {
                 timeline: Vec::new(),
             })
         };
-        let mut players = ranks.into_iter().map(player).collect::<Result<Vec<_>, _>>()?;
-        while let Some(number) = players.iter().filter_map(|it| it.transfers.last()).min().copied()
+        let mut workers = ranks.into_iter().map(worker).collect::<Result<Vec<_>, _>>()?;
+        while let Some(number) = workers.iter().filter_map(|it| it.transfers.last()).min().copied()
         {
             let mut party: Vec<_> =
-                players.iter_mut().filter(|it| it.transfers.last() == Some(&number)).collect();
-            party.iter_mut().for_each(|player| player.compute(&self.kernels));
+                workers.iter_mut().filter(|it| it.transfers.last() == Some(&number)).collect();
+            party.iter_mut().for_each(|worker| worker.compute(&self.kernels));
             let ready: Vec<_> = party.iter().map(|it| (it.rank, it.clock, it.link_free)).collect();
-            party.into_iter().for_each(|player| player.transfer(self, &ready));
+            party.into_iter().for_each(|worker| worker.transfer(self, &ready));
         }
         let mut all = Simulation::default();
-        for mut player in players {
-            player.compute(&self.kernels);
-            player.wait_until(player.link_free, "".into());
-            let states: usize = player.plan.states.iter().map(|(_, ty)| ty.bytes()).sum();
-            all.seconds = all.seconds.max(player.clock * self.parts as f64 + player.put_off);
-            all.memory_bytes = all.memory_bytes.max((states + player.plan.arena_bytes) as u64);
-            for (name, own) in player.layers {
+        for mut worker in workers {
+            worker.compute(&self.kernels);
+            worker.wait_until(worker.link_free, "".into());
+            let states: usize = worker.plan.states.iter().map(|(_, ty)| ty.bytes()).sum();
+            all.seconds = all.seconds.max(worker.clock * self.parts as f64 + worker.put_off);
+            all.memory_bytes = all.memory_bytes.max((states + worker.plan.arena_bytes) as u64);
+            for (name, own) in worker.layers {
                 let most = all.layers.entry(name).or_default();
                 most.compute_seconds = most.compute_seconds.max(own.compute_seconds);
                 most.bytes_sent = most.bytes_sent.max(own.bytes_sent);
                 most.memory_bytes = most.memory_bytes.max(own.memory_bytes);
             }
-            all.timeline.push((player.rank, player.timeline));
+            all.timeline.push((worker.rank, worker.timeline));
         }
         Ok(all)
     }
 }
 
-impl Player {
+impl Worker {
     /// Goes on to its next transfer, or to the end.
     fn compute(&mut self, kernels: &Kernels) {
         while let Some(step) = self.plan.steps.get(self.next) {
@@ -213,7 +210,7 @@ impl Player {
             (cluster.workers - 1) as f64 / cluster.workers as f64,
             self.tensors.pop().unwrap_or_default(),
         );
-        let (passage, sent, partners): (Passage, Vec<f64>, Option<HashSet<_>>) = match transfer {
+        let (time, sent, partners): (TransferTime, Vec<f64>, Option<HashSet<_>>) = match transfer {
             Transfer::Route(route) => {
                 let element = work.inputs[0].ty.dtype.size().max(route.result.dtype.size());
                 let by_worker = |pieces: &[Piece]| {
@@ -226,7 +223,7 @@ impl Player {
                 };
                 let [out, back] = [&route.sends, &route.receives].map(|it| by_worker(it));
                 let ways = [&out, &back]
-                    .map(|it| cluster.passage(self.rank, 2, it.iter().map(|(&a, &b)| (a, b))));
+                    .map(|it| cluster.exchange(self.rank, 2, it.iter().map(|(&a, &b)| (a, b))));
                 let longer = ways.into_iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds));
                 (
                     longer.unwrap_or_default(),
@@ -256,10 +253,10 @@ impl Player {
             (transfer.is_background(), kernels.stream(2.0 * packed_bytes(transfer)));
         self.transfers.pop();
         if is_background && *parts > 1 {
-            self.put_off += passage.seconds;
+            self.put_off += time.seconds;
         } else if is_background {
             let start = start.max(link_free);
-            self.link_free = start + passage.seconds;
+            self.link_free = start + time.seconds;
             self.arrivals[self.next] = self.link_free;
             self.timeline.push(Interval {
                 activity: Activity::Background,
@@ -267,13 +264,13 @@ impl Player {
                 start,
                 end: self.link_free,
             });
-            self.spend(Activity::Transfer, layer, self.clock + passage.busy);
+            self.spend(Activity::Transfer, layer, self.clock + time.busy);
         } else {
             // The link is shared, so buckets on their way delay this, and it delays them.
             let backlog = cluster.all_reduce(self.rank, BACKLOG_BYTES);
             let queued = (link_free - start).clamp(0.0, backlog.seconds - backlog.busy);
-            self.link_free += if self.link_free > start { passage.seconds } else { 0.0 };
-            self.spend(Activity::Transfer, layer, start + queued + passage.seconds + copying);
+            self.link_free += if self.link_free > start { time.seconds } else { 0.0 };
+            self.spend(Activity::Transfer, layer, start + queued + time.seconds + copying);
         }
         self.next += 1;
     }

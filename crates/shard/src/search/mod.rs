@@ -4,7 +4,13 @@
 //! between two layers. Their least sum is found exactly, once for each of several opinions on how
 //! much communication hides behind work and on how dear memory is. Only those finalists are split
 //! and simulated. What is left of a fixed budget then goes to small changes of the best.
+//!
+//! The tables and their solution are those of Jia, Lin, Qi and Aiken, "Exploring Hidden Dimensions in
+//! Parallelizing Convolutional Neural Networks" (OptCNN, 2018). Judging by simulation, and trying small
+//! changes, come from Jia, Zaharia and Aiken, "Beyond Data and Model Parallelism for Deep Neural Networks"
+//! (FlexFlow, 2019).
 
+mod layer;
 mod network;
 mod solve;
 mod tables;
@@ -16,7 +22,7 @@ use shardwise_graph::{GraphError, Program};
 use self::network::Network;
 use self::tables::Tables;
 use crate::cost::{Simulation, Simulator};
-use crate::split::{Placement, Split, Strategy};
+use crate::split::{Layer, Placement, Prepared, Split, Strategy};
 
 /// The simulator's usual error. A smaller gain over data parallelism may well be a loss.
 const ERROR: f64 = 0.15;
@@ -28,12 +34,13 @@ const EXPOSED: [f64; 3] = [1.0, 0.4, 0.05];
 
 /// A search for the strategy of one training step.
 pub struct Search<'a> {
-    /// What prices a strategy.
-    pub simulator: &'a Simulator,
-    /// The step's split, apart from its strategy.
-    pub split: Split,
-    /// The step, as it was recorded.
-    pub program: &'a Program,
+    simulator: &'a Simulator,
+    split: Split,
+    recorded: &'a Program,
+    /// The step with all its composites whole, which serves most strategies.
+    prepared: Prepared,
+    /// The step as it was last prepared with some decomposed, and the cuts that were the cause.
+    decomposed: Option<(Vec<(usize, char)>, Prepared)>,
 }
 
 /// A strategy, and how its step is predicted to go.
@@ -64,37 +71,55 @@ impl Found {
     }
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
+    /// For the step `recorded`, which is split as `split` says but for the strategy.
+    pub fn new(
+        simulator: &'a Simulator,
+        split: Split,
+        recorded: &'a Program,
+    ) -> Result<Self, GraphError> {
+        let split = Split { strategy: Strategy::new(), ..split };
+        let prepared = split.prepare(recorded, simulator.backend.passes)?;
+        Ok(Self { simulator, split, recorded, prepared, decomposed: None })
+    }
+
+    /// The step's layers, in the order of the forward pass.
+    pub fn layers(&self) -> Vec<Layer> {
+        self.prepared.layers()
+    }
+
     /// Predicts the step under `strategy`.
     pub fn price(&mut self, strategy: Strategy) -> Result<Candidate, GraphError> {
         let split = Split { strategy, ..self.split.clone() };
-        Ok(Candidate {
-            simulation: self.simulator.simulate(self.program, &split)?,
-            strategy: split.strategy,
-        })
+        let causes = self.prepared.decomposing_cuts(&split.strategy);
+        let prepared = match &mut self.decomposed {
+            _ if causes.is_empty() => &self.prepared,
+            Some((known, prepared)) if *known == causes => prepared,
+            last => {
+                let prepared = split.prepare(self.recorded, self.simulator.backend.passes)?;
+                &last.insert((causes, prepared)).1
+            }
+        };
+        let simulation = self.simulator.simulate(prepared, &split)?;
+        Ok(Candidate { simulation, strategy: split.strategy })
     }
 
     /// Each layer that the search decides, with all the placements that it considers.
-    pub fn choices(&mut self) -> Result<Vec<(String, Vec<Placement>)>, GraphError> {
-        let network = Network::of(&self.prepared()?);
-        let workers = self.simulator.cluster.workers;
-        let placements = |it: &network::Layer| {
-            it.placements(workers).into_iter().map(tables::placement).collect()
+    pub fn choices(&self) -> Vec<(String, Vec<Placement>)> {
+        let choices = |layer: layer::Layer| {
+            let cuts = layer.cuts(self.simulator.cluster.workers);
+            (layer.name.to_string(), cuts.into_iter().map(tables::placement).collect())
         };
-        Ok(network.layers.iter().map(|it| (it.name.to_string(), placements(it))).collect())
-    }
-
-    fn prepared(&self) -> Result<Program, GraphError> {
-        Split::default().prepare(self.program, self.simulator.backend.passes)
+        Network::of(&self.prepared).layers.into_iter().map(choices).collect()
     }
 
     /// Searches.
     pub fn run(&mut self) -> Result<Found, GraphError> {
-        let (cluster, program) = (self.simulator.cluster, self.prepared()?);
-        let network = Network::of(&program);
+        let (cluster, nodes) = (self.simulator.cluster, self.prepared.program.nodes.len());
+        let network = Network::of(&self.prepared);
         let tables = Tables::new(&network, self.simulator);
         let data_parallel = self.price(Strategy::new())?;
-        let plain = Standing::of(&data_parallel, cluster.memory_bytes);
+        let plain = Score::of(&data_parallel, cluster.memory_bytes);
         let mut trials = Trials {
             tables: &tables,
             seen: HashSet::from([tables.data_parallel()]),
@@ -111,24 +136,24 @@ impl Search<'_> {
                 trials.add(self, tables.solve(1.0, price))?;
             }
         }
-        trials.explore(self, BUDGET / (program.nodes.len() * (4 + cluster.workers)))?;
+        trials.explore(self, BUDGET / (nodes * (4 + cluster.workers)))?;
 
-        let (standing, best) = trials.best;
+        let (score, best) = trials.best;
         let is_faster = best.simulation.seconds * (1.0 + ERROR) < seconds;
-        let is_clear_gain = is_faster || (plain.is_too_large && standing < plain);
+        let is_clear_gain = is_faster || (plain.is_too_large && score < plain);
         Ok(Found { best, data_parallel, is_clear_gain })
     }
 }
 
 /// Orders candidates, the best first.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-struct Standing {
+struct Score {
     is_too_large: bool,
     /// Its memory if that is too much, and else its time.
     cost: f64,
 }
 
-impl Standing {
+impl Score {
     fn of(Candidate { simulation, .. }: &Candidate, memory_bytes: u64) -> Self {
         let is_too_large = simulation.memory_bytes > memory_bytes;
         Self {
@@ -143,8 +168,8 @@ struct Trials<'a> {
     tables: &'a Tables<'a>,
     seen: HashSet<Vec<usize>>,
     /// Those whose neighbours have not all been tried, the best last.
-    unexplored: Vec<(Standing, Vec<usize>)>,
-    best: (Standing, Candidate),
+    unexplored: Vec<(Score, Vec<usize>)>,
+    best: (Score, Candidate),
 }
 
 impl Trials<'_> {
@@ -154,12 +179,12 @@ impl Trials<'_> {
             return Ok(false);
         }
         let candidate = search.price(self.tables.strategy(&picks))?;
-        let standing = Standing::of(&candidate, search.simulator.cluster.memory_bytes);
-        let place = self.unexplored.partition_point(|other| other.0 > standing);
-        self.unexplored.insert(place, (standing, picks));
-        let is_best = standing < self.best.0;
+        let score = Score::of(&candidate, search.simulator.cluster.memory_bytes);
+        let place = self.unexplored.partition_point(|other| other.0 > score);
+        self.unexplored.insert(place, (score, picks));
+        let is_best = score < self.best.0;
         if is_best {
-            self.best = (standing, candidate);
+            self.best = (score, candidate);
         }
         Ok(is_best)
     }

@@ -1,8 +1,11 @@
 //! Estimates of each layer's cost under each placement, and of each tensor's way between two.
 
-use super::network::{Cut, Edge, Layer, Network};
+use shardwise_graph::ops::{Contraction, Role};
+
+use super::layer::{Cut, Layer};
+use super::network::{Edge, Network};
 use super::solve::{Pair, minimize};
-use crate::cost::{Cluster, Contraction, Simulator};
+use crate::cost::{Cluster, Kind, Simulator};
 use crate::split::{Placement, Strategy};
 
 /// What one placement of a layer costs a worker.
@@ -24,20 +27,20 @@ pub(super) struct Tables<'a> {
 /// How a tensor lies: each of the first workers has a box of it, as a part along each of its
 /// samples, channels and rows, and so many have the same one.
 #[derive(Clone, Copy, PartialEq)]
-struct Spread {
+struct Grid {
     cut: Cut,
     /// Whether its channels are the layer's `k`.
     by_k: bool,
 }
 
 pub(super) fn placement(cut: Cut) -> Placement {
-    Placement { parts: [cut.n, cut.c, cut.h, cut.w, cut.k], workers: (0..cut.tiles()).collect() }
+    Placement { parts: [cut.n, cut.c, cut.h, 1, cut.k], workers: (0..cut.tiles()).collect() }
 }
 
 impl<'a> Tables<'a> {
     pub fn new(network: &'a Network, simulator: &Simulator) -> Self {
         let (layers, cluster) = (&network.layers, &simulator.cluster);
-        let cuts: Vec<_> = layers.iter().map(|it| it.placements(cluster.workers)).collect();
+        let cuts: Vec<_> = layers.iter().map(|it| it.cuts(cluster.workers)).collect();
         let costs = layers
             .iter()
             .zip(&cuts)
@@ -46,17 +49,18 @@ impl<'a> Tables<'a> {
         let samples = layers.first().map_or(1, |it| it.size.n);
         let by_sample = [Cut { n: cluster.workers, ..Cut::NONE }];
         for edge in &network.edges {
-            let spreads = |end: Option<usize>, is_operand: bool| {
-                let by_k = end.is_some_and(|it| layers[it].kind.is_none() != is_operand);
+            let grids = |end: Option<usize>, is_operand: bool| {
+                let is_k = |layer: &Layer| if is_operand { layer.reads_k } else { layer.writes_k };
+                let by_k = end.is_some_and(|it| is_k(&layers[it]));
                 end.map_or(&by_sample[..], |it| &cuts[it])
                     .iter()
-                    .map(move |&cut| Spread { cut, by_k })
+                    .map(move |&cut| Grid { cut, by_k })
             };
             let row = |from| {
-                spreads(edge.to, edge.is_operand)
+                grids(edge.to, edge.is_operand)
                     .map(move |to| moving(edge, from, to, samples, cluster))
             };
-            let seconds: Vec<_> = spreads(edge.from, false).flat_map(row).collect();
+            let seconds: Vec<_> = grids(edge.from, false).flat_map(row).collect();
             match (edge.from, edge.to) {
                 (Some(first), Some(second)) => pairs.push(Pair { first, second, costs: seconds }),
                 (Some(only), None) | (None, Some(only)) => {
@@ -68,9 +72,10 @@ impl<'a> Tables<'a> {
                 (None, None) => {}
             }
         }
-        // A tied weight has one layout.
+        // A tied weight has one sharding, and a name in a strategy one placement.
         for (second, layer) in layers.iter().enumerate() {
-            if let Some(first) = layers[..second].iter().position(|it| it.weight == layer.weight) {
+            let is_tied = |it: &Layer| it.weight == layer.weight || it.name == layer.name;
+            if let Some(first) = layers[..second].iter().position(is_tied) {
                 let row = |a: &Cut| {
                     cuts[second].iter().map(|b| if a == b { 0.0 } else { 1e6 }).collect::<Vec<_>>()
                 };
@@ -153,7 +158,7 @@ fn largest(size: usize, parts: usize) -> f64 {
 
 /// Sending `bytes` in all to `peers` workers whose ranks are `apart`.
 fn sending(cluster: &Cluster, bytes: f64, peers: usize, apart: usize) -> f64 {
-    cluster.passage(0, 2, (1..=peers).map(|it| (it * apart, bytes / peers as f64))).seconds
+    cluster.exchange(0, 2, (1..=peers).map(|it| (it * apart, bytes / peers as f64))).seconds
 }
 
 /// Summing `bytes` over a group of workers whose ranks are `apart`.
@@ -167,25 +172,26 @@ fn summing(cluster: &Cluster, bytes: f64, group: usize, apart: usize) -> f64 {
 fn cost(layer: &Layer, cut: Cut, simulator: &Simulator) -> Cost {
     let (Simulator { kernels, cluster, .. }, size) = (simulator, layer.size);
     let row_share = largest(size.n, cut.n) * largest(size.h, cut.h);
-    let c_share = largest(layer.heads[0].unwrap_or(size.c), cut.c);
-    let k_share = largest(layer.heads[1].unwrap_or(size.k), cut.k);
-    let rows = (size.n * size.h * size.w) as f64 * row_share;
-    let channels = [size.k as f64 * k_share, size.c as f64 * c_share].map(|it| it as usize);
-    let (columns, summed, apart) = match layer.kind {
-        Some(_) => (channels[1], cut.k, 1),
-        None => (channels[0], cut.c, cut.k),
+    let (c_share, k_share) = (largest(size.c, cut.c), largest(size.k, cut.k));
+    // The result is cut along one of `c` and `k`, and summed over the workers along the other.
+    let (result_share, summed, apart) = match layer.writes_k {
+        false => (row_share * c_share, cut.k, 1),
+        true => (row_share * k_share, cut.c, cut.k),
     };
-    let result_bytes = 4.0 * rows * columns as f64;
-    let result_share = row_share * if layer.kind.is_some() { c_share } else { k_share };
+    let result_bytes = layer.result_bytes * result_share;
     let weight_bytes = layer.weight_bytes * c_share * k_share;
 
     let mut seconds = kernels.stream(layer.follower_bytes * result_share);
     for (is_backward, passes) in [(false, 1.0), (true, 2.0)] {
         let flops = passes * layer.flops * row_share * c_share * k_share;
-        let contraction = |kind| Contraction { kind, rows: rows as usize, channels, is_backward };
-        seconds += layer.kind.map_or(0.0, |kind| kernels.contraction(contraction(kind), flops));
-        seconds +=
-            kernels.attention(size.h, is_backward, passes * layer.attention_flops * result_share);
+        if let Some((kind, Contraction { rows, channels: [k, c] })) = Kind::of(layer.role) {
+            let part = |size: usize, share: f64| (size as f64 * share) as usize;
+            let channels = [part(k, k_share), part(c, c_share)];
+            let tile = Contraction { rows: part(rows, row_share), channels };
+            seconds += kernels.contraction(kind, tile, is_backward, flops);
+        }
+        let attention_flops = passes * layer.attention_flops * result_share;
+        seconds += kernels.attention(layer.attention_length, is_backward, attention_flops);
     }
     // A gradient that is summed over workers is stored, and read again for its update.
     let replicas = cut.n * cut.h;
@@ -195,15 +201,14 @@ fn cost(layer: &Layer, cut: Cut, simulator: &Simulator) -> Cost {
     seconds += summing(cluster, result_bytes, summed, apart);
     seconds += 2.0 * layer.norms as f64 * summing(cluster, 0.0, replicas, 1);
     if cut.h > 1 {
-        let operand_bytes =
-            4.0 * (size.n * size.h * size.w) as f64 * largest(size.n, cut.n) * channels[0] as f64;
+        let operand_bytes = layer.operand_bytes * largest(size.n, cut.n) * k_share;
         seconds += 2.0
             * (sending(cluster, operand_bytes * layer.halo, 1, 1)
                 + kernels.stream(4.0 * operand_bytes / cut.h as f64));
     }
     let mut memory_bytes = layer.kept_bytes * result_share
         + weight_bytes * (copies + copies.min(1.0) * (replicas > 1) as u8 as f64);
-    if layer.is_loss && cut.c * cut.k > 1 {
+    if matches!(layer.role, Role::OutputLayer(_)) && cut.c * cut.k > 1 {
         // Its softmax is no longer fused.
         seconds += kernels.stream(24.0 * result_bytes) + 3.0 * summing(cluster, 0.0, cut.c, 1);
         memory_bytes += 3.0 * result_bytes;
@@ -220,7 +225,7 @@ fn cost(layer: &Layer, cut: Cut, simulator: &Simulator) -> Cost {
     Cost { seconds: seconds + busy, background_seconds: all - busy, memory_bytes }
 }
 
-impl Spread {
+impl Grid {
     /// The workers that have the same box.
     fn copies(self) -> usize {
         if self.by_k { self.cut.c } else { self.cut.k }
@@ -242,13 +247,13 @@ impl Spread {
     }
 }
 
-/// The seconds in which a tensor goes `from` one spread `to` another, and its gradient back.
-fn moving(edge: &Edge, from: Spread, to: Spread, samples: usize, cluster: &Cluster) -> f64 {
-    let by_sample = Spread { cut: Cut { n: cluster.workers, ..Cut::NONE }, by_k: false };
-    if (edge.loses_channels && from.cuts_channels()) || (edge.loses_places && from.cut.h > 1) {
+/// The seconds in which a tensor goes `from` one grid `to` another, and its gradient back.
+fn moving(edge: &Edge, from: Grid, to: Grid, samples: usize, cluster: &Cluster) -> f64 {
+    let by_sample = Grid { cut: Cut { n: cluster.workers, ..Cut::NONE }, by_k: false };
+    if (edge.loses_channels && from.cuts_channels()) || (edge.loses_rows && from.cut.h > 1) {
         return moving(edge, by_sample, to, samples, cluster)
             + moving(
-                &Edge { loses_channels: false, loses_places: false, ..*edge },
+                &Edge { loses_channels: false, loses_rows: false, ..*edge },
                 from,
                 by_sample,
                 samples,
@@ -259,7 +264,7 @@ fn moving(edge: &Edge, from: Spread, to: Spread, samples: usize, cluster: &Clust
         it.map_or(0.0, |it| it.iter().map(|[a, b]| (b - a).max(0.0)).product())
     };
     // A reader that sums over its copies has a gradient of its own on each.
-    let terms = if edge.is_operand { to.copies() } else { 1 } as f64;
+    let partials = if edge.is_operand { to.copies() } else { 1 } as f64;
     let (mut forward, mut backward) = (0.0f64, 0.0f64);
     let most = from.cut.tiles().max(to.cut.tiles());
     for worker in [0, from.cut.tiles() - 1, to.cut.tiles() - 1, most / 2] {
@@ -271,14 +276,14 @@ fn moving(edge: &Edge, from: Spread, to: Spread, samples: usize, cluster: &Clust
             (volume(held), volume(wanted), volume(both), from.copies() as f64);
         // The holders of a box share its sending, and more than two share its summing too.
         forward = forward.max(wanted - both).max(held * to.copies() as f64 / copies - both);
-        let gathered = if copies > 2.0 && terms > 1.0 {
-            held * (terms / copies + 1.0 - 2.0 / copies)
+        let gathered = if copies > 2.0 && partials > 1.0 {
+            held * (partials / copies + 1.0 - 2.0 / copies)
         } else {
-            held * terms - both
+            held * partials - both
         };
         backward = backward
             .max(gathered)
-            .max(wanted * copies.min(2.0) * terms / to.copies() as f64 - both * copies.min(2.0));
+            .max(wanted * copies.min(2.0) * partials / to.copies() as f64 - both * copies.min(2.0));
     }
     let way = |share: f64| {
         if share > 1e-9 { sending(cluster, share * edge.bytes, most - 1, 1) } else { 0.0 }

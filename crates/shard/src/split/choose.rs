@@ -1,242 +1,240 @@
 //! Chooses each node's tiling.
 //!
-//! A layer that the strategy names is cut as it says. The backward pass mirrors the forward one,
-//! and any other node follows its operands.
+//! A layer that the strategy names is cut as it says. The backward pass mirrors the forward one, and
+//! any other node follows its operands. That is the propagation of Xu et al., "GSPMD: General and
+//! Scalable Parallelization for ML Computation Graphs" (2021), in one pass.
 
-use shardwise_graph::axes::Dim;
-use shardwise_graph::ops::{CenteredSums, Function, Op, ReduceKind, Update};
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use shardwise_graph::ops::{Linearity, Op, ReduceKind, Role};
 use shardwise_graph::{Mirror, Node, ValueId};
 
+use super::factor::Factor;
 use super::forms::Splitter;
-use super::layout::Layout;
-use super::span::{Span, even_part};
-use super::tiling::{Space, Tile, Tiling};
+use super::sharding::Sharding;
+use super::span::{Span, even_part, whole};
+use super::tiling::Tiling;
 use super::{AXES, Placement};
 
 /// Wide layers are cut at multiples of this many channels, which suits vectors and tensor cores.
 const LANES: usize = 16;
 
-/// Whether `op` is what a layer is about, so that a strategy cuts it.
-pub(super) fn is_principal(op: &Op) -> bool {
-    matches!(op, Op::MatMul(_) | Op::Gather(_))
-        || op.composite().is_some() && !op.is::<Update>() && !op.is::<CenteredSums>()
-}
-
 impl Splitter<'_, '_> {
     pub(super) fn node(&mut self, index: usize) {
-        let node = &self.program.nodes[index];
+        let (node, space) = (&self.program.nodes[index], &self.prepared.spaces[index]);
         if let Op::Share(share) = &node.op {
             return self.share(share, node);
         }
-        if self.can_wait(node) {
-            self.cheap[node.outputs[0].0] = true;
+        if self.is_deferred(index) {
+            self.deferred[node.outputs[0].0] = true;
             return;
         }
-        let terms = self.open_terms(node);
-        if let Op::Reshape(_) = node.op {
+        let partial = self.partial_sharding(index);
+        if self.prepared.roles[index] == Role::Reshape {
             let (from, to) = (node.inputs[0], node.outputs[0]);
-            let choices = [
-                terms,
-                self.preferred(node, from),
-                self.by_rows(from),
-                Some(self.everywhere(from)),
-            ];
-            let fits = |it: &Layout| {
+            let choices = [partial, self.preferred(index, from), self.samples_of(from)];
+            let fits = |it: &Sharding| {
                 (it.partial.is_some() || self.is_partition(it, from))
                     && it.reshaped(self.shape(from), self.shape(to)).is_some()
             };
-            let layout = choices.into_iter().flatten().find(fits).expect("a whole tensor reshapes");
-            return self.reshape(index, &layout);
+            let sharding = choices.into_iter().flatten().find(fits);
+            return self.reshape(index, &sharding.unwrap_or_else(|| self.replicated(from)));
         }
-        let space = Space::of(self.program, node);
-        if let Some(terms) = terms
-            && let Some((tiling, true)) = space.follow(space.output(0), &terms, false)
+        if let Some(partial) = partial
+            && let Some((tiling, true)) = space.follow(space.output(0), &partial, false)
         {
-            return self.compute_terms(index, &space, tiling, &terms);
+            return self.compute_partial(index, tiling, &partial);
         }
-        let tiling = self.named(node, &space).unwrap_or_else(|| self.followed(node, &space));
-        self.compute(index, &space, tiling);
+        let tiling = self.named(index).unwrap_or_else(|| self.followed(index));
+        self.compute(index, tiling);
     }
 
-    /// Computes a cheap node so that its result lies as `wanted`, or includes that.
-    pub(super) fn node_for(&mut self, index: usize, wanted: &Layout) {
-        let node = &self.program.nodes[index];
-        if let Op::Reshape(_) = node.op {
+    /// Computes a deferred node so that its result lies as `wanted`, or includes that.
+    pub(super) fn node_for(&mut self, index: usize, wanted: &Sharding) {
+        let (node, space) = (&self.program.nodes[index], &self.prepared.spaces[index]);
+        if self.prepared.roles[index] == Role::Reshape {
             let (from, to) = (node.inputs[0], node.outputs[0]);
             let before = wanted.reshaped(self.shape(to), self.shape(from));
             let before = before.filter(|it| self.is_partition(it, from));
-            return self.reshape(index, &before.unwrap_or_else(|| self.everywhere(from)));
+            return self.reshape(index, &before.unwrap_or_else(|| self.replicated(from)));
         }
-        let space = Space::of(self.program, node);
         let followed = space.follow(space.output(0), wanted, false).map(|(tiling, _)| tiling);
-        self.compute(index, &space, followed.unwrap_or_else(|| Tiling::everywhere(self.workers())));
+        self.compute(index, followed.unwrap_or_else(|| Tiling::replicated(self.workers())));
     }
 
-    /// Whether `node` is better computed wherever it is needed than moved there: it is simple, and
-    /// its operands are smaller or have no home either.
-    fn can_wait(&self, node: &Node) -> bool {
+    /// Whether a node is better computed wherever it is needed than moved there: it is cheap, and its
+    /// operands are smaller than its result or have no home either.
+    fn is_deferred(&self, index: usize) -> bool {
+        let node = &self.program.nodes[index];
         let elements = self.program.ty(node.outputs[0]).elements();
-        let stretches = match node.op {
-            Op::Function(function) => function.arity() > 1,
-            Op::Broadcast(_) | Op::Uniform(_) => true,
-            Op::Reshape(_) | Op::Slice(_) | Op::Permute(_) => false,
-            _ => return false,
-        };
         let is_light = |&operand: &ValueId| {
-            self.cheap[operand.0]
+            self.deferred[operand.0]
                 || self.home(operand).is_none()
-                || (stretches && self.program.ty(operand).elements() < elements)
+                || self.program.ty(operand).elements() < elements
         };
-        elements > 1 && node.inputs.iter().all(is_light)
+        self.prepared.roles[index].is_cheap() && elements > 1 && node.inputs.iter().all(is_light)
     }
 
-    /// The layout in which `node` can work on the terms of a sum, so that they meet later and once.
-    fn open_terms(&self, node: &Node) -> Option<Layout> {
+    /// The sharding in which a node can work on partial sums, so that they are added later and once.
+    fn partial_sharding(&self, index: usize) -> Option<Sharding> {
+        let (node, role) = (&self.program.nodes[index], self.prepared.roles[index]);
         let result = node.outputs[0];
-        let terms = |operand: usize| {
+        let partial = |operand: usize| {
             let value = node.inputs[operand];
-            let layout = self.home(value).filter(|it| it.partial == Some(ReduceKind::Sum))?;
-            let is_like =
-                matches!(node.op, Op::Reshape(_)) || self.shape(value) == self.shape(result);
-            let is_free =
-                self.uses.only_reader(value).is_some() && !layout.is_padded(self.shape(value));
-            (is_like && is_free).then_some(layout)
+            let sharding = self.home(value).filter(|it| it.partial == Some(ReduceKind::Sum))?;
+            let is_like = role == Role::Reshape || self.shape(value) == self.shape(result);
+            let is_free = self.prepared.uses.only_reader(value).is_some()
+                && !sharding.is_padded(self.shape(value));
+            (is_like && is_free).then_some(sharding)
         };
-        let is_state = |operand: usize| {
-            matches!(self.program.producer(node.inputs[operand]).op, Op::Source(_))
-        };
-        match node.op {
-            Op::Reshape(_) | Op::Function(Function::Neg) => terms(0).cloned(),
+        let is_source = |value| matches!(self.program.producer(value).op, Op::Source(_));
+        match role.linearity() {
+            Linearity::None => None,
+            // A square is not linear, though a product is in each factor.
             _ if node.inputs.first() == node.inputs.get(1) => None,
-            Op::Function(Function::Div) => terms(0).cloned(),
-            Op::Function(Function::Mul) => terms(0).or(terms(1)).cloned(),
-            Op::Function(Function::Add | Function::Sub) => match (terms(0), terms(1)) {
+            Linearity::Separate(operands) => (0..operands).find_map(partial).cloned(),
+            Linearity::Joint => match (partial(0), partial(1)) {
                 _ if self.shape(node.inputs[0]) != self.shape(node.inputs[1]) => None,
                 (Some(first), Some(second)) if first == second => Some(first.clone()),
-                (Some(kept), _) if is_state(0) => Some(kept.clone()),
+                // Gradients that accumulate over several runs.
+                (Some(kept), _) if is_source(node.inputs[0]) => Some(kept.clone()),
                 (None, None) => None,
                 _ => (self.program.ty(result).elements() == 1)
-                    .then(|| self.everywhere(result).as_terms(ReduceKind::Sum)),
+                    .then(|| self.replicated(result).as_partial(ReduceKind::Sum)),
             },
-            _ => None,
         }
     }
 
     /// The tiling that the strategy asks for, if the node has all its axes.
-    fn named(&self, node: &Node, space: &Space) -> Option<Tiling> {
-        let placement @ Placement { parts, workers } =
-            self.split.strategy.get(&*node.origin.layer)?;
-        let lacks_axis = placement.cuts().any(|(axis, _)| space.size(axis).is_none());
-        if node.origin.mirror.is_some() || !is_principal(&node.op) || lacks_axis {
+    fn named(&self, index: usize) -> Option<Tiling> {
+        let (node, space) = (&self.program.nodes[index], &self.prepared.spaces[index]);
+        let role = self.prepared.roles[index];
+        if node.is_backward() || (role.layer().is_none() && role != Role::Statistics) {
             return None;
         }
+        let Placement { parts, workers } = self.split.strategy.get(&*node.origin.layer)?;
+        let cuts = AXES.into_iter().zip(*parts).rev().filter(|&(_, parts)| parts > 1);
+        let cuts: Vec<_> =
+            cuts.map(|(letter, parts)| self.cut(index, letter, parts)).collect::<Option<_>>()?;
         let mut tiles = vec![None; self.workers()];
-        for (number, &worker) in workers.iter().enumerate() {
-            let mut rest = number;
-            let spans =
-                AXES.into_iter().zip(*parts).rev().filter(|it| it.1 > 1).map(|(axis, parts)| {
-                    let index = rest % parts;
-                    rest /= parts;
-                    (axis, self.part(node, space, axis, index, parts))
-                });
-            tiles[worker] = Some(space.tile(spans));
+        for (mut number, &worker) in workers.iter().enumerate() {
+            tiles[worker] = Some(space.tile(cuts.iter().map(|(axis, spans)| {
+                let span = spans[number % spans.len()].clone();
+                number /= spans.len();
+                (*axis, span)
+            })));
         }
         Some(Tiling(tiles))
     }
 
-    /// Part number `index` of `parts` along `axis`.
-    fn part(&self, node: &Node, space: &Space, axis: char, index: usize, parts: usize) -> Span {
-        let (size, shares) = (space.size(axis).expect("it has the axis"), &self.split.shares);
-        if axis == 'n' && parts == shares.len() && size == shares.iter().sum() {
-            let start: usize = shares[..index].iter().sum();
-            return (start..start + shares[index]).into();
-        }
-        if let Some(dim @ Dim::Factored { repeats, width, .. }) = self.heads_beside(node, axis) {
-            let heads = even_part(size / repeats / width, index, parts).into();
-            return Tile([('c', heads)].into()).span(dim, size);
-        }
-        let grain = if matches!(axis, 'c' | 'k') && size >= 8 * LANES * parts { LANES } else { 1 };
-        let grains = even_part(size.div_ceil(grain), index, parts);
-        (grains.start * grain..size.min(grains.end * grain)).into()
+    /// The axis of a node that a strategy calls `letter`, and its spans in so many `parts`.
+    fn cut(&self, index: usize, letter: char, parts: usize) -> Option<(char, Vec<Span>)> {
+        let (space, axis) = (&self.prepared.spaces[index], self.prepared.axis(index, letter));
+        let (size, is_channels) = (space.size(axis)?, matches!(letter, 'c' | 'k'));
+        let units = match letter {
+            'n' => self.prepared.sample_axis(index).map(|(_, samples)| samples),
+            _ if is_channels => self.prepared.heads(index, axis),
+            _ => None,
+        };
+        let units = units.filter(|&units| space.allows(axis, units));
+        let grain = if is_channels && size >= 8 * LANES * parts { LANES } else { 1 };
+        let span = |part: usize| match units {
+            Some(samples) if letter == 'n' => {
+                samples.span(self.share_of(samples, part, parts), size)
+            }
+            Some(heads) => heads.span(even_part(heads.count, part, parts), size),
+            None => {
+                let grains = even_part(size.div_ceil(grain), part, parts);
+                (grains.start * grain..size.min(grains.end * grain)).into()
+            }
+        };
+        Some((axis, (0..parts).map(span).collect()))
     }
 
-    /// How attention sees the channels that a product makes for it (`c`) or takes from it (`k`).
-    fn heads_beside(&self, node: &Node, axis: char) -> Option<Dim> {
-        let reader = |node: &Node| {
-            self.uses.readers(node.outputs[0]).first().map(|&it| &self.program.nodes[it])
-        };
-        let dims = match (&node.op, axis) {
-            (Op::MatMul(_), 'k') => {
-                self.program.axes(self.program.producer(node.inputs[0]))?.outputs
-            }
-            (Op::MatMul(_), 'c') => {
-                let next = reader(node)?;
-                let next = if next.op == Function::Add.into() { reader(next)? } else { next };
-                self.program
-                    .axes(next)
-                    .filter(|_| self.shape(next.inputs[0]) == self.shape(node.outputs[0]))?
-                    .inputs
-            }
-            _ => return None,
-        };
-        dims.first()?.last().copied().filter(|dim| matches!(dim, Dim::Factored { .. }))
+    /// One of so many `parts` of the samples. With a part for each worker, it is that worker's own.
+    fn share_of(&self, samples: Factor, part: usize, parts: usize) -> Range<usize> {
+        let shares = &self.split.shares;
+        if parts != shares.len() || samples.count != shares.iter().sum() {
+            return even_part(samples.count, part, parts);
+        }
+        let start = shares[..part].iter().sum();
+        start..start + shares[part]
     }
 
     /// The tiling that moves the least: that of the largest operand, cut further by the others.
-    fn followed(&self, node: &Node, space: &Space) -> Tiling {
-        let is_forward = node.origin.mirror.is_none();
-        let mut operands: Vec<_> = match node.op.is::<Update>() {
-            true => vec![Update::PARAMETER],
-            false => (0..node.inputs.len()).collect(),
+    fn followed(&self, index: usize) -> Tiling {
+        let (node, space) = (&self.program.nodes[index], &self.prepared.spaces[index]);
+        let (role, is_forward) = (self.prepared.roles[index], !node.is_backward());
+        let mut operands: Vec<_> = match role {
+            Role::Update { state } => vec![state],
+            _ => (0..node.inputs.len()).collect(),
         };
-        operands.sort_by_key(|&it| std::cmp::Reverse(self.program.ty(node.inputs[it]).elements()));
-        // A weight may be larger than what feeds its layer.
-        if is_forward && is_principal(&node.op) {
-            operands.sort_by_key(|&it| {
-                matches!(self.program.producer(node.inputs[it]).op, Op::Source(_))
-            });
-        }
+        operands.sort_by_key(|&it| {
+            // A weight may be larger than what feeds its layer.
+            let is_weight =
+                is_forward && role.layer().is_some() && !self.prepared.is_data(node.inputs[it]);
+            (is_weight, Reverse(self.program.ty(node.inputs[it]).elements()))
+        });
         let tilings = operands.into_iter().filter_map(|operand| {
-            let layout = self.preferred(node, node.inputs[operand])?;
-            space.follow(space.input(operand), &layout, is_forward)
+            let sharding = self.preferred(index, node.inputs[operand])?;
+            space.follow(space.input(operand), &sharding, is_forward)
         });
         let merged = tilings
             .reduce(|(first, is_exact), (second, _)| (space.merge(first, &second), is_exact));
-        let is_costly = || is_forward && self.program.flops(node) > 0;
         match merged {
-            Some((tiling, true)) if !(tiling.repeats_work() && is_costly()) => tiling,
             Some((tiling, _)) if !is_forward => tiling,
-            other => self
-                .by_sample(node, space)
-                .or(other.map(|(tiling, _)| tiling))
-                .unwrap_or_else(|| Tiling::everywhere(self.workers())),
+            Some((tiling, true)) if !(tiling.repeats_work() && self.must_not_repeat(node)) => {
+                tiling
+            }
+            other => (self.by_sample(index).or(other.map(|(tiling, _)| tiling)))
+                .unwrap_or_else(|| Tiling::replicated(self.workers())),
         }
     }
 
-    fn by_sample(&self, node: &Node, space: &Space) -> Option<Tiling> {
-        let (side, layout) = match self.by_rows(node.inputs[0]) {
-            Some(layout) => (space.input(0), layout),
-            None => (space.output(0), self.by_rows(node.outputs[0])?),
+    /// Whether a node is costly, or has followed only its weights since all its data is deferred.
+    fn must_not_repeat(&self, node: &Node) -> bool {
+        let mut data = node.inputs.iter().filter(|&&it| self.prepared.is_data(it)).peekable();
+        self.program.flops(node) > 0
+            || (data.peek().is_some() && data.all(|it| self.deferred[it.0]))
+    }
+
+    /// The tiling in which each worker computes its own samples. Where they have been mixed, as by a
+    /// concat of two batches, costly work is still divided by its rows.
+    fn by_sample(&self, index: usize) -> Option<Tiling> {
+        let (node, space) = (&self.program.nodes[index], &self.prepared.spaces[index]);
+        let divides = match self.prepared.sample_axis(index) {
+            _ if matches!(self.prepared.roles[index], Role::Update { .. }) => false,
+            Some((axis, samples)) => space.allows(axis, samples),
+            None => {
+                let is_costly = !node.is_backward() && self.program.flops(node) > 0;
+                is_costly && self.prepared.is_data(node.outputs[0])
+            }
         };
-        let followed = space.follow(side, &layout, false);
-        followed.filter(|_| !node.op.is::<Update>()).filter(|it| it.1).map(|it| it.0)
+        let (axis, spans) = divides.then(|| self.cut(index, 'n', self.workers()))??;
+        Some(Tiling(spans.into_iter().map(|span| Some(space.tile([(axis, span)]))).collect()))
     }
 
-    /// Each worker's samples of `value`, if it has as many rows as there are samples.
-    fn by_rows(&self, value: ValueId) -> Option<Layout> {
-        let (shape, shares) = (self.shape(value), &self.split.shares);
-        let has_samples =
-            !self.split.by_sample.is_empty() && shape.first() == Some(&shares.iter().sum());
-        has_samples.then(|| Layout::by_rows(shape, shares))
+    /// Each worker's own samples of `value`, if they lie within one of its dimensions.
+    fn samples_of(&self, value: ValueId) -> Option<Sharding> {
+        let (shape, samples) = (self.shape(value), self.prepared.samples(value)?);
+        let (dim, samples) = (0..shape.len())
+            .find_map(|dim| Some((dim, samples.within(Factor::of_dim(shape, dim))?)))?;
+        Some(Sharding::complete((0..self.workers()).map(|worker| {
+            let mut region = whole(shape);
+            region[dim] = samples.span(self.share_of(samples, worker, self.workers()), shape[dim]);
+            Some(region)
+        })))
     }
 
-    /// Where `node` would like its operand `value`. A gradient lies as its value does, and a value
-    /// of the forward pass as it was read there.
-    fn preferred(&self, node: &Node, value: ValueId) -> Option<Layout> {
-        let own = || self.home(value).filter(|_| !self.cheap[value.0]).map(Layout::completed);
-        match node.origin.mirror.filter(|_| !node.op.is::<Update>()) {
+    /// Where a node would like its operand `value`. A gradient lies as its value does, and a value of
+    /// the forward pass as it was read there.
+    fn preferred(&self, index: usize, value: ValueId) -> Option<Sharding> {
+        let own = || self.home(value).filter(|_| !self.deferred[value.0]).map(Sharding::completed);
+        let is_update = matches!(self.prepared.roles[index], Role::Update { .. });
+        match self.program.nodes[index].origin.mirror.filter(|_| !is_update) {
             None | Some(Mirror::Pending) => own(),
-            Some(Mirror::Sum(primal)) => self.natural_layout(primal).or_else(own),
+            Some(Mirror::Sum(primal)) => self.natural_sharding(primal).or_else(own),
             Some(mirror @ Mirror::Rule(forward)) => {
                 let Some(task) = self.computed[forward].map(|task| &self.tasks[task]) else {
                     return own();
@@ -251,7 +249,7 @@ impl Splitter<'_, '_> {
                         .iter()
                         .find(|it| is_incoming && self.shape(it.value) == self.shape(value))
                 };
-                same.or_else(primal).map(|form| form.layout.completed()).or_else(own)
+                same.or_else(primal).map(|form| form.sharding.completed()).or_else(own)
             }
         }
     }

@@ -9,16 +9,16 @@ use shardwise_graph::{Expr, Graph, GraphError, Origin, Program, TensorType};
 
 use super::Splitting;
 use super::forms::{Task, Work};
-use super::layout::Layout;
 use super::order::Group;
 use super::route::Rerouting;
+use super::sharding::Sharding;
 use super::tiling::Tile;
 
 struct Worker<'a> {
     all: &'a Splitting<'a>,
     rank: usize,
     graph: Graph,
-    /// What it holds of each form. A term that it had no work for is missing.
+    /// What it holds of each form. A partial result that it had no work for is missing.
     held: Vec<Option<Expr>>,
     transfers: Cell<usize>,
 }
@@ -75,13 +75,13 @@ impl Worker<'_> {
                 tile.map(|tile| self.compute(*node, tile, operands, results[0])).unwrap_or_default()
             }
             Work::PoolMoments { shares } => self.pool_moments(shares, operands),
-            Work::AsTerms { counts } => {
+            Work::AsPartial { counts } => {
                 self.held[operands[0]].iter().filter(|_| counts[self.rank]).cloned().collect()
             }
             Work::AllReduce { feedback: Some(name) } => {
-                let term = self.term(operands[0]);
-                let kept = self.graph.state(name, term.shape());
-                let made = self.transfer(Transfer::CompressedSum, &[&term, &kept]);
+                let partial = self.partial(operands[0]);
+                let kept = self.graph.state(name, partial.shape());
+                let made = self.transfer(Transfer::CompressedSum, &[&partial, &kept]);
                 made.get(1).inspect(|next| self.graph.assign(&kept, next));
                 made
             }
@@ -90,7 +90,7 @@ impl Worker<'_> {
                 let (from, to) = (&self.all.forms[operands[0]], &self.all.forms[results[0]]);
                 let (ty, padding) = (self.all.program.ty(to.value), to.padding.unwrap_or(0.0));
                 let held = self.value(operands[0]);
-                self.route(held, [&from.layout, &to.layout], ty, padding).into_iter().collect()
+                self.route(held, [&from.sharding, &to.sharding], ty, padding).into_iter().collect()
             }
         };
         results.iter().zip(made).for_each(|(&form, value)| self.held[form] = Some(value));
@@ -98,9 +98,9 @@ impl Worker<'_> {
 
     /// What this worker holds of a form, unless its region is empty.
     fn value(&self, form: usize) -> Option<Expr> {
-        let layout = &self.all.forms[form].layout;
-        let shape = layout.local_shape(self.rank)?;
-        let neutral = || Some(self.graph.scalar(layout.partial?.neutral()).broadcast_to(shape));
+        let sharding = &self.all.forms[form].sharding;
+        let shape = sharding.local_shape(self.rank)?;
+        let neutral = || Some(self.graph.scalar(sharding.partial?.neutral()).broadcast_to(shape));
         self.held[form].clone().or_else(neutral)
     }
 
@@ -109,12 +109,12 @@ impl Worker<'_> {
         self.graph.record_node(op.into(), operands)
     }
 
-    fn term(&self, form: usize) -> Expr {
-        self.value(form).expect("every worker has a term of an all-reduce")
+    fn partial(&self, form: usize) -> Expr {
+        self.value(form).expect("every worker has an operand of an all-reduce")
     }
 
     fn compute(&self, node: usize, tile: &Tile, operands: &[usize], result: usize) -> Vec<Expr> {
-        let Some(shape) = self.all.forms[result].layout.local_shape(self.rank) else {
+        let Some(shape) = self.all.forms[result].sharding.local_shape(self.rank) else {
             return Vec::new();
         };
         let op = match &self.all.program.nodes[node].op {
@@ -136,18 +136,18 @@ impl Worker<'_> {
 
     fn all_reduce(&mut self, Group { tasks, background }: &Group) {
         let tasks = || tasks.iter().map(|&task| &self.all.tasks[task]);
-        let terms: Vec<_> = tasks().map(|task| self.term(task.operands[0])).collect();
-        let kind = tasks().find_map(|task| self.all.forms[task.operands[0]].layout.partial);
+        let partials: Vec<_> = tasks().map(|task| self.partial(task.operands[0])).collect();
+        let kind = tasks().find_map(|task| self.all.forms[task.operands[0]].sharding.partial);
         let op =
             Transfer::AllReduce { kind: kind.unwrap_or(ReduceKind::Sum), background: *background };
-        let totals = self.transfer(op, &terms.iter().collect::<Vec<_>>());
+        let totals = self.transfer(op, &partials.iter().collect::<Vec<_>>());
         tasks().zip(totals).for_each(|(task, total)| self.held[task.results[0]] = Some(total));
     }
 
     fn route(
         &self,
         held: Option<Expr>,
-        [from, to]: [&Layout; 2],
+        [from, to]: [&Sharding; 2],
         ty: &TensorType,
         padding: f32,
     ) -> Option<Expr> {
@@ -159,27 +159,28 @@ impl Worker<'_> {
         self.transfer(Transfer::Route(route), &[&operand]).pop().filter(|_| wants)
     }
 
-    /// Gathers every tile's moments as `[terms, 2, c]`. Summing squares instead would lose a
+    /// Gathers every tile's moments as `[tiles, 2, c]`. They are pooled as in Chan, Golub and
+    /// LeVeque, "Algorithms for Computing the Sample Variance" (1983), since summing squares would lose a
     /// variance that is small beside its mean.
     fn pool_moments(&self, shares: &[f32], tiles: &[usize]) -> Vec<Expr> {
-        let (graph, terms, form) = (&self.graph, shares.len(), &self.all.forms[tiles[0]]);
+        let (graph, count, form) = (&self.graph, shares.len(), &self.all.forms[tiles[0]]);
         let stacked = |rows: &dyn Fn(usize) -> std::ops::Range<usize>| {
-            Layout::complete(form.layout.shards.iter().map(|shard| {
+            Sharding::complete(form.sharding.shards.iter().map(|shard| {
                 let shard = shard.as_ref()?;
-                Some(vec![rows(shard.term).into(), (0..2).into(), shard.region[0].clone()])
+                Some(vec![rows(shard.partial_index).into(), (0..2).into(), shard.region[0].clone()])
             }))
         };
-        let layouts = [stacked(&|term| term..term + 1), stacked(&|_| 0..terms)];
+        let shardings = [stacked(&|tile| tile..tile + 1), stacked(&|_| 0..count)];
         let own = self.value(tiles[0]).zip(self.value(tiles[1])).map(|(mean, variance)| {
             let channels = mean.channels();
             graph.concat(&[mean, variance], 0).reshape([1, 2, channels])
         });
-        let ty = TensorType::f32([terms, 2, self.all.program.ty(form.value).columns()]);
-        let Some(all) = self.route(own, layouts.each_ref(), &ty, 0.0) else { return Vec::new() };
+        let ty = TensorType::f32([count, 2, self.all.program.ty(form.value).columns()]);
+        let Some(all) = self.route(own, shardings.each_ref(), &ty, 0.0) else { return Vec::new() };
         let channels = all.channels();
-        let all = all.reshape([terms, 2 * channels]);
+        let all = all.reshape([count, 2 * channels]);
         let [means, variances] = [0, channels].map(|start| all.slice(1, start..start + channels));
-        let shares = graph.constant([terms, 1], shares);
+        let shares = graph.constant([count, 1], shares);
         let mean = (&means * &shares).sum_over(&[0]);
         let variance = ((variances + (means - &mean).square()) * shares).sum_over(&[0]);
         vec![mean, variance]

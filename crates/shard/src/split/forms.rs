@@ -1,19 +1,22 @@
 //! The forms that each value takes, and the tasks that make them.
+//!
+//! A value is computed in one sharding, its *home*. A reader that needs another gets a second *form* of
+//! it, which later readers share.
 
 use std::collections::HashSet;
 
 use shardwise_graph::ops::{Op, ReduceKind, Source};
-use shardwise_graph::{DType, GraphError, Program, Uses, ValueId};
+use shardwise_graph::{DType, GraphError, Program, ValueId};
 
-use super::layout::Layout;
+use super::sharding::Sharding;
 use super::span::is_partition;
 use super::tiling::Tiling;
-use super::{Split, Splitting, order};
+use super::{Prepared, Split, Splitting, order};
 
-/// One value in one layout. A form is named by its index.
+/// One value in one sharding. A form is named by its index.
 pub(super) struct Form {
     pub value: ValueId,
-    pub layout: Layout,
+    pub sharding: Sharding,
     /// What it holds outside the tensor, if it was made for windows. Such a form feeds no other.
     pub padding: Option<f32>,
 }
@@ -27,47 +30,52 @@ pub(super) struct Task {
 pub(super) enum Work {
     /// Each worker computes its tile of the node with this index.
     Compute { node: usize, tiling: Tiling },
-    /// The moments of tiles become those of the whole. Each term has this share of the rows.
+    /// The moments of tiles become those of the whole. Each tile has this share of the rows.
     PoolMoments { shares: Vec<f32> },
-    /// The operand, as terms of a sum. Only the workers that count keep their values.
-    AsTerms { counts: Vec<bool> },
-    /// Every worker has a term of the whole, and gets their total.
+    /// The operand, as partial results. Only the workers that count keep their values, and the others
+    /// hold zeros.
+    AsPartial { counts: Vec<bool> },
+    /// Every worker has a partial result of the whole, and gets their total.
     AllReduce { feedback: Option<String> },
-    /// Any other change of layout.
+    /// Any other change of sharding.
     Route,
 }
 
 pub(super) struct Splitter<'a, 's> {
     pub program: &'a Program,
+    pub prepared: &'a Prepared,
     pub split: &'s Split,
-    pub uses: Uses,
     pub forms: Vec<Form>,
     pub tasks: Vec<Task>,
-    /// The forms of each value. The first is its home. Cheap values and new states have none until
+    /// The forms of each value. The first is its home. Deferred values and new states have none until
     /// a reader says where it wants them.
     pub homes: Vec<Vec<usize>>,
-    /// The values that are computed wherever they are wanted, and never moved.
-    pub cheap: Vec<bool>,
+    /// The cheap values that are computed wherever they are wanted, and never moved.
+    pub deferred: Vec<bool>,
+    /// For each form so far, whether its copies are surely the same bits. See [`Self::agreed`].
+    pub agrees: Vec<bool>,
     /// The first task of each node.
     pub computed: Vec<Option<usize>>,
 }
 
 impl<'a, 's> Splitter<'a, 's> {
-    pub fn new(program: &'a Program, split: &'s Split) -> Result<Self, GraphError> {
+    pub fn new(prepared: &'a Prepared, split: &'s Split) -> Result<Self, GraphError> {
+        let program = &prepared.program;
         let mut splitter = Self {
             program,
             split,
-            uses: Uses::of(program),
+            prepared,
             forms: Vec::new(),
             tasks: Vec::new(),
             homes: vec![Vec::new(); program.values.len()],
-            cheap: vec![false; program.values.len()],
+            deferred: vec![false; program.values.len()],
+            agrees: Vec::new(),
             computed: vec![None; program.nodes.len()],
         };
         for (index, node) in program.nodes.iter().enumerate() {
             match &node.op {
                 Op::Source(source) => splitter.source(source, node.outputs[0])?,
-                _ if splitter.uses.live[index] => splitter.node(index),
+                _ if prepared.uses.live[index] => splitter.node(index),
                 _ => {}
             }
         }
@@ -78,23 +86,25 @@ impl<'a, 's> Splitter<'a, 's> {
         let program = self.program;
         let mut outputs = Vec::new();
         for (name, value) in &program.outputs {
-            outputs.push(self.fetch(*value, &self.outer_layout(name, *value)?));
+            let form = self.fetch(*value, &self.outer_sharding(name, *value)?);
+            outputs.push(self.agreed(form));
         }
         let mut assignments = Vec::new();
         for &(state, next) in &program.assignments {
             if self.homes[state.0].is_empty() {
-                let natural = self.natural_layout(next);
-                self.fetch(state, &natural.unwrap_or_else(|| self.everywhere(state)));
+                let natural = self.natural_sharding(next);
+                self.fetch(state, &natural.unwrap_or_else(|| self.replicated(state)));
             }
             let home = self.homes[state.0][0];
-            assignments.push((home, self.fetch(next, &self.forms[home].layout.clone())));
+            let next = self.fetch(next, &self.forms[home].sharding.clone());
+            assignments.push((home, self.agreed(next)));
         }
         let states = program.nodes.iter().filter_map(|node| {
             let Op::Source(Source::State { name, .. }) = &node.op else { return None };
             Some((name.clone(), self.home(node.outputs[0])?.clone()))
         });
         let states = states.collect();
-        let order = order::order(program, &self.forms, &self.tasks);
+        let order = order::order(self.prepared, &self.forms, &self.tasks);
         let Self { forms, tasks, .. } = self;
         Ok(Splitting { program, forms, tasks, order, outputs, assignments, states })
     }
@@ -107,71 +117,71 @@ impl<'a, 's> Splitter<'a, 's> {
         &self.program.ty(value).shape
     }
 
-    pub fn everywhere(&self, value: ValueId) -> Layout {
-        Layout::everywhere(self.shape(value), self.workers())
+    pub fn replicated(&self, value: ValueId) -> Sharding {
+        Sharding::replicated(self.shape(value), self.workers())
     }
 
-    pub fn home(&self, value: ValueId) -> Option<&Layout> {
-        Some(&self.forms[*self.homes[value.0].first()?].layout)
+    pub fn home(&self, value: ValueId) -> Option<&Sharding> {
+        Some(&self.forms[*self.homes[value.0].first()?].sharding)
     }
 
     /// Where the finished values of `value` would lie with the least moving, if it has a home.
-    pub fn natural_layout(&self, value: ValueId) -> Option<Layout> {
-        let layout = self.home(value)?.completed();
-        self.is_partition(&layout, value).then_some(layout)
+    pub fn natural_sharding(&self, value: ValueId) -> Option<Sharding> {
+        let sharding = self.home(value)?.completed();
+        self.is_partition(&sharding, value).then_some(sharding)
     }
 
-    /// Whether the distinct regions of `layout` hold each element of `value` once.
-    pub fn is_partition(&self, layout: &Layout, value: ValueId) -> bool {
-        is_partition(layout.regions().flatten(), self.shape(value))
+    /// Whether the distinct regions of `sharding` hold each element of `value` once.
+    pub fn is_partition(&self, sharding: &Sharding, value: ValueId) -> bool {
+        is_partition(sharding.regions().flatten(), self.shape(value))
     }
 
-    pub fn add_form(&mut self, value: ValueId, layout: Layout) -> usize {
+    pub fn add_form(&mut self, value: ValueId, sharding: Sharding) -> usize {
         self.homes[value.0].push(self.forms.len());
-        self.forms.push(Form { value, layout, padding: None });
+        self.forms.push(Form { value, sharding, padding: None });
         self.forms.len() - 1
     }
 
     /// Adds a task that makes one form of a value from another.
-    fn derive(&mut self, work: Work, from: usize, layout: Layout) -> usize {
-        let form = self.add_form(self.forms[from].value, layout);
+    pub fn derive(&mut self, work: Work, from: usize, sharding: Sharding) -> usize {
+        let form = self.add_form(self.forms[from].value, sharding);
         self.tasks.push(Task { work, operands: vec![from], results: vec![form] });
         form
     }
 
     fn source(&mut self, source: &Source, value: ValueId) -> Result<(), GraphError> {
-        let layout = match source {
-            Source::Input { name, .. } => self.outer_layout(name, value)?,
-            Source::Constant { .. } => self.everywhere(value),
+        let sharding = match source {
+            Source::Input { name, .. } => self.outer_sharding(name, value)?,
+            Source::Constant { .. } => self.replicated(value),
             Source::State { name, .. } => match self.split.unsummed.get(name) {
                 Some(like) => {
                     let known = self.split.states.get(like).cloned();
-                    known.unwrap_or_else(|| self.everywhere(value)).as_terms(ReduceKind::Sum)
+                    known.unwrap_or_else(|| self.replicated(value)).as_partial(ReduceKind::Sum)
                 }
                 None if self.split.states.contains_key(name) => self.split.states[name].clone(),
                 None => return Ok(()),
             },
         };
-        self.add_source(value, layout);
+        self.add_source(value, sharding);
         Ok(())
     }
 
-    fn add_source(&mut self, value: ValueId, layout: Layout) -> usize {
+    fn add_source(&mut self, value: ValueId, sharding: Sharding) -> usize {
         let (node, tiling) =
-            (self.program.values[value.0].node, Tiling::everywhere(self.workers()));
-        let form = self.add_form(value, layout);
+            (self.program.values[value.0].node, Tiling::replicated(self.workers()));
+        let form = self.add_form(value, sharding);
         let work = Work::Compute { node, tiling };
         self.tasks.push(Task { work, operands: Vec::new(), results: vec![form] });
         form
     }
 
     /// How the caller gives an input or reads an output.
-    fn outer_layout(&self, name: &str, value: ValueId) -> Result<Layout, GraphError> {
+    fn outer_sharding(&self, name: &str, value: ValueId) -> Result<Sharding, GraphError> {
         let (shape, shares) = (self.shape(value), &self.split.shares);
         if !self.split.by_sample.iter().any(|it| it == name) {
-            Ok(self.everywhere(value))
+            Ok(self.replicated(value))
         } else if shape.first() == Some(&shares.iter().sum()) {
-            Ok(Layout::by_rows(shape, shares))
+            Ok(Sharding::by_rows(shape, shares))
         } else {
             let cause = format!("`{name}` is {shape:?}, but the workers have {shares:?} samples");
             Err(GraphError::new("split", cause))
@@ -179,10 +189,10 @@ impl<'a, 's> Splitter<'a, 's> {
     }
 
     /// A form of `value` in which each worker has what `wanted` says.
-    pub fn fetch(&mut self, value: ValueId, wanted: &Layout) -> usize {
+    pub fn fetch(&mut self, value: ValueId, wanted: &Sharding) -> usize {
         match wanted.partial {
             None => self.fetch_with(value, wanted, None, None),
-            Some(_) => self.fetch_terms(value, wanted),
+            Some(_) => self.fetch_partial(value, wanted),
         }
     }
 
@@ -191,38 +201,40 @@ impl<'a, 's> Splitter<'a, 's> {
     pub fn fetch_with(
         &mut self,
         value: ValueId,
-        wanted: &Layout,
+        wanted: &Sharding,
         padding: Option<f32>,
         feedback: Option<&String>,
     ) -> usize {
-        if self.homes[value.0].is_empty() || self.cheap[value.0] {
+        if self.homes[value.0].is_empty() || self.deferred[value.0] {
             self.make(value, wanted);
         }
         let (shape, forms) = (self.shape(value), || self.homes[value.0].iter().copied());
         let padding = padding.filter(|_| !self.is_partition(wanted, value));
-        let is_complete = |&form: &usize| self.forms[form].layout.partial.is_none();
+        let is_complete = |&form: &usize| self.forms[form].sharding.partial.is_none();
         let serves = |&form: &usize| {
-            self.forms[form].padding == padding && self.forms[form].layout.serves(wanted)
+            self.forms[form].padding == padding && self.forms[form].sharding.serves(wanted)
         };
         if let Some(form) = forms().filter(is_complete).find(serves) {
             return form;
         }
         let sources = || forms().filter(is_complete).filter(|&it| self.forms[it].padding.is_none());
-        let copies = |&form: &usize| self.forms[form].layout.most_holders();
+        let copies = |&form: &usize| self.forms[form].sharding.most_holders();
         let from = sources().rev().max_by_key(copies).unwrap_or(self.homes[value.0][0]);
-        let source = self.forms[from].layout.clone();
+        let source = self.forms[from].sharding.clone();
 
         let is_real = self.program.ty(value).dtype == DType::F32;
-        if is_real && source.is_uncut(shape) && wanted.is_everywhere(shape) {
+        if is_real && source.is_uncut(shape) && wanted.is_replicated(shape) {
             let kind = source.partial.unwrap_or(ReduceKind::Sum);
-            let terms = self.as_terms(from, &wanted.as_terms(kind));
+            let partial = self.as_partial(from, &wanted.as_partial(kind));
             let feedback = feedback.filter(|_| kind == ReduceKind::Sum).cloned();
-            return self.derive(Work::AllReduce { feedback }, terms, wanted.clone());
+            return self.derive(Work::AllReduce { feedback }, partial, wanted.clone());
         }
-        // Each of several readers combines a part, and they then share the parts.
+        // A reduce-scatter and an all-gather: each of several readers combines a part, and they then
+        // share the parts.
         let from = match source.partial {
             Some(_) if padding.is_some() => {
-                let natural = self.natural_layout(value).unwrap_or_else(|| self.everywhere(value));
+                let natural =
+                    self.natural_sharding(value).unwrap_or_else(|| self.replicated(value));
                 self.derive(Work::Route, from, natural.scattered())
             }
             Some(_) if wanted.most_holders() > 2 => {
@@ -235,18 +247,19 @@ impl<'a, 's> Splitter<'a, 's> {
         form
     }
 
-    /// A form of `value` in which each holder of a region has a term of it, as `wanted` says.
-    fn fetch_terms(&mut self, value: ValueId, wanted: &Layout) -> usize {
-        let fits = |home: &Layout| home.partial == wanted.partial && wanted.serves(home);
+    /// A form of `value` in which each holder of a region has a partial result, as `wanted` says.
+    fn fetch_partial(&mut self, value: ValueId, wanted: &Sharding) -> usize {
+        let fits = |home: &Sharding| home.partial == wanted.partial && wanted.serves(home);
         let from = match self.home(value).is_some_and(fits) {
             true => self.homes[value.0][0],
             false => self.fetch(value, &wanted.completed()),
         };
-        self.as_terms(from, wanted)
+        self.as_partial(from, wanted)
     }
 
-    fn as_terms(&mut self, from: usize, wanted: &Layout) -> usize {
-        let source = &self.forms[from].layout;
+    /// A form in which the first holder of each region keeps `from`, and the others hold zeros.
+    pub fn as_partial(&mut self, from: usize, wanted: &Sharding) -> usize {
+        let source = &self.forms[from].sharding;
         if source == wanted {
             return from;
         }
@@ -254,14 +267,14 @@ impl<'a, 's> Splitter<'a, 's> {
         let counts = (0..self.workers())
             .map(|it| source.region(it) == wanted.region(it) && seen.insert(&source.shards[it]))
             .collect();
-        self.derive(Work::AsTerms { counts }, from, wanted.clone())
+        self.derive(Work::AsPartial { counts }, from, wanted.clone())
     }
 
-    /// Gives a new state its home, or computes a cheap value where it is wanted.
-    fn make(&mut self, value: ValueId, wanted: &Layout) {
-        let everywhere = self.everywhere(value);
-        let wanted = if self.is_partition(wanted, value) { wanted } else { &everywhere };
-        if self.homes[value.0].iter().any(|&form| self.forms[form].layout.serves(wanted)) {
+    /// Gives a new state its home, or computes a deferred value where it is wanted.
+    fn make(&mut self, value: ValueId, wanted: &Sharding) {
+        let replicated = self.replicated(value);
+        let wanted = if self.is_partition(wanted, value) { wanted } else { &replicated };
+        if self.homes[value.0].iter().any(|&form| self.forms[form].sharding.serves(wanted)) {
             return;
         }
         match self.program.producer(value).op {

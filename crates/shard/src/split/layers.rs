@@ -1,11 +1,8 @@
 //! The layers of a program, as a strategy sees them.
 
-use shardwise_graph::Program;
-use shardwise_graph::ops::{Attention, Conv, Moments, Op, OutputLoss, Pool};
+use std::collections::HashSet;
 
-use super::AXES;
-use super::choose::is_principal;
-use super::tiling::Space;
+use super::{AXES, Prepared, Strategy};
 
 /// A layer that a strategy can name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,31 +16,37 @@ pub struct Layer {
     pub axes: Vec<char>,
 }
 
-/// The layers of `program` in the order of the forward pass.
-pub fn layers(program: &Program) -> Vec<Layer> {
-    let mut layers = Vec::<Layer>::new();
-    for node in program.nodes.iter().filter(|it| it.origin.mirror.is_none() && is_principal(&it.op))
-    {
-        let name = &*node.origin.layer;
-        // Clipping takes the moments of gradients, but a norm has more than its moments.
-        if name.is_empty() || node.op.is::<Moments>() || layers.iter().any(|it| it.name == name) {
-            continue;
-        }
-        let kind = match &node.op {
-            Op::MatMul(_) => "linear",
-            Op::Gather(_) => "embedding",
-            op if op.is::<Conv>() => "conv",
-            op if op.is::<OutputLoss>() => "linear",
-            op if op.is::<Pool>() => "pool",
-            op if op.is::<Attention>() => "attention",
-            _ => "norm",
-        };
-        let space = Space::of(program, node);
-        // A fused loss is built from its parts when its channels are cut.
-        let is_composed =
-            |axis| node.op.composite().is_some_and(|op| op.axes_of_parts().contains(&axis));
-        let axes = AXES.into_iter().filter(|&axis| space.size(axis).is_some() || is_composed(axis));
-        layers.push(Layer { name: name.into(), kind, axes: axes.collect() });
+impl Prepared {
+    /// The layers in the order of the forward pass. Each is what its first op that makes a layer is.
+    pub fn layers(&self) -> Vec<Layer> {
+        let mut seen = HashSet::from([""]);
+        let forward = self.program.nodes.iter().enumerate().filter(|(_, node)| !node.is_backward());
+        let layers = forward.filter_map(|(index, node)| {
+            let (name, kind) = (&*node.origin.layer, self.roles[index].layer()?);
+            let has = |&letter: &char| {
+                self.spaces[index].size(self.axis(index, letter)).is_some()
+                    || self.axes_of_parts(index).contains(&letter)
+            };
+            let axes = || AXES.into_iter().filter(has).collect();
+            seen.insert(name).then(|| Layer { name: name.into(), kind, axes: axes() })
+        });
+        layers.collect()
     }
-    layers
+
+    /// The cuts in `strategy` of each node that it has decomposed. Two strategies with the same are
+    /// prepared alike.
+    pub(crate) fn decomposing_cuts(&self, strategy: &Strategy) -> Vec<(usize, char)> {
+        let cuts = self.program.nodes.iter().enumerate().filter_map(|(index, node)| {
+            let axes = Some(self.axes_of_parts(index)).filter(|axes| !axes.is_empty())?;
+            let placement = strategy.get(&*node.origin.layer)?;
+            let decomposes = placement.cuts().any(|(axis, _)| axes.contains(&axis));
+            decomposes.then(|| placement.cuts().map(move |(axis, _)| (index, axis)))
+        });
+        cuts.flatten().collect()
+    }
+
+    /// The axes along which a node can be cut only once it is decomposed.
+    pub(crate) fn axes_of_parts(&self, index: usize) -> &'static [char] {
+        self.program.nodes[index].op.composite().map_or(&[], |op| op.axes_of_parts())
+    }
 }

@@ -4,14 +4,24 @@
 //! tensors. Where a tensor does not lie as its reader needs it, a transfer moves it. That is decided
 //! once for all workers, backward pass and update included, so they agree on every transfer and on
 //! their order.
+//!
+//! The axes that a strategy cuts are the sample, attribute and parameter dimensions of Jia, Zaharia and
+//! Aiken, "Beyond Data and Model Parallelism for Deep Neural Networks" (FlexFlow, 2019).
+//!
+//! [`Split::prepare`] finds the samples in each tensor. [`Splitting::new`] then chooses each node's tiles
+//! (`choose`), adds the tasks that compute them and bring their operands (`tasks`, `forms`), and orders
+//! those (`order`). [`Splitting::program_of`] writes out one worker's part (`emit`, `route`).
 
 mod choose;
 mod emit;
+mod factor;
 mod forms;
 mod layers;
-mod layout;
 mod order;
+mod prepared;
+mod replicas;
 mod route;
+mod sharding;
 mod span;
 mod strategy;
 mod tasks;
@@ -22,9 +32,11 @@ use std::collections::HashMap;
 use shardwise_graph::{GraphError, Program};
 use shardwise_passes::Pipeline;
 
+pub(crate) use self::factor::Factor;
 use self::forms::{Form, Splitter, Task};
-pub use self::layers::{Layer, layers};
-pub use self::layout::Layout;
+pub use self::layers::Layer;
+pub use self::prepared::Prepared;
+pub use self::sharding::Sharding;
 pub use self::span::{Region, Span, even_part};
 pub use self::strategy::{AXES, Placement, Strategy};
 
@@ -39,18 +51,19 @@ pub struct Split {
     /// The layers that are split in a way of their own.
     pub strategy: Strategy,
     /// Where states lie that an earlier program has placed. A new one lies as it is first read.
-    pub states: HashMap<String, Layout>,
-    /// States that hold sums whose terms have not met yet, each with the state that it lies like.
+    pub states: HashMap<String, Sharding>,
+    /// States of which each worker keeps a partial sum, each with the state that it is sharded like.
     pub unsummed: HashMap<String, String>,
 }
 
 impl Split {
     /// Prepares a recorded program for this split. A composite whose layer is cut along an axis that only
     /// its parts have is decomposed.
-    pub fn prepare(&self, recorded: &Program, passes: Pipeline) -> Result<Program, GraphError> {
-        passes.prepare(recorded, |layer, axis| {
+    pub fn prepare(&self, recorded: &Program, passes: Pipeline) -> Result<Prepared, GraphError> {
+        let program = passes.prepare(recorded, |layer, axis| {
             self.strategy.get(layer).is_some_and(|it| it.cuts().any(|(cut, _)| cut == axis))
-        })
+        })?;
+        Ok(Prepared::new(program, &self.by_sample))
     }
 }
 
@@ -65,17 +78,17 @@ pub struct Splitting<'a> {
     outputs: Vec<usize>,
     /// The forms of each assigned state and of its next value.
     assignments: Vec<(usize, usize)>,
-    states: Vec<(String, Layout)>,
+    states: Vec<(String, Sharding)>,
 }
 
 impl<'a> Splitting<'a> {
     /// Decides every tile and every transfer.
-    pub fn new(program: &'a Program, split: &Split) -> Result<Self, GraphError> {
-        Splitter::new(program, split)?.finish()
+    pub fn new(prepared: &'a Prepared, split: &Split) -> Result<Self, GraphError> {
+        Splitter::new(prepared, split)?.finish()
     }
 
     /// Where the program's states lie.
-    pub fn states(&self) -> &[(String, Layout)] {
+    pub fn states(&self) -> &[(String, Sharding)] {
         &self.states
     }
 }

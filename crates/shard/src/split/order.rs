@@ -1,11 +1,10 @@
 //! Orders the tasks so that communication overlaps with work.
 //!
 //! An all-reduce starts as soon as its operand exists. Those that only the update waits for leave in
-//! buckets, and whatever reads their results moves behind all other work.
+//! buckets, and whatever reads their results moves behind all other work. Buckets are as in Li et al.,
+//! "PyTorch Distributed: Experiences on Accelerating Data Parallel Training" (2020).
 
-use shardwise_graph::Program;
-use shardwise_graph::ops::{Moments, Op, Update};
-
+use super::Prepared;
 use super::forms::{Form, Task, Work};
 
 /// A bucket leaves once it has this many values. More would delay it, and fewer would pay more
@@ -18,12 +17,13 @@ pub(super) struct Group {
     pub background: bool,
 }
 
-pub(super) fn order(program: &Program, forms: &[Form], tasks: &[Task]) -> Vec<Group> {
-    let is_urgent = urgent_forms(program, forms, tasks);
+pub(super) fn order(prepared: &Prepared, forms: &[Form], tasks: &[Task]) -> Vec<Group> {
+    let program = &prepared.program;
+    let is_urgent = urgent_forms(prepared, forms, tasks);
     let can_join = |group: &Group, task: &Task| {
         let first = &tasks[group.tasks[0]];
         let kind = |task: &Task| match task.work {
-            Work::AllReduce { feedback: None } => forms[task.operands[0]].layout.partial,
+            Work::AllReduce { feedback: None } => forms[task.operands[0]].sharding.partial,
             _ => None,
         };
         let reads_it = |&it: &usize| tasks[it].results == task.operands;
@@ -83,7 +83,7 @@ fn earliest(forms: &[Form], tasks: &[Task]) -> Vec<usize> {
     let mut made = vec![0; forms.len()];
     let place = |(index, task): (usize, &Task)| {
         let place = match task.work {
-            Work::AllReduce { .. } | Work::AsTerms { .. } => made[task.operands[0]],
+            Work::AllReduce { .. } | Work::AsPartial { .. } => made[task.operands[0]],
             _ => index,
         };
         task.results.iter().for_each(|&form| made[form] = place);
@@ -95,13 +95,11 @@ fn earliest(forms: &[Form], tasks: &[Task]) -> Vec<usize> {
 }
 
 /// The forms that some layer's work still depends on, as opposed to the optimiser's alone.
-fn urgent_forms(program: &Program, forms: &[Form], tasks: &[Task]) -> Vec<bool> {
+fn urgent_forms(prepared: &Prepared, forms: &[Form], tasks: &[Task]) -> Vec<bool> {
     let mut is_urgent = vec![false; forms.len()];
     for Task { work, operands, results } in tasks.iter().rev() {
-        let is_layer = matches!(work, Work::Compute { node, .. } if match &program.nodes[*node].op {
-            op @ Op::Composite(_) => !op.is::<Moments>() && !op.is::<Update>(),
-            op => matches!(op, Op::MatMul(_) | Op::Gather(_) | Op::ScatterAdd(_)),
-        });
+        let is_layer =
+            matches!(work, Work::Compute { node, .. } if prepared.roles[*node].layer().is_some());
         if is_layer || results.iter().any(|&form| is_urgent[form]) {
             operands.iter().for_each(|&form| is_urgent[form] = true);
         }

@@ -1,4 +1,4 @@
-//! From one layout to another: intersect the boxes, then copy or combine.
+//! From one sharding to another: intersect the boxes, then copy or combine.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,33 +6,35 @@ use std::ops::Range;
 use shardwise_graph::TensorType;
 use shardwise_graph::ops::{Piece, Route};
 
-use super::layout::Layout;
+use super::sharding::Sharding;
 use super::span::{Region, Span, intersect, volume};
 
 /// Elements that a worker gets from one other.
 struct Delivery {
     from: usize,
     region: Region,
-    term: usize,
+    partial_index: usize,
 }
 
-/// A change of layout, seen by all workers.
+/// A change of sharding, seen by all workers.
 pub(super) struct Rerouting<'a> {
-    from: &'a Layout,
-    to: &'a Layout,
-    /// The holders of each distinct shard of `from`, by rising term.
+    from: &'a Sharding,
+    to: &'a Sharding,
+    /// The holders of each distinct shard of `from`, by rising `partial_index`.
     holders: Vec<Vec<usize>>,
 }
 
 impl<'a> Rerouting<'a> {
-    pub fn new(from: &'a Layout, to: &'a Layout) -> Self {
+    pub fn new(from: &'a Sharding, to: &'a Sharding) -> Self {
         let (mut places, mut holders) = (HashMap::new(), Vec::<Vec<usize>>::new());
         for worker in (0..from.shards.len()).filter(|&it| from.region(it).is_some()) {
             let place = *places.entry(&from.shards[worker]).or_insert(holders.len());
             holders.resize(holders.len().max(place + 1), Vec::new());
             holders[place].push(worker);
         }
-        holders.sort_by_key(|holders| from.shards[holders[0]].as_ref().map(|shard| shard.term));
+        holders.sort_by_key(|holders| {
+            from.shards[holders[0]].as_ref().map(|shard| shard.partial_index)
+        });
         Self { from, to, holders }
     }
 
@@ -55,10 +57,10 @@ impl<'a> Rerouting<'a> {
         };
         let deliveries: Vec<_> =
             self.holders.iter().filter_map(|holders| self.delivery(holders, rank, ty)).collect();
-        let first_term = deliveries.first().map(|it| it.term);
+        let first = deliveries.first().map(|it| it.partial_index);
         let (mut receives, mut copied) = (Vec::new(), 0);
-        for Delivery { from: worker, region, term } in deliveries {
-            let combine = self.from.partial.filter(|_| Some(term) != first_term);
+        for Delivery { from: worker, region, partial_index } in deliveries {
+            let combine = self.from.partial.filter(|_| Some(partial_index) != first);
             copied += if combine.is_none() { volume(&region) } else { 0 };
             receives.extend(boxes(wanted, &region).map(|ranges| Piece { worker, ranges, combine }));
         }
@@ -78,7 +80,11 @@ impl<'a> Rerouting<'a> {
         }
         let is_own = holders.binary_search(&worker).is_ok();
         let from = if is_own { worker } else { holders[worker % holders.len()] };
-        (volume(&region) > 0).then_some(Delivery { from, region, term: shard.term })
+        (volume(&region) > 0).then_some(Delivery {
+            from,
+            region,
+            partial_index: shard.partial_index,
+        })
     }
 }
 

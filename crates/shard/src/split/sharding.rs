@@ -13,16 +13,19 @@ use super::span::{self, Region, even_part, volume, whole};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shard {
     pub region: Region,
-    /// Which term of a partial result it is part of, counted from 0 in the order of ranks. Workers
-    /// with the same region and term hold the same values.
-    pub term: usize,
+    /// Which of the partial results it is part of, counted from 0 in the order of ranks. Workers with the
+    /// same region and number hold the same values.
+    pub partial_index: usize,
 }
 
-/// Where a tensor lies.
+/// Where a tensor lies: each worker's region of it.
+///
+/// Workers with the same region hold copies of it, or else *partial results*, which have the region's
+/// shape and whose sum or maximum is its value. A product that is cut along its depth gives those.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Layout {
+pub struct Sharding {
     pub(super) shards: Arc<[Option<Shard>]>,
-    /// How the terms combine, if there are several.
+    /// How the partial results combine, if that is what the workers hold.
     pub(super) partial: Option<ReduceKind>,
 }
 
@@ -35,15 +38,15 @@ pub(super) fn numbering<K: Hash + Eq>() -> impl FnMut(K) -> usize {
     }
 }
 
-impl Layout {
+impl Sharding {
     /// Each worker has the finished values of its region, if it has one.
     pub(super) fn complete(regions: impl IntoIterator<Item = Option<Region>>) -> Self {
-        let shard = |region: Option<Region>| Some(Shard { region: region?, term: 0 });
+        let shard = |region: Option<Region>| Some(Shard { region: region?, partial_index: 0 });
         Self { shards: regions.into_iter().map(shard).collect(), partial: None }
     }
 
     /// Every worker has all of it.
-    pub fn everywhere(shape: &[usize], workers: usize) -> Self {
+    pub fn replicated(shape: &[usize], workers: usize) -> Self {
         Self::complete(vec![Some(whole(shape)); workers])
     }
 
@@ -74,7 +77,7 @@ impl Layout {
         flat.runs().iter().map(|run| run.start as usize..run.end as usize).collect()
     }
 
-    /// The first holder of each distinct region and term.
+    /// The first holder of each distinct region and partial result.
     pub fn first_holders(&self) -> impl Iterator<Item = usize> {
         let mut seen = HashSet::new();
         (0..self.shards.len()).filter(move |&worker| {
@@ -82,8 +85,21 @@ impl Layout {
         })
     }
 
-    /// Whether every worker has all of a tensor of this shape, or of a term of it.
-    pub fn is_everywhere(&self, shape: &[usize]) -> bool {
+    /// Whether several workers hold the same values.
+    pub(super) fn has_copies(&self) -> bool {
+        let holders = (0..self.shards.len()).filter(|&worker| self.region(worker).is_some());
+        self.first_holders().count() < holders.count()
+    }
+
+    /// The same, kept to its [first holders](Self::first_holders).
+    pub(super) fn without_copies(&self) -> Self {
+        let mut shards = vec![None; self.shards.len()];
+        self.first_holders().for_each(|worker| shards[worker].clone_from(&self.shards[worker]));
+        Self { shards: shards.into(), partial: self.partial }
+    }
+
+    /// Whether every worker has all of a tensor of this shape, or of a partial result.
+    pub fn is_replicated(&self, shape: &[usize]) -> bool {
         self.regions().all(|region| region.is_some_and(|region| is_whole(region, shape)))
     }
 
@@ -107,7 +123,7 @@ impl Layout {
         (0..self.shards.len()).all(is_served)
     }
 
-    /// The same regions with their terms combined.
+    /// The same regions with their partial results combined.
     pub(super) fn completed(&self) -> Self {
         match self.partial {
             None => self.clone(),
@@ -115,13 +131,12 @@ impl Layout {
         }
     }
 
-    /// The same regions, where each holder of one has a term of its own.
-    pub(super) fn as_terms(&self, kind: ReduceKind) -> Self {
-        let terms = self.among_holders();
-        let shards = self
-            .regions()
-            .zip(terms)
-            .map(|(region, (term, _))| Some(Shard { region: region?.clone(), term }));
+    /// The same regions, where each holder of one has a partial result of its own.
+    pub(super) fn as_partial(&self, kind: ReduceKind) -> Self {
+        let places = self.among_holders();
+        let shards = self.regions().zip(places).map(|(region, (partial_index, _))| {
+            Some(Shard { region: region?.clone(), partial_index })
+        });
         Self { shards: shards.collect(), partial: Some(kind) }
     }
 
@@ -146,9 +161,10 @@ impl Layout {
     pub(super) fn reshaped(&self, from: &[usize], to: &[usize]) -> Option<Self> {
         let reshaped = |shard: &Option<Shard>| match shard {
             None => Some(None),
-            Some(Shard { region, term }) => {
-                Some(Some(Shard { region: span::reshape(region, from, to)?, term: *term }))
-            }
+            Some(Shard { region, partial_index }) => Some(Some(Shard {
+                region: span::reshape(region, from, to)?,
+                partial_index: *partial_index,
+            })),
         };
         let shards = self.shards.iter().map(reshaped).collect::<Option<_>>()?;
         Some(Self { shards, partial: self.partial })

@@ -2,29 +2,35 @@
 
 use shardwise_graph::Node;
 use shardwise_graph::axes::Combine;
-use shardwise_graph::ops::{Function, Op, ReduceKind, Share};
+use shardwise_graph::ops::{Linearity, ReduceKind, Role, Share};
 
 use super::forms::{Splitter, Task, Work};
-use super::layout::Layout;
+use super::sharding::Sharding;
 use super::span::Span;
 use super::tiling::{Space, Tile, Tiling};
 
 impl Splitter<'_, '_> {
-    pub(super) fn compute(&mut self, index: usize, space: &Space, tiling: Tiling) {
-        let node = &self.program.nodes[index];
-        let operands =
-            (0..node.inputs.len()).map(|it| self.operand(node, space, &tiling, it)).collect();
-        let layouts: Vec<_> =
+    pub(super) fn compute(&mut self, index: usize, tiling: Tiling) {
+        let (node, space) = (&self.program.nodes[index], &self.prepared.spaces[index]);
+        // A gradient is smaller than all that its update makes, so that is what workers agree on.
+        let is_update = matches!(self.prepared.roles[index], Role::Update { .. });
+        let operand = |operand: usize| {
+            let form = self.operand(node, space, &tiling, operand);
+            if is_update { self.agreed(form) } else { form }
+        };
+        let operands = (0..node.inputs.len()).map(operand).collect();
+        let shardings: Vec<_> =
             (0..node.outputs.len()).map(|it| space.written(&tiling, space.output(it))).collect();
-        let pools = space.axes.combine == Combine::Moments && layouts[0].partial.is_some();
-        let shares = pools.then(|| row_shares(space, &tiling, &layouts[0]));
-        let results = self.add_task(index, tiling, operands, layouts);
+        let pools = space.axes.combine == Combine::Moments && shardings[0].partial.is_some();
+        let shares = pools.then(|| row_shares(space, &tiling, &shardings[0]));
+        let results = self.add_task(index, tiling, operands, shardings);
         if let Some(shares) = shares {
             let pooled = results.iter().map(|&form| {
-                let (value, layout) = (self.forms[form].value, self.forms[form].layout.completed());
+                let (value, sharding) =
+                    (self.forms[form].value, self.forms[form].sharding.completed());
                 // The tiles' own moments are of no use to any reader.
                 self.homes[value.0].clear();
-                self.add_form(value, layout)
+                self.add_form(value, sharding)
             });
             let (operands, results) = (results.clone(), pooled.collect());
             self.tasks.push(Task { work: Work::PoolMoments { shares }, operands, results });
@@ -36,60 +42,59 @@ impl Splitter<'_, '_> {
         self.fetch_with(node.inputs[index], &wanted, Some(space.axes.padding), None)
     }
 
-    /// Computes a linear node term by term.
-    pub(super) fn compute_terms(
-        &mut self,
-        index: usize,
-        space: &Space,
-        tiling: Tiling,
-        terms: &Layout,
-    ) {
-        let node = &self.program.nodes[index];
-        let adds = matches!(node.op, Op::Function(Function::Add | Function::Sub));
-        // Of a product, only one factor stays open.
+    /// Applies a linear node to each worker's partial sum.
+    pub(super) fn compute_partial(&mut self, index: usize, tiling: Tiling, partial: &Sharding) {
+        let (node, space) = (&self.program.nodes[index], &self.prepared.spaces[index]);
+        let adds = self.prepared.roles[index].linearity() == Linearity::Joint;
+        // Of a product, only one factor stays a partial sum.
         let is_open = |&it: &usize| {
-            self.home(node.inputs[it]) == Some(terms)
-                && self.uses.only_reader(node.inputs[it]).is_some()
+            self.home(node.inputs[it]) == Some(partial)
+                && self.prepared.uses.only_reader(node.inputs[it]).is_some()
         };
         let open = (0..node.inputs.len()).find(is_open);
         let operands = (0..node.inputs.len()).map(|it| match node.inputs[it] {
-            value if self.home(value) == Some(terms) && (adds || Some(it) == open) => {
+            value if self.home(value) == Some(partial) && (adds || Some(it) == open) => {
                 self.homes[value.0][0]
             }
-            value if adds => self.fetch(value, terms),
+            value if adds => self.fetch(value, partial),
             _ => self.operand(node, space, &tiling, it),
         });
         let operands = operands.collect();
-        self.add_task(index, tiling, operands, vec![terms.clone()]);
+        self.add_task(index, tiling, operands, vec![partial.clone()]);
     }
 
-    pub(super) fn reshape(&mut self, index: usize, layout: &Layout) {
+    pub(super) fn reshape(&mut self, index: usize, sharding: &Sharding) {
         let (from, to) =
             (self.program.nodes[index].inputs[0], self.program.nodes[index].outputs[0]);
-        let operand =
-            if layout.partial.is_some() { self.homes[from.0][0] } else { self.fetch(from, layout) };
-        let result = layout.reshaped(self.shape(from), self.shape(to)).expect("it was chosen so");
+        let operand = if sharding.partial.is_some() {
+            self.homes[from.0][0]
+        } else {
+            self.fetch(from, sharding)
+        };
+        let result = sharding.reshaped(self.shape(from), self.shape(to)).expect("it was chosen so");
         let tiles = (0..self.workers()).map(|it| result.region(it).map(|_| Tile::default()));
         self.add_task(index, Tiling(tiles.collect()), vec![operand], vec![result]);
     }
 
     pub(super) fn share(&mut self, Share { sums, feedback }: &Share, node: &Node) {
         let (from, to) = (node.inputs[0], node.outputs[0]);
-        let wanted = self.natural_layout(from).filter(|it| !sums && !it.is_uncut(self.shape(from)));
-        let wanted = wanted.unwrap_or_else(|| self.everywhere(from));
-        let is_open = self.home(from).is_some_and(|it| it.partial.is_some()) && !self.cheap[from.0];
-        let (operand, layout) = match (sums, is_open) {
-            (true, _) => (self.fetch(from, &wanted), wanted.as_terms(ReduceKind::Sum)),
+        let wanted =
+            self.natural_sharding(from).filter(|it| !sums && !it.is_uncut(self.shape(from)));
+        let wanted = wanted.unwrap_or_else(|| self.replicated(from));
+        let is_open =
+            self.home(from).is_some_and(|it| it.partial.is_some()) && !self.deferred[from.0];
+        let (operand, sharding) = match (sums, is_open) {
+            (true, _) => (self.fetch(from, &wanted), wanted.as_partial(ReduceKind::Sum)),
             (false, true) => {
                 (self.fetch_with(from, &wanted, None, feedback.as_ref()), wanted.clone())
             }
             (false, false) => {
-                let natural = self.natural_layout(from).unwrap_or(wanted.clone());
+                let natural = self.natural_sharding(from).unwrap_or(wanted.clone());
                 (self.fetch(from, &natural), natural)
             }
         };
-        let results = vec![self.add_form(to, layout)];
-        let work = Work::AsTerms { counts: vec![true; self.workers()] };
+        let results = vec![self.add_form(to, sharding)];
+        let work = Work::AsPartial { counts: vec![true; self.workers()] };
         self.tasks.push(Task { work, operands: vec![operand], results });
         if *sums {
             self.fetch_with(to, &wanted, None, feedback.as_ref());
@@ -102,11 +107,13 @@ impl Splitter<'_, '_> {
         node: usize,
         tiling: Tiling,
         operands: Vec<usize>,
-        layouts: Vec<Layout>,
+        shardings: Vec<Sharding>,
     ) -> Vec<usize> {
         let values = self.program.nodes[node].outputs.iter();
-        let results: Vec<_> =
-            values.zip(layouts).map(|(&value, layout)| self.add_form(value, layout)).collect();
+        let results: Vec<_> = values
+            .zip(shardings)
+            .map(|(&value, sharding)| self.add_form(value, sharding))
+            .collect();
         self.computed[node].get_or_insert(self.tasks.len());
         self.tasks.push(Task {
             work: Work::Compute { node, tiling },
@@ -117,16 +124,16 @@ impl Splitter<'_, '_> {
     }
 }
 
-/// The share of the rows in each term of moments.
-fn row_shares(space: &Space, tiling: &Tiling, moments: &Layout) -> Vec<f32> {
+/// The share of the rows in each partial result of moments.
+fn row_shares(space: &Space, tiling: &Tiling, moments: &Sharding) -> Vec<f32> {
     let (read, side) = (space.read(tiling, space.input(0)), space.input(0));
     let rows = |sizes: &mut dyn Iterator<Item = usize>| {
         sizes.take(side.shape.len() - 1).product::<usize>() as f64
     };
     let (all, mut shares) = (rows(&mut side.shape.iter().copied()), Vec::new());
     for (shard, region) in moments.shards.iter().flatten().zip(read.regions().flatten()) {
-        shares.resize(shares.len().max(shard.term + 1), 0.0);
-        shares[shard.term] = (rows(&mut region.iter().map(Span::len)) / all) as f32;
+        shares.resize(shares.len().max(shard.partial_index + 1), 0.0);
+        shares[shard.partial_index] = (rows(&mut region.iter().map(Span::len)) / all) as f32;
     }
     shares
 }

@@ -1,4 +1,7 @@
 //! Which part of an op each worker computes.
+//!
+//! An op's axes span its *iteration space*: `[n, c, k]` for a matrix product. A tile is a box in that
+//! space, and each of the op's tensors sees it along its own dimensions.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
@@ -7,7 +10,8 @@ use shardwise_graph::axes::{Axes, Combine, Dim};
 use shardwise_graph::ops::ReduceKind;
 use shardwise_graph::{Node, Program, ValueId};
 
-use super::layout::{Layout, Shard, numbering};
+use super::factor::Factor;
+use super::sharding::{Shard, Sharding, numbering};
 use super::span::{Region, Span, is_partition};
 
 /// The positions of each axis that a tile has not all of.
@@ -50,7 +54,7 @@ impl Tile {
 }
 
 impl Tiling {
-    pub fn everywhere(workers: usize) -> Self {
+    pub fn replicated(workers: usize) -> Self {
         Self(vec![Some(Tile::default()); workers])
     }
 
@@ -66,23 +70,46 @@ impl Tiling {
 
 /// One tensor of an op.
 #[derive(Clone, Copy)]
-pub(super) struct Side<'a> {
+pub(crate) struct Side<'a> {
     pub dims: &'a [Dim],
     pub shape: &'a [usize],
 }
 
+impl Side<'_> {
+    pub fn has(self, axis: char) -> bool {
+        self.dims.iter().any(|dim| dim.axis() == Some(axis))
+    }
+
+    /// Each dimension that follows an axis, with the factor of the tensor that a cut of it divides.
+    pub fn axes(self) -> impl Iterator<Item = (Dim, Factor)> + Clone {
+        self.dims.iter().enumerate().filter(|it| it.1.axis().is_some()).map(move |(index, &dim)| {
+            let all = Factor::of_dim(self.shape, index);
+            let Dim::Factored { repeats, width, .. } = dim else { return (dim, all) };
+            (dim, Factor { stride: width, count: all.count / repeats / width }.placed_in(all))
+        })
+    }
+
+    /// The share of the tensor that the tiles on both sides of a cut of `axis` read: their halo.
+    pub fn overlap(self, axis: char) -> f64 {
+        let found = self.dims.iter().zip(self.shape).find(|(dim, _)| dim.axis() == Some(axis));
+        let Some((&dim, &size)) = found else { return 0.0 };
+        let read = |at: usize| Tile([(axis, (at..at + 1).into())].into()).span(dim, size);
+        read(0).intersect(&read(1)).len() as f64 / size as f64
+    }
+}
+
 /// An op's iteration space.
-pub(super) struct Space<'a> {
+pub(crate) struct Space {
     pub axes: Axes,
-    program: &'a Program,
-    node: &'a Node,
+    /// The shapes of its operands, and those of its results.
+    shapes: [Vec<Vec<usize>>; 2],
     sizes: BTreeMap<char, usize>,
     /// The axes of which a tile must have one run.
     unbroken: BTreeSet<char>,
 }
 
-impl<'a> Space<'a> {
-    pub fn of(program: &'a Program, node: &'a Node) -> Self {
+impl Space {
+    pub fn of(program: &Program, node: &Node) -> Self {
         let undivided = |values: &[ValueId]| {
             values.iter().map(|&it| vec![Dim::Whole; program.ty(it).shape.len()]).collect()
         };
@@ -104,7 +131,9 @@ impl<'a> Space<'a> {
                 Dim::Run(axis) => _ = (sizes.insert(axis, size), unbroken.insert(axis)),
             }
         }
-        Self { axes, program, node, sizes, unbroken }
+        let shapes = [&node.inputs, &node.outputs]
+            .map(|values| values.iter().map(|&it| program.ty(it).shape.clone()).collect());
+        Self { axes, shapes, sizes, unbroken }
     }
 
     pub fn size(&self, axis: char) -> Option<usize> {
@@ -112,29 +141,62 @@ impl<'a> Space<'a> {
     }
 
     pub fn input(&self, index: usize) -> Side<'_> {
-        Side {
-            dims: &self.axes.inputs[index],
-            shape: &self.program.ty(self.node.inputs[index]).shape,
-        }
+        Side { dims: &self.axes.inputs[index], shape: &self.shapes[0][index] }
     }
 
     pub fn output(&self, index: usize) -> Side<'_> {
-        let shape = &self.program.ty(self.node.outputs[index]).shape;
-        Side { dims: &self.axes.outputs[index], shape }
+        Side { dims: &self.axes.outputs[index], shape: &self.shapes[1][index] }
+    }
+
+    /// Its operands, and then its results.
+    pub fn sides(&self) -> impl Iterator<Item = Side<'_>> {
+        let operands = (0..self.shapes[0].len()).map(|index| self.input(index));
+        operands.chain((0..self.shapes[1].len()).map(|index| self.output(index)))
+    }
+
+    /// The axis within which a `factor` of one tensor lies, and the factor of that axis that it is.
+    pub fn locate(&self, side: Side, factor: Factor) -> Option<(char, Factor)> {
+        // A factor of one position lies within both axes beside it, so an exact match comes first.
+        let exact = side.axes().find(|&(_, own)| own == factor);
+        let (dim, own) = exact.or_else(|| side.axes().find(|it| factor.within(it.1).is_some()))?;
+        let axis = dim.axis()?;
+        Some(match dim {
+            Dim::Window { .. } => (axis, Factor::whole(exact.and(self.size(axis))?)),
+            _ => (axis, factor.within(own)?),
+        })
+    }
+
+    /// The reverse of [`locate`](Self::locate).
+    pub fn place(&self, side: Side, axis: char, factor: Factor) -> Option<Factor> {
+        match side.axes().find(|(dim, _)| dim.axis() == Some(axis))? {
+            (Dim::Window { .. }, own) => (self.size(axis) == Some(factor.count)).then_some(own),
+            (_, own) => Some(factor.placed_in(own)),
+        }
+    }
+
+    /// What a factor of one tensor is in another, if the op can be cut along it.
+    pub fn carry(&self, from: Side, factor: Factor, to: Side) -> Option<Factor> {
+        let (axis, factor) = self.locate(from, factor)?;
+        self.place(to, axis, factor)
+    }
+
+    /// Whether a tile may have some positions of a `factor` of `axis`, which can be several runs.
+    pub fn allows(&self, axis: char, factor: Factor) -> bool {
+        !self.unbroken.contains(&axis) || self.size(axis) == Some(factor.stride * factor.count)
     }
 
     /// The tile with these spans.
-    pub fn tile(&self, spans: impl IntoIterator<Item = (char, Span)>) -> Tile {
+    pub(super) fn tile(&self, spans: impl IntoIterator<Item = (char, Span)>) -> Tile {
         Tile(spans.into_iter().filter(|(axis, span)| !span.is_all(self.sizes[axis])).collect())
     }
 
     /// What each worker needs of an operand.
-    pub fn read(&self, tiling: &Tiling, side: Side) -> Layout {
-        Layout::complete(tiling.0.iter().map(|tile| Some(region(tile.as_ref()?, side))))
+    pub(super) fn read(&self, tiling: &Tiling, side: Side) -> Sharding {
+        Sharding::complete(tiling.0.iter().map(|tile| Some(region(tile.as_ref()?, side))))
     }
 
     /// What each worker makes of a result.
-    pub fn written(&self, tiling: &Tiling, side: Side) -> Layout {
+    pub(super) fn written(&self, tiling: &Tiling, side: Side) -> Sharding {
         let tells_apart = |axis: char| {
             let is_it = |dim: &Dim| dim.axis() == Some(axis) && !matches!(dim, Dim::Window { .. });
             side.dims.iter().any(is_it)
@@ -144,23 +206,29 @@ impl<'a> Space<'a> {
         let mut number = numbering();
         let shards = tiling.0.iter().map(|tile| {
             let tile = tile.as_ref()?;
-            let term = number(summed.iter().map(|axis| tile.0.get(axis)).collect::<Vec<_>>());
-            Some(Shard { region: region(tile, side), term })
+            let partial_index =
+                number(summed.iter().map(|axis| tile.0.get(axis)).collect::<Vec<_>>());
+            Some(Shard { region: region(tile, side), partial_index })
         });
         let kind = match self.axes.combine {
             Combine::Reduce(kind) => kind,
             Combine::Moments => ReduceKind::Sum,
         };
-        Layout { shards: shards.collect(), partial: (!summed.is_empty()).then_some(kind) }
+        Sharding { shards: shards.collect(), partial: (!summed.is_empty()).then_some(kind) }
     }
 
     /// The tiling in which each worker works on what it has of one tensor, and whether that follows
     /// every cut. A window's cuts are followed only if it `slides`.
-    pub fn follow(&self, side: Side, layout: &Layout, slides: bool) -> Option<(Tiling, bool)> {
-        let mut tiles: Vec<_> = layout.regions().map(|it| it.map(|_| Tile::default())).collect();
+    pub(super) fn follow(
+        &self,
+        side: Side,
+        sharding: &Sharding,
+        slides: bool,
+    ) -> Option<(Tiling, bool)> {
+        let mut tiles: Vec<_> = sharding.regions().map(|it| it.map(|_| Tile::default())).collect();
         let mut is_exact = true;
         for (index, (&dim, &size)) in side.dims.iter().zip(side.shape).enumerate() {
-            let spans = || layout.regions().flatten().map(|region| &region[index]);
+            let spans = || sharding.regions().flatten().map(|region| &region[index]);
             if spans().all(|span| span.is_all(size))
                 || (!slides && matches!(dim, Dim::Window { .. }))
             {
@@ -180,7 +248,7 @@ impl<'a> Space<'a> {
     }
 
     /// `first`, kept to the workers of `second` and cut along its other axes too, if that is whole.
-    pub fn merge(&self, first: Tiling, second: &Tiling) -> Tiling {
+    pub(super) fn merge(&self, first: Tiling, second: &Tiling) -> Tiling {
         let added: Vec<_> =
             self.sizes.keys().filter(|&&it| second.cuts(it) && !first.cuts(it)).collect();
         if added.is_empty() && second.0.iter().all(Option::is_some) {
