@@ -12,14 +12,14 @@ use crate::engine::next_generation;
 use crate::io::{Results, given};
 use crate::plan::Executable;
 use crate::states::States;
-use crate::transfer::{Mail, Traffic};
+use crate::transfer::{MessageBuffers, Transfers};
 use crate::{EngineError, Input, Outputs, Plan, Team};
 
 pub(crate) struct OnCpu {
     pub states: States<Buffer>,
     arena: Buffer,
     generation: u64,
-    mail: Mail,
+    buffers: MessageBuffers,
 }
 
 /// A plan's kernels, and the memory that they point into.
@@ -41,8 +41,8 @@ pub(crate) struct Kernels {
 
 impl OnCpu {
     pub fn new() -> Self {
-        let (arena, mail) = Default::default();
-        Self { states: States::new(), arena, generation: next_generation(), mail }
+        let (arena, buffers) = Default::default();
+        Self { states: States::new(), arena, generation: next_generation(), buffers }
     }
 
     pub fn compile(
@@ -86,8 +86,8 @@ impl OnCpu {
             })?;
             cpu.copy(bytes, &mut self.arena.bytes_mut()[input.slot.offset..][..bytes.len()]);
         }
-        let mut traffic =
-            team.world().map(|world| Traffic::new(world, kernels.compression, &mut self.mail));
+        let mut transfers =
+            team.world().map(|world| Transfers::new(world, kernels.compression, &mut self.buffers));
         let mut clock = seconds.is_some().then(Instant::now);
         let mut charge = |step: usize| {
             if let (Some(seconds), Some(clock)) = (&mut seconds, &mut clock) {
@@ -99,8 +99,8 @@ impl OnCpu {
         for step in 0..=layout.steps.len() {
             // The end of the run waits for everything.
             let wait = kernels.waits.get(step).copied().unwrap_or(Some(step));
-            if let (Some(traffic), Some(up_to)) = (&mut traffic, wait) {
-                while let Some(arrived) = traffic.wait(up_to)? {
+            if let (Some(transfers), Some(up_to)) = (&mut transfers, wait) {
+                while let Some(arrived) = transfers.wait(up_to)? {
                     charge(arrived);
                 }
             }
@@ -109,9 +109,9 @@ impl OnCpu {
             // states, which are borrowed mutably. The planner vouches for the places in them, and
             // any transfer that was still using them has ended.
             unsafe {
-                match (transfer, &mut traffic) {
+                match (transfer, &mut transfers) {
                     (None, _) => cpu.run(computing.next().expect("each other step has a kernel")),
-                    (Some(work), Some(traffic)) => traffic.run(step, work)?,
+                    (Some(work), Some(transfers)) => transfers.run(step, work)?,
                     (Some(_), None) => return Err(EngineError::ForeignPlan),
                 }
             }

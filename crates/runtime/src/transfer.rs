@@ -8,45 +8,46 @@ use std::sync::MutexGuard;
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardwise_comm::{Bucket, Communicator, Compression, Error, Op, Pending};
 use shardwise_cpu::Tensor;
+use shardwise_graph::DType;
 use shardwise_graph::fused::Fused;
 use shardwise_graph::ops::{Piece, ReduceKind, Route, Transfer};
 
 /// Memory for messages, which is kept from run to run.
 #[derive(Default)]
-pub(crate) struct Mail {
+pub(crate) struct MessageBuffers {
     outgoing: Vec<u32>,
     incoming: Vec<u32>,
 }
 
 /// The transfers of one run. It outlives all that it started.
-pub(crate) struct Traffic<'a> {
+pub(crate) struct Transfers<'a> {
     world: MutexGuard<'a, Communicator>,
     compression: Compression,
-    mail: &'a mut Mail,
+    buffers: &'a mut MessageBuffers,
     /// Each bucket on its way, with its step.
-    in_flight: VecDeque<(usize, Pending<Loan>)>,
+    in_flight: VecDeque<(usize, Pending<Lent>)>,
 }
 
 /// A dense tensor that the communicator's thread has to itself until it is waited for.
-struct Loan(*mut [f32]);
+struct Lent(*mut [f32]);
 
-// SAFETY: it stands for a `&mut [f32]`.
-unsafe impl Send for Loan {}
+// SAFETY: only one thread at a time uses the memory, as with a `&mut [f32]`, which is `Send`.
+unsafe impl Send for Lent {}
 
-impl AsMut<[f32]> for Loan {
+impl AsMut<[f32]> for Lent {
     fn as_mut(&mut self) -> &mut [f32] {
-        // SAFETY: no step touches it before the wait, and `Traffic` waits before the run ends.
+        // SAFETY: no step touches it before the wait, and `Transfers` waits before the run ends.
         unsafe { &mut *self.0 }
     }
 }
 
-impl<'a> Traffic<'a> {
+impl<'a> Transfers<'a> {
     pub fn new(
         world: MutexGuard<'a, Communicator>,
         compression: Compression,
-        mail: &'a mut Mail,
+        buffers: &'a mut MessageBuffers,
     ) -> Self {
-        Self { world, compression, mail, in_flight: VecDeque::new() }
+        Self { world, compression, buffers, in_flight: VecDeque::new() }
     }
 
     /// Runs the transfer of step `step`, or starts it if it belongs in the background.
@@ -58,7 +59,8 @@ impl<'a> Traffic<'a> {
         let transfer = work.transfer().expect("the step is a transfer");
         let op = match transfer {
             Transfer::Route(route) => {
-                // SAFETY: the caller's promise.
+                // SAFETY: the step's tensors are alive, and the planner never lets a route's result
+                // overlap its operand.
                 return unsafe { self.route(route, &work.inputs[0], &work.outputs[0]) };
             }
             Transfer::AllReduce { kind: ReduceKind::Max, .. } => Op::Max,
@@ -71,7 +73,7 @@ impl<'a> Traffic<'a> {
                 // SAFETY: a result is dense f32, and apart from any operand that it does not replace.
                 unsafe { pack(from, &all, cast_slice_mut::<f32, u8>(&mut *values)) };
             }
-            Loan(values)
+            Lent(values)
         };
         let mut bucket: Bucket<_> = work.inputs.iter().zip(&work.outputs).map(lend).collect();
         if let Transfer::CompressedSum = transfer {
@@ -84,12 +86,12 @@ impl<'a> Traffic<'a> {
         if let [only] = &mut bucket.tensors[..] {
             return self.world.all_reduce(only.as_mut(), op);
         }
-        let joined = &mut self.mail.outgoing;
+        let joined = &mut self.buffers.outgoing;
         joined.clear();
         bucket.tensors.iter_mut().for_each(|it| joined.extend_from_slice(cast_slice(it.as_mut())));
         let mut joined = cast_slice_mut::<_, f32>(joined);
         self.world.all_reduce(joined, op)?;
-        for tensor in bucket.tensors.iter_mut().map(Loan::as_mut) {
+        for tensor in bucket.tensors.iter_mut().map(Lent::as_mut) {
             tensor.copy_from_slice(joined.split_off_mut(..tensor.len()).expect("they were joined"));
         }
         Ok(())
@@ -105,15 +107,20 @@ impl<'a> Traffic<'a> {
         pending.wait().map(|_| Some(step))
     }
 
+    /// Packs a message for each worker, exchanges them, and unpacks those that came.
+    ///
+    /// # Safety
+    /// Both tensors are alive and have the shapes that `route` was made for. `to` is dense, and nothing
+    /// else uses it.
     unsafe fn route(&mut self, route: &Route, from: &Tensor, to: &Tensor) -> Result<(), Error> {
         let (rank, size) = (self.world.rank(), self.world.size());
-        let Mail { outgoing, incoming } = self.mail;
+        let MessageBuffers { outgoing, incoming } = self.buffers;
         let mut sent = messages(outgoing, &route.sends, from, size, None);
-        let mut rooms: Vec<_> = sent.iter_mut().map(|message| &mut **message).collect();
+        let mut unfilled: Vec<_> = sent.iter_mut().map(|message| &mut **message).collect();
         for Piece { worker, ranges, .. } in &route.sends {
-            // SAFETY: the caller's promise.
-            let len = unsafe { pack(from, ranges, rooms[*worker]) };
-            rooms[*worker] = &mut std::mem::take(&mut rooms[*worker])[len..];
+            // SAFETY: a route's boxes lie within its operand, which is alive.
+            let len = unsafe { pack(from, ranges, unfilled[*worker]) };
+            unfilled[*worker] = &mut std::mem::take(&mut unfilled[*worker])[len..];
         }
         let mut received = messages(incoming, &route.receives, to, size, Some(rank));
         let moves = |worker: usize, message: &[u8]| worker != rank && !message.is_empty();
@@ -124,7 +131,8 @@ impl<'a> Traffic<'a> {
             .exchange(&sends, &mut receives.filter(|it| moves(it.0, it.1)).collect::<Vec<_>>())?;
 
         if let Some(value) = route.fill {
-            // SAFETY: only real results have gaps, and a result is dense.
+            assert_eq!(to.ty.dtype, DType::F32, "only padding and partial results leave gaps");
+            // SAFETY: `to` is dense f32, and nothing else uses it.
             unsafe { slice::from_raw_parts_mut(to.data.0.cast(), to.ty.elements()) }.fill(value);
         }
         let mut received: Vec<_> = received.iter().map(|message| &**message).collect();
@@ -138,10 +146,10 @@ impl<'a> Traffic<'a> {
                 let pairs =
                     cast_slice_mut::<_, f32>(own).iter_mut().zip(cast_slice::<_, f32>(theirs));
                 match kind {
-                    ReduceKind::Sum => pairs.for_each(|(total, term)| *total += term),
+                    ReduceKind::Sum => pairs.for_each(|(total, next)| *total += next),
                     ReduceKind::Max => pairs
-                        .filter(|(most, term)| **term > **most || term.is_nan())
-                        .for_each(|(most, term)| *most = *term),
+                        .filter(|(most, next)| **next > **most || next.is_nan())
+                        .for_each(|(most, next)| *most = *next),
                 }
             });
         }
@@ -149,7 +157,7 @@ impl<'a> Traffic<'a> {
     }
 }
 
-impl Drop for Traffic<'_> {
+impl Drop for Transfers<'_> {
     fn drop(&mut self) {
         if !self.in_flight.is_empty() {
             // The run has failed, so the other workers may never send their part.
@@ -159,7 +167,7 @@ impl Drop for Traffic<'_> {
     }
 }
 
-/// Room in `memory` for each worker's boxes of `tensor`, apart from those of `except`.
+/// Divides `memory` into a message for each worker's boxes of `tensor`, apart from those of `except`.
 fn messages<'a>(
     memory: &'a mut Vec<u32>,
     pieces: &[Piece],
@@ -173,15 +181,21 @@ fn messages<'a>(
     }
     memory.resize(memory.len().max(lengths.iter().sum::<usize>().div_ceil(4)), 0);
     let mut rest = cast_slice_mut(memory);
-    lengths.into_iter().map(|len| rest.split_off_mut(..len).expect("there is room")).collect()
+    lengths
+        .into_iter()
+        .map(|len| rest.split_off_mut(..len).expect("it was resized to fit"))
+        .collect()
 }
 
-/// Copies a box of `tensor` to the start of `room`, and returns its size in bytes.
-unsafe fn pack(tensor: &Tensor, ranges: &[Range<usize>], room: &mut [u8]) -> usize {
+/// Copies a box of `tensor` to the start of `message`, and returns its size in bytes.
+///
+/// # Safety
+/// The tensor is alive, the box lies within it, and `message` is apart from it.
+unsafe fn pack(tensor: &Tensor, ranges: &[Range<usize>], message: &mut [u8]) -> usize {
     let mut used = 0;
     for_each_run(tensor, ranges, |start, len| {
-        // SAFETY: the caller vouches that the box lies in a live tensor.
-        room[used..][..len].copy_from_slice(unsafe { slice::from_raw_parts(start, len) });
+        // SAFETY: a run lies within the box, and so within the live tensor.
+        message[used..][..len].copy_from_slice(unsafe { slice::from_raw_parts(start, len) });
         used += len;
     });
     used

@@ -37,7 +37,7 @@ impl Random {
         ((self.unit() * bound as f32) as usize).min(bound - 1)
     }
 
-    fn pick<T: Clone>(&self, choices: &[T]) -> T {
+    pub fn pick<T: Clone>(&self, choices: &[T]) -> T {
         choices[self.below(choices.len())].clone()
     }
 
@@ -69,7 +69,7 @@ impl Model {
             _ => unreachable!(),
         };
         let assigned = program.assignments.iter().map(name).collect();
-        let by_sample = ["x", "labels", "features"].map(String::from).into();
+        let by_sample = ["x", "labels", "mask", "ids", "features"].map(String::from).into();
         Self { seed, samples, by_sample, steps: builder.steps.into_inner(), assigned }
     }
 
@@ -104,11 +104,11 @@ impl Model {
     }
 }
 
-struct Builder {
-    graph: Graph,
-    random: Random,
+pub struct Builder {
+    pub graph: Graph,
+    pub random: Random,
     parameters: RefCell<Vec<Expr>>,
-    steps: RefCell<Vec<String>>,
+    pub steps: RefCell<Vec<String>>,
 }
 
 impl Builder {
@@ -116,34 +116,34 @@ impl Builder {
         let (graph, random) = (Graph::new(), Random::new(seed));
         let builder =
             Self { graph, random, parameters: RefCell::default(), steps: RefCell::default() };
-        let loss = if seed.is_multiple_of(3) {
-            builder.sequences(samples)
-        } else {
-            builder.images(samples)
+        let loss = match seed % 5 {
+            0 => builder.sequences(samples),
+            1 | 2 => builder.images(samples),
+            _ => builder.primitives(samples),
         };
         builder.descend(&loss);
         builder
     }
 
-    fn layer(&self, build: impl FnOnce() -> Expr) -> Expr {
+    pub fn layer(&self, build: impl FnOnce() -> Expr) -> Expr {
         let number = self.steps.borrow().len();
         let made = self.graph.in_layer(&number.to_string(), build);
         self.steps.borrow_mut().push(format!("{number} {made:?}"));
         made
     }
 
-    fn parameter(&self, shape: &[usize]) -> Expr {
+    pub fn parameter(&self, shape: &[usize]) -> Expr {
         let state =
             self.graph.state(&format!("parameter {}", self.parameters.borrow().len()), shape);
         self.parameters.borrow_mut().push(state.clone());
         state
     }
 
-    fn dropout(&self, x: &Expr) -> Expr {
+    pub fn dropout(&self, x: &Expr) -> Expr {
         x.dropout(0.3, &self.graph.integer_input("counter", [2]))
     }
 
-    fn linear(&self, x: &Expr, outputs: usize) -> Expr {
+    pub fn linear(&self, x: &Expr, outputs: usize) -> Expr {
         self.layer(|| {
             let weight = match self.random.below(2) {
                 0 => self.parameter(&[x.channels(), outputs]),

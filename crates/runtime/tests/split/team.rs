@@ -7,7 +7,7 @@ use shardwise_comm::{Communicator, Compression, GroupId, Options};
 use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{DType, Precision, TensorType};
 use shardwise_runtime::split::Split;
-use shardwise_runtime::{Device, Engine, EngineOptions, Input, Team};
+use shardwise_runtime::{Device, Element, Engine, EngineError, EngineOptions, Input, Team};
 
 use crate::models::{Model, Random};
 
@@ -57,9 +57,17 @@ impl Workers {
     }
 
     /// Takes a few steps. Workers that hold the same element must hold the same bits.
-    pub fn train(&mut self, model: &Model, split: &Split, data: u64) -> Results {
+    pub fn train(
+        &mut self,
+        model: &Model,
+        split: &Split,
+        data: u64,
+        precision: Precision,
+    ) -> Results {
         let mut results = BTreeMap::<_, Vec<Option<f32>>>::new();
-        for (name, len, places, values) in self.each(|it| train(it, model, split, data)).concat() {
+        for (name, len, places, values) in
+            self.each(|it| train(it, model, split, data, precision)).concat()
+        {
             let whole = results.entry(name.clone()).or_insert_with(|| vec![None; len]);
             assert_eq!(places.len(), values.len(), "{name}");
             for (place, value) in places.into_iter().zip(values) {
@@ -75,9 +83,16 @@ impl Workers {
 /// A tensor's name and size, and the places and values of a worker's part of it.
 type Part = (String, usize, Vec<usize>, Vec<f32>);
 
-fn train(engine: &mut Engine, model: &Model, split: &Split, data: u64) -> Vec<Part> {
+fn train(
+    engine: &mut Engine,
+    model: &Model,
+    split: &Split,
+    data: u64,
+    precision: Precision,
+) -> Vec<Part> {
     let (rank, graph, mut split) = (engine.team().rank(), model.graph(), split.clone());
-    let program = graph.finish().unwrap();
+    // Only a prepared program says what each label must stay below.
+    let program = split.prepare(&graph.finish().unwrap(), Default::default()).unwrap().program;
     let first: usize = split.shares[..rank].iter().sum();
     let own = |split: &Split, name: &String, len: usize| match split.by_sample.contains(name) {
         true => len / model.samples * first..len / model.samples * (first + split.shares[rank]),
@@ -98,14 +113,14 @@ fn train(engine: &mut Engine, model: &Model, split: &Split, data: u64) -> Vec<Pa
     for step in 0..STEPS {
         // The second plan finds its states where the first has put them.
         let mut plan = match split.shares.len() {
-            1 => engine.compile(&graph, Precision::F32),
-            _ => engine.compile_split(&graph, Precision::F32, &mut split, Compression::None),
+            1 => engine.compile(&graph, precision),
+            _ => engine.compile_split(&graph, precision, &mut split, Compression::None),
         };
-        let (random, mut reals, mut integers) =
-            (Random::new(data * STEPS + step), Vec::new(), Vec::new());
+        let random = Random::new(data * STEPS + step);
+        let (mut reals, mut integers, mut booleans) = (Vec::new(), Vec::new(), Vec::new());
         for source in sources.clone() {
             match source {
-                Source::State { name, ty: TensorType { shape, .. } } if step == 0 => {
+                Source::State { name, ty: TensorType { shape, dtype } } if step == 0 => {
                     let all = model.first_values(name, shape, &random);
                     if split.shares.len() == 1 {
                         let everywhere = shardwise_runtime::split::Sharding::replicated(shape, 1);
@@ -113,13 +128,19 @@ fn train(engine: &mut Engine, model: &Model, split: &Split, data: u64) -> Vec<Pa
                     }
                     if let Some((shape, places)) = places(&split, name, shape) {
                         let values: Vec<_> = places.into_iter().map(|it| all[it]).collect();
-                        engine.set_state(name, &shape, &values).unwrap();
+                        set_state(engine, name, &shape, *dtype, &values);
                     }
                 }
                 Source::Input { name, ty, classes } if ty.dtype == DType::I32 => {
-                    let draw = |_| classes.map_or(1, |it| random.below(it)) as i32;
+                    let draw = |_| {
+                        classes.map_or_else(|| 1 + random.below(9), |it| random.below(it)) as i32
+                    };
                     let all: Vec<_> = (0..ty.elements()).map(draw).collect();
                     integers.push((name, all[own(&split, name, all.len())].to_vec()));
+                }
+                Source::Input { name, ty, .. } if ty.dtype == DType::Bool => {
+                    let all: Vec<_> = (0..ty.elements()).map(|_| random.below(3) > 0).collect();
+                    booleans.push((name, all[own(&split, name, all.len())].to_vec()));
                 }
                 Source::Input { name, ty, .. } => {
                     let all = random.values(ty.elements(), -1.7, 1.7);
@@ -130,6 +151,7 @@ fn train(engine: &mut Engine, model: &Model, split: &Split, data: u64) -> Vec<Pa
         }
         let inputs: Vec<_> = (reals.iter().map(|(name, it)| (&name[..], Input::F32(it))))
             .chain(integers.iter().map(|(name, it)| (&name[..], Input::I32(it))))
+            .chain(booleans.iter().map(|(name, it)| (&name[..], Input::Bool(it))))
             .collect();
         let outputs = engine.run(plan.as_mut().unwrap(), &inputs).unwrap();
         for (name, value) in &program.outputs {
@@ -140,15 +162,45 @@ fn train(engine: &mut Engine, model: &Model, split: &Split, data: u64) -> Vec<Pa
         }
     }
     for source in sources {
-        if let Source::State { name, ty: TensorType { shape, .. } } = source
+        if let Source::State { name, ty: TensorType { shape, dtype } } = source
             && model.assigns(name)
             && let Some((_, places)) = places(&split, name, shape)
         {
-            let values = engine.state(name).unwrap().to_vec();
+            let values = state(engine, name, *dtype);
             parts.push((name.clone(), shape.iter().product(), places, values));
         }
     }
     parts
+}
+
+/// Sets a state of any type to numbers that follow from `values`.
+fn set_state(engine: &mut Engine, name: &str, shape: &[usize], dtype: DType, values: &[f32]) {
+    fn set<E: Element>(state: Result<&mut [E], EngineError>, values: &[f32], of: fn(f32) -> E) {
+        state.unwrap().iter_mut().zip(values).for_each(|(element, &value)| *element = of(value));
+    }
+    match dtype {
+        DType::F32 => engine.set_state(name, shape, values).unwrap(),
+        DType::I32 => set(engine.typed_state_mut(name, shape, dtype), values, |x| (x * 4.0) as i32),
+        DType::BF16 | DType::F16 => {
+            set(engine.typed_state_mut(name, shape, dtype), values, |x| (x.to_bits() >> 16) as u16);
+        }
+        DType::U8 | DType::Bool => {
+            set(engine.typed_state_mut(name, shape, dtype), values, |x| u8::from(x > 0.0));
+        }
+    }
+}
+
+/// A state of any type. One in 16 bits gives its bits as those of a bf16.
+fn state(engine: &Engine, name: &str, dtype: DType) -> Vec<f32> {
+    fn get<E: Element>(engine: &Engine, name: &str, real: fn(E) -> f32) -> Vec<f32> {
+        engine.typed_state(name).unwrap().iter().copied().map(real).collect()
+    }
+    match dtype {
+        DType::F32 => get(engine, name, |x: f32| x),
+        DType::I32 => get(engine, name, |x: i32| x as f32),
+        DType::BF16 | DType::F16 => get(engine, name, |x: u16| f32::from_bits(u32::from(x) << 16)),
+        DType::U8 | DType::Bool => get(engine, name, |x: u8| x.into()),
+    }
 }
 
 /// The first tensor that is further from `expected` than rounding explains.

@@ -1,40 +1,12 @@
 //! The search, on a machine whose speeds are made up, against trying everything.
 
-use shardwise_graph::ops::{Update, UpdateInputs};
-use shardwise_graph::{Expr, Graph, GraphError, Precision, Program, Reduction};
+use shardwise_graph::Precision;
 use shardwise_plan::{Backend, Plan};
 use shardwise_shard::cost::{Cluster, Link, Probe, Simulator};
 use shardwise_shard::search::Search;
-use shardwise_shard::split::{Split, Strategy, even_part};
+use shardwise_shard::split::{Strategy, even_part};
 
-/// The samples, and the channels of two convolutions and of a hidden linear layer.
-type Sizes = [usize; 4];
-
-fn step([samples, first, second, hidden]: Sizes) -> Result<Program, GraphError> {
-    let (graph, mut weights) = (Graph::new(), Vec::new());
-    let mut layer = |name: &str, shape: &[usize], apply: &dyn Fn(&Expr) -> Expr| {
-        weights.push(graph.state(name, shape));
-        graph.in_layer(name, || apply(&weights[weights.len() - 1]))
-    };
-    let x = graph.input("x", [samples, 16, 16, 3]);
-    let x = layer("a", &[3, 3, 3, first], &|it| x.conv2d(it, [1; 2], [1; 2]).relu());
-    let x = layer("b", &[3, 3, first, second], &|it| x.conv2d(it, [2; 2], [1; 2]).relu()).flatten();
-    let x = layer("c", &[x.channels(), hidden], &|it| x.matmul(it).relu());
-    let logits = layer("d", &[hidden, 10], &|it| x.matmul(it));
-    let loss = logits.cross_entropy(&graph.integer_input("labels", [samples]), Reduction::Mean);
-    let [gradient_scale, learning_rate, momentum] = [1.0, 0.1, 0.0].map(|it| graph.scalar(it));
-    let scalars = UpdateInputs {
-        gradient_scale,
-        learning_rate,
-        momentum,
-        step: graph.integer_input("step", []),
-    };
-    let rule = Update::Sgd { momentum: false, nesterov: false, weight_decay: 0.0 };
-    for (weight, gradient) in weights.iter().zip(graph.gradients(&loss, &weights)) {
-        graph.update(rule, &scalars, weight, &gradient.unwrap(), &[]);
-    }
-    graph.finish()
-}
+use crate::models::{Step, by_sample, convolutional, mobile, transformer};
 
 /// Workers of 100 GFLOP/s and 20 GB/s.
 fn simulator(workers: usize, gigabits: f64, memory_bytes: u64) -> Simulator {
@@ -67,14 +39,18 @@ fn simulator(workers: usize, gigabits: f64, memory_bytes: u64) -> Simulator {
     }
 }
 
-fn with_search<T>(sizes: Sizes, simulator: &Simulator, work: impl FnOnce(&mut Search) -> T) -> T {
+fn search_of<'a>(step: &'a Step, samples: usize, simulator: &'a Simulator) -> Search<'a> {
     let workers = simulator.cluster.workers;
-    let split = Split {
-        shares: (0..workers).map(|it| even_part(sizes[0], it, workers).len()).collect(),
-        by_sample: vec!["x".into(), "labels".into()],
-        ..Split::default()
-    };
-    work(&mut Search::new(simulator, split, &step(sizes).unwrap()).unwrap())
+    let shares: Vec<_> = (0..workers).map(|it| even_part(samples, it, workers).len()).collect();
+    Search::new(simulator, by_sample(&shares), &step.program).unwrap()
+}
+
+fn with_search<T>(
+    sizes: [usize; 4],
+    simulator: &Simulator,
+    work: impl FnOnce(&mut Search) -> T,
+) -> T {
+    work(&mut search_of(&convolutional(sizes), sizes[0], simulator))
 }
 
 #[test]
@@ -127,4 +103,16 @@ fn data_parallelism_stays_unless_it_is_clearly_slower_or_too_large() {
     let memory = roomy.data_parallel.simulation.memory_bytes * 9 / 10;
     let cramped = run(many_samples, 400.0, memory);
     assert!(cramped.is_clear_gain && cramped.choice().simulation.memory_bytes <= memory);
+}
+
+/// With large weights, few samples and a slow link, it pays to send activations instead of gradients.
+#[test]
+fn the_search_splits_the_weights_of_models_from_primitives() {
+    let simulator = simulator(2, 1.0, u64::MAX);
+    let sizes = [2, 8, 8, 64];
+    for step in [transformer(sizes, false), transformer(sizes, true), mobile([2, 4, 256])] {
+        let found = search_of(&step, 2, &simulator).run().unwrap();
+        let [best, plain] = [found.choice(), &found.data_parallel].map(|it| it.simulation.seconds);
+        assert!(best < plain / 3.0, "{best} against {plain}: {:?}", found.choice().strategy);
+    }
 }
