@@ -11,7 +11,9 @@
 //! Tensors are row-major, and images are channels-last: `[n, h, w, c]`.
 //! `docs/library.md` and `examples/` show each level at work.
 
-pub use shardwise_graph::{DType, Expr, Graph, GraphError, Precision, Reduction};
+pub use shardwise_graph::{
+    ConvOptions, DType, Expr, Graph, GraphError, Interpolation, PoolOptions, Precision, Reduction,
+};
 pub use shardwise_learner::{Error, Learner, LearnerOptions, Pass, Profile, ProfileRow, Result};
 pub use shardwise_nn::Net;
 pub use shardwise_runtime::{Device, Input, Outputs, Upload};

@@ -1,9 +1,9 @@
-//! Max and average pooling, and their gradients.
+//! Max and average pooling, interpolation, and their gradients.
 
 use std::ops::Range;
 
 use shardwise_graph::fused::{Fused, Support};
-use shardwise_graph::ops::{Pool, PoolGradient, PoolKind};
+use shardwise_graph::ops::{Pool, PoolGradient, PoolKind, Regions};
 use shardwise_graph::{DType, TensorType};
 
 use crate::Tensor;
@@ -18,8 +18,9 @@ struct Axis {
     size: usize,
     /// For each output position, the input positions under it.
     spans: Vec<Range<usize>>,
-    /// For each output position, this axis's factor of an average.
-    weights: Vec<f32>,
+    /// For each output position, this axis's factor of the weight of its first pixel in an average, and
+    /// of each later one. They differ only in an interpolation.
+    weights: Vec<[f32; 2]>,
     /// For each input position, the output positions over it.
     covers: Vec<Range<usize>>,
 }
@@ -28,13 +29,20 @@ impl Axis {
     fn new(pool: &Pool, axis: usize, size: usize, outputs: usize) -> Self {
         let spans: Vec<_> =
             (0..outputs).map(|position| pool.regions.span(axis, position, size)).collect();
-        let weights =
-            spans.iter().map(|span| 1.0 / pool.regions.divisor(axis, span.len()) as f32).collect();
+        let weights = spans.iter().enumerate().map(|(position, span)| {
+            [span.start, span.end - 1].map(|pixel| pool.regions.weight(axis, position, size, pixel))
+        });
+        let weights = weights.collect();
         let cover = |at| {
             spans.partition_point(|span| span.end <= at)
                 ..spans.partition_point(|span| span.start <= at)
         };
         Self { size, covers: (0..size).map(cover).collect(), spans, weights }
+    }
+
+    #[inline(always)]
+    fn weight(&self, position: usize, pixel: usize) -> f32 {
+        self.weights[position][usize::from(pixel != self.spans[position].start)]
     }
 }
 
@@ -66,6 +74,7 @@ struct Forward<S> {
     geometry: Geometry,
     input: Matrix,
     activation: Option<Normalizer>,
+    blends: bool,
     /// The output's lines: its rows of pixels, over all images.
     lines: Split,
 }
@@ -97,18 +106,19 @@ fn forward<S: Simd>(s: S, pool: &Pool, work: &Fused<Tensor>, threads: usize) -> 
         geometry: Geometry::new(pool, &input.ty.shape, &work.outputs),
         input: input.matrix(),
         activation: work.activation.as_ref().map(Normalizer::new),
+        blends: matches!(pool.regions, Regions::Interpolated(_)),
         lines: Split::new(
             work.shape[0] * work.shape[1],
             1,
-            task_count(input.ty.elements(), threads),
+            task_count(input.ty.elements().max(work.outputs[0].ty.elements()), threads),
         ),
     })
 }
 
 impl<S: Simd> Forward<S> {
-    /// Pools `VECTORS` vectors of channels along one line.
+    /// Pools `VECTORS` vectors of channels along one line. If it `BLENDS`, each pixel has its own weight.
     #[inline(always)]
-    unsafe fn line<E: Element, const VECTORS: usize>(
+    unsafe fn line<E: Element, const VECTORS: usize, const BLENDS: bool>(
         &self,
         line: usize,
         column: usize,
@@ -129,14 +139,20 @@ impl<S: Simd> Forward<S> {
                 let (mut kept, mut winner) = ([s.splat(start); VECTORS], [s.zero(); VECTORS]);
                 let mut position = s.zero();
                 for row in down.spans[y].clone() {
-                    for pixel in span.clone().map(|at| (image * down.size + row) * across.size + at)
-                    {
+                    let first_pixel = (image * down.size + row) * across.size;
+                    for pixel in first_pixel + span.start..first_pixel + span.end {
+                        let weight = match BLENDS {
+                            true => down.weight(y, row) * across.weight(x, pixel - first_pixel),
+                            false => 1.0,
+                        };
                         unroll!(j < VECTORS => {
                             let mut v = E::load(s, input.at(pixel, at(j)), lanes);
                             if let Some(norm) = &norms[j] {
                                 v = s.relu(norm.apply(s, v));
                             }
-                            if winners.is_some() {
+                            if BLENDS {
+                                kept[j] = s.mul_add(v, s.splat(weight), kept[j]);
+                            } else if winners.is_some() {
                                 let wins = s.beats(v, kept[j]);
                                 (kept[j], winner[j]) = (s.select(wins, v, kept[j]), s.select(wins, position, winner[j]));
                             } else {
@@ -154,8 +170,9 @@ impl<S: Simd> Forward<S> {
                     Some(to) => {
                         unroll!(j < VECTORS => i32::store(s, to.at(pixel, at(j)), winner[j], lanes))
                     }
+                    None if BLENDS => {}
                     None => {
-                        unroll!(j < VECTORS => kept[j] = s.mul(kept[j], s.splat(down.weights[y] * across.weights[x])))
+                        unroll!(j < VECTORS => kept[j] = s.mul(kept[j], s.splat(down.weights[y][0] * across.weights[x][0])))
                     }
                 }
                 with_element!(pooled.dtype, Out => unroll!(j < VECTORS => Out::store(s, pooled.at(pixel, at(j)), kept[j], lanes)));
@@ -172,7 +189,10 @@ impl<S: Simd> Work for Forward<S> {
                 || for line in self.lines.part(task.index) {
                     // SAFETY: the caller's promise, and each line belongs to one task.
                     for_vector_groups!(S, 0..self.geometry.channels, |column, VECTORS, lanes| unsafe {
-                        self.line::<E, VECTORS>(line, column, lanes)
+                        match self.blends {
+                            true => self.line::<E, VECTORS, true>(line, column, lanes),
+                            false => self.line::<E, VECTORS, false>(line, column, lanes),
+                        }
                     });
                 },
             ));
@@ -220,7 +240,7 @@ impl<S: Simd> Backward<S> {
                 for k in across.covers[x].clone() {
                     let pixel = (image * down.spans.len() + i) * across.spans.len() + k;
                     let Some(winners) = winners else {
-                        let weight = s.splat(down.weights[i] * across.weights[k]);
+                        let weight = s.splat(down.weight(i, y) * across.weight(k, x));
                         unroll!(j < VECTORS => sum[j] = s.mul_add(E::load(s, pooled.at(pixel, at(j)), lanes), weight, sum[j]));
                         continue;
                     };

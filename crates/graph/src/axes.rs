@@ -21,11 +21,11 @@ pub enum Dim {
     Window {
         /// The axis.
         axis: char,
-        /// The window's size.
+        /// The positions from the window's first tap to its last.
         kernel: usize,
         /// The distance between its positions.
         stride: usize,
-        /// The margin on each side.
+        /// The margin before the first position.
         padding: usize,
     },
     /// It is `[repeats, axis, width]`, as queries, keys and values are `[3, heads, width]`.
@@ -102,12 +102,12 @@ impl Axes {
     }
 
     /// Has `H` and `W` stand for what `window` covers from the positions `h` and `w`.
-    pub(crate) fn sliding(self, Window { kernel, stride, padding }: Window) -> Self {
+    pub(crate) fn sliding(self, window: Window) -> Self {
         let along = |side: usize, axis| Dim::Window {
             axis,
-            kernel: kernel[side],
-            stride: stride[side],
-            padding: padding[side],
+            kernel: window.extent(side),
+            stride: window.stride[side],
+            padding: window.padding[0][side],
         };
         self.with('H', along(0, 'h')).with('W', along(1, 'w'))
     }
@@ -146,7 +146,7 @@ impl Part<'_> {
 
     /// A tile's images come with their padding along any side that is cut.
     pub(crate) fn window(&self, window: Window) -> Window {
-        let kept = |side: usize, axis| self.of(axis).map_or(window.padding[side], |_| 0);
-        Window { padding: [kept(0, 'h'), kept(1, 'w')], ..window }
+        let kept = |margin: usize, axis| self.of(axis).map_or(margin, |_| 0);
+        Window { padding: window.padding.map(|[h, w]| [kept(h, 'h'), kept(w, 'w')]), ..window }
     }
 }

@@ -34,6 +34,7 @@ mod types;
 mod uses;
 
 pub use builder::Graph;
+pub use composites::{ConvOptions, Interpolation, Pair, PoolOptions};
 pub use error::GraphError;
 pub use expr::Expr;
 pub use functions::Reduction;

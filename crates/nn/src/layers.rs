@@ -5,71 +5,6 @@ use shardwise_graph::Expr;
 
 use crate::{Init, Layout, Mode, Net, Parameter, StepInputs};
 
-/// A size in height and width: `3` or `[1, 7]`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pair([usize; 2]);
-
-impl From<usize> for Pair {
-    fn from(both: usize) -> Self {
-        Self([both; 2])
-    }
-}
-
-impl From<[usize; 2]> for Pair {
-    fn from(pair: [usize; 2]) -> Self {
-        Self(pair)
-    }
-}
-
-/// The settings of [`Net::conv2d`]. The defaults are those of PyTorch's `Conv2d`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[must_use]
-pub struct Conv {
-    kernel: [usize; 2],
-    stride: [usize; 2],
-    padding: [usize; 2],
-    weight: Init,
-    bias: Option<Init>,
-}
-
-impl Conv {
-    /// A convolution with this kernel, stride 1, no padding and a bias.
-    pub fn new(kernel: impl Into<Pair>) -> Self {
-        let (weight, bias) = (Init::LayerDefault, Some(Init::LayerDefault));
-        Self { kernel: kernel.into().0, stride: [1; 2], padding: [0; 2], weight, bias }
-    }
-
-    /// Sets the distance between the kernel's positions.
-    pub fn stride(self, stride: impl Into<Pair>) -> Self {
-        Self { stride: stride.into().0, ..self }
-    }
-
-    /// Sets the margin of zeros on each side.
-    pub fn padding(self, padding: impl Into<Pair>) -> Self {
-        Self { padding: padding.into().0, ..self }
-    }
-
-    /// Pads by half the kernel, with which an odd kernel at stride 1 keeps the image's size.
-    pub fn same_padding(self) -> Self {
-        self.padding(self.kernel.map(|size| size / 2))
-    }
-
-    /// Sets how the weight starts.
-    pub fn init(self, weight: Init) -> Self {
-        Self { weight, ..self }
-    }
-
-    /// Sets how the bias starts.
-    pub fn bias(self, bias: Init) -> Self {
-        Self { bias: Some(bias), ..self }
-    }
-
-    /// Leaves out the bias, as is usual before batch norm.
-    pub fn no_bias(self) -> Self {
-        Self { bias: None, ..self }
-    }
-}
-
 /// The settings of [`Net::linear`], which also takes a plain number of outputs. The defaults are
 /// those of PyTorch's `Linear`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -142,17 +77,6 @@ impl BatchNorm {
 }
 
 impl Net<'_> {
-    /// Convolves images `[n, h, w, c]` into images with `channels` channels.
-    pub fn conv2d(&self, name: impl AsRef<str>, x: &Expr, channels: usize, conv: Conv) -> Expr {
-        self.layer(name, |net| {
-            let [h, w] = conv.kernel;
-            let weight = Parameter::new("weight", [h, w, x.channels(), channels], conv.weight);
-            let weight = net.declare(Parameter { layout: Layout::Convolution, ..weight });
-            let y = x.conv2d(&weight, conv.stride, conv.padding);
-            net.add_bias(y, conv.bias, weight.elements() / weight.channels())
-        })
-    }
-
     /// A fully connected layer over the last axis. Its weight is `[out, in]` by default.
     pub fn linear(&self, name: impl AsRef<str>, x: &Expr, linear: impl Into<Linear>) -> Expr {
         let Linear { outputs, weight, bias, inputs_first } = linear.into();
@@ -215,7 +139,7 @@ impl Net<'_> {
         x.dropout(probability, &StepInputs::random_counter(self.graph()))
     }
 
-    fn add_bias(&self, y: Expr, bias: Option<Init>, fan_in: usize) -> Expr {
+    pub(crate) fn add_bias(&self, y: Expr, bias: Option<Init>, fan_in: usize) -> Expr {
         match bias {
             Some(init) => &y + self.parameter("bias", [y.channels()], init.for_bias(fan_in)),
             None => y,

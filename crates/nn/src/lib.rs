@@ -24,6 +24,7 @@
 //! # Ok::<(), shardwise_graph::GraphError>(())
 //! ```
 
+mod conv;
 mod generator;
 mod init;
 mod layers;
@@ -36,14 +37,16 @@ mod sequence;
 mod step;
 mod weights;
 
+pub use conv::Conv;
 pub use generator::Generator;
 pub use init::{Fan, Init};
-pub use layers::{BatchNorm, Conv, Linear, Pair};
+pub use layers::{BatchNorm, Linear};
 pub use net::{Mode, Net};
 pub use optimizer::{Optimizer, OptimizerKind};
 pub use parameter::{Layout, Parameter};
 pub use schedule::Schedule;
 pub use sequence::{Attention, Embedding, KeyValueCache};
+pub use shardwise_graph::Pair;
 pub use step::StepInputs;
 pub use weights::{
     CheckpointNames, WeightError, WeightFile, is_plain_name, shard_names, stream_weights,

@@ -12,7 +12,8 @@ use crate::{CheckpointNames, Generator, Init};
 pub enum Layout {
     /// Not at all.
     Plain,
-    /// The graph holds `[kernel h, kernel w, in, out]`, and files `[out, in, kernel h, kernel w]`.
+    /// The graph holds `[kernel h, kernel w, in, out]`, and files `[out, in, kernel h, kernel w]`. A
+    /// sequence's kernel has one axis, and a transposed convolution swaps `in` and `out` in both.
     Convolution,
     /// The graph holds a real number, and files a 64-bit integer.
     Counter,
@@ -60,7 +61,7 @@ impl Parameter {
     /// Its shape in files and in PyTorch.
     pub fn file_shape(&self) -> Vec<usize> {
         match (self.layout, &self.shape[..]) {
-            (Layout::Convolution, &[h, w, from, to]) => vec![to, from, h, w],
+            (Layout::Convolution, [kernel @ .., from, to]) => [&[*to, *from], kernel].concat(),
             _ => self.shape.clone(),
         }
     }
@@ -84,15 +85,17 @@ impl Parameter {
 
     pub(crate) fn to_graph_layout(&self, values: Vec<f32>) -> Vec<f32> {
         match (self.layout, &self.shape[..]) {
-            (Layout::Convolution, &[h, w, from, to]) => reverse_axes(&values, [to, from, h * w]),
+            (Layout::Convolution, [kernel @ .., from, to]) => {
+                reverse_axes(&values, [*to, *from, kernel.iter().product()])
+            }
             _ => values,
         }
     }
 
     pub(crate) fn to_file_layout<'v>(&self, values: &'v [f32]) -> Cow<'v, [f32]> {
         match (self.layout, &self.shape[..]) {
-            (Layout::Convolution, &[h, w, from, to]) => {
-                reverse_axes(values, [h * w, from, to]).into()
+            (Layout::Convolution, [kernel @ .., from, to]) => {
+                reverse_axes(values, [kernel.iter().product(), *from, *to]).into()
             }
             _ => values.into(),
         }

@@ -30,6 +30,8 @@ pub(super) struct Slide {
     pub size: usize,
     pub kernel: usize,
     pub stride: usize,
+    /// The distance between a window's taps. It is 1 unless there are several.
+    pub dilation: usize,
     /// Where the first window starts: minus the padding.
     pub origin: isize,
     /// The number of windows.
@@ -39,7 +41,7 @@ pub(super) struct Slide {
 impl Slide {
     /// A window of one on each of `size` positions.
     pub fn pointwise(size: usize) -> Self {
-        Self { size, kernel: 1, stride: 1, origin: 0, outputs: size }
+        Self { size, kernel: 1, stride: 1, dilation: 1, origin: 0, outputs: size }
     }
 
     pub fn is_pointwise(&self) -> bool {
@@ -57,9 +59,14 @@ impl Slide {
         if self.kernel == 1 { self.stride } else { 1 }
     }
 
+    /// The positions from a window's first tap to its last.
+    pub fn reach(&self) -> usize {
+        self.kernel * self.dilation + 1 - self.dilation
+    }
+
     /// The band's positions under this many windows.
     fn extent(&self, windows: usize) -> usize {
-        (windows - 1) * self.step() + self.kernel
+        (windows - 1) * self.step() + self.reach()
     }
 
     /// For the band under `windows`: its positions that are inside the image, and the image's
@@ -120,10 +127,21 @@ impl Band {
         self.across.extent(self.across.outputs) * self.pitch
     }
 
+    /// Words from the start of a window to its tap in row `i` and column `j`.
+    #[inline(always)]
+    pub fn tap_offset(&self, i: usize, j: usize) -> usize {
+        i * self.down.dilation * self.row_pitch() + j * self.across.dilation * self.pitch
+    }
+
+    /// The taps in a row of the window that are neighbours in the band.
+    pub fn touching_taps(&self) -> usize {
+        if self.across.dilation == 1 { self.across.kernel } else { 1 }
+    }
+
     /// The most words that a band of this many lines takes.
     pub fn size(&self, lines: usize) -> usize {
         let images = (lines.div_ceil(self.down.outputs) + 1).min(lines).min(self.layers());
-        let margin = self.down.kernel.saturating_sub(self.down.step());
+        let margin = self.down.reach().saturating_sub(self.down.step());
         (lines * self.down.step() + images * margin) * self.row_pitch()
     }
 
@@ -131,7 +149,7 @@ impl Band {
     #[inline(always)]
     pub fn walk(&self, lines: Range<usize>) -> impl Iterator<Item = (usize, usize, usize)> {
         let (height, row_pitch) = (self.down.outputs, self.row_pitch());
-        let (within, between) = (self.down.step() * row_pitch, self.down.kernel * row_pitch);
+        let (within, between) = (self.down.step() * row_pitch, self.down.reach() * row_pitch);
         let mut next = (lines.start / height, lines.start % height, 0);
         lines.map(move |_| {
             let (image, y, offset) = next;
@@ -191,7 +209,7 @@ impl Band {
             let y = (line % down.outputs * down.stride + below).saturating_add_signed(down.origin);
             (line / down.outputs * down.size + y.min(down.size)) * across.size
         };
-        let (first, end) = (pixel(lines.start, 0), pixel(lines.end - 1, down.kernel));
+        let (first, end) = (pixel(lines.start, 0), pixel(lines.end - 1, down.reach()));
         let (distance, all) =
             (self.layers() * down.size * across.size, images.count * down.size * across.size);
         [first..end, first + distance..all.min(end + distance)]

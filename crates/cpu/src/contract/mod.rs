@@ -9,6 +9,7 @@ mod attention;
 mod band;
 mod blocks;
 mod channel_sum;
+mod depthwise;
 mod lookahead;
 mod outer;
 mod panels;
@@ -112,15 +113,21 @@ impl Multiplier {
 }
 
 impl HasKernel for Conv {
-    fn support(&self, _: &[&TensorType]) -> Option<Support> {
-        Some(Support {
-            epilogue: true,
-            activation: !matches!(self.pass, Pass::InputGradient { .. }),
-        })
+    /// Other groups are decomposed into dense convolutions of views.
+    fn support(&self, inputs: &[&TensorType]) -> Option<Support> {
+        (self.groups == 1 || self.is_depthwise(&inputs[0].shape, &inputs[1].shape)).then_some(
+            Support {
+                epilogue: true,
+                activation: !matches!(self.pass, Pass::InputGradient { .. }),
+            },
+        )
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        conv(target.s, self, work, target.multiplier, target.threads)
+        match self.groups {
+            1 => conv(target.s, self, work, target.multiplier, target.threads),
+            _ => depthwise::prepare(target.s, self, work, target.threads),
+        }
     }
 }
 
@@ -131,7 +138,7 @@ fn conv<S: Simd>(
     multiplier: Multiplier,
     threads: usize,
 ) -> Box<dyn Work> {
-    let (first, second, Window { kernel, stride, padding }) =
+    let (first, second, Window { kernel, stride, dilation, padding: [padding, _] }) =
         (&work.inputs[0], &work.inputs[1], conv.window);
     let [count, height, width, channels] = first.image_axes();
     let activation = work.activation.as_ref().map(Normalizer::new);
@@ -142,6 +149,7 @@ fn conv<S: Simd>(
             kernel: kernel[axis],
             // A single window has no use for its stride, which would only enlarge the band.
             stride: if outputs[1 + axis] == 1 { 1 } else { stride[axis] },
+            dilation: if kernel[axis] == 1 { 1 } else { dilation[axis] },
             origin: -(padding[axis] as isize),
             outputs: outputs[1 + axis],
         })
@@ -194,21 +202,27 @@ fn input_gradient(
     window: Window,
     size: [usize; 2],
 ) -> Vec<Sweep> {
-    let Window { kernel, stride, padding } = window;
+    let Window { kernel, stride, dilation, padding: [padding, _] } = window;
+    // The distance in the kernel between the taps of one phase.
+    let tap_steps =
+        [0, 1].map(|axis| stride[axis] / greatest_common_divisor(stride[axis], dilation[axis]));
     // For each phase of an axis: its number, how its windows slide over `dy`, and its last tap.
     let phases = |axis: usize| {
-        (0..stride[axis].min(size[axis])).map(move |phase| {
-            let (shift, first_tap) =
-                ((phase + padding[axis]) / stride[axis], (phase + padding[axis]) % stride[axis]);
-            let taps = kernel[axis].saturating_sub(first_tap).div_ceil(stride[axis]);
-            let outputs = (size[axis] - phase).div_ceil(stride[axis]);
-            let origin = (shift + 1) as isize - taps as isize;
-            let last_tap = first_tap + taps.saturating_sub(1) * stride[axis];
-            (
-                phase,
-                Slide { size: dy_size[axis], kernel: taps, stride: 1, origin, outputs },
-                last_tap,
-            )
+        let (stride, dilation, tap_step) = (stride[axis], dilation[axis], tap_steps[axis]);
+        (0..stride.min(size[axis])).map(move |phase| {
+            // How far into the padded image the window starts that has this tap on the phase's first pixel.
+            let start = |tap: usize| (phase + padding[axis]) as isize - (tap * dilation) as isize;
+            let last_tap = (0..kernel[axis]).rfind(|&tap| start(tap) % stride as isize == 0);
+            let taps = last_tap.map_or(0, |last| last / tap_step + 1);
+            let slide = Slide {
+                size: dy_size[axis],
+                kernel: taps,
+                stride: 1,
+                dilation: if taps > 1 { tap_step * dilation / stride } else { 1 },
+                origin: last_tap.map_or(0, |last| start(last) / stride as isize),
+                outputs: (size[axis] - phase).div_ceil(stride),
+            };
+            (phase, slide, last_tap.unwrap_or(0))
         })
     };
     let tap_rows = weight.ty.shape[2];
@@ -220,7 +234,7 @@ fn input_gradient(
             weights: Weights {
                 matrix: weight.matrix(),
                 transposed: true,
-                row_steps: [stride[0] * kernel[1], stride[1]]
+                row_steps: [tap_steps[0] * kernel[1], tap_steps[1]]
                     .map(|taps| -((taps * tap_rows) as isize)),
                 first_row: (i * kernel[1] + j) * tap_rows,
             },
@@ -228,6 +242,10 @@ fn input_gradient(
             first_row: y * size[1] + x,
         };
     phases(0).flat_map(|down| phases(1).map(move |across| sweep(down, across))).collect()
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
 
 pub(crate) fn matmul<S: Simd>(

@@ -88,9 +88,8 @@ impl<S: Simd> OuterProducts<S> {
         let (block, lines) = self.blocks.of_task(task);
         let (band, line) = (self.sum.band_of(&block), self.sum.band.across.outputs);
         let (pixels, sums) = (task.own(self.pixels), self.blocks.sums(task));
-        let tap_offset = |tap: usize| {
-            tap / band.across.kernel * band.row_pitch() + tap % band.across.kernel * band.pitch
-        };
+        let tap_offset =
+            |tap: usize| band.tap_offset(tap / band.across.kernel, tap % band.across.kernel);
         // SAFETY: the caller's promise, and the regions were sized for the longest parts.
         unsafe {
             let sink = self.blocks.sink_if_unshared(task, &block);

@@ -40,7 +40,7 @@ impl Slab {
         to: Panels,
     ) {
         let part = [&self.down, &self.across, &self.channels].map(Range::clone);
-        let words = self.run_length / self.across.len().max(1);
+        let words = self.depth() / (self.down.len() * self.across.len()).max(1);
         // SAFETY: the caller's promise.
         unsafe { weights.pack(s, part, words, columns, pairs, to) }
     }
@@ -53,11 +53,13 @@ pub(super) fn slabs(band: &Band, words: usize, limit: usize) -> Vec<Slab> {
     let slab = |down: Range<usize>, across: Range<usize>, channels: Range<usize>| {
         let first = channels.start / per_word;
         let end = if channels.end == all { words } else { channels.end / per_word };
-        let offset = |i| i * band.row_pitch() + across.start * band.pitch + first;
-        let runs = down.clone().map(|i| u32::try_from(offset(i)).expect("a window is under 16 GB"));
+        let taps = band.touching_taps().min(across.len());
+        let starts = down.clone().flat_map(|i| {
+            across.clone().step_by(taps.max(1)).map(move |j| band.tap_offset(i, j) + first)
+        });
         Slab {
-            runs: runs.collect(),
-            run_length: across.len() * (end - first),
+            runs: starts.map(|at| u32::try_from(at).expect("a window is under 16 GB")).collect(),
+            run_length: taps * (end - first),
             down,
             across,
             channels,

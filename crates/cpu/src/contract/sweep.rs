@@ -88,7 +88,10 @@ impl Blocked {
             ),
             _ if in_place => (band.lines(), wanted),
             _ => (
-                (cache / 4 / line).max(8usize.div_ceil(across.outputs) * 2),
+                // Each task copies the rows between its windows' taps too.
+                (cache / 4 / line)
+                    .max(8usize.div_ceil(across.outputs) * 2)
+                    .max(down.reach() - down.kernel),
                 wanted.min(pixels / (8 * TILE_ROWS)),
             ),
         };

@@ -197,8 +197,14 @@ fn is_exact_enough(configuration: &Arc<Descriptor>, dtype: DType, is_strict: boo
 }
 
 fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
-    let Convolution { pass, window: Window { stride, padding, .. }, x, filter, y, .. } =
-        convolution;
+    let Convolution {
+        pass,
+        window: Window { stride, padding: [padding, _], .. },
+        x,
+        filter,
+        y,
+        ..
+    } = convolution;
     // The attributes that take `x`, the filter, `y`, the window, alpha and beta.
     let (kind, names) = match pass {
         Pass::Forward => (
@@ -295,8 +301,14 @@ fn pointers(convolution: &Convolution, addresses: &Addresses) -> Result<Arc<Desc
 }
 
 fn describe(convolution: &Convolution) -> Result<String> {
-    let Convolution { pass, window: Window { stride, padding, .. }, x, filter, workspace, .. } =
-        convolution;
+    let Convolution {
+        pass,
+        window: Window { stride, padding: [padding, _], .. },
+        x,
+        filter,
+        workspace,
+        ..
+    } = convolution;
     let pass = match pass {
         Pass::Forward => "forward",
         Pass::InputGradient { .. } => "input gradient",

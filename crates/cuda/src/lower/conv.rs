@@ -43,13 +43,14 @@ struct Folded {
 
 impl Lower for Conv {
     fn support(&self, _: &[&TensorType]) -> Option<Support> {
-        Some(Support::EPILOGUE)
+        let Window { dilation, padding: [before, after], .. } = self.window;
+        (self.groups == 1 && dilation == [1; 2] && before == after).then_some(Support::EPILOGUE)
     }
 
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
-        let Self { window, pass } = *self;
+        let Self { window, pass, .. } = *self;
         let (first, second) = (&work.inputs[0], &work.inputs[1]);
-        if window == (Window { kernel: [1; 2], stride: [1; 2], padding: [0; 2] }) {
+        if window == Window::new([1; 2], [1; 2], [0; 2]) {
             let form = match pass {
                 Pass::Forward => MatMul::Plain,
                 Pass::InputGradient { .. } => MatMul::RightTransposed,
@@ -170,7 +171,8 @@ impl Folded {
         Self { window, images: None, filter }
     }
 
-    fn thin(Window { kernel, stride, padding }: Window, channels: usize, y: &[usize]) -> Self {
+    fn thin(window: Window, channels: usize, y: &[usize]) -> Self {
+        let Window { kernel, stride, padding: [padding, _], .. } = window;
         // The kernel's whole width is folded: more channels repay the pixels that are copied twice.
         let span = [stride[0].min(kernel[0]), kernel[1]];
         let kernel = [0, 1].map(|axis| kernel[axis].div_ceil(span[axis]));
@@ -179,10 +181,6 @@ impl Folded {
             Folding { span, step: span, margin: [0; 2], size: kernel, channels, is_weight: true };
         let size = [0, 1].map(|axis| y[1 + axis] + kernel[axis] - 1);
         let images = Folding { step: stride, margin: padding, size, is_weight: false, ..filter };
-        Self {
-            window: Window { kernel, stride: [1; 2], padding: [0; 2] },
-            images: Some(images),
-            filter,
-        }
+        Self { window: Window::new(kernel, [1; 2], [0; 2]), images: Some(images), filter }
     }
 }

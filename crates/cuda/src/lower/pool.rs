@@ -11,12 +11,17 @@ use crate::launch::{Instance, Tensor};
 /// The types of the two axes.
 fn axes(regions: &Regions) -> String {
     let axis = |axis: usize| match regions {
-        Regions::Sliding(Window { kernel, stride, padding }) => {
+        Regions::Sliding(Window { kernel, stride, padding: [padding, _], .. }) => {
             format!("Sliding<{}, {}, {}>", kernel[axis], stride[axis], padding[axis])
         }
         Regions::Adaptive(_) => "Adaptive".into(),
+        Regions::Interpolated(_) => unreachable!("an interpolation is decomposed"),
     };
     format!("{}, {}", axis(0), axis(1))
+}
+
+fn has_kernel(pool: &Pool) -> bool {
+    !matches!(pool.regions, Regions::Interpolated(_))
 }
 
 fn sizes(images: &[usize], pooled: &[usize]) -> [usize; 4] {
@@ -25,7 +30,7 @@ fn sizes(images: &[usize], pooled: &[usize]) -> [usize; 4] {
 
 impl Lower for Pool {
     fn support(&self, _: &[&TensorType]) -> Option<Support> {
-        Some(Support { epilogue: false, activation: true })
+        has_kernel(self).then_some(Support { epilogue: false, activation: true })
     }
 
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
@@ -54,7 +59,7 @@ impl Lower for Pool {
 
 impl Lower for PoolGradient {
     fn support(&self, _: &[&TensorType]) -> Option<Support> {
-        Some(Support::EPILOGUE)
+        has_kernel(&self.pool).then_some(Support::EPILOGUE)
     }
 
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {

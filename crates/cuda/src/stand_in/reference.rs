@@ -46,8 +46,9 @@ pub(super) unsafe fn multiply(product: &Product, addresses: &Addresses) {
 }
 
 pub(super) unsafe fn convolve(convolution: &Convolution, addresses: &Addresses) {
-    let Convolution { pass, window: Window { kernel, stride, padding }, x, filter, y, workspace } =
-        convolution;
+    let Convolution { pass, window, x, filter, y, workspace } = convolution;
+    let Window { kernel, stride, padding: [padding, _], .. } = window;
+    assert_eq!(*window, Window::new(*kernel, *stride, *padding));
     let (from, to) = (x.columns(), y.columns());
     let positions =
         |axis: usize| (x.shape[1 + axis] + 2 * padding[axis] - kernel[axis]) / stride[axis] + 1;

@@ -4,15 +4,19 @@
 mod attention;
 mod batch_norm;
 mod conv;
+mod interpolate;
 mod layer_norm;
 mod output_loss;
 mod pool;
 mod update;
+mod window;
 
 pub use attention::{Attention, AttentionGradient, CachedAttention};
 pub use batch_norm::{CenteredSums, Moments, Normalize};
-pub use conv::{Conv, Pass, Window};
+pub use conv::{Conv, ConvOptions, Pass};
+pub use interpolate::Interpolation;
 pub use layer_norm::{LayerNorm, LayerNormGradient};
 pub use output_loss::OutputLoss;
-pub use pool::{Pool, PoolGradient, PoolKind, Regions};
+pub use pool::{Pool, PoolGradient, PoolKind, PoolOptions, Regions};
 pub use update::{Update, UpdateInputs};
+pub use window::{Pair, Window};

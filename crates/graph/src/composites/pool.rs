@@ -1,7 +1,9 @@
+//! Max and average pools, over windows that slide or over regions that fit a given size.
+
 use std::ops::Range;
 
-use super::Window;
-use super::conv::within_side_limit;
+use super::window::within_side_limit;
+use super::{Interpolation, Pair, Window};
 use crate::axes::{Axes, Part};
 use crate::ops::{
     Backward, Composite, Gradients, Inferred, Op, Role, Rounding, Rules, image_axes, no_gradient,
@@ -14,17 +16,19 @@ use crate::{DType, Expr, Graph, TensorType};
 pub enum PoolKind {
     /// The largest pixel; of equal ones the first.
     Max,
-    /// The average. Padding counts as zeros, as is PyTorch's default.
+    /// The average, with the [weights](Regions::weight) of its regions. Padding counts as zeros.
     Average,
 }
 
 /// The part of the input that each output pixel covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Regions {
-    /// A window that slides.
+    /// A window that slides, whose taps touch.
     Sliding(Window),
     /// Whatever covers the input with this many regions in height and width.
     Adaptive([usize; 2]),
+    /// The pixels that an interpolation blends.
+    Interpolated(Interpolation),
 }
 
 impl Regions {
@@ -32,28 +36,33 @@ impl Regions {
     /// without padding.
     pub fn span(&self, axis: usize, position: usize, size: usize) -> Range<usize> {
         match self {
-            Self::Sliding(Window { kernel, stride, padding }) => {
+            Self::Sliding(Window { kernel, stride, padding: [padding, _], .. }) => {
                 let start = position * stride[axis];
                 start.saturating_sub(padding[axis])..size.min(start + kernel[axis] - padding[axis])
             }
             Self::Adaptive(count) => {
                 position * size / count[axis]..((position + 1) * size).div_ceil(count[axis])
             }
+            Self::Interpolated(interpolation) => interpolation.sources(axis, position, size).0,
         }
     }
 
-    /// What an average over a span of `length` along `axis` is divided by.
-    pub fn divisor(&self, axis: usize, length: usize) -> usize {
+    /// This axis's factor of the weight that `pixel` has in the average at `position`.
+    pub fn weight(&self, axis: usize, position: usize, size: usize, pixel: usize) -> f32 {
         match self {
-            Self::Sliding(window) => window.kernel[axis],
-            Self::Adaptive(_) => length,
+            Self::Sliding(window) => 1.0 / window.kernel[axis] as f32,
+            Self::Adaptive(_) => 1.0 / self.span(axis, position, size).len() as f32,
+            Self::Interpolated(interpolation) => {
+                let (span, share) = interpolation.sources(axis, position, size);
+                if pixel == span.start { 1.0 - share } else { share }
+            }
         }
     }
 }
 
 /// Pools images `[n, h, w, c]`. A max pool has a second result: each winner's row-major position
 /// within its region's spans.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pool {
     /// What is kept.
     pub kind: PoolKind,
@@ -62,7 +71,7 @@ pub struct Pool {
 }
 
 /// The gradient of a [`Pool`], from `dy` and, for a max pool, the winners' positions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PoolGradient {
     /// The forward op.
     pub pool: Pool,
@@ -75,7 +84,7 @@ impl Pool {
     fn words(&self) -> [&'static str; 2] {
         match self.regions {
             Regions::Sliding(_) => ["nHWc", "nhwc"],
-            Regions::Adaptive(_) => ["n..c"; 2],
+            Regions::Adaptive(_) | Regions::Interpolated(_) => ["n..c"; 2],
         }
     }
 
@@ -93,9 +102,10 @@ impl Pool {
 
 impl Rules for Pool {
     fn name(&self) -> &'static str {
-        match self.kind {
-            PoolKind::Max => "max pool",
-            PoolKind::Average => "average pool",
+        match (self.kind, self.regions) {
+            (_, Regions::Interpolated(_)) => "interpolate",
+            (PoolKind::Max, _) => "max pool",
+            (PoolKind::Average, _) => "average pool",
         }
     }
 
@@ -103,7 +113,7 @@ impl Rules for Pool {
         require_f32(inputs)?;
         let [n, h, w, c] = image_axes(inputs[0])?;
         let ([out_h, out_w], area) = match self.regions {
-            Regions::Sliding(window @ Window { kernel, padding, .. }) => {
+            Regions::Sliding(window @ Window { kernel, padding: [padding, _], .. }) => {
                 if (0..2).any(|axis| padding[axis] > kernel[axis] / 2) {
                     return Err(format!("padding {padding:?} is over half the kernel {kernel:?}"));
                 }
@@ -112,6 +122,11 @@ impl Rules for Pool {
             Regions::Adaptive(count) => {
                 within_side_limit(&[h, w, count[0], count[1]])?;
                 (count, h * w)
+            }
+            Regions::Interpolated(interpolation) => {
+                let size = [interpolation.length(0, h), interpolation.length(1, w)];
+                within_side_limit(&[h, w, size[0], size[1]])?;
+                (size, 4)
             }
         };
         let pooled = TensorType::f32([n, out_h, out_w, c]);
@@ -201,11 +216,14 @@ impl Cover {
         let spans: Vec<_> = (0..out[0] * out[1]).map(spans).collect();
         let length = spans.iter().map(|[ys, xs]| ys.len() * xs.len()).max().unwrap_or(1);
         let (mut pixels, mut weights) = (Vec::new(), Vec::new());
-        for [ys, xs] in spans.iter().cloned() {
+        for (at, [ys, xs]) in spans.iter().cloned().enumerate() {
             let (first, end) = (ys.start * w + xs.start, pixels.len() + length);
-            let divisor = regions.divisor(0, ys.len()) * regions.divisor(1, xs.len());
-            pixels.extend(ys.flat_map(|y| xs.clone().map(move |x| (y * w + x) as i32)));
-            weights.resize(pixels.len(), 1.0 / divisor as f32);
+            for (y, x) in ys.flat_map(|y| xs.clone().map(move |x| (y, x))) {
+                pixels.push((y * w + x) as i32);
+                weights.push(
+                    regions.weight(0, at / out[1], h, y) * regions.weight(1, at % out[1], w, x),
+                );
+            }
             pixels.resize(end, first as i32);
             weights.resize(end, 0.0);
         }
@@ -261,15 +279,108 @@ impl Composite for PoolGradient {
     }
 }
 
+/// The settings of [`Expr::max_pool2d_with`] and its kin. The defaults are PyTorch's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct PoolOptions {
+    window: Window,
+    ceil_mode: bool,
+    counts_padding: bool,
+}
+
+impl PoolOptions {
+    /// Windows of this size side by side, with no padding.
+    pub fn new(kernel: impl Into<Pair>) -> Self {
+        let kernel = kernel.into().into();
+        Self { window: Window::new(kernel, kernel, [0; 2]), ceil_mode: false, counts_padding: true }
+    }
+
+    /// Sets the distance between windows.
+    pub fn stride(mut self, stride: impl Into<Pair>) -> Self {
+        self.window.stride = stride.into().into();
+        self
+    }
+
+    /// Sets the margin on each side, which is at most half the kernel.
+    pub fn padding(mut self, padding: impl Into<Pair>) -> Self {
+        self.window.padding = [padding.into().into(); 2];
+        self
+    }
+
+    /// Keeps a last window that hangs over the end of the padding, if it starts within the image.
+    pub fn ceil_mode(self) -> Self {
+        Self { ceil_mode: true, ..self }
+    }
+
+    /// Averages over the image's own pixels only: PyTorch's `count_include_pad=False`.
+    pub fn exclude_padding(self) -> Self {
+        Self { counts_padding: false, ..self }
+    }
+
+    fn along_height(self) -> Self {
+        Self { window: self.window.along_height(), ..self }
+    }
+
+    /// The window on `images`, with more padding at the end where ceil mode needs it.
+    fn window_on(&self, images: &[usize]) -> Window {
+        let mut window = self.window;
+        // The op reports what is wrong with the images or the window.
+        let (&[_, h, w, _], true) = (images, self.ceil_mode && window.validate().is_ok()) else {
+            return window;
+        };
+        for (axis, padded) in self.window.padded([h, w]).into_iter().enumerate() {
+            let (kernel, stride) = (window.kernel[axis], window.stride[axis]);
+            let Some(room) = (padded + stride - 1).checked_sub(kernel) else { continue };
+            let last_start = room / stride * stride;
+            if last_start < padded - window.padding[1][axis] {
+                window.padding[1][axis] += (last_start + kernel).saturating_sub(padded);
+            }
+        }
+        window
+    }
+
+    /// For each of `outputs` windows along a side of `size`, the kernel's length over the part of it that
+    /// counts in an average.
+    fn corrections(&self, axis: usize, size: usize, outputs: usize) -> Vec<f32> {
+        let Window { kernel, stride, padding: [padding, _], .. } = self.window;
+        let (kernel, margin) = (kernel[axis], padding[axis]);
+        let counted =
+            if self.counts_padding { 0..size + 2 * margin } else { margin..margin + size };
+        let length = |start: usize| counted.end.min(start + kernel) - counted.start.max(start);
+        (0..outputs).map(|at| kernel as f32 / length(at * stride[axis]) as f32).collect()
+    }
+}
+
 impl Expr {
     /// The largest pixel of each window of these images. Each pair is `[height, width]`.
     pub fn max_pool2d(&self, kernel: [usize; 2], stride: [usize; 2], padding: [usize; 2]) -> Expr {
-        self.pool(PoolKind::Max, Regions::Sliding(Window { kernel, stride, padding }))
+        self.max_pool2d_with(PoolOptions::new(kernel).stride(stride).padding(padding))
     }
 
     /// The average of each window of these images. Padding counts as zeros.
     pub fn avg_pool2d(&self, kernel: [usize; 2], stride: [usize; 2], padding: [usize; 2]) -> Expr {
-        self.pool(PoolKind::Average, Regions::Sliding(Window { kernel, stride, padding }))
+        self.avg_pool2d_with(PoolOptions::new(kernel).stride(stride).padding(padding))
+    }
+
+    /// [`max_pool2d`](Self::max_pool2d) with any settings.
+    pub fn max_pool2d_with(&self, options: PoolOptions) -> Expr {
+        self.pool(PoolKind::Max, Regions::Sliding(options.window_on(&self.shape())))
+    }
+
+    /// [`avg_pool2d`](Self::avg_pool2d) with any settings.
+    pub fn avg_pool2d_with(&self, options: PoolOptions) -> Expr {
+        let shape = self.shape();
+        let pooled = self.pool(PoolKind::Average, Regions::Sliding(options.window_on(&shape)));
+        let [_, h, w, _] = pooled.shape()[..] else { return pooled };
+        // The op divides by the whole kernel, since a worker cannot tell padding from its neighbour's
+        // pixels. Windows at the border are put right afterwards.
+        [(0, [h, 1, 1]), (1, [1, w, 1])].into_iter().fold(pooled, |pooled, (axis, along)| {
+            let factors = options.corrections(axis, shape[1 + axis], along[axis]);
+            match factors.iter().all(|&factor| factor == 1.0) {
+                true => pooled,
+                false => pooled * self.graph.constant(along, &factors),
+            }
+        })
     }
 
     /// Averages these images down (or up) to `size`, whatever size they have.
@@ -282,7 +393,27 @@ impl Expr {
         self.pool(PoolKind::Max, Regions::Adaptive(size))
     }
 
-    fn pool(&self, kind: PoolKind, regions: Regions) -> Expr {
+    /// The largest value in each window of these sequences `[n, t, c]`.
+    pub fn max_pool1d(&self, options: PoolOptions) -> Expr {
+        self.as_images("max_pool1d", |images| images.max_pool2d_with(options.along_height()))
+    }
+
+    /// The average of each window of these sequences `[n, t, c]`.
+    pub fn avg_pool1d(&self, options: PoolOptions) -> Expr {
+        self.as_images("avg_pool1d", |images| images.avg_pool2d_with(options.along_height()))
+    }
+
+    /// Averages these sequences down (or up) to `length`, whatever length they have.
+    pub fn adaptive_avg_pool1d(&self, length: usize) -> Expr {
+        self.as_images("adaptive_avg_pool1d", |images| images.adaptive_avg_pool2d([length, 1]))
+    }
+
+    /// Max-pools these sequences to `length`, whatever length they have.
+    pub fn adaptive_max_pool1d(&self, length: usize) -> Expr {
+        self.as_images("adaptive_max_pool1d", |images| images.adaptive_max_pool2d([length, 1]))
+    }
+
+    pub(super) fn pool(&self, kind: PoolKind, regions: Regions) -> Expr {
         match self.shape()[..] {
             [_, h, w, _] if regions == Regions::Adaptive([h, w]) => self.clone(),
             _ => self.graph.apply_real(Pool { kind, regions }, &[self]),

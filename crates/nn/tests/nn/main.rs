@@ -4,6 +4,7 @@ mod initialisers;
 mod layers;
 mod optimisers;
 mod weights;
+mod windows;
 
 use std::path::{Path, PathBuf};
 

@@ -1,4 +1,6 @@
-use crate::harness::{CHANNELS, check, pairs};
+use shardwise_graph::{ConvOptions, Expr};
+
+use crate::harness::{CHANNELS, Case, check, pairs};
 
 /// The images `[n, h, w, c]`, the output channels, the kernel, the stride and the padding.
 type Geometry = ([usize; 4], usize, [usize; 2], [usize; 2], [usize; 2]);
@@ -150,5 +152,145 @@ fn weights_that_are_inputs_or_computed() {
     check([1, 3], |case, &k| {
         let weight = case.weight(&[48, 33, k, k], 33 * k * k).permute([2, 3, 1, 0]).tanh();
         case.input(&[2, 6, 6, 33]).conv2d(&weight, [1, 1], [1, 1])
+    });
+}
+
+/// The images, the output channels, the groups, the kernel and the other settings.
+type Form = ([usize; 4], usize, usize, [usize; 2], ConvOptions);
+
+fn options() -> ConvOptions {
+    ConvOptions::default()
+}
+
+fn convolve(case: &Case, x: &Expr, &(_, to, groups, [h, w], options): &Form) -> Expr {
+    let from = x.channels() / groups;
+    x.conv2d_with(&case.weight(&[h, w, from, to], h * w * from), options.groups(groups))
+}
+
+#[track_caller]
+fn check_forms(table: impl IntoIterator<Item = Form>) {
+    check(table, |case, form| convolve(case, &case.input(&form.0), form));
+}
+
+/// Kernels whose taps and strides share a factor, or share none, or miss some pixels altogether.
+fn dilated_windows() -> [([usize; 2], ConvOptions); 7] {
+    [
+        ([3, 3], options().dilation(2).padding(2)),
+        ([3, 3], options().dilation([1, 3]).stride(2).uneven_padding([0, 4], [1, 0])),
+        ([2, 3], options().dilation([3, 2]).stride(2).padding(1)),
+        ([3, 4], options().dilation([2, 4]).stride([3, 6]).padding([0, 5])),
+        ([1, 2], options().dilation(5).stride([2, 1])),
+        ([3, 3], options().dilation(12).padding(12)),
+        ([4, 5], options().dilation([1, 2]).stride([1, 3]).uneven_padding([3, 0], [0, 7])),
+    ]
+}
+
+#[test]
+fn forms_with_dilation() {
+    let table = pairs(dilated_windows(), [(3, 17), (33, 5)]).into_iter();
+    check_forms(table.map(|((kernel, it), (from, to))| ([3, 9, 11, from], to, 1, kernel, it)));
+    check_forms([([1, 6, 5, 300], 70, 1, [3, 3], options().dilation(2).padding(2))]);
+}
+
+#[test]
+fn forms_with_uneven_padding() {
+    check_forms([
+        ([2, 6, 6, 5], 17, 1, [3, 3], options().stride(2).uneven_padding(0, 1)),
+        ([2, 4, 5, 17], 5, 1, [1, 1], options().uneven_padding(0, [2, 1])),
+        ([2, 4, 5, 17], 5, 1, [1, 1], options().stride(2).uneven_padding(0, 4)),
+        // Winograd's way.
+        ([2, 10, 11, 32], 32, 1, [3, 3], options().uneven_padding([2, 0], [0, 3])),
+    ]);
+}
+
+#[test]
+fn forms_with_groups() {
+    // Wide groups, bundles with a shorter last one, one bundle, and several outputs for each channel.
+    let channels = [(34, 40, 2), (20, 20, 5), (6, 9, 3), (11, 22, 11), (12, 4, 4)];
+    let windows = [([3, 3], options().padding(1)), ([2, 1], options().dilation(2).stride(2))];
+    let table = pairs(channels, windows).into_iter();
+    check_forms(
+        table.map(|((from, to, groups), (kernel, it))| ([2, 5, 6, from], to, groups, kernel, it)),
+    );
+}
+
+#[test]
+fn forms_that_are_transposed() {
+    let windows = [
+        ([2, 2], options().stride(2)),
+        ([3, 3], options().stride(2).padding(1).output_padding(1)),
+        ([3, 3], options().padding([1, 2])),
+        ([1, 2], options().stride(3).output_padding([2, 0])),
+        ([3, 2], options().stride([1, 2]).dilation(3).output_padding(2).uneven_padding(0, 3)),
+    ];
+    let channels = [(17, 5, 1), (6, 9, 3), (19, 19, 19)];
+    check(pairs(windows, channels), |case, &(([h, w], options), (from, to, groups))| {
+        let weight = case.weight(&[h, w, to / groups, from], h * w * from / groups);
+        let y = case.input(&[2, 4, 5, from]).conv_transpose2d(&weight, options.groups(groups));
+        &y + case.bias(&y)
+    });
+}
+
+#[test]
+fn forms_over_sequences() {
+    let windows = [
+        (4, options().uneven_padding(3, 0)),
+        (3, options().dilation(4).padding(4)),
+        (10, options().stride(5)),
+        (31, options().padding(15)),
+    ];
+    let layers = [([3, 40, 5], 1), ([2, 600, 3], 3)];
+    check(pairs(windows, layers), |case, &((kernel, options), (shape, groups))| {
+        let weight =
+            || case.weight(&[kernel, shape[2] / groups, shape[2]], kernel * shape[2] / groups);
+        let y = case.input(&shape).conv1d(&weight(), options.groups(groups));
+        y.conv_transpose1d(&weight(), options.groups(groups))
+    });
+}
+
+fn depthwise(images: [usize; 4], kernel: [usize; 2], options: ConvOptions) -> Form {
+    (images, images[3], images[3], kernel, options)
+}
+
+#[test]
+fn depthwise_with_any_channels() {
+    let table = pairs([2, 8, 17, 48, 200], [1, 2]).into_iter();
+    check_forms(
+        table.map(|(c, stride)| {
+            depthwise([2, 4, 9, c], [3, 3], options().stride(stride).padding(1))
+        }),
+    );
+}
+
+#[test]
+fn depthwise_with_any_window() {
+    check_forms(pairs([1, 2, 4, 5, 6, 7, 9], [1, 2, 3]).into_iter().map(|(kernel, stride)| {
+        let options = options().stride(stride).padding([1, kernel / 2]);
+        depthwise([2, 5, 19, 8], [kernel.min(5), kernel], options)
+    }));
+    check_forms(
+        dilated_windows().map(|(kernel, options)| depthwise([2, 9, 21, 5], kernel, options)),
+    );
+}
+
+#[test]
+fn depthwise_on_tiny_and_large_images() {
+    check_forms([
+        depthwise([1, 1, 1, 16], [3, 3], options().padding(1)),
+        depthwise([5, 2, 2, 24], [7, 7], options().padding(3).stride(2)),
+        depthwise([2, 3, 1, 3], [3, 3], options().padding([5, 4])),
+        depthwise([3, 23, 29, 40], [3, 3], options().padding(1)),
+        depthwise([1, 3, 530, 17], [3, 5], options().padding(2).stride([1, 2])),
+    ]);
+}
+
+#[test]
+fn depthwise_between_norms_and_activations() {
+    check(pairs([16, 21], [1, 2]), |case, &(channels, stride)| {
+        let form = depthwise([2, 6, 9, channels], [3, 3], options().stride(stride).padding(1));
+        let x = case.batch_norm(&case.conv(&case.input(&[2, 6, 9, 3]), channels, 1, 1)).relu();
+        let y = case.batch_norm(&convolve(case, &x, &form)).silu();
+        let z = convolve(case, &y, &form);
+        &z + case.bias(&z)
     });
 }

@@ -1,4 +1,4 @@
-use shardwise_graph::Expr;
+use shardwise_graph::{Expr, Interpolation, PoolOptions};
 
 use crate::harness::{CHANNELS, Case, Named, check, check_graph, pairs};
 
@@ -57,6 +57,34 @@ fn adaptive() {
     ];
     check(pairs(ADAPTIVE, sizes), |case, (pool, (images, size))| {
         pool.1(&case.input(images), *size)
+    });
+}
+
+#[test]
+fn ceil_mode_and_uncounted_padding() {
+    let windows = [
+        PoolOptions::new(2).ceil_mode(),
+        PoolOptions::new([3, 4]).stride([2, 3]).padding(1).ceil_mode(),
+        PoolOptions::new(3).stride(1).padding(1).exclude_padding(),
+        PoolOptions::new(8).stride(4).ceil_mode().exclude_padding(),
+    ];
+    check(windows, |case, &options| {
+        let x = case.input(&[2, 6, 7, 17]);
+        x.max_pool2d_with(options) + x.avg_pool2d_with(options)
+    });
+}
+
+#[test]
+fn interpolation() {
+    let ways = [
+        Interpolation::by_scale(2.0),
+        Interpolation::to_size([2, 11]).nearest_exact(),
+        Interpolation::by_scale(2.0).linear(),
+        Interpolation::by_scales([0.4, 1.7]).linear(),
+        Interpolation::to_size([9, 1]).linear().align_corners(),
+    ];
+    check(pairs(ways, [3, 40]), |case, &(way, channels)| {
+        case.batch_norm(&case.input(&[2, 5, 4, channels])).relu().interpolate2d(way)
     });
 }
 

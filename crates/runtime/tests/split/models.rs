@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use shardwise_graph::ops::{Op, Source, Uniform, Update, UpdateInputs};
-use shardwise_graph::{Expr, Graph, Reduction};
+use shardwise_graph::{ConvOptions, Expr, Graph, Interpolation, PoolOptions, Reduction};
 use shardwise_runtime::split::{Placement, Strategy};
 
 const CHANNELS: [usize; 5] = [2, 3, 6, 12, 17];
@@ -190,7 +190,7 @@ impl Builder {
         let kernel = [1, 2].map(|side| 1 + random.below(shape[side].min(4)));
         let stride = [(); 2].map(|()| random.pick(&[1, 1, 1, 2, 3]));
         let padding = kernel.map(|size| random.below(size / 2 + 1));
-        match random.below(20) {
+        match random.below(28) {
             0..=4 => {
                 let weight =
                     self.parameter(&[kernel[0], kernel[1], shape[3], random.pick(&CHANNELS)]);
@@ -210,11 +210,42 @@ impl Builder {
             17 => self.dropout(x),
             // These mix the samples.
             18 => x - x.max_over(&[0]),
+            19..=24 => self.any_convolution(x, kernel, stride),
+            25 => {
+                let options = PoolOptions::new(kernel).stride(stride).padding(padding).ceil_mode();
+                x.max_pool2d_with(options) + x.avg_pool2d_with(options.exclude_padding())
+            }
+            26 => {
+                let nearest = Interpolation::to_size([(); 2].map(|()| 1 + random.below(9)));
+                x.interpolate2d(random.pick(&[nearest, nearest.linear()]))
+            }
             _ => {
                 let rows = x.tanh().flatten();
                 rows.matmul(&rows.transpose()).softmax().matmul(&rows).reshape(&shape[..])
             }
         }
+    }
+
+    /// One with groups, dilation and uneven padding, or its transpose.
+    fn any_convolution(&self, x: &Expr, kernel: [usize; 2], stride: [usize; 2]) -> Expr {
+        let (shape, random) = (x.shape(), &self.random);
+        let divisors: Vec<_> = (1..=shape[3]).filter(|it| shape[3] % it == 0).collect();
+        let (groups, outputs) = (random.pick(&divisors), random.pick(&[1, 1, 2, 3]));
+        let dilation = [(); 2].map(|()| 1 + random.below(3));
+        let reach = [0, 1].map(|side| (kernel[side] - 1) * dilation[side]);
+        let before = reach.map(|reach| random.below(reach + 1));
+        let options = ConvOptions::default().stride(stride).dilation(dilation).groups(groups);
+        let weight = |from, to| self.parameter(&[kernel[0], kernel[1], from, to]);
+        let y = if random.below(2) == 0 && shape[1] * shape[2] < 100 {
+            let extra = [0, 1].map(|side| random.below(stride[side].max(dilation[side])));
+            let options = options.uneven_padding(before, 0).output_padding(extra);
+            x.conv_transpose2d(&weight(outputs, shape[3]), options)
+        } else {
+            let after = [0, 1].map(|side| reach[side] - before[side] + random.below(2));
+            let options = options.uneven_padding(before, after);
+            x.conv2d_with(&weight(shape[3] / groups, groups * outputs), options)
+        };
+        &y + self.parameter(&[y.channels()])
     }
 
     fn sequences(&self, samples: usize) -> Expr {

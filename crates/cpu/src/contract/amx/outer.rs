@@ -115,7 +115,7 @@ impl<S: Simd> OuterProducts<S> {
                 (count, last) = (count + 1, strip.offset);
             }
             // The last slots may pass the end. They meet zeros, but a NaN would outlast that.
-            let window = (down.kernel - 1) * band.row_pitch() + across.kernel * band.pitch;
+            let window = band.tap_offset(down.kernel - 1, across.kernel - 1) + band.pitch;
             let reach = pixels.add(last + (SIDE - 1) * spacing + window);
             end.write_bytes(0, reach.offset_from(end).max(0).unsigned_abs());
             std::slice::from_raw_parts(steps, count)

@@ -23,9 +23,9 @@ pub(super) fn segments(band: &Band, cuts: &Cuts, block: &Block) -> impl Iterator
     let channels = &block.channels;
     // With so few channels that pixels touch, a row of the window is one span.
     let touch = band.pitch == channels.len() && cuts.channels.parts == 1;
-    let (width, span) = (band.across.kernel, if touch { band.across.kernel } else { 1 });
+    let (width, span) = (band.across.kernel, if touch { band.touching_taps() } else { 1 });
     (0..cuts.taps).step_by(span).flat_map(move |tap| {
-        let offset = tap / width * band.row_pitch() + tap % width * band.pitch;
+        let offset = band.tap_offset(tap / width, tap % width);
         let row = (block.batch * cuts.taps + tap) * cuts.channels.total + channels.start;
         chunks(0..span * channels.len(), SIDE).map(move |part| Segment {
             offset: offset + part.start,

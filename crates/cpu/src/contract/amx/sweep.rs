@@ -67,7 +67,8 @@ impl Blocked {
     ) -> Self {
         sweep.flatten();
         let Sweep { images, down, across, weights, .. } = sweep;
-        let words = padded_words(images.channels, across.kernel);
+        let words =
+            padded_words(images.channels, if across.dilation == 1 { across.kernel } else { 1 });
         // An odd number of cache lines between a register's rows uses every set.
         let pitch = if across.kernel == 1 && words > 4 * SIDE { words | SIDE } else { words };
         let band = Band { images, down, across, words: Words::ChannelPairs, pitch };
@@ -100,7 +101,7 @@ impl Blocked {
                 threads.div_ceil(columns.parts),
             ),
             _ => (
-                (CACHE / 12 / line).max((2 * WIDTH).div_ceil(across.outputs)).max(2 * down.kernel),
+                (CACHE / 12 / line).max((2 * WIDTH).div_ceil(across.outputs)).max(2 * down.reach()),
                 wanted.min(pixels / (4 * WIDTH)),
             ),
         };

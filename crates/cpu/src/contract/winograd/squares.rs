@@ -43,7 +43,8 @@ impl Squares {
     ) -> Option<Self> {
         /// Past this, the transformed weights alone would take over 150 MB.
         const MOST_WEIGHTS: usize = 1 << 20;
-        let suits = |slide: Slide| slide.stride == 1 && slide.kernel == down.kernel;
+        let suits =
+            |slide: Slide| (slide.stride, slide.dilation) == (1, 1) && slide.kernel == down.kernel;
         if !(suits(down) && suits(across) && matches!(down.kernel, 3 | 5))
             || images.channels * columns > MOST_WEIGHTS
         {
@@ -273,7 +274,8 @@ mod tests {
     fn the_runs_are_the_pixels_of_their_squares() {
         let matrix = Matrix { data: Address::default(), pitch: 1, dtype: DType::F32 };
         let images = Images { matrix, count: 2, channels: 1, activation: None };
-        let slide = |size| Slide { size, kernel: 3, stride: 1, origin: -1, outputs: size };
+        let slide =
+            |size| Slide { size, kernel: 3, stride: 1, dilation: 1, origin: -1, outputs: size };
         let all = Squares { images, down: slide(6), across: slide(11), side: 6 };
         let ranges = (0..all.count()).flat_map(|start| (start..20).map(move |end| start..end));
         for squares in ranges {
@@ -301,8 +303,14 @@ mod tests {
         let side = |[count, size, channels, columns, kernel]: [usize; 5], pairs: bool| {
             let matrix = Matrix { data: Address::default(), pitch: channels, dtype: DType::F32 };
             let images = Images { matrix, count, channels, activation: None };
-            let slide =
-                Slide { size, kernel, stride: 1, origin: -(kernel as isize / 2), outputs: size };
+            let slide = Slide {
+                size,
+                kernel,
+                stride: 1,
+                dilation: 1,
+                origin: -(kernel as isize / 2),
+                outputs: size,
+            };
             Squares::if_faster::<StandIn>(images, slide, slide, columns, pairs).map(|it| it.side)
         };
         assert_eq!(side([2, 14, 64, 64, 3], false), Some(6));

@@ -248,28 +248,23 @@ fn conv(op: &Conv, x: &[&[f64]], [first, second, result]: [&[usize]; 3]) -> Vec<
         Pass::InputGradient { .. } => (result, first),
         Pass::WeightGradient => (first, second),
     };
-    let (from, to) = (input[3], output[3]);
+    let (from, to, width) = (input[3], output[3], output[3] / op.groups);
     let mut sums = vec![0.0; elements(result)];
     for_each_tap(&op.window, input, output, |source, tap, target| {
         for c in 0..from {
-            let (element, weights) = (source * from + c, tap * from + c);
+            let (within, first) = (from / op.groups, c / (from / op.groups) * width);
+            let element = source * from + c;
+            let weights = (tap * within + c % within) * to + first;
+            let outputs = target * to + first;
             match op.pass {
                 Pass::Forward => {
-                    add_multiple(
-                        &mut sums[target * to..][..to],
-                        x[0][element],
-                        row(x[1], weights, to),
-                    );
+                    add_multiple(&mut sums[outputs..], x[0][element], &x[1][weights..][..width]);
                 }
                 Pass::InputGradient { .. } => {
-                    sums[element] += dot(row(x[0], target, to), row(x[1], weights, to));
+                    sums[element] += dot(&x[0][outputs..][..width], &x[1][weights..]);
                 }
                 Pass::WeightGradient => {
-                    add_multiple(
-                        &mut sums[weights * to..][..to],
-                        x[0][element],
-                        row(x[1], target, to),
-                    );
+                    add_multiple(&mut sums[weights..], x[0][element], &x[1][outputs..][..width]);
                 }
             }
         }
@@ -284,13 +279,13 @@ fn for_each_tap(
     output: &[usize],
     mut visit: impl FnMut(usize, usize, usize),
 ) {
-    let Window { kernel, stride, padding } = window;
+    let Window { kernel, stride, dilation, padding: [padding, _] } = window;
     for target in 0..elements(&output[..3]) {
         let (sample, position) = locate(target, output);
         for tap in 0..kernel[0] * kernel[1] {
             let offset = [tap / kernel[1], tap % kernel[1]];
             let [y, x] = [0, 1].map(|axis| {
-                let padded = position[axis] * stride[axis] + offset[axis];
+                let padded = position[axis] * stride[axis] + offset[axis] * dilation[axis];
                 padded.checked_sub(padding[axis]).filter(|&at| at < input[1 + axis])
             });
             if let (Some(y), Some(x)) = (y, x) {
@@ -305,32 +300,45 @@ fn locate(pixel: usize, images: &[usize]) -> (usize, [usize; 2]) {
     (pixel / (images[1] * images[2]), [pixel / images[2] % images[1], pixel % images[2]])
 }
 
-/// The elements of the input under element `at` of the output, and what their average divides by.
-fn region(regions: &Regions, input: &[usize], output: &[usize], at: usize) -> (Vec<usize>, f64) {
+/// The elements of the input under element `at` of the output, and their weights in its average.
+fn region(
+    regions: &Regions,
+    input: &[usize],
+    output: &[usize],
+    at: usize,
+) -> (Vec<usize>, Vec<f64>) {
     let channels = input[3];
     let (sample, position) = locate(at / channels, output);
     let [rows, columns]: [Range<usize>; 2] = [0, 1].map(|axis| {
         let (size, i) = (input[1 + axis] as f64, position[axis] as f64);
         let (start, end) = match regions {
             Regions::Sliding(window) => {
-                let start = i * window.stride[axis] as f64 - window.padding[axis] as f64;
+                let start = i * window.stride[axis] as f64 - window.padding[0][axis] as f64;
                 (start, start + window.kernel[axis] as f64)
             }
             Regions::Adaptive(count) => {
                 let count = count[axis] as f64;
                 ((i * size / count).floor(), ((i + 1.0) * size / count).ceil())
             }
+            // The tests of layers hold these spans and their weights to PyTorch's.
+            Regions::Interpolated(_) => return regions.span(axis, position[axis], input[1 + axis]),
         };
         start.max(0.0) as usize..end.min(size) as usize
     });
     let pixels =
         rows.flat_map(|y| columns.clone().map(move |x| (sample * input[1] + y) * input[2] + x));
     let covered: Vec<_> = pixels.map(|pixel| pixel * channels + at % channels).collect();
-    let divisor = match regions {
-        Regions::Sliding(window) => elements(&window.kernel),
-        Regions::Adaptive(_) => covered.len(),
+    let weight = |&element: &usize| match regions {
+        Regions::Sliding(window) => 1.0 / elements(&window.kernel) as f64,
+        Regions::Adaptive(_) => 1.0 / covered.len() as f64,
+        Regions::Interpolated(_) => {
+            let (_, pixel) = locate(element / channels, input);
+            let along = |axis| regions.weight(axis, position[axis], input[1 + axis], pixel[axis]);
+            f64::from(along(0)) * f64::from(along(1))
+        }
     };
-    (covered, divisor as f64)
+    let weights = covered.iter().map(weight).collect();
+    (covered, weights)
 }
 
 /// The one of `candidates` that a max pool picks from `x`.
@@ -360,7 +368,9 @@ pub fn pool(
         PoolKind::Average => {
             vec![
                 regions
-                    .map(|(covered, divisor)| covered.iter().map(|&at| x[at] / divisor).sum())
+                    .map(|(covered, weights)| {
+                        covered.iter().zip(weights).map(|(&at, weight)| x[at] * weight).sum()
+                    })
                     .collect(),
             ]
         }
@@ -370,11 +380,11 @@ pub fn pool(
 fn pool_gradient(op: &PoolGradient, x: &[&[f64]], input: &[usize], output: &[usize]) -> Vec<f64> {
     let mut dx = vec![0.0; elements(input)];
     for (at, dy) in x[0].iter().enumerate() {
-        let (receivers, divisor) = match op.pool.kind {
-            PoolKind::Max => (vec![x[1][at] as usize], 1.0),
+        let (receivers, weights) = match op.pool.kind {
+            PoolKind::Max => (vec![x[1][at] as usize], vec![1.0]),
             PoolKind::Average => region(&op.pool.regions, input, output, at),
         };
-        receivers.into_iter().for_each(|receiver| dx[receiver] += dy / divisor);
+        receivers.into_iter().zip(weights).for_each(|(at, weight)| dx[at] += dy * weight);
     }
     dx
 }
