@@ -60,10 +60,19 @@ fn compile(engine: &mut Engine, layer: Layer, shape: [usize; 2]) -> Result<Plan>
 
 fn main() -> Result<()> {
     let mut engine = Engine::new(EngineOptions::default())?;
-    println!("{}\n{:<12}{:<14}{:>12}{:>10}{:>8}", engine.describe(), "layer", "shape", "built-in", "own", "ratio");
+    println!(
+        "{}\n{:<12}{:<14}{:>12}{:>10}{:>8}",
+        engine.describe(),
+        "layer",
+        "shape",
+        "built-in",
+        "own",
+        "ratio"
+    );
     for (name, built_in, own) in LAYERS {
         for shape in SHAPES {
-            let mut plans = [compile(&mut engine, built_in, shape)?, compile(&mut engine, own, shape)?];
+            let mut plans =
+                [compile(&mut engine, built_in, shape)?, compile(&mut engine, own, shape)?];
             let mut fastest = [f64::INFINITY; 2];
             for way in (0..2).cycle().take(2 * RUNS) {
                 let began = Instant::now();

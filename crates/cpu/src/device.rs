@@ -103,7 +103,7 @@ impl Cpu {
             unsafe { self.scratch.address().0.write_bytes(u8::MAX, self.bytes_for(sizes)) };
         }
         let mut context = Context { pool: &mut self.pool, memory: self.scratch.address(), sizes };
-        // SAFETY: the caller's promise, and the assertion.
+        // SAFETY: the kernel's tensors are alive and unshared, and its scratch memory is reserved.
         unsafe { kernel.work.run(&mut context) }
     }
 

@@ -142,7 +142,7 @@ impl<S: Simd> ScatterAdd<S> {
     unsafe fn hits<'a>(&self, task: &Task<'_>) -> &'a [(usize, usize)] {
         let (rows, first) =
             (self.rows.part(task.index), task.own(self.hits).cast::<(usize, usize)>());
-        // SAFETY: the caller's promise, and the region has room for every id.
+        // SAFETY: the positions are those of ids, and this thread's region has room for every id.
         unsafe {
             let named = self.ids.positions(&rows).filter_map(|at| Some((self.ids.row(at)?, at)));
             let mut count = 0;
@@ -158,7 +158,7 @@ impl<S: Simd> ScatterAdd<S> {
 
     #[inline(always)]
     unsafe fn task(&self, task: &Task<'_>) {
-        // SAFETY: the caller's promise, and the regions have a row each.
+        // SAFETY: a hit's position is a row of `dy`, and this thread's regions have a row each.
         unsafe {
             let [sum, term] =
                 [self.sum, self.term].map(|it| from_raw_parts_mut(task.own(it), self.columns));
@@ -188,7 +188,7 @@ impl<S: Simd> Work for ScatterAdd<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise, and each task has its own rows and sums.
+        // SAFETY: the stages' tensors have the tables' shape, and each task has its own rows and sums.
         unsafe {
             self.epilogue.start();
             context.parallel(self.rows.parts, |task| {

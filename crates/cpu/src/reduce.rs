@@ -19,13 +19,13 @@ struct Reduction<S> {
     columns: usize,
     output: Matrix,
     output_columns: usize,
-    layout: Layout,
+    coverage: Coverage,
     /// The output's elements where the last axis is reduced, and otherwise its rows.
     results: Split,
     scratch: Scratch,
 }
 
-enum Layout {
+enum Coverage {
     /// Each result covers consecutive elements. Where there are few results, several tasks share
     /// each, and leave a partial one in `partials`.
     Runs { run: Split, partials: SharedRegion },
@@ -43,15 +43,15 @@ pub(crate) fn prepare<S: Simd>(
     let (shape, tasks) = (&input.ty.shape, task_count(input.ty.elements(), threads));
     let count = shape[op.axes.clone()].iter().product();
     let mut scratch = Scratch::default();
-    let (layout, results) = match shape.get(op.axes.end..shape.len() - 1) {
+    let (coverage, results) = match shape.get(op.axes.end..shape.len() - 1) {
         Some(between) => {
-            (Layout::Rows { count, inner: between.iter().product() }, output.ty.rows())
+            (Coverage::Rows { count, inner: between.iter().product() }, output.ty.rows())
         }
         None => {
             let results = output.ty.elements();
             let run = Split::new(count, CHUNK, tasks / results);
             let partials = scratch.shared(if run.parts > 1 { 2 * results * run.parts } else { 0 });
-            (Layout::Runs { run, partials }, results)
+            (Coverage::Runs { run, partials }, results)
         }
     };
     Box::new(Reduction {
@@ -61,7 +61,7 @@ pub(crate) fn prepare<S: Simd>(
         columns: input.ty.columns(),
         output: output.matrix(),
         output_columns: output.ty.columns(),
-        layout,
+        coverage,
         results: Split::new(results, 1, tasks),
         scratch,
     })
@@ -87,7 +87,7 @@ impl<S: Simd> Reduction<S> {
         buffer: &mut [f32; CHUNK],
     ) {
         let values = &mut buffer[..totals.len()];
-        // SAFETY: the caller's promise.
+        // SAFETY: `totals` is no longer than what is left of this row of the input.
         unsafe { self.input.read(row * self.input.pitch + column, 1, values) };
         for (total, &value) in totals.iter_mut().zip(&*values) {
             *total = self.combine(*total, f64::from(value));
@@ -103,7 +103,7 @@ impl<S: Simd> Reduction<S> {
         let mut left = elements.len();
         while left > 0 {
             let length = left.min(WIDTH).min(self.columns - column);
-            // SAFETY: the caller's promise.
+            // SAFETY: `elements` lie in the input, and `length` stops at the end of a row.
             unsafe { self.take_in(&mut totals[..length], row, column, buffer) };
             (left, column) = (left - length, column + length);
             if column == self.columns {
@@ -124,7 +124,7 @@ impl<S: Simd> Reduction<S> {
         let first = result / inner * count * inner + result % inner;
         for columns in chunks(0..self.columns, CHUNK) {
             let totals = &mut [self.identity(); CHUNK][..columns.len()];
-            // SAFETY: the caller's promise.
+            // SAFETY: `result` is a row of the output, and the `count` rows that it covers are the input's.
             unsafe {
                 for step in 0..count {
                     self.take_in(totals, first + step * inner, columns.start, buffer);
@@ -140,7 +140,7 @@ impl<S: Simd> Reduction<S> {
     unsafe fn write(&self, result: usize, total: f64) {
         let place =
             self.output.at::<f32>(result / self.output_columns, result % self.output_columns);
-        // SAFETY: the caller's promise.
+        // SAFETY: `result` is an element of the output that only one task has.
         unsafe { *place = total as f32 };
     }
 }
@@ -151,19 +151,19 @@ impl<S: Simd> Work for Reduction<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        let shares = if let Layout::Runs { run, .. } = self.layout { run.parts } else { 1 };
+        let shares = if let Coverage::Runs { run, .. } = self.coverage { run.parts } else { 1 };
         context.parallel(self.results.parts * shares, |task| {
             let (mut buffer, share) = ([0.0; CHUNK], task.index % shares);
             self.s.enable(
                 #[inline(always)]
-                // SAFETY: the caller's promise, and each task has its own results or partials.
+                // SAFETY: the results are the output's, and each task has its own results or partials.
                 || unsafe {
                     for result in self.results.part(task.index / shares) {
-                        match self.layout {
-                            Layout::Rows { count, inner } => {
+                        match self.coverage {
+                            Coverage::Rows { count, inner } => {
                                 self.over_rows(result, count, inner, &mut buffer)
                             }
-                            Layout::Runs { run, partials } => {
+                            Coverage::Runs { run, partials } => {
                                 let (first, part) = (result * run.total, run.part(share));
                                 let total = self
                                     .over_run(first + part.start..first + part.end, &mut buffer);
@@ -182,7 +182,7 @@ impl<S: Simd> Work for Reduction<S> {
                 },
             );
         });
-        if let (Layout::Runs { partials, .. }, 2..) = (&self.layout, shares) {
+        if let (Coverage::Runs { partials, .. }, 2..) = (&self.coverage, shares) {
             // SAFETY: the tasks have written all of these.
             let partials = unsafe {
                 std::slice::from_raw_parts(
@@ -191,7 +191,7 @@ impl<S: Simd> Work for Reduction<S> {
                 )
             };
             for (result, shares) in partials.chunks(shares).enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: there is a chunk of partials for each element of the output, and all tasks have ended.
                 unsafe {
                     self.write(
                         result,

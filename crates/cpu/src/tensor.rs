@@ -46,7 +46,7 @@ impl Tensor {
     /// # Safety
     /// It is one, and alive.
     pub(crate) unsafe fn integers(&self) -> &[i32] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the planner keeps integer tensors dense, so all its elements follow `data`.
         unsafe { std::slice::from_raw_parts(self.data.0.cast(), self.ty.elements()) }
     }
 
@@ -94,21 +94,21 @@ impl Matrix {
     /// They are inside the tensor, and nothing else refers to them.
     #[inline(always)]
     pub unsafe fn row<'a>(&self, row: usize, columns: usize) -> &'a mut [f32] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the row is f32, has these columns, and is borrowed by no one else.
         unsafe { std::slice::from_raw_parts_mut(self.at(row, 0), columns) }
     }
 
     /// As [`read`](Self::read), from the start of a row.
     #[inline(always)]
     pub unsafe fn read_row(&self, row: usize, out: &mut [f32]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a row's elements are neighbours, and it has `out.len()` of them.
         unsafe { self.read(row * self.pitch, 1, out) }
     }
 
     /// As [`write`](Self::write), from the start of a row.
     #[inline(always)]
     pub unsafe fn write_row(&self, row: usize, values: &[f32]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a row's elements are neighbours, and it has `values.len()` of them.
         unsafe { self.write(row * self.pitch, 1, values) }
     }
 
@@ -120,7 +120,7 @@ impl Matrix {
     pub unsafe fn read(&self, start: usize, stride: usize, out: &mut [f32]) {
         with_any_element!(self.dtype, E => {
             let first = self.at::<E>(0, start);
-            // SAFETY: the caller's promise.
+            // SAFETY: each offset below is that of one of the elements asked for, which are in the tensor.
             let get = |offset: usize| unsafe { *first.add(offset) }.widen();
             match stride {
                 0 => out.fill(get(0)),
@@ -138,7 +138,7 @@ impl Matrix {
     pub unsafe fn write(&self, start: usize, stride: usize, values: &[f32]) {
         with_any_element!(self.dtype, E => {
             let first = self.at::<E>(0, start);
-            // SAFETY: the caller's promise.
+            // SAFETY: each offset below is that of one of the elements asked for, which are in the tensor.
             let set = |offset: usize, x: f32| unsafe { *first.add(offset) = E::narrow(x) };
             match stride {
                 1 => values.iter().enumerate().for_each(|(i, &x)| set(i, x)),
@@ -170,7 +170,7 @@ impl Normalizer {
     #[inline(always)]
     pub unsafe fn load<S: Simd>(&self, s: S, channel: usize, lanes: usize) -> Coefficients<S> {
         let [mean, scale, shift] = self.0;
-        // SAFETY: the caller's promise.
+        // SAFETY: each of the three vectors has these channels.
         unsafe {
             Coefficients([
                 s.load(mean.floats().add(channel), lanes),

@@ -135,7 +135,7 @@ impl<S: Simd> RunningSoftmax<S> {
         scale: S::Vector,
     ) -> S::Vector {
         let (before, mut sum) = (self.largest, s.zero());
-        // SAFETY: the caller's promise.
+        // SAFETY: there are `count` whole vectors at `scores`, `pitch` apart.
         unsafe {
             for row in 0..count {
                 let score = s.load(scores.add(row * pitch), S::LANES);

@@ -23,7 +23,7 @@ pub(super) unsafe fn apply<S: Simd>(
             for_vector_groups!(S, columns, |column, VECTORS, lanes| {
                 let values =
                     values.map(|it| Values { first: it.first.wrapping_add(column - start), ..it });
-                // SAFETY: the caller's promise.
+                // SAFETY: the group's columns are among `columns`, which lie in every stage's tensors.
                 unsafe { block::<S, VECTORS>(s, sink, values, rows, column, lanes) }
             });
         },

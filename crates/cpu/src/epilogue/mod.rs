@@ -181,30 +181,33 @@ impl Epilogue {
     /// As for [`Work::run`](crate::work::Work::run), like every `unsafe fn` here.
     pub unsafe fn start(&self) {
         if let Some(update) = &self.update {
-            // SAFETY: the caller's promise.
+            // SAFETY: the update's scalars are alive, and earlier steps have written them.
             unsafe { update.start() };
         }
     }
 
     /// Starts a task's partial sums for `columns`, which begin at a multiple of the vector length.
     pub unsafe fn sink(&self, task: &Task<'_>, group: usize, columns: Range<usize>) -> Sink<'_> {
-        // SAFETY: the caller's promise, and no other task has these columns of this group.
+        // SAFETY: the group is one of `groups`, and no other task has these columns of it.
         let sums = unsafe { self.sums.clear(task, group, columns) };
         Sink { epilogue: self, sums, thread_memory: task.thread_memory }
     }
 
     /// Writes the sums. It comes after all tasks.
     pub unsafe fn finish<S: Simd>(&self, s: S, context: &Context<'_>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: all tasks have ended, and each sum's tensor has a value for each channel.
         unsafe { self.sums.finish(s, context) }
     }
 }
 
 impl Sink<'_> {
     /// Passes `values` through the stages, as `columns` of `rows`.
+    ///
+    /// # Safety
+    /// They lie in the unit's result and within this sink's columns, and no other task has them.
     #[inline(always)]
     pub unsafe fn put<S: Simd>(&self, s: S, values: Values, rows: &Rows, columns: Range<usize>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: these rows and columns lie in every stage's tensors, and are this task's alone.
         unsafe {
             match &self.epilogue.update {
                 Some(update) if self.epilogue.actions.is_empty() => {

@@ -37,7 +37,7 @@ impl<S: Simd> Work for Pass<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise, and the tasks have disjoint parts of the tensor.
+        // SAFETY: the stages' tensors have the source's shape, of which the tasks have disjoint parts.
         unsafe {
             self.epilogue.start();
             context.parallel(self.rows.parts * self.columns.parts, |task| {

@@ -67,7 +67,7 @@ impl Sums {
             for columns in chunks(0..self.columns, BATCH) {
                 s.enable(
                     #[inline(always)]
-                    // SAFETY: the caller's promise, and every task has ended.
+                    // SAFETY: every task has ended, so all groups' accumulators for these columns are final.
                     || unsafe { self.combine(*total, first, columns) },
                 );
             }

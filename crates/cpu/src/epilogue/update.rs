@@ -87,12 +87,12 @@ impl Updater {
         columns: Range<usize>,
     ) {
         if self.skips.load(Relaxed) {
-            // SAFETY: the caller's promise.
+            // SAFETY: these rows and columns lie in each state and its next value, and are this task's.
             return unsafe { self.keep(rows, columns) };
         }
         s.enable(
             #[inline(always)]
-            // SAFETY: the caller's promise.
+            // SAFETY: as above, and `gradients` has whole vectors for each of the rows.
             move || unsafe { self.dispatch(s, gradients, rows, columns) },
         );
     }

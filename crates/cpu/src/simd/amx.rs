@@ -57,7 +57,8 @@ impl Amx {
 /// One instruction, whose operands the caller has vouched for.
 macro_rules! instruction {
     ($($operands:tt)*) => {
-        // SAFETY: the token exists only where the instruction does, and the caller's promise.
+        // SAFETY: the token exists only where the instruction does. A load or store is given the rows
+        // of a whole matrix register, which `Registers` requires to exist.
         unsafe { asm!($($operands)*, options(nostack, preserves_flags)) }
     };
 }

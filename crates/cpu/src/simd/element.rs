@@ -22,13 +22,13 @@ pub(crate) trait Element: Copy {
 
     #[inline(always)]
     unsafe fn load<S: Simd>(s: S, from: *const Self, lanes: usize) -> S::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: a load's first `lanes` elements exist, and this reads no others.
         unsafe { load_each(s, from, lanes) }
     }
 
     #[inline(always)]
     unsafe fn store<S: Simd>(s: S, to: *mut Self, v: S::Vector, lanes: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a store's first `lanes` elements exist, and this writes no others.
         unsafe { store_each(s, to, v, lanes) }
     }
 
@@ -40,7 +40,7 @@ pub(crate) trait Element: Copy {
         high: *const Self,
         lanes: usize,
     ) -> S::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: both runs have `lanes` elements, and this reads no others.
         unsafe { s.zip_pairs(Self::load(s, low, lanes), Self::load(s, high, lanes)) }
     }
 }
@@ -63,13 +63,13 @@ macro_rules! element {
 
             $(#[inline(always)]
             unsafe fn load<S: Simd>(s: S, from: *const Self, lanes: usize) -> S::Vector {
-                // SAFETY: the caller's promise.
+                // SAFETY: a load's first `lanes` elements exist, and this reads no others.
                 unsafe { s.$load(from, lanes) }
             }
 
             #[inline(always)]
             unsafe fn store<S: Simd>(s: S, to: *mut Self, v: S::Vector, lanes: usize) {
-                // SAFETY: the caller's promise.
+                // SAFETY: a store's first `lanes` elements exist, and this writes no others.
                 unsafe { s.$store(to, v, lanes) }
             })?
         }
@@ -87,7 +87,7 @@ element!(
     store_bf16;
     #[inline(always)]
     unsafe fn load_zipped<S: Simd>(s: S, low: *const Self, high: *const Self, lanes: usize) -> S::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: both runs have `lanes` elements, and this reads no others.
         unsafe { s.load_zipped_bf16(low, high, lanes) }
     }
 );

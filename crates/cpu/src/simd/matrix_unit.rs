@@ -61,7 +61,7 @@ impl Shaped {
     /// As for the routine.
     #[inline(always)]
     pub unsafe fn run(&self, routine: impl Routine) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the unit is configured while `self` lives, and the routine's own conditions are this function's.
         unsafe {
             match self.unit {
                 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]

@@ -192,37 +192,37 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     #[inline(always)]
     unsafe fn load_bf16(self, from: *const Bf16, lanes: usize) -> Self::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: a load's first `lanes` elements exist, and this reads no others.
         unsafe { element::load_each(self, from, lanes) }
     }
 
     #[inline(always)]
     unsafe fn store_bf16(self, to: *mut Bf16, v: Self::Vector, lanes: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a store's first `lanes` elements exist, and this writes no others.
         unsafe { element::store_each(self, to, v, lanes) }
     }
 
     #[inline(always)]
     unsafe fn load_f16(self, from: *const F16, lanes: usize) -> Self::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: a load's first `lanes` elements exist, and this reads no others.
         unsafe { element::load_each(self, from, lanes) }
     }
 
     #[inline(always)]
     unsafe fn store_f16(self, to: *mut F16, v: Self::Vector, lanes: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a store's first `lanes` elements exist, and this writes no others.
         unsafe { element::store_each(self, to, v, lanes) }
     }
 
     #[inline(always)]
     unsafe fn load_u8(self, from: *const u8, lanes: usize) -> Self::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: a load's first `lanes` elements exist, and this reads no others.
         unsafe { element::load_each(self, from, lanes) }
     }
 
     #[inline(always)]
     unsafe fn store_u8(self, to: *mut u8, v: Self::Vector, lanes: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a store's first `lanes` elements exist, and this writes no others.
         unsafe { element::store_each(self, to, v, lanes) }
     }
 
@@ -242,7 +242,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         high: *const Bf16,
         lanes: usize,
     ) -> Self::Vector {
-        // SAFETY: the caller's promise.
+        // SAFETY: both runs have `lanes` elements, and this reads no others.
         unsafe { self.zip_pairs(self.load_bf16(low, lanes), self.load_bf16(high, lanes)) }
     }
 

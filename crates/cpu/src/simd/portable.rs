@@ -54,7 +54,7 @@ impl Simd for Portable {
 
     #[inline(always)]
     unsafe fn load(self, from: *const f32, lanes: usize) -> f32x8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: a load's first `lanes` elements exist, and this reads no others.
         unsafe {
             if lanes >= 8 { from.cast::<f32x8>().read_unaligned() } else { load_part(from, lanes) }
         }
@@ -62,7 +62,7 @@ impl Simd for Portable {
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, v: f32x8, lanes: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a store's first `lanes` elements exist, and this writes no others.
         unsafe {
             if lanes >= 8 {
                 to.cast::<f32x8>().write_unaligned(v)
@@ -81,12 +81,12 @@ impl Simd for Portable {
 
 #[cold]
 unsafe fn load_part(from: *const f32, lanes: usize) -> f32x8 {
-    // SAFETY: the caller's promise.
+    // SAFETY: a load's first `lanes` elements exist, and this reads no others.
     unsafe { load_each(Portable, from, lanes) }
 }
 
 #[cold]
 unsafe fn store_part(to: *mut f32, v: f32x8, lanes: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: a store's first `lanes` elements exist, and this writes no others.
     unsafe { store_each(Portable, to, v, lanes) }
 }

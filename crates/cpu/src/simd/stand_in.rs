@@ -68,14 +68,14 @@ impl Simd for StandIn {
     #[inline(never)]
     unsafe fn load(self, from: *const f32, lanes: usize) -> Self::Vector {
         let mut v = [0.0; LANES];
-        // SAFETY: the caller's promise.
+        // SAFETY: a load's first `lanes` elements exist, and this reads no others.
         unsafe { from.copy_to_nonoverlapping(v.as_mut_ptr(), lanes.min(LANES)) };
         v
     }
 
     #[inline(never)]
     unsafe fn store(self, to: *mut f32, v: Self::Vector, lanes: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a store's first `lanes` elements exist, and this writes no others.
         unsafe { to.copy_from_nonoverlapping(v.as_ptr(), lanes.min(LANES)) };
     }
 
@@ -116,7 +116,7 @@ impl Registers for StandInRegisters {
     unsafe fn load<const R: usize>(&mut self, from: *const f32, pitch: usize, _once: bool) {
         let [rows, words] = extent(R, self.depth);
         for (r, row) in self.words[R][..rows].iter_mut().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the register's rows exist at `from`, `pitch` apart, as on the real unit.
             unsafe { from.add(r * pitch).copy_to_nonoverlapping(row.as_mut_ptr(), words) };
         }
     }
@@ -124,7 +124,7 @@ impl Registers for StandInRegisters {
     #[inline(never)]
     unsafe fn store<const R: usize>(&mut self, to: *mut f32, pitch: usize) {
         for (r, row) in self.words[R].iter().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: there is room for the register's rows at `to`, `pitch` apart, as on the real unit.
             unsafe { to.add(r * pitch).copy_from_nonoverlapping(row.as_ptr(), SIDE) };
         }
     }
