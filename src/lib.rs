@@ -12,7 +12,8 @@
 //! `docs/library.md` and `examples/` show each level at work.
 
 pub use shardwise_graph::{
-    ConvOptions, DType, Expr, Graph, GraphError, Interpolation, PoolOptions, Precision, Reduction,
+    AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Expr, Graph, GraphError,
+    Interpolation, PoolOptions, Precision, Reduction,
 };
 pub use shardwise_learner::{Error, Learner, LearnerOptions, Pass, Profile, ProfileRow, Result};
 pub use shardwise_nn::Net;

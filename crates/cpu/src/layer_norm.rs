@@ -1,4 +1,7 @@
-//! Layer norm and its gradient, a row at a time in the first-level cache.
+//! Layer norm, RMS norm and their gradients, a row at a time in the first-level cache.
+//!
+//! The graph has checked that `x`, `dy` and the results have one shape, and that each vector has an element for
+//! each column. [`Work::run`] requires that they are alive. So any row of a task may be read and written whole.
 
 use std::slice::from_raw_parts_mut;
 
@@ -17,7 +20,7 @@ use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks, tas
 /// What both directions share.
 struct Norm<S> {
     s: S,
-    epsilon: f32,
+    op: LayerNorm,
     x: Matrix,
     weight: Matrix,
     rows: Split,
@@ -26,7 +29,7 @@ struct Norm<S> {
 
 struct Forward<S> {
     norm: Norm<S>,
-    bias: Matrix,
+    bias: Option<Matrix>,
     y: Matrix,
     lines: ThreadRegion,
     scratch: Scratch,
@@ -35,8 +38,8 @@ struct Forward<S> {
 struct Backward<S> {
     norm: Norm<S>,
     dy: Matrix,
-    /// The unit's stages, and the sums that are the weight's and the bias's gradient.
-    epilogues: [Epilogue; 3],
+    /// The unit's stages, and the sums that are the gradients of the weight and of any bias.
+    epilogues: Vec<Epilogue>,
     /// A tile's rows for each epilogue, and the weight.
     lines: ThreadRegion,
     pitch: usize,
@@ -49,7 +52,7 @@ impl HasKernel for LayerNorm {
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        forward(target.s, self.epsilon, work, target.threads)
+        forward(target.s, *self, work, target.threads)
     }
 }
 
@@ -59,22 +62,23 @@ impl HasKernel for LayerNormGradient {
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        backward(target.s, self.epsilon, work, target.threads)
+        backward(target.s, self.0, work, target.threads)
     }
 }
 
-fn forward<S: Simd>(s: S, epsilon: f32, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
-    let (norm, mut scratch) = (Norm::new(s, epsilon, &work.inputs, threads), Scratch::default());
-    let (bias, y) = (work.inputs[2].matrix(), work.outputs[0].matrix());
+fn forward<S: Simd>(s: S, op: LayerNorm, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
+    let (norm, mut scratch) = (Norm::new(s, op, &work.inputs, threads), Scratch::default());
+    let (bias, y) = (work.inputs.get(2).map(Tensor::matrix), work.outputs[0].matrix());
     Box::new(Forward { lines: scratch.per_thread(3 * norm.columns), norm, bias, y, scratch })
 }
 
-fn backward<S: Simd>(s: S, epsilon: f32, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
-    let (norm, mut scratch) =
-        (Norm::new(s, epsilon, &work.inputs[1..], threads), Scratch::default());
-    let [weight, bias] = [0, 1].map(|output| [Stage::Sum(work.outputs[output].clone())]);
-    let epilogues = [&work.stages[..], &weight, &bias]
-        .map(|stages| Epilogue::new(stages, norm.columns, norm.rows.parts, &mut scratch));
+fn backward<S: Simd>(s: S, op: LayerNorm, work: &Fused<Tensor>, threads: usize) -> Box<dyn Work> {
+    let (norm, mut scratch) = (Norm::new(s, op, &work.inputs[1..], threads), Scratch::default());
+    let sums = work.outputs.iter().map(|total| vec![Stage::Sum(total.clone())]);
+    let all_stages = [work.stages.clone()].into_iter().chain(sums);
+    let epilogues = all_stages
+        .map(|stages| Epilogue::new(&stages, norm.columns, norm.rows.parts, &mut scratch))
+        .collect();
     let pitch = norm.columns.next_multiple_of(MAX_LANES);
     let lines = scratch.per_thread((3 * TILE_ROWS + 1) * pitch);
     Box::new(Backward { norm, dy: work.inputs[0].matrix(), epilogues, lines, pitch, scratch })
@@ -82,20 +86,25 @@ fn backward<S: Simd>(s: S, epsilon: f32, work: &Fused<Tensor>, threads: usize) -
 
 impl<S: Simd> Norm<S> {
     /// `operands` start with `x` and the weight.
-    fn new(s: S, epsilon: f32, operands: &[Tensor], threads: usize) -> Self {
+    fn new(s: S, op: LayerNorm, operands: &[Tensor], threads: usize) -> Self {
         let (x, weight) = (&operands[0], operands[1].matrix());
         let rows = Split::new(x.ty.rows(), TILE_ROWS, task_count(x.ty.elements(), threads));
-        Self { s, epsilon, x: x.matrix(), weight, rows, columns: x.ty.columns() }
+        Self { s, op, x: x.matrix(), weight, rows, columns: x.ty.columns() }
     }
 
-    /// Reads a row of `x` less its mean, and returns one over its standard deviation.
+    /// Reads a row of `x` less any mean, and returns the factor that normalises it.
+    ///
+    /// # Safety
+    /// The row exists, and `line` is as long as it.
     #[inline(always)]
     unsafe fn centered(&self, row: usize, line: &mut [f32]) -> f32 {
-        // SAFETY: the caller's promise.
+        // SAFETY: just the row's own elements are read.
         unsafe { self.x.read_row(row, line) };
-        let mean = sum(self.s, line) / self.columns as f32;
-        line.iter_mut().for_each(|x| *x -= mean);
-        1.0 / (dot(self.s, line, line) / self.columns as f32 + self.epsilon).sqrt()
+        if self.op.centered {
+            let mean = sum(self.s, line) / self.columns as f32;
+            line.iter_mut().for_each(|x| *x -= mean);
+        }
+        1.0 / (dot(self.s, line, line) / self.columns as f32 + self.op.epsilon).sqrt()
     }
 }
 
@@ -103,13 +112,16 @@ impl<S: Simd> Forward<S> {
     #[inline(always)]
     unsafe fn task(&self, task: &Task<'_>) {
         let Self { norm, .. } = self;
-        // SAFETY: the caller's promise, and the region has these three lines.
+        // SAFETY: the region is this thread's and holds three rows, and the task's rows exist.
         unsafe {
             let [line, weight, bias] = [0, 1, 2].map(|i| {
                 from_raw_parts_mut(task.own(self.lines).add(i * norm.columns), norm.columns)
             });
             norm.weight.read_row(0, weight);
-            self.bias.read_row(0, bias);
+            match self.bias {
+                Some(given) => given.read_row(0, bias),
+                None => bias.fill(0.0),
+            }
             for row in norm.rows.part(task.index) {
                 let scale = norm.centered(row, line);
                 for ((x, weight), bias) in line.iter_mut().zip(&*weight).zip(&*bias) {
@@ -130,7 +142,7 @@ impl<S: Simd> Work for Forward<S> {
         context.parallel(self.norm.rows.parts, |task| {
             self.norm.s.enable(
                 #[inline(always)]
-                // SAFETY: the caller's promise, and the tasks write different rows.
+                // SAFETY: there is one task for each part of the rows, so no two write the same row.
                 || unsafe { self.task(task) },
             );
         });
@@ -138,11 +150,15 @@ impl<S: Simd> Work for Forward<S> {
 }
 
 impl<S: Simd> Backward<S> {
-    /// Makes a row of `dx`, and its terms of the other two gradients.
+    /// Makes a row of `dx`, and its terms of the other two gradients. With `z` for the normalised row and
+    /// `dz = dy · weight`, it is `dz` less its mean and its part along `z`, over the deviation.
+    ///
+    /// # Safety
+    /// The row exists, and each line is as long as it.
     #[inline(always)]
     unsafe fn differentiate(&self, row: usize, weight: &[f32], [dx, z, dy]: [&mut [f32]; 3]) {
-        let Norm { s, columns, .. } = self.norm;
-        // SAFETY: the caller's promise.
+        let Norm { s, op, columns, .. } = self.norm;
+        // SAFETY: just the row's own elements are read, of `dy` and of `x`.
         let scale = unsafe {
             self.dy.read_row(row, dy);
             self.norm.centered(row, z)
@@ -150,7 +166,8 @@ impl<S: Simd> Backward<S> {
         for (((dz, z), dy), weight) in dx.iter_mut().zip(&mut *z).zip(&*dy).zip(weight) {
             (*dz, *z) = (dy * weight, *z * scale);
         }
-        let (shift, stretch) = (sum(s, dx) / columns as f32, dot(s, dx, z) / columns as f32);
+        let shift = if op.centered { sum(s, dx) / columns as f32 } else { 0.0 };
+        let stretch = dot(s, dx, z) / columns as f32;
         for ((dx, z), dy) in dx.iter_mut().zip(z).zip(&*dy) {
             (*dx, *z) = ((*dx - shift - *z * stretch) * scale, *z * dy);
         }
@@ -159,12 +176,14 @@ impl<S: Simd> Backward<S> {
     #[inline(always)]
     unsafe fn task(&self, task: &Task<'_>) {
         let Self { norm: Norm { s, columns, .. }, pitch, .. } = *self;
-        // SAFETY: the caller's promise, and the region has these lines.
+        // SAFETY: the region is this thread's, with a tile's rows for each epilogue and one for the weight. The
+        // task's rows exist, and each epilogue has a group of sums for each task.
         unsafe {
             let line = |index: usize| task.own(self.lines).add(index * pitch);
             let weight = from_raw_parts_mut(line(3 * TILE_ROWS), columns);
             self.norm.weight.read_row(0, weight);
-            let sinks = self.epilogues.each_ref().map(|it| it.sink(task, task.index, 0..columns));
+            let sinks =
+                [0, 1, 2].map(|i| Some(self.epilogues.get(i)?.sink(task, task.index, 0..columns)));
             for tile in chunks(self.norm.rows.part(task.index), TILE_ROWS) {
                 for (r, row) in tile.clone().enumerate() {
                     let lines =
@@ -172,7 +191,7 @@ impl<S: Simd> Backward<S> {
                     self.differentiate(row, weight, lines);
                 }
                 let rows = Rows::consecutive(tile);
-                for (i, sink) in sinks.iter().enumerate() {
+                for (i, sink) in sinks.iter().flatten().enumerate() {
                     sink.put(s, Values { first: line(i * TILE_ROWS), pitch }, &rows, 0..columns);
                 }
             }
@@ -186,7 +205,7 @@ impl<S: Simd> Work for Backward<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise, and each task has its own rows and sums.
+        // SAFETY: each task has its own rows and sums, and all have ended before the sums are finished.
         unsafe {
             self.epilogues[0].start();
             context.parallel(self.norm.rows.parts, |task| {

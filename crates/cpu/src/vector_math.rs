@@ -113,7 +113,7 @@ pub(crate) fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
 #[derive(Clone, Copy)]
 pub(crate) struct RunningSoftmax<S: Simd> {
     pub largest: S::Vector,
-    /// `Σ exp((score − largest) · scale)`
+    /// `Σ exp(score − largest)`
     pub sum: S::Vector,
 }
 
@@ -132,7 +132,6 @@ impl<S: Simd> RunningSoftmax<S> {
         s: S,
         scores: *mut f32,
         [count, pitch]: [usize; 2],
-        scale: S::Vector,
     ) -> S::Vector {
         let (before, mut sum) = (self.largest, s.zero());
         // SAFETY: there are `count` whole vectors at `scores`, `pitch` apart.
@@ -143,14 +142,14 @@ impl<S: Simd> RunningSoftmax<S> {
             }
             for row in 0..count {
                 let place = scores.add(row * pitch);
-                let weight = exp(s, s.mul(s.sub(s.load(place, S::LANES), self.largest), scale));
+                let weight = exp(s, s.sub(s.load(place, S::LANES), self.largest));
                 if REPLACE {
                     s.store(place, weight, S::LANES);
                 }
                 sum = s.add(sum, weight);
             }
         }
-        let shrink = exp(s, s.mul(s.sub(before, self.largest), scale));
+        let shrink = exp(s, s.sub(before, self.largest));
         self.sum = s.mul_add(self.sum, shrink, sum);
         shrink
     }

@@ -1,8 +1,8 @@
-// Layer norm. A warp takes each row, and reads it again from the cache for each pass.
+// Layer norm, which is RMS norm unless it is `CENTERED`. A warp takes each row, and reads it again from the cache for each pass.
 #pragma once
 #include "sums.cuh"
 
-template <int N, class T> struct RowWise {
+template <int N, class T, bool CENTERED> struct RowWise {
     static constexpr int THREADS = 256, MIN_BLOCKS = 4;
     Matrix<const T> x;
     const float* weight;
@@ -22,6 +22,7 @@ template <int N, class T> struct RowWise {
     DEVICE float mean_of(float part) const { return over_warp<Add>(part) / float(columns); }
 
     DEVICE float row_mean(i64 row) const {
+        if (!CENTERED) return 0.0f;
         float sum = 0.0f;
         each_column([&](int column) {
             Floats<N> values = load<N>(x.at(row, column));
@@ -31,7 +32,7 @@ template <int N, class T> struct RowWise {
     }
 };
 
-template <int N, class T, class Y> struct LayerNorm : RowWise<N, T> {
+template <int N, class T, class Y, bool CENTERED, bool BIASED> struct LayerNorm : RowWise<N, T, CENTERED> {
     const float* bias;
     Matrix<Y> y;
 
@@ -46,7 +47,7 @@ template <int N, class T, class Y> struct LayerNorm : RowWise<N, T> {
         float scale = rsqrtf(this->mean_of(squares) + this->epsilon);
         this->each_column([&](int column) {
             Floats<N> values = load<N>(this->x.at(row, column));
-            Floats<N> weights = load<N>(this->weight + column), biases = load<N>(bias + column);
+            Floats<N> weights = load<N>(this->weight + column), biases = BIASED ? load<N>(bias + column) : splat<N>(0.0f);
             EACH_LANE values[i] = fmaf((values[i] - mean) * scale, weights[i], biases[i]);
             store(y.at(row, column), values);
         });
@@ -56,7 +57,8 @@ template <int N, class T, class Y> struct LayerNorm : RowWise<N, T> {
 // What the gradient needs of each row, with `n = (x − mean) · scale` and `g = dy · weight`.
 enum RowFigure { MEAN, SCALE, MEAN_OF_G, MEAN_OF_G_TIMES_N, ROW_FIGURES };
 
-template <int N, class T, class Gradient> struct LayerNormFigures : RowWise<N, T> {
+template <int N, class T, class Gradient, bool CENTERED, bool BIASED>
+struct LayerNormFigures : RowWise<N, T, CENTERED> {
     Matrix<const Gradient> dy;
     float* figures;
 
@@ -75,18 +77,18 @@ template <int N, class T, class Gradient> struct LayerNormFigures : RowWise<N, T
             }
         });
         float scale = rsqrtf(this->mean_of(squares) + this->epsilon);
-        Floats<ROW_FIGURES> all{{mean, scale, this->mean_of(plain), this->mean_of(centered) * scale}};
+        Floats<ROW_FIGURES> all{{mean, scale, CENTERED ? this->mean_of(plain) : 0.0f, this->mean_of(centered) * scale}};
         if (threadIdx.x % WARP == 0) store(figures + row * ROW_FIGURES, all);
     }
 };
 
-// The head that makes `dx` from those figures, and sums the weight's and the bias's gradients.
-template <int N, class T, class Gradient> struct LayerNormGradient : Link {
+// The head that makes `dx` from those figures, and sums the gradients of the weight and of any bias.
+template <int N, class T, class Gradient, bool BIASED> struct LayerNormGradient : Link {
     Matrix<const T> x;
     Matrix<const Gradient> dy;
     const float* figures;
     Vector weight;
-    Parts<2> parts;
+    Parts<BIASED ? 2 : 1> parts;
 
     struct Sums {
         Floats<N> weight, for_weight, for_bias;
@@ -114,6 +116,6 @@ template <int N, class T, class Gradient> struct LayerNormGradient : Link {
     }
     FINISH {
         parts.sum(0, kept.for_weight, tile);
-        parts.sum(1, kept.for_bias, tile);
+        if constexpr (BIASED) parts.sum(1, kept.for_bias, tile);
     }
 };

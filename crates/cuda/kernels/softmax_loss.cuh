@@ -6,10 +6,12 @@
 // by the loss's gradient. Few blocks run at once, so the second reading finds the row in the cache.
 //
 // Rows are aligned, and `width` is `classes` with padding to a multiple of `N`, which becomes zero.
-template <class T, int BLOCK, bool GRADIENT> struct SoftmaxLoss {
+template <class T, int BLOCK, bool GRADIENT, bool WEIGHTED> struct SoftmaxLoss {
     static constexpr int THREADS = BLOCK, MIN_BLOCKS = 2, N = 16 / sizeof(T), IN_FLIGHT = 4;
     Matrix<T> logits;
     const i32* labels;
+    // Each row's factor, which is read only if `WEIGHTED`. A row with zero has no loss, whatever it holds.
+    const float* weights;
     float* losses;
     i64 classes, width;
 
@@ -44,7 +46,14 @@ template <class T, int BLOCK, bool GRADIENT> struct SoftmaxLoss {
         // The last rows were written last, and the first are read first.
         i64 index = gridDim.x - 1 - blockIdx.x;
         T* row = logits.at(index, 0);
-        int label = labels[index];
+        float weight = WEIGHTED ? weights[index] : 1.0f;
+        if (weight == 0.0f) {
+            if (threadIdx.x == 0) losses[index] = 0.0f;
+            if (GRADIENT) each_vector(row, [&](int column, const Floats<N>&) { store(row + column, splat<N>(0.0f)); });
+            return;
+        }
+        // A label that the program computes is only reported after the run, so it may be no class.
+        int label = u32(labels[index]) < u32(classes) ? labels[index] : 0;
         float chosen = threadIdx.x == 0 ? widen(row[label]) : 0.0f;
 
         // Finite, so that a thread which sees only −∞ subtracts no infinity from another.
@@ -57,14 +66,14 @@ template <class T, int BLOCK, bool GRADIENT> struct SoftmaxLoss {
         });
         float top = over_block<Max>(largest, largest);
         float total = over_block<Add>(sum * quick_exp2((largest - top) * LOG2_E), 0.0f);
-        if (threadIdx.x == 0) losses[index] = logf(total) + (top - chosen);
+        if (threadIdx.x == 0) losses[index] = weight * (logf(total) + (top - chosen));
 
         if constexpr (GRADIENT) {
-            float share = 1.0f / total;
+            float share = weight / total;
             each_vector(row, [&](int column, Floats<N> values) {
                 UNROLL for (int i = 0; i < N; i++) values[i] = quick_exp2((values[i] - top) * LOG2_E) * share;
                 if (u32(label - column) < N) {
-                    UNROLL for (int i = 0; i < N; i++) values[i] -= column + i == label ? 1.0f : 0.0f;
+                    UNROLL for (int i = 0; i < N; i++) values[i] -= column + i == label ? weight : 0.0f;
                 }
                 store(row + column, values);
             });

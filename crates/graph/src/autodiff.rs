@@ -61,6 +61,11 @@ impl Backward {
         self.gradients[0].as_ref().expect("a rule runs only when an output has a gradient")
     }
 
+    /// Whether anything depends on the gradient for input `index`.
+    pub(crate) fn wants(&self, index: usize) -> bool {
+        self.wanted[index]
+    }
+
     /// Builds the gradient for input `index`, unless nothing depends on it.
     pub(crate) fn input(&self, index: usize, gradient: impl FnOnce() -> Expr) -> Option<Expr> {
         self.wanted[index].then(gradient)

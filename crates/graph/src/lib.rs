@@ -34,7 +34,9 @@ mod types;
 mod uses;
 
 pub use builder::Graph;
-pub use composites::{ConvOptions, Interpolation, Pair, PoolOptions};
+pub use composites::{
+    AttentionOptions, ConvOptions, CrossEntropyOptions, Interpolation, Pair, PoolOptions,
+};
 pub use error::GraphError;
 pub use expr::Expr;
 pub use functions::Reduction;

@@ -1,9 +1,9 @@
 //! The layers of transformers, on sequences `[n, t, c]`. GELU and the fused output loss have no
 //! parameters of their own, and are methods of [`Expr`].
 
-use shardwise_graph::Expr;
+use shardwise_graph::{AttentionOptions, Expr};
 
-use crate::{Init, Linear, Net};
+use crate::{Init, Linear, Mode, Net, StepInputs};
 
 /// The settings of [`Net::embedding`]. The default start is that of PyTorch's `Embedding`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,6 +66,12 @@ impl KeyValueCache {
     pub fn new(capacity: usize, start: &Expr) -> Self {
         Self { capacity, start: start.clone() }
     }
+
+    /// The state of the scope `net`, for the sequences of `tokens`.
+    fn state(&self, net: &Net, tokens: &Expr, channels: usize) -> Expr {
+        let sequences = tokens.shape().first().copied().unwrap_or(1);
+        net.graph().state(&net.full_name("cache"), [sequences, self.capacity, channels])
+    }
 }
 
 impl Net<'_> {
@@ -80,17 +86,34 @@ impl Net<'_> {
         self.scope(name).parameter("weight", embedding.shape, embedding.weight)
     }
 
-    /// Normalises each row over the last axis, with PyTorch's epsilon of 1e-5.
-    pub fn layer_norm(&self, name: impl AsRef<str>, x: &Expr) -> Expr {
-        self.layer_norm_with(name, x, 1e-5)
+    /// [`Expr::attention`] as a layer that a strategy can cut by heads. It has no parameters. In training it
+    /// drops this share of the softmax's weights, as [`dropout`](Self::dropout) would.
+    pub fn attention(
+        &self,
+        name: impl AsRef<str>,
+        [queries, keys, values]: [&Expr; 3],
+        options: impl Into<AttentionOptions>,
+        dropout: f32,
+    ) -> Expr {
+        let mut options = options.into();
+        if dropout != 0.0 && self.mode() == Mode::Training {
+            options = options.dropout(dropout, &StepInputs::random_counter(self.graph()));
+        }
+        self.layer(name, |_| queries.attention(keys, values, options))
     }
 
-    /// [`layer_norm`](Self::layer_norm) that adds another `epsilon` to the variance.
-    pub fn layer_norm_with(&self, name: impl AsRef<str>, x: &Expr, epsilon: f32) -> Expr {
+    /// Causal [`attention`](Self::attention) for tokens that follow those in `cache`, to which it adds them. It
+    /// has no gradient.
+    pub fn attention_with_cache(
+        &self,
+        name: impl AsRef<str>,
+        [queries, keys, values]: [&Expr; 3],
+        options: AttentionOptions,
+        cache: &KeyValueCache,
+    ) -> Expr {
         self.layer(name, |net| {
-            let weight = net.parameter("weight", [x.channels()], Init::ONES);
-            let bias = net.parameter("bias", [x.channels()], Init::ZEROS);
-            x.layer_norm(&weight, &bias, epsilon)
+            let state = cache.state(net, keys, 2 * keys.channels());
+            queries.attention_with_cache(keys, values, options, &state, &cache.start)
         })
     }
 
@@ -123,12 +146,8 @@ impl Net<'_> {
     /// queries, keys and values side by side. The result is `[n, t, c]`. A `cache` is kept under
     /// the name of this scope.
     pub fn attend(&self, qkv: &Expr, heads: usize, cache: Option<&KeyValueCache>) -> Expr {
-        let Some(KeyValueCache { capacity, start }) = cache else {
-            return qkv.causal_attention(heads);
-        };
-        let sequences = qkv.shape().first().copied().unwrap_or(1);
-        let shape = [sequences, *capacity, qkv.channels() / 3 * 2];
-        qkv.cached_attention(heads, &self.graph().state(&self.full_name("cache"), shape), start)
+        let Some(cache) = cache else { return qkv.causal_attention(heads) };
+        qkv.cached_attention(heads, &cache.state(self, qkv, qkv.channels() / 3 * 2), &cache.start)
     }
 
     fn project(

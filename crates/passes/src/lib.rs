@@ -24,6 +24,7 @@ mod moments;
 pub mod pattern;
 mod permutes;
 mod precision;
+mod recognize;
 mod recompute;
 mod rewrite;
 mod rules;
@@ -39,6 +40,7 @@ pub use merge::merge_equal_nodes;
 pub use moments::distribute_moments;
 pub use permutes::sink_permutes;
 pub use precision::choose_precision;
+pub use recognize::recognize;
 pub use recompute::recompute;
 pub use simplify::simplify;
 
@@ -51,6 +53,8 @@ pub type Rewritten = Result<Program, GraphError>;
 pub enum Optimization {
     /// See [`sink_permutes`].
     SinkPermutes,
+    /// See [`recognize`].
+    Recognize,
     /// See [`simplify`].
     Simplify,
     /// See [`merge_equal_nodes`].
@@ -67,6 +71,7 @@ impl Optimization {
     /// All of them.
     pub const ALL: &[Self] = &[
         Self::SinkPermutes,
+        Self::Recognize,
         Self::Simplify,
         Self::MergeEqualNodes,
         Self::DistributeMoments,
@@ -107,6 +112,7 @@ impl Pipeline {
         };
         let program = self.run("check indices", check_indices(recorded))?;
         let program = passes.optimize(SinkPermutes, program, sink_permutes)?;
+        let program = passes.optimize(Recognize, program, recognize)?;
         let program = self.run("decompose", decompose(program, needs_parts))?;
         let program = passes.optimize(Simplify, program, simplify)?;
         let program = passes.optimize(MergeEqualNodes, program, merge_equal_nodes)?;

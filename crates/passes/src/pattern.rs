@@ -53,7 +53,8 @@ impl Match {
         self.get(name).expect("the pattern has this name")
     }
 
-    fn get(&self, name: &str) -> Option<ValueId> {
+    /// The value that got `name`, if the pattern has that name.
+    pub fn get(&self, name: &str) -> Option<ValueId> {
         self.values.iter().find(|(known, _)| *known == name).map(|(_, value)| *value)
     }
 }

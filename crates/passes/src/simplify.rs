@@ -46,7 +46,7 @@ pub fn simplify(program: &Program) -> Rewritten {
     apply(program, &rules)
 }
 
-fn is_transpose(op: &Op) -> bool {
+pub(crate) fn is_transpose(op: &Op) -> bool {
     let Op::Permute(Permute(order)) = op else { return false };
     matches!(&order[..], [batch @ .., a, b] if batch.iter().copied().eq(0..*b) && *a == b + 1)
 }

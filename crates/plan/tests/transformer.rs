@@ -7,7 +7,7 @@ use shardwise_plan::{Backend, Memory, Plan};
 
 const TOKENS: [usize; 2] = [2, 16];
 const WIDTH: usize = 32;
-const CLASSES: usize = 100;
+const CLASSES: usize = 5000;
 
 #[derive(Default)]
 struct Model {

@@ -52,7 +52,7 @@ fn training_step() -> Graph {
     let logits =
         x.dropout(0.5, &step).matmul(&parameter(&[10, 100]).transpose()) + parameter(&[10]);
     let loss = logits.cross_entropy(&graph.integer_input("labels", [4]), Reduction::Mean);
-    let (ids, table) = (graph.integer_input("ids", [2, 9]), parameter(&[7, 16]));
+    let (ids, table) = (graph.integer_input("ids", [2, 9]), parameter(&[8000, 16]));
     let x = table.lookup(&ids).layer_norm(&parameter(&[16]), &parameter(&[16]), 1e-5);
     let qkv = x.matmul(&parameter(&[16, 48])).gelu();
     let loss = loss + qkv.causal_attention(2).output_loss(&table, &ids, Reduction::Mean);

@@ -41,6 +41,21 @@ impl Plain {
         unsafe { std::slice::from_raw_parts_mut(self.at(row, 0), columns) }
     }
 
+    /// Fills the first `rows` with zeros, up to the pitch.
+    #[inline(always)]
+    pub unsafe fn clear(self, rows: usize) {
+        // SAFETY: rows that exist lie one after the other, each as long as the pitch.
+        unsafe { self.row(0, rows * self.pitch) }.fill(0.0);
+    }
+
+    #[inline(always)]
+    pub unsafe fn scale(self, [rows, columns]: [usize; 2], factor: f32) {
+        for row in 0..rows {
+            // SAFETY: the row and its columns exist, and nothing else refers to them meanwhile.
+            unsafe { self.row(row, columns) }.iter_mut().for_each(|it| *it *= factor);
+        }
+    }
+
     /// As one panel, as wide as the pitch.
     fn panel(self) -> Panels {
         Panels { first: self.first, width: self.pitch, depth: 0 }

@@ -1,8 +1,8 @@
 //! Causal attention: which core multiplies its tiles, and how large those are.
 
-use shardwise_graph::DType;
-use shardwise_graph::fused::Fused;
+use shardwise_graph::fused::{Fused, Support};
 use shardwise_graph::ops::{Attention, AttentionGradient, CachedAttention};
+use shardwise_graph::{DType, TensorType};
 
 use super::composites::Lower;
 use super::copies::TENSOR_CORE_LANES;
@@ -18,9 +18,24 @@ const APPENDED_ROWS: usize = 8;
 /// The block of `AttendOnce`.
 const ONCE_THREADS: usize = 512;
 
+/// The most channels in one head.
+const MAX_WIDTH: usize = 256;
+
+/// The kernels take packed, causal attention with as many heads of keys as of queries, and nothing else.
+fn support(op: &Attention, qkv: &TensorType) -> Option<Support> {
+    let is_plain = op.packed && op.causal && op.group() == 1 && !op.biased && op.dropout.is_none();
+    // They find the largest score before they scale it.
+    (is_plain && op.scale > 0.0 && qkv.columns() / 3 / op.heads <= MAX_WIDTH)
+        .then_some(Support::ALONE)
+}
+
 impl Lower for Attention {
+    fn support(&self, operands: &[&TensorType]) -> Option<Support> {
+        support(self, operands[0])
+    }
+
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
-        let heads = Heads::of(&work.inputs[0], self.heads);
+        let heads = Heads::of(&work.inputs[0], self);
         let core = gpu.core_for(heads.width);
         let (qkv, y) = (gpu.input_of(core, &work.inputs[0]), gpu.result_of(core, &work.outputs[0]));
         let tiling = Tiling::new(core, Role::Forward, heads.width);
@@ -31,8 +46,12 @@ impl Lower for Attention {
 }
 
 impl Lower for AttentionGradient {
+    fn support(&self, operands: &[&TensorType]) -> Option<Support> {
+        support(&self.forward, operands[1])
+    }
+
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
-        let heads = Heads::of(&work.inputs[1], self.heads);
+        let heads = Heads::of(&work.inputs[1], &self.forward);
         let core = gpu.core_for(heads.width);
         let [dy, qkv, y] = [0, 1, 2].map(|input| gpu.input_of(core, &work.inputs[input]));
         let dqkv = gpu.result_of(core, &work.outputs[0]);
@@ -60,12 +79,16 @@ impl Lower for AttentionGradient {
 }
 
 impl Lower for CachedAttention {
+    fn support(&self, operands: &[&TensorType]) -> Option<Support> {
+        support(&self.0, operands[0])
+    }
+
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
         const HEADER: &str = "attention_cached.cuh";
         let (qkv, y, cache) =
             (&work.inputs[0], &work.outputs[0], &work.outputs[CachedAttention::CACHE]);
         gpu.deliver(&work.inputs[CachedAttention::CACHE], cache);
-        let heads = Heads::of(qkv, self.heads);
+        let heads = Heads::of(qkv, &self.0);
         let start = |instance: Instance| {
             instance
                 .reads_rows(qkv)
@@ -121,15 +144,17 @@ struct Heads {
     count: usize,
     length: usize,
     width: usize,
+    scale: f32,
 }
 
 impl Heads {
-    fn of(qkv: &Tensor, count: usize) -> Self {
+    fn of(qkv: &Tensor, &Attention { heads: count, scale, .. }: &Attention) -> Self {
         Self {
             sequences: qkv.shape[0],
             count,
             length: qkv.shape[1],
             width: qkv.columns() / 3 / count,
+            scale,
         }
     }
 
@@ -138,8 +163,8 @@ impl Heads {
         let all = self.sequences * self.count;
         let groups = all.div_ceil(GROUP).min(MAX_GROUPS);
         let grid = [all.div_ceil(groups), self.length.div_ceil(rows), groups];
-        let scale = (self.width as f64).sqrt().recip();
-        let instance = instance.integers([self.sequences, self.count, self.length]).real(scale);
+        let instance =
+            instance.integers([self.sequences, self.count, self.length]).real(self.scale);
         Kernel { header, instance, grid, threads: THREADS, shared_bytes: 0 }
     }
 }

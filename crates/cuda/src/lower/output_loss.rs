@@ -1,9 +1,9 @@
 //! An output layer with its loss, which takes a block of rows at a time through the logits, their
 //! loss, and both gradients.
 
-use shardwise_graph::DType;
-use shardwise_graph::fused::{Fused, Stage};
+use shardwise_graph::fused::{Fused, Stage, Support};
 use shardwise_graph::ops::{MatMul, OutputLoss, Reduce, ReduceKind};
+use shardwise_graph::{DType, TensorType};
 
 use super::Lowering;
 use super::composites::Lower;
@@ -14,14 +14,24 @@ use crate::launch::{Instance, Kernel, Launch, Tensor};
 const LOGIT_ROWS: usize = 32;
 
 impl Lower for OutputLoss {
+    fn support(&self, _: &[&TensorType]) -> Option<Support> {
+        (!self.inputs_first && !self.biased && self.smoothing == 0.0).then_some(Support::ALONE)
+    }
+
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
         let (x, classes) = (gpu.operand(&work.inputs[0].matrix()), work.inputs[1].rows());
         let weight = gpu.padded_classes(&work.inputs[1]);
         let labels = Tensor { shape: vec![x.rows()], ..work.inputs[2].clone() };
+        let row_weights = work.inputs.get(3).map(|weights| Tensor {
+            shape: vec![x.rows()],
+            pitch: x.rows(),
+            ..gpu.dense(weights, DType::F32)
+        });
         let losses = gpu.temporary(DType::F32, &[x.rows()]);
-        let gradients = work.outputs.get(1).map(|dx| match weight.rows() == classes {
-            true => (dx.matrix(), work.outputs[2].clone()),
-            false => (dx.matrix(), gpu.temporary(DType::F32, &weight.shape)),
+        let [dx, dweight, _] = self.gradients_among(&work.outputs);
+        let dw = dweight.map(|dweight| match weight.rows() == classes {
+            true => dweight.clone(),
+            false => gpu.temporary(DType::F32, &weight.shape),
         });
 
         let blocks = x.rows().div_ceil(LOGIT_ROWS * gpu.target.multiprocessors);
@@ -37,9 +47,17 @@ impl Lower for OutputLoss {
                 1,
                 &[Stage::Store(logits.clone())],
             );
-            gpu.softmax_loss(&logits, classes, [own(&labels), own(&losses)], gradients.is_some());
-            if let Some((dx, dw)) = &gradients {
-                gpu.product(MatMul::Plain, [&logits, &weight], 1, &[Stage::Store(own(dx))]);
+            let (by_row, weights) = ([own(&labels), own(&losses)], row_weights.as_ref().map(own));
+            gpu.softmax_loss(&logits, classes, by_row, weights, self.gradients.contains(&true));
+            if let Some(dx) = dx {
+                gpu.product(
+                    MatMul::Plain,
+                    [&logits, &weight],
+                    1,
+                    &[Stage::Store(own(&dx.matrix()))],
+                );
+            }
+            if let Some(dw) = &dw {
                 let stages = [Stage::Add(dw.clone(), None), Stage::Store(dw.clone())];
                 gpu.product(
                     MatMul::LeftTransposed,
@@ -50,8 +68,8 @@ impl Lower for OutputLoss {
             }
         }
         gpu.reduce(&Reduce { kind: ReduceKind::Sum, axes: 0..1 }, &losses, &work.outputs[0]);
-        if let Some((_, dw)) = gradients.filter(|_| weight.rows() > classes) {
-            gpu.copy(&dw.part(0, 0, classes), &work.outputs[2]);
+        if let Some((dw, dweight)) = dw.zip(dweight).filter(|_| weight.rows() > classes) {
+            gpu.copy(&dw.part(0, 0, classes), dweight);
         }
     }
 }
@@ -78,16 +96,21 @@ impl Lowering {
         logits: &Tensor,
         classes: usize,
         [labels, losses]: [Tensor; 2],
+        weights: Option<Tensor>,
         gradient: bool,
     ) {
         let threads = if classes < 8192 { 64 } else { 512 };
         let padded = Tensor { shape: vec![logits.rows(), logits.pitch], ..logits.clone() };
-        let instance =
-            Instance::new(format!("SoftmaxLoss<{}, {threads}, {gradient}>", logits.element()))
-                .writes_rows(&padded)
-                .reads(&labels)
-                .writes(&losses)
-                .integers([classes, logits.pitch]);
+        let weighted = weights.is_some();
+        let instance = Instance::new(format!(
+            "SoftmaxLoss<{}, {threads}, {gradient}, {weighted}>",
+            logits.element()
+        ))
+        .writes_rows(&padded)
+        .reads(&labels)
+        .reads(weights.as_ref().unwrap_or(&labels))
+        .writes(&losses)
+        .integers([classes, logits.pitch]);
         let (header, grid) = ("softmax_loss.cuh", [logits.rows(), 1, 1]);
         self.push(Launch::Kernel(Kernel { header, instance, grid, threads, shared_bytes: 0 }));
     }

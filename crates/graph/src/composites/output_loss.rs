@@ -1,18 +1,50 @@
+//! An output layer fused with its cross-entropy. No model records it: a pass recognises the two.
+
 use crate::axes::{Axes, rows};
 use crate::ops::{
-    Backward, Composite, Contraction, Gradients, Inferred, Op, Role, Rounding, Rules, no_gradient,
-    require_f32,
+    Backward, Composite, Contraction, CrossEntropy, Gradients, Inferred, Op, Role, Rounding, Rules,
+    no_gradient,
 };
-use crate::{DType, Expr, Reduction, TensorType};
+use crate::{Expr, TensorType};
 
-/// An output layer and its cross-entropy, which holds the logits of only some rows at a time.
+/// The sum of the [`CrossEntropy`] of `x · weightᵀ + bias` against labels, which holds the logits of only some
+/// rows at a time. So it makes the sum's gradients on the way, as further results.
 ///
-/// The operands are `x [..., c]`, a weight `[classes, c]` and integer labels `[...]`. The results
-/// are the sum of the rows' losses, and that sum's gradients for `x` and for the weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The operands are `x [.., c]`, the weight `[classes, c]`, any bias, the i32 labels `[..]`, and any weights of
+/// the rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct OutputLoss {
-    /// Whether it has the last two results.
-    pub gradients: bool,
+    /// Whether the weight is `[c, classes]` instead.
+    pub inputs_first: bool,
+    /// Whether it has a bias.
+    pub biased: bool,
+    /// As in [`CrossEntropy`].
+    pub smoothing: f32,
+    /// Which of `x`, the weight and the bias have their gradient among the results.
+    pub gradients: [bool; 3],
+}
+
+impl OutputLoss {
+    /// The index of the labels among the operands.
+    pub fn labels(&self) -> usize {
+        2 + usize::from(self.biased)
+    }
+
+    /// The number of classes, given the weight.
+    pub fn classes(&self, weight: &TensorType) -> usize {
+        weight.shape[usize::from(self.inputs_first)]
+    }
+
+    /// Of its `results`, the gradients for `x`, the weight and the bias.
+    pub fn gradients_among<'a, T>(&self, results: &'a [T]) -> [Option<&'a T>; 3] {
+        let mut rest = results[1..].iter();
+        self.gradients.map(|is_made| if is_made { rest.next() } else { None })
+    }
+
+    /// Of something for each operand, those that belong to a gradient among the results.
+    fn differentiated<T>(&self, operands: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+        operands.into_iter().zip(self.gradients).filter_map(|(it, is_made)| is_made.then_some(it))
+    }
 }
 
 impl Rules for OutputLoss {
@@ -21,27 +53,28 @@ impl Rules for OutputLoss {
     }
 
     fn infer(&self, inputs: &[&TensorType]) -> Inferred {
-        let (x, weight, labels) = (inputs[0], inputs[1], inputs[2]);
-        require_f32(&[x, weight])?;
-        let (&channels, rows) = x.shape.split_last().ok_or("a scalar has no channels")?;
-        if weight.shape.len() != 2 || weight.columns() != channels {
-            return Err(format!("{x} needs a weight [classes, {channels}], not {weight}"));
-        }
-        if labels.shape != rows || labels.dtype != DType::I32 {
-            return Err(format!("{x} needs integer labels {rows:?}, not {labels}"));
-        }
-        let gradients = [x, weight].into_iter().filter(|_| self.gradients).cloned();
+        let gradients = self.differentiated(inputs).map(|ty| TensorType::f32(&ty.shape[..]));
         Ok([TensorType::f32([])].into_iter().chain(gradients).collect())
     }
 
     fn gradient(&self, node: &Backward) -> Gradients {
-        if node.gradients[1..].iter().any(Option::is_some) {
+        let made = self.gradients_among(&node.outputs);
+        let lacks = |index: usize| node.wants(index) && made[index].is_none();
+        if node.gradients[1..].iter().any(Option::is_some) || (0..self.labels()).any(lacks) {
             return no_gradient();
         }
-        let dx = node.input(0, || &node.outputs[1] * node.dy());
-        // With a factor for each channel, the product can join a sum in another op's epilogue.
-        let factors = || node.dy().broadcast_to([node.inputs[1].channels()]);
-        Ok(vec![dx, node.input(1, || &node.outputs[2] * factors()), None])
+        let scaled = |index: usize, made: &Expr| match index {
+            // With a factor for each channel, the product can join a sum in another op's epilogue.
+            1 => made * node.dy().broadcast_to([made.channels()]),
+            _ => made * node.dy(),
+        };
+        let gradient =
+            |index: usize| made[index].and_then(|made| node.input(index, || scaled(index, made)));
+        Ok((0..self.labels()).map(gradient).collect())
+    }
+
+    fn passes_gradient(&self, input: usize) -> bool {
+        input < self.labels()
     }
 
     fn rounding(&self) -> Rounding {
@@ -49,40 +82,57 @@ impl Rules for OutputLoss {
     }
 
     fn role(&self, inputs: &[&TensorType], _: &TensorType) -> Role {
-        let (x, weight) = (inputs[0], inputs[1]);
-        Role::OutputLayer(Contraction { rows: x.rows(), channels: [x.columns(), weight.rows()] })
+        let channels = [inputs[0].columns(), self.classes(inputs[1])];
+        Role::OutputLayer(Contraction { rows: inputs[0].rows(), channels })
     }
 
-    /// One product for each result.
+    /// One product for the logits, and one for the gradient of each factor.
     fn flops(&self, inputs: &[&TensorType], _: &TensorType) -> u64 {
-        let products = if self.gradients { 3 } else { 1 };
-        (inputs[0].elements() as u64).saturating_mul(2 * products * inputs[1].rows() as u64)
+        let products = 1 + self.differentiated(&inputs[..2]).count();
+        (inputs[0].elements() as u64)
+            .saturating_mul((2 * products * self.classes(inputs[1])) as u64)
     }
 
     fn axes(&self, inputs: &[&TensorType], _: &TensorType) -> Option<Axes> {
-        let labels = rows(inputs[2].shape.len());
-        let x = &format!("{labels}.")[..];
-        Some(Axes::new([x, "..", labels], ["", x, ".."]))
+        let rows = rows(inputs[0].shape.len() - 1);
+        let x = &format!("{rows}.")[..];
+        let mut words = [x, "..", "."][..self.labels()].to_vec();
+        words.resize(inputs.len(), rows);
+        let results: Vec<_> = [""].into_iter().chain(self.differentiated(words.clone())).collect();
+        Some(Axes::new(words, results))
     }
 }
 
 impl Composite for OutputLoss {
     fn decompose(&self, inputs: &[Expr]) -> Vec<Expr> {
-        let (x, weight, labels) = (&inputs[0], &inputs[1], &inputs[2]);
-        let as_rows = |x: &Expr| x.reshape([labels.elements(), x.channels()]);
-        // A product needs a matrix, and one label has none.
-        let (x_rows, labels) = match x.shape().len() {
-            1 => (as_rows(x), labels.reshape([1])),
-            _ => (x.clone(), labels.clone()),
-        };
-        let logits = x_rows.matmul(&weight.transpose());
-        let mut results = vec![logits.cross_entropy(&labels, Reduction::Sum)];
-        if self.gradients {
-            let errors = logits.softmax() - labels.one_hot(logits.channels());
-            results.push(errors.matmul(weight).reshape(x.shape()));
-            results.push(as_rows(&errors).transpose().matmul(&as_rows(x)));
-        }
-        results
+        let (x, weight, (layer, targets)) =
+            (&inputs[0], &inputs[1], inputs.split_at(self.labels()));
+        let swapped_if = |swap: bool| if swap { weight.transpose() } else { weight.clone() };
+        let logits =
+            layer[2..].iter().fold(x.matmul(&swapped_if(!self.inputs_first)), |y, bias| y + bias);
+        let operands: Vec<_> = [&logits].into_iter().chain(targets).collect();
+        let loss = x.graph.apply(CrossEntropy { smoothing: self.smoothing }, &operands).sum();
+
+        // The gradient for the logits is the softmax less the smoothed label, times the row's weight.
+        let (classes, smoothing) = (logits.channels(), self.smoothing);
+        let wanted = targets[0].one_hot(classes) * (1.0 - smoothing) + smoothing / classes as f32;
+        let errors = targets[1..]
+            .iter()
+            .map(Expr::unsqueeze_last)
+            .fold(logits.softmax() - wanted, |errors, weights| {
+                weights.select(&(errors * &weights), &x.graph.scalar(0.0))
+            });
+        let [x_rows, error_rows] =
+            [x, &errors].map(|it| it.reshape([targets[0].elements(), it.channels()]));
+        let gradients = [
+            errors.matmul(&swapped_if(self.inputs_first)),
+            match self.inputs_first {
+                true => x_rows.transpose().matmul(&error_rows),
+                false => error_rows.transpose().matmul(&x_rows),
+            },
+            error_rows.sum_over(&[0]),
+        ];
+        [loss].into_iter().chain(self.differentiated(gradients)).collect()
     }
 
     fn stays_whole(&self) -> bool {
@@ -94,22 +144,6 @@ impl Composite for OutputLoss {
     }
 
     fn for_first_result(&self) -> Option<Op> {
-        self.gradients.then(|| Self { gradients: false }.into())
-    }
-}
-
-impl Expr {
-    /// The cross-entropy of the logits `self · weightᵀ` against integer `labels`, where `weight` is
-    /// `[classes, c]`. A mean or a sum never holds the logits of a whole batch. A run refuses
-    /// labels outside `0..classes`.
-    pub fn output_loss(&self, weight: &Expr, labels: &Expr, reduction: Reduction) -> Expr {
-        if reduction == Reduction::None {
-            return self.matmul(&weight.transpose()).cross_entropy(labels, reduction);
-        }
-        let labels = labels.checked("output loss", weight.shape().first().copied().unwrap_or(1));
-        let sum = self
-            .graph
-            .apply(OutputLoss { gradients: true }, &[&self.real(), &weight.real(), &labels]);
-        if reduction == Reduction::Mean { sum / labels.elements() as f32 } else { sum }
+        self.gradients.contains(&true).then(|| Self { gradients: [false; 3], ..*self }.into())
     }
 }

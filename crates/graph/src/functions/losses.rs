@@ -1,4 +1,4 @@
-//! Softmax and the losses, composed from the ops.
+//! The losses that are plain arithmetic.
 
 use crate::{DType, Expr};
 
@@ -15,19 +15,17 @@ pub enum Reduction {
     None,
 }
 
+impl Reduction {
+    pub(crate) fn apply(self, losses: Expr) -> Expr {
+        match self {
+            Self::Mean => losses.mean(),
+            Self::Sum => losses.sum(),
+            Self::None => losses,
+        }
+    }
+}
+
 impl Expr {
-    /// The logarithm of the softmax over the last axis.
-    pub fn log_softmax(&self) -> Expr {
-        let shifted = self.below_maximum();
-        &shifted - shifted.exp().sum_last().log().unsqueeze_last()
-    }
-
-    /// Probabilities over the last axis.
-    pub fn softmax(&self) -> Expr {
-        let weights = self.below_maximum().exp();
-        &weights / weights.sum_last().unsqueeze_last()
-    }
-
     /// Turns integer labels into rows of `classes` numbers, with 1 at the label and 0 elsewhere.
     /// A run refuses labels outside `0..classes`.
     pub fn one_hot(&self, classes: usize) -> Expr {
@@ -38,29 +36,18 @@ impl Expr {
         labels.unsqueeze_last().equal(&self.graph.arange(classes)).real()
     }
 
-    /// Cross-entropy of these logits, whose last axis is the class. `targets` holds an integer
-    /// label for each row, or probabilities in the shape of the logits.
-    pub fn cross_entropy(&self, targets: &Expr, reduction: Reduction) -> Expr {
-        let (logits, given) = (self.shape(), targets.shape());
-        let are_labels = targets.dtype().is_integer();
-        let rank = logits.len() - usize::from(are_labels && !logits.is_empty());
-        if logits.is_empty() || given != logits[..rank] {
-            let cause =
-                format!("logits {logits:?} need targets {:?}, not {given:?}", &logits[..rank]);
-            return self.graph.fail("cross_entropy", cause);
-        }
-        let terms = if !are_labels {
-            self.log_softmax() * targets
-        } else {
-            // Selecting, where a product would turn a masked logit of −∞ into NaN.
-            self.log_softmax().where_positive(&targets.one_hot(self.channels()))
-        };
-        let losses = -terms.sum_last();
-        match reduction {
-            Reduction::Mean => losses.mean(),
-            Reduction::Sum => losses.sum(),
-            Reduction::None => losses,
-        }
+    /// The cross-entropy of each element's sigmoid against the probability beside it in `targets`, which has
+    /// the same shape. It is finite for all finite logits.
+    pub fn binary_cross_entropy_with_logits(&self, targets: &Expr, reduction: Reduction) -> Expr {
+        let targets = self.beside("binary_cross_entropy_with_logits", targets);
+        // The large terms cancel first, so that a small loss keeps its digits.
+        let linear = self.maximum(&self.graph.scalar(0.0)) - self * targets;
+        reduction.apply(linear + (-self.abs()).exp().log_1p())
+    }
+
+    /// The squared difference of each element from the one beside it in `targets`, which has the same shape.
+    pub fn mean_squared_error(&self, targets: &Expr, reduction: Reduction) -> Expr {
+        reduction.apply((self - self.beside("mean_squared_error", targets)).square())
     }
 
     /// The sum of squared differences over the last axis.
@@ -68,9 +55,14 @@ impl Expr {
         (self - other).square().sum_last()
     }
 
-    /// Softmax ignores a shift of its row, so no gradient needs to flow through the maximum.
-    fn below_maximum(&self) -> Expr {
-        self - self.detach().max_over(&[self.last_axis()]).unsqueeze_last()
+    /// `targets` as reals. Broadcasting `[n]` against `[n, 1]` would train on all pairs, so it is refused.
+    fn beside(&self, loss: &str, targets: &Expr) -> Expr {
+        match (self.shape(), targets.shape()) {
+            (own, theirs) if own == theirs => targets.real(),
+            (own, theirs) => self
+                .graph
+                .fail(loss, format!("{own:?} needs targets of that shape, not {theirs:?}")),
+        }
     }
 
     pub(crate) fn last_axis(&self) -> usize {

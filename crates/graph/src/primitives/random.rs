@@ -84,12 +84,14 @@ impl Graph {
     /// Random numbers in `[0, 1)`. `counter` is an integer input, such as the seed and the step:
     /// the same counter gives the same numbers. Each call draws from a stream of its own.
     pub fn uniform(&self, shape: impl Into<Vec<usize>>, counter: &Expr) -> Expr {
-        let stream = {
-            let streams = &mut self.0.borrow_mut().random_streams;
-            *streams += 1;
-            *streams
-        };
-        self.apply(Uniform { shape: shape.into(), stream, first: 0 }, &[counter])
+        self.apply(Uniform { shape: shape.into(), stream: self.new_stream(), first: 0 }, &[counter])
+    }
+
+    /// A stream of random numbers that nothing draws from yet.
+    pub(crate) fn new_stream(&self) -> u64 {
+        let streams = &mut self.0.borrow_mut().random_streams;
+        *streams += 1;
+        *streams
     }
 
     /// Random numbers with a mean of 0 and a variance of 1. `counter` is as for
@@ -112,7 +114,12 @@ impl Expr {
         if probability == 0.0 {
             return self.clone();
         }
-        let kept = self.graph.uniform(self.shape(), counter) - probability;
+        self.dropout_by(&self.graph.uniform(self.shape(), counter), probability)
+    }
+
+    /// Dropout that keeps the elements whose uniform `numbers` exceed `probability`.
+    pub(crate) fn dropout_by(&self, numbers: &Expr, probability: f32) -> Expr {
+        let kept = numbers - probability;
         (self / (1.0 - probability)).where_positive(&kept)
     }
 }

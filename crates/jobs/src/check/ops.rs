@@ -9,7 +9,7 @@ use super::case::{Build, Maker};
 type AtWidth = fn(&Maker, usize) -> Expr;
 
 pub(super) fn cases() -> Vec<(&'static str, Build)> {
-    let table: [(&str, AtWidth); 22] = [
+    let table: [(&str, AtWidth); 23] = [
         ("functions", |m, c| {
             let x = m.tensor("x", &[40, 31, c]);
             x.tanh() + x.sigmoid() * x.gelu()
@@ -75,6 +75,7 @@ pub(super) fn cases() -> Vec<(&'static str, Build)> {
             m.net.layer("loss", |_| x.cross_entropy(&labels, Reduction::None) + fused)
         }),
         ("layer norm", |m, c| m.net.layer_norm("norm", &m.tensor("x", &[3, 50, 6 * c]))),
+        ("rms norm", |m, c| m.net.rms_norm("norm", &m.tensor("x", &[3, 50, 6 * c]))),
         ("attention", |m, c| {
             m.net.linear("qkv", &m.tensor("x", &[2, 200, c]), 6 * c).causal_attention(2)
         }),

@@ -1,5 +1,5 @@
 use shardwise_graph::{Expr, Graph, Precision};
-use shardwise_nn::{BatchNorm, Conv, Generator, Init, Linear, Mode, Net, Optimizer};
+use shardwise_nn::{BatchNorm, Conv, Generator, Init, Linear, Mode, Net, Norm, Optimizer};
 use shardwise_runtime::{Engine, Input};
 
 use crate::{assert_close, assert_mentions, engine_with};
@@ -32,6 +32,26 @@ fn one_name_is_one_parameter() {
     let names: Vec<_> = parameters.iter().map(|parameter| &parameter.name[..]).collect();
     assert_eq!(names, ["outer.0.fc.weight", "outer.0.fc.bias", "last.weight"]);
     assert!(parameters[0].is_in("outer") && !parameters[0].is_in("out"));
+}
+
+#[test]
+fn norms_have_the_parameters_of_pytorchs() {
+    let graph = Graph::new();
+    let (_, parameters) = Net::build(&graph, Mode::Training, |net| {
+        let x = net.group_norm("group", &graph.input("x", [2, 5, 6]), 3);
+        let x = net.layer_norm_with("layer", &net.rms_norm("rms", &x), Norm::default().no_bias());
+        net.layer_norm_with(
+            "bare",
+            &net.layer_norm_with("full", &x, 1e-3),
+            Norm::default().no_affine(),
+        )
+    });
+    graph.check().unwrap();
+    let names: Vec<_> = parameters.iter().map(|parameter| &parameter.name[..]).collect();
+    assert_eq!(
+        names,
+        ["group.weight", "group.bias", "rms.weight", "layer.weight", "full.weight", "full.bias"]
+    );
 }
 
 #[test]

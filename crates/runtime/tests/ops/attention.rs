@@ -1,6 +1,6 @@
-use shardwise_graph::{Expr, Graph};
+use shardwise_graph::{AttentionOptions, DType, Expr, Graph, Precision};
 
-use crate::harness::{Case, check, check_graph, pairs};
+use crate::harness::{Case, check, check_graph, engine, pairs, setups};
 
 /// Each size is the samples, the tokens, the heads and their width.
 #[track_caller]
@@ -18,7 +18,7 @@ fn projected(case: &Case, [samples, length, heads, width]: [usize; 4]) -> Expr {
 #[test]
 fn any_head_width() {
     check_sizes([1, 5, 8, 24, 32, 33, 64, 80, 128].map(|width| [2, 19, 3, width]));
-    check_sizes([[1, 70, 1, 256], [1, 35, 2, 200]]);
+    check_sizes([[1, 70, 1, 256], [1, 35, 2, 200], [1, 9, 1, 300]]);
 }
 
 #[test]
@@ -59,6 +59,152 @@ fn operands_and_results_among_other_channels() {
         let y = case.input(&[2, 21, 6 * width + 7]).slice(2, 3..3 + 6 * width).causal_attention(2);
         case.graph.concat(&[case.input(&[2, 21, 3]), y], 2)
     });
+}
+
+/// Two samples of `queries` tokens in four heads of width 8, against `keys` tokens in two heads whose values have
+/// width 5.
+fn grouped(
+    case: &Case,
+    [queries, keys]: [usize; 2],
+    options: impl Fn(AttentionOptions) -> AttentionOptions,
+) -> Expr {
+    let (q, k, v) =
+        (case.input(&[2, queries, 32]), case.input(&[2, keys, 16]), case.input(&[2, keys, 10]));
+    q.attention(&k, &v, options(AttentionOptions::new(4).key_heads(2)))
+}
+
+#[test]
+fn separate_operands_of_any_two_lengths() {
+    check(
+        pairs([[1, 1], [1, 50], [19, 3], [70, 100], [130, 49]], [false, true]),
+        |case, &(lengths, causal)| {
+            grouped(case, lengths, |it| if causal { it.causal() } else { it.scale(-0.6) })
+        },
+    );
+}
+
+/// One head of keys is shared out between the threads.
+#[test]
+fn separate_operands_between_projections() {
+    check(
+        [[1, 1, 7, 20], [3, 1, 16, 16], [4, 4, 33, 2]],
+        |case, &[heads, key_heads, width, value_width]| {
+            let x = case.input(&[1, 135, 6]);
+            let [q, k, v] = [heads * width, key_heads * width, key_heads * value_width]
+                .map(|it| case.projection(&x, it));
+            case.projection(
+                &q.attention(&k, &v, AttentionOptions::new(heads).key_heads(key_heads).causal()),
+                5,
+            )
+        },
+    );
+    check([8], |case, &width| {
+        let qkv = case.projection(&case.input(&[2, 21, 6]), 6 * width);
+        let [q, k, v] = [0, 2, 4].map(|first| qkv.slice(2, first * width..(first + 2) * width));
+        case.projection(&q.attention(&k, &v, 2), 5)
+    });
+}
+
+#[test]
+fn a_bias_broadcasts_and_has_a_gradient() {
+    let shapes: [&[usize]; 6] =
+        [&[2, 4, 67, 53], &[4, 67, 53], &[2, 1, 1, 53], &[2, 1, 67, 53], &[53], &[67, 1]];
+    check(shapes.into_iter().zip([false, true].into_iter().cycle()), |case, &(shape, causal)| {
+        let bias = case.input(shape);
+        grouped(case, [67, 53], |it| if causal { it.causal() } else { it }.mask(&bias))
+    });
+}
+
+#[test]
+fn a_mask_may_hide_whole_tiles_and_whole_rows() {
+    check(pairs([0, 1, 2], [false, true]), |case, &(kind, causal)| {
+        let (graph, keys) = (&case.graph, case.graph.arange(110));
+        let mask = match kind {
+            0 => case.labels(&[2, 1, 70, 110], 2).cast(DType::Bool),
+            // The first sample is padded on the left, and the second sees nothing.
+            1 => keys.greater(&graph.integer_constant([2, 1, 1, 1], &[59, 110])),
+            _ => (keys - graph.arange(70).unsqueeze(1)).abs().less(&graph.integer(5)),
+        };
+        grouped(case, [70, 110], |it| if causal { it.causal() } else { it }.mask(&mask))
+    });
+}
+
+/// Many models hide a key by adding the lowest number. A query with only such keys takes their plain mean.
+#[test]
+fn a_bias_that_swamps_all_scores_leaves_the_gradients_right() {
+    check_graph([f32::MIN], |case, &bias| {
+        let (q, v) = (case.input(&[1, 3, 4]), case.input(&[1, 50, 4]));
+        let y = q.attention(
+            &case.input(&[1, 50, 4]),
+            &v,
+            AttentionOptions::new(1).mask(&case.given(&[], &[bias]).broadcast_to([50]).detach()),
+        );
+        case.graph.output("dv", case.graph.gradients(&y.sum(), &[v])[0].as_ref().unwrap());
+        case.graph.output("y", &y);
+    });
+}
+
+#[test]
+fn dropout_of_the_weights() {
+    check([false, true], |case, &is_masked| {
+        let (counter, bias) = (case.integers(&[2], &[7, 3]), case.input(&[4, 70, 53]));
+        grouped(case, [70, 53], |it| {
+            if is_masked { it.causal().mask(&bias) } else { it }.dropout(0.3, &counter)
+        })
+    });
+}
+
+#[test]
+fn dropout_draws_as_it_would_for_the_stored_weights() {
+    let [whole, parts] = [true, false].map(|is_whole| {
+        let graph = Graph::new();
+        let (x, counter) = (
+            (graph.arange(2 * 70 * 4).reshape([2, 70, 4]) * 0.7).sin(),
+            graph.integer_constant([1], &[5]),
+        );
+        let y = match is_whole {
+            true => x.attention(&x, &x, AttentionOptions::new(1).dropout(0.4, &counter)),
+            false => (x.matmul(&x.transpose()) * 0.5).softmax().dropout(0.4, &counter).matmul(&x),
+        };
+        graph.output("y", &y);
+        let mut engine = engine(setups()[0]);
+        let mut plan = engine.compile(&graph, Precision::F32).unwrap();
+        engine.run(&mut plan, &[]).unwrap().get("y").unwrap().to_vec()
+    });
+    assert!(whole.iter().zip(parts).all(|(a, b)| (a - b).abs() < 1e-5));
+}
+
+#[test]
+fn grouped_heads_with_a_cache() {
+    check_graph([[1, 40], [3, 0], [9, 50]], |case, &[length, held]| {
+        let [q, k, v] = [48, 16, 16].map(|it| case.projection(&case.input(&[2, length, 5]), it));
+        let (cache, position) =
+            (case.state(&[2, 60, 32], -1.7, 1.7), case.integers(&[], &[held as i32]));
+        let options = AttentionOptions::new(6).key_heads(2).scale(0.3).causal();
+        case.graph.output("value", &q.attention_with_cache(&k, &v, options, &cache, &position));
+    });
+}
+
+#[test]
+fn operands_that_do_not_fit_each_other_are_refused() {
+    let refusal = |keys: [usize; 3], options: fn(&Graph, AttentionOptions) -> AttentionOptions| {
+        let graph = Graph::new();
+        let (q, k, v) =
+            (graph.input("q", [2, 3, 24]), graph.input("k", keys), graph.input("v", [2, 5, 24]));
+        q.attention(&k, &v, options(&graph, AttentionOptions::new(4)));
+        graph.finish().unwrap_err().to_string()
+    };
+    assert!(refusal([2, 4, 24], |_, it| it).contains("keys [n, s, _]"));
+    assert!(refusal([2, 5, 12], |_, it| it).contains("12 channels are not keys of 4 heads"));
+    assert!(refusal([2, 5, 18], |_, it| it.key_heads(3)).contains("4 heads cannot share 3"));
+    assert!(refusal([2, 5, 24], |_, it| it.key_heads(0)).contains("0 equal heads"));
+    assert!(refusal([2, 5, 24], |_, it| it.scale(f32::NAN)).contains("must be finite"));
+    assert!(
+        refusal([2, 5, 24], |graph, it| it.mask(&graph.input("m", [2, 5])))
+            .contains("[2, 4, 3, 5]")
+    );
+    assert!(refusal([2, 5, 24], |graph, it| it.mask(&graph.arange(5))).contains("boolean or real"));
+    assert!(refusal([2, 5, 24], |graph, it| it.dropout(1.0, &graph.integer(0))).contains("[0, 1)"));
 }
 
 #[test]
@@ -120,6 +266,5 @@ fn impossible_sizes_are_refused() {
     assert!(refusal(&[4, 24], 2, None).contains("[n, t, 3c]"));
     assert!(refusal(&[1, 4, 24], 0, None).contains("0 equal heads"));
     assert!(refusal(&[1, 4, 24], 3, None).contains("3 equal heads"));
-    assert!(refusal(&[1, 4, 3 * 257], 1, None).contains("at most 256 channels, not 257"));
     assert!(refusal(&[1, 4, 24], 2, Some([1, 3, 16])).contains("cache [1, 4 or more, 16]"));
 }

@@ -1,8 +1,10 @@
 //! A transformer's layers besides attention, and all of them together.
 
-use shardwise_graph::{Expr, Reduction};
+use shardwise_graph::Expr;
+use shardwise_graph::ops::OutputLoss;
 
 use crate::harness::{CHANNELS, Case, check, check_graph, pairs};
+use crate::losses::fused_loss;
 use crate::training::{RULES, descend};
 
 fn layer_norm(case: &Case, x: &Expr) -> Expr {
@@ -19,7 +21,8 @@ fn model(case: &Case, [samples, length, heads, width, classes]: [usize; 5]) -> E
     let x = x + case.projection(&qkv.causal_attention(heads), channels);
     let hidden = case.projection(&layer_norm(case, &x), 4 * channels).gelu();
     let x = x + case.projection(&hidden, channels);
-    layer_norm(case, &x).output_loss(&table, &case.labels(&tokens, classes), Reduction::Mean)
+    let (features, labels) = (layer_norm(case, &x), case.labels(&tokens, classes));
+    fused_loss(OutputLoss::default(), &[&features, &table], &[&labels]) / labels.elements() as f32
 }
 
 #[test]
@@ -94,45 +97,6 @@ fn gelu_between_projections() {
 #[test]
 fn gelu_far_from_zero() {
     check([6.0, 40.0], |case, &spread| (case.input(&[301]) * spread).gelu());
-}
-
-#[test]
-fn output_losses() {
-    // The rows, their width, and the classes.
-    let sizes = [
-        [1, 1, 1],
-        [1, 8, 5],
-        [3, 17, 2],
-        [21, 33, 5],
-        [64, 64, 256],
-        [37, 24, 1003],
-        [130, 128, 70],
-        [6, 16, 50257],
-        [1101, 9, 37],
-    ];
-    check(sizes, |case, &[rows, width, classes]| {
-        let (x, weight) = (case.input(&[rows, width]), case.weight(&[classes, width], width));
-        x.output_loss(&weight, &case.labels(&[rows], classes), Reduction::Sum)
-    });
-    let reductions = [Reduction::Mean, Reduction::Sum, Reduction::None];
-    check(pairs([[2, 9, 17], [3, 200, 32]], reductions), |case, &(shape, reduction)| {
-        let (x, weight) =
-            (layer_norm(case, &case.input(&shape)), case.weight(&[67, shape[2]], shape[2]));
-        x.output_loss(&weight, &case.labels(&shape[..2], 67), reduction)
-    });
-}
-
-#[test]
-fn output_losses_of_logits_far_from_zero() {
-    check([-120.0, 120.0], |case, &logit| {
-        let with_column = |x: Expr, value: f32| {
-            let column = case.graph.scalar(value).broadcast_to([x.shape()[0], 1]);
-            case.graph.concat(&[x, column], 1)
-        };
-        let (x, weight) =
-            (with_column(case.input(&[19, 7]), logit), with_column(case.input(&[70, 7]), 1.0));
-        x.output_loss(&weight, &case.labels(&[19], 70), Reduction::Mean)
-    });
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! Random models of images and of sequences, with a training step and strategies for them.
 
+mod attention;
+
 use std::cell::{Cell, RefCell};
 
-use shardwise_graph::ops::{Op, Source, Uniform, Update, UpdateInputs};
+use shardwise_graph::ops::{Op, OutputLoss, Source, Uniform, Update, UpdateInputs};
 use shardwise_graph::{ConvOptions, Expr, Graph, Interpolation, PoolOptions, Reduction};
 use shardwise_runtime::split::{Placement, Strategy};
 
@@ -117,6 +119,7 @@ impl Builder {
         let builder =
             Self { graph, random, parameters: RefCell::default(), steps: RefCell::default() };
         let loss = match seed % 5 {
+            _ if seed % 6 == 5 => builder.attention_in_any_form(samples),
             0 => builder.sequences(samples),
             1 | 2 => builder.images(samples),
             _ => builder.primitives(samples),
@@ -273,8 +276,11 @@ impl Builder {
         let features = norm(&x);
         self.graph.output("features", &features);
         let weight = if random.below(3) == 0 { self.parameter(&[words, width]) } else { table };
-        let labels = self.graph.integer_input("labels", [samples, length]);
-        self.layer(|| features.output_loss(&weight, &labels, Reduction::Mean))
+        let labels = self.graph.integer_input("labels", [samples, length]) % words as i32;
+        // A pass would choose the fused op only for many logits.
+        let op = OutputLoss { gradients: [true, true, false], ..OutputLoss::default() };
+        let sum = || self.graph.record_node(op.into(), &[&features, &weight, &labels]).remove(0);
+        self.layer(|| sum() / labels.elements() as f32)
     }
 
     fn descend(&self, loss: &Expr) {

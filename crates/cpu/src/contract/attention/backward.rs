@@ -1,135 +1,255 @@
-//! The backward pass, which computes each block of scores again. A task takes a whole head, so the
-//! gradients of its keys and values are summed in one order.
+//! The backward pass, which computes each tile of scores again.
+//!
+//! With `P` for the softmax's weights and `D` for dropout's factors, the scores' gradient is
+//! `P · (D · (dy vᵀ) − dy · y)`. A task takes a whole head of keys with all the queries that read it, so the
+//! gradients of its keys and values are summed in one order. Where such heads are too few for the threads,
+//! several tasks share each, and their sums are then added in order.
 
 use std::ops::Range;
 
 use shardwise_graph::fused::Fused;
+use shardwise_graph::ops::{AttentionGradient, AttentionSizes};
 
-use super::{Heads, KEYS, QUERIES, Room, blind_queries, hide_the_future};
+use super::scores::{Scorer, Tile};
+use super::{Buffer, Heads, KEYS, QUERIES, sizes};
 use crate::Tensor;
-use crate::contract::plain::Left;
-use crate::simd::Simd;
+use crate::contract::plain::{Left, Plain};
+use crate::simd::{MAX_LANES, Simd};
+use crate::tensor::Matrix;
 use crate::vector_math::{dot, exp};
-use crate::work::{Context, Scratch, Task, Work, chunks};
+use crate::work::{Context, Scratch, SharedRegion, Task, ThreadRegion, Work};
 
 struct Backward<S> {
-    s: S,
-    heads: Heads,
-    dy: Tensor,
-    qkv: Tensor,
-    y: Tensor,
-    lse: Tensor,
-    dqkv: Tensor,
+    scorer: Scorer<S>,
+    queries: Heads,
+    values: Heads,
+    dy: Heads,
+    y: Heads,
+    /// The forward results behind `y`. A weight is the exponential of its score less each of them.
+    statistics: Vec<Heads>,
+    /// Those for the queries, the keys and the values.
+    gradients: [Heads; 3],
+    dscores: Option<Heads>,
+    /// The tasks for each head of keys.
+    shares: usize,
+    /// A task's sums for all its keys and then all its values. They are in its thread unless it shares its head.
+    sums: (ThreadRegion, SharedRegion),
     /// A block's queries, their `dy` and their gradient.
-    by_query: [Room; 3],
+    by_query: [Buffer; 3],
     /// The first two of those, transposed.
-    transposed: [Room; 2],
-    /// A block's keys and values.
-    by_key: [Room; 2],
-    /// The softmax's weights, and the scores' gradient.
-    by_pair: [Room; 2],
-    /// The gradients of all keys and values.
-    whole: [Room; 2],
+    transposed: [Buffer; 2],
+    /// A tile's values, its weights, and its scores' gradient.
+    by_key: [Buffer; 3],
     scratch: Scratch,
 }
 
-pub(crate) fn backward<S: Simd>(s: S, heads: usize, work: &Fused<Tensor>) -> Box<dyn Work> {
-    let [dy, qkv, y, lse] = std::array::from_fn(|input| work.inputs[input].clone());
-    let (heads, mut scratch) = (Heads::new(heads, &qkv), Scratch::default());
+/// The pitches of the sums for a head's keys and for its values, and the words that both take. Like any
+/// [`Plain`], each has an even number of rows.
+fn layout_of_sums(sizes: AttentionSizes) -> ([usize; 2], usize) {
+    let pitches = [sizes.width, sizes.value_width].map(|it| it.next_multiple_of(MAX_LANES));
+    (pitches, sizes.keys.next_multiple_of(2) * (pitches[0] + pitches[1]))
+}
+
+pub(super) fn prepare<S: Simd>(
+    s: S,
+    op: &AttentionGradient,
+    work: &Fused<Tensor>,
+    threads: usize,
+) -> Box<dyn Work> {
+    let ([sequences, results, rest], forward) = (op.operands(&work.inputs), &op.forward);
+    let (sizes, [queries, keys, values]) =
+        (sizes(forward, sequences), Heads::of_operands(forward, sequences));
+    let (key_heads, (_, words)) = (sizes.samples * forward.key_heads, layout_of_sums(sizes));
+    let shares = (threads / key_heads).clamp(1, forward.group() * sizes.queries.div_ceil(QUERIES));
+    let mut scratch = Scratch::default();
+    let [own, shared] = if shares == 1 { [words, 0] } else { [0, key_heads * shares * words] };
+    let sums = (scratch.per_thread(own), scratch.shared(shared));
+    let scorer = Scorer::new(s, forward, sizes, keys, rest, &mut scratch);
+    let mut buffer = |[rows, columns]: [usize; 2]| Buffer::new(&mut scratch, rows, columns);
+    let (width, value_width) = (sizes.width, sizes.value_width);
+    let dscores = |it: &Tensor| Heads {
+        matrix: it.matrix(),
+        tokens: sizes.queries,
+        heads: 1,
+        width: sizes.keys,
+    };
     Box::new(Backward {
-        s,
-        heads,
-        dy,
-        qkv,
-        y,
-        lse,
-        dqkv: work.outputs[0].clone(),
-        by_query: [(); 3].map(|()| Room::new(&mut scratch, QUERIES, heads.width)),
-        transposed: [(); 2].map(|()| Room::new(&mut scratch, heads.width, QUERIES)),
-        by_key: [(); 2].map(|()| Room::new(&mut scratch, KEYS, heads.width)),
-        by_pair: [(); 2].map(|()| Room::new(&mut scratch, KEYS, QUERIES)),
-        whole: [(); 2].map(|()| Room::new(&mut scratch, heads.length, heads.width)),
+        scorer,
+        queries,
+        values,
+        dy: Heads::new(&work.inputs[0], forward.heads),
+        y: Heads::new(&results[0], forward.heads),
+        statistics: results[1..].iter().map(|it| Heads::of_statistic(forward, it)).collect(),
+        gradients: Heads::of_operands(forward, &work.outputs),
+        dscores: work.outputs.get(sequences.len()).map(dscores),
+        shares,
+        sums,
+        by_query: [[QUERIES, width], [QUERIES, value_width], [QUERIES, width.max(value_width)]]
+            .map(&mut buffer),
+        transposed: [[width, QUERIES], [value_width, QUERIES]].map(&mut buffer),
+        by_key: [[KEYS, value_width], [KEYS, QUERIES], [KEYS, QUERIES]].map(&mut buffer),
         scratch,
     })
 }
 
 impl<S: Simd> Backward<S> {
+    /// The sums for the keys and for the values of the task numbered `index`, as `task` finds them.
+    fn sums(&self, task: &Task<'_>, index: usize) -> [Plain; 2] {
+        let ([for_keys, for_values], words) = layout_of_sums(self.scorer.sizes);
+        let first = match self.shares {
+            1 => task.own(self.sums.0),
+            _ => task.shared(self.sums.1).wrapping_add(index * words),
+        };
+        let keys = Plain { first, pitch: for_keys };
+        [
+            keys,
+            Plain {
+                first: keys.at(self.scorer.sizes.keys.next_multiple_of(2), 0),
+                pitch: for_values,
+            },
+        ]
+    }
+
+    /// Takes every `shares`th block of the queries that read one head of keys, which evens out causal work.
+    ///
+    /// # Safety
+    /// The task's index is below the heads of keys times the shares.
     #[inline(always)]
-    unsafe fn head(&self, task: &Task<'_>) {
-        let (&Self { s, heads, .. }, whole) = (self, self.whole.map(|room| room.of(task)));
-        // SAFETY: the caller's promise, and the rooms were sized for the whole sequence.
+    unsafe fn share(&self, task: &Task<'_>) {
+        let Scorer { op, sizes, .. } = self.scorer;
+        let (key_head, blocks) = (task.index / self.shares, sizes.queries.div_ceil(QUERIES));
+        let sums = self.sums(task, task.index);
+        // SAFETY: the sums have a row for each key and are this task's alone, and so is each of its blocks.
         unsafe {
-            for sums in whole {
-                sums.row(0, heads.length * sums.pitch).fill(0.0);
+            sums.iter().for_each(|it| it.clear(sizes.keys.next_multiple_of(2)));
+            for block in (task.index % self.shares..op.group() * blocks).step_by(self.shares) {
+                let (head, start) =
+                    (key_head * op.group() + block / blocks, block % blocks * QUERIES);
+                self.block(task, head, start..sizes.queries.min(start + QUERIES), sums);
             }
-            for queries in chunks(0..heads.length, QUERIES) {
-                self.block(task, queries);
+            // Products write their rows in pairs, which may spill into the first key that no query sees.
+            if op.causal && sizes.queries < sizes.keys {
+                sums.iter().for_each(|it| it.from(sizes.queries, 0).clear(1));
             }
-            for (part, sums) in [1, 2].into_iter().zip(whole) {
-                sums.store(s, heads.of(&self.dqkv, task.index, part), [heads.length, heads.width]);
+            if self.shares == 1 {
+                self.finish(task, key_head);
             }
         }
     }
 
-    /// Writes the gradient of some queries, and adds their share to those of the keys and values.
+    /// Adds up the shares of a head of keys, and writes its two gradients.
+    ///
+    /// # Safety
+    /// All those shares have ended, and nothing else finishes this head.
+    unsafe fn finish(&self, task: &Task<'_>, key_head: usize) {
+        let (Scorer { s, sizes, .. }, first) = (&self.scorer, key_head * self.shares);
+        let (totals, (_, words)) = (self.sums(task, first), layout_of_sums(*sizes));
+        // SAFETY: each share's two sums are `words` in a row, and apart from every other share's.
+        unsafe {
+            for share in first + 1..first + self.shares {
+                let terms = self.sums(task, share)[0].row(0, words);
+                totals[0]
+                    .row(0, words)
+                    .iter_mut()
+                    .zip(terms)
+                    .for_each(|(total, term)| *total += *term);
+            }
+            for (total, to) in totals.into_iter().zip(&self.gradients[1..]) {
+                total.store(*s, to.at(key_head, 0), [sizes.keys, to.width]);
+            }
+        }
+    }
+
+    /// Writes the gradient of some queries, and adds their share to the sums for the keys and the values.
+    ///
+    /// # Safety
+    /// `block` is at most [`QUERIES`] queries of `head`. Nothing else touches their gradients or the sums.
     #[inline(always)]
-    unsafe fn block(&self, task: &Task<'_>, range: Range<usize>) {
-        let (&Self { s, heads, .. }, head) = (self, task.index);
-        let (position, count, width) = (range.start, range.len(), heads.width);
-        let [queries, dy, dqueries] = self.by_query.map(|room| room.of(task));
-        let [[queries_across, dy_across], [keys, values], [weights, dscores], [dkeys, dvalues]] =
-            [self.transposed, self.by_key, self.by_pair, self.whole]
-                .map(|it| it.map(|room| room.of(task)));
-        let own = |tensor: &Tensor| heads.of(tensor, head, 0).from(position, 0);
-        let ([mut lse, mut expected], scale) = ([[0.0; QUERIES]; 2], s.splat(heads.scale()));
-        // SAFETY: the caller's promise, and the rooms were sized for whole blocks.
+    unsafe fn block(
+        &self,
+        task: &Task<'_>,
+        head: usize,
+        block: Range<usize>,
+        [dkeys, dvalues]: [Plain; 2],
+    ) {
+        let Scorer {
+            s, op, sizes: AttentionSizes { width, value_width, keys: all_keys, .. }, ..
+        } = self.scorer;
+        let [[queries, dy, dqueries], [values, weights, dscores]] =
+            [self.by_query, self.by_key].map(|it| it.map(|it| it.of(task)));
+        let ([queries_across, dy_across], count) =
+            (self.transposed.map(|it| it.of(task)), block.len());
+        let [mut log_sums, mut peaks, mut expected] = [[0.0; QUERIES]; 3];
+        let own = |heads: &Heads| heads.at(head, block.start);
+        // SAFETY: the module's invariants hold. `QUERIES` is whole vectors, so a vector that starts at one of the
+        // block's queries ends within its line.
         unsafe {
             for (from, rows, across) in
-                [(&self.qkv, queries, queries_across), (&self.dy, dy, dy_across)]
+                [(&self.queries, queries, queries_across), (&self.dy, dy, dy_across)]
             {
-                rows.load(s, own(from), [count, width]);
-                across.load_transposed(s, own(from), [count, width]);
+                rows.load(s, own(from), [count, from.width]);
+                across.load_transposed(s, own(from), [count, from.width]);
             }
-            self.lse.matrix().from(0, position).read_row(head, &mut lse[..count]);
+            queries.scale([count, width], op.scale);
+            queries_across.scale([width, count], op.scale);
+            for (from, line) in self.statistics.iter().zip([&mut log_sums, &mut peaks]) {
+                from.at(head, 0).read(block.start, 1, &mut line[..count]);
+            }
             // The weighted mean of the weights' gradients is `dy · y`.
-            dqueries.load(s, own(&self.y), [count, width]);
+            dqueries.load(s, own(&self.y), [count, value_width]);
             for (query, expected) in expected[..count].iter_mut().enumerate() {
-                *expected = dot(s, dy.row(query, width), dqueries.row(query, width));
+                *expected = dot(s, dy.row(query, value_width), dqueries.row(query, value_width));
             }
-            for seen in chunks(0..range.end, KEYS) {
-                let blind = blind_queries::<S>(&seen, position);
-                let [visible, dvisible] = [weights, dscores].map(|it| it.from(0, blind));
-                for (part, rows, across, product) in
-                    [(1, keys, queries_across, visible), (2, values, dy_across, dvisible)]
-                {
-                    rows.load(
-                        s,
-                        heads.of(&self.qkv, head, part).from(seen.start, 0),
-                        [seen.len(), width],
-                    );
-                    product.multiply(
-                        s,
-                        Left::Rows(rows),
-                        across.from(0, blind),
-                        [seen.len(), width, count - blind],
-                        false,
-                    );
+            dqueries.clear(count);
+            let all_dscores = self.dscores.as_ref().map(own);
+            if let Some(all) = all_dscores {
+                (0..count).for_each(|query| all.row(query, all_keys).fill(0.0));
+            }
+            for tile in self.scorer.tiles(head, block.clone(), 0) {
+                if !self.scorer.score(task, &tile, queries_across, weights) {
+                    continue;
                 }
-                hide_the_future(weights, &seen, position);
+                let (blind, seen) = (tile.blind, tile.keys.len());
+                let [visible, dvisible] = [weights, dscores].map(|it| it.from(0, blind));
+                values.load(
+                    s,
+                    self.values.at(head / op.group(), tile.keys.start),
+                    [seen, value_width],
+                );
+                dvisible.multiply(
+                    s,
+                    Left::Rows(values),
+                    dy_across.from(0, blind),
+                    [seen, value_width, count - blind],
+                    false,
+                );
+                let dropout = self.scorer.dropout(task, &tile);
+                if let Some(factors) = dropout {
+                    tile.multiply_each(dscores, factors);
+                }
                 for query in (blind..count).step_by(S::LANES) {
-                    let minus_lse = s.sub(s.zero(), s.load(lse.as_ptr().add(query), S::LANES));
+                    let log_sum = s.load(log_sums.as_ptr().add(query), S::LANES);
+                    let peak = s.load(peaks.as_ptr().add(query), S::LANES);
                     let expected = s.load(expected.as_ptr().add(query), S::LANES);
-                    for key in 0..seen.len() {
+                    for key in 0..seen {
                         let (score, dweight) = (weights.at(key, query), dscores.at(key, query));
-                        let weight = exp(s, s.mul_add(s.load(score, S::LANES), scale, minus_lse));
+                        let weight = exp(s, s.sub(s.sub(s.load(score, S::LANES), peak), log_sum));
                         let excess = s.sub(s.load(dweight, S::LANES), expected);
                         s.store(score, weight, S::LANES);
-                        s.store(dweight, s.mul(s.mul(weight, scale), excess), S::LANES);
+                        s.store(dweight, s.mul(weight, excess), S::LANES);
                     }
                 }
-                for (sums, a, b) in [(dvalues, visible, dy), (dkeys, dvisible, queries)] {
-                    let sizes = [seen.len(), count - blind, width];
-                    sums.from(seen.start, 0).multiply(
+                if let Some(factors) = dropout {
+                    tile.multiply_each(weights, factors);
+                }
+                if let Some(all) = all_dscores {
+                    store_transposed(&tile, dscores, all);
+                }
+                for (sums, a, b, width) in
+                    [(dvalues, visible, dy, value_width), (dkeys, dvisible, queries, width)]
+                {
+                    let sizes = [seen, count - blind, width];
+                    sums.from(tile.keys.start, 0).multiply(
                         s,
                         Left::Rows(a),
                         b.from(blind, 0),
@@ -137,16 +257,24 @@ impl<S: Simd> Backward<S> {
                         true,
                     );
                 }
-                let sizes = [count - blind, seen.len(), width];
-                dqueries.from(blind, 0).multiply(
-                    s,
-                    Left::Transposed(dvisible),
-                    keys,
-                    sizes,
-                    seen.start > 0,
-                );
+                let (keys, sizes) = (self.scorer.tile_keys.of(task), [count - blind, seen, width]);
+                dqueries.from(blind, 0).multiply(s, Left::Transposed(dvisible), keys, sizes, true);
             }
-            dqueries.store(s, own(&self.dqkv), [count, width]);
+            dqueries.scale([count, width], op.scale);
+            dqueries.store(s, own(&self.gradients[0]), [count, width]);
+        }
+    }
+}
+
+/// Writes what is not blind of a tile, which lies as `[key][query]`, into `[query][key]`.
+///
+/// # Safety
+/// `from` holds the tile. `to` is f32, with a row of all keys for each of the tile's queries.
+unsafe fn store_transposed(tile: &Tile, from: Plain, to: Matrix) {
+    for query in tile.blind..tile.queries.len() {
+        for (row, key) in tile.keys.clone().enumerate() {
+            // SAFETY: both places are within the tile.
+            unsafe { *to.at(query, key) = *from.at(row, query) };
         }
     }
 }
@@ -157,12 +285,17 @@ impl<S: Simd> Work for Backward<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        context.parallel(self.heads.all(), |task| {
-            self.s.enable(
+        let key_heads = self.scorer.sizes.samples * self.scorer.op.key_heads;
+        context.parallel(key_heads * self.shares, |task| {
+            self.scorer.s.enable(
                 #[inline(always)]
-                // SAFETY: the caller's promise, and the tasks have different heads.
-                || unsafe { self.head(task) },
+                // SAFETY: there is one task for each share.
+                || unsafe { self.share(task) },
             );
         });
+        if self.shares > 1 {
+            // SAFETY: the tasks above have ended, and there is now one for each head.
+            context.parallel(key_heads, |task| unsafe { self.finish(task, task.index) });
+        }
     }
 }

@@ -1,9 +1,10 @@
 //! Attention to a cache of keys and values, which the new tokens' join first.
 
 use shardwise_graph::fused::Fused;
+use shardwise_graph::ops::{Attention, AttentionSizes};
 
-use super::forward::Blocks;
-use super::{Heads, Room};
+use super::forward::Forward;
+use super::{Buffer, Heads, sizes};
 use crate::contract::stream::{dots, multiples};
 use crate::simd::Simd;
 use crate::vector_math::sum;
@@ -15,52 +16,65 @@ const FEW_QUERIES: usize = 3;
 
 struct Cached<S> {
     s: S,
-    heads: Heads,
-    qkv: Tensor,
+    op: Attention,
+    sizes: AttentionSizes,
+    /// The new queries, and the keys and values in the next cache.
+    operands: [Heads; 3],
+    /// The new keys, beside which lie the new values.
+    new: Heads,
     old_cache: Tensor,
     position: Tensor,
-    y: Tensor,
+    y: Heads,
     cache: Tensor,
     tokens: Split,
-    blocks: Blocks<S>,
+    blocks: Forward<S>,
     /// For one query: itself and then its result, and its scores.
-    line: Room,
-    scores: Room,
+    line: Buffer,
+    scores: Buffer,
     scratch: Scratch,
 }
 
-pub(crate) fn cached<S: Simd>(
+pub(super) fn prepare<S: Simd>(
     s: S,
-    heads: usize,
+    op: &Attention,
     work: &Fused<Tensor>,
     threads: usize,
 ) -> Box<dyn Work> {
     let [qkv, old_cache, position] = std::array::from_fn(|input| work.inputs[input].clone());
-    let [y, cache] = std::array::from_fn(|output| work.outputs[output].clone());
-    let (heads, mut scratch) = (Heads::new(heads, &qkv), Scratch::default());
+    let (cache, sizes) = (work.outputs[1].clone(), sizes(op, &work.inputs));
+    let ([queries, new, _], held) =
+        (Heads::of_operands(op, &work.inputs), Heads::new(&cache, 2 * op.key_heads));
+    let operands = [queries, held.part(0, op.key_heads), held.part(op.key_heads, op.key_heads)];
+    let blocks = Forward::new(s, op, sizes, operands, &[], &work.outputs[..1]);
+    let mut scratch = blocks.scratch();
     Box::new(Cached {
-        tokens: Split::new(qkv.ty.rows(), 1, task_count(qkv.ty.elements() / 2, threads)),
-        blocks: Blocks::new(s, heads, work, &mut scratch),
-        line: Room::new(&mut scratch, 1, heads.width),
-        scores: Room::new(&mut scratch, 1, cache.ty.shape[1]),
         s,
-        heads,
-        qkv,
+        op: *op,
+        sizes,
+        operands,
+        new,
         old_cache,
         position,
-        y,
+        y: Heads::new(&work.outputs[0], op.heads),
         cache,
+        tokens: Split::new(qkv.ty.rows(), 1, task_count(qkv.ty.elements() / 2, threads)),
+        blocks,
+        line: Buffer::new(&mut scratch, 1, sizes.width),
+        scores: Buffer::new(&mut scratch, 1, held.tokens),
         scratch,
     })
 }
 
 impl<S: Simd> Cached<S> {
     /// Stores the new keys and values from `position` on.
+    ///
+    /// # Safety
+    /// As for [`Work::run`], and they fit there.
     unsafe fn extend(&self, context: &mut Context<'_>, position: usize) {
         let (cache, capacity, columns) =
             (self.cache.matrix(), self.cache.ty.shape[1], self.cache.ty.columns());
-        let (new, length) = (self.qkv.matrix().from(0, columns / 2), self.heads.length);
-        // SAFETY: the caller's promise, and the engine has checked that the tokens fit.
+        let length = self.sizes.queries;
+        // SAFETY: both caches have one shape and are f32, and each new token has a slot of its own.
         unsafe {
             if self.old_cache.data != cache.data {
                 for row in 0..self.cache.ty.rows() {
@@ -70,29 +84,38 @@ impl<S: Simd> Cached<S> {
             context.parallel(self.tokens.parts, |task| {
                 for token in self.tokens.part(task.index) {
                     let slot = token / length * capacity + position + token % length;
-                    new.read_row(token, cache.row(slot, columns));
+                    self.new.matrix.read_row(token, cache.row(slot, columns));
                 }
             });
         }
     }
 
+    /// # Safety
+    /// The task's index is a head that no other task has, and the new tokens fit from `position` on.
     #[inline(always)]
     unsafe fn attend_singly(&self, task: &Task<'_>, position: usize) {
-        let (&Self { s, heads, .. }, head) = (self, task.index);
-        let (line, scores, scale) = (self.line.of(task), self.scores.of(task), heads.scale());
-        for query in 0..heads.length {
+        let Self {
+            s,
+            op,
+            sizes: AttentionSizes { width, .. },
+            operands: [queries, keys, values],
+            ..
+        } = *self;
+        let (line, scores, head) = (self.line.of(task), self.scores.of(task), task.index);
+        for query in 0..self.sizes.queries {
             let seen = position + query + 1;
-            // SAFETY: the caller's promise, and the rooms were sized for a head and the cache.
+            // SAFETY: `seen` is at most the cache's capacity, for which `scores` is sized. `line` holds a head.
             unsafe {
-                heads.of(&self.qkv, head, 0).read_row(query, line.row(0, heads.width));
-                dots(s, line, heads.of(&self.cache, head, 0), scores, [1, heads.width, seen]);
+                queries.at(head, query).read_row(0, line.row(0, width));
+                line.scale([1, width], op.scale);
+                dots(s, line, keys.at(head / op.group(), 0), scores, [1, width, seen]);
                 let weights = scores.row(0, seen);
                 let largest = weights.iter().fold(f32::MIN, |largest, &score| largest.max(score));
-                weights.iter_mut().for_each(|it| *it = math::exp((*it - largest) * scale));
+                weights.iter_mut().for_each(|it| *it = math::exp(*it - largest));
                 let share = sum(s, weights).recip();
-                multiples(s, scores, heads.of(&self.cache, head, 1), line, [1, seen, heads.width]);
-                line.row(0, heads.width).iter_mut().for_each(|sum| *sum *= share);
-                line.store(s, heads.of(&self.y, head, 0).from(query, 0), [1, heads.width]);
+                multiples(s, scores, values.at(head / op.group(), 0), line, [1, seen, width]);
+                line.scale([1, width], share);
+                line.store(s, self.y.at(head, query), [1, width]);
             }
         }
     }
@@ -104,14 +127,16 @@ impl<S: Simd> Work for Cached<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise, and the tasks have different heads.
+        // SAFETY: the position is one integer. One that the program computes is only reported after the run, so it
+        // is limited here to where the new tokens fit. Each task has one head.
         unsafe {
-            let position = self.position.integers()[0] as usize;
+            let last = self.cache.ty.shape[1] - self.sizes.queries;
+            let position = (self.position.integers()[0] as usize).min(last);
             self.extend(context, position);
-            if self.heads.length > FEW_QUERIES {
-                return self.blocks.run(context, (&self.cache, 2), position, None);
+            if self.sizes.queries > FEW_QUERIES {
+                return self.blocks.run_after(context, position);
             }
-            context.parallel(self.heads.all(), |task| {
+            context.parallel(self.sizes.samples * self.op.heads, |task| {
                 self.s.enable(
                     #[inline(always)]
                     || self.attend_singly(task, position),

@@ -1,109 +1,105 @@
-//! The forward pass. The softmax runs along with the keys, and shrinks what it has summed whenever
-//! it meets a larger score.
+//! The forward pass. The softmax runs along with the keys, and shrinks what it has summed whenever it meets a
+//! larger score: Milakov and Gimelshein, "Online Normalizer Calculation for Softmax" (2018).
+
+use std::ops::Range;
 
 use shardwise_graph::fused::Fused;
+use shardwise_graph::ops::{Attention, AttentionSizes};
 
-use super::{Heads, KEYS, QUERIES, Room, blind_queries, hide_the_future};
+use super::scores::Scorer;
+use super::{Buffer, Heads, KEYS, QUERIES, sizes};
 use crate::Tensor;
 use crate::contract::plain::Left;
 use crate::simd::Simd;
-use crate::tensor::Matrix;
 use crate::vector_math::RunningSoftmax;
-use crate::work::{Context, Scratch, Task, Work, chunks};
+use crate::work::{Context, Scratch, Task, Work};
 
 /// Attends with one block of one head's queries in each task.
-pub(super) struct Blocks<S> {
-    s: S,
-    heads: Heads,
-    qkv: Tensor,
-    y: Tensor,
-    /// Transposed.
-    queries: Room,
-    keys: Room,
-    values: Room,
-    scores: Room,
-    sums: Room,
-}
-
-struct Forward<S> {
-    blocks: Blocks<S>,
-    lse: Matrix,
+pub(super) struct Forward<S> {
+    scorer: Scorer<S>,
+    queries: Heads,
+    values: Heads,
+    y: Heads,
+    /// The results behind `y`, which only a gradient needs.
+    statistics: Vec<Heads>,
+    /// A block's queries, transposed; a tile's values; its scores; and the block's result.
+    buffers: [Buffer; 4],
     scratch: Scratch,
 }
 
-pub(crate) fn forward<S: Simd>(s: S, heads: usize, work: &Fused<Tensor>) -> Box<dyn Work> {
-    let mut scratch = Scratch::default();
-    let blocks = Blocks::new(s, Heads::new(heads, &work.inputs[0]), work, &mut scratch);
-    Box::new(Forward { blocks, lse: work.outputs[1].matrix(), scratch })
+pub(super) fn prepare<S: Simd>(s: S, op: &Attention, work: &Fused<Tensor>) -> Box<dyn Work> {
+    let (operands, rest) =
+        (Heads::of_operands(op, &work.inputs), &work.inputs[op.sequence_operands()..]);
+    Box::new(Forward::new(s, op, sizes(op, &work.inputs), operands, rest, &work.outputs))
 }
 
-impl<S: Simd> Blocks<S> {
-    pub fn new(s: S, heads: Heads, work: &Fused<Tensor>, scratch: &mut Scratch) -> Self {
+impl<S: Simd> Forward<S> {
+    /// `rest` are the operands behind the values. Of the `results`, all but the first may be left out.
+    pub fn new(
+        s: S,
+        op: &Attention,
+        sizes: AttentionSizes,
+        [queries, keys, values]: [Heads; 3],
+        rest: &[Tensor],
+        results: &[Tensor],
+    ) -> Self {
+        let mut scratch = Scratch::default();
+        let shapes = [
+            [sizes.width, QUERIES],
+            [KEYS, values.width],
+            [KEYS, QUERIES],
+            [QUERIES, values.width],
+        ];
         Self {
-            s,
-            heads,
-            qkv: work.inputs[0].clone(),
-            y: work.outputs[0].clone(),
-            queries: Room::new(scratch, heads.width, QUERIES),
-            keys: Room::new(scratch, KEYS, heads.width),
-            values: Room::new(scratch, KEYS, heads.width),
-            scores: Room::new(scratch, KEYS, QUERIES),
-            sums: Room::new(scratch, QUERIES, heads.width),
+            scorer: Scorer::new(s, op, sizes, keys, rest, &mut scratch),
+            queries,
+            values,
+            y: Heads::new(&results[0], op.heads),
+            statistics: results[1..].iter().map(|it| Heads::of_statistic(op, it)).collect(),
+            buffers: shapes.map(|[rows, columns]| Buffer::new(&mut scratch, rows, columns)),
+            scratch,
         }
     }
 
-    /// Attends to the keys and values that are the last two of the `parts` of `memory`, where
-    /// `earlier` tokens come before the queries' own.
+    /// Attends where `earlier` keys come before the first query's own.
     ///
     /// # Safety
     /// As for [`Work::run`].
-    pub unsafe fn run(
-        &self,
-        context: &mut Context<'_>,
-        (memory, parts): (&Tensor, usize),
-        earlier: usize,
-        lse: Option<Matrix>,
-    ) {
-        let Self { s, heads, .. } = *self;
-        let blocks = heads.length.div_ceil(QUERIES);
-        context.parallel(heads.all() * blocks, |task| {
+    pub unsafe fn run_after(&self, context: &mut Context<'_>, earlier: usize) {
+        let Scorer { s, op, sizes, .. } = self.scorer;
+        let blocks = sizes.queries.div_ceil(QUERIES);
+        context.parallel(sizes.samples * op.heads * blocks, |task| {
             let (head, start) = (task.index / blocks, task.index % blocks * QUERIES);
-            let block = Block {
-                queries: heads.of(&self.qkv, head, 0).from(start, 0),
-                keys: heads.of(memory, head, parts - 2),
-                values: heads.of(memory, head, parts - 1),
-                y: heads.of(&self.y, head, 0).from(start, 0),
-                lse: lse.map(|lse| lse.from(head, start)),
-                position: earlier + start,
-                count: QUERIES.min(heads.length - start),
-            };
             s.enable(
                 #[inline(always)]
-                // SAFETY: the caller's promise, and the tasks have different queries.
-                || unsafe { self.attend(task, &block) },
+                // SAFETY: the head and the queries exist, and no other task has them.
+                || unsafe {
+                    self.attend(task, head, start..sizes.queries.min(start + QUERIES), earlier)
+                },
             );
         });
     }
 
+    /// # Safety
+    /// `block` is at most [`QUERIES`] queries of `head`, whose results nothing else touches.
     #[inline(always)]
-    unsafe fn attend(&self, task: &Task<'_>, block: &Block) {
-        let (&Self { s, heads, .. }, &Block { position, count, .. }) = (self, block);
-        let (width, scale) = (heads.width, heads.scale());
-        let [queries, keys, values, scores, sums] =
-            [self.queries, self.keys, self.values, self.scores, self.sums]
-                .map(|room| room.of(task));
+    unsafe fn attend(&self, task: &Task<'_>, head: usize, block: Range<usize>, earlier: usize) {
+        let Scorer { s, op, sizes: AttentionSizes { width, value_width, .. }, .. } = self.scorer;
+        let ([queries, values, scores, sums], count) =
+            (self.buffers.map(|it| it.of(task)), block.len());
         let mut maxima = [RunningSoftmax::<S>::NONE; QUERIES];
         let [mut totals, mut shrinks] = [[0.0; QUERIES]; 2];
-        // SAFETY: the caller's promise, and the rooms were sized for whole blocks.
+        // SAFETY: the module's invariants hold. `QUERIES` is whole vectors, so a vector that starts at one of the
+        // block's queries ends within its line.
         unsafe {
-            queries.load_transposed(s, block.queries, [count, width]);
-            for seen in chunks(0..position + count, KEYS) {
-                let blind = blind_queries::<S>(&seen, position);
-                keys.load(s, block.keys.from(seen.start, 0), [seen.len(), width]);
-                values.load(s, block.values.from(seen.start, 0), [seen.len(), width]);
-                let (visible, sizes) = (scores.from(0, blind), [seen.len(), width, count - blind]);
-                visible.multiply(s, Left::Rows(keys), queries.from(0, blind), sizes, false);
-                hide_the_future(scores, &seen, position);
+            queries.load_transposed(s, self.queries.at(head, block.start), [count, width]);
+            queries.scale([width, count], op.scale);
+            sums.clear(count);
+            for tile in self.scorer.tiles(head, block.clone(), earlier) {
+                if !self.scorer.score(task, &tile, queries, scores) {
+                    continue;
+                }
+                let (blind, seen) = (tile.blind, tile.keys.len());
                 for query in (blind..count).step_by(S::LANES) {
                     let [maxima, totals, shrinks] = [&mut maxima, &mut totals, &mut shrinks]
                         .map(|it| it.as_mut_ptr().add(query));
@@ -111,52 +107,48 @@ impl<S: Simd> Blocks<S> {
                         largest: s.load(maxima, S::LANES),
                         sum: s.load(totals, S::LANES),
                     };
-                    let shrink = softmax.absorb::<true>(
-                        s,
-                        scores.at(0, query),
-                        [seen.len(), scores.pitch],
-                        s.splat(scale),
-                    );
+                    let shrink =
+                        softmax.absorb::<true>(s, scores.at(0, query), [seen, scores.pitch]);
                     s.store(maxima, softmax.largest, S::LANES);
                     s.store(totals, softmax.sum, S::LANES);
                     s.store(shrinks, shrink, S::LANES);
                 }
-                if seen.start > 0 {
+                // The totals are of all weights, so dropout comes after them.
+                if let Some(factors) = self.scorer.dropout(task, &tile) {
+                    tile.multiply_each(scores, factors);
+                }
+                if tile.keys.start > 0 {
                     for (query, &shrink) in shrinks[..count].iter().enumerate().skip(blind) {
-                        sums.row(query, width).iter_mut().for_each(|sum| *sum *= shrink);
+                        sums.from(query, 0).scale([1, value_width], shrink);
                     }
                 }
-                let sizes = [count - blind, seen.len(), width];
-                sums.from(blind, 0).multiply(
+                values.load(
                     s,
-                    Left::Transposed(visible),
-                    values,
-                    sizes,
-                    seen.start > 0,
+                    self.values.at(head / op.group(), tile.keys.start),
+                    [seen, value_width],
                 );
+                let (weights, sizes) =
+                    (Left::Transposed(scores.from(0, blind)), [count - blind, seen, value_width]);
+                sums.from(blind, 0).multiply(s, weights, values, sizes, true);
             }
-            for (query, (total, largest)) in totals[..count].iter().zip(maxima).enumerate() {
-                let share = total.recip();
-                sums.row(query, width).iter_mut().for_each(|sum| *sum *= share);
-                if let Some(lse) = block.lse {
-                    *lse.at(0, query) = largest * scale + total.ln();
+            for (query, (&total, largest)) in totals[..count].iter().zip(maxima).enumerate() {
+                // A query that sees no key has summed nothing.
+                let total = if total == 0.0 { 1.0 } else { total };
+                sums.from(query, 0).scale([1, value_width], total.recip());
+                let write =
+                    |to: &Heads, value: f32| *to.at(head, 0).at(0, block.start + query) = value;
+                match &self.statistics[..] {
+                    [log_sums] => write(log_sums, largest + total.ln()),
+                    [log_sums, peaks] => {
+                        write(log_sums, total.ln());
+                        write(peaks, largest);
+                    }
+                    _ => {}
                 }
             }
-            sums.store(s, block.y, [count, width]);
+            sums.store(s, self.y.at(head, block.start), [count, value_width]);
         }
     }
-}
-
-/// Some queries of one head with their results, and all its keys and values.
-struct Block {
-    queries: Matrix,
-    keys: Matrix,
-    values: Matrix,
-    y: Matrix,
-    lse: Option<Matrix>,
-    /// The last key that the first query sees.
-    position: usize,
-    count: usize,
 }
 
 impl<S: Simd> Work for Forward<S> {
@@ -165,7 +157,7 @@ impl<S: Simd> Work for Forward<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise.
-        unsafe { self.blocks.run(context, (&self.blocks.qkv, 3), 0, Some(self.lse)) }
+        // SAFETY: `run_after` has the contract of this method.
+        unsafe { self.run_after(context, 0) }
     }
 }

@@ -1,19 +1,23 @@
-//! Causal attention, for a block of queries against a block of keys at a time.
+//! Attention, for a block of queries against a block of keys at a time, so that the scores are never stored:
+//! Dao, Fu, Ermon, Rudra and Ré, "FlashAttention" (2022).
 //!
 //! Scores lie as `[key][query]`, so the softmax works on each lane alone. The products are f32 in
-//! any precision: they are a small share of a transformer's.
+//! any precision: they are a small share of a transformer's. Heads are counted over all samples, so query
+//! head `h` reads key head `h / group`.
+//!
+//! The `unsafe` code of this module rests on two invariants. [`Attention::sizes`] has checked that each tensor
+//! has the heads, tokens and widths that are read from it, and [`Work::run`] requires that the tensors are
+//! alive. Each [`Buffer`] is sized for a whole block, and only its own thread has it.
 
 mod backward;
 mod cached;
 mod forward;
-
-use std::ops::Range;
+mod scores;
 
 use shardwise_graph::TensorType;
 use shardwise_graph::fused::{Fused, Support};
-use shardwise_graph::ops::{Attention, AttentionGradient, CachedAttention};
+use shardwise_graph::ops::{Attention, AttentionGradient, AttentionSizes, CachedAttention};
 
-use self::{backward::backward, cached::cached, forward::forward};
 use super::plain::Plain;
 use crate::Tensor;
 use crate::kernels::{HasKernel, Target};
@@ -26,47 +30,64 @@ const QUERIES: usize = 64;
 /// The keys of a block: whole tiles.
 const KEYS: usize = 48;
 
-/// The sizes of an attention.
+/// Where the heads lie in a tensor `[n, tokens, heads · width]`, which may have further channels.
 #[derive(Clone, Copy, Debug)]
 struct Heads {
-    samples: usize,
-    /// The tokens of each sample.
-    length: usize,
-    count: usize,
-    /// The channels of each head.
+    matrix: Matrix,
+    tokens: usize,
+    heads: usize,
     width: usize,
 }
 
-/// Room for a [`Plain`] matrix in each thread.
+impl Heads {
+    /// The heads that fill a tensor's channels.
+    fn new(tensor: &Tensor, heads: usize) -> Self {
+        let (tokens, width) = (tensor.ty.shape[1], tensor.ty.columns() / heads);
+        Self { matrix: tensor.matrix(), tokens, heads, width }
+    }
+
+    /// The queries, keys and values at the start of `tensors`, or their gradients.
+    fn of_operands(op: &Attention, tensors: &[Tensor]) -> [Self; 3] {
+        if !op.packed {
+            let heads = [op.heads, op.key_heads, op.key_heads];
+            return std::array::from_fn(|index| Self::new(&tensors[index], heads[index]));
+        }
+        let all = Self::new(&tensors[0], op.heads + 2 * op.key_heads);
+        let [keys, values] =
+            [0, op.key_heads].map(|before| all.part(op.heads + before, op.key_heads));
+        [all.part(0, op.heads), keys, values]
+    }
+
+    /// A result `[n, key_heads, group · t]`, in which a head is one row of `t` numbers.
+    fn of_statistic(op: &Attention, tensor: &Tensor) -> Self {
+        Self { tokens: 1, ..Self::new(tensor, op.group()) }
+    }
+
+    /// Of each sample, `heads` heads from number `first` on.
+    fn part(self, first: usize, heads: usize) -> Self {
+        Self { matrix: self.matrix.from(0, first * self.width), heads, ..self }
+    }
+
+    /// The rows of `head` from `token` on.
+    fn at(&self, head: usize, token: usize) -> Matrix {
+        self.matrix.from(head / self.heads * self.tokens + token, head % self.heads * self.width)
+    }
+}
+
+/// The sizes of `op`, whose operands start `tensors`.
+fn sizes(op: &Attention, tensors: &[Tensor]) -> AttentionSizes {
+    let types: Vec<_> = tensors.iter().map(|tensor| &tensor.ty).collect();
+    op.sizes(&types).expect("they were checked when the op was recorded")
+}
+
+/// Scratch memory for a [`Plain`] matrix in each thread.
 #[derive(Clone, Copy, Debug)]
-struct Room {
+struct Buffer {
     region: ThreadRegion,
     pitch: usize,
 }
 
-impl Heads {
-    fn new(count: usize, qkv: &Tensor) -> Self {
-        let shape = &qkv.ty.shape;
-        Self { samples: shape[0], length: shape[1], count, width: shape[2] / 3 / count }
-    }
-
-    /// The number of heads in all samples.
-    fn all(&self) -> usize {
-        self.samples * self.count
-    }
-
-    fn scale(&self) -> f32 {
-        1.0 / (self.width as f32).sqrt()
-    }
-
-    /// The channels of `head`, counted over all samples, in a tensor `[n, tokens, parts · c]`.
-    fn of(&self, tensor: &Tensor, head: usize, part: usize) -> Matrix {
-        let column = (part * self.count + head % self.count) * self.width;
-        tensor.matrix().from(head / self.count * tensor.ty.shape[1], column)
-    }
-}
-
-impl Room {
+impl Buffer {
     fn new(scratch: &mut Scratch, rows: usize, columns: usize) -> Self {
         let pitch = columns.next_multiple_of(MAX_LANES);
         Self { region: scratch.per_thread(rows.next_multiple_of(2) * pitch), pitch }
@@ -78,31 +99,13 @@ impl Room {
     }
 }
 
-/// Of the queries from `position` on, how many whole vectors' worth see none of `keys`.
-#[inline(always)]
-fn blind_queries<S: Simd>(keys: &Range<usize>, position: usize) -> usize {
-    keys.start.saturating_sub(position) / S::LANES * S::LANES
-}
-
-/// Makes each key's score −∞ for the queries before it. The first query is at `position`.
-///
-/// # Safety
-/// `scores` has these keys, and a query at the last of them.
-#[inline(always)]
-unsafe fn hide_the_future(scores: Plain, keys: &Range<usize>, position: usize) {
-    for key in keys.start.max(position)..keys.end {
-        // SAFETY: the caller's promise.
-        unsafe { scores.row(key - keys.start, key - position).fill(f32::NEG_INFINITY) };
-    }
-}
-
 impl HasKernel for Attention {
     fn support(&self, _: &[&TensorType]) -> Option<Support> {
         Some(Support::ALONE)
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        forward(target.s, self.heads, work)
+        forward::prepare(target.s, self, work)
     }
 }
 
@@ -112,7 +115,7 @@ impl HasKernel for AttentionGradient {
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        backward(target.s, self.heads, work)
+        backward::prepare(target.s, self, work, target.threads)
     }
 }
 
@@ -122,6 +125,6 @@ impl HasKernel for CachedAttention {
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        cached(target.s, self.heads, work, target.threads)
+        cached::prepare(target.s, &self.0, work, target.threads)
     }
 }

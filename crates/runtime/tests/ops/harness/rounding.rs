@@ -213,8 +213,10 @@ impl Rough<'_> {
                 let growth = if winograd_size(op) == Some(3) { 5.0 / 3.0 } else { 1.0 };
                 self.with_errors(node, x, 2, growth * multiplied)
             }
-            op if op.is::<Attention>() => self.with_errors(node, x, 1, multiplied),
-            op if op.is::<AttentionGradient>() => self.with_errors(node, x, 3, multiplied),
+            op if op.is::<Attention>() || op.is::<AttentionGradient>() => {
+                let rounded = (0..x.len()).filter(|&it| op.rules().rounding().tolerates(it));
+                self.with_errors(node, x, rounded.count(), multiplied)
+            }
             op if op.is::<CachedAttention>() || op.is::<OutputLoss>() => {
                 self.with_errors(node, x, 2, multiplied)
             }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use shardwise_graph::ops::{
-    Attention, AttentionGradient, CachedAttention, CenteredSums, Conv, Function, LayerNorm,
-    LayerNormGradient, MatMul, Moments, Normalize, Op, OutputLoss, Pad, Pass, Pool, PoolGradient,
-    PoolKind, Reduce, ReduceKind, Regions, Scan, Source, Uniform, Update, Window,
+    Attention, AttentionGradient, CachedAttention, CenteredSums, Conv, CrossEntropy, Function,
+    GroupNorm, LayerNorm, LayerNormGradient, MatMul, Moments, Normalize, Op, OutputLoss, Pad, Pass,
+    Pool, PoolGradient, PoolKind, Reduce, ReduceKind, Regions, Scan, Softmax, Source, Uniform,
+    Update, Window,
 };
 use shardwise_graph::{DType, Node, Program};
 
@@ -123,12 +124,15 @@ pub fn meaning(op: &Op) -> Option<Meaning<'_>> {
             channel_sums(x[0].len(), result[0], |i, _| x[0][i]),
             channel_sums(x[0].len(), result[0], |i, c| x[0][i] * (x[1][i] - x[2][c])),
         ],
-        LayerNorm => vec![sequences::layer_norm(_op.epsilon, x)],
-        LayerNormGradient => sequences::layer_norm_gradient(_op.epsilon, x),
-        Attention => sequences::attention(_op.heads, x[0], result),
-        AttentionGradient => vec![sequences::attention_gradient(_op.heads, x, shapes[0])],
-        CachedAttention => sequences::cached_attention(_op.heads, x, result),
-        OutputLoss => sequences::output_loss(x, shapes[1][1]),
+        LayerNorm => vec![sequences::layer_norm(_op, x)],
+        LayerNormGradient => sequences::layer_norm_gradient(&_op.0, x),
+        GroupNorm => vec![sequences::group_norm(_op, x, result[0])],
+        Softmax => vec![sequences::softmax(_op, x[0], result)],
+        Attention => sequences::attention(_op, x, shapes),
+        AttentionGradient => sequences::attention_gradient(_op, x, shapes),
+        CachedAttention => sequences::cached_attention(&_op.0, x, shapes),
+        CrossEntropy => vec![sequences::cross_entropy(_op, x, shapes)],
+        OutputLoss => sequences::output_loss(_op, x, shapes[0][shapes[0].len() - 1]),
         Update => update(*_op, x),
     }
     None
