@@ -193,8 +193,8 @@ impl Rules for Conv {
             Pass::InputGradient { .. } => inputs[0],
             Pass::WeightGradient => inputs[1],
         };
-        let contraction =
-            Contraction { rows: y.rows(), channels: [inputs[0].columns(), result.columns()] };
+        let channels = [inputs[0].columns(), result.columns()].map(|all| all / self.groups);
+        let contraction = Contraction { rows: y.rows(), channels };
         Role::Convolution { contraction, kernel: self.window.kernel, stride: self.window.stride }
     }
 

@@ -254,7 +254,7 @@ fn depthwise(images: [usize; 4], kernel: [usize; 2], options: ConvOptions) -> Fo
 
 #[test]
 fn depthwise_with_any_channels() {
-    let table = pairs([2, 8, 17, 48, 200], [1, 2]).into_iter();
+    let table = pairs([2, 8, 17, 48, 530], [1, 2]).into_iter();
     check_forms(
         table.map(|(c, stride)| {
             depthwise([2, 4, 9, c], [3, 3], options().stride(stride).padding(1))

@@ -1,7 +1,7 @@
 //! Graphs that assign states.
 
 use shardwise_graph::ops::{Update, UpdateInputs};
-use shardwise_graph::{Expr, Reduction};
+use shardwise_graph::{ConvOptions, Expr, Reduction};
 
 use crate::chains::BLOCKS;
 use crate::harness::{Case, check_graph, pairs};
@@ -92,6 +92,16 @@ fn each_block_in_a_whole_step() {
             RULES[0],
             false,
         );
+    });
+}
+
+#[test]
+fn updates_of_depthwise_and_grouped_weights() {
+    check_graph(pairs([20, 5], [RULES[0], RULES[4]]), |case, &(groups, rule)| {
+        let weight = case.weight(&[3, 3, 20 / groups, 20], 9 * 20 / groups);
+        let options = ConvOptions::default().padding(1).groups(groups);
+        let y = case.conv(&case.input(&[3, 14, 15, 3]), 20, 1, 1).conv2d_with(&weight, options);
+        descend(case, &(&y * case.input(&y.shape())).mean(), rule, false);
     });
 }
 

@@ -30,10 +30,10 @@ use crate::work::{
     Context, Scratch, SharedRegion, Split, Task, ThreadRegion, Work, chunks, task_count,
 };
 
-/// The most channels of a task. Three tiles of its results then take about half the nearest cache.
-const MOST_CHANNELS: usize = 192;
-/// The words of results that wait for the epilogue.
-const PENDING_WORDS: usize = 3 * WIDTH * MOST_CHANNELS;
+/// The most channels of a task. Many repay the set-up of each tile, and are long runs in memory.
+const MOST_CHANNELS: usize = 512;
+/// The words of results that are made at one time: about half the nearest cache.
+const PIECE_WORDS: usize = 4608;
 /// The most rounds of a line that a task takes, so that long sequences divide too.
 const LONGEST_STRIP: usize = 32 * WIDTH;
 /// With fewer pixels to a task, packing its weights or adding up its sums would show.
@@ -93,7 +93,7 @@ pub(super) fn prepare<S: Simd>(
     let channels = Split::new(conv.groups, MAX_LANES, blocks.max(tasks.min(threads) / groups));
 
     let pitch = channels.longest().next_multiple_of(MAX_LANES);
-    let piece = (PENDING_WORDS / pitch / geometry.period / WIDTH).clamp(1, 6) * WIDTH;
+    let piece = (PIECE_WORDS / pitch / geometry.period / WIDTH).clamp(1, 6) * WIDTH;
     let capacity = (piece * geometry.period).min(width).max(3 * WIDTH);
     let mut scratch = Scratch::default();
     let strip_sources = strips.iter().map(|rounds| geometry.sources(rounds).len());
