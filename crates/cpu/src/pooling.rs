@@ -187,7 +187,7 @@ impl<S: Simd> Work for Forward<S> {
             with_element!(self.input.dtype, E => self.s.enable(
                 #[inline(always)]
                 || for line in self.lines.part(task.index) {
-                    // SAFETY: the caller's promise, and each line belongs to one task.
+                    // SAFETY: the tensors are alive during `Work::run`, and each line belongs to one task.
                     for_vector_groups!(S, 0..self.geometry.channels, |column, VECTORS, lanes| unsafe {
                         match self.blends {
                             true => self.line::<E, VECTORS, true>(line, column, lanes),
@@ -271,7 +271,7 @@ impl<S: Simd> Work for Backward<S> {
     unsafe fn run(&self, context: &mut Context<'_>) {
         let Geometry { down, across, channels, pooled, .. } = &self.geometry;
         let pitch = channels.next_multiple_of(MAX_LANES);
-        // SAFETY: the caller's promise, and each pixel belongs to one task.
+        // SAFETY: the tensors are alive during `Work::run`, and each pixel belongs to one task.
         unsafe {
             self.epilogue.start();
             context.parallel(self.pixels.parts, |task| {

@@ -229,7 +229,7 @@ impl Band {
     ) -> *mut f32 {
         macro_rules! choose {
             ($($words:ident $supported:expr,)*) => {
-                // SAFETY: the caller's promise.
+                // SAFETY: this function's contract is `copy`'s, and `E` is the stored type.
                 with_element!(self.images.matrix.dtype, E => unsafe {
                     match (self.words, self.images.activation.is_some()) {
                         $((Words::$words, true) if $supported => s.enable(#[inline(always)] || {
@@ -261,7 +261,8 @@ impl Band {
         let seamless = across.is_pointwise() && down.skip() == 1;
         let (mut image, mut y, mut left) =
             (lines.start / down.outputs, lines.start % down.outputs, lines.len());
-        // SAFETY: the caller's promise. Stores of whole vectors spill only into what comes next.
+        // SAFETY: `inside` keeps every read within the images, and the rows written are those that
+        // `size` counts. Stores of whole vectors spill only into what comes next.
         unsafe {
             while left > 0 {
                 let windows = y..down.outputs.min(y + left);
@@ -312,7 +313,7 @@ impl Band {
 #[inline(always)]
 unsafe fn clear<S: Simd>(s: S, mut from: *mut f32, end: *mut f32) {
     while from < end {
-        // SAFETY: the caller's promise.
+        // SAFETY: `from` is before `end`, behind which a band has a vector to spare.
         unsafe { s.store(from, s.zero(), S::LANES) };
         from = std::hint::black_box(from.wrapping_add(S::LANES));
     }
@@ -365,7 +366,8 @@ unsafe fn copy_pixel<S: Simd, E: Element, const ACTIVATE: bool>(
     let as_stored =
         words == Words::ChannelPairs && size_of::<E>() == DType::BF16.size() && !ACTIVATE;
     let mut channel = channels.start;
-    // SAFETY: the caller's promise.
+    // SAFETY: `from` and its partner are pixels that have `channels`, no load passes their end, and
+    // the band has room for them in whole vectors.
     unsafe {
         while channel + width <= channels.end {
             let v = if as_stored {

@@ -104,7 +104,7 @@ impl Blocks {
         sum: impl Fn(&mut Task<'_>) + Sync,
     ) {
         let (blocks, shares) = (self.cuts.blocks(), self.cuts.shares.parts);
-        // SAFETY: the caller's promise, and each task has its own sums and part of the result.
+        // SAFETY: this runs within `Work::run`, and each task has its own sums and part of the result.
         unsafe {
             self.epilogue.start();
             context.parallel(blocks * shares, sum);
@@ -144,7 +144,7 @@ impl Blocks {
 
     /// Where the finished rows of `block` go, if nobody shares it.
     pub unsafe fn sink_if_unshared(&self, task: &Task<'_>, block: &Block) -> Option<Sink<'_>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a block that nobody shares is the only one with these columns of its group.
         (self.cuts.shares.parts == 1)
             .then(|| unsafe { self.epilogue.sink(task, block.group, block.columns.clone()) })
     }
@@ -152,7 +152,7 @@ impl Blocks {
     /// Passes on all of a task's [`sums`](Self::sums), if nobody shares its block.
     pub unsafe fn emit_if_unshared<S: Simd>(&self, s: S, task: &Task<'_>, block: &Block) {
         if self.cuts.shares.parts == 1 {
-            // SAFETY: the caller's promise.
+            // SAFETY: nobody shares the block, so this task's sums are complete and its own.
             unsafe { self.emit(s, task, block, self.sums(task), 0) };
         }
     }
@@ -202,7 +202,7 @@ impl Blocks {
         let (shares, tiles) =
             (self.cuts.shares.parts, (self.cuts.taps * block.channels.len()).div_ceil(TILE_ROWS));
         let own = tiles * finisher / self.finishers..tiles * (finisher + 1) / self.finishers;
-        // SAFETY: the caller's promise, and every share has been written.
+        // SAFETY: every share has been written, and the finishers of a block take different rows of it.
         unsafe {
             let sink = self.epilogue.sink(task, block.group + finisher, block.columns.clone());
             for_row_tiles(self.row_runs(block, |_| 0), |tile, RowTile { rows, .. }, next| {

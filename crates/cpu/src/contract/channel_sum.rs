@@ -13,7 +13,7 @@ use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work};
 
 /// `out[n, y, x] = Σ image[n, window (y, x) at (i, j)] · weights[i, j]`
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sweep {
+pub(super) struct Gemm {
     pub images: Images,
     pub down: Slide,
     pub across: Slide,
@@ -23,7 +23,7 @@ pub(super) struct Sweep {
     pub first_row: usize,
 }
 
-impl Sweep {
+impl Gemm {
     /// If it is a plain matrix product, makes each pixel a line, so that blocks and tiles may end
     /// anywhere. Returns whether it is one.
     pub fn flatten(&mut self) -> bool {
@@ -39,7 +39,7 @@ impl Sweep {
     }
 }
 
-/// A sweep that is cut into blocks for one micro-kernel.
+/// A GEMM that is cut into blocks for one micro-kernel.
 pub(super) trait Blocking: Send + Sync + 'static {
     /// How its lines and its columns are cut. A task takes one part of each.
     fn cuts(&self) -> [Split; 2];
@@ -52,7 +52,7 @@ pub(super) trait Blocking: Send + Sync + 'static {
     unsafe fn multiply<S: Simd>(&self, s: S, part: Part<'_>);
 }
 
-/// What one task makes of a sweep, and the memory that it has for that.
+/// What one task makes of a GEMM, and the memory that it has for that.
 pub(super) struct Part<'a> {
     /// The numbers of its `lines` and its `columns` in their cuts.
     pub place: [usize; 2],
@@ -67,26 +67,26 @@ pub(super) struct Part<'a> {
     pub new_columns: bool,
 }
 
-/// A sweep with the numbers of its first task and its first group of sums.
+/// A GEMM with the numbers of its first task and its first group of sums.
 struct Numbered<B> {
     blocked: B,
     first_task: usize,
     first_group: usize,
 }
 
-struct Sweeps<S, B> {
+struct Gemms<S, B> {
     s: S,
-    sweeps: Vec<Numbered<B>>,
+    gemms: Vec<Numbered<B>>,
     tasks: usize,
     regions: [ThreadRegion; 3],
     epilogue: Epilogue,
     scratch: Scratch,
 }
 
-/// A kernel whose `sweeps` together make every row of a result of `columns` channels.
+/// A kernel whose `gemms` together make every row of a result of `columns` channels.
 pub(super) fn prepare<S: Simd, B: Blocking>(
     s: S,
-    sweeps: impl Iterator<Item = B>,
+    gemms: impl Iterator<Item = B>,
     columns: usize,
     stages: &[Stage<Tensor>],
 ) -> Box<dyn Work> {
@@ -98,21 +98,22 @@ pub(super) fn prepare<S: Simd, B: Blocking>(
         sizes = std::array::from_fn(|i| own[i].max(sizes[i]));
         it
     };
-    let sweeps = sweeps.map(number).collect();
+    let gemms = gemms.map(number).collect();
     let mut scratch = Scratch::default();
     let regions = sizes.map(|words| scratch.per_thread(words));
     let epilogue = Epilogue::new(stages, columns, groups, &mut scratch);
-    Box::new(Sweeps { s, sweeps, tasks, regions, epilogue, scratch })
+    Box::new(Gemms { s, gemms, tasks, regions, epilogue, scratch })
 }
 
-impl<S: Simd, B: Blocking> Sweeps<S, B> {
+impl<S: Simd, B: Blocking> Gemms<S, B> {
     unsafe fn task(&self, task: &mut Task<'_>) {
-        let it = &self.sweeps[self.sweeps.partition_point(|it| it.first_task <= task.index) - 1];
+        let it = &self.gemms[self.gemms.partition_point(|it| it.first_task <= task.index) - 1];
         let ([lines, columns], index) = (it.blocked.cuts(), task.index - it.first_task);
         let place = [index % lines.parts, index / lines.parts];
         let (group, columns) = (it.first_group + place[0], columns.part(place[1]));
         let [band, panels, sums] = self.regions.map(|region| task.own(region));
-        // SAFETY: the caller's promise, and the regions were sized for the largest parts.
+        // SAFETY: the regions were sized for the largest parts, and no other task has these columns
+        // of this group.
         unsafe {
             let part = Part {
                 place,
@@ -130,13 +131,13 @@ impl<S: Simd, B: Blocking> Sweeps<S, B> {
     }
 }
 
-impl<S: Simd, B: Blocking> Work for Sweeps<S, B> {
+impl<S: Simd, B: Blocking> Work for Gemms<S, B> {
     fn scratch(&self) -> Scratch {
         self.scratch
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise, and each task makes its own part of the result.
+        // SAFETY: the tensors are alive during `Work::run`, and each task makes its own part of the result.
         unsafe {
             self.epilogue.start();
             context.parallel(self.tasks, |task| self.task(task));

@@ -1,8 +1,15 @@
 //! Convolutions and matrix products, as loops around one micro-kernel.
 //!
 //! A matrix product is a convolution with a window of one, so two loop nests serve all six cases:
-//! [`sweep`] sums over channels, and [`outer`] over pixels. A product of only a few rows is a
-//! [`stream`], which needs no tile. [`amx`] has the two nests for matrix registers.
+//! [`gemm`] sums over channels, and [`weight_gradient`] over pixels. A product of only a few rows is a
+//! [`gemv`], which needs no tile. [`amx`] has the two nests for matrix registers, [`winograd`] has them with
+//! fewer products, and [`depthwise`] is the convolution that has no matrix product in it.
+//!
+//! The nests pack panels for a register tile, as in Goto and van de Geijn, "Anatomy of High-Performance
+//! Matrix Multiplication" (2008), and Van Zee and van de Geijn, "BLIS: A Framework for Rapidly Instantiating
+//! BLAS Functionality" (2015). In BLIS's terms the tile is `mr × nr`, a slab is `kc` deep, a task's columns
+//! are `nc` and its lines `mc`. Here it is the weights that stay in the second-level cache, while the
+//! pixels pass by.
 
 mod amx;
 mod attention;
@@ -10,17 +17,17 @@ mod band;
 mod blocks;
 mod channel_sum;
 mod depthwise;
+mod gemm;
+mod gemv;
 mod lookahead;
-mod outer;
 mod panels;
 mod peak;
 mod pixel_sum;
 mod plain;
 mod row_tiles;
 mod slab;
-mod stream;
-mod sweep;
 mod tile;
+mod weight_gradient;
 mod weights;
 mod winograd;
 
@@ -29,11 +36,11 @@ use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
 use shardwise_graph::{DType, Precision, TensorType};
 
 use self::band::{Images, Slide};
-use self::channel_sum::Sweep;
+use self::channel_sum::Gemm;
 pub(crate) use self::peak::measure_peak_gflops;
-use self::pixel_sum::Outer;
+use self::pixel_sum::WeightGradient;
 use self::weights::Weights;
-use self::winograd::Squares;
+use self::winograd::Tiles;
 use crate::kernels::{HasKernel, Target};
 use crate::simd::{MatrixUnit, Simd};
 use crate::tensor::Normalizer;
@@ -61,53 +68,53 @@ impl Multiplier {
         !matches!(self, Self::Floats)
     }
 
-    /// Winograd's squares, if they are faster. Their transforms cost more than matrix registers save.
-    fn squares<S: Simd>(
+    /// Winograd's tiles, if they are faster. Their transforms cost more than matrix registers save.
+    fn winograd_tiles<S: Simd>(
         self,
         images: Images,
         [down, across]: [Slide; 2],
         columns: usize,
-    ) -> Option<Squares> {
+    ) -> Option<Tiles> {
         match self {
             Self::Matrices(_) => None,
-            _ => Squares::if_faster::<S>(images, down, across, columns, self.takes_pairs()),
+            _ => Tiles::if_faster::<S>(images, down, across, columns, self.takes_pairs()),
         }
     }
 
-    fn sweep<S: Simd>(
+    fn gemm<S: Simd>(
         self,
         s: S,
-        sweeps: &[Sweep],
+        gemms: &[Gemm],
         columns: usize,
         stages: &[Stage<Tensor>],
         threads: usize,
     ) -> Box<dyn Work> {
-        let (siblings, sweeps) = (sweeps.len(), sweeps.iter().copied());
+        let (siblings, gemms) = (gemms.len(), gemms.iter().copied());
         match self {
             Self::Matrices(unit) if const { S::HAS_PAIRS } => {
-                let block = |it| amx::sweep::Blocked::new(it, columns, unit, threads, siblings);
-                channel_sum::prepare(s, sweeps.map(block), columns, stages)
+                let block = |it| amx::gemm::Blocked::new(it, columns, unit, threads, siblings);
+                channel_sum::prepare(s, gemms.map(block), columns, stages)
             }
             _ => {
                 let pairs = self.takes_pairs();
-                let block = |it| sweep::Blocked::new::<S>(it, columns, pairs, threads, siblings);
-                channel_sum::prepare(s, sweeps.map(block), columns, stages)
+                let block = |it| gemm::Blocked::new::<S>(it, columns, pairs, threads, siblings);
+                channel_sum::prepare(s, gemms.map(block), columns, stages)
             }
         }
     }
 
-    fn outer<S: Simd>(
+    fn weight_gradient<S: Simd>(
         self,
         s: S,
-        outer: Outer,
+        problem: WeightGradient,
         stages: &[Stage<Tensor>],
         threads: usize,
     ) -> Box<dyn Work> {
         match self {
             Self::Matrices(unit) if const { S::HAS_PAIRS } => {
-                amx::outer::prepare(s, unit, outer, stages, threads)
+                amx::weight_gradient::prepare(s, unit, problem, stages, threads)
             }
-            _ => outer::prepare(s, outer, stages, self.takes_pairs(), threads),
+            _ => weight_gradient::prepare(s, problem, stages, self.takes_pairs(), threads),
         }
     }
 }
@@ -155,41 +162,47 @@ fn conv<S: Simd>(
         })
     };
     let columns = work.shape[3];
-    let sweeps = match conv.pass {
+    let gemms = match conv.pass {
         Pass::Forward => {
             let [down, across] = slides(&work.shape);
             let row_steps = [kernel[1] * channels, channels].map(|rows| rows as isize);
             let weights =
                 Weights { matrix: second.matrix(), transposed: false, row_steps, first_row: 0 };
             let row_steps = [down.outputs * across.outputs, across.outputs, 1];
-            vec![Sweep { images, down, across, weights, row_steps, first_row: 0 }]
+            vec![Gemm { images, down, across, weights, row_steps, first_row: 0 }]
         }
         Pass::InputGradient { size } => {
             input_gradient(images, [height, width], second, conv.window, size)
         }
         Pass::WeightGradient => {
             let [down, across] = slides(&second.ty.shape);
-            if let Some(squares) = multiplier.squares::<S>(images, [down, across], columns) {
-                return winograd::outer::prepare(
+            if let Some(tiles) = multiplier.winograd_tiles::<S>(images, [down, across], columns) {
+                return winograd::weight_gradient::prepare(
                     s,
-                    squares,
+                    tiles,
                     second.matrix(),
                     columns,
                     &work.stages,
                     threads,
                 );
             }
-            let outer =
-                Outer { images, down, across, gradient: second.matrix(), columns, batches: 1 };
-            return multiplier.outer(s, outer, &work.stages, threads);
+            let problem = WeightGradient {
+                images,
+                down,
+                across,
+                gradient: second.matrix(),
+                columns,
+                batches: 1,
+            };
+            return multiplier.weight_gradient(s, problem, &work.stages, threads);
         }
     };
-    if let ([1, 1], [Sweep { images, down, across, weights, .. }]) = (stride, &sweeps[..])
-        && let Some(squares) = multiplier.squares::<S>(*images, [*down, *across], columns)
+    if let ([1, 1], [Gemm { images, down, across, weights, .. }]) = (stride, &gemms[..])
+        && let Some(tiles) = multiplier.winograd_tiles::<S>(*images, [*down, *across], columns)
     {
-        return winograd::sweep::prepare(s, squares, *weights, columns, &work.stages, threads);
+        return winograd::gemm::prepare(s, tiles, *weights, columns, &work.stages, threads);
     }
-    multiplier.sweep(s, &sweeps, columns, &work.stages, threads)
+    multiplier.gemm(s, &gemms, columns, &work.stages, threads)
 }
 
 /// The pixels of `dx` that share a position modulo the stride are reached by the same taps of the
@@ -201,7 +214,7 @@ fn input_gradient(
     weight: &Tensor,
     window: Window,
     size: [usize; 2],
-) -> Vec<Sweep> {
+) -> Vec<Gemm> {
     let Window { kernel, stride, dilation, padding: [padding, _] } = window;
     // The distance in the kernel between the taps of one phase.
     let tap_steps =
@@ -226,22 +239,21 @@ fn input_gradient(
         })
     };
     let tap_rows = weight.ty.shape[2];
-    let sweep =
-        |(y, down, i): (usize, Slide, usize), (x, across, j): (usize, Slide, usize)| Sweep {
-            images: dy,
-            down,
-            across,
-            weights: Weights {
-                matrix: weight.matrix(),
-                transposed: true,
-                row_steps: [tap_steps[0] * kernel[1], tap_steps[1]]
-                    .map(|taps| -((taps * tap_rows) as isize)),
-                first_row: (i * kernel[1] + j) * tap_rows,
-            },
-            row_steps: [size[0] * size[1], stride[0] * size[1], stride[1]],
-            first_row: y * size[1] + x,
-        };
-    phases(0).flat_map(|down| phases(1).map(move |across| sweep(down, across))).collect()
+    let gemm = |(y, down, i): (usize, Slide, usize), (x, across, j): (usize, Slide, usize)| Gemm {
+        images: dy,
+        down,
+        across,
+        weights: Weights {
+            matrix: weight.matrix(),
+            transposed: true,
+            row_steps: [tap_steps[0] * kernel[1], tap_steps[1]]
+                .map(|taps| -((taps * tap_rows) as isize)),
+            first_row: (i * kernel[1] + j) * tap_rows,
+        },
+        row_steps: [size[0] * size[1], stride[0] * size[1], stride[1]],
+        first_row: y * size[1] + x,
+    };
+    phases(0).flat_map(|down| phases(1).map(move |across| gemm(down, across))).collect()
 }
 
 fn greatest_common_divisor(a: usize, b: usize) -> usize {
@@ -262,13 +274,14 @@ pub(crate) fn matmul<S: Simd>(
         Images { matrix: a.matrix(), count: 1, channels: a.ty.columns(), activation: None };
     let (down, across) = (Slide::pointwise(rows), Slide::pointwise(1));
     if form == MatMul::LeftTransposed {
-        let outer = Outer { images, down, across, gradient: b.matrix(), columns, batches };
-        return multiplier.outer(s, outer, &work.stages, threads);
+        let problem =
+            WeightGradient { images, down, across, gradient: b.matrix(), columns, batches };
+        return multiplier.weight_gradient(s, problem, &work.stages, threads);
     }
-    if rows <= stream::MOST_ROWS && batches == 1 && b.ty.dtype == DType::F32 {
-        return stream::prepare(s, form == MatMul::RightTransposed, work, threads);
+    if rows <= gemv::MOST_ROWS && batches == 1 && b.ty.dtype == DType::F32 {
+        return gemv::prepare(s, form == MatMul::RightTransposed, work, threads);
     }
-    let sweep = |batch: usize| Sweep {
+    let gemm = |batch: usize| Gemm {
         images: Images { matrix: images.matrix.from(batch * rows, 0), ..images },
         down,
         across,
@@ -281,11 +294,5 @@ pub(crate) fn matmul<S: Simd>(
         row_steps: [rows, 1, 1],
         first_row: batch * rows,
     };
-    multiplier.sweep(
-        s,
-        &(0..batches).map(sweep).collect::<Vec<_>>(),
-        columns,
-        &work.stages,
-        threads,
-    )
+    multiplier.gemm(s, &(0..batches).map(gemm).collect::<Vec<_>>(), columns, &work.stages, threads)
 }

@@ -57,7 +57,8 @@ impl Panels {
                 }
             };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: only the chosen rows, their partners and `columns` are read, and the panels have
+        // a vector for each.
         with_element!(from.dtype, E => s.enable(#[inline(always)] move || unsafe {
             match rows.partners {
                 Some((distance, paired)) if const { S::HAS_PAIRS && E::IN_PAIRS } => {
@@ -83,7 +84,8 @@ impl Panels {
         columns: usize,
         pairs: bool,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the squares cover just `columns` rows of `depth` elements, for whose transpose
+        // the panels have room.
         with_element!(from.dtype, E => s.enable(#[inline(always)] move || unsafe {
             let pairs = const { S::HAS_PAIRS && E::IN_PAIRS } && pairs;
             let span = if pairs { 2 * S::LANES } else { S::LANES };
@@ -117,7 +119,7 @@ impl Panels {
     ) {
         let length = part.end.wrapping_sub(part.start);
         let mut square = [s.zero(); MAX_LANES];
-        // SAFETY: the caller's promise.
+        // SAFETY: only `part` of the first `rows` is read, and `to` has a row for each word of that.
         unsafe {
             unroll!(wide i < S::LANES => if i < rows {
                 let first = from.at::<E>(i, part.start);

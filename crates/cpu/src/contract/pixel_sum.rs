@@ -12,7 +12,7 @@ use crate::work::{Split, Task};
 /// `out[i, j] = Σ image[n, window (y, x) at (i, j)]ᵀ · gradient[n, y, x]`, for each of `batches`
 /// sets of images that follow each other in memory.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Outer {
+pub(super) struct WeightGradient {
     pub images: Images,
     pub down: Slide,
     pub across: Slide,
@@ -37,7 +37,7 @@ pub(super) struct Costs {
     pub sharing: usize,
 }
 
-/// An [`Outer`] as its tasks read it.
+/// A [`WeightGradient`] as its tasks read it.
 pub(super) struct PixelSum {
     pub gradient: Matrix,
     pub band: Band,
@@ -46,31 +46,41 @@ pub(super) struct PixelSum {
 }
 
 impl PixelSum {
-    pub fn new(mut outer: Outer, pairs: bool, costs: &Costs, threads: usize) -> (Self, Cuts) {
-        if outer.down.is_pointwise() && outer.across.is_pointwise() {
+    pub fn new(
+        mut problem: WeightGradient,
+        pairs: bool,
+        costs: &Costs,
+        threads: usize,
+    ) -> (Self, Cuts) {
+        if problem.down.is_pointwise() && problem.across.is_pointwise() {
             // Each pixel becomes a line. Pairs need two images, or else an image for each pixel.
-            let pixels = outer.images.count * outer.down.size * outer.across.size;
-            outer.images.count = if !pairs {
+            let pixels = problem.images.count * problem.down.size * problem.across.size;
+            problem.images.count = if !pairs {
                 1
             } else if pixels.is_multiple_of(2) {
                 2
             } else {
                 pixels
             };
-            (outer.down, outer.across) =
-                (Slide::pointwise(pixels / outer.images.count), Slide::pointwise(1));
+            (problem.down, problem.across) =
+                (Slide::pointwise(pixels / problem.images.count), Slide::pointwise(1));
         }
         let words = if pairs { Words::ImagePairs } else { Words::Floats };
-        let mut band =
-            Band { images: outer.images, down: outer.down, across: outer.across, words, pitch: 0 };
-        let (cuts, slab_lines) = choose_cuts(&outer, band.lines(), costs, threads);
+        let mut band = Band {
+            images: problem.images,
+            down: problem.down,
+            across: problem.across,
+            words,
+            pitch: 0,
+        };
+        let (cuts, slab_lines) = choose_cuts(&problem, band.lines(), costs, threads);
         // A product walks from pixel to pixel. An odd number of cache lines between them uses
         // every set.
         band.pitch = match cuts.channels.longest() {
             few @ ..MAX_LANES => few,
             many => (many.div_ceil(MAX_LANES) | 1) * MAX_LANES,
         };
-        (Self { gradient: outer.gradient, band, slab_lines }, cuts)
+        (Self { gradient: problem.gradient, band, slab_lines }, cuts)
     }
 
     /// The slabs of `lines`.
@@ -127,32 +137,38 @@ impl PixelSum {
 
 /// Large blocks pack each pixel fewer times, and small ones balance the threads without sharing.
 /// This picks the best by a rough count of cycles, with the lines to pack at one time.
-fn choose_cuts(outer: &Outer, lines: usize, costs: &Costs, threads: usize) -> (Cuts, usize) {
+fn choose_cuts(
+    problem: &WeightGradient,
+    lines: usize,
+    costs: &Costs,
+    threads: usize,
+) -> (Cuts, usize) {
     let (&Costs { cache, panel, channel_units: [streaming_unit, unit], .. }, batches) =
-        (costs, outer.batches);
-    let (line, taps) = (outer.across.outputs, outer.down.kernel * outer.across.kernel);
+        (costs, problem.batches);
+    let (line, taps) = (problem.across.outputs, problem.down.kernel * problem.across.kernel);
     // A result too large for the cache leaves best in an even stream, not after a block's last slab.
-    let streams_out = taps == 1 && outer.images.channels * outer.columns > cache;
+    let streams_out = taps == 1 && problem.images.channels * problem.columns > cache;
     let pixels = lines * line;
     if pixels <= if streams_out { cache / 256 } else { 64 } {
         // All pixels fit at once, so no sums are kept. Long rows suit the memory that takes them.
         // The columns stay packed in up to half the cache, while a few channels at a time pass by.
         let columns =
-            Split::at_most(outer.columns, panel, (cache / 4 / pixels).clamp(128, costs.widest));
+            Split::at_most(problem.columns, panel, (cache / 4 / pixels).clamp(128, costs.widest));
         let most_channels = (cache / 10 / pixels).clamp(48, 384);
         let parts = (8 * threads)
             .div_ceil(batches * columns.parts)
-            .max(outer.images.channels.div_ceil(most_channels));
-        let channels = Split::new(outer.images.channels, streaming_unit, parts);
+            .max(problem.images.channels.div_ceil(most_channels));
+        let channels = Split::new(problem.images.channels, streaming_unit, parts);
         return (Cuts { batches, taps, channels, columns, shares: Split::new(lines, 1, 1) }, lines);
     }
     let mut candidates = Vec::new();
     for width in [64, 128, 192, 256, 384, 512] {
-        let columns = Split::at_most(outer.columns, panel, width);
+        let columns = Split::at_most(problem.columns, panel, width);
         let fewest =
-            Split::at_most(outer.images.channels, unit, cache / 3 / taps / columns.longest()).parts;
+            Split::at_most(problem.images.channels, unit, cache / 3 / taps / columns.longest())
+                .parts;
         for parts in [fewest, fewest + 1, 2 * fewest, 4 * fewest] {
-            let channels = Split::new(outer.images.channels, unit, parts);
+            let channels = Split::new(problem.images.channels, unit, parts);
             let blocks = batches * channels.parts * columns.parts;
             let shares = [0, 1, 2, 4, 8]
                 .map(|per_thread| Split::new(lines, 1, (per_thread * threads).div_ceil(blocks)));
@@ -166,7 +182,8 @@ fn choose_cuts(outer: &Outer, lines: usize, costs: &Costs, threads: usize) -> (C
         }
     }
     let packed_per_pixel = |cuts: &Cuts| {
-        outer.down.step() * outer.across.step() * cuts.channels.longest() + cuts.columns.longest()
+        problem.down.step() * problem.across.step() * cuts.channels.longest()
+            + cuts.columns.longest()
     };
     let time = |cuts: &Cuts| {
         let block =

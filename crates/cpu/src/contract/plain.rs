@@ -37,7 +37,7 @@ impl Plain {
 
     #[inline(always)]
     pub unsafe fn row<'a>(self, row: usize, columns: usize) -> &'a mut [f32] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the row has these columns, and a thread's scratch memory is its own.
         unsafe { std::slice::from_raw_parts_mut(self.at(row, 0), columns) }
     }
 
@@ -63,13 +63,13 @@ impl Plain {
 
     pub unsafe fn load<S: Simd>(self, s: S, from: Matrix, [rows, columns]: [usize; 2]) {
         let rows = RowChoice { count: rows, step: 1, partners: None };
-        // SAFETY: the caller's promise.
+        // SAFETY: both matrices have these rows and columns, and this one has room for whole vectors.
         unsafe { self.panel().pack_rows(s, from, rows, columns) }
     }
 
     /// The rows of `from` become columns.
     pub unsafe fn load_transposed<S: Simd>(self, s: S, from: Matrix, [rows, columns]: [usize; 2]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `from` has these rows and columns, and this matrix has room for their transpose.
         unsafe { self.panel().pack_transposed(s, from, columns, rows, false) }
     }
 
@@ -78,7 +78,7 @@ impl Plain {
             #[inline(always)]
             || {
                 for row in 0..rows {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: both matrices have this row and these columns.
                     unsafe { to.write_row(row, self.row(row, columns)) };
                 }
             },
@@ -117,7 +117,8 @@ impl Plain {
                     vectors: columns.len().div_ceil(S::LANES),
                     pairs: false,
                 };
-                // SAFETY: the caller's promise.
+                // SAFETY: the operands have these sizes, rows of A past the end repeat the last,
+                // and C has room for whole vectors and an even number of rows.
                 unsafe { tile.run(s, Ahead::Nothing) };
             }
         }

@@ -41,7 +41,7 @@ impl Slab {
     ) {
         let part = [&self.down, &self.across, &self.channels].map(Range::clone);
         let words = self.depth() / (self.down.len() * self.across.len()).max(1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the slab's taps and channels are some of the weights', and the panels have its depth.
         unsafe { weights.pack(s, part, words, columns, pairs, to) }
     }
 }

@@ -55,7 +55,8 @@ impl Tile<'_> {
         macro_rules! choose {
             ($($rows:literal $vectors:literal,)*) => {
                 match (self.rows.next_multiple_of(2), self.vectors) {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the shape is the fields' own, with rows rounded up to the even number
+                    // that C has room for.
                     $(($rows, $vectors) if const { $vectors <= S::TILE_VECTORS } => unsafe {
                         if const { S::HAS_PAIRS } && self.pairs {
                             self.shaped::<S, $rows, $vectors, true>(s, ahead)
@@ -87,7 +88,7 @@ impl Tile<'_> {
             tile.b = self.b.wrapping_add(panel.start * panels.depth);
             (tile.c, tile.vectors) =
                 (self.c.wrapping_add(panel.start), panel.len().div_ceil(S::LANES));
-            // SAFETY: the caller's promise.
+            // SAFETY: the tile is moved to one of the panels, and is no wider than that.
             unsafe { tile.run(s, Ahead::Requests(requests)) };
         }
     }
@@ -112,7 +113,7 @@ impl Tile<'_> {
                 })
             };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: each arm only runs `multiply` on this tile, and a prefetch never faults.
         unsafe {
             match ahead {
                 Ahead::Requests(requests) if const { ROWS == TILE_ROWS && VECTORS > 1 } => {
@@ -139,7 +140,7 @@ impl Tile<'_> {
     ) {
         let Self { a, runs, run_length, a_step, mut b, b_pitch, c, c_pitch, .. } = *self;
         let mut sums = [[s.zero(); VECTORS]; ROWS];
-        // SAFETY: the caller's promise.
+        // SAFETY: the loops touch just the words of A, B and C that the fields describe.
         unsafe {
             if self.accumulate {
                 unroll!(r < ROWS => unroll!(j < VECTORS => sums[r][j] = s.load(c.add(r * c_pitch + j * S::LANES), S::LANES)));

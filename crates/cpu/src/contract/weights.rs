@@ -55,7 +55,8 @@ impl Weights {
         let used = channels.len().div_ceil(per_word);
         for (index, [i, j]) in down.flat_map(|i| across.clone().map(move |j| [i, j])).enumerate() {
             let (first, to) = (self.first_row_at([i, j]), to.skip_rows(index * words));
-            // SAFETY: the caller's promise.
+            // SAFETY: the taps, channels and columns are within the weights, and each tap has
+            // `words` rows in the panels.
             unsafe {
                 if self.transposed {
                     let from = self.matrix.from(first + columns.start, channels.start);

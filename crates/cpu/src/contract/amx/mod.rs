@@ -5,12 +5,12 @@
 //! rows must lie evenly in memory, so pixels come in [`strips`], and the products are so quick
 //! that the blocking serves the memory first.
 
-pub(super) mod outer;
+pub(super) mod gemm;
 mod pace;
 mod product;
 mod segments;
 mod strips;
-pub(super) mod sweep;
+pub(super) mod weight_gradient;
 
 pub(super) use self::product::{Operand, Product, WIDTH};
 

@@ -43,7 +43,7 @@ impl Product<'_> {
     /// Every word that the fields describe exists.
     #[inline(always)]
     pub unsafe fn run(self, unit: &Shaped, meanwhile: impl FnMut()) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the routine touches only the words that the fields describe.
         unsafe { unit.run((self, meanwhile)) }
     }
 }
@@ -66,7 +66,8 @@ impl<F: FnMut()> Routine for (Product<'_>, F) {
                 }
             )*};
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: each load and store is a register that the fields describe, and an absent second
+        // one is skipped.
         unsafe {
             for_sums!(|SUM, place| match accumulate {
                 true => registers.load::<SUM>(place, c_pitch, true),

@@ -5,7 +5,7 @@ use shardwise_graph::ops::{Attention, AttentionSizes};
 
 use super::forward::Forward;
 use super::{Buffer, Heads, sizes};
-use crate::contract::stream::{dots, multiples};
+use crate::contract::gemv::{dots, multiples};
 use crate::simd::Simd;
 use crate::vector_math::sum;
 use crate::work::{Context, Scratch, Split, Task, Work, task_count};

@@ -1,13 +1,13 @@
 //! Winograd's transforms for vectors of channels, on the points 0, ∞, and one or two pairs ±p.
 //!
-//! A square of `SIDE` × `SIDE` pixels holds several windows. After the transforms, its convolution
+//! A tile of `SIDE` × `SIDE` pixels holds several windows. After the transforms, its convolution
 //! is one product at each of as many points.
 
 use crate::simd::Simd;
 
 pub(super) const MAX_SIDE: usize = 6;
 
-/// A row or a column of a square. Entries past its length are never used.
+/// A row or a column of a tile. Entries past its length are never used.
 type Line<S> = [<S as Simd>::Vector; MAX_SIDE];
 
 /// These are exact in binary and lie around 1. They round less than the textbook's 1 and 2, and
@@ -31,7 +31,7 @@ const fn scale_of_zero(side: usize) -> f32 {
 
 /// `Bᵀ d`: the pixels at the points.
 #[inline(always)]
-pub(super) fn spread<S: Simd, const SIDE: usize>(s: S, d: Line<S>) -> Line<S> {
+pub(super) fn transform_input<S: Simd, const SIDE: usize>(s: S, d: Line<S>) -> Line<S> {
     let mut out = d;
     if const { SIDE == 4 } {
         [out[0], out[1]] = [s.sub(d[2], d[0]), s.add(d[2], d[1])];
@@ -102,8 +102,8 @@ fn power(x: f32, exponent: usize) -> f32 {
     [1.0, x, x * x, x * x * x, x * x * x * x][exponent]
 }
 
-/// Applies a transform from `$from` to `$to` values along both axes of a square.
-macro_rules! transform_square {
+/// Applies a transform from `$from` to `$to` values along both axes of a tile.
+macro_rules! transform_tile {
     (
         $s:ident, $from:expr => $to:expr, $transform:expr,
         |$y:ident, $x:ident| $load:expr,
@@ -127,4 +127,4 @@ macro_rules! transform_square {
         });
     }};
 }
-pub(super) use transform_square;
+pub(super) use transform_tile;

@@ -1,8 +1,8 @@
-//! Transformed squares in scratch memory.
+//! Transformed tiles in scratch memory.
 
 use crate::simd::{MAX_LANES, Simd};
 
-/// Rows of `[point][word]`: one for each square, or for each pair of squares.
+/// Rows of `[point][word]`: one for each tile, or for each pair of tiles.
 #[derive(Clone, Copy)]
 pub(super) struct Transformed {
     first: *mut f32,
@@ -53,7 +53,7 @@ impl Pairing {
     /// `to` has room for a vector.
     #[inline(always)]
     pub unsafe fn store<S: Simd>(self, s: S, to: *mut f32, v: S::Vector) {
-        // SAFETY: the caller's promise.
+        // SAFETY: only one vector at `to` is read and written.
         unsafe {
             let v = match self {
                 Self::Second if const { S::HAS_PAIRS } => s.zip_pairs(s.load(to, S::LANES), v),

@@ -1,30 +1,30 @@
 //! The weight's gradient: the forward algorithm transposed. Both the images and the output's
-//! gradient go to the points, their products are summed over all squares there, and the sums come
+//! gradient go to the points, their products are summed over all tiles there, and the sums come
 //! back once at the end.
 
 use std::ops::Range;
 
 use shardwise_graph::fused::Stage;
 
-use super::squares::{Squares, Sum};
-use super::transform::{evaluate, gather, transform_square};
+use super::tiles::{Sum, Tiles};
+use super::transform::{evaluate, gather, transform_tile};
 use super::transformed::{Pairing, Transformed};
 use crate::Tensor;
 use crate::contract::blocks::{Block, Blocks, Cuts};
 use crate::contract::lookahead::{Patch, Requests};
-use crate::contract::tile::{Ahead, Tile, panel_width};
+use crate::contract::tile::{Ahead, Tile as RegisterTile, panel_width};
 use crate::epilogue::TILE_ROWS;
 use crate::simd::{Element, MAX_LANES, Simd, prefetch_near};
 use crate::tensor::Matrix;
 use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, chunks};
 
-struct Outer<S> {
+struct WeightGradient<S> {
     s: S,
-    squares: Squares,
+    tiles: Tiles,
     gradient: Matrix,
     blocks: Blocks,
     panel_width: usize,
-    /// The squares that are transformed at one time.
+    /// The tiles that are transformed at one time.
     slab: usize,
     /// Words from one point's sums to the next's.
     point_pitch: usize,
@@ -36,16 +36,16 @@ struct Outer<S> {
 
 pub(in crate::contract) fn prepare<S: Simd>(
     s: S,
-    squares: Squares,
+    tiles: Tiles,
     gradient: Matrix,
     columns: usize,
     stages: &[Stage<Tensor>],
     threads: usize,
 ) -> Box<dyn Work> {
-    let (side, panel_width) = (squares.side, panel_width::<S>(columns));
+    let (side, panel_width) = (tiles.side, panel_width::<S>(columns));
     // Each block transforms its own operands, which must be small beside its products.
-    let largest = if squares.pairs() { 256 } else { 128 };
-    let channels = Split::at_most(squares.images.channels, MAX_LANES, largest);
+    let largest = if tiles.pairs() { 256 } else { 128 };
+    let channels = Split::at_most(tiles.images.channels, MAX_LANES, largest);
     let columns = Split::at_most(columns, panel_width, largest);
     let blocks = channels.parts * columns.parts;
     // The fewest shares that give all threads the same number of tasks, if there are few.
@@ -53,51 +53,51 @@ pub(in crate::contract) fn prepare<S: Simd>(
         (blocks * shares).is_multiple_of(threads) || blocks * shares >= 6 * threads
     };
     let even = (1..=threads).find(is_even).unwrap_or(1);
-    let long = (squares.count() / (even * 512)).clamp(1, (4 * threads).div_ceil(blocks * even));
-    let shares = Split::new(squares.count(), 1, even * long);
+    let long = (tiles.count() / (even * 512)).clamp(1, (4 * threads).div_ceil(blocks * even));
+    let shares = Split::new(tiles.count(), 1, even * long);
     let (height, width) = (channels.longest(), columns.longest().next_multiple_of(panel_width));
     // Sums that outgrow the cache are passed over less often.
     let rows = if side * side * height * width > S::CACHE / 8 { 64 } else { 32 };
     let point_pitch = height.next_multiple_of(TILE_ROWS) * width + MAX_LANES;
     let mut scratch = Scratch::default();
-    let cuts = Cuts { batches: 1, taps: squares.down.kernel.pow(2), channels, columns, shares };
-    Box::new(Outer {
+    let cuts = Cuts { batches: 1, taps: tiles.down.kernel.pow(2), channels, columns, shares };
+    Box::new(WeightGradient {
         blocks: Blocks::new(cuts, panel_width, true, stages, threads, &mut scratch),
         inputs: scratch.per_thread(rows * Transformed::pitch(side, height)),
         gradients: scratch.per_thread(rows * Transformed::pitch(side, width)),
         sums: scratch.per_thread(side * side * point_pitch),
         scratch,
         s,
-        squares,
+        tiles,
         gradient,
         panel_width,
-        slab: rows * squares.per_word(),
+        slab: rows * tiles.per_word(),
         point_pitch,
     })
 }
 
-impl<S: Simd> Outer<S> {
+impl<S: Simd> WeightGradient<S> {
     unsafe fn transform_gradients<E: Element, const SIDE: usize, const OUT: usize>(
         &self,
-        squares: Range<usize>,
+        tiles: Range<usize>,
         columns: Range<usize>,
         to: Transformed,
     ) {
         let (s, gradient, line, count) =
-            (self.s, self.gradient, self.squares.across.outputs, squares.len());
-        let ahead = self.squares.pixels_ahead(columns.len()) * gradient.pitch;
+            (self.s, self.gradient, self.tiles.across.outputs, tiles.len());
+        let ahead = self.tiles.pixels_ahead(columns.len()) * gradient.pitch;
         s.enable(
             #[inline(always)]
             move || {
-                for (slot, square) in self.squares.walk(squares) {
-                    let (corner, height, width) = self.squares.outputs(square);
+                for (slot, tile) in self.tiles.walk(tiles) {
+                    let (corner, height, width) = self.tiles.outputs(tile);
                     let (row, pairing) = Pairing::of(slot, count, SIDE == 4);
                     for vector in chunks(columns.clone(), S::LANES) {
                         let (from, lanes) = (gradient.at::<E>(corner, vector.start), vector.end - vector.start);
                         let first = to.at(row, 0, vector.start - columns.start);
                         // SAFETY: only pixels that exist are read, and the region was sized for this.
                         unsafe {
-                            transform_square!(s, OUT => SIDE, evaluate::<S, SIDE, OUT, false>,
+                            transform_tile!(s, OUT => SIDE, evaluate::<S, SIDE, OUT, false>,
                                 |y, x| match y < height && x < width {
                                     true => {
                                         let pixel = from.add((y * line + x) * gradient.pitch);
@@ -114,7 +114,7 @@ impl<S: Simd> Outer<S> {
         );
     }
 
-    /// Adds the products of `count` squares to the `sums`, and fetches the `next` squares. The sums
+    /// Adds the products of `count` tiles to the `sums`, and fetches the `next` tiles. The sums
     /// lie as `[point][panel][channel][column]`, in the order of their use.
     unsafe fn multiply(
         &self,
@@ -125,19 +125,19 @@ impl<S: Simd> Outer<S> {
         sums: *mut f32,
         accumulate: bool,
     ) {
-        let (all, height, tile_size) =
-            (&self.squares, block.channels.len(), TILE_ROWS * self.panel_width);
+        let (all, height, sums_size) =
+            (&self.tiles, block.channels.len(), TILE_ROWS * self.panel_width);
         let (points, depth) = (all.side.pow(2), count.div_ceil(all.per_word()));
-        let tiles = points * height.div_ceil(TILE_ROWS) * (block.width / self.panel_width);
-        let (mut requests, step) = (Requests::new(), tile_size.div_ceil(depth));
+        let calls = points * height.div_ceil(TILE_ROWS) * (block.width / self.panel_width);
+        let (mut requests, step) = (Requests::new(), sums_size.div_ceil(depth));
         all.input_runs(next.clone(), |run| {
             requests.push(Patch::new(all.images.matrix, run, block.channels.clone()))
         });
         all.output_runs(next, |run| {
             requests.push(Patch::new(self.gradient, run, block.columns.clone()))
         });
-        requests.start(tiles * depth);
-        let mut tile = Tile {
+        requests.start(calls * depth);
+        let mut registers = RegisterTile {
             a: [std::ptr::null(); TILE_ROWS],
             runs: &[0],
             run_length: depth,
@@ -152,20 +152,21 @@ impl<S: Simd> Outer<S> {
             pairs: all.pairs(),
         };
         for point in 0..points {
-            tile.c = sums.wrapping_add(point * self.point_pitch);
+            registers.c = sums.wrapping_add(point * self.point_pitch);
             for panel in chunks(0..block.columns.len(), self.panel_width) {
-                tile.b = gradients.at(0, point, panel.start);
-                tile.vectors = panel.len().div_ceil(S::LANES);
+                registers.b = gradients.at(0, point, panel.start);
+                registers.vectors = panel.len().div_ceil(S::LANES);
                 for rows in chunks(0..height, TILE_ROWS) {
-                    tile.a = std::array::from_fn(|r| {
+                    registers.a = std::array::from_fn(|r| {
                         inputs.at(0, point, (rows.start + r).min(height - 1)).cast_const()
                     });
-                    tile.rows = rows.len();
-                    let first = tile.c.wrapping_add(tile_size);
+                    registers.rows = rows.len();
+                    let first = registers.c.wrapping_add(sums_size);
                     let ahead = Ahead::Strided { requests: &mut requests, first, step };
-                    // SAFETY: the caller's promise.
-                    unsafe { tile.run(self.s, ahead) };
-                    tile.c = first;
+                    // SAFETY: the rows are among the `count` that were transformed, and each point
+                    // has sums for whole register tiles.
+                    unsafe { registers.run(self.s, ahead) };
+                    registers.c = first;
                 }
             }
         }
@@ -191,9 +192,10 @@ impl<S: Simd> Outer<S> {
                         for column in (0..panel.len()).step_by(S::LANES) {
                             // SAFETY: the regions were sized for this.
                             unsafe {
-                                let from = sums.add(panel.start * padded + channel * width + column);
+                                let from =
+                                    sums.add(panel.start * padded + channel * width + column);
                                 let to = to.add(channel * pitch + panel.start + column);
-                                transform_square!(s, SIDE => KERNEL, gather::<S, SIDE, KERNEL, true>,
+                                transform_tile!(s, SIDE => KERNEL, gather::<S, SIDE, KERNEL, true>,
                                     |y, x| s.load(from.add((y * SIDE + x) * point_pitch), S::LANES),
                                     |i, j, v| s.store(to.add((i * KERNEL + j) * tap), v, S::LANES));
                             }
@@ -212,20 +214,20 @@ impl<S: Simd> Outer<S> {
         let inputs = Transformed::new(task.own(self.inputs), SIDE, block.channels.len());
         let gradients = Transformed::new(task.own(self.gradients), SIDE, block.columns.len());
         let (s, sums) = (self.s, task.own(self.sums));
-        // SAFETY: the caller's promise.
+        // SAFETY: a share's tiles and a block's channels exist, and the regions were sized for the longest.
         unsafe {
             for (number, slab) in Split::at_most(share.len(), 2, self.slab).iter().enumerate() {
-                let squares = share.start + slab.start..share.start + slab.end;
-                let next = squares.end..share.end.min(squares.end + slab.len());
+                let tiles = share.start + slab.start..share.start + slab.end;
+                let next = tiles.end..share.end.min(tiles.end + slab.len());
                 let (channels, columns) = (block.channels.clone(), block.columns.clone());
-                self.squares.transform_inputs::<S, SIDE>(
+                self.tiles.transform_inputs::<S, SIDE>(
                     s,
-                    squares.clone(),
+                    tiles.clone(),
                     channels,
-                    Sum::OverSquares,
+                    Sum::OverTiles,
                     inputs,
                 );
-                with_element!(self.gradient.dtype, E => self.transform_gradients::<E, SIDE, OUT>(squares, columns, gradients));
+                with_element!(self.gradient.dtype, E => self.transform_gradients::<E, SIDE, OUT>(tiles, columns, gradients));
                 self.multiply(&block, [inputs, gradients], slab.len(), next, sums, number > 0);
             }
             self.transform_back::<SIDE, KERNEL>(&block, sums, self.blocks.sums(task));
@@ -234,15 +236,16 @@ impl<S: Simd> Outer<S> {
     }
 }
 
-impl<S: Simd> Work for Outer<S> {
+impl<S: Simd> Work for WeightGradient<S> {
     fn scratch(&self) -> Scratch {
         self.scratch
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the tensors are alive during `Work::run`, and `context` has the scratch memory of
+        // `prepare`.
         unsafe {
-            self.blocks.run(self.s, context, |task| with_scheme!(S, self.squares, self.task(task)))
+            self.blocks.run(self.s, context, |task| with_scheme!(S, self.tiles, self.task(task)))
         }
     }
 }

@@ -11,7 +11,7 @@ use super::band::Words;
 use super::blocks::{Block, Blocks};
 use super::lookahead::{Lookahead, Requests};
 use super::panels::{Panels, RowChoice};
-use super::pixel_sum::{Costs, Outer, PixelSum};
+use super::pixel_sum::{Costs, PixelSum, WeightGradient};
 use super::row_tiles::for_row_tiles;
 use super::tile::{Tile, group_width, panel_width};
 use crate::Tensor;
@@ -32,12 +32,12 @@ struct OuterProducts<S> {
 
 pub(super) fn prepare<S: Simd>(
     s: S,
-    outer: Outer,
+    problem: WeightGradient,
     stages: &[Stage<Tensor>],
     pairs: bool,
     threads: usize,
 ) -> Box<dyn Work> {
-    let panel_width = panel_width::<S>(outer.columns);
+    let panel_width = panel_width::<S>(problem.columns);
     let costs = Costs {
         cache: S::CACHE / 4,
         rows: TILE_ROWS,
@@ -47,7 +47,7 @@ pub(super) fn prepare<S: Simd>(
         packing: 8,
         sharing: 24,
     };
-    let (sum, cuts) = PixelSum::new(outer, pairs, &costs, threads);
+    let (sum, cuts) = PixelSum::new(problem, pairs, &costs, threads);
     let PixelSum { band, slab_lines, .. } = sum;
     let width = cuts.columns.longest().next_multiple_of(panel_width);
     let mut scratch = Scratch::default();
@@ -80,7 +80,7 @@ impl<S: Simd> OuterProducts<S> {
             self.sum.gradient.from(rows.start, block.columns.start),
             RowChoice { count: rows.len(), step: 1, partners },
         );
-        // SAFETY: the caller's promise.
+        // SAFETY: a block's rows and columns are within the gradient, and the panels were sized for a slab.
         unsafe { to.pack_rows(self.s, from, rows, block.columns.len()) };
     }
 
@@ -90,7 +90,8 @@ impl<S: Simd> OuterProducts<S> {
         let (pixels, sums) = (task.own(self.pixels), self.blocks.sums(task));
         let tap_offset =
             |tap: usize| band.tap_offset(tap / band.across.kernel, tap % band.across.kernel);
-        // SAFETY: the caller's promise, and the regions were sized for the longest parts.
+        // SAFETY: blocks lie within the tensors and never meet, and the regions were sized for the
+        // longest parts.
         unsafe {
             let sink = self.blocks.sink_if_unshared(task, &block);
             let keeps_sums = sink.is_none() || lines.len() > self.sum.slab_lines;
@@ -170,7 +171,8 @@ impl<S: Simd> Work for OuterProducts<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the tensors are alive during `Work::run`, and `context` has the scratch memory of
+        // `prepare`.
         unsafe { self.blocks.run(self.s, context, |task| self.task(task)) }
     }
 }

@@ -15,7 +15,7 @@ use super::{CACHE, GROUP};
 use crate::Tensor;
 use crate::contract::band::Band;
 use crate::contract::blocks::{Block, Blocks};
-use crate::contract::pixel_sum::{Costs, Outer, PixelSum};
+use crate::contract::pixel_sum::{Costs, PixelSum, WeightGradient};
 use crate::epilogue::Values;
 use crate::simd::{Element, MatrixUnit, SIDE, Simd};
 use crate::work::{Context, Scratch, Task, ThreadRegion, Work, chunks};
@@ -54,11 +54,11 @@ struct OuterProducts<S> {
 pub(in crate::contract) fn prepare<S: Simd>(
     s: S,
     unit: MatrixUnit,
-    outer: Outer,
+    problem: WeightGradient,
     stages: &[Stage<Tensor>],
     threads: usize,
 ) -> Box<dyn Work> {
-    let (sum, cuts) = PixelSum::new(outer, true, &COSTS, threads);
+    let (sum, cuts) = PixelSum::new(problem, true, &COSTS, threads);
     let (band, width) = (&sum.band, cuts.columns.longest().next_multiple_of(WIDTH));
     let most_strips = strips::most(band, sum.slab_lines);
     let kept = match band.lines() > sum.slab_lines {
@@ -97,7 +97,7 @@ impl<S: Simd> OuterProducts<S> {
         let row_steps = [down.outputs * across.outputs, across.outputs, 1];
         let (pixels, steps) = (task.own(self.pixels), task.own(self.steps).cast::<[u32; 2]>());
         let (mut count, mut last) = (0, 0);
-        // SAFETY: the caller's promise, and the regions were sized for the most strips.
+        // SAFETY: the lines are within the tensors, and the regions were sized for the most strips.
         unsafe {
             let end = band.fill(self.s, lines.clone(), block.channels.clone(), pixels);
             if packs {
@@ -138,7 +138,8 @@ impl<S: Simd> OuterProducts<S> {
                 row => self.sum.gradient.at(row, block.columns.start),
             })
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: each slot reads the block's columns of a row of the gradient or of the zeros, and
+        // the region has two registers for each strip and panel.
         s.enable(#[inline(always)] || unsafe {
             for columns in chunks(0..block.columns.len(), SIDE) {
                 let (at, mut square) = (columns.start, [s.zero(); SIDE]);
@@ -164,7 +165,8 @@ impl<S: Simd> OuterProducts<S> {
         pitch: usize,
     ) {
         let s = self.s;
-        // SAFETY: the caller's promise.
+        // SAFETY: a product's sums are whole registers, and `to` has whole vectors in each of a
+        // segment's rows.
         s.enable(#[inline(always)] move || unsafe {
             for half in (0..2).filter(|&half| pair.0[half].count > 0) {
                 let (sums, rows, to) = (sums.add(half * SIDE), pair.0[half].count, to[half]);
@@ -204,7 +206,8 @@ impl<S: Simd> OuterProducts<S> {
         let (pixels, spacing) = (task.own(self.pixels), sum.band.spacing());
         let (keeps_sums, columns) = (lines.len() > sum.slab_lines, block.columns.clone());
         let size = [blocks.cuts.taps * block.channels.len(), columns.len()];
-        // SAFETY: the caller's promise, and the regions were sized for the longest parts.
+        // SAFETY: blocks lie within the tensors and never meet, and the regions were sized for the
+        // longest parts.
         unsafe {
             let sink = blocks.sink_if_unshared(task, &block);
             let repacks = keeps_sums || sink.is_none();
@@ -266,7 +269,8 @@ impl<S: Simd> Work for OuterProducts<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the tensors are alive during `Work::run`, and `context` has the scratch memory of
+        // `prepare`.
         unsafe { self.blocks.run(self.s, context, |task| self.task(task)) }
     }
 }

@@ -1,4 +1,4 @@
-//! `a · b` and `a · bᵀ` where `a` has a few rows, as in generating text.
+//! GEMV: `a · b` and `a · bᵀ` where `a` has a few rows, as in generating text.
 //!
 //! Reading `b` takes all the time, so each task reads it where it lies, in long unbroken runs.
 
@@ -18,7 +18,7 @@ pub(super) const MOST_ROWS: usize = 4;
 /// and explicit prefetches only get in its way.
 const GROUP: usize = 8;
 
-struct Stream<S> {
+struct Gemv<S> {
     s: S,
     a: Matrix,
     b: Matrix,
@@ -52,7 +52,7 @@ pub(super) fn prepare<S: Simd>(
     let columns = Split::new(columns, MAX_LANES, narrowest.max(tasks / depth.parts));
     let sums = depth.parts * rows * columns.total.next_multiple_of(MAX_LANES);
     let mut scratch = Scratch::default();
-    Box::new(Stream {
+    Box::new(Gemv {
         s,
         a: a.matrix(),
         b: b.matrix(),
@@ -113,7 +113,7 @@ pub(super) unsafe fn dots<S: Simd>(
     out: Plain,
     [rows, depth, columns]: [usize; 3],
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: every row, column and depth is below the sizes, and loads stop at the end of a row.
     s.enable(#[inline(always)] move || unsafe {
         for_groups!(columns, |group, SIZE| for row in 0..rows {
             let mut sums = [s.zero(); SIZE];
@@ -137,7 +137,8 @@ pub(super) unsafe fn multiples<S: Simd>(
     out: Plain,
     [rows, depth, columns]: [usize; 3],
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: every row and depth is below the sizes, loads of `b` stop at its last column, and
+    // `out` has room for whole vectors.
     s.enable(#[inline(always)] move || unsafe {
         (0..rows).for_each(|row| out.row(row, columns.next_multiple_of(S::LANES)).fill(0.0));
         for_groups!(depth, |group, SIZE| for row in 0..rows {
@@ -152,7 +153,7 @@ pub(super) unsafe fn multiples<S: Simd>(
     });
 }
 
-impl<S: Simd> Stream<S> {
+impl<S: Simd> Gemv<S> {
     fn sums(&self, task: &Task<'_>, part: usize) -> Plain {
         let pitch = self.columns.total.next_multiple_of(MAX_LANES);
         Plain { first: task.shared(self.sums), pitch }.from(part * self.rows, 0)
@@ -166,7 +167,7 @@ impl<S: Simd> Stream<S> {
             .from(0, depth.start);
         let (out, sizes) =
             (self.sums(task, part).from(0, columns.start), [self.rows, depth.len(), columns.len()]);
-        // SAFETY: the caller's promise.
+        // SAFETY: the parts are within `a` and `b`, and no other task has these columns of this part's sums.
         unsafe {
             match self.transposed {
                 true => dots(self.s, a, self.b.from(columns.start, depth.start), out, sizes),
@@ -179,7 +180,7 @@ impl<S: Simd> Stream<S> {
     unsafe fn finish(&self, task: &Task<'_>) {
         let (columns, rows) = (self.finishers.part(task.index), Rows::consecutive(0..self.rows));
         let sums = |part: usize| self.sums(task, part).from(0, columns.start);
-        // SAFETY: the caller's promise, and every part has been written.
+        // SAFETY: every part has been written, and no other finisher has these columns.
         unsafe {
             for part in 1..self.depth.parts {
                 for row in 0..self.rows {
@@ -198,7 +199,7 @@ impl<S: Simd> Stream<S> {
     }
 }
 
-impl<S: Simd> Work for Stream<S> {
+impl<S: Simd> Work for Gemv<S> {
     fn scratch(&self) -> Scratch {
         self.scratch
     }
@@ -206,7 +207,7 @@ impl<S: Simd> Work for Stream<S> {
     unsafe fn run(&self, context: &mut Context<'_>) {
         let (s, a) =
             (self.s, Plain { first: context.shared(self.widened), pitch: self.depth.total });
-        // SAFETY: the caller's promise, and each task has its own part of the sums.
+        // SAFETY: the tensors are alive during `Work::run`, and each task has its own part of the sums.
         unsafe {
             self.epilogue.start();
             (0..self.rows).for_each(|row| self.a.read_row(row, a.row(row, a.pitch)));

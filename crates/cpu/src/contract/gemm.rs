@@ -1,4 +1,4 @@
-//! Sums over channels: a convolution, its input's gradient, and the products `a · b` and `a · bᵀ`.
+//! GEMM, the sum over channels: a convolution, its input's gradient, and the products `a · b` and `a · bᵀ`.
 //!
 //! The rows of a tile are output pixels, and its columns output channels. A task takes a block of
 //! columns, whose packed weights fill about half the cache, over a band of lines.
@@ -8,7 +8,7 @@ use std::ops::Range;
 use shardwise_graph::DType;
 
 use super::band::{Band, Words};
-use super::channel_sum::{Blocking, Part, Sweep};
+use super::channel_sum::{Blocking, Gemm, Part};
 use super::lookahead::{Lookahead, Patch, Requests};
 use super::panels::Panels;
 use super::row_tiles::for_row_tiles;
@@ -18,9 +18,9 @@ use crate::epilogue::{TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
 use crate::work::{Split, chunks, task_count};
 
-/// A sweep with its blocking.
+/// A GEMM with its blocking.
 pub(super) struct Blocked {
-    sweep: Sweep,
+    gemm: Gemm,
     band: Band,
     /// Whether the tile reads the images where they are.
     in_place: bool,
@@ -31,17 +31,17 @@ pub(super) struct Blocked {
 }
 
 impl Blocked {
-    /// Blocks one of `siblings` sweeps that share the threads.
+    /// Blocks one of `siblings` GEMMs that share the threads.
     pub fn new<S: Simd>(
-        mut sweep: Sweep,
+        mut gemm: Gemm,
         columns: usize,
         pairs: bool,
         threads: usize,
         siblings: usize,
     ) -> Self {
-        let pixels = sweep.images.count * sweep.down.outputs * sweep.across.outputs;
-        let plain = sweep.flatten();
-        let Sweep { images, down, across, weights, .. } = sweep;
+        let pixels = gemm.images.count * gemm.down.outputs * gemm.across.outputs;
+        let plain = gemm.flatten();
+        let Gemm { images, down, across, weights, .. } = gemm;
         let per_word = 1 + usize::from(pairs);
         let words = images.channels.div_ceil(per_word);
         let stored = images.matrix.dtype == if pairs { DType::BF16 } else { DType::F32 };
@@ -103,7 +103,7 @@ impl Blocked {
             if band.lines() >= 4 * whole_tiles * parts { whole_tiles } else { 1 },
             parts,
         );
-        Self { sweep, band, in_place, lines, columns, slabs, panel_width: panel }
+        Self { gemm, band, in_place, lines, columns, slabs, panel_width: panel }
     }
 
     /// Pixels that are read in place, one tile further on than `lines`.
@@ -120,7 +120,7 @@ impl Blocked {
     fn next_source(&self, [lines, columns]: [usize; 2], number: usize) -> Patch {
         let weights = |slab: &Slab, columns: usize| {
             let position = [slab.down.start, slab.across.start];
-            self.sweep.weights.source(position, slab.channels.clone(), self.columns.part(columns))
+            self.gemm.weights.source(position, slab.channels.clone(), self.columns.part(columns))
         };
         match self.slabs.get(number + 1) {
             Some(slab) => weights(slab, columns),
@@ -148,11 +148,12 @@ impl Blocking for Blocked {
     }
 
     unsafe fn multiply<S: Simd>(&self, s: S, part: Part<'_>) {
-        let Self { sweep, band, .. } = self;
+        let Self { gemm, band, .. } = self;
         let Part { lines, columns, sink, .. } = part;
         let width = columns.len().next_multiple_of(self.panel_width);
         let (keeps_sums, pairs) = (self.slabs.len() > 1, band.words == Words::ChannelPairs);
-        // SAFETY: the caller's promise.
+        // SAFETY: the part is within the tensors, and its band, panels and sums have the sizes of
+        // `scratch_words`, which counts the longest part and the deepest slab.
         unsafe {
             let pixels = match self.in_place {
                 true => band.images.matrix.from(lines.start, 0).data.floats(),
@@ -167,7 +168,7 @@ impl Blocking for Blocked {
                 let panels =
                     Panels { first: part.panels, width: self.panel_width, depth: slab.depth() };
                 if part.new_columns || keeps_sums {
-                    slab.pack(s, &sweep.weights, columns.clone(), pairs, panels);
+                    slab.pack(s, &gemm.weights, columns.clone(), pairs, panels);
                 }
                 let tiles = lines.len() * band.across.outputs / TILE_ROWS;
                 let mut lookaheads =
@@ -176,7 +177,7 @@ impl Blocking for Blocked {
                 let group_width = group_width(self.panel_width);
                 let c_pitch = if keeps_sums { width } else { group_width.min(width) };
                 let words = panels.depth * (width / self.panel_width);
-                let runs = band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps);
+                let runs = band.row_runs(lines.clone(), gemm.first_row, gemm.row_steps);
                 for_row_tiles(runs, |place, rows, next| {
                     lookaheads[0].tick(&mut requests);
                     if is_last {

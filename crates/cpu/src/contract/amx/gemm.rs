@@ -6,7 +6,7 @@ use super::product::{Operand, Product, WIDTH};
 use super::strips::{self, Pair, strips};
 use super::{CACHE, GROUP};
 use crate::contract::band::{Band, Words};
-use crate::contract::channel_sum::{Blocking, Part, Sweep};
+use crate::contract::channel_sum::{Blocking, Gemm, Part};
 use crate::contract::lookahead::Patch;
 use crate::contract::panels::Panels;
 use crate::contract::slab::{Slab, slabs};
@@ -21,10 +21,10 @@ struct Stepped {
     steps: Vec<[u32; 2]>,
 }
 
-/// A sweep with its blocking.
+/// A GEMM with its blocking.
 pub(in crate::contract) struct Blocked {
     unit: MatrixUnit,
-    sweep: Sweep,
+    gemm: Gemm,
     band: Band,
     lines: Split,
     columns: Split,
@@ -57,16 +57,16 @@ impl Stepped {
 }
 
 impl Blocked {
-    /// Blocks one of `siblings` sweeps that share the threads.
+    /// Blocks one of `siblings` GEMMs that share the threads.
     pub fn new(
-        mut sweep: Sweep,
+        mut gemm: Gemm,
         columns: usize,
         unit: MatrixUnit,
         threads: usize,
         siblings: usize,
     ) -> Self {
-        sweep.flatten();
-        let Sweep { images, down, across, weights, .. } = sweep;
+        gemm.flatten();
+        let Gemm { images, down, across, weights, .. } = gemm;
         let words =
             padded_words(images.channels, if across.dilation == 1 { across.kernel } else { 1 });
         // An odd number of cache lines between a register's rows uses every set.
@@ -108,7 +108,7 @@ impl Blocked {
         let parts = parts.max(band.lines().div_ceil(most_lines.max(1)));
         let lines =
             Split::new(band.lines(), (WIDTH / across.outputs).min(most_lines).max(1), parts);
-        Self { unit, sweep, band, lines, columns, slabs }
+        Self { unit, gemm, band, lines, columns, slabs }
     }
 
     /// What a thread most likely reads after slab `number` of the part at this place: the next
@@ -124,9 +124,8 @@ impl Blocked {
             self.band.sources(next, 0..self.band.images.channels)[0]
         });
         let weights = weights.into_iter().flat_map(move |(slab, columns)| {
-            slab.positions().map(move |at| {
-                self.sweep.weights.source(at, slab.channels.clone(), columns.clone())
-            })
+            slab.positions()
+                .map(move |at| self.gemm.weights.source(at, slab.channels.clone(), columns.clone()))
         });
         weights.chain(pixels)
     }
@@ -146,10 +145,11 @@ impl Blocking for Blocked {
     }
 
     unsafe fn multiply<S: Simd>(&self, s: S, part: Part<'_>) {
-        let Self { sweep, band, .. } = self;
+        let Self { gemm, band, .. } = self;
         let Part { lines, columns, sink, .. } = part;
         let (keeps_sums, pixels, spacing) = (self.slabs.len() > 1, part.band, band.spacing());
-        // SAFETY: the caller's promise.
+        // SAFETY: the part is within the tensors, and its band, panels and sums have the sizes of
+        // `scratch_words`, which leaves room for a last strip that passes the band's end.
         unsafe {
             if self.slabs[0].slab.depth() > 0 && part.new_lines {
                 band.fill(s, lines.clone(), 0..band.images.channels, pixels);
@@ -159,13 +159,13 @@ impl Blocking for Blocked {
                 let sink = Some(&sink).filter(|_| number + 1 == self.slabs.len());
                 let panels = Panels { first: part.panels, width: WIDTH, depth: slab.depth() };
                 if part.new_columns || keeps_sums {
-                    slab.pack(s, &sweep.weights, columns.clone(), true, panels);
+                    slab.pack(s, &gemm.weights, columns.clone(), true, panels);
                 }
                 let size = [lines.len() * band.across.outputs, columns.len()];
                 pace.start(size, steps.len(), sink.is_some(), self.upcoming(part.place, number));
 
                 let unit = self.unit.shape(*depth);
-                let runs = band.row_runs(lines.clone(), sweep.first_row, sweep.row_steps);
+                let runs = band.row_runs(lines.clone(), gemm.first_row, gemm.row_steps);
                 let mut strips = strips(runs, spacing);
                 let (mut pair, mut sums) = (Pair::take(&mut strips), part.sums);
                 while pair.used() != 0 {

@@ -1,25 +1,25 @@
-//! How squares cover a convolution, and the transform of the pixels under them.
+//! How tiles cover a convolution, and the transform of the pixels under them.
 
 use std::ops::Range;
 
-use super::transform::{spread, transform_square};
+use super::transform::{transform_input, transform_tile};
 use super::transformed::{Pairing, Transformed};
 use crate::contract::band::{Images, Slide};
 use crate::simd::{Bf16, Element, Simd, prefetch_near};
 use crate::work::chunks;
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::contract) struct Squares {
+pub(in crate::contract) struct Tiles {
     pub(super) images: Images,
     pub(super) down: Slide,
     pub(super) across: Slide,
-    /// The input pixels along one side of a square.
+    /// The input pixels along one side of a tile.
     pub(super) side: usize,
 }
 
-/// Where a square is: its image, and its first output pixel there.
+/// Where a tile is: its image, and its first output pixel there.
 #[derive(Clone, Copy)]
-pub(super) struct Square {
+pub(super) struct Tile {
     image: usize,
     y: usize,
     x: usize,
@@ -29,11 +29,11 @@ pub(super) struct Square {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sum {
     OverChannels,
-    OverSquares,
+    OverTiles,
 }
 
-impl Squares {
-    /// The squares of a convolution to `columns` channels, if any are faster than the direct way.
+impl Tiles {
+    /// The tiles of a convolution to `columns` channels, if any are faster than the direct way.
     pub fn if_faster<S: Simd>(
         images: Images,
         down: Slide,
@@ -53,10 +53,10 @@ impl Squares {
         // Times are in vector multiply-adds. A transform costs about ten for each point.
         let [from, to] = [images.channels, columns].map(|channels| channels.div_ceil(S::LANES));
         let products = images.channels * to;
-        let time = |squares: &Self| {
-            let (points, per_word) = (squares.side * squares.side, squares.per_word());
+        let time = |tiles: &Self| {
+            let (points, per_word) = (tiles.side * tiles.side, tiles.per_word());
             points
-                * (squares.count() * (products * 9 / 8 / per_word + 10 * (from + to))
+                * (tiles.count() * (products * 9 / 8 / per_word + 10 * (from + to))
                     + 10 * products / per_word)
         };
         let direct =
@@ -76,7 +76,7 @@ impl Squares {
         1 + usize::from(self.pairs())
     }
 
-    /// The output pixels along one side of a square.
+    /// The output pixels along one side of a tile.
     #[inline(always)]
     pub(super) fn step(&self) -> usize {
         self.side + 1 - self.down.kernel
@@ -88,10 +88,10 @@ impl Squares {
             * self.across.outputs.div_ceil(self.step())
     }
 
-    pub(super) fn square(&self, index: usize) -> Square {
+    pub(super) fn tile(&self, index: usize) -> Tile {
         let step = self.step();
         let (down, across) = (self.down.outputs.div_ceil(step), self.across.outputs.div_ceil(step));
-        Square {
+        Tile {
             image: index / across / down,
             y: index / across % down * step,
             x: index % across * step,
@@ -99,66 +99,66 @@ impl Squares {
     }
 
     #[inline(always)]
-    pub(super) fn after(&self, Square { image, y, x }: Square) -> Square {
+    pub(super) fn after(&self, Tile { image, y, x }: Tile) -> Tile {
         if x + self.step() < self.across.outputs {
-            Square { image, y, x: x + self.step() }
+            Tile { image, y, x: x + self.step() }
         } else if y + self.step() < self.down.outputs {
-            Square { image, y: y + self.step(), x: 0 }
+            Tile { image, y: y + self.step(), x: 0 }
         } else {
-            Square { image: image + 1, y: 0, x: 0 }
+            Tile { image: image + 1, y: 0, x: 0 }
         }
     }
 
-    /// Each of `squares`, with its place among them.
+    /// Each of `tiles`, with its place among them.
     #[inline(always)]
-    pub(super) fn walk(&self, squares: Range<usize>) -> impl Iterator<Item = (usize, Square)> {
-        let mut next = self.square(squares.start);
-        (0..squares.len()).map(move |slot| {
-            let square = next;
-            next = self.after(square);
-            (slot, square)
+    pub(super) fn walk(&self, tiles: Range<usize>) -> impl Iterator<Item = (usize, Tile)> {
+        let mut next = self.tile(tiles.start);
+        (0..tiles.len()).map(move |slot| {
+            let tile = next;
+            next = self.after(tile);
+            (slot, tile)
         })
     }
 
-    /// The first output pixel of `square` among all, and how many of its rows and columns exist.
+    /// The first output pixel of `tile` among all, and how many of its rows and columns exist.
     #[inline(always)]
-    pub(super) fn outputs(&self, Square { image, y, x }: Square) -> (usize, usize, usize) {
+    pub(super) fn outputs(&self, Tile { image, y, x }: Tile) -> (usize, usize, usize) {
         let (height, width) = (self.down.outputs, self.across.outputs);
         ((image * height + y) * width + x, self.step().min(height - y), self.step().min(width - x))
     }
 
-    /// Calls `visit` for a few runs of pixels, which together are the outputs of `squares`.
-    pub(super) fn output_runs(&self, squares: Range<usize>, visit: impl FnMut(Range<usize>)) {
+    /// Calls `visit` for a few runs of pixels, which together are the outputs of `tiles`.
+    pub(super) fn output_runs(&self, tiles: Range<usize>, visit: impl FnMut(Range<usize>)) {
         let size = [self.down.outputs, self.across.outputs];
-        self.runs(squares, size, [0; 2], self.step(), visit);
+        self.runs(tiles, size, [0; 2], self.step(), visit);
     }
 
     /// The same for their inputs.
-    pub(super) fn input_runs(&self, squares: Range<usize>, visit: impl FnMut(Range<usize>)) {
+    pub(super) fn input_runs(&self, tiles: Range<usize>, visit: impl FnMut(Range<usize>)) {
         let Self { down, across, side, .. } = *self;
-        self.runs(squares, [down.size, across.size], [down.origin, across.origin], side, visit);
+        self.runs(tiles, [down.size, across.size], [down.origin, across.origin], side, visit);
     }
 
-    /// For images of this `size`, where the first square lies at `origin` and each has this `side`.
+    /// For images of this `size`, where the first tile lies at `origin` and each has this `side`.
     fn runs(
         &self,
-        squares: Range<usize>,
+        tiles: Range<usize>,
         size: [usize; 2],
         origin: [isize; 2],
         side: usize,
         mut visit: impl FnMut(Range<usize>),
     ) {
         let (end, across) =
-            (squares.end.min(self.count()), self.across.outputs.div_ceil(self.step()));
+            (tiles.end.min(self.count()), self.across.outputs.div_ceil(self.step()));
         let clip = |axis: usize, at: usize| size[axis].min(at.saturating_add_signed(origin[axis]));
-        // The rest of a row of squares, whole rows, and the start of one.
-        let head = end.min(squares.start.next_multiple_of(across));
+        // The rest of a row of tiles, whole rows, and the start of one.
+        let head = end.min(tiles.start.next_multiple_of(across));
         let tail = head.max(end - end % across);
-        for part in [squares.start..head, head..tail, tail..end] {
+        for part in [tiles.start..head, head..tail, tail..end] {
             if part.is_empty() {
                 continue;
             }
-            let (first, last) = (self.square(part.start), self.square(part.end - 1));
+            let (first, last) = (self.tile(part.start), self.tile(part.end - 1));
             let top = first.image * size[0] + clip(0, first.y);
             let bottom = last.image * size[0] + clip(0, last.y + side);
             let (left, right) = (clip(1, first.x), clip(1, last.x + side));
@@ -170,30 +170,30 @@ impl Squares {
         }
     }
 
-    /// How far to the right a transform of this many `channels` prefetches. A square's pixels lie
+    /// How far to the right a transform of this many `channels` prefetches. A tile's pixels lie
     /// in too many short runs for the hardware to foresee.
     #[inline(always)]
     pub(super) fn pixels_ahead(&self, channels: usize) -> usize {
         self.step() * if channels > 64 { 1 } else { 2 }
     }
 
-    /// Transforms `channels` of the pixels under `squares`.
+    /// Transforms `channels` of the pixels under `tiles`.
     ///
     /// # Safety
     /// The images exist, and `to` has room.
     pub(super) unsafe fn transform_inputs<S: Simd, const SIDE: usize>(
         &self,
         s: S,
-        squares: Range<usize>,
+        tiles: Range<usize>,
         channels: Range<usize>,
         sum: Sum,
         to: Transformed,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: this function's contract is that of `inputs`, and `E` is the stored type.
         with_element!(self.images.matrix.dtype, E => unsafe {
             match self.images.activation {
-                Some(_) => s.enable(#[inline(always)] || self.inputs::<S, E, SIDE, true>(s, squares, channels, sum, to)),
-                None => s.enable(#[inline(always)] || self.inputs::<S, E, SIDE, false>(s, squares, channels, sum, to)),
+                Some(_) => s.enable(#[inline(always)] || self.inputs::<S, E, SIDE, true>(s, tiles, channels, sum, to)),
+                None => s.enable(#[inline(always)] || self.inputs::<S, E, SIDE, false>(s, tiles, channels, sum, to)),
             }
         });
     }
@@ -202,7 +202,7 @@ impl Squares {
     unsafe fn inputs<S: Simd, E: Element, const SIDE: usize, const ACTIVATE: bool>(
         &self,
         s: S,
-        squares: Range<usize>,
+        tiles: Range<usize>,
         channels: Range<usize>,
         sum: Sum,
         to: Transformed,
@@ -210,19 +210,17 @@ impl Squares {
         let Self { images, down, across, .. } = *self;
         let (pixel_pitch, row_pitch) = (images.matrix.pitch, across.size * images.matrix.pitch);
         let ahead = self.pixels_ahead(channels.len()) * pixel_pitch;
-        let (count, narrow) = (squares.len(), SIDE == 4 && sum == Sum::OverChannels);
-        for (slot, square) in self.walk(squares) {
+        let (count, narrow) = (tiles.len(), SIDE == 4 && sum == Sum::OverChannels);
+        for (slot, tile) in self.walk(tiles) {
             let (row, pairing) = Pairing::of(slot, count, SIDE == 4 && !narrow);
             // Positions in the padding wrap around, and so compare as outside.
             let (top, left) = (
-                square.y.wrapping_add_signed(down.origin),
-                square.x.wrapping_add_signed(across.origin),
+                tile.y.wrapping_add_signed(down.origin),
+                tile.x.wrapping_add_signed(across.origin),
             );
             let offset = top.wrapping_mul(row_pitch).wrapping_add(left.wrapping_mul(pixel_pitch));
-            let corner = images
-                .matrix
-                .at::<E>(square.image * down.size * across.size, 0)
-                .wrapping_add(offset);
+            let corner =
+                images.matrix.at::<E>(tile.image * down.size * across.size, 0).wrapping_add(offset);
             for vector in chunks(channels.clone(), S::LANES) {
                 let (from, lanes) = (corner.wrapping_add(vector.start), vector.end - vector.start);
                 let first = to.at(row, 0, (vector.start - channels.start) >> usize::from(narrow));
@@ -232,10 +230,10 @@ impl Squares {
                         Some(norm) if ACTIVATE => Some(norm.load(s, vector.start, lanes)),
                         _ => None,
                     };
-                    transform_square!(s, SIDE => SIDE, spread::<S, SIDE>,
+                    transform_tile!(s, SIDE => SIDE, transform_input::<S, SIDE>,
                     |y, x| if top.wrapping_add(y) < down.size && left.wrapping_add(x) < across.size {
                         let pixel = from.wrapping_add(y * row_pitch + x * pixel_pitch);
-                        // The first two columns are shared with the square before.
+                        // The first two columns are shared with the tile before.
                         if x >= 2 {
                             prefetch_near(pixel.wrapping_add(ahead).cast());
                         }
@@ -271,29 +269,29 @@ mod tests {
 
     /// Only prefetches follow the runs, so no result would show a wrong one.
     #[test]
-    fn the_runs_are_the_pixels_of_their_squares() {
+    fn the_runs_are_the_pixels_of_their_tiles() {
         let matrix = Matrix { data: Address::default(), pitch: 1, dtype: DType::F32 };
         let images = Images { matrix, count: 2, channels: 1, activation: None };
         let slide =
             |size| Slide { size, kernel: 3, stride: 1, dilation: 1, origin: -1, outputs: size };
-        let all = Squares { images, down: slide(6), across: slide(11), side: 6 };
+        let all = Tiles { images, down: slide(6), across: slide(11), side: 6 };
         let ranges = (0..all.count()).flat_map(|start| (start..20).map(move |end| start..end));
-        for squares in ranges {
+        for tiles in ranges {
             let pixels = |before: usize, after: usize| {
                 let covers =
                     |at: usize, first: usize| (first..first + after).contains(&(at + before));
-                let existing = || all.walk(squares.start..squares.end.min(all.count()));
+                let existing = || all.walk(tiles.start..tiles.end.min(all.count()));
                 let under = |pixel: &usize| {
-                    existing().any(|(_, Square { image, y, x })| {
+                    existing().any(|(_, Tile { image, y, x })| {
                         image == pixel / 66 && covers(pixel / 11 % 6, y) && covers(pixel % 11, x)
                     })
                 };
                 (0..132).filter(under).collect::<BTreeSet<_>>()
             };
             let [mut outputs, mut inputs] = [BTreeSet::new(), BTreeSet::new()];
-            all.output_runs(squares.clone(), |run| outputs.extend(run));
-            all.input_runs(squares.clone(), |run| inputs.extend(run));
-            assert_eq!([outputs, inputs], [pixels(0, 4), pixels(1, 6)], "{squares:?}");
+            all.output_runs(tiles.clone(), |run| outputs.extend(run));
+            all.input_runs(tiles.clone(), |run| inputs.extend(run));
+            assert_eq!([outputs, inputs], [pixels(0, 4), pixels(1, 6)], "{tiles:?}");
         }
     }
 
@@ -311,7 +309,7 @@ mod tests {
                 origin: -(kernel as isize / 2),
                 outputs: size,
             };
-            Squares::if_faster::<StandIn>(images, slide, slide, columns, pairs).map(|it| it.side)
+            Tiles::if_faster::<StandIn>(images, slide, slide, columns, pairs).map(|it| it.side)
         };
         assert_eq!(side([2, 14, 64, 64, 3], false), Some(6));
         assert_eq!(side([1, 13, 48, 64, 5], false), Some(6));

@@ -1,19 +1,19 @@
 //! The forward pass and the input's gradient.
 //!
-//! A task takes a few dozen squares from pixels to pixels, so the transformed data, which is over
+//! A task takes a few dozen tiles from pixels to pixels, so the transformed data, which is over
 //! twice as large, never leaves the caches. The transformed weights stream past it.
 
 use std::ops::Range;
 
 use shardwise_graph::fused::Stage;
 
-use super::squares::{Squares, Sum};
-use super::transform::{evaluate, gather, transform_square};
+use super::tiles::{Sum, Tiles};
+use super::transform::{evaluate, gather, transform_tile};
 use super::transformed::{Pairing, Transformed};
 use crate::Tensor;
 use crate::contract::lookahead::{Patch, Requests};
 use crate::contract::panels::Panels;
-use crate::contract::tile::{Ahead, Tile, panel_width};
+use crate::contract::tile::{Ahead, Tile as RegisterTile, panel_width};
 use crate::contract::weights::Weights;
 use crate::epilogue::{Epilogue, Rows, Sink, TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
@@ -22,9 +22,9 @@ use crate::work::{Context, Scratch, SharedRegion, Split, Task, ThreadRegion, Wor
 /// The input channels whose weights are packed and transformed at one time.
 const WEIGHT_ROWS: usize = 16;
 
-struct Sweep<S> {
+struct Gemm<S> {
     s: S,
-    squares: Squares,
+    tiles: Tiles,
     weights: Weights,
     blocks: Split,
     columns: Split,
@@ -53,19 +53,19 @@ enum Place {
 
 pub(in crate::contract) fn prepare<S: Simd>(
     s: S,
-    squares: Squares,
+    tiles: Tiles,
     weights: Weights,
     columns: usize,
     stages: &[Stage<Tensor>],
     threads: usize,
 ) -> Box<dyn Work> {
-    let (side, count, per_word) = (squares.side, squares.count(), squares.per_word());
+    let (side, count, per_word) = (tiles.side, tiles.count(), tiles.per_word());
     let (depth, panel_width) =
-        (squares.images.channels.div_ceil(per_word), panel_width::<S>(columns));
+        (tiles.images.channels.div_ceil(per_word), panel_width::<S>(columns));
     let (panels, point_pitch) = (columns.div_ceil(panel_width), depth * panel_width + MAX_LANES);
     let panel_size = side * side * point_pitch;
     // Short blocks stay in cache, but each reads all the weights. Weights that come from main
-    // memory need longer ones, and a few squares are best served with no pass over memory at all.
+    // memory need longer ones, and a few tiles are best served with no pass over memory at all.
     let longest = per_word
         * match 4 * panels * panel_size {
             bytes if bytes > S::CACHE && count <= 132 * per_word && panels >= threads => 132,
@@ -85,15 +85,15 @@ pub(in crate::contract) fn prepare<S: Simd>(
         _ => Place::Shared(scratch.shared(panels * panel_size)),
     };
     let rows = blocks.longest().next_multiple_of(TILE_ROWS);
-    Box::new(Sweep {
-        packed_weights: scratch.per_thread(squares.down.kernel.pow(2) * WEIGHT_ROWS * panel_width),
+    Box::new(Gemm {
+        packed_weights: scratch.per_thread(tiles.down.kernel.pow(2) * WEIGHT_ROWS * panel_width),
         inputs: scratch.per_thread(rows * Transformed::pitch(side, depth)),
         products: scratch.per_thread(rows * Transformed::pitch(side, panel_width)),
-        pixels: scratch.per_thread((squares.step().pow(2) + 1) * panel_width),
+        pixels: scratch.per_thread((tiles.step().pow(2) + 1) * panel_width),
         epilogue: Epilogue::new(stages, columns.total, blocks.parts, &mut scratch),
         scratch,
         s,
-        squares,
+        tiles,
         weights,
         blocks,
         columns,
@@ -104,7 +104,7 @@ pub(in crate::contract) fn prepare<S: Simd>(
     })
 }
 
-impl<S: Simd> Sweep<S> {
+impl<S: Simd> Gemm<S> {
     /// Transforms the weights from `channels` to the columns of `panel`.
     unsafe fn transform_weights<const SIDE: usize, const KERNEL: usize>(
         &self,
@@ -118,7 +118,8 @@ impl<S: Simd> Sweep<S> {
             let packed = Panels { first: task.own(self.packed_weights), width, depth: 0 };
             let (tap, columns) = (channels.len() * width, panel.len());
             let part = [0..KERNEL, 0..KERNEL, channels.clone()];
-            // SAFETY: the caller's promise, and the regions were sized for this.
+            // SAFETY: these weights exist, and the regions were sized for `WEIGHT_ROWS` of them and
+            // for a panel.
             unsafe {
                 self.weights.pack(s, part, channels.len(), panel.clone(), false, packed);
                 s.enable(
@@ -129,7 +130,7 @@ impl<S: Simd> Sweep<S> {
                             for column in (0..columns).step_by(S::LANES) {
                                 let from = packed.first.add((channel - channels.start) * width + column);
                                 let to = to.add(row * width + column);
-                                transform_square!(s, KERNEL => SIDE, evaluate::<S, SIDE, KERNEL, true>,
+                                transform_tile!(s, KERNEL => SIDE, evaluate::<S, SIDE, KERNEL, true>,
                                     |y, x| s.load(from.add((y * KERNEL + x) * tap), S::LANES),
                                     |i, j, v| pairing.store(s, to.add((i * SIDE + j) * point_pitch), v));
                             }
@@ -140,21 +141,21 @@ impl<S: Simd> Sweep<S> {
         }
     }
 
-    /// Multiplies the transformed `squares` by the weights of one `panel`.
+    /// Multiplies the transformed `tiles` by the weights of one `panel`.
     unsafe fn multiply(
         &self,
         sink: &Sink<'_>,
-        squares: Range<usize>,
+        tiles: Range<usize>,
         panel: Range<usize>,
         weights: *const f32,
         [inputs, products]: [Transformed; 2],
     ) {
-        let (all, count, points) = (&self.squares, squares.len(), self.squares.side.pow(2));
-        let tiles = count.div_ceil(TILE_ROWS);
+        let (all, count, points) = (&self.tiles, tiles.len(), self.tiles.side.pow(2));
+        let calls = count.div_ceil(TILE_ROWS);
         // Meanwhile it fetches what its results will touch, and its share of the next block's channels.
         let mut requests = Requests::new();
         for &stream in sink.streams() {
-            all.output_runs(squares.clone(), |run| {
+            all.output_runs(tiles.clone(), |run| {
                 requests.push(Patch::new(stream, run, panel.clone()))
             });
         }
@@ -163,11 +164,11 @@ impl<S: Simd> Sweep<S> {
                 .next_multiple_of(2 * MAX_LANES)
                 .min(all.images.channels)
         });
-        all.input_runs(squares.end..squares.end + count, |run| {
+        all.input_runs(tiles.end..tiles.end + count, |run| {
             requests.push(Patch::new(all.images.matrix, run, first..end))
         });
-        requests.start(points * tiles * self.depth);
-        let mut tile = Tile {
+        requests.start(points * calls * self.depth);
+        let mut registers = RegisterTile {
             a: [std::ptr::null(); TILE_ROWS],
             runs: &[0],
             run_length: self.depth,
@@ -181,37 +182,38 @@ impl<S: Simd> Sweep<S> {
             vectors: panel.len().div_ceil(S::LANES),
             pairs: all.pairs(),
         };
-        // Between them, the tiles of one point fetch the weights of the next.
-        let step = self.panel_width.div_ceil(tiles);
+        // Between them, the register tiles of one point fetch the weights of the next.
+        let step = self.panel_width.div_ceil(calls);
         for point in 0..points {
-            tile.b = weights.wrapping_add(point * self.point_pitch);
+            registers.b = weights.wrapping_add(point * self.point_pitch);
             for (number, rows) in chunks(0..count, TILE_ROWS).enumerate() {
-                tile.a = std::array::from_fn(|r| {
+                registers.a = std::array::from_fn(|r| {
                     inputs.at((rows.start + r).min(count - 1), point, 0).cast_const()
                 });
-                (tile.c, tile.rows) = (products.at(rows.start, point, 0), rows.len());
-                let first = tile.b.wrapping_add(self.point_pitch + number * step * self.depth);
-                // SAFETY: the caller's promise.
+                (registers.c, registers.rows) = (products.at(rows.start, point, 0), rows.len());
+                let first = registers.b.wrapping_add(self.point_pitch + number * step * self.depth);
+                // SAFETY: rows of A past the last tile repeat it, and the products have room for
+                // whole register tiles.
                 unsafe {
-                    tile.run(self.s, Ahead::Strided { requests: &mut requests, first, step })
+                    registers.run(self.s, Ahead::Strided { requests: &mut requests, first, step })
                 };
             }
         }
         requests.finish();
     }
 
-    /// Turns the products of `squares` back into pixels, and passes them on.
+    /// Turns the products of `tiles` back into pixels, and passes them on.
     unsafe fn emit<const SIDE: usize, const OUT: usize>(
         &self,
         task: &Task<'_>,
         sink: &Sink<'_>,
-        squares: Range<usize>,
+        tiles: Range<usize>,
         panel: Range<usize>,
         products: Transformed,
     ) {
         let (s, pitch, pixels) = (self.s, self.panel_width, task.own(self.pixels));
-        for (slot, square) in self.squares.walk(squares) {
-            let (corner, height, width) = self.squares.outputs(square);
+        for (slot, tile) in self.tiles.walk(tiles) {
+            let (corner, height, width) = self.tiles.outputs(tile);
             // Pixels that exist lie side by side. The others all go to one place after them.
             let mut places = [[pixels.wrapping_add(OUT * OUT * pitch); OUT]; OUT];
             let mut groups = [Rows::default(); 3];
@@ -219,17 +221,18 @@ impl<S: Simd> Sweep<S> {
                 for j in 0..width {
                     places[i][j] = pixels.wrapping_add((i * width + j) * pitch);
                     groups[(i * width + j) / TILE_ROWS]
-                        .push(corner + i * self.squares.across.outputs + j);
+                        .push(corner + i * self.tiles.across.outputs + j);
                 }
             }
-            // SAFETY: the caller's promise, and the regions were sized for this.
+            // SAFETY: `pixels` has room for a tile's outputs and one more, and only those that
+            // exist are passed on.
             unsafe {
                 s.enable(
                     #[inline(always)]
                     || {
                         for column in (0..panel.len()).step_by(S::LANES) {
                             let from = products.at(slot, 0, column);
-                            transform_square!(s, SIDE => OUT, gather::<S, SIDE, OUT, false>,
+                            transform_tile!(s, SIDE => OUT, gather::<S, SIDE, OUT, false>,
                                 |y, x| s.load(from.add((y * SIDE + x) * products.point), S::LANES),
                                 |i, j, v| s.store(places[i][j].add(column), v, S::LANES));
                         }
@@ -251,11 +254,12 @@ impl<S: Simd> Sweep<S> {
         &self,
         context: &mut Context<'_>,
     ) {
-        let (channels, panel_size) = (self.squares.images.channels, SIDE * SIDE * self.point_pitch);
+        let (channels, panel_size) = (self.tiles.images.channels, SIDE * SIDE * self.point_pitch);
         let shared_panel = |task: &Task<'_>, region, panel: &Range<usize>| {
             task.shared(region).wrapping_add(panel.start / self.panel_width * panel_size)
         };
-        // SAFETY: the caller's promise, and each task makes its own part of the weights or the result.
+        // SAFETY: the tensors are alive during `Work::run`, and each task makes its own part of the
+        // weights or the result.
         unsafe {
             if let Place::Shared(region) = self.transformed_weights {
                 let panels = Split::at_most(self.columns.total, self.panel_width, self.panel_width);
@@ -277,13 +281,13 @@ impl<S: Simd> Sweep<S> {
                     task.index / self.columns.parts,
                     self.columns.part(task.index % self.columns.parts),
                 );
-                let squares = self.blocks.part(block);
+                let tiles = self.blocks.part(block);
                 let inputs = Transformed::new(task.own(self.inputs), SIDE, self.depth);
                 let products = Transformed::new(task.own(self.products), SIDE, self.panel_width);
                 if task.worker.must_fill(0, block) {
-                    self.squares.transform_inputs::<S, SIDE>(
+                    self.tiles.transform_inputs::<S, SIDE>(
                         self.s,
-                        squares.clone(),
+                        tiles.clone(),
                         0..channels,
                         Sum::OverChannels,
                         inputs,
@@ -303,14 +307,8 @@ impl<S: Simd> Sweep<S> {
                             task.own(region)
                         }
                     };
-                    self.multiply(
-                        &sink,
-                        squares.clone(),
-                        panel.clone(),
-                        weights,
-                        [inputs, products],
-                    );
-                    self.emit::<SIDE, OUT>(task, &sink, squares.clone(), panel, products);
+                    self.multiply(&sink, tiles.clone(), panel.clone(), weights, [inputs, products]);
+                    self.emit::<SIDE, OUT>(task, &sink, tiles.clone(), panel, products);
                 }
             });
             self.epilogue.finish(self.s, context);
@@ -318,13 +316,13 @@ impl<S: Simd> Sweep<S> {
     }
 }
 
-impl<S: Simd> Work for Sweep<S> {
+impl<S: Simd> Work for Gemm<S> {
     fn scratch(&self) -> Scratch {
         self.scratch
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        // SAFETY: the caller's promise.
-        unsafe { with_scheme!(S, self.squares, self.run_scheme(context)) }
+        // SAFETY: this is `Work::run`, and the scheme is the one that the regions were sized for.
+        unsafe { with_scheme!(S, self.tiles, self.run_scheme(context)) }
     }
 }
