@@ -5,9 +5,9 @@
     peers/race_depthwise.py target/release/examples/depthwise
 
 The layers are those of timm's MobileNetV3-Large, EfficientNet-B0 and ConvNeXt-Tiny at 224 pixels,
-in f32. For each layer and pass, the faster of PyTorch's two memory formats counts, with an allocator
-that keeps its memory. The sides alternate, and each one's median counts. The last line is the
-geometric mean over all layers and passes, in which a shape counts as often as the models have it.
+in f32. For each layer and pass, the faster of PyTorch's two memory formats counts, with an
+allocator that keeps its memory. The sides alternate, and each one's median counts. The last line is
+the geometric mean over all layers and passes, where a shape counts as often as the models have it.
 """
 
 import argparse
@@ -128,7 +128,9 @@ def main() -> None:
         # Linux's id of the clock of another process's CPU time.
         ours = ~child.pid << 3 | 2 if a.cpu_time else time.CLOCK_MONOTONIC
         theirs = time.CLOCK_PROCESS_CPUTIME_ID if a.cpu_time else time.CLOCK_MONOTONIC
-        print("batch side channels kernel stride count | ms of shardwise, of PyTorch, and the ratio")
+        print(
+            "batch side channels kernel stride count | ms of shardwise, of PyTorch, and the ratio"
+        )
         for layer, count in layers.items():
             row = "{:5} {:4} {:8} {:6} {:6} {:5}".format(*layer, count)
             for number in range(len(PASSES)):
