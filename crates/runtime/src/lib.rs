@@ -38,6 +38,6 @@ pub use plan::{Plan, StepProfile};
 pub use shardwise_cpu::{CpuError, Isa};
 pub use shardwise_cuda::{CudaError, CudaReport, GpuReport, LibraryReport, Tuning, cuda_report};
 pub use shardwise_passes as passes;
-pub use shardwise_shard::{cost, search, split};
+pub use shardwise_shard::{cost, search, split, strategy};
 pub use states::Element;
 pub use team::Team;

@@ -9,7 +9,7 @@ use shardwise_comm::Compression;
 use shardwise_runtime::Engine;
 use shardwise_runtime::cost::{Cluster, Simulator};
 use shardwise_runtime::search::Search;
-use shardwise_runtime::split::{Layer, Split, Strategy as Placements};
+use shardwise_runtime::split::{Layer, Placements, Split};
 
 use super::Learner;
 use crate::strategy::{

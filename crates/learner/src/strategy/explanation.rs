@@ -7,9 +7,9 @@ use serde::Serialize;
 use shardwise_runtime::cost::{Interval, LayerCost, Simulation};
 use shardwise_runtime::search::{Candidate, Found};
 use shardwise_runtime::split::Layer;
+use shardwise_runtime::strategy::describe;
 
 use super::Strategy;
-use super::file::describe;
 use crate::units;
 
 /// A strategy, and what it is predicted to cost. It prints as a table of the layers.

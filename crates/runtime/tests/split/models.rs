@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 
 use shardwise_graph::ops::{Op, OutputLoss, Source, Uniform, Update, UpdateInputs};
 use shardwise_graph::{ConvOptions, Expr, Graph, Interpolation, PoolOptions, Reduction};
-use shardwise_runtime::split::{Placement, Strategy};
+use shardwise_runtime::split::{Placement, Placements};
 
 const CHANNELS: [usize; 5] = [2, 3, 6, 12, 17];
 const RULES: [Update; 2] = [
@@ -91,7 +91,7 @@ impl Model {
     }
 
     /// Most layers get one or two axes, whether they have them or not, on any of the workers.
-    pub fn strategy(&self, random: &Random, workers: usize) -> Strategy {
+    pub fn strategy(&self, random: &Random, workers: usize) -> Placements {
         let place = |layer: usize| {
             let mut parts = [1; 5];
             for _ in 0..random.below(4) {

@@ -22,7 +22,7 @@ use shardwise_graph::{GraphError, Program};
 use self::network::Network;
 use self::tables::Tables;
 use crate::cost::{Simulation, Simulator};
-use crate::split::{Layer, Placement, Prepared, Split, Strategy};
+use crate::split::{Layer, Placement, Placements, Prepared, Split};
 
 /// The simulator's usual error. A smaller gain over data parallelism may well be a loss.
 const ERROR: f64 = 0.15;
@@ -47,7 +47,7 @@ pub struct Search<'a> {
 #[derive(Clone, Debug)]
 pub struct Candidate {
     /// The strategy.
-    pub strategy: Strategy,
+    pub strategy: Placements,
     /// Its step.
     pub simulation: Simulation,
 }
@@ -78,7 +78,7 @@ impl<'a> Search<'a> {
         split: Split,
         recorded: &'a Program,
     ) -> Result<Self, GraphError> {
-        let split = Split { strategy: Strategy::new(), ..split };
+        let split = Split { strategy: Placements::new(), ..split };
         let prepared = split.prepare(recorded, simulator.backend.passes)?;
         Ok(Self { simulator, split, recorded, prepared, decomposed: None })
     }
@@ -89,7 +89,7 @@ impl<'a> Search<'a> {
     }
 
     /// Predicts the step under `strategy`.
-    pub fn price(&mut self, strategy: Strategy) -> Result<Candidate, GraphError> {
+    pub fn price(&mut self, strategy: Placements) -> Result<Candidate, GraphError> {
         let split = Split { strategy, ..self.split.clone() };
         let causes = self.prepared.decomposing_cuts(&split.strategy);
         let prepared = match &mut self.decomposed {
@@ -118,7 +118,7 @@ impl<'a> Search<'a> {
         let (cluster, nodes) = (self.simulator.cluster, self.prepared.program.nodes.len());
         let network = Network::of(&self.prepared);
         let tables = Tables::new(&network, self.simulator);
-        let data_parallel = self.price(Strategy::new())?;
+        let data_parallel = self.price(Placements::new())?;
         let plain = Score::of(&data_parallel, cluster.memory_bytes);
         let mut trials = Trials {
             tables: &tables,

@@ -6,7 +6,7 @@ use super::layer::{Cut, Layer};
 use super::network::{Edge, Network};
 use super::solve::{Pair, minimize};
 use crate::cost::{Cluster, Kind, Simulator};
-use crate::split::{Placement, Strategy};
+use crate::split::{Placement, Placements};
 
 /// What one placement of a layer costs a worker.
 #[derive(Clone, Copy)]
@@ -103,9 +103,9 @@ impl<'a> Tables<'a> {
         )
     }
 
-    pub fn strategy(&self, picks: &[usize]) -> Strategy {
+    pub fn strategy(&self, picks: &[usize]) -> Placements {
         if picks.iter().all(|&pick| pick == 0) {
-            return Strategy::new();
+            return Placements::new();
         }
         let named = self.network.layers.iter().zip(&self.cuts).zip(picks);
         named

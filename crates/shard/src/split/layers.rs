@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{AXES, Prepared, Strategy};
+use super::{AXES, Placements, Prepared};
 
 /// A layer that a strategy can name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ impl Prepared {
 
     /// The cuts in `strategy` of each node that it has decomposed. Two strategies with the same are
     /// prepared alike.
-    pub(crate) fn decomposing_cuts(&self, strategy: &Strategy) -> Vec<(usize, char)> {
+    pub(crate) fn decomposing_cuts(&self, strategy: &Placements) -> Vec<(usize, char)> {
         let cuts = self.program.nodes.iter().enumerate().filter_map(|(index, node)| {
             let axes = Some(self.axes_of_parts(index)).filter(|axes| !axes.is_empty())?;
             let placement = strategy.get(&*node.origin.layer)?;

@@ -18,12 +18,12 @@ mod factor;
 mod forms;
 mod layers;
 mod order;
+mod placement;
 mod prepared;
 mod replicas;
 mod route;
 mod sharding;
 mod span;
-mod strategy;
 mod tasks;
 mod tiling;
 
@@ -35,10 +35,10 @@ use shardwise_passes::Pipeline;
 pub(crate) use self::factor::Factor;
 use self::forms::{Form, Splitter, Task};
 pub use self::layers::Layer;
+pub use self::placement::{AXES, Placement, Placements};
 pub use self::prepared::Prepared;
 pub use self::sharding::Sharding;
 pub use self::span::{Region, Span, even_part};
-pub use self::strategy::{AXES, Placement, Strategy};
 
 /// How to split a program.
 #[derive(Clone, Debug, Default)]
@@ -49,7 +49,7 @@ pub struct Split {
     /// Every worker has all of any other.
     pub by_sample: Vec<String>,
     /// The layers that are split in a way of their own.
-    pub strategy: Strategy,
+    pub strategy: Placements,
     /// Where states lie that an earlier program has placed. A new one lies as it is first read.
     pub states: HashMap<String, Sharding>,
     /// States of which each worker keeps a partial sum, each with the state that it is sharded like.

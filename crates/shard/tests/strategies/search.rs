@@ -4,7 +4,7 @@ use shardwise_graph::Precision;
 use shardwise_plan::{Backend, Plan};
 use shardwise_shard::cost::{Cluster, Link, Probe, Simulator};
 use shardwise_shard::search::Search;
-use shardwise_shard::split::{Strategy, even_part};
+use shardwise_shard::split::{Placements, even_part};
 
 use crate::models::{Step, by_sample, convolutional, mobile, transformer};
 
@@ -61,9 +61,9 @@ fn the_search_comes_within_two_percent_of_trying_everything() {
     {
         with_search(sizes, &simulator(workers, gigabits, u64::MAX), |search| {
             let all = search.choices().into_iter().fold(
-                vec![Strategy::new()],
+                vec![Placements::new()],
                 |all, (layer, placements)| {
-                    let with = |strategy: &Strategy, placement: &_| {
+                    let with = |strategy: &Placements, placement: &_| {
                         strategy
                             .clone()
                             .into_iter()

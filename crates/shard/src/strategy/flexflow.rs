@@ -1,9 +1,9 @@
 //! FlexFlow's strategy files, in both of its protobuf layouts.
 
 use prost::Message;
-use shardwise_runtime::split::Layer;
 
 use super::rules::Rule;
+use crate::split::Layer;
 
 #[derive(Message)]
 struct File {

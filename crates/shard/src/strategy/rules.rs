@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use shardwise_data::spelling::WORKERS;
-use shardwise_runtime::split::{AXES, Layer, Placement, Strategy};
 use wildmatch::WildMatch;
+
+use super::Workers;
+use crate::split::{AXES, Layer, Placement, Placements};
 
 /// An error lists this many of a model's layers.
 const MOST_LISTED: usize = 12;
@@ -23,10 +24,10 @@ pub(super) struct Rule {
 pub(super) fn resolve(
     mut rules: Vec<Rule>,
     layers: &[Layer],
-    workers: usize,
-) -> Result<Strategy, String> {
+    workers: Workers,
+) -> Result<Placements, String> {
     rules.sort_by_key(|rule| !rule.layers.contains('*'));
-    let mut strategy = Strategy::new();
+    let mut strategy = Placements::new();
     for rule in &rules {
         let refuse = |cause: String| format!("{}: {cause}", rule.place);
         let placement = rule.placement(workers).map_err(refuse)?;
@@ -52,7 +53,7 @@ pub(super) fn resolve(
 }
 
 impl Rule {
-    pub fn placement(&self, team: usize) -> Result<Placement, String> {
+    pub fn placement(&self, Workers { count: team, option }: Workers) -> Result<Placement, String> {
         let mut parts = [None; AXES.len()];
         for (name, count) in &self.split {
             let axis = AXES.iter().position(|axis| name.eq_ignore_ascii_case(&axis.to_string()));
@@ -68,7 +69,7 @@ impl Rule {
         let tiles = parts.iter().fold(1usize, |product, &count| product.saturating_mul(count));
         if tiles > team {
             return Err(format!(
-                "its {tiles} parts need as many workers, and there are {team}; add {WORKERS:#}{tiles}"
+                "its {tiles} parts need as many workers, and there are {team}; add {option}{tiles}"
             ));
         }
         let Some(named) = &self.workers else {

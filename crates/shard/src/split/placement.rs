@@ -7,7 +7,7 @@ pub const AXES: [char; 5] = ['n', 'c', 'h', 'w', 'k'];
 
 /// The placement of each layer that has one of its own. Any other follows what feeds it where it
 /// can, and is otherwise split by sample. So an empty strategy is data parallelism.
-pub type Strategy = BTreeMap<String, Placement>;
+pub type Placements = BTreeMap<String, Placement>;
 
 /// How one layer is split.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

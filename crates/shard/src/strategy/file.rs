@@ -2,20 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::Path;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use shardwise_runtime::split::{Layer, Placement, Strategy as Placements};
 use toml::Spanned;
 
-use super::flexflow;
 use super::rules::Rule;
+use super::{Workers, flexflow};
+use crate::split::{Layer, Placement, Placements};
 
 const VERSION: i64 = 1;
-/// A thousand layers, each on a thousand workers, take a few megabytes.
-const MOST_BYTES: u64 = 16 << 20;
 
 #[derive(Deserialize)]
 struct Header {
@@ -37,22 +32,6 @@ struct Entry {
     #[serde(default)]
     split: BTreeMap<String, i64>,
     workers: Option<Vec<i64>>,
-}
-
-pub(super) fn read(path: &Path) -> Result<Vec<u8>, String> {
-    // Asked first, because opening a pipe would wait for its writer.
-    let is_file = fs::metadata(path)
-        .map_err(|cause| format!("{cause}; a strategy is data, auto or a file"))?
-        .is_file();
-    if !is_file {
-        return Err("it is not a file".into());
-    }
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| cause.to_string())? as u64 > MOST_BYTES {
-        return Err(format!("a strategy has at most {} MB", MOST_BYTES >> 20));
-    }
-    Ok(bytes)
 }
 
 /// The rules in a file of either kind, in its order.
@@ -97,7 +76,7 @@ fn is_on_first_workers(placement: &Placement) -> bool {
 }
 
 /// The file that gives `strategy` again. `layers` decide its order.
-pub(crate) fn to_toml<'a>(strategy: &Placements, layers: impl Iterator<Item = &'a str>) -> String {
+pub fn to_toml<'a>(strategy: &Placements, layers: impl Iterator<Item = &'a str>) -> String {
     let line = |name: &str| {
         let placement = strategy.get(name)?;
         let cuts: Vec<_> =
@@ -117,7 +96,7 @@ pub(crate) fn to_toml<'a>(strategy: &Placements, layers: impl Iterator<Item = &'
 }
 
 /// `n=2 c=4`, with the workers unless those are the first.
-pub(crate) fn describe(placement: &Placement) -> String {
+pub fn describe(placement: &Placement) -> String {
     let mut words: Vec<_> =
         placement.cuts().map(|(axis, parts)| format!("{axis}={parts}")).collect();
     if words.is_empty() || !is_on_first_workers(placement) {
@@ -132,7 +111,7 @@ pub(crate) fn describe(placement: &Placement) -> String {
 /// How each layer is split. It prints as a strategy file, and serialises as that file's entries. The
 /// default is data parallelism.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Strategy(pub(crate) Placements);
+pub struct Strategy(#[doc(hidden)] pub Placements);
 
 impl Strategy {
     /// The layers that are split in a way of their own. Any other follows what feeds it where it can,
@@ -173,7 +152,7 @@ impl<'de> Deserialize<'de> for Strategy {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let place = |(name, entry): (String, Entry)| match entry
             .into_rule(String::new(), String::new())
-            .placement(u16::MAX.into())
+            .placement(Workers { count: u16::MAX.into(), option: "" })
         {
             Ok(placement) => Ok((name, placement)),
             Err(cause) => Err(de::Error::custom(format!("the split of `{name}`: {cause}"))),
