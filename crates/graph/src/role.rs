@@ -22,8 +22,10 @@ pub enum Role {
     OutputLayer(Contraction),
     /// A convolution. Each pair is `[height, width]`.
     Convolution {
-        /// Its sizes. The channels are those of one group.
+        /// Its sizes.
         contraction: Contraction,
+        /// The number of groups into which its channels divide.
+        groups: usize,
         /// The kernel's size.
         kernel: [usize; 2],
         /// The distance between its positions.

@@ -193,9 +193,10 @@ impl Rules for Conv {
             Pass::InputGradient { .. } => inputs[0],
             Pass::WeightGradient => inputs[1],
         };
-        let channels = [inputs[0].columns(), result.columns()].map(|all| all / self.groups);
-        let contraction = Contraction { rows: y.rows(), channels };
-        Role::Convolution { contraction, kernel: self.window.kernel, stride: self.window.stride }
+        let contraction =
+            Contraction { rows: y.rows(), channels: [inputs[0].columns(), result.columns()] };
+        let Window { kernel, stride, .. } = self.window;
+        Role::Convolution { contraction, groups: self.groups, kernel, stride }
     }
 
     fn flops(&self, inputs: &[&TensorType], output: &TensorType) -> u64 {

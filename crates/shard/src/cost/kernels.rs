@@ -15,19 +15,26 @@ pub(crate) enum Kind {
     Product,
     /// Small square windows at stride 1, where Winograd's way saves multiplications.
     Square,
+    /// Each channel by itself, which memory bounds.
+    Depthwise,
     /// Any other convolution.
     Window,
 }
 
 impl Kind {
-    /// The kind and the sizes of an op that contracts.
+    /// The kind of an op that contracts, and the sizes that decide its rate.
     pub fn of(role: Role) -> Option<(Self, Contraction)> {
-        let kind = match role {
-            Role::Convolution { kernel: [3, 3] | [5, 5], stride: [1, 1], .. } => Self::Square,
-            Role::Convolution { kernel, .. } if kernel != [1, 1] => Self::Window,
-            _ => Self::Product,
+        let all = role.contraction()?;
+        let Role::Convolution { groups, kernel, stride, .. } = role else {
+            return Some((Self::Product, all));
         };
-        Some((kind, role.contraction()?))
+        let group = Contraction { channels: all.channels.map(|it| it / groups), ..all };
+        Some(match (kernel, stride) {
+            _ if groups > 1 && group.channels == [1, 1] => (Self::Depthwise, all),
+            ([1, 1], _) => (Self::Product, group),
+            ([3, 3] | [5, 5], [1, 1]) => (Self::Square, group),
+            _ => (Self::Window, group),
+        })
     }
 }
 
@@ -56,7 +63,7 @@ fn between<T>(points: &[(f64, T)], x: f64, value: impl Fn(&T) -> f64) -> f64 {
 #[derive(Clone, Debug, Default)]
 pub struct Kernels {
     /// For each kind and pass, and for each number of channels, the seconds per operation by rows.
-    pub(super) contractions: [[Vec<(f64, Curve)>; 2]; 3],
+    pub(super) contractions: [[Vec<(f64, Curve)>; 2]; 4],
     /// For each pass, the seconds per operation by the sequence's length.
     pub(super) attention: [Curve; 2],
     /// Seconds per byte touched, by the bytes.

@@ -1,7 +1,7 @@
 //! One small training step, from whose timings the cost of any other follows.
 
 use shardwise_graph::ops::{Update, UpdateInputs};
-use shardwise_graph::{Expr, Graph, Precision};
+use shardwise_graph::{ConvOptions, Expr, Graph, Origin, Precision};
 use shardwise_plan::{Backend, Plan};
 
 use super::kernels::{Curve, Kernels, Kind};
@@ -41,6 +41,13 @@ impl Probe {
             probe.contractions(Kind::Square, channels, &[49, 196, 784, 6272, 50_176], scale);
             probe.contractions(Kind::Window, channels, &[49, 784, 12_544], scale);
         }
+        for (channels, images) in [(32, 1), (32, 32), (512, 1), (512, 8)] {
+            let x = probe.image(&[images, 14, 14, channels]);
+            let (weight, rows) = (probe.variable(&[3, 3, 1, channels]), images * 14 * 14);
+            let options = ConvOptions::default().padding(1).groups(channels);
+            let point = Point::Contraction { kind: Kind::Depthwise, channels, rows };
+            probe.layer(point, || x.conv2d_with(&weight, options));
+        }
         for length in [64, 512] {
             let shape = [scale.min(16) * 512 / length, length, 768];
             let qkv = probe.activation(&shape).matmul(&probe.graph.state("projection", [768, 768]));
@@ -70,13 +77,19 @@ impl Probe {
         seconds: impl Fn(&str, bool) -> f64,
     ) -> Kernels {
         let program = self.graph.finish().and_then(|it| backend.passes.prepare(&it, |_, _| false));
-        let plan = program.and_then(|program| Plan::new(&program, precision, backend));
+        let program = program.expect("the probe is sound");
+        let plan = Plan::new(&program, precision, backend).expect("the probe is sound");
+        // For each point and pass, its operations and the bytes that it touches.
         let mut work = vec![[[0.0; 2]; 2]; self.points.len()];
-        for step in plan.expect("the probe is sound").steps {
-            let Ok(point) = step.origin.layer.parse::<usize>() else { continue };
-            let [flops, bytes] = &mut work[point][usize::from(step.origin.mirror.is_some())];
-            *flops += step.flops as f64;
-            step.work.map(|slot, _| *bytes += slot.ty.bytes() as f64);
+        let mut add = |origin: &Origin, [flops, bytes]: [f64; 2]| {
+            let Ok(point) = origin.layer.parse::<usize>() else { return };
+            let sums = &mut work[point][usize::from(origin.mirror.is_some())];
+            *sums = [sums[0] + flops, sums[1] + bytes];
+        };
+        // Counted before a device has decomposed any op, as the search counts them.
+        program.nodes.iter().for_each(|node| add(&node.origin, [program.flops(node) as f64, 0.0]));
+        for step in &plan.steps {
+            step.work.map(|slot, _| add(&step.origin, [0.0, slot.ty.bytes() as f64]));
         }
         let mut kernels = Kernels::default();
         for (number, (point, work)) in self.points.iter().zip(work).enumerate() {

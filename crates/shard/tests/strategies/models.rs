@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use shardwise_graph::ops::{Update, UpdateInputs};
-use shardwise_graph::{Expr, Graph, Program, Reduction};
+use shardwise_graph::{ConvOptions, Expr, Graph, Program, Reduction};
 use shardwise_shard::split::Split;
 
 /// A recorded step.
@@ -127,12 +127,7 @@ pub fn mobile([n, side, c]: [usize; 3]) -> Step {
     let x = model.conv("stem", &model.graph.input("x", [n, side, side, 3]), [3, 1, c]);
     let wide = model.batch_norm("first norm", &model.conv("expand", &x, [1, 1, 4 * c])).hardswish();
     let filtered = model.layer("depthwise", &[3, 3, 1, 4 * c], |weight| {
-        let padded = wide.pad(1, [1, 1], 0.0).pad(2, [1, 1], 0.0);
-        let tap = |at: usize| {
-            let pixels = padded.slice(1, at / 3..at / 3 + side).slice(2, at % 3..at % 3 + side);
-            pixels * weight.reshape([9, 4 * c]).slice(0, at..at + 1)
-        };
-        (1..9).map(tap).fold(tap(0), |sum, next| sum + next)
+        wide.conv2d_with(weight, ConvOptions::default().padding(1).groups(4 * c))
     });
     let wide = model.batch_norm("second norm", &filtered).hardswish();
     let squeezed = model.linear("squeeze", &wide.mean_over(&[1, 2]), c).relu();
