@@ -127,7 +127,9 @@ impl Kernels {
         let head = match role {
             Product(_) | Convolution { .. } => contracting,
             // Its softmax passes over the logits three times.
-            OutputLayer(it) => contracting + self.stream((3 * 4 * it.rows * it.channels[1]) as f64),
+            OutputLayer(it) => {
+                contracting + self.stream(3.0 * 4.0 * it.rows as f64 * it.channels[1] as f64)
+            }
             Attention { length } => self.attention(length, is_backward, flops),
             Pool => own * self.pool.at(own),
             SampleNorm => own * self.layer_norm.at(own),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shardwise_graph::ValueId;
-use shardwise_graph::ops::Role;
+use shardwise_graph::ops::{Contraction, Role};
 
 use crate::split::Prepared;
 
@@ -71,10 +71,13 @@ impl Layer {
         let samples = prepared.sample_axis(index).map(|(_, samples)| samples.count);
         let [operand_bytes, bytes] =
             [node.inputs[operand], node.outputs[0]].map(|it| program.ty(it).bytes() as f64);
-        // An output layer takes all three passes at once, and keeps only its operand's gradient.
-        let (passes, result_bytes, kept_bytes) = match role {
-            Role::OutputLayer(it) => (3.0, (4 * it.rows * it.channels[1]) as f64, operand_bytes),
-            _ => (1.0, bytes, bytes),
+        // An output layer counts all its passes as its own, and keeps only its operand's gradient.
+        let (flops, result_bytes, kept_bytes) = match role {
+            Role::OutputLayer(Contraction { rows, channels: [from, to] }) => {
+                let logits = rows as f64 * to as f64;
+                (2.0 * from as f64 * logits, 4.0 * logits, operand_bytes)
+            }
+            _ => (program.flops(node) as f64, bytes, bytes),
         };
         let writes_k = space.output(0).has(axis('k'));
         Some(Self {
@@ -88,7 +91,7 @@ impl Layer {
             },
             reads_k: !writes_k && !space.input(operand).has(axis('c')),
             writes_k,
-            flops: program.flops(node) as f64 / passes,
+            flops,
             halo: space.input(operand).overlap(axis('h')),
             operand_bytes,
             result_bytes,

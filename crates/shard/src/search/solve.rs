@@ -1,8 +1,9 @@
 //! Picks one option for each node so that the sum of the nodes' and the pairs' costs is least.
 //!
 //! A node with at most two neighbours is taken out, and its best answer to each of their options
-//! becomes a cost between them: OptCNN's node and edge elimination. Chains, residual blocks and parallel branches all dissolve so. In
-//! any tangle that remains, a node is fixed at the option that looks best for it.
+//! becomes a cost between them: OptCNN's node and edge elimination. Chains, residual blocks and
+//! parallel branches all dissolve so. In any tangle that remains, a node is fixed at the option that
+//! looks best for it.
 
 use std::collections::BTreeMap;
 
