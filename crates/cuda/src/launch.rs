@@ -229,7 +229,8 @@ pub(crate) struct Product {
 /// One pass of a convolution, for cuDNN. The sums are f32.
 ///
 /// The tensors are dense, aligned to 16 bytes and of one type. `x` and `y` are `[n, h, w, c]`, and
-/// the filter is `[c of y, kernel h, kernel w, c of x]`.
+/// the filter is `[c of y, kernel h, kernel w, c of x / groups]`, from which cuDNN takes
+/// the number of groups. The padding is the same on both sides.
 #[derive(Clone, Debug)]
 pub(crate) struct Convolution {
     pub pass: Pass,

@@ -199,7 +199,7 @@ fn is_exact_enough(configuration: &Arc<Descriptor>, dtype: DType, is_strict: boo
 fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
     let Convolution {
         pass,
-        window: Window { stride, padding: [padding, _], .. },
+        window: Window { stride, dilation, padding: [padding, _], .. },
         x,
         filter,
         y,
@@ -251,7 +251,7 @@ fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
             .integers(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &[2])?
             .integers(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, padding)?
             .integers(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, padding)?
-            .integers(CUDNN_ATTR_CONVOLUTION_DILATIONS, &[1, 1])?
+            .integers(CUDNN_ATTR_CONVOLUTION_DILATIONS, dilation)?
             .integers(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, stride)?
             .finish()?;
         Descriptor::new(kind)?
@@ -303,7 +303,7 @@ fn pointers(convolution: &Convolution, addresses: &Addresses) -> Result<Arc<Desc
 fn describe(convolution: &Convolution) -> Result<String> {
     let Convolution {
         pass,
-        window: Window { stride, padding: [padding, _], .. },
+        window: Window { stride, dilation, padding: [padding, _], .. },
         x,
         filter,
         workspace,
@@ -314,8 +314,11 @@ fn describe(convolution: &Convolution) -> Result<String> {
         Pass::InputGradient { .. } => "input gradient",
         Pass::WeightGradient => "weight gradient",
     };
+    // Runs store their choices under this text, so a plain window's must not change.
+    let dilated =
+        if *dilation == [1; 2] { String::new() } else { format!(" dilated {dilation:?}") };
     Ok(format!(
-        "cuDNN {}, {pass} of {}{:?} * {:?} by {stride:?} with {padding:?} in {}",
+        "cuDNN {}, {pass} of {}{:?} * {:?}{dilated} by {stride:?} with {padding:?} in {}",
         Part::Cudnn.load()?.release,
         x.element(),
         x.shape,

@@ -43,14 +43,15 @@ struct Folded {
 
 impl Lower for Conv {
     fn support(&self, _: &[&TensorType]) -> Option<Support> {
-        let Window { dilation, padding: [before, after], .. } = self.window;
-        (self.groups == 1 && dilation == [1; 2] && before == after).then_some(Support::EPILOGUE)
+        // Few of cuDNN's engines take uneven padding.
+        let [before, after] = self.window.padding;
+        (before == after).then_some(Support::EPILOGUE)
     }
 
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
-        let Self { window, pass, .. } = *self;
+        let Self { window, groups, pass } = *self;
         let (first, second) = (&work.inputs[0], &work.inputs[1]);
-        if window == Window::new([1; 2], [1; 2], [0; 2]) {
+        if groups == 1 && window == Window::new([1; 2], [1; 2], [0; 2]) {
             let form = match pass {
                 Pass::Forward => MatMul::Plain,
                 Pass::InputGradient { .. } => MatMul::RightTransposed,
@@ -64,12 +65,13 @@ impl Lower for Conv {
             Pass::InputGradient { .. } => (&work.shape, &first.shape),
             Pass::WeightGradient => (&first.shape, &second.shape),
         };
-        let is_thin = dtype != DType::F32 && x_shape[3] < TENSOR_CORE_LANES;
+        let is_plain = groups == 1 && window.dilation == [1; 2];
+        let is_thin = is_plain && dtype != DType::F32 && x_shape[3] < TENSOR_CORE_LANES;
         let folded = match pass {
             Pass::Forward | Pass::WeightGradient if is_thin => {
                 Folded::thin(window, x_shape[3], y_shape)
             }
-            _ => Folded::plain(window, x_shape[3]),
+            _ => Folded::plain(window, x_shape[3] / groups),
         };
         let first = match folded.images {
             Some(folding) => gpu.folded(first, folding),

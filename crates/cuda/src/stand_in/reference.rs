@@ -47,11 +47,16 @@ pub(super) unsafe fn multiply(product: &Product, addresses: &Addresses) {
 
 pub(super) unsafe fn convolve(convolution: &Convolution, addresses: &Addresses) {
     let Convolution { pass, window, x, filter, y, workspace } = convolution;
-    let Window { kernel, stride, padding: [padding, _], .. } = window;
-    assert_eq!(*window, Window::new(*kernel, *stride, *padding));
-    let (from, to) = (x.columns(), y.columns());
-    let positions =
-        |axis: usize| (x.shape[1 + axis] + 2 * padding[axis] - kernel[axis]) / stride[axis] + 1;
+    let Window { kernel, stride, dilation, padding: [padding, after] } = window;
+    assert_eq!(padding, after);
+    let (from, to) = (filter.columns(), y.columns());
+    let groups = x.columns() / from;
+    assert!(x.columns() == groups * from && to.is_multiple_of(groups));
+    let positions = |axis: usize| {
+        (x.shape[1 + axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1)
+            / stride[axis]
+            + 1
+    };
     assert_eq!(y.shape, [x.shape[0], positions(0), positions(1), to]);
     assert_eq!(filter.shape, [to, kernel[0], kernel[1], from]);
     for tensor in [x, filter, y] {
@@ -73,15 +78,16 @@ pub(super) unsafe fn convolve(convolution: &Convolution, addresses: &Addresses) 
             [pixel / y.shape[2] % y.shape[1], pixel % y.shape[2]],
         );
         let under = |axis: usize, tap: usize| {
-            (at[axis] * stride[axis] + tap)
+            (at[axis] * stride[axis] + tap * dilation[axis])
                 .checked_sub(padding[axis])
                 .filter(|&it| it < x.shape[1 + axis])
         };
         let Some((down, across)) = under(0, tap / kernel[1]).zip(under(1, tap % kernel[1])) else {
             continue;
         };
-        let in_x = ((image * x.shape[1] + down) * x.shape[2] + across) * from;
+        let pixel_of_x = (image * x.shape[1] + down) * x.shape[2] + across;
         for channel in 0..to {
+            let in_x = (pixel_of_x * groups + channel / (to / groups)) * from;
             let (in_y, in_filter) = (pixel * to + channel, (channel * taps + tap) * from);
             let mut add = |start: usize, factor: f64, terms: &[f64]| {
                 sums[start..][..from]

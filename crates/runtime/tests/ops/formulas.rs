@@ -49,7 +49,9 @@ fn a_gated_unit() {
 #[test]
 fn a_norm_of_rows() {
     check(CHANNELS, |case, &channels| rms_norm(case, &case.input(&[3, 7, channels])));
-    check([[400, 40], [70, 300], [3, 5000]], |case, shape| rms_norm(case, &case.input(shape)));
+    check([[400, 40], [70, 300], [3, 5000], [2, 1 << 16]], |case, shape| {
+        rms_norm(case, &case.input(shape))
+    });
     check([12], |case, &width| {
         let x = case.input(&[2, 7, width]);
         let x = case.linear(&rms_norm(case, &x), width) + x;

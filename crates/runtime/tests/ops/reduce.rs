@@ -15,7 +15,8 @@ fn sums_and_maxima_over_any_axes() {
 
 #[test]
 fn running_totals() {
-    let shapes: [&[usize]; 3] = [&[300], &[3, 5, 70], &[2, 3, 1, 4]];
+    // A GPU cuts the longest lines into pieces.
+    let shapes: [&[usize]; 5] = [&[300], &[3, 5, 70], &[2, 3, 1, 4], &[8300], &[2100, 3]];
     let axes = shapes.into_iter().flat_map(|shape| (0..shape.len()).map(move |axis| (shape, axis)));
     check(axes, |case, &(shape, axis)| case.input(shape).cumsum(axis));
 }

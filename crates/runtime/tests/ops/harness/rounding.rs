@@ -243,6 +243,10 @@ impl Rough<'_> {
             Op::Reduce(reduce) if reduce.kind == ReduceKind::Max => 0.0,
             op if pool_kind(op) == Some(PoolKind::Max) => 0.0,
             Op::Reduce(_) | Op::Scan(_) => F32_SUM,
+            // cuDNN's result has the type of its operands, however the plan then stores it.
+            op if op.is::<Conv>() && !super::is_on_cpu() => {
+                narrow_error(self.precision.dtype()).unwrap_or(F32_SUM)
+            }
             op if is_contraction(op) || op.is::<OutputLoss>() => F32_SUM,
             op if op.is::<Moments>() || op.is::<CenteredSums>() => F32_SUM,
             _ => F32,
