@@ -1,6 +1,6 @@
 //! Graphs that no one would think of, to reach the planner's rarer choices.
 
-use shardwise_graph::{DType, Expr};
+use shardwise_graph::{AttentionOptions, CrossEntropyOptions, DType, Expr, Reduction};
 
 use crate::harness::{Case, Random, check, check_graph, is_on_cpu};
 use crate::training::{RULES, descend};
@@ -138,7 +138,7 @@ impl Tensors<'_> {
             1 => x * (x.square().mean_over(&[axis]).unsqueeze(axis) + 0.1).rsqrt(),
             2 if x.shape().len() > 1 => x.sum_over(&[axis]),
             3 => x.cumsum(axis) * 0.5,
-            4 => x.softmax() * x.channels() as f32,
+            4 => x.softmax_along(axis) * x.shape()[axis] as f32,
             5 => x * self.case.input(&x.shape()).max_over(&[axis]).unsqueeze(axis),
             _ => x.gather(axis, &self.case.input(&x.shape()).argmax(axis).unsqueeze(axis)),
         }
@@ -171,9 +171,24 @@ impl Tensors<'_> {
             }
             (1, _) => {
                 let x = case.linear(&x, 16);
-                x.layer_norm(&case.bias(&x), &case.bias(&x), 0.01)
+                match self.random.below(4) {
+                    0 => x.layer_norm(&case.bias(&x), &case.bias(&x), 0.01),
+                    1 => x.rms_norm(Some(&case.bias(&x)), 0.01),
+                    2 => x.group_norm(2, Some(&case.bias(&x)), None, 0.01),
+                    _ => {
+                        let labels = case.labels(&x.shape()[..x.shape().len() - 1], 16);
+                        let options = CrossEntropyOptions::default().ignore(3).smoothing(0.1);
+                        x.cross_entropy_with(&labels, options.reduction(Reduction::None)) * 0.3
+                    }
+                }
             }
             (2, [_, _, _]) => case.projection(&x, 24).causal_attention(2),
+            (3 | 4, &[samples, length, _]) => {
+                let [keys, values] = [3, 5].map(|width| case.input(&[samples, 7, width]));
+                let options = AttentionOptions::new(2).key_heads(1).mask(&self.mask(&[length, 7]));
+                let options = options.dropout(0.25, &case.integers(&[], &[3]));
+                case.projection(&x, 6).attention(&keys, &values, options)
+            }
             (2 | 3, [_, _, _, _]) => case.conv(&x, channels, 3, 1),
             (4, [_, _, _, _]) => x.avg_pool2d([3, 3], [1, 2], [1, 1]),
             (5, _) if x.elements() >= 12 * x.channels() => {
