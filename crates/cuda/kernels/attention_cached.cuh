@@ -3,11 +3,18 @@
 #pragma once
 #include "attention.cuh"
 
-// `filled` tokens of each sequence are in use. The run has checked that the new ones fit.
+// `filled` tokens of each sequence are in use.
 struct Cache {
     Matrix<float> rows;
     i64 capacity;
     const i32* filled;
+
+    // Where the new tokens start. A position that the program computes is only reported after the run, so it is
+    // limited here to where they fit.
+    DEVICE int start(const Heads& heads) const {
+        u32 last = u32(capacity - heads.length);
+        return int(u32(*filled) < last ? u32(*filled) : last);
+    }
 
     // The keys or the values of this block's head.
     template <int WIDTH> DEVICE Matrix<float> of(const Heads& heads, Part part, int token) const {
@@ -24,7 +31,7 @@ struct Cache {
         for (int i = threadIdx.x; i < count * 2 * WIDTH; i += THREADS) {
             int token = first + i / (2 * WIDTH), channel = i % WIDTH;
             Part part = i / WIDTH % 2 ? VALUES : KEYS;
-            of<WIDTH>(heads, part, *filled + token).first[channel] =
+            of<WIDTH>(heads, part, start(heads) + token).first[channel] =
                 widen(heads.of<WIDTH>(qkv, part, token).first[channel]);
         }
     }
@@ -60,7 +67,7 @@ template <class Plan, class Qkv, class Y> struct AttendToCache {
         int first = (gridDim.y - 1 - blockIdx.y) * Plan::ROWS;
         attend<Plan>(heads.of<WIDTH>(qkv, QUERIES, first), cache.all<WIDTH>(heads, KEYS),
                      cache.all<WIDTH>(heads, VALUES), heads.of<WIDTH>(y, 0, first), nullptr,
-                     *cache.filled + first, int(heads.length) - first, heads.scale);
+                     cache.start(heads) + first, int(heads.length) - first, heads.scale);
     }
 };
 
@@ -92,7 +99,7 @@ template <int WIDTH, class Qkv, class Y> struct AttendOnce {
     DEVICE void run() const {
         __shared__ float shifts[TEAMS], totals[WARPS], results[WARPS][8 * CHANNELS];
         if (heads.is_spare()) return;
-        int team = threadIdx.x / 8, warp = threadIdx.x / WARP, end = *cache.filled + 1;
+        int team = threadIdx.x / 8, warp = threadIdx.x / WARP, end = cache.start(heads) + 1;
         float query[CHANNELS], result[CHANNELS] = {};
         read(query, heads.of<WIDTH>(qkv, QUERIES, 0).first, true);
         cache.append<WIDTH, THREADS>(heads, qkv, 0, 1);

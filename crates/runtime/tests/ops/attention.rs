@@ -239,6 +239,19 @@ fn with_a_cache() {
 }
 
 #[test]
+fn a_computed_position_outside_the_cache_is_refused() {
+    for (length, position) in pairs([1, 6], [-1, 1 << 30]) {
+        let graph = Graph::new();
+        let (qkv, cache) = (graph.state("qkv", [2, length, 24]), graph.state("cache", [2, 9, 16]));
+        graph.output("y", &qkv.cached_attention(2, &cache, &(graph.integer(0) + position)));
+        let mut engine = engine(setups()[0]);
+        let mut plan = engine.compile(&graph, Precision::F32).unwrap();
+        let error = engine.run(&mut plan, &[]).map(drop).unwrap_err().to_string();
+        assert!(error.contains("cached attention"), "{error}");
+    }
+}
+
+#[test]
 fn a_cache_is_still_read_as_it_was() {
     check_graph([1, 6], |case, &length| {
         let (cache, position) = (case.state(&[2, 9, 16], -1.0, 1.0), case.integers(&[], &[3]));
