@@ -24,7 +24,7 @@ fn row_mean(x: &Expr) -> Expr {
 const LAYERS: [(&str, Layer, Layer); 3] = [
     (
         "RMS norm",
-        |x, _, weight| x.layer_norm(weight, weight, EPSILON),
+        |x, _, weight| x.rms_norm(Some(weight), EPSILON),
         |x, _, weight| x * (row_mean(&x.square()) + EPSILON).rsqrt() * weight,
     ),
     (
