@@ -18,7 +18,7 @@ struct Loan {
     _lender: Arc<()>,
 }
 
-// SAFETY: it stands for a `&mut [f32]`.
+// SAFETY: a loan is the only access to its memory, as with a `&mut [f32]`, which is `Send`.
 unsafe impl Send for Loan {}
 
 impl AsMut<[f32]> for Loan {

@@ -55,7 +55,7 @@ impl Work for Totals {
                         *total += f64::from(*value);
                         *value = *total as f32;
                     }
-                    // SAFETY: as above.
+                    // SAFETY: the track lies in the result too, and only this task writes it.
                     unsafe { to.0.write(step * to.1, 1, values) };
                 }
             }

@@ -9,7 +9,7 @@ pub struct Address(pub *mut u8);
 
 // SAFETY: an address is only a number until an `unsafe` block follows it.
 unsafe impl Send for Address {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared address can only be copied, which touches no memory.
 unsafe impl Sync for Address {}
 
 impl Address {
@@ -44,7 +44,7 @@ impl Tensor {
     /// The elements of an integer tensor, which is always dense.
     ///
     /// # Safety
-    /// It is one, and alive.
+    /// The tensor is i32, and its memory is alive.
     pub(crate) unsafe fn integers(&self) -> &[i32] {
         // SAFETY: the planner keeps integer tensors dense, so all its elements follow `data`.
         unsafe { std::slice::from_raw_parts(self.data.0.cast(), self.ty.elements()) }

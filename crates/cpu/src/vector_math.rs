@@ -71,7 +71,7 @@ pub(crate) fn total<S: Simd>(s: S, v: S::Vector) -> f32 {
 pub(crate) fn sum<S: Simd>(s: S, values: &[f32]) -> f32 {
     let mut sums = s.zero();
     for part in values.chunks(S::LANES) {
-        // SAFETY: the part has this length.
+        // SAFETY: the load reads only the `part.len()` elements of `part`.
         sums = s.add(sums, unsafe { s.load(part.as_ptr(), part.len()) });
     }
     total(s, sums)

@@ -83,7 +83,8 @@ impl Cuda {
     /// Records `schedule`, which was made from `plan`, for this memory.
     ///
     /// # Safety
-    /// `states` are the addresses of the plan's states. The arena holds nothing of value.
+    /// `states` are the addresses of the plan's states, each with its type's size. The arena holds
+    /// nothing of value.
     pub unsafe fn record(
         &self,
         plan: &Plan,
@@ -92,7 +93,8 @@ impl Cuda {
         states: Vec<u64>,
     ) -> Result<Replay> {
         assert!(arena.bytes() >= schedule.arena_bytes(), "the arena is too small");
-        // SAFETY: the caller's promise, and the assertion.
+        // SAFETY: the states have their sizes by this function's contract, and the arena by the
+        // assertion.
         unsafe { Replay::new(&self.driver, plan, schedule, arena.address(), states) }
     }
 
@@ -105,7 +107,7 @@ impl Cuda {
         let mut graph = unsafe { self.driver.record(&schedule, addresses) }?;
         let mut fastest = f64::INFINITY;
         for _ in 0..5 {
-            // SAFETY: as above.
+            // SAFETY: the graph uses only the arena, which is dropped after it.
             fastest = fastest.min(unsafe { graph.time() }?.pop().unwrap_or(f64::NAN));
         }
         Ok(flops / fastest / 1e9)

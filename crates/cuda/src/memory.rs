@@ -42,14 +42,15 @@ impl Allocation {
     /// # Safety
     /// The memory is pinned, and no copy that uses it is queued.
     pub(crate) unsafe fn on_host(&mut self) -> &mut [u8] {
-        // SAFETY: the caller's promise. The memory was zeroed.
+        // SAFETY: pinned memory is the host's, and was zeroed when it was allocated. No queued copy
+        // uses it, and `&mut self` rules out another slice.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) }
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: this is the owner.
+        // SAFETY: `new` got the address from `allocate` with this place, and only this frees it.
         unsafe { self.driver.free(self.place, self.address) }
     }
 }
@@ -149,7 +150,7 @@ impl Upload {
             // SAFETY: both buffers wait for the queue before they are written again or freed.
             unsafe { driver.copy(Queue::Uploads, start, start.wrapping_add(distance), from.len()) }
         };
-        // SAFETY: the queue was waited for.
+        // SAFETY: this buffer is the pinned one, and the wait above has ended its earlier copies.
         let through = unsafe { &mut pinned.on_host()[..bytes.len()] };
         let mut shares = bytes.chunks(share).zip(through.chunks_mut(share));
         thread::scope(|scope| {
@@ -165,14 +166,16 @@ impl Upload {
     /// Queues a copy to `address` among the steps.
     ///
     /// # Safety
-    /// The memory at `address` holds what was sent, and lives until the steps are waited for.
+    /// The memory at `address` has room for what was sent, and lives until the steps are waited
+    /// for.
     pub(crate) unsafe fn deliver(&self, driver: &Arc<dyn Driver>, address: u64) -> Result<()> {
         let Some([_, on_device]) = &self.buffers else { return Ok(()) };
         if !Arc::ptr_eq(driver, &self.driver) {
             return Err(crate::CudaError::Unsupported("an upload is from another engine".into()));
         }
         driver.put_first(Queue::Uploads)?;
-        // SAFETY: the caller's promise. The next `send` overwrites the buffer only after this copy.
+        // SAFETY: the target has room for these bytes and outlives the copy. The buffer waits for
+        // the copy before it is freed, and `put_first` holds the next `send` back until then.
         unsafe { driver.copy(Queue::Steps, on_device.address, address, self.bytes) }?;
         driver.put_first(Queue::Steps)
     }

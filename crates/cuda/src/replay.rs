@@ -36,7 +36,8 @@ struct Port {
 
 impl Replay {
     /// # Safety
-    /// As for [`Driver::record`].
+    /// The arena and the states have the sizes that `schedule` needs, and the arena holds nothing
+    /// of value.
     pub(crate) unsafe fn new(
         driver: &Arc<dyn Driver>,
         plan: &Plan,
@@ -64,7 +65,8 @@ impl Replay {
             driver: driver.clone(),
             inputs: plan.inputs.iter().map(|input| port(&input.slot)).collect(),
             outputs: plan.outputs.iter().map(|(_, slot)| port(slot)).collect(),
-            // SAFETY: the caller's promise, and the constants are kept.
+            // SAFETY: the arena and the states have their sizes by this function's contract, and
+            // the constants were just laid out from the plan.
             graph: unsafe { driver.record(schedule, addresses) }?,
             _constants: constants,
         })
@@ -74,7 +76,8 @@ impl Replay {
     /// launches one by one, and adds each one's time to its total.
     ///
     /// # Safety
-    /// The arena and the states that it was recorded for are alive.
+    /// The arena and the states that it was recorded for are alive until the run has been waited
+    /// for.
     pub unsafe fn run<'a>(
         &mut self,
         feeds: impl Iterator<Item = Feed<'a>>,
@@ -94,16 +97,18 @@ impl Replay {
                 },
                 Feed::Uploaded(upload) => {
                     assert_eq!(upload.bytes(), bytes);
-                    // SAFETY: the caller's promise, and the assertion.
+                    // SAFETY: the port lies in the arena, which outlives the run, and has the
+                    // upload's size by the assertion.
                     unsafe { upload.deliver(driver, address) }?;
                 }
             }
         }
         match seconds {
-            // SAFETY: the caller's promise.
+            // SAFETY: the arena and the states outlive the run, and `self` keeps the constants.
             None => unsafe { self.graph.start() }?,
             Some(seconds) => {
-                // SAFETY: the caller's promise.
+                // SAFETY: the arena, the states and the constants are alive throughout this call,
+                // which waits for the launches.
                 let times = unsafe { self.graph.time() }?;
                 seconds.iter_mut().zip(times).for_each(|(total, time)| *total += time);
             }

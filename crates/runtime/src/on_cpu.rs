@@ -106,7 +106,7 @@ impl OnCpu {
             }
             let Some(transfer) = kernels.transfers.get(step) else { break };
             // SAFETY: the generations agree, so the step points into this engine's arena and
-            // states, which are borrowed mutably. The planner vouches for the places in them, and
+            // states, which are borrowed mutably. The planner keeps each tensor within those, and
             // any transfer that was still using them has ended.
             unsafe {
                 match (transfer, &mut transfers) {

@@ -60,7 +60,7 @@ fn run_tiles<S: Simd>(s: S, pairs: bool, operands: &mut Operands) {
         vectors: S::TILE_VECTORS,
         pairs,
     };
-    // SAFETY: all lies in `operands`.
+    // SAFETY: A and B are in the first `DEPTH` rows of `operands`, and C in the rows behind them.
     unsafe { black_box(&tile).run(s, Ahead::Nothing) };
 }
 
@@ -70,7 +70,8 @@ fn run_products(unit: MatrixUnit, operands: &mut Operands) {
         (Operand::new(first, [0, SIDE * SIDE], true, SIDE), first.wrapping_add(DEPTH * WIDTH));
     let steps = &[[0; 2]; DEPTH];
     let product = Product { a, b: a, steps, keeps_a: true, c, c_pitch: WIDTH, accumulate: true };
-    // SAFETY: all lies in `operands`, and no kernel is running on this thread.
+    // SAFETY: A and B are in the first `DEPTH` rows of `operands`, and C in the rows behind them.
+    // No kernel is running on this thread, so it holds no other `Shaped`.
     unsafe {
         let unit = unit.shape(SIDE);
         (0..RUNS_PER_TASK).for_each(|_| product.run(&unit, || {}));

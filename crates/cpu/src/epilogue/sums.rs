@@ -51,7 +51,8 @@ impl Sums {
         let first = task.shared(self.region).wrapping_add(group * self.accumulators * self.pitch);
         let end = if columns.end == self.columns { self.pitch } else { columns.end };
         for accumulator in 0..self.accumulators {
-            // SAFETY: inside the region, and the caller's own.
+            // SAFETY: the region has `pitch` words for each accumulator of each group, and no other
+            // task has these columns of this group.
             unsafe {
                 first
                     .add(accumulator * self.pitch + columns.start)
@@ -80,7 +81,8 @@ impl Sums {
         let width = columns.len().min(BATCH);
         let partial = |group: usize, accumulator: usize| {
             let offset = (group * self.accumulators + accumulator) * self.pitch + columns.start;
-            // SAFETY: inside the region.
+            // SAFETY: the region has `pitch` words for each accumulator of each group, and the
+            // columns end within those.
             unsafe { std::slice::from_raw_parts(first.add(offset), width) }
         };
         // SAFETY: a result has one value for each channel.

@@ -92,7 +92,8 @@ impl Updater {
         }
         s.enable(
             #[inline(always)]
-            // SAFETY: as above, and `gradients` has whole vectors for each of the rows.
+            // SAFETY: these rows and columns lie in each state and its next value, and are this
+            // task's. `gradients` has whole vectors for each of the rows.
             move || unsafe { self.dispatch(s, gradients, rows, columns) },
         );
     }

@@ -40,14 +40,14 @@ pub(super) unsafe fn apply<S: Simd>(
     macro_rules! numbers {
         (|$($x:ident: $index:literal),*| $from:ty => $to:ty, $value:expr) => {
             for unit in 0..units {
-                // SAFETY: as above. Any bits are an f32 and an i32.
+                // SAFETY: the unit is in each line, and any bits are an f32 and an i32.
                 $(let $x: [$from; UNIT] = unsafe { *from[$index].first.add(unit * from[$index].step).cast() };)*
                 let mut results = [<$to>::default(); UNIT];
                 for (lane, result) in results.iter_mut().enumerate() {
                     $(let $x = $x[lane];)*
                     *result = $value;
                 }
-                // SAFETY: as above.
+                // SAFETY: `to` has room for the unit, whose operands have been read.
                 unsafe { *to.add(unit * UNIT).cast() = results };
             }
         };
@@ -66,7 +66,7 @@ pub(super) unsafe fn apply<S: Simd>(
             }
         }
         (Cast(DType::I32), false) => numbers!(|x: 0| f32 => i32, x as i32),
-        // SAFETY: the lines are this function's own.
+        // SAFETY: the line has `units` units or is uniform, and `to` has room for them.
         (Cast(dtype), false) => unsafe { round(dtype, from[0], to, units) },
 
         (Neg, true) => numbers!(|x: 0| i32 => i32, x.wrapping_neg()),
@@ -125,7 +125,7 @@ unsafe fn round(dtype: DType, from: Line, to: *mut f32, units: usize) {
             DType::Bool => each.for_each(|x| *x = if *x == 0.0 { 0.0 } else { 1.0 }),
             DType::F32 | DType::I32 => {}
         }
-        // SAFETY: as above.
+        // SAFETY: `to` has room for the unit, whose operand has been read.
         unsafe { *to.add(unit * UNIT).cast() = values };
     }
 }

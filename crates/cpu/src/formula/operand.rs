@@ -205,7 +205,8 @@ impl Operand {
         let stride = if block.columns.len() == 1 { 1 } else { self.column_stride };
         with_word!(self.matrix.dtype, E => self.for_each_run(block, #[inline(always)] |offset, start, length| {
             let (from, to) = (line.wrapping_add(offset), self.matrix.at::<E>(0, start));
-            // SAFETY: as in `load`. The line may be a tensor's own memory, so nothing past it is read.
+            // SAFETY: a run lies in the block, whose elements no other thread uses. The line may be
+            // a tensor's own memory, so nothing past it is read.
             unsafe {
                 if stride != 1 || length < S::LANES / 2 {
                     return (0..length).for_each(|i| *to.add(i * stride) = E::narrow(*from.add(i)));

@@ -141,7 +141,7 @@ pub(super) unsafe fn load_each<S: Simd, E: Element>(
         values.iter_mut().zip(elements).for_each(|(value, element)| *value = element.widen());
         values
     }
-    // SAFETY: the caller vouches for the elements, and the array holds any vector.
+    // SAFETY: a load's first `lanes` elements exist, and the array holds any vector.
     unsafe {
         s.load(widen(std::slice::from_raw_parts(from, lanes.min(S::LANES))).as_ptr(), S::LANES)
     }
@@ -155,7 +155,7 @@ pub(super) unsafe fn store_each<S: Simd, E: Element>(s: S, to: *mut E, v: S::Vec
         elements.iter_mut().zip(values).for_each(|(element, &value)| *element = E::narrow(value));
     }
     let mut values = [0.0; MAX_LANES];
-    // SAFETY: as in `load_each`.
+    // SAFETY: a store's first `lanes` elements exist, and the array holds any vector.
     unsafe {
         s.store(values.as_mut_ptr(), v, S::LANES);
         narrow(&values, std::slice::from_raw_parts_mut(to, lanes.min(S::LANES)));

@@ -52,13 +52,13 @@ pub(crate) struct Shaped {
 /// Code that works on the registers of either unit.
 pub(crate) trait Routine {
     /// # Safety
-    /// As its type says.
+    /// All memory that the routine loads or stores exists, and no other thread uses what it stores.
     unsafe fn run(self, registers: impl Registers);
 }
 
 impl Shaped {
     /// # Safety
-    /// As for the routine.
+    /// All memory that `routine` loads or stores exists, and no other thread uses what it stores.
     #[inline(always)]
     pub unsafe fn run(&self, routine: impl Routine) {
         // SAFETY: the unit is configured while `self` lives, and the routine's own conditions are this function's.

@@ -120,7 +120,8 @@ macro_rules! intrinsics {
     ($(unsafe fn $name:ident($($operand:ident: $ty:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
         unsafe fn $name(self, $($operand: $ty),*) -> $result {
-            // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
+            // SAFETY: the token exists only where the CPU has these instructions, and each body
+            // touches only the elements that the method requires to exist.
             unsafe { $body }
         }
     )*};

@@ -44,7 +44,7 @@ pub(super) struct Context {
 
 // SAFETY: a context may be current on many threads, and the rest is behind the lock.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: `gpu`, `uuid` and `raw` never change, and `loaded` is behind its lock.
 unsafe impl Sync for Context {}
 
 /// These are kept until the process ends.
@@ -163,7 +163,7 @@ impl Loaded {
             self.functions.get_mut(&Source::of(kernel)).expect("kernels are loaded first");
         if kernel.shared_bytes > *allowed {
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            // SAFETY: the function is loaded.
+            // SAFETY: the function's module is never unloaded.
             unsafe { call!(cuFuncSetAttribute(*function, limit, kernel.shared_bytes as i32)) }?;
             *allowed = kernel.shared_bytes;
         }

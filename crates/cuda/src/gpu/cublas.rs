@@ -65,7 +65,7 @@ struct Heuristics<'a> {
 
 impl Cublas {
     pub fn new() -> Result<Self> {
-        // SAFETY: the library is loaded.
+        // SAFETY: the library is loaded, and the call only writes the new handle.
         Ok(Self { handle: unsafe { get!(cublasLtCreate()) }? })
     }
 
@@ -97,7 +97,8 @@ impl Cublas {
     /// # Safety
     /// The memory that `call` was prepared for is alive until `stream` has been waited for.
     pub unsafe fn queue(&self, call: &ProductCall, stream: &Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the algorithm was chosen for these descriptors, whose memory outlives the queued
+        // work.
         unsafe { self.multiply(&call.descriptors, &call.algorithm, stream) }
     }
 
@@ -109,7 +110,8 @@ impl Cublas {
     ) -> Result<()> {
         let Descriptors { operation, layouts, matrices, beta, workspace } = descriptors;
         let [a, b, c, d] = matrices.map(|address| address as *mut c_void);
-        // SAFETY: the caller's promise. The two factors are read before the call returns.
+        // SAFETY: the layouts describe the matrices at these addresses, which like the workspace
+        // outlive the queued work. The two factors are read before the call returns.
         unsafe {
             call!(cublasLtMatmul(
                 self.handle,
@@ -196,7 +198,8 @@ impl Proposals for Heuristics<'_> {
     }
 
     fn queue(&self, algorithm: &Self::Algorithm, stream: &Stream) -> Result<()> {
-        // SAFETY: the promise made to `prepare`, which alone makes these.
+        // SAFETY: only `prepare` makes a `Heuristics`, so the product's memory is alive and its
+        // result may be overwritten.
         unsafe { self.cublas.multiply(self.descriptors, algorithm, stream) }
     }
 }

@@ -87,13 +87,14 @@ impl Cudnn {
     /// # Safety
     /// The memory that `call` was prepared for is alive until `stream` has been waited for.
     pub unsafe fn queue(&self, call: &ConvolutionCall, stream: &Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the plan was built for the tensors that the pointers name, which outlive the
+        // queued work.
         unsafe { self.execute(&call.plan, &call.pointers, stream) }
     }
 
     /// Points the handle at `stream`, which must not be capturing yet.
     pub fn follow(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: both are alive.
+        // SAFETY: the handle is never destroyed, and `stream` owns a live stream.
         unsafe { call!(cudnnSetStream(self.handle, stream.raw().cast())) }
     }
 
@@ -104,7 +105,8 @@ impl Cudnn {
         stream: &Stream,
     ) -> Result<()> {
         self.follow(stream)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: both descriptors are finished, and the tensors and the workspace that `pointers`
+        // names outlive the queued work.
         unsafe { call!(cudnnBackendExecute(self.handle, plan.raw(), pointers.raw())) }
     }
 
@@ -112,12 +114,13 @@ impl Cudnn {
     fn propose(&self, convolution: &Convolution) -> Result<Vec<Arc<Descriptor>>> {
         let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
             .part(CUDNN_ATTR_OPERATIONGRAPH_OPS, &operation(convolution)?)?;
-        // SAFETY: the types agree.
+        // SAFETY: `CUDNN_TYPE_HANDLE` stands for a `cudnnHandle_t`.
         let graph = unsafe {
             graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, &[self.handle])
         };
         let graph = graph?.finish()?;
-        // SAFETY: the types agree.
+        // SAFETY: `CUDNN_TYPE_HEUR_MODE` stands for the enum of `mode`, and an empty list only asks
+        // for the count.
         let ask = |mode| unsafe {
             let answer = Descriptor::new(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)?
                 .part(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, &graph)?
@@ -149,7 +152,8 @@ impl Proposals for Heuristics<'_> {
         if !is_exact_enough(configuration, self.convolution.x.dtype, self.is_strict)? {
             return refuse("an engine is not exact enough");
         }
-        // SAFETY: the types agree.
+        // SAFETY: `CUDNN_TYPE_HANDLE` stands for a `cudnnHandle_t`, and `CUDNN_TYPE_INT64` for an
+        // i64.
         unsafe {
             let plan = Descriptor::new(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)?
                 .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &[self.cudnn.handle])?
@@ -165,7 +169,8 @@ impl Proposals for Heuristics<'_> {
     }
 
     fn queue(&self, plan: &Self::Algorithm, stream: &Stream) -> Result<()> {
-        // SAFETY: the promise made to `prepare`, which alone makes these.
+        // SAFETY: only `prepare` makes a `Heuristics`, so the convolution's memory is alive and its
+        // result may be overwritten.
         unsafe { self.cudnn.execute(plan, self.pointers, stream) }
     }
 }
@@ -243,7 +248,7 @@ fn operation(convolution: &Convolution) -> Result<Arc<Descriptor>> {
     };
     let (sums, mode) =
         (cudnnDataType_t::CUDNN_DATA_FLOAT, cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION);
-    // SAFETY: the types agree.
+    // SAFETY: `sums` and `mode` are the enums that their tags stand for, and the factors are f32.
     unsafe {
         let window = Descriptor::new(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?
             .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, &[sums])?
@@ -274,7 +279,7 @@ fn tensor(tensor: &Tensor, id: usize) -> Result<Arc<Descriptor>> {
     // cuDNN names the channels second, wherever they lie.
     let reordered = |axes: &[usize]| [axes[0], axes[3], axes[1], axes[2]];
     let descriptor = Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?;
-    // SAFETY: the types agree.
+    // SAFETY: `CUDNN_TYPE_DATA_TYPE` stands for a `cudnnDataType_t`.
     unsafe { descriptor.set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, &[dtype]) }?
         .integers(CUDNN_ATTR_TENSOR_DIMENSIONS, &reordered(&tensor.shape))?
         .integers(CUDNN_ATTR_TENSOR_STRIDES, &reordered(&tensor.strides()))?

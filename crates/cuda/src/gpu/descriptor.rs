@@ -21,7 +21,7 @@ pub(super) struct Descriptor {
 impl Descriptor {
     pub fn new(kind: Kind) -> Result<Self> {
         let mut raw = std::ptr::null_mut();
-        // SAFETY: the descriptor is new.
+        // SAFETY: the descriptor is new, so this is its only owner.
         let object = unsafe {
             call!(cudnnBackendCreateDescriptor(kind, &mut raw))?;
             Owned::new(raw, cudnnBackendDestroyDescriptor)
@@ -37,20 +37,21 @@ impl Descriptor {
     /// `T` is the C type that `ty` stands for.
     pub unsafe fn set<T>(self, name: Name, ty: Type, values: &[T]) -> Result<Self> {
         let (count, first) = (values.len() as i64, values.as_ptr().cast());
-        // SAFETY: the caller's promise. cuDNN copies the values.
+        // SAFETY: `first` points to `count` values of the type that `ty` stands for, which cuDNN
+        // copies.
         unsafe { call!(cudnnBackendSetAttribute(self.raw(), name, ty, count, first)) }?;
         Ok(self)
     }
 
     pub fn integers(self, name: Name, values: &[usize]) -> Result<Self> {
         let values: Vec<_> = values.iter().map(|&value| value as i64).collect();
-        // SAFETY: the types agree.
+        // SAFETY: `CUDNN_TYPE_INT64` stands for an i64.
         unsafe { self.set(name, Type::CUDNN_TYPE_INT64, &values) }
     }
 
     pub fn part(mut self, name: Name, part: &Arc<Self>) -> Result<Self> {
         self.keep(part);
-        // SAFETY: the types agree.
+        // SAFETY: this tag stands for a descriptor's handle, and `self` now keeps that one alive.
         unsafe { self.set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, &[part.raw()]) }
     }
 
@@ -59,7 +60,7 @@ impl Descriptor {
     }
 
     pub fn finish(self) -> Result<Arc<Self>> {
-        // SAFETY: the descriptor is alive.
+        // SAFETY: `self` owns the descriptor, and keeps alive those that it was built from.
         unsafe { call!(cudnnBackendFinalize(self.raw())) }?;
         Ok(Arc::new(self))
     }
@@ -71,7 +72,8 @@ impl Descriptor {
     pub unsafe fn get<T>(&self, name: Name, ty: Type, values: &mut [T]) -> Result<usize> {
         let (room, mut count) = (values.len() as i64, 0);
         let first = if room == 0 { std::ptr::null_mut() } else { values.as_mut_ptr().cast() };
-        // SAFETY: the caller's promise.
+        // SAFETY: cuDNN writes at most `room` values of the type that `ty` stands for, and any
+        // descriptors that it fills are alive.
         unsafe { call!(cudnnBackendGetAttribute(self.raw(), name, ty, room, &mut count, first)) }?;
         Ok(count as usize)
     }
@@ -85,7 +87,7 @@ impl Descriptor {
     ) -> Result<Vec<Arc<Self>>> {
         let parts = (0..most).map(|_| Self::new(kind)).collect::<Result<Vec<_>>>()?;
         let mut raw: Vec<_> = parts.iter().map(Self::raw).collect();
-        // SAFETY: the types agree, and the descriptors are new.
+        // SAFETY: this tag stands for a descriptor's handle, and `parts` owns each of these.
         let count = unsafe { self.get(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, &mut raw) }?;
         let filled = |mut part: Self| {
             part.keep(self);

@@ -58,7 +58,8 @@ impl ForeignGpu {
     }
 
     /// # Safety
-    /// The memory is on this GPU, and nothing off the stream touches it until [`wait`](Self::wait).
+    /// `address`, and the result of a transpose, each have `bytes` bytes on this GPU. They stay
+    /// alive, and nothing off the stream touches them, until [`wait`](Self::wait).
     pub unsafe fn queue(
         &mut self,
         collective: ForeignCollective,
@@ -82,7 +83,8 @@ impl ForeignGpu {
             }
         };
         self.enter()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the spans divide memory of this GPU that only this stream uses until `wait`, and
+        // the GPU's context is current.
         unsafe { self.nccl.queue(&exchange, &spans, self.stream.raw()) }
     }
 

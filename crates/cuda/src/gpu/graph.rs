@@ -53,7 +53,7 @@ enum Call {
 
 // SAFETY: a function belongs to the context, and is never unloaded.
 unsafe impl Send for Call {}
-// SAFETY: as above.
+// SAFETY: a shared call is only read, and the libraries are given it under the context's lock.
 unsafe impl Sync for Call {}
 
 impl Recording {
@@ -86,11 +86,13 @@ impl Recording {
                     shared_bytes: kernel.shared_bytes as u32,
                     arguments: addresses.arguments(kernel),
                 },
-                // SAFETY: the caller's promise. A library writes only to the arena.
+                // SAFETY: the product lies within `addresses`. It writes only to the arena, which
+                // holds nothing of value yet.
                 Launch::Product(product) => Call::Product(Box::new(unsafe {
                     loaded.cublas.prepare(product, addresses, chooser, &mut products)?
                 })),
-                // SAFETY: as above.
+                // SAFETY: the convolution too lies within `addresses`, and writes only to the
+                // arena.
                 Launch::Convolution(convolution) => Call::Convolution(unsafe {
                     loaded.cudnn.prepare(convolution, addresses, chooser, &mut convolutions)?
                 }),
@@ -124,7 +126,7 @@ impl Recording {
         let stream = &*self.stream;
         loaded.cudnn.follow(stream)?;
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the stream is alive.
+        // SAFETY: `self` keeps the stream alive.
         unsafe { call!(cuStreamBeginCapture_v2(stream.raw(), mode)) }?;
         // A library's call may be several nodes. These are the last ones of each launch.
         let mut ends: Vec<Vec<CUgraphNode>> = Vec::with_capacity(self.calls.len());
@@ -185,8 +187,9 @@ fn last_captured(stream: &Stream) -> Result<Vec<CUgraphNode>> {
 
 impl Call {
     unsafe fn queue(&self, loaded: &Loaded, stream: &Stream) -> Result<()> {
-        // SAFETY: the caller vouches for the memory. A kernel's one parameter is a struct of its
-        // arguments, which the driver copies.
+        // SAFETY: the memory that the call was prepared for outlives the queued work, and so does
+        // the boxed collective. A kernel's one parameter is a struct of its arguments, which the
+        // driver copies.
         unsafe {
             match self {
                 Self::Kernel { function, grid: [x, y, z], threads, shared_bytes, arguments } => {
@@ -217,14 +220,16 @@ impl Graph for Recording {
     unsafe fn start(&mut self) -> Result<()> {
         self.context.enter()?;
         let graph = self.graph.as_ref().expect("`new` has captured it");
-        // SAFETY: the caller's promise.
+        // SAFETY: the recorded memory outlives the run, and dropping `self` waits before it lets go
+        // of the graph and the calls.
         unsafe { call!(cuGraphLaunch(graph.raw, self.stream.raw())) }?;
         self.peers.as_ref().map_or(Ok(()), |peers| peers.follow_run(&self.stream, self.bytes_sent))
     }
 
     unsafe fn time(&mut self) -> Result<Vec<f64>> {
         let (loaded, stream) = (self.context.lock()?, &self.stream);
-        // SAFETY: the caller's promise.
+        // SAFETY: the recorded memory is alive until the stream has been waited for, and `self`
+        // keeps the calls.
         let queue = |index: usize| unsafe { self.calls[index].queue(&loaded, stream) };
         let times = stream.time(self.calls.len(), queue, || self.wait())?;
         self.peers.as_ref().map_or(Ok(()), |peers| peers.follow_run(stream, self.bytes_sent))?;

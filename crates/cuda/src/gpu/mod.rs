@@ -130,7 +130,8 @@ impl Driver for Gpu {
         let _lock = self.context.lock();
         // After a fault nothing runs any more, and nothing can be freed.
         let _ = [Queue::Steps, Queue::Uploads].map(|queue| self.wait(queue));
-        // SAFETY: the caller's promise, and the wait.
+        // SAFETY: the address came from the allocator that belongs to `place`, and after the waits
+        // no queued work uses it.
         let _ = unsafe {
             match place {
                 Place::Device => cuMemFree_v2(address),
@@ -141,7 +142,8 @@ impl Driver for Gpu {
 
     unsafe fn copy(&self, queue: Queue, from: u64, to: u64, bytes: usize) -> Result<()> {
         let stream = self.stream(queue)?.raw();
-        // SAFETY: the caller's promise. The driver tells from an address whose memory it is.
+        // SAFETY: both ranges stay alive, and untouched by the host, until this stream has been
+        // waited for. The driver tells from an address whose memory it is.
         if bytes == 0 { Ok(()) } else { unsafe { call!(cuMemcpyAsync(to, from, bytes, stream)) } }
     }
 
@@ -159,7 +161,8 @@ impl Driver for Gpu {
         let tuning = &mut self.tuning.lock().unwrap_or_else(PoisonError::into_inner);
         self.wait(Queue::Steps)?;
         let (stream, peers) = (self.stream(Queue::Steps)?, self.peers.get().cloned());
-        // SAFETY: the caller's promise.
+        // SAFETY: `addresses` has the schedule's sizes, and after the wait no earlier run uses the
+        // arena that this overwrites.
         let recording =
             unsafe { Recording::new(self.context, stream, peers, tuning, schedule, &addresses) };
         Ok(Box::new(recording?))

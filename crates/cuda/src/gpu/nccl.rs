@@ -36,7 +36,7 @@ pub(super) struct Nccl {
 
 // SAFETY: collectives are queued under the context's lock, and the other calls suit any thread.
 unsafe impl Send for Nccl {}
-// SAFETY: as above.
+// SAFETY: shared calls queue only under that lock, and NCCL lets any thread poll or abort.
 unsafe impl Sync for Nccl {}
 
 impl Nccl {
@@ -75,7 +75,8 @@ impl Nccl {
         self.check()?;
         let comm = self.comm;
         let at = |span: &Span| span.address as *mut c_void;
-        // SAFETY: the caller's promise. A group is ended after a failure too.
+        // SAFETY: the communicator has not been aborted, and each call stays within a span, which
+        // outlives the queued work. A group is ended after a failure too.
         unsafe {
             let reduce = |op| {
                 spans.iter().try_for_each(|span| {
@@ -304,7 +305,7 @@ mod tests {
         let mut options = Options::default();
         options.timeout = Duration::from_millis(300);
         let join = |hang: Hang| {
-            // SAFETY: the mock has this function.
+            // SAFETY: the mock defines `hang_at` with this type.
             unsafe { Part::Nccl.function::<extern "C" fn(i32)>("hang_at")(hang as i32) };
             Nccl::join(&mut Communicator::join(0, 1, &GroupId::random(), &options)?, [0; 16])
         };
@@ -313,7 +314,7 @@ mod tests {
             |nccl: &Nccl| unsafe { nccl.queue(&Exchange::SparseSum, &[], std::ptr::null_mut()) };
         // An abort has a thread of its own, so the count may take a moment.
         let expect = |name: &str, count: i32| {
-            // SAFETY: the mock has these functions.
+            // SAFETY: the mock defines both counters with this type.
             let counter = unsafe { Part::Nccl.function::<extern "C" fn() -> i32>(name) };
             let began = Instant::now();
             while counter() != count {

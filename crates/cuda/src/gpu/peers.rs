@@ -57,7 +57,8 @@ impl Peers {
             Launch::Collective(collective) if self.nccl.is_none() => Some(collective.bytes()),
             _ => None,
         });
-        // SAFETY: the memory is new.
+        // SAFETY: the memory is new, so this is its only owner, and `cuMemFreeHost` is what frees
+        // it.
         let allocate = |bytes| unsafe {
             Ok(Arc::new(Owned::new(get!(cuMemHostAlloc(bytes, 0))?, cuMemFreeHost)))
         };
@@ -94,7 +95,8 @@ impl CollectiveCall {
     /// # Safety
     /// `self` stays where it is, and its memory alive, for as long as the queued work can run.
     pub unsafe fn queue(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: the caller's promise. Collectives run one after the other, so the staging is free.
+        // SAFETY: the spans and `self`, which the host function is given, outlive the queued work.
+        // The staging holds the largest collective, and those run one after the other.
         unsafe {
             if let Some(nccl) = &self.peers.nccl {
                 return nccl.queue(&self.exchange, &self.spans, stream.raw());
@@ -120,7 +122,8 @@ impl CollectiveCall {
 
     /// Runs on a thread of the driver, where no call of CUDA is allowed.
     unsafe extern "C" fn exchange_on_host(own: *mut c_void) {
-        // SAFETY: the promise made to `queue`. The copies before and after leave the memory alone.
+        // SAFETY: `own` is the call that `queue` passed, which stays in place while its work can
+        // run. The stream's copies to and from the staging do not run meanwhile.
         let (own, data) = unsafe {
             let own = &*own.cast::<Self>();
             let bytes: usize = own.spans.iter().map(|span| span.bytes).sum();

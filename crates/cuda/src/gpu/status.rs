@@ -38,7 +38,7 @@ pub(super) trait Status {
 /// # Safety
 /// `text` is null or ends in a zero.
 pub(super) unsafe fn owned(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
+    // SAFETY: a `text` that is not null ends in a zero, and is copied before this returns.
     let text = if text.is_null() { c"an unknown error" } else { unsafe { CStr::from_ptr(text) } };
     text.to_string_lossy().into_owned()
 }
@@ -106,7 +106,7 @@ impl<T: Copy, S> Owned<T, S> {
 
 impl<T: Copy, S> Drop for Owned<T, S> {
     fn drop(&mut self) {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: `new` requires that `destroy` suits `raw`, and that nothing else destroys it.
         unsafe { (self.destroy)(self.raw) };
     }
 }

@@ -13,7 +13,7 @@ pub(super) struct Event(Owned<CUevent, CUresult>);
 impl Stream {
     pub fn new() -> Result<Self> {
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the stream is new.
+        // SAFETY: the stream is new, so this is its only owner.
         unsafe { Ok(Self(Owned::new(get!(cuStreamCreate(flags))?, cuStreamDestroy_v2))) }
     }
 
@@ -22,12 +22,12 @@ impl Stream {
     }
 
     pub fn wait(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
+        // SAFETY: `self` owns the stream, so it is alive.
         unsafe { call!(cuStreamSynchronize(self.raw())) }
     }
 
     pub fn is_busy(&self) -> Result<bool> {
-        // SAFETY: the stream is alive.
+        // SAFETY: `self` owns the stream, so it is alive.
         match unsafe { cuStreamQuery(self.raw()) } {
             CUresult::CUDA_SUCCESS => Ok(false),
             CUresult::CUDA_ERROR_NOT_READY => Ok(true),
@@ -37,13 +37,13 @@ impl Stream {
 
     /// Has `event` stand for the work so far.
     pub fn mark(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are alive.
+        // SAFETY: the event and the stream are alive while their owners are borrowed.
         unsafe { call!(cuEventRecord(event.0.raw, self.raw())) }
     }
 
     /// Holds back later work until what `event` now stands for is done.
     pub fn follow(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are alive.
+        // SAFETY: the event and the stream are alive while their owners are borrowed.
         unsafe { call!(cuStreamWaitEvent(self.raw(), event.0.raw, 0)) }
     }
 
@@ -72,7 +72,7 @@ impl Stream {
 
 impl Event {
     pub fn new(flags: CUevent_flags) -> Result<Self> {
-        // SAFETY: the event is new.
+        // SAFETY: the event is new, so this is its only owner.
         unsafe { Ok(Self(Owned::new(get!(cuEventCreate(flags as u32))?, cuEventDestroy_v2))) }
     }
 }

@@ -69,7 +69,8 @@ impl Driver for StandIn {
     }
 
     unsafe fn copy(&self, _: Queue, from: u64, to: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stand-in's memory is all the host's, and nothing else uses either range
+        // before this returns.
         unsafe { (to as *mut u8).copy_from(from as *const u8, bytes) };
         Ok(())
     }
@@ -132,7 +133,8 @@ impl Recording {
     }
 
     unsafe fn run(&self, index: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the memory, and the lowering for the places in it.
+        // SAFETY: the memory at `addresses` is alive during a run, and the lowering keeps each
+        // launch's regions within it. `KERNEL` asserts that the arguments fill the kernel's struct.
         unsafe {
             match &self.launches[index] {
                 Launch::Product(product) => reference::multiply(product, &self.addresses),
@@ -170,7 +172,7 @@ impl Graph for Recording {
     unsafe fn start(&mut self) -> Result<()> {
         self.meet(Action::Launch)?;
         self.orders.rotate_left(1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the recorded memory is alive during a run, and the launches run one at a time.
         self.orders[1].iter().try_for_each(|&index| unsafe { self.run(index) })
     }
 
@@ -178,7 +180,8 @@ impl Graph for Recording {
         self.meet(Action::Time)?;
         let timed = |index| {
             let start = Instant::now();
-            // SAFETY: the caller's promise.
+            // SAFETY: the recorded memory is alive during a run, and the launches run one at a
+            // time.
             unsafe { self.run(index) }.map(|()| start.elapsed().as_secs_f64())
         };
         (0..self.launches.len()).map(timed).collect()

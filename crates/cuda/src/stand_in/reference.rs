@@ -28,7 +28,7 @@ pub(super) unsafe fn multiply(product: &Product, addresses: &Addresses) {
     assert!(result.dtype == DType::F32 || result.dtype == operands[0].dtype);
     assert!(operands.iter().all(|operand| are_apart(operand, result, addresses)));
 
-    // SAFETY: the caller's promise.
+    // SAFETY: only the product's own tensors are read, which are alive at `addresses`.
     let read = |tensor: &Tensor| unsafe { read(tensor, addresses) };
     let ([a, b], bias) = (operands.each_ref().map(read), bias.as_ref().map(read));
     let mut sums = addend.as_ref().map_or_else(|| vec![0.0; result.elements()], read);
@@ -41,7 +41,7 @@ pub(super) unsafe fn multiply(product: &Product, addresses: &Addresses) {
         *sum += (0..depth).map(|k| left(k) * right(k)).sum::<f64>();
         *sum += bias.as_ref().map_or(0.0, |bias| bias[column]);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the result and the workspace are alive at `addresses`, and the operands were copied.
     unsafe { finish(result, &sums, workspace, addresses) }
 }
 
@@ -69,7 +69,7 @@ pub(super) unsafe fn convolve(convolution: &Convolution, addresses: &Addresses) 
     let [first, second, result] = convolution.roles();
     assert!([first, second].iter().all(|operand| !operand.region().overlaps(&result.region())));
 
-    // SAFETY: the caller's promise.
+    // SAFETY: both operands are the convolution's, and so alive at `addresses`.
     let [first, second] = [first, second].map(|tensor| unsafe { read(tensor, addresses) });
     let (mut sums, taps) = (vec![0.0; result.elements()], kernel[0] * kernel[1]);
     for (pixel, tap) in (0..y.rows()).flat_map(|pixel| (0..taps).map(move |tap| (pixel, tap))) {
@@ -105,7 +105,7 @@ pub(super) unsafe fn convolve(convolution: &Convolution, addresses: &Addresses) 
             }
         }
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the result and the workspace are alive at `addresses`, and the operands were copied.
     unsafe { finish(result, &sums, workspace, addresses) }
 }
 
@@ -114,7 +114,8 @@ pub(super) unsafe fn exchange(
     group: &Group,
     addresses: &Addresses,
 ) -> Result<()> {
-    // SAFETY: the caller's promise. Each slice is dropped before the next is made.
+    // SAFETY: a collective's regions are alive at `addresses`, and are whole aligned words. Each
+    // slice is dropped before the next is made.
     let words = |Span { address, bytes }| unsafe {
         std::slice::from_raw_parts_mut(address as *mut u32, bytes / size_of::<u32>())
     };
@@ -144,7 +145,8 @@ fn are_apart(a: &Tensor, b: &Tensor, addresses: &Addresses) -> bool {
 }
 
 unsafe fn read(tensor: &Tensor, addresses: &Addresses) -> Vec<f64> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `elements` gives only addresses in the tensor, which is alive and aligned for its
+    // type.
     let value = |at: u64| unsafe {
         match tensor.dtype {
             DType::F32 => f64::from(*(at as *const f32)),
@@ -160,7 +162,8 @@ unsafe fn read(tensor: &Tensor, addresses: &Addresses) -> Vec<f64> {
 unsafe fn finish(result: &Tensor, values: &[f64], workspace: &Region, addresses: &Addresses) {
     let start = addresses.of(workspace);
     assert!(start.is_multiple_of(256));
-    // SAFETY: the caller's promise.
+    // SAFETY: `elements` gives only addresses in the result. It and the workspace are alive, and no
+    // other launch runs meanwhile.
     unsafe {
         for (at, &value) in elements(result, addresses).zip(values) {
             match result.dtype {

@@ -68,7 +68,7 @@ fn compare(cuda: &Cuda, group: &Group, compression: Compression, count: usize) {
         let what = format!("{compression} of {count}, rank {rank}, step {step}");
         let values = gradient(rank, step, count);
         kept.set(&values).and_then(|()| totals.set(&vec![f32::NAN; count])).unwrap();
-        // SAFETY: as above.
+        // SAFETY: the states and the arena that it was recorded for outlive the graph.
         unsafe { graph.start() }.unwrap();
         let bucket = Bucket::of(values).compress(compression).accumulate(vec![0.0; count]);
         let summed = group.lock().start(bucket).wait().unwrap();

@@ -190,7 +190,8 @@ impl<S: Simd> WeightGradient<S> {
                 for panel in chunks(0..block.columns.len(), width) {
                     for channel in 0..height {
                         for column in (0..panel.len()).step_by(S::LANES) {
-                            // SAFETY: the regions were sized for this.
+                            // SAFETY: `sums` has the block's whole panels for each point, and `to`
+                            // has its rows for each tap, which are padded to whole panels.
                             unsafe {
                                 let from =
                                     sums.add(panel.start * padded + channel * width + column);

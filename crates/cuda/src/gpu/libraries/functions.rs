@@ -19,7 +19,8 @@ macro_rules! functions {
             static FUNCTION: std::sync::OnceLock<unsafe extern "C" fn($($ty),*) $(-> $result)?> =
                 std::sync::OnceLock::new();
             let part = crate::gpu::libraries::Part::$part;
-            // SAFETY: the type is the header's, and the caller vouches for the arguments.
+            // SAFETY: the type is the header's, so the call is sound with any arguments that meet
+            // the conditions which the library documents for it.
             unsafe { FUNCTION.get_or_init(|| part.function(stringify!($name)))($($argument),*) }
         })*
     };
