@@ -1,5 +1,7 @@
 //! Convolutions: as matrix products where the kernel is one pixel, and else through cuDNN.
 
+use std::ops::Range;
+
 use shardwise_graph::fused::{Fused, Stage, Support};
 use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
 use shardwise_graph::{DType, TensorType};
@@ -41,11 +43,18 @@ struct Folded {
     filter: Folding,
 }
 
+/// Zeros that are stored around images. Few of cuDNN's engines take uneven padding, so it is given
+/// only what opposite sides have in common.
+struct Margins {
+    /// The shape of the images with their margins.
+    shape: Vec<usize>,
+    /// Where the images lie in that.
+    inside: Vec<Range<usize>>,
+}
+
 impl Lower for Conv {
     fn support(&self, _: &[&TensorType]) -> Option<Support> {
-        // Few of cuDNN's engines take uneven padding.
-        let [before, after] = self.window.padding;
-        (before == after).then_some(Support::EPILOGUE)
+        Some(Support::EPILOGUE)
     }
 
     fn lower(&self, gpu: &mut Lowering, work: &Fused<Tensor>) {
@@ -73,12 +82,16 @@ impl Lower for Conv {
             }
             _ => Folded::plain(window, x_shape[3] / groups),
         };
-        let first = match folded.images {
-            Some(folding) => gpu.folded(first, folding),
-            None => gpu.dense(first, dtype),
+        let ((window, margins), filter) =
+            (Margins::split_off(folded.window, x_shape), folded.filter);
+        let first = match (folded.images, &margins, pass) {
+            (Some(folding), ..) => gpu.folded(first, folding),
+            (None, Some(margins), Pass::Forward | Pass::WeightGradient) => {
+                gpu.with_margins(first, margins)
+            }
+            _ => gpu.dense(first, dtype),
         };
 
-        let (window, filter) = (folded.window, folded.filter);
         if pass == Pass::WeightGradient {
             let y = gpu.dense(second, dtype);
             let gradient = gpu
@@ -95,9 +108,15 @@ impl Lower for Conv {
             Some((result, rest)) => (result.clone(), rest),
             None => (gpu.temporary(dtype, &work.shape), work.stages.clone()),
         };
-        let (x, y) =
-            if pass == Pass::Forward { (first, result.clone()) } else { (result.clone(), first) };
-        gpu.convolution(pass, window, [x, filter, y]);
+        if pass == Pass::Forward {
+            gpu.convolution(pass, window, [first, filter, result.clone()]);
+        } else if let Some(Margins { shape, inside }) = &margins {
+            let whole = gpu.temporary(dtype, shape);
+            gpu.convolution(pass, window, [whole.clone(), filter, first]);
+            gpu.pack(&whole, inside, &result);
+        } else {
+            gpu.convolution(pass, window, [result.clone(), filter, first]);
+        }
         gpu.epilogue(&result, &rest);
     }
 }
@@ -121,6 +140,14 @@ impl Lowering {
             y,
             workspace,
         })));
+    }
+
+    /// `images` within their margins, in the operands' type.
+    fn with_margins(&mut self, images: &Tensor, margins: &Margins) -> Tensor {
+        let whole = self.temporary(self.operand_type, &margins.shape);
+        self.fill(&whole, 0.0);
+        self.unpack(images, &whole, &margins.inside, None);
+        whole
     }
 
     /// Images folded, or a weight as a folded filter, in the operands' type.
@@ -163,6 +190,22 @@ impl Lowering {
             ])
             .integers(folding.span);
         self.run_pass(pass, head, &work.stages);
+    }
+}
+
+impl Margins {
+    /// `window` with even padding, and any margins that this leaves for images of the shape `images`.
+    fn split_off(window: Window, images: &[usize]) -> (Window, Option<Self>) {
+        let [before, after] = window.padding;
+        let even = [0, 1].map(|side| before[side].min(after[side]));
+        let [starts, ends] = window.padding.map(|it| [0, it[0] - even[0], it[1] - even[1], 0]);
+        let inside: Vec<_> =
+            images.iter().zip(starts).map(|(size, start)| start..start + size).collect();
+        let shape = inside.iter().zip(ends).map(|(range, end)| range.end + end).collect();
+        (
+            Window { padding: [even; 2], ..window },
+            (before != after).then_some(Self { shape, inside }),
+        )
     }
 }
 

@@ -1,5 +1,9 @@
 use std::collections::BTreeSet;
 
+use shardwise_comm::Compression;
+use shardwise_graph::{ConvOptions, Graph, Precision};
+use shardwise_plan::Plan;
+
 use super::graphs::{H100, Lowered, all};
 use crate::launch::{Launch, Memory, Region};
 use crate::{Schedule, Target};
@@ -77,6 +81,22 @@ fn nothing_runs_beside_a_product_where_that_can_spoil_it() {
         let is_ordered = |other: usize| ancestors[product][other] || ancestors[other][product];
         assert!(launches.clone().all(|other| other == product || is_ordered(other)), "{product}");
     }
+}
+
+#[test]
+fn a_convolution_with_uneven_padding_is_one_call_for_each_pass() {
+    let graph = Graph::new();
+    let (x, weight) = (graph.state("x", [2, 50, 64]), graph.state("weight", [4, 1, 64]));
+    let y = x.conv1d(&weight, ConvOptions::default().groups(64).uneven_padding(3, 0));
+    for (index, gradient) in graph.gradients(&y.square().sum(), &[x, weight]).iter().enumerate() {
+        graph.output(&index.to_string(), gradient.as_ref().unwrap());
+    }
+    let backend = Schedule::backend();
+    let program = backend.passes.prepare(&graph.finish().unwrap(), |_, _| false).unwrap();
+    let plan = Plan::new(&program, Precision::Bf16, backend).unwrap();
+    let schedule = Schedule::new(&plan, Precision::Bf16, Compression::None, H100);
+    let calls = schedule.launches.iter().filter(|it| !matches!(it, Launch::Kernel(_)));
+    assert_eq!(calls.map(Launch::name).collect::<Vec<_>>(), ["cuDNN"; 3]);
 }
 
 fn placed_accesses(schedule: &Schedule) -> Vec<Vec<(Region, bool)>> {
