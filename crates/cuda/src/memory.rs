@@ -78,7 +78,7 @@ impl State {
             return Ok(values);
         }
         let Allocation { driver, address, bytes, .. } = &self.memory;
-        let mut values = vec![0.0; bytes / size_of::<f32>()];
+        let mut values = vec![0.0; bytes.div_ceil(size_of::<f32>())];
         // SAFETY: both ranges live until the wait is over.
         unsafe { driver.copy(Queue::Steps, *address, values.as_mut_ptr() as u64, *bytes) }?;
         driver.wait(Queue::Steps)?;
