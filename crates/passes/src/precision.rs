@@ -16,6 +16,8 @@ struct Demand {
     is_rounded: bool,
     /// It leads to a product in its own direction, forward or backward.
     feeds_product: bool,
+    /// Every reader makes f32 of it, as a sum does of squares.
+    is_only_reduced: bool,
 }
 
 /// Gives each value the type that it is stored in. No op is changed, and arithmetic stays f32.
@@ -27,7 +29,10 @@ pub fn choose_precision(mut program: Program, precision: Precision) -> Program {
     for node in &program.nodes {
         let (value, demand) = (node.outputs[0], demands[node.outputs[0].0]);
         let narrow = |input: &ValueId| is_narrow[input.0];
-        let follows = |inherits: bool| demand.is_rounded || (inherits && demand.feeds_product);
+        // The terms of a norm's statistics need the range of f32: in f16, 256² is infinite.
+        let may_inherit =
+            demand.feeds_product && !(precision == Precision::F16 && demand.is_only_reduced);
+        let follows = |inherits: bool| demand.is_rounded || (inherits && may_inherit);
         let could_be = match node.op.rules().rounding() {
             Rounding::Product(_) => follows(true),
             Rounding::Narrowest(count) => {
@@ -57,7 +62,8 @@ fn largest(program: &Program, node: &Node, count: usize) -> Vec<ValueId> {
 }
 
 fn demands(program: &Program) -> Vec<Demand> {
-    let unread = Demand { needs_f32: false, is_rounded: true, feeds_product: false };
+    let unread =
+        Demand { needs_f32: false, is_rounded: true, feeds_product: false, is_only_reduced: true };
     let mut demands = vec![unread; program.values.len()];
     program.results().for_each(|result| demands[result.0].needs_f32 = true);
     for (node, _) in program.nodes.iter().zip(Uses::live_nodes(program)).rev().filter(|it| it.1) {
@@ -67,13 +73,15 @@ fn demands(program: &Program) -> Vec<Demand> {
             program.ty(output).dtype.is_real() && demands[output.0].feeds_product
         };
         let feeds_product = is_product || node.outputs.iter().any(leads_on);
-        let is_view = rounding == Rounding::View;
+        let (is_view, is_wide) =
+            (rounding == Rounding::View, matches!(rounding, Rounding::Wide(_)));
         for (index, &input) in node.inputs.iter().enumerate() {
             let same_direction = program.producer(input).is_backward() == node.is_backward();
             let demand = &mut demands[input.0];
             demand.needs_f32 |= !rounding.tolerates(index) || (is_view && own.needs_f32);
             demand.is_rounded &= is_product || (is_view && own.is_rounded);
             demand.feeds_product |= feeds_product && same_direction;
+            demand.is_only_reduced &= is_wide || (is_view && own.is_only_reduced);
         }
     }
     demands

@@ -2,7 +2,7 @@
 
 use shardwise_graph::Graph;
 
-use crate::harness::{check, pairs};
+use crate::harness::{check, check_graph, pairs};
 
 #[test]
 fn rms_norms() {
@@ -49,5 +49,15 @@ fn softmax_along_any_axis() {
     check(pairs(0..3, [false, true]), |case, &(axis, log)| {
         let x = case.input(&[3, 5, 17]) * 3.0;
         if log { x.log_softmax_along(axis) } else { x.softmax_along(axis) }
+    });
+}
+
+#[test]
+fn squares_past_the_range_of_f16_do_not_overflow_a_norm() {
+    check_graph([1, 2], |case, &samples| {
+        let x = case.conv(&(case.input(&[samples, 4, 4, 3]) * 400.0), 4, 1, 1);
+        let scale = x.square().mean_over(&[1]).rsqrt().unsqueeze(1);
+        case.graph.output("own", &case.conv(&(&x * scale), 4, 1, 1));
+        case.graph.output("group", &case.conv(&x.group_norm(2, None, None, 1e-5), 4, 1, 1));
     });
 }
