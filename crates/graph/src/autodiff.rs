@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use crate::axes::Axes;
 use crate::ops::{Composite, Inferred, Role, Rounding, Rules, no_gradient};
-use crate::{Expr, Graph, Mirror, Node, Origin, Program, TensorType, ValueId};
+use crate::{DType, Expr, Graph, Mirror, Node, Origin, Program, TensorType, ValueId};
 
 /// From a scalar loss and some variables, the loss's gradient for each. A pass carries it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,8 +82,9 @@ impl Backward {
 /// decomposition. This defines the op of a composite's gradient.
 pub(crate) fn pull_back(op: &dyn Composite, inputs: &[Expr], given: &[Option<Expr>]) -> Vec<Expr> {
     let graph = inputs[0].graph();
-    // As new nodes, the variables have no other readers, and bound the walk.
-    let variables: Vec<_> = inputs.iter().map(Expr::detach).collect();
+    // As new nodes, the variables have no other readers, and bound the walk. A second derivative passes them.
+    let copy = |x: &Expr| if x.dtype() == DType::F32 { x * 1.0 } else { x.detach() };
+    let variables: Vec<_> = inputs.iter().map(copy).collect();
     let results = graph.decompose(op, &variables);
     let seeds = results.into_iter().zip(given).filter_map(|(y, dy)| Some((y, dy.clone()?)));
     let layer = graph.0.borrow().origin.clone();

@@ -71,9 +71,11 @@ impl Composite for GroupNorm {
         // `mean − center`, which is zero. So the backward pass sums two images, where it would sum three.
         let mean = self.mean(x);
         let center = mean.detach();
-        let centered = x - &center;
-        let scale = (self.mean(&centered.square()) + self.epsilon).rsqrt() * weight;
-        let shift = bias - (mean - center) * &scale;
+        let (centered, offset) = (x - &center, mean - center);
+        // With the second term this is the variance for any center, as second derivatives need.
+        let variance = self.mean(&centered.square()) - offset.square();
+        let scale = (variance + self.epsilon).rsqrt() * weight;
+        let shift = bias - offset * &scale;
         vec![centered * scale + shift]
     }
 

@@ -61,3 +61,12 @@ fn squares_past_the_range_of_f16_do_not_overflow_a_norm() {
         case.graph.output("group", &case.conv(&x.group_norm(2, None, None, 1e-5), 4, 1, 1));
     });
 }
+
+#[test]
+fn the_gradient_of_a_group_norm_has_a_gradient() {
+    check([1, 2], |case, &groups| {
+        let x = case.input(&[2, 3, 4]);
+        let loss = (x.group_norm(groups, None, None, 1e-5).tanh() * case.input(&[2, 3, 4])).sum();
+        case.graph.gradients(&loss, &[x]).remove(0).unwrap()
+    });
+}
