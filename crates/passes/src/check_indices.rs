@@ -6,14 +6,14 @@
 use std::collections::HashMap;
 
 use shardwise_graph::ops::{CheckIndex, Op, Source, Update};
-use shardwise_graph::{Expr, IndexCheck, Node, Program, Uses, ValueId};
+use shardwise_graph::{Expr, IndexCheck, Node, Origin, Program, Uses, ValueId};
 
 use crate::Rewritten;
 use crate::rewrite::{Rewriter, rewrite};
 
 /// Removes each [`CheckIndex`]. Indices that are an input are checked before a run starts. Those that the
 /// program computes are checked by the program itself, which reports on them in the output
-/// [`IndexCheck::OUTPUT`], and skips the optimiser's step if any is out of range.
+/// [`IndexCheck::OUTPUT`]. If any is out of range, its gradients are zero and it skips the optimiser's step.
 pub fn check_indices(program: &Program) -> Rewritten {
     let mut limits = HashMap::<ValueId, usize>::new();
     let mut computed = Vec::new();
@@ -42,6 +42,7 @@ pub fn check_indices(program: &Program) -> Rewritten {
             }
             new.operands(node)
         }
+        Op::Gradient(_) => report.guard_gradients(new, node),
         op if op.is::<Update>() => report.guard_update(new, node),
         _ => new.copy(node),
     })?;
@@ -72,6 +73,17 @@ impl Report {
         if self.checks.len() == self.expected {
             graph.output(IndexCheck::OUTPUT, &graph.stack(&self.numbers, 0));
         }
+    }
+
+    /// Gradients may be added to a state, and applied by a later run.
+    fn guard_gradients(&self, new: &Rewriter, request: &Node) -> Vec<Expr> {
+        let mut operands = new.operands(request);
+        if let Some(any_failed) = &self.any_failed {
+            let guarded = || any_failed.select(&new.graph.scalar(0.0), &operands[0]);
+            let loss = new.graph.with_origin(Origin::default(), guarded);
+            operands[0] = loss;
+        }
+        new.record(request.op.clone(), &operands)
     }
 
     /// A gradient scale of zero makes an update change nothing.

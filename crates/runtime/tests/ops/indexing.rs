@@ -66,3 +66,17 @@ fn a_computed_index_out_of_range_is_refused_and_trains_nothing() {
     engine.run(&mut plan, &[("ids", Input::I32(&[1, 4]))]).unwrap();
     assert_eq!(engine.state("table").unwrap(), [-1.0, 0.0, 0.0, -1.0]);
 }
+
+#[test]
+fn a_refused_run_adds_nothing_to_accumulated_gradients() {
+    let graph = Graph::new();
+    let (table, total) = (graph.state("table", [4, 1]), graph.state("total", [4, 1]));
+    let loss = table.lookup(&(graph.integer_input("ids", [2]) - 1)).sum();
+    graph.assign(&total, &(&total + graph.gradients(&loss, &[table]).remove(0).unwrap()));
+
+    let mut engine = engine(setups()[0]);
+    let mut plan = engine.compile(&graph, Precision::F32).unwrap();
+    engine.run(&mut plan, &[("ids", Input::I32(&[1, 4]))]).unwrap();
+    assert!(engine.run(&mut plan, &[("ids", Input::I32(&[2, 5]))]).is_err());
+    assert_eq!(engine.state("total").unwrap(), [1.0, 0.0, 0.0, 1.0]);
+}
