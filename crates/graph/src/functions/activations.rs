@@ -23,10 +23,11 @@ impl Expr {
         self.greater(&self.graph.scalar(0.0)).select(self, &(self * slope))
     }
 
-    /// A ReLU that ends at 6.
+    /// A ReLU that ends at 6. It has no slope at either corner.
     pub fn relu6(&self) -> Expr {
-        let six = self.graph.scalar(6.0);
-        self.greater(&six).select(&six, &self.relu())
+        // Unlike `greater_equal`, this is one comparison, and takes an operand in 16 bits.
+        let is_full = self.greater(&self.graph.scalar(6f32.next_down()));
+        is_full.select(&self.graph.scalar(6.0), &self.relu())
     }
 
     /// A line from 0 at −3 to 1 at 3.

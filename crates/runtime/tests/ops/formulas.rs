@@ -105,3 +105,18 @@ fn normal_numbers_have_the_moments_of_a_normal_distribution() {
         assert!((found - exact).abs() < bound, "{found} is not {exact}");
     }
 }
+
+#[test]
+fn slopes_at_corners_are_those_of_pytorch() {
+    let table: [(Activation, [f32; 2], [f32; 2]); 3] = [
+        (Named("relu6", Expr::relu6), [0.0, 6.0], [0.0, 0.0]),
+        (Named("hardsigmoid", Expr::hardsigmoid), [-3.0, 3.0], [0.0, 0.0]),
+        (Named("hardswish", Expr::hardswish), [-3.0, 3.0], [0.0, 1.0]),
+    ];
+    for (function, corners, slopes) in table {
+        let graph = Graph::new();
+        let x = graph.constant([2], &corners);
+        let found = graph.gradients(&function.1(&x).sum(), &[x]).remove(0).unwrap();
+        assert_eq!(computed(&found), slopes, "{function:?}");
+    }
+}
