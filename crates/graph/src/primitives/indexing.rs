@@ -227,7 +227,8 @@ impl Expr {
         if self.graph.0.borrow().is_decomposing {
             return self.clone();
         }
-        self.graph.apply(CheckIndex { user, limit }, &[self])
+        let ids = if self.dtype().is_integer() { self.cast(DType::I32) } else { self.clone() };
+        self.graph.apply(CheckIndex { user, limit }, &[&ids])
     }
 
     /// Records a [`Gather`] from these tables.

@@ -1,7 +1,7 @@
 //! Gathers and scatters, and the checks of their indices.
 
 use shardwise_graph::ops::{Update, UpdateInputs};
-use shardwise_graph::{Graph, Precision};
+use shardwise_graph::{DType, Graph, Precision};
 use shardwise_runtime::Input;
 
 use crate::harness::{check, computed, engine, setups};
@@ -34,6 +34,7 @@ fn they_mean_what_they_do_in_pytorch() {
     let ids = graph.integer_constant([2, 2], &[2, 0, 1, 1]);
     let values = graph.constant([2, 2], &[10.0, 20.0, 30.0, 40.0]);
     assert_eq!(computed(&x.gather(1, &ids)), [3.0, 1.0, 9.0, 9.0]);
+    assert_eq!(computed(&x.gather(1, &ids.cast(DType::U8))), [3.0, 1.0, 9.0, 9.0]);
     assert_eq!(computed(&x.index_select(1, &ids)), [3.0, 1.0, 5.0, 5.0, 2.0, 9.0, 9.0, 9.0]);
     assert_eq!(computed(&x.scatter_add(1, &ids, &values)), [21.0, 5.0, 13.0, 9.0, 79.0, 2.0]);
     assert_eq!(computed(&x.scatter(1, &ids, &values)), [20.0, 5.0, 10.0, 9.0, 70.0, 2.0]);
