@@ -5,5 +5,6 @@ mod activations;
 mod arithmetic;
 mod losses;
 mod operators;
+mod parts;
 
 pub use losses::Reduction;

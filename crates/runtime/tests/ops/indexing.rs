@@ -81,3 +81,16 @@ fn a_refused_run_adds_nothing_to_accumulated_gradients() {
     assert!(engine.run(&mut plan, &[("ids", Input::I32(&[2, 5]))]).is_err());
     assert_eq!(engine.state("total").unwrap(), [1.0, 0.0, 0.0, 1.0]);
 }
+
+#[test]
+fn tensors_come_apart_and_padding_gets_no_gradient() {
+    let graph = Graph::new();
+    let x = graph.constant([2, 2], &[1.0, 2.0, 3.0, 4.0]);
+    let [left, right] = x.chunk(1);
+    assert_eq!(computed(&(left.squeeze(1) * right.squeeze(1))), [2.0, 12.0]);
+    assert_eq!(computed(&graph.stack(&x.unbind(0), 1)), [1.0, 3.0, 2.0, 4.0]);
+    let rows = x.lookup_with_padding(&graph.integer_constant([3], &[1, 0, 1]), 0);
+    assert_eq!(computed(&rows), [3.0, 4.0, 1.0, 2.0, 3.0, 4.0]);
+    let slope = graph.gradients(&rows.sum(), &[x]).remove(0).unwrap();
+    assert_eq!(computed(&slope), [0.0, 0.0, 2.0, 2.0]);
+}
