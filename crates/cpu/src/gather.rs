@@ -96,10 +96,10 @@ pub(crate) fn scatter_add<S: Simd>(
     let ids = Ids::new(&work.inputs[1], first_id, &work.shape);
     let rows: usize = work.shape[..work.shape.len() - 1].iter().product();
     let rows = Split::new(rows, 1, task_count(rows * (columns / 2 + 8), threads));
+    let most_hits = rows.iter().map(|own| ids.positions(&own).len()).max().unwrap_or(0);
     let mut scratch = Scratch::default();
     Box::new(ScatterAdd {
-        hits: scratch
-            .per_thread(ids.ids.ty.elements() * size_of::<(usize, usize)>() / size_of::<f32>()),
+        hits: scratch.per_thread(most_hits * size_of::<(usize, usize)>() / size_of::<f32>()),
         sum: scratch.per_thread(columns),
         term: scratch.per_thread(columns),
         epilogue: Epilogue::new(&work.stages, columns, rows.parts, &mut scratch),
@@ -142,7 +142,7 @@ impl<S: Simd> ScatterAdd<S> {
     unsafe fn hits<'a>(&self, task: &Task<'_>) -> &'a [(usize, usize)] {
         let (rows, first) =
             (self.rows.part(task.index), task.own(self.hits).cast::<(usize, usize)>());
-        // SAFETY: the positions are those of ids, and this thread's region has room for every id.
+        // SAFETY: the positions are those of ids, and this thread's region has room for all of them.
         unsafe {
             let named = self.ids.positions(&rows).filter_map(|at| Some((self.ids.row(at)?, at)));
             let mut count = 0;

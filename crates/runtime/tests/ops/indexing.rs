@@ -4,7 +4,7 @@ use shardwise_graph::ops::{Update, UpdateInputs};
 use shardwise_graph::{DType, Graph, Precision};
 use shardwise_runtime::Input;
 
-use crate::harness::{check, computed, engine, setups};
+use crate::harness::{check, computed, engine, is_on_cpu, setups};
 
 #[test]
 fn gathers_and_scatters_along_any_axis() {
@@ -25,6 +25,24 @@ fn gathers_and_scatters_along_any_axis() {
     check([[40, 900, 3], [2, 30, 700]], |case, shape| {
         case.input(shape).index_select(1, &case.labels(&[50], shape[1]))
     });
+}
+
+#[test]
+fn a_scatter_into_many_tables_needs_less_scratch_memory_than_its_result() {
+    if !is_on_cpu() {
+        return;
+    }
+    const SHAPE: [usize; 3] = [256, 512, 2];
+    let graph = Graph::new();
+    let x = graph.input("x", SHAPE);
+    // The factor is an epilogue of the scatter, which then sorts its ids.
+    let loss = (&x * 2.0).index_select(1, &graph.integer_input("ids", [512])).square().sum();
+    graph.output("slope", &graph.gradients(&loss, &[x]).remove(0).unwrap());
+    for engine in setups().into_iter().map(engine) {
+        let plan = engine.compile(&graph, Precision::F32).unwrap();
+        let scratch = plan.memory_bytes() - plan.arena_bytes();
+        assert!(scratch < 4 * SHAPE.iter().product::<usize>(), "{scratch} bytes");
+    }
 }
 
 #[test]
