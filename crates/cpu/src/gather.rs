@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
-use shardwise_graph::fused::Fused;
+use shardwise_graph::fused::{Fused, Stage};
 
 use crate::Tensor;
 use crate::epilogue::{Epilogue, Rows, Values};
@@ -72,6 +72,20 @@ struct ScatterAdd<S> {
     scratch: Scratch,
 }
 
+/// The same where the result is only stored. Each task clears its rows and adds to them where they
+/// lie, so a row that no id names costs next to nothing, however narrow it is.
+struct ScatterInPlace<S> {
+    s: S,
+    dy: Matrix,
+    ids: Ids,
+    /// The result, which is f32.
+    to: Matrix,
+    rows: Split,
+    columns: usize,
+    term: ThreadRegion,
+    scratch: Scratch,
+}
+
 pub(crate) fn gather<S: Simd>(
     s: S,
     first_id: usize,
@@ -96,8 +110,12 @@ pub(crate) fn scatter_add<S: Simd>(
     let ids = Ids::new(&work.inputs[1], first_id, &work.shape);
     let rows: usize = work.shape[..work.shape.len() - 1].iter().product();
     let rows = Split::new(rows, 1, task_count(rows * (columns / 2 + 8), threads));
-    let most_hits = rows.iter().map(|own| ids.positions(&own).len()).max().unwrap_or(0);
     let mut scratch = Scratch::default();
+    if let [Stage::Store(result)] = &work.stages[..] {
+        let (to, term) = (result.matrix(), scratch.per_thread(columns));
+        return Box::new(ScatterInPlace { s, dy, ids, to, rows, columns, term, scratch });
+    }
+    let most_hits = rows.iter().map(|own| ids.positions(&own).len()).max().unwrap_or(0);
     Box::new(ScatterAdd {
         hits: scratch.per_thread(most_hits * size_of::<(usize, usize)>() / size_of::<f32>()),
         sum: scratch.per_thread(columns),
@@ -199,5 +217,49 @@ impl<S: Simd> Work for ScatterAdd<S> {
             });
             self.epilogue.finish(self.s, context);
         }
+    }
+}
+
+impl<S: Simd> ScatterInPlace<S> {
+    /// Adds the rows in the order of their ids' positions, as [`ScatterAdd`] does.
+    ///
+    /// # Safety
+    /// As for [`Work::run`], and no other task has this one's index.
+    #[inline(always)]
+    unsafe fn task(&self, task: &Task<'_>) {
+        let (rows, to, columns) = (self.rows.part(task.index), self.to, self.columns);
+        // SAFETY: these rows of the result are this task's alone. The positions are those of ids, and
+        // so rows of `dy`, and this thread's region holds one row.
+        unsafe {
+            if to.pitch == columns {
+                to.row(rows.start, rows.len() * columns).fill(0.0);
+            } else {
+                rows.clone().for_each(|row| to.row(row, columns).fill(0.0));
+            }
+            let term = from_raw_parts_mut(task.own(self.term), columns);
+            for position in self.ids.positions(&rows) {
+                if let Some(row) = self.ids.row(position).filter(|row| rows.contains(row)) {
+                    self.dy.read_row(position, term);
+                    let sum = to.row(row, columns);
+                    sum.iter_mut().zip(&*term).for_each(|(sum, term)| *sum += term);
+                }
+            }
+        }
+    }
+}
+
+impl<S: Simd> Work for ScatterInPlace<S> {
+    fn scratch(&self) -> Scratch {
+        self.scratch
+    }
+
+    unsafe fn run(&self, context: &mut Context<'_>) {
+        context.parallel(self.rows.parts, |task| {
+            self.s.enable(
+                #[inline(always)]
+                // SAFETY: this is `Work::run`, and there is one task for each part of the rows.
+                || unsafe { self.task(task) },
+            );
+        });
     }
 }

@@ -22,6 +22,9 @@ fn gathers_and_scatters_along_any_axis() {
         let ids = ids(case, axis);
         case.input(&SHAPE).scatter(axis, &ids, &case.input(&ids.shape()))
     });
+    check([[3, 9000], [900, 30]], |case, shape| {
+        case.input(shape).gather(1, &case.labels(&[shape[0], 40], shape[1]))
+    });
     check([[40, 900, 3], [2, 30, 700]], |case, shape| {
         case.input(shape).index_select(1, &case.labels(&[50], shape[1]))
     });
