@@ -7,7 +7,7 @@ use shardwise_graph::fused::Fused;
 use super::plain::Plain;
 use crate::Tensor;
 use crate::epilogue::{Epilogue, Rows, Values};
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{Element, MAX_LANES, Simd};
 use crate::tensor::Matrix;
 use crate::vector_math::total;
 use crate::work::{Context, Scratch, SharedRegion, Split, Task, Work, task_count};
@@ -35,7 +35,7 @@ struct Gemv<S> {
     scratch: Scratch,
 }
 
-/// `b` is one matrix of f32.
+/// `b` is one matrix, of any real type.
 pub(super) fn prepare<S: Simd>(
     s: S,
     transposed: bool,
@@ -102,7 +102,7 @@ macro_rules! for_vectors {
     }};
 }
 
-/// `out = a · bᵀ`, where `b` is f32.
+/// `out = a · bᵀ`.
 ///
 /// # Safety
 /// The matrices have these sizes.
@@ -114,19 +114,19 @@ pub(super) unsafe fn dots<S: Simd>(
     [rows, depth, columns]: [usize; 3],
 ) {
     // SAFETY: every row, column and depth is below the sizes, and loads stop at the end of a row.
-    s.enable(#[inline(always)] move || unsafe {
+    with_element!(b.dtype, E => s.enable(#[inline(always)] move || unsafe {
         for_groups!(columns, |group, SIZE| for row in 0..rows {
             let mut sums = [s.zero(); SIZE];
             for_vectors!(S, depth, |at, lanes| {
                 let x = s.load(a.at(row, at), lanes);
-                unroll!(wide i < SIZE => sums[i] = s.mul_add(x, s.load(b.at(group[i], at), lanes), sums[i]));
+                unroll!(wide i < SIZE => sums[i] = s.mul_add(x, E::load(s, b.at(group[i], at), lanes), sums[i]));
             });
             unroll!(wide i < SIZE => *out.at(row, group[i]) = total(s, sums[i]));
         });
-    });
+    }));
 }
 
-/// `out = a · b`, where `b` is f32.
+/// `out = a · b`.
 ///
 /// # Safety
 /// The matrices have these sizes.
@@ -139,18 +139,18 @@ pub(super) unsafe fn multiples<S: Simd>(
 ) {
     // SAFETY: every row and depth is below the sizes, loads of `b` stop at its last column, and
     // `out` has room for whole vectors.
-    s.enable(#[inline(always)] move || unsafe {
+    with_element!(b.dtype, E => s.enable(#[inline(always)] move || unsafe {
         (0..rows).for_each(|row| out.row(row, columns.next_multiple_of(S::LANES)).fill(0.0));
         for_groups!(depth, |group, SIZE| for row in 0..rows {
             let mut factors = [s.zero(); SIZE];
             unroll!(wide i < SIZE => factors[i] = s.splat(*a.at(row, group[i])));
             for_vectors!(S, columns, |at, lanes| {
                 let mut sum = s.load(out.at(row, at), S::LANES);
-                unroll!(wide i < SIZE => sum = s.mul_add(factors[i], s.load(b.at(group[i], at), lanes), sum));
+                unroll!(wide i < SIZE => sum = s.mul_add(factors[i], E::load(s, b.at(group[i], at), lanes), sum));
                 s.store(out.at(row, at), sum, S::LANES);
             });
         });
-    });
+    }));
 }
 
 impl<S: Simd> Gemv<S> {

@@ -33,7 +33,7 @@ mod winograd;
 
 use shardwise_graph::fused::{Fused, Stage, Support};
 use shardwise_graph::ops::{Conv, MatMul, Pass, Window};
-use shardwise_graph::{DType, Precision, TensorType};
+use shardwise_graph::{Precision, TensorType};
 
 use self::band::{Images, Slide};
 use self::channel_sum::Gemm;
@@ -278,7 +278,7 @@ pub(crate) fn matmul<S: Simd>(
             WeightGradient { images, down, across, gradient: b.matrix(), columns, batches };
         return multiplier.weight_gradient(s, problem, &work.stages, threads);
     }
-    if rows <= gemv::MOST_ROWS && batches == 1 && b.ty.dtype == DType::F32 {
+    if rows <= gemv::MOST_ROWS && batches == 1 {
         return gemv::prepare(s, form == MatMul::RightTransposed, work, threads);
     }
     let gemm = |batch: usize| Gemm {
