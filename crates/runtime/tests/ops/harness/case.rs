@@ -50,7 +50,7 @@ pub struct Case {
 }
 
 impl Case {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             graph: Graph::new(),
             data: RefCell::default(),

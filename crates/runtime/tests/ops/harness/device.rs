@@ -3,7 +3,7 @@
 use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{DType, Expr, Graph, IndexCheck, Precision, Program, ValueId};
 use shardwise_runtime::passes::Pipeline;
-use shardwise_runtime::{Device, Engine, EngineError, EngineOptions, Input, Isa, Plan};
+use shardwise_runtime::{Device, Engine, EngineError, EngineOptions, Input, Isa, Plan, Team};
 
 use super::case::Data;
 
@@ -61,8 +61,12 @@ pub fn engine(setup: Setup) -> Engine {
 }
 
 pub fn engine_with(setup: Setup, passes: Pipeline) -> Engine {
+    engine_in(Team::default(), setup, passes)
+}
+
+pub fn engine_in(team: Team, setup: Setup, passes: Pipeline) -> Engine {
     let mut options = EngineOptions::default();
-    options.passes = passes;
+    (options.team, options.passes) = (team, passes);
     match setup {
         Setup::Cpu(isa, threads) => (options.isa, options.threads) = (Some(isa), Some(threads)),
         Setup::Other(device) => (options.device, options.threads) = (device, Some(1)),
@@ -109,10 +113,25 @@ fn run(
     program: &Program,
     data: &Data,
 ) -> Result<Vec<Vec<f32>>, EngineError> {
-    let reals = |name: &str| data[name].iter().map(|&value| value as f32).collect::<Vec<_>>();
     for (name, shape, _) in states(program) {
-        engine.set_state(name, shape, &reals(name))?;
+        engine.set_state(name, shape, &reals(&data[name]))?;
     }
+    let mut results = outputs(engine, plan, program, data)?;
+    results.extend(states(program).map(|(name, ..)| engine.state(name).unwrap().to_vec()));
+    Ok(results)
+}
+
+fn reals(values: &[f64]) -> Vec<f32> {
+    values.iter().map(|&value| value as f32).collect()
+}
+
+/// Runs `plan` on the inputs in `data`, and returns its outputs.
+pub fn outputs(
+    engine: &mut Engine,
+    plan: &mut Plan,
+    program: &Program,
+    data: &Data,
+) -> Result<Vec<Vec<f32>>, EngineError> {
     let (mut real_inputs, mut integer_inputs) = (Vec::new(), Vec::new());
     for node in &program.nodes {
         match &node.op {
@@ -120,7 +139,7 @@ fn run(
                 integer_inputs
                     .push((name, data[name].iter().map(|&n| n as i32).collect::<Vec<_>>()));
             }
-            Op::Source(Source::Input { name, .. }) => real_inputs.push((name, reals(name))),
+            Op::Source(Source::Input { name, .. }) => real_inputs.push((name, reals(&data[name]))),
             _ => {}
         }
     }
@@ -129,13 +148,10 @@ fn run(
         .collect();
 
     let outputs = engine.run(plan, &inputs)?;
-    let outputs = program.outputs.iter().map(|(name, _)| Ok(outputs.get(name)?.to_vec()));
-    let mut results = outputs.collect::<Result<Vec<_>, EngineError>>()?;
-    results.extend(states(program).map(|(name, ..)| engine.state(name).unwrap().to_vec()));
-    Ok(results)
+    program.outputs.iter().map(|(name, _)| Ok(outputs.get(name)?.to_vec())).collect()
 }
 
-fn states(program: &Program) -> impl Iterator<Item = (&String, &Vec<usize>, ValueId)> {
+pub fn states(program: &Program) -> impl Iterator<Item = (&String, &Vec<usize>, ValueId)> {
     program.nodes.iter().filter_map(|node| match &node.op {
         Op::Source(Source::State { name, ty }) => Some((name, &ty.shape, node.outputs[0])),
         _ => None,

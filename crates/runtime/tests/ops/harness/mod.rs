@@ -8,6 +8,7 @@ mod case;
 mod device;
 mod rounding;
 mod sequence_twin;
+mod team;
 mod twin;
 
 use std::collections::HashMap;
@@ -63,6 +64,28 @@ pub fn check_graph<T: Debug>(table: impl IntoIterator<Item = T>, build: impl Fn(
         let case = Case::new();
         build(&case, row);
         compare_with_engine(&case, &exact_results(&case)?, None)
+    });
+}
+
+/// As [`check_graph`] in f32, on two to four workers. The seed also draws their shares, a strategy and
+/// the setup.
+#[track_caller]
+pub fn check_split(seeds: impl IntoIterator<Item = u64>, build: impl Fn(&Case, u64) + Sync) {
+    report(seeds, |&seed| {
+        let built = || {
+            let case = Case::new();
+            build(&case, seed);
+            case
+        };
+        let (case, random) = (built(), Random::new(seed.rotate_left(32)));
+        let (program, exact) = (finish(&case)?, exact_results(&case)?);
+        let allowed = allowances(&case, Pipeline::default(), &[Precision::F32])?.remove(0);
+        let (split, setup) = (team::random_split(&program, &random), random.pick(&setups()));
+        let all = team::run(setup, &split, built)?;
+        // Workers must agree to the bit, as two runs must.
+        all.iter()
+            .try_for_each(|own| judge(&program, [all[0].clone(), own.clone()], &exact, &allowed))
+            .map_err(|cause| format!("{cause}\n    on {setup:?} under {split:?}"))
     });
 }
 
