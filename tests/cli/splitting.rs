@@ -326,6 +326,22 @@ fn a_mistake_on_any_worker_is_named_and_ends_all() {
 }
 
 #[test]
+fn all_workers_can_skip_a_batch_in_which_one_has_a_bad_label() {
+    let mut reference = alone();
+    train(&mut reference).unwrap();
+    let all = team::run_threads(3, |team| {
+        let (mut model, mut batch) = (model(&team, StrategyChoice::Data)?, Batch::new(SHAPES[0]));
+        batch.labels[7] = CLASSES as i32;
+        let inputs = batch.inputs(model.share());
+        let refusal = model.step(SHAPES[0], &inputs).unwrap_err().to_string();
+        assert!(refusal.starts_with("worker 2: input `labels`: label 8"), "{refusal}");
+        train(&mut model)?;
+        weights(&model)
+    });
+    all.unwrap().iter().for_each(|it| assert_close(it, &weights(&reference).unwrap()));
+}
+
+#[test]
 fn a_panic_on_one_worker_ends_the_others_and_reaches_the_caller() {
     let work = |team: Team| match team.rank() {
         1 => panic!("on purpose"),

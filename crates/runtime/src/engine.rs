@@ -9,7 +9,7 @@ use shardwise_graph::{DType, Graph, Precision, Program, TensorType};
 use shardwise_passes::Pipeline;
 use shardwise_shard::split::{Split, Splitting};
 
-use crate::io::{check_indices, check_inputs};
+use crate::io::check_indices;
 use crate::on_cpu::OnCpu;
 use crate::on_cuda::OnCuda;
 use crate::plan::Executable;
@@ -103,6 +103,7 @@ impl Engine {
         let splitting = Splitting::new(&whole, split)?;
         let own = splitting.program_of(self.team.rank())?;
         let mut plan = self.lower(&own, precision, compression, true)?;
+        plan.is_joint = true;
         plan.index_checks.clone_from(&whole.program.index_checks);
         if split.shares[self.team.rank()] == 0 {
             plan.absent_inputs.clone_from(&split.by_sample);
@@ -136,8 +137,8 @@ impl Engine {
         plan: &'a mut Plan,
         inputs: &[(&str, Input<'_>)],
     ) -> Result<Outputs<'a>, EngineError> {
-        let Plan { layout, executable, timings, absent_inputs, index_checks } = plan;
-        check_inputs(&layout.inputs, absent_inputs, inputs)?;
+        plan.check_inputs(inputs)?;
+        let Plan { layout, executable, timings, index_checks, .. } = plan;
         let seconds = timings.as_mut().map(|timings| timings.next_run());
         let outputs = match (&mut self.backend, executable) {
             (Backend::Cpu(backend), Executable::Cpu(kernels)) => {

@@ -3,8 +3,10 @@ use std::fmt;
 use shardwise_graph::IndexCheck;
 use shardwise_graph::ops::{Piece, Transfer};
 
+use crate::io::check_inputs;
 use crate::on_cpu::Kernels;
 use crate::on_cuda::Launches;
+use crate::{EngineError, Input};
 
 /// A compiled graph, for [`Engine::run`](crate::Engine::run).
 pub struct Plan {
@@ -14,6 +16,7 @@ pub struct Plan {
     /// The inputs of which this worker has no samples. It ignores them.
     pub(crate) absent_inputs: Vec<String>,
     pub(crate) index_checks: Vec<IndexCheck>,
+    pub(crate) is_joint: bool,
 }
 
 pub(crate) enum Executable {
@@ -60,7 +63,20 @@ impl Plan {
             timings: None,
             absent_inputs: Vec::new(),
             index_checks: Vec::new(),
+            is_joint: false,
         }
+    }
+
+    /// Whether all workers of the team run it together.
+    #[doc(hidden)]
+    pub fn is_joint(&self) -> bool {
+        self.is_joint
+    }
+
+    /// Refuses the `inputs` that a run would refuse.
+    #[doc(hidden)]
+    pub fn check_inputs(&self, inputs: &[(&str, Input<'_>)]) -> Result<(), EngineError> {
+        check_inputs(&self.layout.inputs, &self.absent_inputs, inputs)
     }
 
     /// All the device's memory that a run takes: states, arena, and the kernels' scratch memory.

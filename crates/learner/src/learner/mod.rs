@@ -327,10 +327,24 @@ impl<S: Copy + PartialEq> Learner<S> {
         {
             inputs.push((WORKER_WEIGHT, Input::F32(&weight)));
         }
+        self.agree_on_inputs(&inputs)?;
         let outputs = self.engine.run(&mut self.plans[0].plan, &inputs)?;
         self.steps += u64::from(updates);
         self.accumulated = if updates { 0 } else { self.accumulated + u64::from(accumulates) };
         Ok(outputs)
+    }
+
+    /// Has all who share the plan at the front refuse it if one's `inputs` do not suit it. The others
+    /// would otherwise start, and take that worker's next call for its part in this one.
+    fn agree_on_inputs(&self, inputs: &[(&str, Input<'_>)]) -> Result<()> {
+        let plan = &self.plans[0].plan;
+        if !plan.is_joint() {
+            return Ok(());
+        }
+        let checked = plan.check_inputs(inputs).map_err(Error::from);
+        let mut refusals = [i64::from(checked.is_err())];
+        self.team().sum(&mut refusals)?;
+        if refusals == [0] { Ok(()) } else { agree(self.team(), checked) }
     }
 }
 
