@@ -5,7 +5,7 @@ use std::process::Command;
 
 use shardwise::comm::Compression;
 use shardwise::data::Share;
-use shardwise::nn::{Embedding, Optimizer};
+use shardwise::nn::{Embedding, Init, Optimizer};
 use shardwise::team::{self, Coupling, StrategyChoice, Team};
 use shardwise::{Error, Expr, Input, Learner, LearnerOptions, Net, Reduction, Result};
 
@@ -339,6 +339,28 @@ fn all_workers_can_skip_a_batch_in_which_one_has_a_bad_label() {
         weights(&model)
     });
     all.unwrap().iter().for_each(|it| assert_close(it, &weights(&reference).unwrap()));
+}
+
+#[test]
+fn parameters_that_the_first_shape_does_not_use_are_whole() {
+    let gradients = |team: Team, strategy: StrategyChoice| -> Result<Vec<f32>> {
+        let forward = |net: &Net, rows: usize| {
+            let x = net.graph().input("x", [rows, 1]) * net.graph().input("scale", []);
+            let (y, gain) = (net.linear("line", &x, 4), net.parameter("gain", [4], Init::ONES));
+            if rows > 3 { net.linear("late", &(y * gain), 1) } else { y }
+        };
+        let options = LearnerOptions::new(Optimizer::sgd(0.1), 0).split(&team, &["x"], strategy);
+        let mut model = Learner::new(forward, |_, y: Expr| y.square().mean(), 3, options)?;
+        let inputs = points(model.share().of(&X, 6));
+        model.compute_gradients(6, &inputs)?;
+        Ok([model.gather_gradient("gain")?, model.gather_gradient("late.weight")?].concat())
+    };
+    let expected = gradients(Team::default(), StrategyChoice::Data).unwrap();
+    let sharded = "version = 1\n[layers]\nline = { split = { c = 2 } }";
+    for strategy in [StrategyChoice::Data, StrategyChoice::Text(sharded.into())] {
+        let all = team::run_threads(2, |team| gradients(team, strategy.clone()));
+        all.unwrap().iter().for_each(|it| assert_close(it, &expected));
+    }
 }
 
 #[test]

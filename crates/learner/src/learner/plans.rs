@@ -109,6 +109,10 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     fn compile(&mut self, key: &Key<S>) -> Result<Plan> {
         let (graph, precision) = (self.record(key.pass)?, self.options.precision);
+        // Only the step that is compiled while the learner is being split places parameters.
+        if self.options.parallelism.is_some() {
+            self.teamwork.iter_mut().for_each(|it| it.replicate_unplaced(&self.parameters));
+        }
         let split = self.teamwork.as_ref().map(|it| it.split_for(&key.pass, &key.shares, &graph));
         let Some((mut split, teamwork)) = split.transpose()?.flatten().zip(self.teamwork.as_mut())
         else {

@@ -4,12 +4,13 @@ use shardwise_comm::Compression;
 use shardwise_graph::ops::{Moments, Share};
 use shardwise_graph::{Expr, Graph, Program};
 use shardwise_nn::{Init, Layout, Mode, Net, Parameter};
-use shardwise_runtime::split::Split;
+use shardwise_runtime::split::{Sharding, Split};
 use shardwise_runtime::{Input, Team};
 
 use super::Learner;
 use super::plans::Pass;
 use super::split::samples_in;
+use super::states::gradient_name;
 use crate::strategy::{Explanation, Strategy};
 use crate::team::even_shares;
 use crate::{Coupling, Error, Result};
@@ -81,6 +82,18 @@ impl Teamwork {
             (_, Coupling::Exact) => Some(self.split.clone()),
             (_, Coupling::Weights) => None,
         })
+    }
+
+    /// Has every worker keep all of any of `parameters` that no plan has placed. Such a one may have been
+    /// drawn or loaded already, so a later plan cannot choose where it lies.
+    pub fn replicate_unplaced(&mut self, parameters: &[Parameter]) {
+        let Split { shares, states, unsummed, .. } = &mut self.split;
+        for Parameter { name, shape, .. } in parameters {
+            if !states.contains_key(name) {
+                states.insert(name.clone(), Sharding::replicated(shape, shares.len()));
+                unsummed.insert(gradient_name(name), name.clone());
+            }
+        }
     }
 
     /// This worker's weight in a mean over the samples of all.
