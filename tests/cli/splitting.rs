@@ -364,6 +364,23 @@ fn parameters_that_the_first_shape_does_not_use_are_whole() {
 }
 
 #[test]
+fn a_worker_without_rows_gives_out_none_of_the_others() {
+    let found = team::run_threads(3, |team| {
+        let forward = |net: &Net, rows: usize| {
+            let y = net.linear("line", &net.graph().input("x", [rows, 1]), 2).cumsum(0);
+            net.graph().output("y", &y);
+            y
+        };
+        let options = LearnerOptions::new(Optimizer::sgd(0.1), 0);
+        let options = options.split(&team, &["x", "y"], StrategyChoice::Data);
+        let mut model = Learner::new(forward, |_, y: Expr| y.square().mean(), 3, options)?;
+        model.set_shares(&[0, 2, 0])?;
+        Ok(model.infer(2, &[("x", Input::F32(&X[..2]))])?.get("y").is_ok())
+    });
+    assert_eq!(found.unwrap(), [false, true, false]);
+}
+
+#[test]
 fn a_panic_on_one_worker_ends_the_others_and_reaches_the_caller() {
     let work = |team: Team| match team.rank() {
         1 => panic!("on purpose"),

@@ -86,7 +86,12 @@ impl<'a, 's> Splitter<'a, 's> {
         let program = self.program;
         let mut outputs = Vec::new();
         for (name, value) in &program.outputs {
-            let form = self.fetch(*value, &self.outer_sharding(name, *value)?);
+            let wanted = self.outer_sharding(name, *value)?;
+            let mut form = self.fetch(*value, &wanted);
+            // A worker without samples may hold a copy of another's, which is not its to give out.
+            if !wanted.serves(&self.forms[form].sharding) {
+                form = self.derive(Work::Route, form, wanted);
+            }
             outputs.push(self.agreed(form));
         }
         let mut assignments = Vec::new();
