@@ -381,6 +381,25 @@ fn a_worker_without_rows_gives_out_none_of_the_others() {
 }
 
 #[test]
+fn a_state_whose_shape_follows_the_batch_is_refused() {
+    let ended = team::run_threads(2, |team| {
+        let forward = |net: &Net, rows: usize| {
+            let (graph, carried) = (net.graph(), net.graph().state("carried", [rows, 2]));
+            let y = net.linear("line", &graph.input("x", [rows, 1]), 2) + &carried;
+            graph.assign(&carried, &y);
+            y
+        };
+        let options = LearnerOptions::new(Optimizer::sgd(0.1), 0);
+        let options = options.split(&team, &["x"], StrategyChoice::Data);
+        let mut model = Learner::new(forward, |_, y: Expr| y.square().mean(), 2, options)?;
+        let x = Input::F32(model.share().of(&X, 6));
+        model.step(6, &[("x", x)]).map(drop)
+    });
+    let said = ended.unwrap_err().to_string();
+    assert!(said.contains("the state `carried` is [6, 2]"), "{said}");
+}
+
+#[test]
 fn a_panic_on_one_worker_ends_the_others_and_reaches_the_caller() {
     let work = |team: Team| match team.rank() {
         1 => panic!("on purpose"),

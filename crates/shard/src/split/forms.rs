@@ -163,12 +163,24 @@ impl<'a, 's> Splitter<'a, 's> {
                     let known = self.split.states.get(like).cloned();
                     known.unwrap_or_else(|| self.replicated(value)).as_partial(ReduceKind::Sum)
                 }
-                None if self.split.states.contains_key(name) => self.split.states[name].clone(),
+                None if self.split.states.contains_key(name) => self.placed(name, value)?,
                 None => return Ok(()),
             },
         };
         self.add_source(value, sharding);
         Ok(())
+    }
+
+    /// Where an earlier program has placed the state `name`, which must have had the shape of `value`.
+    fn placed(&self, name: &str, value: ValueId) -> Result<Sharding, GraphError> {
+        let (sharding, shape) = (&self.split.states[name], self.shape(value));
+        let has_dims = sharding.regions().flatten().all(|region| region.len() == shape.len());
+        if has_dims && self.is_partition(sharding, value) {
+            return Ok(sharding.clone());
+        }
+        let cause =
+            format!("the state `{name}` is {shape:?}, but an earlier plan has another shape");
+        Err(GraphError::new("split", cause))
     }
 
     fn add_source(&mut self, value: ValueId, sharding: Sharding) -> usize {
