@@ -3,17 +3,19 @@
 //! Kernels are safe with any index: one that is out of range reads zeros and writes nothing. The checks
 //! only turn that into an error.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use shardwise_graph::ops::{CheckIndex, Op, Source, Update};
 use shardwise_graph::{Expr, IndexCheck, Node, Origin, Program, Uses, ValueId};
 
 use crate::Rewritten;
-use crate::rewrite::{Rewriter, rewrite};
+use crate::rewrite::{Rewriter, from_gradients, rewrite_assigning};
 
 /// Removes each [`CheckIndex`]. Indices that are an input are checked before a run starts. Those that the
 /// program computes are checked by the program itself, which reports on them in the output
-/// [`IndexCheck::OUTPUT`]. If any is out of range, its gradients are zero and it skips the optimiser's step.
+/// [`IndexCheck::OUTPUT`]. If any is out of range, a training step changes no state: its gradients are zero,
+/// the optimiser skips it, and running statistics stay as they were.
 pub fn check_indices(program: &Program) -> Rewritten {
     let mut limits = HashMap::<ValueId, usize>::new();
     let mut computed = Vec::new();
@@ -30,23 +32,31 @@ pub fn check_indices(program: &Program) -> Rewritten {
             _ => computed.push(node.outputs[0]),
         }
     }
-    let mut report = Report { expected: computed.len(), ..Report::default() };
-    let mut checked = rewrite(program, |new, node| match &node.op {
+    let report = RefCell::new(Report { expected: computed.len(), ..Report::default() });
+    let replace = |new: &Rewriter, node: &Node| match &node.op {
         Op::Source(Source::Input { name, ty, .. }) => {
             let classes = limits.get(&node.outputs[0]).copied();
             new.record(Source::Input { name: name.clone(), ty: ty.clone(), classes }.into(), &[])
         }
         Op::CheckIndex(check) => {
             if computed.contains(&node.outputs[0]) {
-                report.add(&new.value(node.inputs[0]), check, node);
+                report.borrow_mut().add(&new.value(node.inputs[0]), check, node);
             }
             new.operands(node)
         }
-        Op::Gradient(_) => report.guard_gradients(new, node),
-        op if op.is::<Update>() => report.guard_update(new, node),
+        Op::Gradient(_) => report.borrow().guard_gradients(new, node),
+        op if op.is::<Update>() => report.borrow().guard_update(new, node),
         _ => new.copy(node),
-    })?;
-    checked.index_checks = report.checks;
+    };
+    let (trains, is_guarded) = (program.has_gradient_requests(), from_gradients(program));
+    let assign = |new: &Rewriter, state, next: ValueId| match &report.borrow().any_failed {
+        Some(any_failed) if trains && !is_guarded[next.0] => {
+            any_failed.select(&new.value(state), &new.value(next))
+        }
+        _ => new.value(next),
+    };
+    let mut checked = rewrite_assigning(program, replace, assign)?;
+    checked.index_checks = report.into_inner().checks;
     Ok(checked)
 }
 

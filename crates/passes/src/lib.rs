@@ -100,7 +100,7 @@ impl Pipeline {
     /// `is_cut` says whether a strategy cuts a layer along an axis.
     pub fn prepare(&self, recorded: &Program, is_cut: impl Fn(&str, char) -> bool) -> Rewritten {
         use Optimization::*;
-        self.observe("record", recorded);
+        self.observe("Record", recorded);
         // A gradient for an intermediate value needs that value to stay just where it is.
         let all_off = Self { skipped: u32::MAX, ..*self };
         let passes = if has_intermediate_variable(recorded) { &all_off } else { self };
@@ -110,14 +110,14 @@ impl Pipeline {
                 !op.stays_whole() || op.axes_of_parts().iter().any(is_cut)
             })
         };
-        let program = self.run("check indices", check_indices(recorded))?;
+        let program = self.run("CheckIndices", check_indices(recorded))?;
         let program = passes.optimize(SinkPermutes, program, sink_permutes)?;
         let program = passes.optimize(Recognize, program, recognize)?;
-        let program = self.run("decompose", decompose(program, needs_parts))?;
+        let program = self.run("Decompose", decompose(program, needs_parts))?;
         let program = passes.optimize(Simplify, program, simplify)?;
         let program = passes.optimize(MergeEqualNodes, program, merge_equal_nodes)?;
         let program = passes.optimize(DistributeMoments, program, distribute_moments)?;
-        self.run("differentiate", differentiate(&program))
+        self.run("Differentiate", differentiate(&program))
     }
 
     /// Fits a [prepared](Self::prepare) program, or one worker's part of it, to a device. Its values
@@ -132,10 +132,10 @@ impl Pipeline {
         let lacks_kernel = |program: &Program, node: &Node| {
             !self.runs(CompositeKernels) || !has_kernel(program, node)
         };
-        let program = self.run("decompose", decompose(prepared.clone(), lacks_kernel))?;
+        let program = self.run("Decompose", decompose(prepared.clone(), lacks_kernel))?;
         let program = self.optimize(Simplify, program, simplify)?;
         let program = self.optimize(Recompute, program, recompute)?;
-        self.run("choose precision", Ok(choose_precision(program, precision)))
+        self.run("ChoosePrecision", Ok(choose_precision(program, precision)))
     }
 
     fn runs(&self, optimization: Optimization) -> bool {
@@ -165,8 +165,7 @@ impl Pipeline {
 
 /// Whether a gradient is asked for anything but an input or a state.
 fn has_intermediate_variable(program: &Program) -> bool {
-    let requests = program.nodes.iter().filter(|node| matches!(node.op, Op::Gradient(_)));
-    requests.flat_map(|node| &node.inputs[1..]).any(|&variable| {
+    rewrite::gradient_requests(program).flat_map(|node| &node.inputs[1..]).any(|&variable| {
         let op = &program.producer(variable).op;
         !matches!(op, Op::Source(Source::Input { .. } | Source::State { .. }))
     })

@@ -5,7 +5,7 @@ use shardwise_graph::{DType, Expr, Node, Program, Uses};
 
 use crate::Rewritten;
 use crate::pattern::{Match, Pattern, op, value, when};
-use crate::rewrite::{Rewriter, rewrite};
+use crate::rewrite::{Rewriter, downstream, from_gradients, gradient_requests, rewrite};
 use crate::simplify::is_transpose;
 
 /// Fewer logits than this stay in a core's cache anyway. Unfused, the layer's update also joins its gradient.
@@ -14,7 +14,15 @@ const FEWEST_LOGITS: usize = 1 << 17;
 /// Turns a linear layer and the summed cross-entropy of its logits into an [`OutputLoss`], where nothing else
 /// needs the logits, they are many, and they outnumber the layer's inputs.
 pub fn recognize(program: &Program) -> Rewritten {
-    let (uses, varies, patterns) = (Uses::of(program), varying_values(program), output_losses());
+    // The fused op's gradients cannot be differentiated again.
+    let from_gradients = from_gradients(program);
+    if gradient_requests(program).any(|request| from_gradients[request.inputs[0].0]) {
+        return Ok(program.clone());
+    }
+    // A frozen weight is no variable, and needs no gradient.
+    let variables = gradient_requests(program).flat_map(|request| &request.inputs[1..]);
+    let varies = downstream(program, variables.copied());
+    let (uses, patterns) = (Uses::of(program), output_losses());
     rewrite(program, |new, node| {
         let mut ways = patterns.iter().flat_map(|it| it.matches(program, node.outputs[0]));
         let fused = ways.find_map(|found| fuse(program, &uses, &varies, &found, new));
@@ -73,17 +81,4 @@ fn fuse(
             layer.into_iter().flatten().map(|it| new.value(it)).chain(by_row).collect();
         new.record(op.into(), &operands).into_iter().next()
     })
-}
-
-/// Marks each value that changes with a variable whose gradient is asked for. A frozen weight does not.
-fn varying_values(program: &Program) -> Vec<bool> {
-    let mut varies = vec![false; program.values.len()];
-    let requests = program.nodes.iter().filter(|node| matches!(node.op, Op::Gradient(_)));
-    requests.flat_map(|node| &node.inputs[1..]).for_each(|variable| varies[variable.0] = true);
-    for node in &program.nodes {
-        if node.inputs.iter().any(|input| varies[input.0]) {
-            node.outputs.iter().for_each(|output| varies[output.0] = true);
-        }
-    }
-    varies
 }

@@ -38,7 +38,17 @@ pub(crate) fn rewrite(
     program: &Program,
     replace: impl FnMut(&Rewriter, &Node) -> Vec<Expr>,
 ) -> Rewritten {
-    let rewritten = rewrite_keeping_indices(program, replace)?;
+    rewrite_assigning(program, replace, |new, _, next| new.value(next))
+}
+
+/// As [`rewrite`]. After the last node, `assign` is given each state with its next value, and returns what the
+/// state is to get in its place.
+pub(crate) fn rewrite_assigning(
+    program: &Program,
+    replace: impl FnMut(&Rewriter, &Node) -> Vec<Expr>,
+    assign: impl Fn(&Rewriter, ValueId, ValueId) -> Expr,
+) -> Rewritten {
+    let rewritten = record_again(program, replace, assign)?;
     let live = needed_nodes(&rewritten);
     if live.contains(&false) {
         rewrite_keeping_indices(&rewritten, Rewriter::copy)
@@ -50,7 +60,15 @@ pub(crate) fn rewrite(
 /// As [`rewrite`], but drops nothing that `replace` records, so that indices into it stay valid.
 pub(crate) fn rewrite_keeping_indices(
     program: &Program,
+    replace: impl FnMut(&Rewriter, &Node) -> Vec<Expr>,
+) -> Rewritten {
+    record_again(program, replace, |new, _, next| new.value(next))
+}
+
+fn record_again(
+    program: &Program,
     mut replace: impl FnMut(&Rewriter, &Node) -> Vec<Expr>,
+    assign: impl Fn(&Rewriter, ValueId, ValueId) -> Expr,
 ) -> Rewritten {
     let graph = Graph::new();
     let mut new = Rewriter { graph: graph.clone(), values: vec![None; program.values.len()] };
@@ -59,11 +77,11 @@ pub(crate) fn rewrite_keeping_indices(
         graph.check()?;
         node.outputs.iter().zip(results).for_each(|(old, result)| new.values[old.0] = Some(result));
     }
-    let id = |old: ValueId| new.value(old).id().expect("the graph has no mistake");
-    let outputs: Vec<_> =
-        program.outputs.iter().map(|(name, value)| (name.clone(), id(*value))).collect();
-    let assignments =
-        program.assignments.iter().map(|&(state, next)| (id(state), id(next))).collect();
+    let id = |value: Expr| value.id().expect("the graph has no mistake");
+    let outputs = program.outputs.iter().map(|(name, value)| (name.clone(), id(new.value(*value))));
+    let assignments = (program.assignments.iter())
+        .map(|&(state, next)| (id(new.value(state)), id(assign(&new, state, next))));
+    let (outputs, assignments): (Vec<_>, _) = (outputs.collect(), assignments.collect());
     let mut rewritten = graph.take()?;
     rewritten.outputs.splice(0..0, outputs);
     rewritten.assignments = assignments;
@@ -78,4 +96,26 @@ fn needed_nodes(program: &Program) -> Vec<bool> {
         *needed |= matches!(node.op, Op::Source(Source::Input { .. } | Source::State { .. }));
     }
     needed
+}
+
+/// Marks `sources`, and each value that is computed from one of them.
+pub(crate) fn downstream(program: &Program, sources: impl Iterator<Item = ValueId>) -> Vec<bool> {
+    let mut marked = vec![false; program.values.len()];
+    sources.for_each(|source| marked[source.0] = true);
+    for node in &program.nodes {
+        if node.inputs.iter().any(|input| marked[input.0]) {
+            node.outputs.iter().for_each(|output| marked[output.0] = true);
+        }
+    }
+    marked
+}
+
+/// The nodes that ask for gradients. Each reads a loss and then its variables.
+pub(crate) fn gradient_requests(program: &Program) -> impl Iterator<Item = &Node> {
+    program.nodes.iter().filter(|node| matches!(node.op, Op::Gradient(_)))
+}
+
+/// Marks each value that is a gradient, or is computed from one.
+pub(crate) fn from_gradients(program: &Program) -> Vec<bool> {
+    downstream(program, gradient_requests(program).flat_map(|node| node.outputs.iter().copied()))
 }

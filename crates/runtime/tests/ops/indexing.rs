@@ -90,8 +90,10 @@ fn a_computed_index_out_of_range_is_refused_and_trains_nothing() {
 }
 
 #[test]
-fn a_refused_run_adds_nothing_to_accumulated_gradients() {
+fn a_refused_step_leaves_accumulated_gradients_and_running_statistics() {
     let graph = Graph::new();
+    let seen = graph.state("seen", [1]);
+    graph.assign(&seen, &(&seen + 2.0));
     let (table, total) = (graph.state("table", [4, 1]), graph.state("total", [4, 1]));
     let loss = table.lookup(&(graph.integer_input("ids", [2]) - 1)).sum();
     graph.assign(&total, &(&total + graph.gradients(&loss, &[table]).remove(0).unwrap()));
@@ -101,6 +103,7 @@ fn a_refused_run_adds_nothing_to_accumulated_gradients() {
     engine.run(&mut plan, &[("ids", Input::I32(&[1, 4]))]).unwrap();
     assert!(engine.run(&mut plan, &[("ids", Input::I32(&[2, 5]))]).is_err());
     assert_eq!(engine.state("total").unwrap(), [1.0, 0.0, 0.0, 1.0]);
+    assert_eq!(engine.state("seen").unwrap(), [2.0]);
 }
 
 #[test]
