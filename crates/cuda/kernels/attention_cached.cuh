@@ -28,6 +28,7 @@ struct Cache {
     // Stores the keys and values of `count` new tokens of this block's head, from `first` on.
     template <int WIDTH, int THREADS, class Qkv>
     DEVICE void append(const Heads& heads, Matrix<const Qkv> qkv, int first, int count) const {
+        if (start(heads) != *filled) return;
         for (int i = threadIdx.x; i < count * 2 * WIDTH; i += THREADS) {
             int token = first + i / (2 * WIDTH), channel = i % WIDTH;
             Part part = i / WIDTH % 2 ? VALUES : KEYS;

@@ -243,11 +243,13 @@ fn a_computed_position_outside_the_cache_is_refused() {
     for (length, position) in pairs([1, 6], [-1, 1 << 30]) {
         let graph = Graph::new();
         let (qkv, cache) = (graph.state("qkv", [2, length, 24]), graph.state("cache", [2, 9, 16]));
-        graph.output("y", &qkv.cached_attention(2, &cache, &(graph.integer(0) + position)));
+        let y = (qkv + 1.0).cached_attention(2, &cache, &(graph.integer(0) + position));
+        graph.output("y", &y);
         let mut engine = engine(setups()[0]);
         let mut plan = engine.compile(&graph, Precision::F32).unwrap();
         let error = engine.run(&mut plan, &[]).map(drop).unwrap_err().to_string();
         assert!(error.contains("cached attention"), "{error}");
+        assert!(engine.state("cache").unwrap().iter().all(|&it| it == 0.0));
     }
 }
 

@@ -66,11 +66,11 @@ pub(super) fn prepare<S: Simd>(
 }
 
 impl<S: Simd> Cached<S> {
-    /// Stores the new keys and values from `position` on.
+    /// Stores the new keys and values from `position` on, if there is one.
     ///
     /// # Safety
     /// As for [`Work::run`], and they fit there.
-    unsafe fn extend(&self, context: &mut Context<'_>, position: usize) {
+    unsafe fn extend(&self, context: &mut Context<'_>, position: Option<usize>) {
         let (cache, capacity, columns) =
             (self.cache.matrix(), self.cache.ty.shape[1], self.cache.ty.columns());
         let length = self.sizes.queries;
@@ -81,6 +81,7 @@ impl<S: Simd> Cached<S> {
                     self.old_cache.matrix().read_row(row, cache.row(row, columns));
                 }
             }
+            let Some(position) = position else { return };
             context.parallel(self.tokens.parts, |task| {
                 for token in self.tokens.part(task.index) {
                     let slot = token / length * capacity + position + token % length;
@@ -131,8 +132,9 @@ impl<S: Simd> Work for Cached<S> {
         // is limited here to where the new tokens fit. Each task has one head.
         unsafe {
             let last = self.cache.ty.shape[1] - self.sizes.queries;
-            let position = (self.position.integers()[0] as usize).min(last);
-            self.extend(context, position);
+            let given = self.position.integers()[0] as usize;
+            self.extend(context, (given <= last).then_some(given));
+            let position = given.min(last);
             if self.sizes.queries > FEW_QUERIES {
                 return self.blocks.run_after(context, position);
             }
