@@ -7,7 +7,8 @@ use crate::{DType, Graph, Node, ValueId};
 ///
 /// `+`, `-`, `*`, `/` and `%` work on expressions, references to them, `f32` and `i32`, and broadcast
 /// as in NumPy. Integers give integers, which wrap around at 2³¹, except that `/` gives reals. A
-/// boolean counts as 1 or 0, and `&`, `|` and `!` are its logic.
+/// boolean counts as 1 or 0, and `&`, `|` and `!` are its logic. `a % b` is `a − ⌊a / b⌋ · b`, and so has
+/// the sign of `b`, as in Python.
 #[derive(Clone)]
 pub struct Expr {
     pub(crate) graph: Graph,

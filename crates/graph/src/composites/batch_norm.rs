@@ -4,6 +4,7 @@
 //! All that passes between the two is a vector per channel, so frozen statistics, or statistics
 //! over several workers, need no other op.
 
+use super::layer_norm::check_norm;
 use crate::axes::{Axes, Combine, elements};
 use crate::ops::{
     Backward, Composite, Gradients, Inferred, Role, Rounding, Rules, no_gradient, require_f32,
@@ -70,15 +71,7 @@ impl Rules for Normalize {
     }
 
     fn infer(&self, inputs: &[&TensorType]) -> Inferred {
-        require_f32(inputs)?;
-        let x = inputs[0];
-        match inputs[1..].iter().find(|vector| vector.shape != [x.columns()]) {
-            Some(other) => {
-                Err(format!("{:?} is not one value per channel of {:?}", other.shape, x.shape))
-            }
-            None if x.shape.is_empty() => Err("a scalar has no channels".into()),
-            None => Ok(vec![x.clone()]),
-        }
+        check_norm(inputs, 0.0)
     }
 
     fn gradient(&self, node: &Backward) -> Gradients {

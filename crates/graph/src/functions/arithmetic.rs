@@ -57,9 +57,11 @@ impl Expr {
         !self.equal(other)
     }
 
-    /// Limits each element to `low..=high`. The gradient passes at both ends, as in PyTorch.
+    /// Limits each element to `low..=high`, and gives reals. No gradient passes at either end. For integers, use
+    /// [`maximum`](Self::maximum) and [`minimum`](Self::minimum).
     pub fn clamp(&self, low: f32, high: f32) -> Expr {
         let [low, high] = [low, high].map(|bound| self.graph.scalar(bound));
-        self.less(&low).select(&low, &self.greater(&high).select(&high, self))
+        let raised = self.less_equal(&low).select(&low, self);
+        raised.greater_equal(&high).select(&high, &raised)
     }
 }

@@ -108,7 +108,8 @@ fn normal_numbers_have_the_moments_of_a_normal_distribution() {
 
 #[test]
 fn slopes_at_corners_are_those_of_pytorch() {
-    let table: [(Activation, [f32; 2], [f32; 2]); 3] = [
+    let table: [(Activation, [f32; 2], [f32; 2]); 4] = [
+        (Named("clamp", |x| x.clamp(-2.0, 1.0)), [-2.0, 1.0], [0.0, 0.0]),
         (Named("relu6", Expr::relu6), [0.0, 6.0], [0.0, 0.0]),
         (Named("hardsigmoid", Expr::hardsigmoid), [-3.0, 3.0], [0.0, 0.0]),
         (Named("hardswish", Expr::hardswish), [-3.0, 3.0], [0.0, 1.0]),
