@@ -202,53 +202,85 @@ impl Rules for PoolGradient {
     }
 }
 
-/// The pixels of every region as tables with a row for each region, which are filled up to one length.
-struct Cover {
-    /// `[n, regions, length]`: each pixel's row-major index. The filling repeats the first.
-    pixels: Expr,
-    /// `[regions, length, 1]`: each pixel's weight in the average, which is 0 for the filling.
-    weights: Expr,
+/// Lists of several lengths as a table with a row for each, and its shape. `filling` makes up the short ones.
+fn table<T: Copy>(lists: &[Vec<T>], filling: impl Fn(&[T]) -> T) -> (Vec<T>, [usize; 2]) {
+    let length = lists.iter().map(Vec::len).max().unwrap_or(1);
+    let filled = lists
+        .iter()
+        .flat_map(|list| list.iter().copied().chain(std::iter::repeat(filling(list))).take(length));
+    (filled.collect(), [lists.len(), length])
 }
 
-impl Cover {
-    fn new(graph: &Graph, regions: &Regions, [n, h, w]: [usize; 3], out: [usize; 2]) -> Self {
-        let spans = |at: usize| [regions.span(0, at / out[1], h), regions.span(1, at % out[1], w)];
-        let spans: Vec<_> = (0..out[0] * out[1]).map(spans).collect();
-        let length = spans.iter().map(|[ys, xs]| ys.len() * xs.len()).max().unwrap_or(1);
-        let (mut pixels, mut weights) = (Vec::new(), Vec::new());
-        for (at, [ys, xs]) in spans.iter().cloned().enumerate() {
-            let (first, end) = (ys.start * w + xs.start, pixels.len() + length);
-            for (y, x) in ys.flat_map(|y| xs.clone().map(move |x| (y, x))) {
-                pixels.push((y * w + x) as i32);
-                weights.push(
-                    regions.weight(0, at / out[1], h, y) * regions.weight(1, at % out[1], w, x),
-                );
-            }
-            pixels.resize(end, first as i32);
-            weights.resize(end, 0.0);
-        }
-        let shape = [spans.len(), length];
-        Self {
-            pixels: graph.integer_constant(shape, &pixels).broadcast_to([n, shape[0], length]),
-            weights: graph.constant([shape[0], length, 1], &weights),
-        }
+impl Regions {
+    /// `[n, regions, length]`: the row-major index of each pixel of each region. The filling repeats the first.
+    fn pixels(&self, graph: &Graph, [n, h, w]: [usize; 3], out: [usize; 2]) -> Expr {
+        let region = |at: usize| {
+            let columns = self.span(1, at % out[1], w);
+            let row = |y: usize| columns.clone().map(move |x| (y * w + x) as i32);
+            self.span(0, at / out[1], h).flat_map(row).collect()
+        };
+        let regions: Vec<_> = (0..out[0] * out[1]).map(region).collect();
+        let (pixels, shape) = table(&regions, |region| region[0]);
+        graph.integer_constant(shape, &pixels).broadcast_to([n, shape[0], shape[1]])
+    }
+
+    /// For `count` regions along a side of `size`: their pixels as `[..lines, count, length]`, and the weights
+    /// of those as `[count, length, 1]`. The filling has no weight.
+    fn taps(&self, graph: &Graph, lines: &[usize], [size, count]: [usize; 2]) -> [Expr; 2] {
+        let axis = lines.len() - 1;
+        let region = |at: usize| {
+            let tap = |pixel: usize| (pixel as i32, self.weight(axis, at, size, pixel));
+            self.span(axis, at, size).map(tap).collect()
+        };
+        let regions: Vec<_> = (0..count).map(region).collect();
+        let (taps, shape) = table(&regions, |region| (region[0].0, 0.0));
+        let (pixels, weights): (Vec<_>, Vec<_>) = taps.into_iter().unzip();
+        [
+            graph.integer_constant(shape, &pixels).broadcast_to([lines, &shape].concat()),
+            graph.constant([shape[0], shape[1], 1], &weights),
+        ]
+    }
+
+    /// Averages images along one side (0 is height) to `count` pixels. An average is separable, and a side at a
+    /// time keeps each table of pixels as short as that side.
+    fn average_along(&self, x: &Expr, axis: usize, count: usize) -> Expr {
+        let mut shape = x.shape();
+        let (lines, size) = (&shape[..=axis], shape[axis + 1]);
+        let [pixels, weights] = self.taps(&x.graph, lines, [size, count]);
+        let tables = x.reshape([lines, &[size, shape[axis + 2..].iter().product()]].concat());
+        let terms = (tables.gather_rows(&pixels) * &weights).where_positive(&weights);
+        shape[axis + 1] = count;
+        terms.sum_over(&[axis + 2]).reshape(shape)
+    }
+
+    /// The gradient of [`average_along`](Self::average_along) for a side of `size` pixels.
+    fn spread_along(&self, dy: &Expr, axis: usize, size: usize) -> Expr {
+        let mut shape = dy.shape();
+        let (lines, count) = (&shape[..=axis], shape[axis + 1]);
+        let [pixels, weights] = self.taps(&dy.graph, lines, [size, count]);
+        let dy = dy.reshape([lines, &[count, 1, shape[axis + 2..].iter().product()]].concat());
+        let shares = (dy * &weights).where_positive(&weights);
+        shape[axis + 1] = size;
+        shares.scatter_rows(&pixels, axis + 1, size).reshape(shape)
     }
 }
 
 impl Composite for Pool {
     fn decompose(&self, inputs: &[Expr]) -> Vec<Expr> {
-        let x = &inputs[0];
+        let (x, regions) = (&inputs[0], &self.regions);
         let [n, h, w, c] = x.shape()[..] else { unreachable!("the operand was checked") };
         let results = self.infer(&[&TensorType::f32(x.shape())]).expect("the operand was checked");
         let shape = &results[0].shape[..];
-        let cover = Cover::new(&x.graph, &self.regions, [n, h, w], [shape[1], shape[2]]);
-        let covered = x.reshape([n, h * w, c]).gather_rows(&cover.pixels);
-        let pooled = match self.kind {
-            PoolKind::Max => vec![covered.max_over(&[2]), covered.argmax(2).cast(results[1].dtype)],
-            PoolKind::Average => {
-                vec![(covered * &cover.weights).where_positive(&cover.weights).sum_over(&[2])]
-            }
-        };
+        if self.kind == PoolKind::Average {
+            return vec![regions.average_along(
+                &regions.average_along(x, 1, shape[2]),
+                0,
+                shape[1],
+            )];
+        }
+        let pixels = regions.pixels(&x.graph, [n, h, w], [shape[1], shape[2]]);
+        let covered = x.reshape([n, h * w, c]).gather_rows(&pixels);
+        let pooled = [covered.max_over(&[2]), covered.argmax(2).cast(results[1].dtype)];
         pooled.iter().map(|it| it.reshape(shape)).collect()
     }
 
@@ -259,19 +291,17 @@ impl Composite for Pool {
 
 impl Composite for PoolGradient {
     fn decompose(&self, inputs: &[Expr]) -> Vec<Expr> {
-        let (graph, [h, w]) = (inputs[0].graph(), self.size);
-        let [n, out_h, out_w, c] = inputs[0].shape()[..] else { unreachable!("dy is images") };
-        let cover = Cover::new(graph, &self.pool.regions, [n, h, w], [out_h, out_w]);
+        let (dy, regions, [h, w]) = (&inputs[0], &self.pool.regions, self.size);
+        if self.pool.kind == PoolKind::Average {
+            return vec![regions.spread_along(&regions.spread_along(dy, 0, h), 1, w)];
+        }
+        let [n, out_h, out_w, c] = dy.shape()[..] else { unreachable!("dy is images") };
+        let pixels = regions.pixels(&dy.graph, [n, h, w], [out_h, out_w]);
         let by_region = |x: &Expr| x.reshape([n, out_h * out_w, 1, c]);
-        let dy = by_region(&inputs[0]);
-        let shares = match self.pool.kind {
-            PoolKind::Max => {
-                let positions = graph.arange(cover.pixels.channels()).unsqueeze(1);
-                by_region(&inputs[1]).equal(&positions).select(&dy, &graph.scalar(0.0))
-            }
-            PoolKind::Average => (dy * &cover.weights).where_positive(&cover.weights),
-        };
-        vec![shares.scatter_rows(&cover.pixels, 1, h * w).reshape([n, h, w, c])]
+        let is_winner =
+            by_region(&inputs[1]).equal(&dy.graph.arange(pixels.channels()).unsqueeze(1));
+        let shares = is_winner.select(&by_region(dy), &dy.graph.scalar(0.0));
+        vec![shares.scatter_rows(&pixels, 1, h * w).reshape([n, h, w, c])]
     }
 
     fn stays_whole(&self) -> bool {
