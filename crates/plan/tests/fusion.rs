@@ -76,3 +76,13 @@ fn inference_of_any_depth_needs_two_images_of_memory() {
     assert_eq!(passes(&plan), ["conv + bias + relu"; 20]);
     assert_eq!(plan.arena_bytes, 2 * 4 * IMAGES.iter().product::<usize>());
 }
+
+#[test]
+fn a_long_sum_does_not_hold_all_its_terms() {
+    let graph = Graph::new();
+    let x = graph.input("x", [4, 15, 16, 32]);
+    let padded = |value: usize| x.pad(1, [1, 0], value as f32);
+    graph.output("total", &(1..28).fold(padded(0), |total, value| total + padded(value)));
+    let held = plan(&graph).arena_bytes / (4 * IMAGES.iter().product::<usize>());
+    assert!(held <= 10, "{held} terms are held");
+}

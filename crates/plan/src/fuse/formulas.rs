@@ -4,6 +4,8 @@
 //! *open* to more until anything outside it needs one of its results. So no path leads out of an open
 //! group, and merging open groups can make no cycle.
 
+use std::collections::HashSet;
+
 use shardwise_graph::formula::Formula;
 use shardwise_graph::fused::{Fused, Head};
 use shardwise_graph::ops::Op;
@@ -11,6 +13,10 @@ use shardwise_graph::{Node, Program, Uses, ValueId};
 
 use super::stages::sums_columns;
 use super::terms::{Extent, Terms, term_bound};
+
+/// A formula runs in the place of its last node, and all that it reads must last until then. So it takes
+/// only this many computed tensors of its own size.
+const MOST_HELD: usize = 8;
 
 /// The nodes of one formula.
 pub(super) struct Group {
@@ -75,14 +81,18 @@ impl<'a> Formulas<'a> {
         let candidates: Vec<_> = host.into_iter().chain(feeding()).chain(beside).collect();
 
         let (own, mut members) = (self.groups.len(), Vec::new());
-        let mut terms = term_bound(node);
+        let (mut terms, mut held) = (term_bound(node), 0);
         for group in candidates {
             let size = self.groups[group].term_bound(self.program);
             let Group { shape: theirs, is_open, .. } = &self.groups[group];
             let fits = *theirs == shape && terms + size <= Formula::MAX_TERMS;
-            if *is_open && fits && self.can_read(node, group) {
+            if !(*is_open && fits && self.can_read(node, group)) {
+                continue;
+            }
+            let operands = self.groups[group].held(self.program);
+            if host == Some(group) || held + operands < MOST_HELD {
                 members.append(&mut self.groups[group].members);
-                terms += size;
+                (terms, held) = (terms + size, held + operands);
             }
         }
         members.push((index, extent));
@@ -175,6 +185,17 @@ impl Group {
         let is_member = |value: &&ValueId| self.contains(program.values[value.0].node);
         let nodes = self.members.iter().map(|&(node, _)| &program.nodes[node]);
         nodes.map(|node| term_bound(node) - node.inputs.iter().filter(is_member).count()).sum()
+    }
+
+    /// How many tensors of its shape it reads from the arena.
+    fn held(&self, program: &Program) -> usize {
+        let inputs = self.members.iter().flat_map(|&(node, _)| &program.nodes[node].inputs);
+        let held = inputs.filter(|&&input| {
+            program.ty(input).shape == self.shape
+                && !matches!(program.producer(input).op, Op::Source(_))
+                && !self.contains(program.values[input.0].node)
+        });
+        held.collect::<HashSet<_>>().len()
     }
 
     fn contains(&self, node: usize) -> bool {
