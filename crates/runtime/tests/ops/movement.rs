@@ -150,3 +150,11 @@ fn parts_that_are_also_used_elsewhere() {
         case.graph.assign(&state, &part);
     });
 }
+
+#[test]
+fn permutes_that_move_a_long_last_axis() {
+    let shapes = [[2, 37, 50], [16, 32, 3], [1, 48, 16]];
+    check(pairs(shapes, [[0, 2, 1], [2, 1, 0], [1, 2, 0], [2, 0, 1]]), |case, (shape, order)| {
+        case.input(shape).permute(*order).tanh()
+    });
+}
