@@ -443,3 +443,18 @@ fn copies_of_the_program_train_as_threads_do() {
     loaded.load_weights(&out, None).unwrap();
     assert_close(&weights(&loaded).unwrap(), &weights(&reference).unwrap());
 }
+
+#[test]
+fn a_first_batch_of_one_sample_leaves_parameters_whole() {
+    let forward = |net: &Net, batch: usize| {
+        let positions = net.parameter("positions", [1, 3, 2], shardwise::nn::Init::Constant(0.5));
+        net.graph().input("x", [batch, 3, 2]) + positions
+    };
+    let positions = team::run_threads(2, |team| {
+        let options = LearnerOptions::new(Optimizer::sgd(0.1), 1);
+        let options = options.split(&team, &["x"], StrategyChoice::Data);
+        let learner = Learner::new(forward, |_: &Net, y: Expr| y.square().mean(), 1, options)?;
+        Ok(learner.parameter("positions")?.to_vec())
+    });
+    assert_eq!(positions.unwrap(), [[0.5; 6]; 2]);
+}

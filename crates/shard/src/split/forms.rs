@@ -294,7 +294,12 @@ impl<'a, 's> Splitter<'a, 's> {
         if self.homes[value.0].iter().any(|&form| self.forms[form].sharding.serves(wanted)) {
             return;
         }
+        let samples: usize = self.split.shares.iter().sum();
         match self.program.producer(value).op {
+            // Beside one sample, a state's axis of size 1 looks like the samples, but must serve any number.
+            Op::Source(_) if self.split.strategy.is_empty() && samples == 1 => {
+                _ = self.add_source(value, replicated);
+            }
             Op::Source(_) => _ = self.add_source(value, wanted.clone()),
             _ => self.node_for(self.program.values[value.0].node, wanted),
         }

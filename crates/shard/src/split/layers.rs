@@ -17,12 +17,18 @@ pub struct Layer {
 }
 
 impl Prepared {
-    /// The layers in the order of the forward pass. Each is what its first op that makes a layer is.
+    /// The layers in the order of the forward pass. Each is what its first op with a weight is, or else its
+    /// first op that makes a layer.
     pub fn layers(&self) -> Vec<Layer> {
         let mut seen = HashSet::from([""]);
         let forward = self.program.nodes.iter().enumerate().filter(|(_, node)| !node.is_backward());
+        let with_weights = forward.clone().filter(|&(index, _)| self.weight(index).is_some());
+        let weighted: HashSet<_> = with_weights.map(|(_, node)| &*node.origin.layer).collect();
         let layers = forward.filter_map(|(index, node)| {
             let (name, kind) = (&*node.origin.layer, self.roles[index].layer()?);
+            if weighted.contains(name) {
+                self.weight(index)?;
+            }
             let has = |&letter: &char| {
                 self.spaces[index].size(self.axis(index, letter)).is_some()
                     || self.axes_of_parts(index).contains(&letter)
