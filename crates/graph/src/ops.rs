@@ -18,8 +18,7 @@ use crate::{DType, Expr, TensorType};
 /// The types of an op's results, or what is wrong with its operands.
 pub type Inferred = Result<Vec<TensorType>, String>;
 
-/// What the passes and the planner know of an op. They hold no list of ops, so a new op is planned
-/// by what it states here.
+/// What the passes and the planner know of an op. A new op is planned by what it states here.
 pub trait Rules {
     /// Its name in errors and profiles.
     fn name(&self) -> &'static str;
@@ -52,7 +51,7 @@ pub trait Rules {
         true
     }
 
-    /// Whether the result at the same place in its list may be written over this operand.
+    /// Whether a result of its type may be written over this operand.
     fn may_overwrite(&self, _input: usize) -> bool {
         false
     }
