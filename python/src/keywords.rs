@@ -42,10 +42,13 @@ impl Keywords {
         T::deserialize(self).map_err(|mistake| PyValueError::new_err(mistake.to_string()))
     }
 
-    /// The first keyword that has not been taken, and that `T` would take.
-    pub fn first_for<T: DeserializeOwned>(&self) -> Option<&str> {
+    /// The first keyword that has not been taken, and that `T` would take. One that is `False` is a
+    /// flag that is left out, so it is dropped instead.
+    pub fn first_for<T: DeserializeOwned>(&mut self) -> Option<&str> {
         let mut probe = Self { left: Vec::new(), known: Vec::new() };
         probe.take::<T>().ok()?;
+        let is_off = |value: &Value| value.as_bool() == Some(false);
+        self.left.retain(|(name, value)| !(is_off(value) && probe.known.contains(&&name[..])));
         self.left.iter().map(|it| &it.0[..]).find(|name| probe.known.contains(name))
     }
 

@@ -118,7 +118,8 @@ def test_ctrl_c_and_a_callbacks_exception_keep_the_run(workers):
     with pytest.raises(ZeroDivisionError):
         shardwise.train(resume="run", dataset=images(), on_step=lambda it: 1 / (it["step"] - 20))
     steps = []
-    resumed = shardwise.train(resume="run", dataset=images(), on_step=steps.append)
+    # A switch that is off is no setting.
+    resumed = shardwise.train(resume="run", dataset=images(), on_step=steps.append, nesterov=False)
     assert steps[0]["step"] == 21
     assert all((it == resumed.weights()[name]).all() for name, it in whole.weights().items())
 
