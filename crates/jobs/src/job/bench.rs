@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde_json::json;
+use shardwise_data::spelling::{LR, SYNC_EVERY};
 use shardwise_learner::Pass;
 use shardwise_nn::{Optimizer, OptimizerKind};
 use shardwise_runtime::Device;
@@ -59,8 +60,8 @@ pub struct Benchmark {
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
     let team = &options.team;
     if options.sync_every == Some(SyncInterval::Epoch) {
-        let cause = "bench has no epochs; give --sync-every a number of steps";
-        return agree(team, Err(Error::Usage(cause.into())));
+        let cause = format!("bench has no epochs; give {SYNC_EVERY} a number of steps");
+        return agree(team, Err(Error::Usage(cause)));
     }
     let BenchSetup { model, origin, parts, setting } = BenchSetup::new(options, monitor)?;
     let (batch_size, steps, teamwork) =
@@ -100,7 +101,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         }
         let times = gather_one(team, (began.elapsed() + feed.waited()).as_secs_f64())?;
         if !loss.is_finite() {
-            let advice = format!("the loss is {loss}, which would falsify the timing; lower --lr");
+            let advice = format!("the loss is {loss}, which would falsify the timing; lower {LR}");
             return agree(team, Err(Error::diverged(learner.steps(), advice)));
         }
         Ok(Duration::from_secs_f64(times.into_iter().fold(0.0, f64::max)))

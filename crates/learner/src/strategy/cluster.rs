@@ -1,5 +1,6 @@
 //! The workers that a user describes, who need not exist.
 
+use shardwise_data::spelling::OptionName;
 use shardwise_runtime::cost::{Cluster, Link};
 use shardwise_runtime::{Device, Team};
 
@@ -35,9 +36,9 @@ impl ClusterOptions {
         let refuse = |cause: String| Err(Error::Usage(cause));
         let Self { workers, nodes, workers_per_node, bandwidth, latency, memory } = *self;
         let amounts = [
-            ("--bandwidth", bandwidth),
-            ("--memory", memory),
-            ("--latency", latency.filter(|&it| it != 0.0)),
+            (OptionName("bandwidth"), bandwidth),
+            (OptionName("memory"), memory),
+            (OptionName("latency"), latency.filter(|&it| it != 0.0)),
         ];
         if let Some((flag, _)) =
             amounts.iter().find(|(_, it)| it.is_some_and(|it| !(it > 0.0 && it.is_finite())))
