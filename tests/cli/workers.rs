@@ -126,7 +126,8 @@ fn compression_and_averaging_send_less_and_still_learn() {
     let plain = run("");
     for (flags, most) in [
         ("--compress f16", 0.52),
-        ("--compress bf16 --precision f16", 0.52),
+        // With uneven shares, batch norm's small vectors also travel as f32, to keep their copies equal.
+        ("--compress bf16 --precision f16", 0.53),
         ("--compress topk:0.01", 0.1),
         ("--compress topk:0.05 --local-batch-norm", 0.2),
         ("--sync-every epoch", 0.35),
