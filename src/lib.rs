@@ -48,7 +48,9 @@ pub mod team {
     pub use shardwise_learner::strategy::{
         ClusterOptions, Explanation, LayerExplanation, Strategy, StrategyChoice,
     };
-    pub use shardwise_learner::team::{agree, decide, run_processes, run_threads};
+    pub use shardwise_learner::team::{
+        agree, broadcast, check_alike, decide, gather_one, run_processes, run_threads,
+    };
     pub use shardwise_learner::{Coupling, Parallelism};
     pub use shardwise_runtime::Team;
     pub use shardwise_runtime::cost::{Activity, Interval};

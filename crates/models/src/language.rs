@@ -48,8 +48,8 @@ impl<Config: Clone> NamedSize<Config> {
 }
 
 /// The config of a model that predicts each token from those before it.
-#[doc(hidden)]
 pub trait LanguageFamily {
+    /// Its sizes.
     fn sizes(&self) -> LanguageSizes;
 
     /// Says what is wrong with a config from a file or from a user.
@@ -64,22 +64,26 @@ pub trait LanguageFamily {
     fn output_weight(&self, net: &Net) -> Expr;
 
     /// The layers of which a token reads one row, and not the whole weight.
+    #[doc(hidden)]
     fn lookup_tables(&self) -> &'static [&'static str];
 
     /// The token that ends a text, if any does.
     fn end_of_text(&self) -> Option<u32>;
 
+    /// The probability of its dropout.
     fn dropout(&self) -> f32;
 
     /// Gives every dropout of the model this probability.
     fn set_dropout(&mut self, probability: f32);
 
     /// How to train it, from fresh weights or from trained ones.
+    #[doc(hidden)]
     fn recipe(&self, is_trained: bool) -> LanguageRecipe {
         LanguageRecipe::for_width(self.sizes().width, is_trained)
     }
 
     /// The `config.json` with which transformers loads this model's weights.
+    #[doc(hidden)]
     fn transformers_config(&self) -> Value;
 
     /// [`decode`](Self::decode), for any config and any tokens. The graph keeps a refusal.
@@ -105,17 +109,19 @@ pub trait LanguageFamily {
 }
 
 /// The sizes that every transformer has.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LanguageSizes {
     /// The number of different tokens.
     pub vocabulary: usize,
     /// The number of positions.
     pub context: usize,
-    /// The channels of a position, and those within a block's feed-forward part.
+    /// The channels of a position.
     pub width: usize,
+    /// The channels within a block's feed-forward part.
     pub inner_width: usize,
+    /// The number of blocks.
     pub layers: usize,
+    /// The number of heads of attention.
     pub heads: usize,
 }
 

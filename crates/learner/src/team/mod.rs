@@ -33,10 +33,10 @@ fn gather_json<T: Serialize + DeserializeOwned>(team: &Team, own: &T) -> Result<
     texts.iter().enumerate().map(parse).collect()
 }
 
-/// The value that worker 0 has, for all.
+/// The value that worker 0 has, for all. The others pass `None`.
 pub fn broadcast<T: Serialize + DeserializeOwned>(team: &Team, first: Option<T>) -> Result<T> {
     let first = if team.size() > 1 { gather_json(team, &first)?.swap_remove(0) } else { first };
-    Ok(first.expect("worker 0 has a value"))
+    first.ok_or_else(|| Error::Usage("worker 0 has no value to broadcast".into()))
 }
 
 /// Has worker 0 alone do `work`, and gives every worker its value. All of `team` must call this,
