@@ -1,18 +1,24 @@
 #!/usr/bin/env python3
 """Holds the models of examples/own_models to transformers and timm in float64.
 
-The example takes three steps on one worker, and on three with the strategy `auto`. PyTorch repeats
-them from the same weights. For each tensor, the error is the distance between the two results, over
-the distance that PyTorch's has moved.
+The example takes one step and three, on one worker and on three with the strategy `auto`. PyTorch
+repeats them from the same weights. For each tensor, the error is the distance between the two
+results, over the distance that PyTorch's has moved.
+
+An error may be 1e-3, or three times that of PyTorch in float32. After one step, that is its error
+in the same tensor. In later steps rounding flips some ReLUs, anywhere, so it is that in its worst.
 """
 
 import argparse
+import itertools
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import timm
 import torch
@@ -22,13 +28,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 SAMPLES = 8
-STEPS = 3
-# An error of f32's rounding, unless PyTorch's own in float32 shows that the steps amplify it more.
 TOLERANCE = 1e-3
 
 Batch = dict[str, Tensor]
 Weights = dict[str, Tensor]
 Peer = tuple[nn.Module, Callable[[Batch], Tensor]]
+
+
+class Run(NamedTuple):
+    before: Weights
+    after: Weights
+    batches: list[dict[str, list[float]]]
 
 
 def llama() -> Peer:
@@ -80,29 +90,63 @@ def mobilenet() -> Peer:
 PEERS = {"llama": llama, "bert": bert, "mobilenet": mobilenet}
 
 
-def train(name: str, folder: Path, dtype: torch.dtype) -> Weights:
+def run_example(example: str, name: str, workers: int, steps: int) -> Run:
+    with tempfile.TemporaryDirectory() as place:
+        command = [example, name, str(workers), str(steps), place]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        before, after = (load_file(f"{place}/{it}.safetensors") for it in ("before", "after"))
+        return Run(before, after, json.loads(Path(place, "batches.json").read_text()))
+
+
+def train(name: str, run: Run, dtype: torch.dtype) -> list[Weights]:
+    """PyTorch's weights after each step."""
     model, loss = PEERS[name]()
-    missing, unexpected = model.load_state_dict(load_file(folder / "before.safetensors"), False)
+    missing, unexpected = model.load_state_dict(run.before, strict=False)
     assert not unexpected and set(missing) <= {"lm_head.weight"}, (missing, unexpected)
     optimizer = torch.optim.SGD(model.to(dtype).train().parameters(), lr=0.02, momentum=0.9)
-    for batch in json.loads((folder / "batches.json").read_text()):
+    weights = []
+    for batch in run.batches:
         optimizer.zero_grad()
         loss({key: torch.tensor(it).view(SAMPLES, -1) for key, it in batch.items()}).backward()
         optimizer.step()
-    return model.state_dict()
+        weights.append({key: it.clone() for key, it in model.state_dict().items()})
+    return weights
 
 
-def worst_error(found: Weights, exact: Weights, before: Weights) -> tuple[float, str]:
+def errors(found: Weights, exact: Weights, before: Weights) -> dict[str, float]:
     moved = {key: (exact[key] - before[key]).double().norm().item() for key in before}
     # A tensor whose gradient cancels, such as the keys' bias, has not moved at all. Nor can one
     # move by less than its own last digit.
-    least = 1e-3 * sorted(moved.values())[len(moved) // 2]
+    least = 1e-3 * statistics.median(moved.values())
 
     def error(key: str) -> float:
         scale = max(moved[key], least, 1e-3 * before[key].double().norm().item())
         return float((found[key].double() - exact[key]).norm()) / scale
 
-    return max((error(key), key) for key in before)
+    return {key: error(key) for key in before}
+
+
+def agrees(example: str, name: str) -> bool:
+    runs = {it: run_example(example, name, *it) for it in itertools.product((1, 3), repeat=2)}
+    exact, single = (train(name, runs[1, 3], it) for it in (torch.float64, torch.float32))
+    all_agree = True
+    for (workers, steps), run in runs.items():
+        ours = errors(run.after, exact[steps - 1], run.before)
+        theirs = errors(single[steps - 1], exact[steps - 1], run.before)
+        if steps > 1:
+            theirs = dict.fromkeys(theirs, max(theirs.values()))
+        allowed = {key: max(TOLERANCE, 3 * it) for key, it in theirs.items()}
+        # NaN counts as the worst.
+        _, _, worst = max(
+            (not it <= allowed[key], it / allowed[key], key) for key, it in ours.items()
+        )
+        all_agree &= ours[worst] <= allowed[worst]
+        median = statistics.median(ours.values())
+        print(
+            f"{name}, workers {workers}, steps {steps}: median {median:.1e}, "
+            f"and {ours[worst]:.1e} of the {allowed[worst]:.1e} allowed in {worst}"
+        )
+    return all_agree
 
 
 def main() -> None:
@@ -110,23 +154,8 @@ def main() -> None:
     parser.add_argument("example", help="the built example: target/release/examples/own_models")
     parser.add_argument("models", nargs="*", default=list(PEERS))
     arguments = parser.parse_args()
-    agree = True
-    for name in arguments.models:
-        for workers in (1, 3):
-            with tempfile.TemporaryDirectory() as place:
-                folder = Path(place)
-                command = [arguments.example, name, str(workers), str(STEPS), place]
-                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-                before, ours = (load_file(folder / f"{it}.safetensors") for it in ("before", "after"))
-                exact, single = (train(name, folder, it) for it in (torch.float64, torch.float32))
-            (error, key), (theirs, _) = (worst_error(it, exact, before) for it in (ours, single))
-            allowed = max(TOLERANCE, 3 * theirs)
-            agree &= error <= allowed
-            print(
-                f"{name}, workers {workers}: error {error:.1e} in {key}; "
-                f"float32 PyTorch {theirs:.1e}, allowed {allowed:.1e}"
-            )
-    sys.exit(not agree)
+    results = [agrees(arguments.example, name) for name in arguments.models]
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":
