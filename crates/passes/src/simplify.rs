@@ -31,6 +31,13 @@ pub fn simplify(program: &Program) -> Rewritten {
         Rule(op(MatMul::Plain, [value("a"), transpose("b")]), |found| {
             product(found, MatMul::RightTransposed)
         }),
+        // The weight of a layer with one output, whose transpose has become a reshape.
+        Rule(op(MatMul::Plain, [value("a"), reshape(value("b"))]), |found| {
+            let inputs = found.value("a").channels();
+            let is_transposed = found.value("b").shape() == [1, inputs]
+                && found.operands()[1].shape() == [inputs, 1];
+            is_transposed.then(|| product(found, MatMul::RightTransposed))?
+        }),
         Rule(op(MatMul::RightTransposed, [value("a"), transpose("b")]), |found| {
             product(found, MatMul::Plain)
         }),

@@ -86,3 +86,18 @@ fn a_long_sum_does_not_hold_all_its_terms() {
     let held = plan(&graph).arena_bytes / (4 * IMAGES.iter().product::<usize>());
     assert!(held <= 10, "{held} terms are held");
 }
+
+#[test]
+fn a_layer_of_one_output_needs_no_view_of_its_weight() {
+    let graph = Graph::new();
+    let weight = graph.state("weight", [1, 32]);
+    let loss = graph.input("x", [64, 32]).matmul(&weight.transpose()).square().sum();
+    let gradient = graph.gradients(&loss, std::slice::from_ref(&weight)).remove(0).unwrap();
+    graph.assign(&weight, &(&weight - gradient * 0.1));
+    let last = plan(&graph).steps.pop().unwrap().work;
+    assert!(
+        last.describe().starts_with("matmul +") && last.shape == [1, 32],
+        "{}",
+        last.describe()
+    );
+}
