@@ -52,7 +52,7 @@ pub enum Head {
     Formula(Formula),
 }
 
-/// The per-channel operands of a [`Normalize`](crate::ops::Normalize): mean, scale and shift.
+/// The per-channel operands of a [`Normalize`]: mean, scale and shift.
 pub type Norm<T> = [T; 3];
 
 /// One stage of an epilogue. It sees the running value `v` as rows of channels. An operand is
@@ -88,7 +88,7 @@ pub enum Stage<T> {
     Sum(T),
     /// Writes each channel's mean and biased variance.
     Moments([T; 2]),
-    /// As [`CenteredSums`](crate::ops::CenteredSums) with `v` for `dy`.
+    /// As [`CenteredSums`] with `v` for `dy`.
     CenteredSums {
         /// The tensor that was normalised.
         x: T,

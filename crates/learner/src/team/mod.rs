@@ -70,7 +70,7 @@ pub fn agree<T>(team: &Team, result: Result<T>) -> Result<T> {
 }
 
 /// Refuses workers whose `settings` are not those of worker 0, and names the first difference.
-pub fn check_alike(team: &Team, settings: Value) -> Result<()> {
+pub fn check_alike(team: &Team, settings: impl Serialize) -> Result<()> {
     fn difference(name: &str, first: &Value, other: &Value) -> Option<String> {
         let (Value::Object(ours), Value::Object(theirs)) = (first, other) else {
             let (ours, theirs) = (first.to_string(), other.to_string());
@@ -91,6 +91,7 @@ pub fn check_alike(team: &Team, settings: Value) -> Result<()> {
         keys.sort_by_key(|key| *key != "data_fingerprint");
         keys.into_iter().find_map(|key| difference(key, &first[key], &other[key]))
     }
+    let settings = serde_json::to_value(settings).map_err(|it| Error::Usage(it.to_string()))?;
     let all = gather_json(team, &settings)?;
     let mut differences = all.iter().map(|other| difference("job", &all[0], other)).enumerate();
     let found = differences.find_map(|(rank, cause)| Some(unlike(rank, &cause?)));

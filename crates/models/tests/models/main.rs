@@ -1,4 +1,4 @@
-//! The models against PyTorch's, whose values `fixtures/generate.py` recorded.
+//! The models against PyTorch's, whose values `fixtures/record.py` recorded.
 
 mod gpt2;
 mod language;
