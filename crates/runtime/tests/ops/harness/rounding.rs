@@ -82,7 +82,7 @@ pub fn allowances(
     let draws = if fewest > 40 { 1 } else { 5 };
     let mut allowed = HashMap::<_, Distance>::new();
     for seed in 1..=draws {
-        let rough = Rough { program, data, exact, precision, random: Random::new(seed) };
+        let rough = Rough { program, data, exact, precision, seed, random: Random::new(seed) };
         let values = twin::walk(program, |node, x| rough.evaluate(node, x));
         for (name, id) in results(program) {
             let seen = Distance::between(values[id.0].iter().copied(), &exact[id.0]);
@@ -101,6 +101,8 @@ struct Rough<'a> {
     data: &'a Data,
     exact: &'a Values,
     precision: Precision,
+    /// The number of this draw of errors, from 1.
+    seed: u64,
     random: Random,
 }
 
@@ -185,8 +187,13 @@ impl Rough<'_> {
         match &node.op {
             Op::Function(Function::Relu) => {
                 let doubts = self.doubts(node, x[0]);
+                // Two flips can cancel in a sum, so each later draw makes only some.
+                let choices = Random::new(!self.seed);
+                let flips = |doubt, exact: f64| {
+                    exact.abs() < doubt && (self.seed == 1 || choices.below(2) == 0)
+                };
                 let flipped =
-                    |((&a, &b), &doubt): ((_, &f64), _)| if b.abs() < doubt { -b } else { a };
+                    |((&a, &b), &doubt): ((_, &f64), _)| if flips(doubt, b) { -b } else { a };
                 let moved: Vec<_> =
                     x[0].iter().zip(exact).zip(doubts.iter().cycle()).map(flipped).collect();
                 twin::evaluate(self.program, self.data, node, &[&moved])
