@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Holds the models of examples/own_models to transformers and timm in float64.
 
-The example takes one step and three, on one worker and on three with the strategy `auto`. PyTorch
+The example takes three steps, on one worker and on three with the strategy `auto`. PyTorch
 repeats them from the same weights. For each tensor, the error is the distance between the two
 results, over the distance that PyTorch's has moved.
 
@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 SAMPLES = 8
+STEPS = 3
 TOLERANCE = 1e-3
 
 Batch = dict[str, Tensor]
@@ -36,8 +37,8 @@ Peer = tuple[nn.Module, Callable[[Batch], Tensor]]
 
 
 class Run(NamedTuple):
-    before: Weights
-    after: Weights
+    # Before the first step, and after each.
+    weights: list[Weights]
     batches: list[dict[str, list[float]]]
 
 
@@ -90,18 +91,18 @@ def mobilenet() -> Peer:
 PEERS = {"llama": llama, "bert": bert, "mobilenet": mobilenet}
 
 
-def run_example(example: str, name: str, workers: int, steps: int) -> Run:
+def run_example(example: str, name: str, workers: int) -> Run:
     with tempfile.TemporaryDirectory() as place:
-        command = [example, name, str(workers), str(steps), place]
+        command = [example, name, str(workers), str(STEPS), place]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        before, after = (load_file(f"{place}/{it}.safetensors") for it in ("before", "after"))
-        return Run(before, after, json.loads(Path(place, "batches.json").read_text()))
+        weights = [load_file(f"{place}/{step}.safetensors") for step in range(STEPS + 1)]
+        return Run(weights, json.loads(Path(place, "batches.json").read_text()))
 
 
 def train(name: str, run: Run, dtype: torch.dtype) -> list[Weights]:
     """PyTorch's weights after each step."""
     model, loss = PEERS[name]()
-    missing, unexpected = model.load_state_dict(run.before, strict=False)
+    missing, unexpected = model.load_state_dict(run.weights[0], strict=False)
     assert not unexpected and set(missing) <= {"lm_head.weight"}, (missing, unexpected)
     optimizer = torch.optim.SGD(model.to(dtype).train().parameters(), lr=0.02, momentum=0.9)
     weights = []
@@ -127,12 +128,12 @@ def errors(found: Weights, exact: Weights, before: Weights) -> dict[str, float]:
 
 
 def agrees(example: str, name: str) -> bool:
-    runs = {it: run_example(example, name, *it) for it in itertools.product((1, 3), repeat=2)}
-    exact, single = (train(name, runs[1, 3], it) for it in (torch.float64, torch.float32))
+    runs = {workers: run_example(example, name, workers) for workers in (1, 3)}
+    exact, single = (train(name, runs[1], it) for it in (torch.float64, torch.float32))
     all_agree = True
-    for (workers, steps), run in runs.items():
-        ours = errors(run.after, exact[steps - 1], run.before)
-        theirs = errors(single[steps - 1], exact[steps - 1], run.before)
+    for (workers, run), steps in itertools.product(runs.items(), (1, STEPS)):
+        ours = errors(run.weights[steps], exact[steps - 1], run.weights[0])
+        theirs = errors(single[steps - 1], exact[steps - 1], run.weights[0])
         if steps > 1:
             theirs = dict.fromkeys(theirs, max(theirs.values()))
         allowed = {key: max(TOLERANCE, 3 * it) for key, it in theirs.items()}

@@ -2,7 +2,7 @@
 //! `cargo run --release --example own_models -- llama 3`.
 //!
 //! The arguments are `llama`, `bert` or `mobilenet`, the number of workers, and optionally a number of
-//! steps and a folder. That gets the batches and the weights before and after them, under the names that
+//! steps and a folder. That gets the batches and the weights before the first step and after each, under the names that
 //! transformers and timm use. `peers/own_models.py` repeats those steps in PyTorch.
 
 mod bert;
@@ -57,9 +57,13 @@ fn train(
     let options = LearnerOptions::new(optimizer, batches.len() as u64);
     let options = options.split(&team, &per_sample, StrategyChoice::Auto);
     let mut learner = Learner::new(model.forward, model.loss, BATCH, options)?;
-    if let Some(folder) = folder {
-        learner.save_weights(folder.join("before.safetensors"))?;
-    }
+    let save = |learner: &Learner<usize>| match folder {
+        Some(folder) => {
+            learner.save_weights(folder.join(format!("{}.safetensors", learner.steps())))
+        }
+        None => Ok(()),
+    };
+    save(&learner)?;
     let share = learner.share();
     for batch in batches {
         let own = batch.iter().map(|(&name, values)| match values {
@@ -71,8 +75,9 @@ fn train(
         if team.rank() == 0 {
             println!("step {}: loss {loss:.6}", learner.steps());
         }
+        save(&learner)?;
     }
-    folder.map_or(Ok(()), |folder| learner.save_weights(folder.join("after.safetensors")))
+    Ok(())
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -17,12 +17,20 @@ fn words(text: &str) -> BTreeSet<&str> {
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles_for_ampere_and_hopper() {
     let mut compiled = String::new();
-    for target in [A100, H100] {
+    for target in [H100, A100] {
         let sums = COMPRESSIONS.map(|compression| schedule(target, compression, 1000));
         let schedules = all(target).map(|it| it.schedule).chain(sums);
         let sources: BTreeSet<_> = schedules.flat_map(|it| Source::all_in(&it)).collect();
         // Kernels that share a header share a unit too, as reading it takes half of the time.
-        let texts: Vec<_> = sources.into_iter().map(|source| source.text).collect();
+        let mut texts: Vec<_> = sources.into_iter().map(|source| source.text).collect();
+        if !compiled.is_empty() {
+            // Only attention's code depends on the GPU. Of the rest, the second takes what is new to it, and
+            // every eighth instance.
+            let mut turns = (0..8).cycle();
+            texts.retain(|text| {
+                turns.next() == Some(0) || text.contains("attention") || !compiled.contains(text)
+            });
+        }
         let alike = texts.chunk_by(|a, b| a.lines().next() == b.lines().next());
         let units: Vec<_> = alike.flat_map(|it| it.chunks(16)).map(<[_]>::concat).collect();
         compiled.extend(texts);

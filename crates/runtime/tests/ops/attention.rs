@@ -1,6 +1,6 @@
 use shardwise_graph::{AttentionOptions, DType, Expr, Graph, Precision};
 
-use crate::harness::{Case, check, check_graph, engine, pairs, setups};
+use crate::harness::{Case, check, check_graph, engine, is_on_cpu, pairs, setups};
 
 /// Each size is the samples, the tokens, the heads and their width.
 #[track_caller]
@@ -73,12 +73,17 @@ fn grouped(
     q.attention(&k, &v, options(AttentionOptions::new(4).key_heads(2)))
 }
 
+/// A length that crosses the tiles of the CPU's kernel. A GPU decomposes these forms, and so has no such tiles.
+fn long(length: usize) -> usize {
+    if is_on_cpu() { length } else { length.div_ceil(6) }
+}
+
 #[test]
 fn separate_operands_of_any_two_lengths() {
     check(
         pairs([[1, 1], [1, 50], [19, 3], [70, 100], [130, 49]], [false, true]),
         |case, &(lengths, causal)| {
-            grouped(case, lengths, |it| if causal { it.causal() } else { it.scale(-0.6) })
+            grouped(case, lengths.map(long), |it| if causal { it.causal() } else { it.scale(-0.6) })
         },
     );
 }
@@ -89,7 +94,7 @@ fn separate_operands_between_projections() {
     check(
         [[1, 1, 7, 20], [3, 1, 16, 16], [4, 4, 33, 2]],
         |case, &[heads, key_heads, width, value_width]| {
-            let x = case.input(&[1, 135, 6]);
+            let x = case.input(&[1, long(135), 6]);
             let [q, k, v] = [heads * width, key_heads * width, key_heads * value_width]
                 .map(|it| case.projection(&x, it));
             case.projection(
@@ -107,25 +112,27 @@ fn separate_operands_between_projections() {
 
 #[test]
 fn a_bias_broadcasts_and_has_a_gradient() {
+    let [t, s] = [67, 53].map(long);
     let shapes: [&[usize]; 6] =
-        [&[2, 4, 67, 53], &[4, 67, 53], &[2, 1, 1, 53], &[2, 1, 67, 53], &[53], &[67, 1]];
+        [&[2, 4, t, s], &[4, t, s], &[2, 1, 1, s], &[2, 1, t, s], &[s], &[t, 1]];
     check(shapes.into_iter().zip([false, true].into_iter().cycle()), |case, &(shape, causal)| {
         let bias = case.input(shape);
-        grouped(case, [67, 53], |it| if causal { it.causal() } else { it }.mask(&bias))
+        grouped(case, [t, s], |it| if causal { it.causal() } else { it }.mask(&bias))
     });
 }
 
 #[test]
 fn a_mask_may_hide_whole_tiles_and_whole_rows() {
     check(pairs([0, 1, 2], [false, true]), |case, &(kind, causal)| {
-        let (graph, keys) = (&case.graph, case.graph.arange(110));
+        let [t, s] = [70, 110].map(long);
+        let (graph, keys) = (&case.graph, case.graph.arange(s));
         let mask = match kind {
-            0 => case.labels(&[2, 1, 70, 110], 2).cast(DType::Bool),
+            0 => case.labels(&[2, 1, t, s], 2).cast(DType::Bool),
             // The first sample is padded on the left, and the second sees nothing.
-            1 => keys.greater(&graph.integer_constant([2, 1, 1, 1], &[59, 110])),
-            _ => (keys - graph.arange(70).unsqueeze(1)).abs().less(&graph.integer(5)),
+            1 => keys.greater(&graph.integer_constant([2, 1, 1, 1], &[long(59) as i32, s as i32])),
+            _ => (keys - graph.arange(t).unsqueeze(1)).abs().less(&graph.integer(5)),
         };
-        grouped(case, [70, 110], |it| if causal { it.causal() } else { it }.mask(&mask))
+        grouped(case, [t, s], |it| if causal { it.causal() } else { it }.mask(&mask))
     });
 }
 
@@ -147,8 +154,8 @@ fn a_bias_that_swamps_all_scores_leaves_the_gradients_right() {
 #[test]
 fn dropout_of_the_weights() {
     check([false, true], |case, &is_masked| {
-        let (counter, bias) = (case.integers(&[2], &[7, 3]), case.input(&[4, 70, 53]));
-        grouped(case, [70, 53], |it| {
+        let (counter, bias) = (case.integers(&[2], &[7, 3]), case.input(&[4, long(70), long(53)]));
+        grouped(case, [70, 53].map(long), |it| {
             if is_masked { it.causal().mask(&bias) } else { it }.dropout(0.3, &counter)
         })
     });

@@ -5,10 +5,21 @@ use shardwise_graph::{DType, Expr, Graph, IndexCheck, Precision, Program, ValueI
 use shardwise_runtime::passes::Pipeline;
 use shardwise_runtime::{Device, Engine, EngineError, EngineOptions, Input, Isa, Plan, Team};
 
-use super::case::Data;
+use super::case::{Data, Random};
 
 /// Names a device for all tests to run on, in place of the CPU's instruction sets.
 const DEVICE_VARIABLE: &str = "SHARDWISE_TEST_DEVICE";
+
+/// If this is set, only about a third of the cases run in f16, whose kernels are the templates of bf16's.
+const LESS_F16_VARIABLE: &str = "SHARDWISE_TEST_LESS_F16";
+
+/// The precisions for a case with so many elements of data.
+pub fn precisions(elements: usize) -> &'static [Precision] {
+    let all = &[Precision::F32, Precision::Bf16, Precision::F16];
+    let skips =
+        std::env::var_os(LESS_F16_VARIABLE).is_some() && Random::new(elements as u64).below(3) > 0;
+    if skips { &all[..2] } else { all }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Setup {

@@ -233,12 +233,8 @@ fn compare_with_engine(case: &Case, exact: &Results, part: Option<&Case>) -> Res
         }
         Ok::<_, String>(())
     };
-    compare(
-        Pipeline::default(),
-        &setups(),
-        &[Precision::F32, Precision::Bf16, Precision::F16],
-        "",
-    )?;
+    let precisions = device::precisions(case.data.borrow().values().map(Vec::len).sum());
+    compare(Pipeline::default(), &setups(), precisions, "")?;
     for &optimization in case.optional_passes() {
         let (passes, label) =
             (Pipeline::default().without(optimization), format!(" without {optimization:?}"));
