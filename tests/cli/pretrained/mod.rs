@@ -4,3 +4,4 @@ mod configs;
 mod hub;
 mod libraries;
 mod mock;
+mod opt;

@@ -23,5 +23,6 @@ families! {
     // first: it is the family of stored runs that name none.
     language {
         gpt2: Gpt2;
+        opt: Opt;
     }
 }
