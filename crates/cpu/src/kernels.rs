@@ -54,6 +54,7 @@ composites_with_kernels! {
     OutputLoss,
     Pool,
     PoolGradient,
+    Rotary,
 }
 
 /// What the CPU's kernel for `op` on operands of these types can take on, if it has one.

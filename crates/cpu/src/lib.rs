@@ -26,6 +26,7 @@ mod output_loss;
 mod pooling;
 mod random;
 mod reduce;
+mod rotary;
 mod scan;
 mod tensor;
 mod threads;
