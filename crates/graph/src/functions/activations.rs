@@ -44,4 +44,9 @@ impl Expr {
     pub fn softplus(&self) -> Expr {
         self.maximum(&self.graph.scalar(0.0)) + (-self.abs()).exp().log_1p()
     }
+
+    /// `x · tanh(softplus(x))`: Misra, "Mish: A Self Regularized Non-Monotonic Activation Function" (2019).
+    pub fn mish(&self) -> Expr {
+        self * self.softplus().tanh()
+    }
 }
