@@ -24,16 +24,11 @@ fn linear(net: &Net, name: &str, x: &Expr, outputs: usize) -> Expr {
     net.linear(name, x, Linear::new(outputs).no_bias())
 }
 
-/// Rotary positions (Su et al., 2021): channel `i` of a head's first half and channel `i` of its second are
-/// a point in the plane, which is turned by an angle that grows with the position.
+/// Rotary positions: each pair of a head's channels turns at a speed of its own as the position grows.
 fn rotate(x: &Expr) -> Expr {
-    let (graph, shape, half) = (x.graph(), x.shape(), HEAD_WIDTH / 2);
-    let speeds = graph.scalar(10_000.0).pow(&(graph.arange(half) / -(half as f32)));
-    let angles = graph.arange(shape[1]).reshape([shape[1], 1, 1]) * speeds;
-    let heads = x.reshape([shape[0], shape[1], shape[2] / HEAD_WIDTH, HEAD_WIDTH]);
-    let (a, b) = (heads.slice(3, 0..half), heads.slice(3, half..HEAD_WIDTH));
-    let (cos, sin) = (angles.cos(), angles.sin());
-    graph.concat(&[&a * &cos - &b * &sin, b * cos + a * sin], 3).reshape(shape)
+    let (graph, pairs) = (x.graph(), HEAD_WIDTH / 2);
+    let speeds = graph.scalar(10_000.0).pow(&(graph.arange(pairs) / -(pairs as f32)));
+    x.rotary(HEAD_WIDTH, &(graph.arange(LENGTH).unsqueeze(1) * speeds))
 }
 
 fn attention(net: &Net, x: &Expr) -> Expr {

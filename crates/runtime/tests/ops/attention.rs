@@ -290,3 +290,19 @@ fn impossible_sizes_are_refused() {
     assert!(refusal(&[1, 4, 24], 3, None).contains("3 equal heads"));
     assert!(refusal(&[1, 4, 24], 2, Some([1, 3, 16])).contains("cache [1, 4 or more, 16]"));
 }
+
+#[test]
+fn rotary_positions() {
+    let angles: [&[usize]; 4] = [&[5, 1], &[5, 17], &[2, 5, 20], &[2, 5, 8]];
+    check(angles, |case, angles| {
+        let queries = case.projection(&case.input(&[2, 5, 7]), 130).slice(2, 3..123);
+        case.projection(&queries.rotary(40, &(case.labels(angles, 50) * 0.3)), 4)
+    });
+    for (width, angles, cause) in
+        [(0, [5, 2], "no heads of 0"), (4, [4, 2], "needs angles"), (4, [5, 3], "no 3 pairs")]
+    {
+        let graph = Graph::new();
+        graph.input("x", [2, 5, 8]).rotary(width, &graph.input("angles", angles));
+        assert!(graph.check().unwrap_err().to_string().contains(cause));
+    }
+}

@@ -72,7 +72,9 @@ fn values_of_rows_keep_their_axis_where_all_axes_have_one_size() {
 #[test]
 fn functions_have_the_values_that_define_them() {
     let at = [-30.0, -3.5, -1.0, -1e-5, 0.0, 1e-7, 0.75, 3.0, 7.0, 30.0];
-    let table: [(Activation, fn(f64) -> f64); 9] = [
+    type Exact = fn(f64) -> f64;
+    let table: [(Activation, Exact); 10] = [
+        (Named("mish", Expr::mish), |x| x * x.exp().ln_1p().tanh()),
         (Named("silu", Expr::silu), |x| x / (1.0 + (-x).exp())),
         (Named("leaky_relu", |x| x.leaky_relu(0.25)), |x| x.max(0.25 * x)),
         (Named("relu6", Expr::relu6), |x| x.clamp(0.0, 6.0)),

@@ -251,7 +251,8 @@ impl Tensors<'_> {
         };
         let options = options.dropout(self.random.pick(&[0.0, 0.25]), &case.integers(&[], &[3]));
         let [keys, values] = [6, 4].map(|width| case.input(&[samples, 7, width]));
-        case.projection(x, 12).attention(&keys, &values, options)
+        let angles = case.labels(&[samples, length, 1][self.random.below(2)..], 7);
+        case.projection(x, 12).rotary(3, &angles).attention(&keys, &values, options)
     }
 
     /// A convolution, a pool or an interpolation.
@@ -366,7 +367,7 @@ fn the_random_graphs_draw_every_op() {
         gather, scatter add, matmul, uniform, conv, dilated conv, grouped conv, depthwise conv, \
         transposed conv, max pool, average pool, interpolate, attention, cached attention, \
         layer norm, rms norm, group norm, moments, normalize, softmax, log softmax, \
-        cross_entropy, output loss, update";
+        cross_entropy, output loss, rotary, update";
     let mut drawn = HashSet::new();
     for seed in 0..120 {
         let case = Case::new();

@@ -55,6 +55,21 @@ pub fn group_norm(op: &GroupNorm, x: &[&[f64]], samples: usize) -> Vec<f64> {
     y
 }
 
+/// Each pair is a complex number, which is multiplied by another.
+pub fn rotary(width: usize, x: &[&[f64]], shapes: &[&[usize]]) -> Vec<f64> {
+    let (channels, pairs) = (shapes[0][2], shapes[1][shapes[1].len() - 1]);
+    let element = |at: usize| {
+        let within = at % width;
+        let angle = (at / channels * pairs + within % pairs) % x[1].len();
+        match within / pairs {
+            0 => x[0][at] * x[1][angle] - x[0][at + pairs] * x[2][angle],
+            1 => x[0][at] * x[1][angle] + x[0][at - pairs] * x[2][angle],
+            _ => x[0][at],
+        }
+    };
+    (0..x[0].len()).map(element).collect()
+}
+
 fn log_softmax(scores: &[f64]) -> Vec<f64> {
     let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let total = scores.iter().map(|score| (score - largest).exp()).sum::<f64>().ln();

@@ -5,8 +5,8 @@ use std::ops::Range;
 use shardwise_graph::ops::{
     Attention, AttentionGradient, CachedAttention, CenteredSums, Conv, CrossEntropy, Function,
     GroupNorm, LayerNorm, LayerNormGradient, MatMul, Moments, Normalize, Op, OutputLoss, Pad, Pass,
-    Pool, PoolGradient, PoolKind, Reduce, ReduceKind, Regions, Scan, Softmax, Source, Uniform,
-    Update, Window,
+    Pool, PoolGradient, PoolKind, Reduce, ReduceKind, Regions, Rotary, Scan, Softmax, Source,
+    Uniform, Update, Window,
 };
 use shardwise_graph::{DType, Node, Program};
 
@@ -127,6 +127,7 @@ pub fn meaning(op: &Op) -> Option<Meaning<'_>> {
         LayerNorm => vec![sequences::layer_norm(_op, x)],
         LayerNormGradient => sequences::layer_norm_gradient(&_op.0, x),
         GroupNorm => vec![sequences::group_norm(_op, x, result[0])],
+        Rotary => vec![sequences::rotary(_op.width, x, shapes)],
         Softmax => vec![sequences::softmax(_op, x[0], result)],
         Attention => sequences::attention(_op, x, shapes),
         AttentionGradient => sequences::attention_gradient(_op, x, shapes),
