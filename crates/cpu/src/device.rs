@@ -7,7 +7,7 @@ use shardwise_graph::fused::Fused;
 use crate::contract::Multiplier;
 use crate::isa::with_simd;
 use crate::kernels::{self, Target};
-use crate::threads::Pool;
+use crate::threads::{ForkJoin, Pool};
 use crate::work::{Context, Scratch, Split, Work, task_count};
 use crate::{Address, Buffer, CpuError, Isa, Tensor, bandwidth, contract};
 
@@ -30,8 +30,13 @@ impl Cpu {
     pub const MAX_THREADS: usize = 1024;
 
     /// Starts the threads. By default the instruction set is the one that `SHARDWISE_ISA` names, or
-    /// else the best, and there are as many threads as affinity and cgroup limits allow.
-    pub fn new(isa: Option<Isa>, threads: Option<usize>) -> Result<Self, CpuError> {
+    /// else the best, and there are as many threads as affinity and cgroup limits allow. With a
+    /// `lender` it starts none, and has its helpers only [`with_helpers`](Self::with_helpers).
+    pub fn new(
+        isa: Option<Isa>,
+        threads: Option<usize>,
+        lender: Option<ForkJoin>,
+    ) -> Result<Self, CpuError> {
         let isa = isa.map_or_else(Isa::choose, Ok)?;
         if !isa.is_supported() {
             return Err(CpuError::UnsupportedIsa(isa));
@@ -41,8 +46,16 @@ impl Cpu {
         if !(1..=Self::MAX_THREADS).contains(&threads) {
             return Err(CpuError::ThreadCount(threads));
         }
-        let pool = Pool::new(threads).map_err(CpuError::Spawn)?;
+        let pool = Pool::new(threads, lender).map_err(CpuError::Spawn)?;
         Ok(Self { isa, pool, scratch: Buffer::default(), scratch_sizes: Scratch::default() })
+    }
+
+    /// Does `work` with all threads at hand, whether they are its own or lent.
+    pub fn with_helpers<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        match self.pool.invitation() {
+            Some(invitation) => invitation.host(|| work(self)),
+            None => work(self),
+        }
     }
 
     /// The instruction set in use.

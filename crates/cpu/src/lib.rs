@@ -39,3 +39,4 @@ pub use error::CpuError;
 pub use isa::Isa;
 pub use kernels::support;
 pub use tensor::{Address, Tensor};
+pub use threads::ForkJoin;

@@ -3,16 +3,23 @@
 //! Each thread starts on its own stretch of a job's tasks, so that it meets the data that it wrote
 //! in the job before, and then takes from the far end of the others'. A job ends when its tasks
 //! are done, so a thread that the system has put aside delays nobody unless it holds one.
+//!
+//! Two pools in one process spin against each other as they wait for work. So this one can also do
+//! without threads of its own, and have those of another as its guests for the length of a run.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 /// Waking a sleeping thread takes longer than most gaps between jobs.
 const SPIN: Duration = Duration::from_micros(200);
+
+/// The entry to another pool, such as OpenMP's. It calls `lead` once on this thread, has up to `helpers`
+/// other threads call `help` meanwhile, and returns when all calls have. Neither function unwinds.
+pub type ForkJoin = fn(helpers: usize, help: &(dyn Fn() + Sync), lead: &mut dyn FnMut());
 
 /// What a task knows of the thread that runs it.
 pub(crate) struct Worker {
@@ -61,19 +68,27 @@ struct Shared {
     unfinished: AtomicUsize,
     panicked: AtomicBool,
     closing: AtomicBool,
+    guests: Mutex<Vec<Thread>>,
 }
 
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
+    lender: Option<ForkJoin>,
 }
 
+/// Brings a pool its guests.
+pub(crate) struct Invitation(Arc<Shared>, ForkJoin);
+
 impl Pool {
-    /// A pool in which the caller is one of the `threads`.
-    pub fn new(threads: usize) -> std::io::Result<Self> {
+    /// A pool in which the caller is one of the `threads`. The others are its own, or else those of `lender`.
+    pub fn new(threads: usize, lender: Option<ForkJoin>) -> std::io::Result<Self> {
         let queues = (0..threads).map(|_| Queue::default()).collect();
-        let mut pool =
-            Self { shared: Arc::new(Shared { queues, ..Shared::default() }), helpers: Vec::new() };
+        let shared = Arc::new(Shared { queues, ..Shared::default() });
+        let mut pool = Self { shared, helpers: Vec::new(), lender };
+        if lender.is_some() {
+            return Ok(pool);
+        }
         // A thread allocates as it starts, which must be over before the first job.
         let (starting, started) = mpsc::channel::<()>();
         for index in 1..threads {
@@ -93,10 +108,15 @@ impl Pool {
         self.shared.queues.len()
     }
 
+    /// What it takes to get helpers, if it has none of its own and needs some.
+    pub fn invitation(&self) -> Option<Invitation> {
+        Some(Invitation(Arc::clone(&self.shared), self.lender.filter(|_| self.threads() > 1)?))
+    }
+
     /// Calls `task` once with each number below `tasks`, and returns when all calls have.
     pub fn run(&mut self, tasks: usize, task: &(dyn Fn(usize, &mut Worker) + Sync)) {
         let mut worker = Worker { index: 0, job: 0, holds: [None; 2] };
-        if tasks <= 1 || self.helpers.is_empty() {
+        if tasks <= 1 || self.threads() == 1 {
             return (0..tasks).for_each(|index| task(index, &mut worker));
         }
         assert!(u32::try_from(tasks).is_ok(), "a job has too many tasks");
@@ -110,13 +130,47 @@ impl Pool {
         }
         shared.latest_job.store(job.id, Release);
         self.helpers.iter().for_each(|helper| helper.thread().unpark());
+        if self.lender.is_some() {
+            shared.guests().iter().for_each(Thread::unpark);
+        }
         shared.work(&mut worker);
         wait_until(|| shared.unfinished.load(Acquire) == 0);
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 }
 
+impl Invitation {
+    /// Does `work`, while the lender's threads serve the pool.
+    pub fn host<R>(self, work: impl FnOnce() -> R) -> R {
+        let Self(shared, fork_join) = self;
+        let help = || {
+            let index = {
+                let mut guests = shared.guests();
+                guests.push(thread::current());
+                guests.len()
+            };
+            // A task's scratch memory goes by the index.
+            if index < shared.queues.len() {
+                shared.serve(index);
+            }
+        };
+        let (mut work, mut result) = (Some(work), None);
+        fork_join(shared.queues.len() - 1, &help, &mut || {
+            result = work.take().map(|work| catch_unwind(AssertUnwindSafe(work)));
+            shared.closing.store(true, Release);
+            shared.guests().iter().for_each(Thread::unpark);
+        });
+        shared.guests().clear();
+        shared.closing.store(false, Release);
+        result.expect("the lender has called `lead`").unwrap_or_else(|cause| resume_unwind(cause))
+    }
+}
+
 impl Shared {
+    fn guests(&self) -> MutexGuard<'_, Vec<Thread>> {
+        self.guests.lock().expect("no holder panics")
+    }
+
     fn serve(&self, index: usize) {
         let mut worker = Worker { index, job: 0, holds: [None; 2] };
         let mut seen = 0;
@@ -188,7 +242,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_exactly_once() {
-        let mut pool = Pool::new(5).unwrap();
+        let mut pool = Pool::new(5, None).unwrap();
         for tasks in (0..40).cycle().take(2000) {
             let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
             pool.run(tasks, &|task, _| _ = counts[task].fetch_add(1, Relaxed));
@@ -197,8 +251,32 @@ mod tests {
     }
 
     #[test]
+    fn guests_take_tasks_and_leave_even_after_a_panic() {
+        let lender: ForkJoin = |helpers, help, lead| {
+            thread::scope(|scope| {
+                (0..helpers).for_each(|_| _ = scope.spawn(help));
+                lead();
+            });
+        };
+        let mut pool = Pool::new(3, Some(lender)).unwrap();
+        let invitation = pool.invitation().unwrap();
+        assert!(catch_unwind(AssertUnwindSafe(|| invitation.host(|| panic!("in a run")))).is_err());
+        for _ in 0..20 {
+            // No task ends before three threads hold one.
+            let (barrier, indices) = (std::sync::Barrier::new(3), AtomicUsize::new(0));
+            pool.invitation().unwrap().host(|| {
+                pool.run(3, &|_, worker| {
+                    indices.fetch_or(1 << worker.index, Relaxed);
+                    barrier.wait();
+                });
+            });
+            assert_eq!(indices.into_inner(), 0b111);
+        }
+    }
+
+    #[test]
     fn scratch_contents_are_forgotten_between_jobs() {
-        let mut pool = Pool::new(3).unwrap();
+        let mut pool = Pool::new(3, None).unwrap();
         for _ in 0..200 {
             let [tasks, fills] = [(); 2].map(|()| [(); 3].map(|()| AtomicUsize::new(0)));
             pool.run(30, &|_, worker| {
@@ -211,7 +289,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let mut pool = Pool::new(2).unwrap();
+        let mut pool = Pool::new(2, None).unwrap();
         assert!(
             catch_unwind(AssertUnwindSafe(|| pool.run(8, &|task, _| assert_ne!(task, 6)))).is_err()
         );

@@ -83,19 +83,17 @@ impl Cuda {
     /// Records `schedule`, which was made from `plan`, for this memory.
     ///
     /// # Safety
-    /// `states` are the addresses of the plan's states, each with its type's size. The arena holds
-    /// nothing of value.
+    /// `arena` is the address of as many bytes as the schedule needs, which hold nothing of value.
+    /// `states` are those of the plan's states, each with its type's size.
     pub unsafe fn record(
         &self,
         plan: &Plan,
         schedule: &Schedule,
-        arena: &Allocation,
+        arena: u64,
         states: Vec<u64>,
     ) -> Result<Replay> {
-        assert!(arena.bytes() >= schedule.arena_bytes(), "the arena is too small");
-        // SAFETY: the states have their sizes by this function's contract, and the arena by the
-        // assertion.
-        unsafe { Replay::new(&self.driver, plan, schedule, arena.address(), states) }
+        // SAFETY: the arena and the states have their sizes by this function's contract.
+        unsafe { Replay::new(&self.driver, plan, schedule, arena, states) }
     }
 
     /// The rate of one large product of random matrices.

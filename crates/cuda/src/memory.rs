@@ -25,7 +25,8 @@ impl Allocation {
         self.bytes
     }
 
-    pub(crate) fn address(&self) -> u64 {
+    /// Where it starts.
+    pub fn address(&self) -> u64 {
         self.address
     }
 

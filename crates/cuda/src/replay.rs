@@ -103,21 +103,38 @@ impl Replay {
                 }
             }
         }
-        match seconds {
-            // SAFETY: the arena and the states outlive the run, and `self` keeps the constants.
-            None => unsafe { self.graph.start() }?,
-            Some(seconds) => {
-                // SAFETY: the arena, the states and the constants are alive throughout this call,
-                // which waits for the launches.
-                let times = unsafe { self.graph.time() }?;
-                seconds.iter_mut().zip(times).for_each(|(total, time)| *total += time);
-            }
-        }
+        // SAFETY: the arena and the states outlive the run.
+        unsafe { self.launch(seconds) }?;
+        let driver = &self.driver;
         for port in &mut self.outputs {
             let pinned = port.pinned(driver)?.address();
             // SAFETY: `output` waits for this copy, and nothing else reads the pinned memory.
             unsafe { driver.copy(Queue::Steps, port.address, pinned, port.bytes) }?;
         }
+        Ok(())
+    }
+
+    /// Runs to the end on inputs that are in the arena already, and leaves the outputs there.
+    ///
+    /// # Safety
+    /// The arena and the states that it was recorded for are alive, and no other queue uses them.
+    pub unsafe fn run_in_place(&mut self, seconds: Option<&mut [f64]>) -> Result<()> {
+        // SAFETY: the arena and the states are alive until the wait below is over.
+        unsafe { self.launch(seconds) }?;
+        self.driver.wait(Queue::Steps)
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn launch(&mut self, seconds: Option<&mut [f64]>) -> Result<()> {
+        let Some(seconds) = seconds else {
+            // SAFETY: the arena and the states outlive the run, and `self` keeps the constants.
+            return unsafe { self.graph.start() };
+        };
+        // SAFETY: the arena, the states and the constants are alive throughout this call, which waits
+        // for the launches.
+        let times = unsafe { self.graph.time() }?;
+        seconds.iter_mut().zip(times).for_each(|(total, time)| *total += time);
         Ok(())
     }
 

@@ -154,6 +154,12 @@ impl Graph {
         self.0.borrow().error.clone().map_or(Ok(()), Err)
     }
 
+    /// As [`check`](Self::check), and forgets the mistake, so that recording can go on without its result.
+    #[doc(hidden)]
+    pub fn take_mistake(&self) -> Result<(), GraphError> {
+        self.0.borrow_mut().error.take().map_or(Ok(()), Err)
+    }
+
     /// The program recorded so far, or the first mistake.
     #[doc(hidden)]
     pub fn finish(&self) -> Result<Program, GraphError> {

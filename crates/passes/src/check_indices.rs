@@ -16,7 +16,9 @@ use crate::rewrite::{Rewriter, from_gradients, rewrite_assigning};
 /// program computes are checked by the program itself, which reports on them in the output
 /// [`IndexCheck::OUTPUT`]. If any is out of range, a training step changes no state: its gradients are zero,
 /// the optimiser skips it, and running statistics stay as they were.
-pub fn check_indices(program: &Program) -> Rewritten {
+///
+/// Without `sees_inputs`, the program checks its inputs too.
+pub fn check_indices(program: &Program, sees_inputs: bool) -> Rewritten {
     let mut limits = HashMap::<ValueId, usize>::new();
     let mut computed = Vec::new();
     let live = program.nodes.iter().zip(Uses::live_nodes(program)).filter(|(_, live)| *live);
@@ -24,7 +26,7 @@ pub fn check_indices(program: &Program) -> Rewritten {
         let Op::CheckIndex(CheckIndex { limit, .. }) = node.op else { continue };
         let source = before_views(program, node.inputs[0]);
         match &program.producer(source).op {
-            Op::Source(Source::Input { .. }) => {
+            Op::Source(Source::Input { .. }) if sees_inputs => {
                 _ = limits.entry(source).and_modify(|it| *it = limit.min(*it)).or_insert(limit);
             }
             Op::Source(Source::Constant { bits, .. })

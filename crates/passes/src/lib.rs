@@ -85,6 +85,8 @@ impl Optimization {
 pub struct Pipeline {
     /// A bit for each [`Optimization`] that is left out.
     skipped: u32,
+    /// Whether the caller writes the inputs into the arena, so that nothing can check them before a run.
+    pub inputs_in_place: bool,
     /// Is given each pass's name and result.
     pub observer: Option<fn(&str, &Program)>,
 }
@@ -110,7 +112,7 @@ impl Pipeline {
                 !op.stays_whole() || op.axes_of_parts().iter().any(is_cut)
             })
         };
-        let program = self.run("CheckIndices", check_indices(recorded))?;
+        let program = self.run("CheckIndices", check_indices(recorded, !self.inputs_in_place))?;
         let program = passes.optimize(SinkPermutes, program, sink_permutes)?;
         let program = passes.optimize(Recognize, program, recognize)?;
         let program = self.run("Decompose", decompose(program, needs_parts))?;

@@ -112,7 +112,7 @@ fn an_input_is_checked_before_the_run_and_a_computed_index_in_it() {
             + table.lookup(&(ids + 1)).sum()
             + table.flip(0).sum()
     });
-    let checked = check_indices(&program).unwrap();
+    let checked = check_indices(&program, true).unwrap();
     let limit = checked.nodes.iter().find_map(|node| match node.op {
         Op::Source(Source::Input { classes, .. }) => classes,
         _ => None,

@@ -9,7 +9,7 @@ mod place;
 use std::sync::Arc;
 
 use shardwise_graph::fused::{Fused, Support, is_stage};
-use shardwise_graph::ops::{Op, Transfer};
+use shardwise_graph::ops::{Op, Source, Transfer};
 use shardwise_graph::{GraphError, Node, Origin, Precision, Program, TensorType};
 use shardwise_passes::Pipeline;
 
@@ -42,6 +42,10 @@ impl Backend {
         is_stage(&node.op) || self.support(program, node).is_some()
     }
 
+    fn lower(&self, program: &Program, precision: Precision) -> Result<Program, GraphError> {
+        self.passes.lower(program, precision, |program, node| self.runs_whole(program, node))
+    }
+
     pub(crate) fn support(&self, program: &Program, node: &Node) -> Option<Support> {
         (self.kernel)(&node.op, &program.operand_types(node))
     }
@@ -57,7 +61,7 @@ pub struct Plan {
     pub arena_bytes: usize,
     /// What the caller gives to each run.
     pub inputs: Vec<Input>,
-    /// What the caller can read after a run. These are dense f32 tensors.
+    /// What the caller can read after a run. These are dense f32 tensors in the arena.
     pub outputs: Vec<(String, Slot)>,
     /// The name and type of each [`Memory::State`].
     pub states: Vec<(String, TensorType)>,
@@ -119,9 +123,30 @@ impl Plan {
         precision: Precision,
         backend: Backend,
     ) -> Result<Self, GraphError> {
-        let has_kernel = |program: &Program, node: &Node| backend.runs_whole(program, node);
-        let program = backend.passes.lower(program, precision, has_kernel)?;
-        Ok(place::place(&program, fuse::fuse(&program, backend), backend.overlap))
+        let program = backend.lower(program, precision)?;
+        Ok(place::place(&program, fuse::fuse(&program, backend, usize::MAX), backend.overlap).0)
+    }
+
+    /// As [`new`](Self::new), with a pause where the input `late` was recorded: a forward pass, say, that waits
+    /// for the gradients of its results. The two plans run one after the other in one arena, and differ only
+    /// in their steps. That input and all later ones are given in the pause. An output that was computed
+    /// before it can be read there.
+    pub fn with_pause(
+        program: &Program,
+        precision: Precision,
+        backend: Backend,
+        late: &str,
+    ) -> Result<[Self; 2], GraphError> {
+        let program = backend.lower(program, precision)?;
+        let is_late = |node: &Node| matches!(&node.op, Op::Source(Source::Input { name, .. }) if name == late);
+        let pause = program.nodes.iter().position(is_late);
+        let pause =
+            pause.ok_or_else(|| GraphError::new("pause", format!("there is no input `{late}`")))?;
+        let (mut first, steps) =
+            place::place(&program, fuse::fuse(&program, backend, pause), backend.overlap);
+        let steps = first.steps.split_off(steps);
+        let second = Self { steps, ..first.clone() };
+        Ok([first, second])
     }
 
     /// For each step, the last earlier one whose background transfer must have ended first, because

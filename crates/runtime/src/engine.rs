@@ -3,9 +3,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardwise_comm::Compression;
-use shardwise_cpu::{Cpu, Isa};
+use shardwise_cpu::{Cpu, ForkJoin, Isa};
 use shardwise_cuda::{Cuda, Tuning};
-use shardwise_graph::{DType, Graph, Precision, Program, TensorType};
+use shardwise_graph::{DType, Graph, IndexCheck, Precision, TensorType};
 use shardwise_passes::Pipeline;
 use shardwise_shard::split::{Split, Splitting};
 
@@ -35,6 +35,9 @@ pub struct EngineOptions {
     /// The passes that graphs go through. Tests leave some out.
     #[doc(hidden)]
     pub passes: Pipeline,
+    /// Another pool, whose threads work in place of the engine's own.
+    #[doc(hidden)]
+    pub lender: Option<ForkJoin>,
 }
 
 /// Set to anything, it has each pass print the program that it makes to standard error.
@@ -44,13 +47,13 @@ const PRINT_PASSES: &str = "SHARDWISE_PRINT_PASSES";
 /// threads.
 pub struct Engine {
     device: Device,
-    cpu: Cpu,
-    team: Team,
-    passes: Pipeline,
-    backend: Backend,
+    pub(crate) cpu: Cpu,
+    pub(crate) team: Team,
+    pub(crate) passes: Pipeline,
+    pub(crate) backend: Backend,
 }
 
-enum Backend {
+pub(crate) enum Backend {
     Cpu(OnCpu),
     Cuda(OnCuda),
 }
@@ -64,7 +67,8 @@ pub(crate) fn next_generation() -> u64 {
 impl Engine {
     /// Starts an engine.
     pub fn new(options: EngineOptions) -> Result<Self, EngineError> {
-        let cpu = Cpu::new(options.isa, options.threads.or(options.team.threads()))?;
+        let threads = options.threads.or(options.team.threads());
+        let cpu = Cpu::new(options.isa, threads, options.lender)?;
         let backend = match options.device {
             Device::Cpu => Backend::Cpu(OnCpu::new()),
             Device::Cuda => {
@@ -83,7 +87,8 @@ impl Engine {
     /// plan's sizes can be checked first.
     pub fn compile(&self, graph: &Graph, precision: Precision) -> Result<Plan, EngineError> {
         let program = self.passes.prepare(&graph.finish()?, |_, _| false)?;
-        let plan = self.lower(&program, precision, Compression::None, false)?;
+        let layout = shardwise_plan::Plan::new(&program, precision, self.planning())?;
+        let plan = self.lower(layout, precision, Compression::None, false);
         Ok(Plan { index_checks: program.index_checks, ..plan })
     }
 
@@ -102,7 +107,8 @@ impl Engine {
         let whole = split.prepare(&graph.finish()?, self.passes)?;
         let splitting = Splitting::new(&whole, split)?;
         let own = splitting.program_of(self.team.rank())?;
-        let mut plan = self.lower(&own, precision, compression, true)?;
+        let layout = shardwise_plan::Plan::new(&own, precision, self.planning())?;
+        let mut plan = self.lower(layout, precision, compression, true);
         plan.is_joint = true;
         plan.index_checks.clone_from(&whole.program.index_checks);
         if split.shares[self.team.rank()] == 0 {
@@ -113,18 +119,17 @@ impl Engine {
     }
 
     /// All workers run a plan that `is_joint` together.
-    fn lower(
+    pub(crate) fn lower(
         &self,
-        program: &Program,
+        layout: shardwise_plan::Plan,
         precision: Precision,
         compression: Compression,
         is_joint: bool,
-    ) -> Result<Plan, EngineError> {
-        let layout = shardwise_plan::Plan::new(program, precision, self.planning())?;
-        Ok(match &self.backend {
+    ) -> Plan {
+        match &self.backend {
             Backend::Cpu(_) => OnCpu::compile(&self.cpu, layout, precision, compression),
             Backend::Cuda(backend) => backend.compile(layout, precision, compression, is_joint),
-        })
+        }
     }
 
     /// Runs `plan` on `inputs`, which name each of its inputs once. A state that was never set
@@ -142,14 +147,20 @@ impl Engine {
         let seconds = timings.as_mut().map(|timings| timings.next_run());
         let outputs = match (&mut self.backend, executable) {
             (Backend::Cpu(backend), Executable::Cpu(kernels)) => {
-                backend.run(&mut self.cpu, &self.team, layout, kernels, inputs, seconds)
+                let team = &self.team;
+                self.cpu.with_helpers(move |cpu| {
+                    backend.run(cpu, team, layout, kernels, inputs, seconds)
+                })
             }
             (Backend::Cuda(backend), Executable::Cuda(launches)) => {
                 backend.run(&self.team, layout, launches, inputs, seconds)
             }
             _ => Err(EngineError::ForeignPlan),
         }?;
-        check_indices(index_checks, &outputs).map(|()| outputs)
+        if !index_checks.is_empty() {
+            check_indices(index_checks, outputs.get(IndexCheck::OUTPUT)?)?;
+        }
+        Ok(outputs)
     }
 
     /// Whether the state `name` has been set or used.

@@ -95,12 +95,10 @@ pub(crate) fn check_inputs(
     Ok(())
 }
 
-/// Refuses a run in which an index that the graph has computed was out of range.
-pub(crate) fn check_indices(checks: &[IndexCheck], outputs: &Outputs) -> Result<(), EngineError> {
-    if checks.is_empty() {
-        return Ok(());
-    }
-    let mut reports = checks.iter().zip(outputs.get(IndexCheck::OUTPUT)?.chunks(2));
+/// Refuses a run in which an index that the graph has computed was out of range. `report` is its output
+/// [`IndexCheck::OUTPUT`].
+pub(crate) fn check_indices(checks: &[IndexCheck], report: &[f32]) -> Result<(), EngineError> {
+    let mut reports = checks.iter().zip(report.chunks(2));
     let Some((IndexCheck { user, layer, limit }, report)) = reports.find(|it| it.1[1] != 0.0)
     else {
         return Ok(());

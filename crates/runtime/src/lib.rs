@@ -18,6 +18,7 @@
 //! # Ok::<(), shardwise_runtime::EngineError>(())
 //! ```
 
+pub mod attached;
 mod captures;
 mod device;
 mod engine;
@@ -35,7 +36,7 @@ pub use engine::{Engine, EngineOptions};
 pub use error::EngineError;
 pub use io::{Input, Outputs, Upload};
 pub use plan::{Plan, StepProfile};
-pub use shardwise_cpu::{CpuError, Isa};
+pub use shardwise_cpu::{CpuError, ForkJoin, Isa};
 pub use shardwise_cuda::{CudaError, CudaReport, GpuReport, LibraryReport, Tuning, cuda_report};
 pub use shardwise_passes as passes;
 pub use shardwise_shard::{cost, search, split, strategy};

@@ -74,7 +74,7 @@ impl OnCpu {
         layout: &'a Layout,
         kernels: &'a mut Kernels,
         inputs: &[(&str, Input<'_>)],
-        mut seconds: Option<&mut [f64]>,
+        seconds: Option<&mut [f64]>,
     ) -> Result<Outputs<'a>, EngineError> {
         if kernels.generation != self.generation {
             self.bind(cpu, layout, kernels)?;
@@ -86,6 +86,23 @@ impl OnCpu {
             })?;
             cpu.copy(bytes, &mut self.arena.bytes_mut()[input.slot.offset..][..bytes.len()]);
         }
+        // SAFETY: the generations agree, so the kernels point into this engine's arena and states,
+        // which are borrowed mutably.
+        unsafe { self.replay(cpu, team, kernels, seconds) }?;
+        Ok(Outputs { layout, results: Results::Cpu(kernels) })
+    }
+
+    /// Runs the steps, on inputs that are in the arena.
+    ///
+    /// # Safety
+    /// The arena, the states and the constants that `kernels` point into are alive, and nothing else uses them.
+    pub unsafe fn replay(
+        &mut self,
+        cpu: &mut Cpu,
+        team: &Team,
+        kernels: &Kernels,
+        mut seconds: Option<&mut [f64]>,
+    ) -> Result<(), EngineError> {
         let mut transfers =
             team.world().map(|world| Transfers::new(world, kernels.compression, &mut self.buffers));
         let mut clock = seconds.is_some().then(Instant::now);
@@ -96,7 +113,7 @@ impl OnCpu {
             }
         };
         let mut computing = kernels.kernels.iter();
-        for step in 0..=layout.steps.len() {
+        for step in 0..=kernels.transfers.len() {
             // The end of the run waits for everything.
             let wait = kernels.waits.get(step).copied().unwrap_or(Some(step));
             if let (Some(transfers), Some(up_to)) = (&mut transfers, wait) {
@@ -105,9 +122,8 @@ impl OnCpu {
                 }
             }
             let Some(transfer) = kernels.transfers.get(step) else { break };
-            // SAFETY: the generations agree, so the step points into this engine's arena and
-            // states, which are borrowed mutably. The planner keeps each tensor within those, and
-            // any transfer that was still using them has ended.
+            // SAFETY: the planner keeps each tensor within the memory of this function's contract, and
+            // any transfer that was still using it has ended.
             unsafe {
                 match (transfer, &mut transfers) {
                     (None, _) => cpu.run(computing.next().expect("each other step has a kernel")),
@@ -117,7 +133,7 @@ impl OnCpu {
             }
             charge(step);
         }
-        Ok(Outputs { layout, results: Results::Cpu(kernels) })
+        Ok(())
     }
 
     fn bind(
@@ -126,8 +142,7 @@ impl OnCpu {
         layout: &Layout,
         kernels: &mut Kernels,
     ) -> Result<(), EngineError> {
-        kernels.generation = 0;
-        kernels.states = (layout.states.iter())
+        let states = (layout.states.iter())
             .map(|(name, ty)| Ok(self.state(name, ty)?.address()))
             .collect::<Result<_, EngineError>>()?;
         if self.arena.len() < layout.arena_bytes {
@@ -135,15 +150,28 @@ impl OnCpu {
             (self.arena, self.generation) = (Buffer::default(), next_generation());
             self.arena = Buffer::zeroed(layout.arena_bytes)?;
         }
-        kernels.arena = self.arena.address();
-        (kernels.kernels, kernels.transfers) = kernels.prepare(cpu, layout);
-        cpu.reserve(&kernels.kernels)?;
+        *kernels = kernels.bound(cpu, layout, self.arena.address(), states)?;
         kernels.generation = self.generation;
         Ok(())
     }
 }
 
 impl Kernels {
+    /// The same kernels for this memory.
+    pub fn bound(
+        &self,
+        cpu: &mut Cpu,
+        layout: &Layout,
+        arena: Address,
+        states: Vec<Address>,
+    ) -> Result<Self, EngineError> {
+        let (kernels, transfers, waits) = (Vec::new(), Vec::new(), self.waits.clone());
+        let mut bound = Self { generation: 0, arena, states, kernels, transfers, waits, ..*self };
+        (bound.kernels, bound.transfers) = bound.prepare(cpu, layout);
+        cpu.reserve(&bound.kernels)?;
+        Ok(bound)
+    }
+
     fn prepare(&self, cpu: &Cpu, layout: &Layout) -> (Vec<Kernel>, Vec<Option<Fused<Tensor>>>) {
         let tensor = |slot: &Slot, _| Tensor {
             ty: slot.ty.clone(),

@@ -130,7 +130,8 @@ impl OnCuda {
             .map(|(name, ty)| Ok(self.state(name, ty)?.address()))
             .collect::<Result<Vec<_>, EngineError>>()?;
         let arena = self.arena.as_ref().expect("it has grown to the schedule's size");
-        // SAFETY: the states have the layout's sizes, and no output is borrowed from the arena.
-        Ok(unsafe { self.cuda.record(layout, schedule, arena, states) }?)
+        // SAFETY: the arena has grown to the schedule's size, and no output is borrowed from it. The
+        // states have the layout's sizes.
+        Ok(unsafe { self.cuda.record(layout, schedule, arena.address(), states) }?)
     }
 }

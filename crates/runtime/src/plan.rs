@@ -129,6 +129,11 @@ impl Plan {
         self.timings = Some(Timings { runs: 0, seconds: vec![0.0; self.units().len()] });
     }
 
+    /// Stops timing, and forgets the timings.
+    pub fn stop_profile(&mut self) {
+        self.timings = None;
+    }
+
     /// The timings since [`start_profile`](Self::start_profile), in the order of the work.
     pub fn profile(&self) -> Vec<StepProfile> {
         let Some(timings) = &self.timings else { return Vec::new() };

@@ -52,7 +52,7 @@ impl Case {
             .minimize(&(&result * graph.input("weighting", result.shape())).sum(), &parameters);
 
         // The program then says which integers each input may hold.
-        let (program, mut random) = (check_indices(&graph.finish()?)?, Generator::new(0));
+        let (program, mut random) = (check_indices(&graph.finish()?, true)?, Generator::new(0));
         let (mut reals, mut integers) = (Vec::new(), Vec::new());
         let scalars = optimizer.step_inputs(2, 10, 0);
         reals.extend(scalars.reals().map(|(name, values)| (name.to_owned(), values.to_vec())));

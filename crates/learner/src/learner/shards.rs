@@ -19,7 +19,7 @@ const NONE: usize = usize::MAX;
 
 impl<S: Copy + PartialEq> Learner<S> {
     /// Where `tensor` lies, unless every worker has all of it.
-    pub(super) fn layout_of(&self, tensor: &Parameter) -> Option<&Sharding> {
+    pub(super) fn sharding_of(&self, tensor: &Parameter) -> Option<&Sharding> {
         let layout = self.teamwork.as_ref()?.split.states.get(&tensor.name)?;
         Some(layout).filter(|layout| !layout.is_replicated(&tensor.shape))
     }
@@ -43,7 +43,7 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// Sets this worker's part of the state `name`, which lies as `like` does.
     fn set_own_like(&mut self, name: &str, like: &Parameter, values: &[f32]) -> Result<()> {
-        let shape = match self.layout_of(like) {
+        let shape = match self.sharding_of(like) {
             None => Some(like.shape.clone()),
             Some(layout) => layout.local_shape(self.team().rank()),
         };
@@ -131,18 +131,18 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// Whether no worker of a lower rank has the same part of `tensor`.
     pub(super) fn is_first_holder(&self, tensor: &Parameter) -> bool {
         let rank = self.share().rank;
-        self.layout_of(tensor).map_or(rank == 0, |it| it.first_holders().any(|it| it == rank))
+        self.sharding_of(tensor).map_or(rank == 0, |it| it.first_holders().any(|it| it == rank))
     }
 
     /// The runs of the whole of `tensor` that this worker has.
     fn own_runs(&self, tensor: &Parameter) -> Vec<Range<usize>> {
         let all = 0..tensor.elements();
-        self.layout_of(tensor).map_or(vec![all], |it| it.runs(self.team().rank(), &tensor.shape))
+        self.sharding_of(tensor).map_or(vec![all], |it| it.runs(self.team().rank(), &tensor.shape))
     }
 
     /// The most memory that the host takes beside the states, while it draws, loads or saves one.
     pub fn staging_bytes(&self) -> u64 {
-        let elements = |it: &Parameter| match (it.layout, self.layout_of(it)) {
+        let elements = |it: &Parameter| match (it.layout, self.sharding_of(it)) {
             // Files have its axes in another order.
             (shardwise_nn::Layout::Convolution, _) => 3 * it.elements(),
             // It is drawn whole, and then cut.
@@ -159,7 +159,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         range: Range<usize>,
         worker: Option<usize>,
     ) -> Result<Cow<'_, [f32]>> {
-        let layout = self.layout_of(tensor);
+        let layout = self.sharding_of(tensor);
         if layout.is_none() && worker.is_none_or(|it| it == self.team().rank()) {
             return self.stored(tensor, range);
         }
@@ -263,7 +263,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         range: &Range<usize>,
         worker: Option<usize>,
     ) -> Vec<(usize, Vec<Range<usize>>, Range<usize>)> {
-        let Some(layout) = self.layout_of(tensor) else {
+        let Some(layout) = self.sharding_of(tensor) else {
             return vec![(worker.unwrap_or(0), vec![range.clone()], range.clone())];
         };
         let part = |holder: usize| {

@@ -11,8 +11,8 @@ use shardwise_runtime::split::Split;
 use super::states::gradient_name;
 use super::teamwork::{Teamwork, check_compression};
 use super::{Learner, Pass};
-use crate::strategy::{ClusterOptions, StrategyChoice};
-use crate::team::{agree, broadcast, check_alike, decide, even_shares};
+use crate::strategy::StrategyChoice;
+use crate::team::{agree, check_alike, even_shares};
 use crate::{Coupling, Error, Parallelism, Result};
 
 impl<S: Copy + PartialEq> Learner<S> {
@@ -28,20 +28,16 @@ impl<S: Copy + PartialEq> Learner<S> {
         }
         let Parallelism { per_sample, strategy, coupling, compression, .. } = &parallelism;
         let is_exact = *coupling == Coupling::Exact;
-        self.strategy = if *strategy == StrategyChoice::Auto && is_exact && team.size() > 1 {
-            self.explanation = self.explain(shape, &parallelism, &ClusterOptions::default())?;
-            broadcast(team, self.explanation.as_ref().map(|it| it.chosen.clone()))?
-        } else {
-            decide(team, || match self.named_strategy(shape, &parallelism, team.size())? {
-                Some(named) if !is_exact && !named.is_data_parallel() => {
-                    Err(Error::Usage(format!(
-                        "under `Coupling::{coupling:?}` each worker has the whole model, so no strategy \
-                     can split its layers"
-                    )))
-                }
-                named => Ok(named.unwrap_or_default()),
-            })?
-        };
+        if *strategy != StrategyChoice::Data && (is_exact || *strategy != StrategyChoice::Auto) {
+            (self.strategy, self.explanation) =
+                self.step_to_split(shape, &parallelism)?.choose()?;
+        }
+        if !is_exact && !self.strategy.is_data_parallel() {
+            return Err(Error::Usage(format!(
+                "under `Coupling::{coupling:?}` each worker has the whole model, so no strategy can \
+                 split its layers"
+            )));
+        }
         if team.size() > 1 {
             let names = self.parameters.iter().map(|it| (gradient_name(&it.name), it.name.clone()));
             let split = Split {
@@ -101,6 +97,7 @@ impl<S: Copy + PartialEq> Learner<S> {
             "samples": samples,
             "per_sample": parallelism.per_sample,
             "strategy is auto": parallelism.strategy == StrategyChoice::Auto,
+            "strategy is data": parallelism.strategy == StrategyChoice::Data,
             "coupling": format!("{:?}", parallelism.coupling),
             "compression": parallelism.compression.to_string(),
             "optimizer": self.options.optimizer,
@@ -122,7 +119,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.teamwork = Some(teamwork);
         if coupling == Coupling::Exact {
             self.prepare(Pass::Step(shape), None)?;
-            let is_sharded = self.parameters.iter().any(|it| self.layout_of(it).is_some());
+            let is_sharded = self.parameters.iter().any(|it| self.sharding_of(it).is_some());
             self.teamwork.iter_mut().for_each(|it| it.is_sharded = is_sharded);
         }
         Ok(())

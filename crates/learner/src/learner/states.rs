@@ -23,7 +23,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// The values of a parameter or buffer, in the graph's layout. One that a strategy has split must
     /// be [gathered](Self::gather_parameter) instead.
     pub fn parameter(&self, name: &str) -> Result<&[f32]> {
-        if self.is_sharded() && self.find(name).is_ok_and(|it| self.layout_of(it).is_some()) {
+        if self.is_sharded() && self.find(name).is_ok_and(|it| self.sharding_of(it).is_some()) {
             let cause =
                 format!("`{name}` is split over the workers; have all call `gather_parameter`");
             return Err(Error::Usage(cause));
@@ -72,7 +72,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.initialise()?;
         self.keep_own(&state, &parameter, values, self.has_partial_gradients())?;
         // A worker that holds none of it must know of it too.
-        if let Some(layout) = self.layout_of(&parameter).cloned()
+        if let Some(layout) = self.sharding_of(&parameter).cloned()
             && let Some(teamwork) = &mut self.teamwork
         {
             teamwork.split.states.entry(state).or_insert(layout);

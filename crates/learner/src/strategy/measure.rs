@@ -8,7 +8,7 @@ use shardwise_graph::ops::Share;
 use shardwise_graph::{Graph, Precision};
 use shardwise_runtime::cost::{Kernels, Link, Probe};
 use shardwise_runtime::split::Split;
-use shardwise_runtime::{Device, Engine, Input};
+use shardwise_runtime::{Device, Engine, Input, Plan, StepProfile};
 
 use crate::Result;
 use crate::team::{agree, gather_one};
@@ -17,6 +17,8 @@ use crate::team::{agree, gather_one};
 const RUNS: usize = 3;
 /// Kernels take more, as a shared machine's speed changes from second to second.
 const KERNEL_RUNS: usize = 8;
+/// But slow workers stop at the usual number once they have taken this long.
+const KERNEL_SECONDS: f64 = 3.0;
 /// A network's protocol takes a whole core at about this rate.
 const BYTES_PER_BUSY_SECOND: f64 = 3e9;
 /// A GPU needs layers this much larger than one thread does.
@@ -39,15 +41,27 @@ impl Measurements {
         let has_cores = team.rank() == 0 || team.threads() >= Some(engine.threads());
         let probe =
             Probe::new(if engine.device() == Device::Cpu { engine.threads() } else { GPU_SCALE });
-        let timed = agree(&team, has_cores.then(|| time(&probe, engine, precision)).transpose())?;
-        let timed = timed.unwrap_or_default();
+        let plan = has_cores.then(|| warmed_up(&probe, engine, precision)).transpose();
+        let (mut plan, mut timed, began) = (agree(&team, plan)?, Timings::new(), Instant::now());
+        let mut runs = 0;
+        while runs < KERNEL_RUNS {
+            let units = plan.as_mut().map(|plan| time(engine, plan)).transpose();
+            for unit in agree(&team, units)?.into_iter().flatten() {
+                timed.entry((unit.layer, unit.backward)).or_default()[runs] += unit.seconds;
+            }
+            runs += 1;
+            if runs >= RUNS && gather_one(&team, began.elapsed().as_secs_f64())?[0] > KERNEL_SECONDS
+            {
+                break;
+            }
+        }
         let all = team.gather(&timed.values().copied().collect::<Vec<_>>())?;
         // Workers wait for each other, so a step goes at the pace of the slowest.
         let typical = |place: usize| {
             let slowest = |run: usize| {
                 all.iter().filter_map(|it| Some(it.get(place)?[run])).fold(0.0, f64::max)
             };
-            median((0..KERNEL_RUNS).map(slowest).collect())
+            median((0..runs).map(slowest).collect())
         };
         let seconds: BTreeMap<_, _> = timed.into_keys().zip((0..).map(typical)).collect();
         let of =
@@ -74,22 +88,20 @@ fn median(mut values: Vec<f64>) -> f64 {
 /// The seconds of each run, for each layer's forward and backward pass.
 type Timings = BTreeMap<(String, bool), [f64; KERNEL_RUNS]>;
 
-fn time(probe: &Probe, engine: &mut Engine, precision: Precision) -> Result<Timings> {
+fn warmed_up(probe: &Probe, engine: &mut Engine, precision: Precision) -> Result<Plan> {
     let mut plan = engine.compile(probe.graph(), precision)?;
     // Untouched memory would all be one page of zeros, and so always in cache.
     for (name, shape) in plan.states() {
-        engine.set_state(name, shape, &vec![0.01; shape.iter().product()])?;
+        engine.state_mut(name, shape)?.fill(0.01);
     }
-    let mut timings = Timings::new();
-    for run in 0..=KERNEL_RUNS {
-        plan.start_profile();
-        engine.run(&mut plan, &[("step", Input::I32(&[1]))])?.get("loss")?;
-        // The first run also takes its memory from the system.
-        for unit in plan.profile().into_iter().filter(|_| run > 0) {
-            timings.entry((unit.layer, unit.backward)).or_default()[run - 1] += unit.seconds;
-        }
-    }
-    Ok(timings)
+    // The first run also takes its memory from the system.
+    time(engine, &mut plan).map(|_| plan)
+}
+
+fn time(engine: &mut Engine, plan: &mut Plan) -> Result<Vec<StepProfile>> {
+    plan.start_profile();
+    engine.run(plan, &[("step", Input::I32(&[1]))])?.get("loss")?;
+    Ok(plan.profile())
 }
 
 /// A team of one has no link, and gets that of shared memory on a usual machine.

@@ -1,5 +1,6 @@
 //! Where a strategy comes from: a file, or a search on the machines at hand.
 
+mod choose;
 mod cluster;
 mod explanation;
 mod measure;
@@ -16,6 +17,7 @@ pub use shardwise_runtime::strategy::Strategy;
 pub(crate) use shardwise_runtime::strategy::to_toml;
 use shardwise_runtime::strategy::{self, Workers};
 
+pub use self::choose::Step;
 pub use self::cluster::ClusterOptions;
 pub(crate) use self::cluster::describe_cluster;
 pub use self::explanation::{Explanation, LayerExplanation};

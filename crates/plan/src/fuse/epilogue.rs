@@ -4,7 +4,7 @@
 //! exist by then, which also rules out cycles between units.
 
 use shardwise_graph::fused::{Fused, Head, Stage, is_stage};
-use shardwise_graph::ops::{Function, Op, Rounding};
+use shardwise_graph::ops::{Function, Op, Rounding, Source};
 use shardwise_graph::{Node, ValueId};
 
 use super::formulas::reduces_rows;
@@ -193,6 +193,9 @@ impl Fuser<'_> {
     fn can_hoist(&self, head: usize, value: ValueId, depth: usize) -> bool {
         let index = self.program.values[value.0].node;
         let node = &self.program.nodes[index];
+        if matches!(node.op, Op::Source(Source::Input { .. })) {
+            return index < self.pause || head > self.pause;
+        }
         if node.inputs.is_empty()
             || (self.position(index) < head && self.fates[index] != Fate::Gone)
         {

@@ -39,30 +39,43 @@ struct Fuser<'a> {
     fates: Vec<Fate>,
     /// The unit that runs in the place of each node.
     units: Vec<Option<Fused<ValueId>>>,
+    /// As in [`Steps`].
+    pause: usize,
 }
 
-/// The steps of `program`, each after those that it reads from.
-pub(crate) fn fuse(program: &Program, backend: Backend) -> Vec<Step<ValueId>> {
+/// A program's steps, each after those that it reads from.
+pub(crate) struct Steps {
+    pub all: Vec<Step<ValueId>>,
+    /// The node at which the run pauses, which may be past the last. No input from there on exists before.
+    pub pause: usize,
+    /// How many steps run before that. They compute all earlier nodes.
+    pub before_pause: usize,
+}
+
+pub(crate) fn fuse(program: &Program, backend: Backend, pause: usize) -> Steps {
     let uses = Uses::of(program);
     let activations = Activations::find(program, &uses, backend);
     let mut fates: Vec<_> =
         uses.live.iter().map(|&live| if live { Fate::Open } else { Fate::Gone }).collect();
     activations.folded_nodes().for_each(|node| fates[node] = Fate::Gone);
     let units = vec![None; program.nodes.len()];
-    let mut fuser = Fuser { program, backend, uses, activations, fates, units };
+    let mut fuser = Fuser { program, backend, uses, activations, fates, units, pause };
     for node in 0..program.nodes.len() {
         if fuser.fates[node] == Fate::Open {
             fuser.start_epilogue(node);
         }
     }
     let order = fuser.order();
-    fuser.fuse_the_rest(&order);
+    let (early, late) = order.split_at(order.partition_point(|&it| fuser.position(it) < pause));
+    fuser.fuse_the_rest(early);
+    fuser.fuse_the_rest(late);
+    let before_pause = early.iter().filter(|&&index| fuser.units[index].is_some()).count();
     let step = |index: usize| {
         let node = &program.nodes[index];
         let work = fuser.units[index].take()?;
         Some(Step { work, origin: node.origin.clone(), flops: program.flops(node) })
     };
-    order.into_iter().filter_map(step).collect()
+    Steps { all: order.into_iter().filter_map(step).collect(), pause, before_pause }
 }
 
 impl Fuser<'_> {

@@ -10,15 +10,22 @@ use shardwise_graph::{Origin, Program, TensorType, ValueId};
 
 use self::arena::Lifetime;
 use self::sharing::Sharing;
+use crate::fuse::Steps;
 use crate::{Input, Memory, Plan, Slot, Step};
 
-pub(crate) fn place(program: &Program, mut steps: Vec<Step<ValueId>>, overlap: usize) -> Plan {
+/// The plan, and how many of its steps come before the pause.
+pub(crate) fn place(program: &Program, steps: Steps, overlap: usize) -> (Plan, usize) {
+    let Steps { all: mut steps, pause, mut before_pause } = steps;
     let mut types: Vec<_> = program.values.iter().map(|value| value.ty.clone()).collect();
-    // A result that merely names a state would change when that state is assigned.
+    // A result that merely names a state would change when that state is assigned, and one that names a
+    // constant would not be in the arena.
     let mut settled = |mut value: ValueId| {
-        if is_view_of_state(program, value) {
+        if is_outside_arena(program, value) {
+            let is_early = program.values[value.0].node < pause;
             types.push(types[value.0].clone());
-            steps.push(copy(&types, value, ValueId(types.len() - 1)));
+            let place = if is_early { before_pause } else { steps.len() };
+            steps.insert(place, copy(&types, value, ValueId(types.len() - 1)));
+            before_pause += usize::from(is_early);
             value = ValueId(types.len() - 1);
         }
         value
@@ -33,6 +40,7 @@ pub(crate) fn place(program: &Program, mut steps: Vec<Step<ValueId>>, overlap: u
     let mut sharing = Sharing::new(program, &types, &steps, results);
     let needed = sharing.share(&steps, &assignments);
     let mut lifetimes = sharing.lifetimes(&steps);
+    let kept_before_pause = needed[..before_pause].iter().filter(|&&it| it).count();
     let mut needed = needed.into_iter();
     steps.retain(|_| needed.next() == Some(true));
     for &(state, next) in &assignments {
@@ -51,14 +59,14 @@ pub(crate) fn place(program: &Program, mut steps: Vec<Step<ValueId>>, overlap: u
     };
     let mut memories = vec![Memory::Arena; types.len()];
     let mut inputs = Vec::new();
-    for node in &program.nodes {
+    for (index, node) in program.nodes.iter().enumerate() {
         let (Op::Source(source), value) = (&node.op, node.outputs[0]) else { continue };
         let lifetime = lifetimes[value.0].take();
         match source {
             Source::Input { name, classes, .. } => {
-                let last = lifetime.map_or(0, |lifetime| lifetime.last);
-                lifetimes[value.0] =
-                    Some(Lifetime { bytes: types[value.0].bytes(), first: 0, last });
+                let first = if index < pause { 0 } else { before_pause };
+                let last = lifetime.map_or(first, |lifetime| lifetime.last);
+                lifetimes[value.0] = Some(Lifetime { bytes: types[value.0].bytes(), first, last });
                 inputs.push((name, value, *classes));
             }
             Source::State { name, .. } => {
@@ -91,14 +99,14 @@ pub(crate) fn place(program: &Program, mut steps: Vec<Step<ValueId>>, overlap: u
     plan.inputs = (inputs.into_iter())
         .map(|(name, value, classes)| Input { name: name.clone(), slot: slot(value), classes })
         .collect();
-    plan
+    (plan, kept_before_pause)
 }
 
-fn is_view_of_state(program: &Program, mut value: ValueId) -> bool {
+fn is_outside_arena(program: &Program, mut value: ValueId) -> bool {
     while program.producer(value).op.rules().rounding() == Rounding::View {
         value = program.producer(value).inputs[0];
     }
-    matches!(program.producer(value).op, Op::Source(Source::State { .. }))
+    matches!(program.producer(value).op, Op::Source(Source::State { .. } | Source::Constant { .. }))
 }
 
 fn copy(types: &[TensorType], from: ValueId, to: ValueId) -> Step<ValueId> {

@@ -1,0 +1,159 @@
+//! Turns the choice of a strategy into a strategy: by reading a file, or by a search.
+//!
+//! The search simulates a step under each candidate with measured costs, after Jia, Zaharia and
+//! Aiken, "Beyond Data and Model Parallelism for Deep Neural Networks" (2019).
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use shardwise_comm::Compression;
+use shardwise_graph::{Precision, Program};
+use shardwise_runtime::cost::{Cluster, Simulator};
+use shardwise_runtime::search::Search;
+use shardwise_runtime::split::{Layer, Placements, Sharding, Split};
+use shardwise_runtime::{Engine, EngineOptions};
+
+use super::{
+    ClusterOptions, Explanation, Measurements, Strategy, StrategyChoice, describe_cluster, parse,
+    read, rows, to_toml, verdict,
+};
+use crate::team::{agree, broadcast, decide, even_shares};
+use crate::{Error, Parallelism, Result, memory};
+
+/// A training step that needs a strategy.
+pub struct Step<'a> {
+    /// The step on the whole batch, as it was recorded.
+    pub program: Program,
+    /// The samples in that batch.
+    pub samples: usize,
+    /// The states whose place is no choice of the strategy.
+    pub placed: HashMap<String, Sharding>,
+    /// Which strategy is asked for, and what the workers divide.
+    pub parallelism: &'a Parallelism,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// The engine that is to run it.
+    pub engine: &'a Engine,
+    /// How that was set up.
+    pub options: &'a EngineOptions,
+}
+
+impl Step<'_> {
+    /// The strategy for the engine's team, all of which calls this. After a search, worker 0 also gets
+    /// its explanation.
+    pub fn choose(&self) -> Result<(Strategy, Option<Explanation>)> {
+        let team = self.engine.team();
+        if self.parallelism.strategy != StrategyChoice::Auto || team.size() == 1 {
+            return Ok((decide(team, || Ok(self.named(team.size())?.unwrap_or_default()))?, None));
+        }
+        let explanation = self.explain(&ClusterOptions::default())?;
+        Ok((broadcast(team, explanation.as_ref().map(|it| it.chosen.clone()))?, explanation))
+    }
+
+    /// How it is split among so many workers with even shares, but for the strategy.
+    pub fn split(&self, workers: usize) -> Split {
+        Split {
+            shares: even_shares(self.samples, workers),
+            by_sample: self.parallelism.per_sample.clone(),
+            states: self.placed.clone(),
+            ..Split::default()
+        }
+    }
+
+    /// See [`Learner::explain`](crate::Learner::explain).
+    pub(crate) fn explain(&self, cluster: &ClusterOptions) -> Result<Option<Explanation>> {
+        let (team, began, parallelism) =
+            (self.engine.team().clone(), Instant::now(), self.parallelism);
+        let (workers, per_node) = agree(&team, cluster.shape(&team))?;
+        let named = agree(&team, (team.rank() == 0).then(|| self.named(workers)).transpose())?;
+
+        // Described workers that outnumber the cores would not run on a machine like this one.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let neighbours = if workers == team.size() { per_node } else { per_node.min(cores) };
+        let free = memory::budget_for_plan(self.engine, neighbours);
+        // An engine of their own keeps the probes' states out of the step's. All workers hold
+        // theirs until the search is over, as GPUs leave NCCL together.
+        let mut prober = agree(&team, Engine::new(self.options.clone()).map_err(Error::from))?;
+        let Measurements { kernels, link } = Measurements::take(&mut prober, self.precision)?;
+
+        let explain = |named: Option<Strategy>| {
+            let between = cluster.between(per_node, &team, self.engine.device()).unwrap_or(link);
+            let memory_bytes = cluster.memory.map_or(free, |it| (it * 1e9) as u64);
+            let cluster = Cluster { workers, per_node, within: link, between, memory_bytes };
+            let simulator = &Simulator {
+                kernels,
+                cluster,
+                precision: self.precision,
+                backend: self.engine.planning(),
+                compressed_share: compressed_share(parallelism.compression, workers),
+                parts: parallelism.micro_batches.max(1),
+            };
+            let device = self.engine.describe();
+            let mut search = Search::new(simulator, self.split(workers), &self.program)?;
+            let layers = search.layers();
+            let (chosen, plain, verdict) = match named {
+                Some(Strategy(named)) => (
+                    search.price(named)?,
+                    search.price(Placements::new())?,
+                    "the one that was named".into(),
+                ),
+                None => {
+                    let found = search.run()?;
+                    let verdict = verdict(&found, memory_bytes);
+                    (found.choice().clone(), found.data_parallel, verdict)
+                }
+            };
+            Ok(Explanation {
+                step_seconds: chosen.simulation.seconds,
+                data_parallel_step_seconds: plain.simulation.seconds,
+                search_seconds: began.elapsed().as_secs_f64(),
+                memory_bytes: chosen.simulation.memory_bytes,
+                data_parallel_memory_bytes: plain.simulation.memory_bytes,
+                fits: chosen.simulation.memory_bytes <= memory_bytes,
+                workers,
+                batch_size: self.samples * simulator.parts,
+                cluster: describe_cluster(&cluster, &device),
+                verdict,
+                layers: rows(&layers, [&chosen, &plain]),
+                strategy: to_toml(&chosen.strategy, layers.iter().map(|it| &it.name[..])),
+                timeline: None,
+                schedules: [chosen.simulation.timeline, plain.simulation.timeline],
+                chosen: Strategy(chosen.strategy),
+            })
+        };
+        agree(&team, named.map(explain).transpose())
+    }
+
+    /// The strategy that is named for so many workers, unless that is left to a search.
+    fn named(&self, workers: usize) -> Result<Option<Strategy>> {
+        Ok(Some(match &self.parallelism.strategy {
+            StrategyChoice::Auto => return Ok(None),
+            StrategyChoice::Data => Strategy::default(),
+            StrategyChoice::File(path) => read(path, &self.layers()?, workers)?,
+            StrategyChoice::Text(text) => {
+                let parsed = parse(text.as_bytes(), &self.layers()?, workers);
+                parsed.map_err(|cause| Error::Usage(format!("the strategy: {cause}")))?
+            }
+            StrategyChoice::Given(strategy) if strategy.workers() <= workers => strategy.clone(),
+            StrategyChoice::Given(strategy) => {
+                let needed = strategy.workers();
+                let cause = format!("the strategy needs {needed} workers, and there are {workers}");
+                return Err(Error::Usage(cause));
+            }
+        }))
+    }
+
+    fn layers(&self) -> Result<Vec<Layer>> {
+        Ok(self.split(1).prepare(&self.program, self.engine.planning().passes)?.layers())
+    }
+}
+
+/// The bytes that a compressed sum sends, as a share of those of f32.
+fn compressed_share(compression: Compression, workers: usize) -> f64 {
+    match compression {
+        Compression::F16 | Compression::Bf16 => 0.5,
+        // Every worker sends an index and a value to every other.
+        Compression::TopK(fraction) => fraction * workers as f64,
+        _ => 1.0,
+    }
+}
