@@ -7,7 +7,9 @@ use std::time::Duration;
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use shardwise::comm::{self, Bucket, Canceller, Communicator, Compression, GroupId, Options};
+use shardwise::comm::{
+    self, Bucket, Canceller, Communicator, Compression, GroupId, Options, TransportKind,
+};
 
 use crate::errors::of_comm;
 use crate::waiting::{POLL, interruptibly};
@@ -70,14 +72,25 @@ pub struct World {
 impl World {
     /// Joins at `place`, which is a rank, a size and a group's id, or else where a launcher says.
     #[new]
-    #[pyo3(signature = (place, limit, timeout))]
+    #[pyo3(signature = (place, limit, timeout, transport=None))]
     fn new(
         py: Python<'_>,
         place: Option<(usize, usize, String)>,
         limit: usize,
         timeout: f64,
+        transport: Option<&str>,
     ) -> PyResult<Self> {
         let mut options = Options::default();
+        options.transport = match transport {
+            None => None,
+            Some("shm") => Some(TransportKind::Shm),
+            Some("mpi") => Some(TransportKind::Mpi),
+            Some(other) => {
+                return Err(PyValueError::new_err(format!(
+                    "`{other}` is no transport; use shm or mpi"
+                )));
+            }
+        };
         options.fusion_limit = limit;
         options.timeout = (Duration::try_from_secs_f64(timeout).ok().filter(|it| !it.is_zero()))
             .ok_or_else(|| {
@@ -160,6 +173,11 @@ impl World {
                 "a communicator does not survive a fork; make it in the child",
             )),
         }
+    }
+
+    /// Takes the communicator out, which leaves this closed.
+    pub fn take(&self) -> PyResult<Communicator> {
+        lock(&self.shared).take().ok_or_else(closed)
     }
 
     /// Makes a call that waits for the other ranks. An interrupt stops the communicator for good.

@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::{PyErr, create_exception, import_exception};
+use shardwise::engine::EngineError;
 use shardwise::{comm, data};
 use shardwise_cuda::CudaError;
 
@@ -13,6 +14,8 @@ create_exception!(
     "Another rank has died, hangs or disagrees."
 );
 
+create_exception!(shardwise, GraphError, Error, "A graph cannot say what was asked of it.");
+
 // It has two bases, which a native class cannot.
 import_exception!(shardwise._errors, DataError);
 
@@ -21,6 +24,18 @@ pub fn of_job(error: shardwise::Error) -> PyErr {
         shardwise::Error::Usage(mistake) => PyValueError::new_err(mistake),
         shardwise::Error::Comm(cause) => of_comm(cause),
         shardwise::Error::Data(cause) => of_data(cause),
+        other => Error::new_err(other.to_string()),
+    }
+}
+
+pub fn of_graph(error: shardwise::GraphError) -> PyErr {
+    GraphError::new_err(error.to_string())
+}
+
+pub fn of_engine(error: EngineError) -> PyErr {
+    match error {
+        EngineError::Graph(cause) => of_graph(cause),
+        EngineError::Comm(cause) => of_comm(cause),
         other => Error::new_err(other.to_string()),
     }
 }

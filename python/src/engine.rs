@@ -1,0 +1,282 @@
+//! The engine, on memory that Python owns. The package's own Python keeps that alive and to itself.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use pyo3::buffer::PyBuffer;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use shardwise::Precision;
+use shardwise::engine::{self, EngineError, EngineOptions};
+use shardwise::team::{self, Parallelism};
+use shardwise_graph::Program;
+use shardwise_graph::ops::{Op, Source};
+use shardwise_learner::strategy::Step;
+use shardwise_runtime::attached::{self, Port};
+use shardwise_runtime::split::{Sharding, Split};
+
+use crate::communicator::{World, lock};
+use crate::errors::{of_comm, of_engine, of_graph, of_job};
+use crate::graph::{Graph, name_of};
+use crate::openmp;
+use crate::waiting::interruptibly;
+
+/// Each name's offset in the arena, shape and type.
+type Ports = HashMap<String, (usize, Vec<usize>, &'static str)>;
+
+fn precision_named(name: &str) -> PyResult<Precision> {
+    match name {
+        "f32" => Ok(Precision::F32),
+        "bf16" => Ok(Precision::Bf16),
+        "f16" => Ok(Precision::F16),
+        _ => Err(PyValueError::new_err(format!("there is no precision `{name}`"))),
+    }
+}
+
+/// The ranks that train one model.
+#[pyclass(frozen, module = "shardwise._native")]
+pub struct Team(team::Team);
+
+#[pymethods]
+impl Team {
+    /// Takes over `world`. All of its ranks call this.
+    #[new]
+    fn new(py: Python<'_>, world: &World) -> PyResult<Self> {
+        let world = world.take()?;
+        interruptibly(py, move || team::Team::new(world))?.map(Self).map_err(of_comm)
+    }
+
+    #[getter]
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    #[getter]
+    fn threads(&self) -> Option<usize> {
+        self.0.threads()
+    }
+
+    #[getter]
+    fn bytes_sent(&self) -> u64 {
+        self.0.counters().bytes_sent
+    }
+
+    /// Every rank's `part`.
+    fn gather(&self, py: Python<'_>, part: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+        py.detach(|| self.0.gather(part)).map_err(of_comm)
+    }
+
+    /// Replaces `bytes` by those of rank 0.
+    fn broadcast(&self, py: Python<'_>, bytes: PyBuffer<u8>) -> PyResult<()> {
+        let mut values = bytes.to_vec(py)?;
+        py.detach(|| self.0.broadcast(&mut values)).map_err(of_comm)?;
+        bytes.copy_from_slice(py, &values)
+    }
+}
+
+/// How a step's layers are split. It prints as a strategy file.
+#[pyclass(frozen, module = "shardwise._native")]
+pub struct Strategy(team::Strategy);
+
+#[pymethods]
+impl Strategy {
+    fn __str__(&self) -> String {
+        self.0.to_string()
+    }
+}
+
+#[pyclass(frozen, module = "shardwise._native")]
+pub struct Engine {
+    engine: Mutex<engine::Engine>,
+    options: EngineOptions,
+}
+
+#[pymethods]
+impl Engine {
+    /// `openmp` is the address of `GOMP_parallel`, whose threads then do the work.
+    #[new]
+    fn new(
+        device: &str,
+        threads: usize,
+        team: Option<&Team>,
+        openmp: Option<usize>,
+    ) -> PyResult<Self> {
+        let mut options = EngineOptions::default();
+        options.device = device.parse().map_err(PyValueError::new_err)?;
+        (options.threads, options.passes.inputs_in_place) = (Some(threads), true);
+        options.team = team.map(|it| it.0.clone()).unwrap_or_default();
+        // SAFETY: the package has found that function in PyTorch's library, which is never unloaded.
+        options.lender = openmp.map(|address| unsafe { openmp::lender(address) });
+        Ok(Self {
+            engine: Mutex::new(engine::Engine::new(options.clone()).map_err(of_engine)?),
+            options,
+        })
+    }
+
+    fn __str__(&self, py: Python<'_>) -> String {
+        py.detach(|| lock(&self.engine).describe())
+    }
+
+    /// One plan, or two with a pause before the input `late`.
+    fn compile(&self, graph: &Graph, precision: &str, late: Option<&str>) -> PyResult<Vec<Plan>> {
+        let (engine, precision) = (lock(&self.engine), precision_named(precision)?);
+        let plans = match late {
+            None => engine.compile(&graph.graph, precision).map(|plan| vec![plan]),
+            Some(late) => engine.compile_with_pause(&graph.graph, precision, late).map(Vec::from),
+        };
+        Ok(plans.map_err(of_engine)?.into_iter().map(|plan| Plan(Mutex::new(plan))).collect())
+    }
+
+    /// The strategy for a step on so many samples. `choice` is `data`, `auto` or a file. All ranks call this.
+    fn choose(
+        &self,
+        graph: &Graph,
+        precision: &str,
+        samples: usize,
+        per_sample: Vec<String>,
+        choice: &str,
+        compression: &str,
+    ) -> PyResult<Strategy> {
+        let program = graph.graph.finish().map_err(of_graph)?;
+        let mut parallelism = Parallelism::new(&[], choice.parse()?);
+        (parallelism.per_sample, parallelism.compression) =
+            (per_sample, compression.parse().map_err(of_comm)?);
+        let (placed, precision) = (self.replicated(&program), precision_named(precision)?);
+        let (engine, options) = (&*lock(&self.engine), &self.options);
+        let step = Step {
+            program,
+            samples,
+            placed,
+            parallelism: &parallelism,
+            precision,
+            engine,
+            options,
+        };
+        Ok(Strategy(step.choose().map_err(of_job)?.0))
+    }
+
+    /// This rank's part of a step, where the ranks have these `shares` of the samples.
+    fn compile_split(
+        &self,
+        graph: &Graph,
+        precision: &str,
+        shares: Vec<usize>,
+        by_sample: Vec<String>,
+        strategy: &Strategy,
+        compression: &str,
+    ) -> PyResult<Plan> {
+        let states = graph.graph.inspect(|program| self.replicated(program));
+        let mut split =
+            Split { shares, by_sample, strategy: strategy.0.0.clone(), states, ..Split::default() };
+        let (precision, compression) =
+            (precision_named(precision)?, compression.parse().map_err(of_comm)?);
+        let plan =
+            lock(&self.engine).compile_split(&graph.graph, precision, &mut split, compression);
+        Ok(Plan(Mutex::new(plan.map_err(of_engine)?)))
+    }
+
+    fn attach(
+        &self,
+        py: Python<'_>,
+        plan: Py<Plan>,
+        arena: u64,
+        states: Vec<u64>,
+    ) -> PyResult<Attached> {
+        // SAFETY: the package passes an arena of the plan's size that is not in use, and tensors of the states'
+        // types that are dense and aligned.
+        let attached = py
+            .detach(|| unsafe { lock(&self.engine).attach(&lock(&plan.get().0), arena, &states) });
+        Ok(Attached { attached: Mutex::new(attached.map_err(of_engine)?), plan })
+    }
+
+    fn run(&self, py: Python<'_>, attached: &Attached) -> PyResult<()> {
+        let Attached { attached, plan } = attached;
+        // SAFETY: the package runs what this engine has attached, while it holds the arena and the tensors. It
+        // refuses tensors that overlap one which is written.
+        py.detach(|| unsafe {
+            lock(&self.engine).run_attached(&mut lock(&plan.get().0), &mut lock(attached))
+        })
+        .map_err(of_engine)
+    }
+}
+
+impl Engine {
+    /// The model stays its user's, so every rank has all of each state.
+    fn replicated(&self, program: &Program) -> HashMap<String, Sharding> {
+        let states = program.nodes.iter().filter_map(|node| match &node.op {
+            Op::Source(Source::State { name, ty }) => {
+                Some((name.clone(), Sharding::replicated(&ty.shape, self.options.team.size())))
+            }
+            _ => None,
+        });
+        states.collect()
+    }
+}
+
+#[pyclass(frozen, module = "shardwise._native")]
+pub struct Plan(Mutex<engine::Plan>);
+
+fn ports<'a>(all: impl Iterator<Item = Port<'a>>) -> Ports {
+    all.map(|Port { name, ty, offset }| {
+        (name.into(), (offset, ty.shape.clone(), name_of(ty.dtype)))
+    })
+    .collect()
+}
+
+#[pymethods]
+impl Plan {
+    #[getter]
+    fn arena_bytes(&self) -> usize {
+        lock(&self.0).arena_bytes()
+    }
+
+    #[getter]
+    fn inputs(&self) -> Ports {
+        ports(lock(&self.0).input_ports())
+    }
+
+    #[getter]
+    fn outputs(&self) -> Ports {
+        ports(lock(&self.0).output_ports())
+    }
+
+    #[getter]
+    fn states(&self) -> Vec<(String, Vec<usize>)> {
+        lock(&self.0).states().map(|(name, shape)| (name.into(), shape.into())).collect()
+    }
+
+    /// The layer, the index and the limit of the first index that `report` says was out of range.
+    fn bad_index(&self, report: Vec<f32>) -> Option<(String, i32, usize)> {
+        match lock(&self.0).check_indices(&report) {
+            Err(EngineError::Index { layer, index, limit, .. }) => Some((layer, index, limit)),
+            _ => None,
+        }
+    }
+
+    fn start_profile(&self) {
+        lock(&self.0).start_profile();
+    }
+
+    /// Stops timing, and gives each unit of work: its layer, whether it is backward, what it does, its shape, its
+    /// operations and its seconds.
+    fn stop_profile(&self) -> Vec<(String, bool, String, Vec<usize>, u64, f64)> {
+        let mut plan = lock(&self.0);
+        let units = plan.profile().into_iter();
+        plan.stop_profile();
+        units
+            .map(|it| (it.layer, it.backward, it.description, it.shape, it.flops, it.seconds))
+            .collect()
+    }
+}
+
+/// A plan for one arena and one set of states.
+#[pyclass(frozen, module = "shardwise._native")]
+pub struct Attached {
+    attached: Mutex<attached::Attached>,
+    plan: Py<Plan>,
+}
