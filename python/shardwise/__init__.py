@@ -1,12 +1,13 @@
 """Trains neural networks, and sums arrays between processes.
 
 `train` and `load` do what the commands do. `Communicator` sums NumPy arrays and PyTorch tensors in
-place, and `shardwise.torch.comm_hook` does that for DistributedDataParallel.
+place. `shardwise.torch` trains PyTorch's models.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from . import _accelerate
 from ._communicator import Communicator, IdHolder
 from ._errors import DataError
 from ._model import Model, load
@@ -15,6 +16,7 @@ from ._training import Epoch, Run, Step, train
 
 __version__: str = VERSION
 NcclIdHolder = IdHolder
+_accelerate.register()
 
 __all__ = [
     "CommunicationError",

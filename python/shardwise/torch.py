@@ -1,9 +1,13 @@
-"""shardwise's all-reduce and compression for PyTorch's DistributedDataParallel.
+"""Trains PyTorch models on shardwise's engine.
 
-model.register_comm_hook(*shardwise.torch.comm_hook(compress="topk:0.01"))
+    step = shardwise.torch.compile_step(loss_of, model, optimizer)  # the whole step
+    model = torch.compile(model, backend="shardwise")  # forward and backward, in any loop
+
+It also has shardwise's all-reduce and compression for DistributedDataParallel:
+
+    model.register_comm_hook(*shardwise.torch.comm_hook(compress="topk:0.01"))
 """
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +16,23 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from . import _native
-from ._communicator import DEFAULT_LIMIT
 from ._compressed import sum_over
+from ._torch.backend import backend
+from ._torch.errors import UnsupportedError
+from ._torch.explain import Explanation, explain
+from ._torch.ranks import join_group
+from ._torch.step import CompiledStep, compile_step
 
-__all__ = ["HookState", "comm_hook"]
+__all__ = [
+    "CompiledStep",
+    "Explanation",
+    "HookState",
+    "UnsupportedError",
+    "backend",
+    "comm_hook",
+    "compile_step",
+    "explain",
+]
 
 
 class HookState:
@@ -24,7 +41,7 @@ class HookState:
     def __init__(self, compress: str, group: Any, timeout: float) -> None:
         self._compress, self._wire = compress, _ProcessGroup(group)
         has_cpu_backend = dist.get_backend(group) != "nccl"
-        self._world = _join(group, timeout) if has_cpu_backend else None
+        self._world = join_group(group, timeout) if has_cpu_backend else None
         self._started: list[tuple[_native.Pending, Callable[[], None]]] = []
         self._has_a_last_bucket = False
         self._feedback = _Feedback()
@@ -145,17 +162,3 @@ class _ProcessGroup:
         result = torch.empty_like(rows)
         dist.all_to_all_single(result, rows, group=self.group)
         return result
-
-
-def _join(group: Any, timeout: float) -> _native.World | None:
-    """Shared memory on one machine, and else MPI if its launcher started just these ranks."""
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
-    launched = os.environ.get("OMPI_COMM_WORLD_SIZE", os.environ.get("PMI_SIZE"))
-    has_mpi = launched == str(size) and "LOCAL_WORLD_SIZE" not in os.environ
-    ranks: list[Any] = [None] * size
-    own = _native.machine(), has_mpi, _native.random_group()
-    dist.all_gather_object(ranks, own, group=group)
-    machines, have_mpi, ids = zip(*ranks, strict=True)
-    if machines[0] and len(set(machines)) == 1:
-        return _native.World((rank, size, ids[0]), DEFAULT_LIMIT, timeout)
-    return _native.World(None, DEFAULT_LIMIT, timeout) if all(have_mpi) else None

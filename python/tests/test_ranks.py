@@ -47,3 +47,11 @@ def test_every_call_works_in_place_on_tensors(tmp_path):
 )
 def test_the_hook_trains_as_gloo_does(launcher, ranks, transport, tmp_path):
     launch(launcher, ranks, "ddp_ranks.py", transport, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "launcher, ranks, case",
+    [("torchrun", 3, "steps"), ("openmpi", 2, "searched"), ("torchrun", 2, "backend")],
+)
+def test_a_compiled_step_gives_the_result_of_one_process(launcher, ranks, case, tmp_path):
+    launch(launcher, ranks, "step_ranks.py", case, tmp_path)

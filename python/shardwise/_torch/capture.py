@@ -1,0 +1,195 @@
+"""Traces the function of `compile_step`, with all that it takes from Python and does to it."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from .cache import Entry
+from .errors import unsupported
+from .nodes import Spec, Trace, Value, mapped, name_of
+from .sizes import SYMBOLIC, Size
+from .trace import Recorder, Traced
+from .trees import flatten
+from .watch import Observer, Watch, holds_traced, is_same, is_users
+
+_PLUMBING = (torch.__file__.removesuffix("__init__.py"), __file__.removesuffix("capture.py"))
+
+
+@dataclass(eq=False)
+class Capture(Entry):
+    loss: Any = None
+    names: dict[Value, str] = field(default_factory=dict)
+    # Each tensor or size that the function has put in an attribute: container, key and value.
+    kept: list[tuple[Any, Any, Any]] = field(default_factory=list)
+    watch: Any = None
+
+    def changed(self) -> str:
+        """What has changed since the trace, if anything."""
+        captured = self.trace.captured
+        for _, key, old, new in list(self.watch.changes()):
+            if not (_is_replacement(old, new) and self.watch.replace(old, new)):
+                return f"`{key}` has changed; to vary a number, pass it as a tensor"
+            captured.update({value: new for value, it in captured.items() if it is old})
+        if self.watch.has_grown():
+            return "a list or a dict that the function uses has changed"
+        for value, it in captured.items():
+            if it.requires_grad != value.requires_grad or Spec.of(it) != value.spec:
+                return f"`{self.names[value]}` has changed"
+        for value, elements in self.trace.inspected.items():
+            if not torch.equal(captured[value], elements):
+                return f"Python reads the elements of `{self.names[value]}`, which have changed"
+        return ""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal on ranks that have traced the same computation, whatever their sizes were."""
+        numbers: dict[Value, int] = {}
+
+        def plain(it: Any) -> Any:
+            if isinstance(it, Value):
+                return numbers.setdefault(it, len(numbers)), it.spec.dtype, it.requires_grad
+            return (
+                "size" if isinstance(it, Size) else it.type if isinstance(it, torch.device) else it
+            )
+
+        calls = [(name_of(it.op), mapped(plain, (it.args, it.kwargs))) for it in self.trace.nodes()]
+        fixed = [it.fixed.tolist() for it in self.trace.nodes() if it.fixed is not None]
+        return hashlib.sha256(repr((calls, fixed)).encode()).hexdigest()
+
+
+def _is_replacement(old: Any, new: Any) -> bool:
+    are_plain = type(old) is type(new) is torch.Tensor
+    return (
+        are_plain and Spec.of(old) == Spec.of(new) and not (old.requires_grad or new.requires_grad)
+    )
+
+
+def capture(
+    call: Callable[[list[Any]], Any],
+    model: torch.nn.Module,
+    function: Any,
+    arguments: Sequence[Any],
+    device: torch.device,
+    autocast: bool,
+    symbolic: bool,
+) -> Capture:
+    """Traces `call` of `arguments`, which has a `Value` for each tensor. It calls `function`."""
+    recorder, observer = Recorder(_Locator(model), device.type, symbolic), Observer()
+    roots = [model, function, *(it for it in arguments if not isinstance(it, Value))]
+    code = getattr(getattr(function, "__func__", function), "__code__", None)
+    before = Watch(roots, set(code.co_names if code else ()), all_of_modules=True)
+    attributes = [(vars(it), set(vars(it))) for it in model.modules()]
+    drawn = _random_states()
+    result = Capture(recorder.trace, None)
+    try:
+        with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, autocast):
+            stand_ins = recorder.arguments(arguments)
+            with recorder.recording(), observer.observing():
+                returned = call(stand_ins)
+    finally:
+        changes = list(before.changes())
+        changes += [(scope, key, old, scope.get(key)) for scope, key, old in observer.globals]
+        changes += [
+            (own, key, None, own[key]) for own, keys in attributes for key in own.keys() - keys
+        ]
+        _undo_writes(result, recorder, changes)
+    if _random_states() != drawn:
+        recorder.trace.single_use = "Python draws random numbers; draw them with PyTorch"
+    leaves, result.structure = flatten(returned)
+    recorder.trace.results = [recorder.recorded(it) for it in leaves]
+    result.loss = recorder.recorded(_loss_in(returned))
+    result.names = _names(recorder.trace, model)
+    _check_captured(result)
+    result.watch = Watch(roots, observer.names)
+    scopes = {(id(scope), key): scope for scope, key, _ in observer.globals}
+    result.watch.follow(
+        [it for (_, key), scope in scopes.items() for it in result.watch.add(scope, [key])]
+    )
+    return result
+
+
+def _undo_writes(
+    result: Capture, recorder: Recorder, changes: list[tuple[Any, Any, Any, Any]]
+) -> None:
+    """No traced tensor may stay in the user's objects. A run puts the real one there."""
+    for container, key, old, new in changes:
+        if holds_traced(new):
+            container[key] = old
+            if isinstance(new, (Traced, *SYMBOLIC)):
+                result.kept.append((container, key, recorder.recorded(new)))
+        elif not is_same(old, new) and isinstance(new, bool | int | float) and old is not None:
+            recorder.trace.single_use = f"the function changes `{key}`; count in a buffer instead"
+
+
+def _random_states() -> tuple[Any, ...]:
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position
+
+
+def _loss_in(returned: Any) -> torch.Tensor:
+    if isinstance(returned, Mapping):
+        loss = returned.get("loss")
+    else:
+        loss = returned[0] if isinstance(returned, tuple | list) and returned else returned
+    if not isinstance(loss, torch.Tensor):
+        raise TypeError(
+            "the function must return the loss, a tuple that starts with it, or a dict with the "
+            f"key 'loss', and not {type(returned).__name__}"
+        )
+    shape = loss.value.spec.shape if isinstance(loss, Traced) else loss.shape
+    if any(size != 1 for size in shape):
+        raise ValueError(f"the loss has the shape {list(shape)}; take its mean or its sum")
+    if not loss.requires_grad:
+        raise ValueError("the loss does not depend on any parameter that requires a gradient")
+    return loss
+
+
+def _names(trace: Trace, model: torch.nn.Module) -> dict[Value, str]:
+    known = {id(it): name for name, it in (*model.named_buffers(), *model.named_parameters())}
+    names = {it: f"argument {at}" for at, it in enumerate(trace.arguments) if isinstance(it, Value)}
+    for index, (value, tensor) in enumerate(trace.captured.items()):
+        names[value] = known.get(id(tensor), f"captured tensor {index}")
+    return names
+
+
+def _check_captured(result: Capture) -> None:
+    for value, tensor in result.trace.captured.items():
+        if tensor.grad_fn is not None:
+            cause = "it was computed outside the function, so its gradient would be lost"
+            raise unsupported(f"`{result.names[value]}`", "", cause)
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise unsupported(
+                f"the hook on `{result.names[value]}`", "", "no hook runs within a plan"
+            )
+
+
+class _Locator:
+    """Finds the module that calls an op, and the line: the user's, or else a library's."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._modules = {id(it): (name, bool(it._modules)) for name, it in model.named_modules()}
+
+    def __call__(self, op: Any) -> tuple[str, str]:
+        frame: FrameType | None = sys._getframe(1)
+        layer = line = None
+        while frame and frame.f_code is not capture.__code__ and (layer is None or line is None):
+            file = frame.f_code.co_filename
+            if line is None and (is_users(file) or not file.startswith(_PLUMBING)):
+                line = f"{file}:{frame.f_lineno}"
+            if layer is None and frame.f_code.co_name == "forward":
+                layer = self._modules.get(id(frame.f_locals.get("self")))
+            frame = frame.f_back
+        name, has_children = layer or ("", True)
+        # A strategy treats all ops of one layer alike.
+        own = name_of(op).partition(".")[0]
+        return (f"{name}.{own}".lstrip(".") if has_children else name or own), line or ""

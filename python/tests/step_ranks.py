@@ -1,0 +1,111 @@
+"""One rank of a test: trains on its share of each batch, beside eager PyTorch on the whole."""
+
+import copy
+import sys
+from pathlib import Path
+
+import pytest
+import shardwise.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch_twins import Twins, Words, assert_close, classify, convnet, images, sentences, sgd
+
+
+def train(twins, batch_of, shares):
+    for counts in shares:
+        batch = batch_of(sum(counts[: twins.compiled.world_size]))
+        own = [it.split(counts[: twins.compiled.world_size])[twins.compiled.rank] for it in batch]
+        assert_close(twins.compiled(*own), twins.eager(*batch), twins.tolerance)
+        twins.check()
+
+
+SHARES = [(2, 2, 2), (3, 1, 2), (2, 0, 3), (2, 2, 2)]
+
+
+def steps():
+    twins = Twins(convnet(), clip=0.5)
+    step = twins.compiled
+    train(twins, images, SHARES)
+    assert len(twins.traces) == 1
+    train(
+        Twins(
+            Words(), optimizer_of=lambda it: torch.optim.RMSprop(it.parameters(), 1e-3, eps=1e-3)
+        ),
+        sentences,
+        SHARES,
+    )
+
+    # One rank's mistake reaches all, and leaves them in step.
+    x, y = images(2)
+    with pytest.raises(IndexError):
+        step(x, y + 9 * (step.rank == 1))
+    with pytest.raises(ValueError, match="one length"):
+        step(*images(2, 8 + step.rank))
+    with pytest.raises(ValueError if step.rank else shardwise.Error, match="first axis"):
+        step(x, y[: 1 if step.rank else 2])
+    torch.manual_seed(0)
+    train(twins, images, SHARES[:1])
+
+    file = Path(f"strategy-{step.rank}.toml")
+    file.write_text("version = 1\n[layers]\n0 = { split = { c = 2 } }\n6 = { split = { k = 2 } }\n")
+    twins = Twins(convnet(), strategy=file)
+    train(twins, images, SHARES)
+    assert "c = 2" in twins.compiled.strategy
+
+    # All start from the weights of rank 0, and drop what one process would.
+    torch.manual_seed(step.rank)
+    model = nn.Sequential(nn.Linear(4, 64), nn.Dropout(0.5), nn.Linear(64, 5))
+    together = shardwise.torch.compile_step(classify, model, sgd(model))
+    twin = copy.deepcopy(model)
+    alone = shardwise.torch.CompiledStep(classify, twin, sgd(twin), together._options, None)
+    torch.manual_seed(0)
+    x, y = torch.randn(9, 4), torch.randint(5, (9,))
+    torch.manual_seed(step.rank)
+    loss = together(*(it.tensor_split(step.world_size)[step.rank] for it in (x, y)))
+    torch.manual_seed(0)
+    assert_close(loss, alone(x, y))
+    assert_close(model.state_dict(), twin.state_dict())
+
+    sent = {}
+    for compress, tolerance in (("none", 2e-5), ("bf16", 2e-3)):
+        twins = Twins(Words(), compress=compress, tolerance=tolerance)
+        before = twins.compiled.bytes_sent
+        train(twins, sentences, SHARES[:1] * 3)
+        sent[compress] = step.bytes_sent - before
+    assert sent["bf16"] < 0.75 * sent["none"], sent
+    return step.rank, step.world_size
+
+
+def searched():
+    twins = Twins(Words(), strategy="auto")
+    train(twins, sentences, SHARES)
+    return twins.compiled.rank, twins.compiled.world_size
+
+
+def backend():
+    dist.init_process_group("gloo")
+    rank, size, model = dist.get_rank(), dist.get_world_size(), convnet()
+    models = [nn.parallel.DistributedDataParallel(it) for it in (model, copy.deepcopy(model))]
+    compiled = torch.compile(models[0], backend="shardwise")
+    torch.manual_seed(rank)
+    optimizers = list(map(sgd, models))
+    for _ in range(3):
+        batch = images()
+        for it, optimizer in zip((compiled, models[1]), optimizers, strict=True):
+            optimizer.zero_grad()
+            told = shardwise.torch.explain(
+                lambda it=it, batch=batch: classify(it, *batch).backward()
+            )
+            assert bool(told.units) == (it is compiled)
+            optimizer.step()
+    assert_close(*(it.state_dict() for it in models))
+    # With a process group, a step joins its ranks.
+    train(Twins(convnet()), images, SHARES[1:2])
+    dist.destroy_process_group()
+    return rank, size
+
+
+if __name__ == "__main__":
+    rank, size = globals()[sys.argv[1]]()
+    sys.stdout.write(f"rank {rank} of {size} is right\n")

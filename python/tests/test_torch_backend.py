@@ -1,0 +1,201 @@
+"""`torch.compile(backend="shardwise")` against eager PyTorch, in the loops that users write."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from shardwise._torch import runtime
+from shardwise.torch import explain
+from test_torch_semantics import WRITES, Reversal, linear
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch_twins import Words, assert_close, classify, convnet, images, sentences, sgd
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def agree(model, loop, tolerance=2e-5, **options):
+    """Runs `loop` on a model and on its compiled copy. Returns what shardwise says of the second
+    run.
+    """
+    twin = copy.deepcopy(model)
+    torch.manual_seed(1)
+    theirs = loop(model)
+    torch.manual_seed(1)
+    told = explain(loop, torch.compile(twin, backend="shardwise", **options))
+    assert_close(told.result, theirs, tolerance)
+    assert_close(twin.state_dict(), model.state_dict(), tolerance)
+    assert_close(*([it.grad for it in each.parameters()] for each in (twin, model)), tolerance)
+    assert told.units
+    return told
+
+
+def training(batch_of):
+    def loop(model):
+        optimizer = sgd(model)
+        for size in (6, 6, 4, 5, 1):
+            loss = classify(model, *batch_of(size))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        with torch.no_grad():
+            return loss, model.eval()(batch_of(3)[0])
+
+    return loop
+
+
+def test_a_loop_trains_and_evaluates():
+    assert not agree(convnet(), training(images)).left_to_pytorch
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_lengths_vary(dynamic):
+    def loop(model):
+        for size in (3, 5, 4):
+            classify(model, *sentences(size, size + 4)).backward()
+
+    assert not agree(Words(), loop, dynamic=dynamic).left_to_pytorch
+
+
+def test_gradients_accumulate_while_they_lie_in_an_arena():
+    def loop(model):
+        for _ in range(3):
+            model(torch.randn(2, 200)).square().mean().backward()
+        kept = [it.grad for it in model.parameters()]
+        model.zero_grad()
+        model(torch.randn(2, 200)).sum().backward()
+        return kept
+
+    agree(nn.Sequential(nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 200)), loop)
+
+
+def test_two_forward_passes_share_a_backward_pass():
+    def loop(model):
+        x = images()[0].requires_grad_()
+        (model(x) * model(images()[0].requires_grad_())).mean().backward()
+        return x.grad
+
+    agree(convnet(), loop)
+
+
+def test_a_graph_can_be_retained():
+    def loop(model):
+        y = model(images()[0])
+        y[:, 0].mean().backward(retain_graph=True)
+        y.square().mean().backward()
+        with pytest.raises(RuntimeError):
+            y.sum().backward()
+
+    agree(convnet(), loop)
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
+    model = convnet()
+    y = torch.compile(model, backend="shardwise")(images()[0])
+    with torch.no_grad():
+        model[-1].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_gives_its_types(dtype):
+    def loop(model):
+        x, y = images()
+        with torch.autocast("cpu", dtype):
+            logits = model(x)
+        assert logits.dtype == dtype
+        nn.functional.cross_entropy(logits.float(), y).backward()
+        return logits
+
+    assert not agree(convnet(), loop, 1e-2).left_to_pytorch
+
+
+class Around(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.function, self.last = linear(), function, linear()
+
+    def forward(self, x):
+        y = self.function(self.first(x)).sin()
+        return self.last(x * y.mean().float())
+
+
+def twice(model):
+    for x in torch.randn(2, 4, 6):
+        result = model(x)
+        result.square().mean().backward()
+    return result
+
+
+def broken(y):
+    row = y[0]
+    torch._dynamo.graph_break()
+    row.mul_(2)
+    y.relu_()
+    torch._dynamo.graph_break()
+    return y + row
+
+
+def exempt(y):
+    with torch.no_grad():
+        scale = y.lgamma().tanh()
+    return y * scale
+
+
+@pytest.mark.parametrize(
+    "function", [*WRITES, broken, lambda y: y[y > 0], lambda y: y * y.sum().item()]
+)
+def test_views_writes_and_breaks(function):
+    agree(Around(function), twice)
+
+
+@pytest.mark.parametrize(
+    "function, named",
+    [
+        (lambda y: torch.fft.irfft(torch.fft.rfft(y) * 2), "fft"),
+        (lambda y: y[:, 1:].lgamma_() + y[:, :5], "lgamma"),
+        (lambda y: y.double().exp(), "float64"),
+        (exempt, "lgamma"),
+        (lambda y: Reversal.apply(y * 2), "autograd_function_apply"),
+        (lambda y: checkpoint(torch.tanh, y, use_reentrant=False), "checkpoint"),
+    ],
+)
+def test_pytorch_runs_only_what_cannot_be_imported(function, named):
+    told = agree(Around(function), twice)
+    assert named in " ".join(told.left_to_pytorch) and __file__ in " ".join(told.left_to_pytorch)
+    assert told.imported["linear"] >= 2
+
+
+def test_an_index_out_of_range_is_an_error():
+    with pytest.raises(IndexError, match="index 50"):
+        torch.compile(Words(), backend="shardwise")(torch.full((2, 3), 50))
+
+
+def test_integers_past_32_bits_are_left_to_pytorch():
+    hashed = torch.compile(lambda ids: ids * 1_000_003 % 11, backend="shardwise")
+    for largest in (5, 2**20, 2**40):
+        ids = torch.tensor([1, largest])
+        assert torch.equal(hashed(ids), ids * 1_000_003 % 11)
+
+
+def test_the_cuda_back_end_runs_both_passes_on_its_stand_in(monkeypatch):
+    monkeypatch.setitem(runtime.DEVICES, "cpu", "cuda-stand-in")
+    agree(Around(torch.tanh), twice)
+
+
+def test_it_needs_no_import():
+    code = "import torch; torch.compile(lambda x: x + 1, backend='shardwise')(torch.ones(1))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("order", ["shardwise, accelerate", "accelerate, shardwise"])
+def test_accelerate_accepts_it(order):
+    options = "accelerate.utils.TorchDynamoPlugin(backend='shardwise').to_kwargs()"
+    code = f"import {order}; assert {options}['backend'] == 'shardwise'"
+    subprocess.run([sys.executable, "-c", code], check=True)
