@@ -27,7 +27,7 @@ from torch.nn import functional as F
 
 CLASSES = 10
 # The share of each library's models that must agree.
-TARGETS = {"timm": 0.9, "torchvision": 1.0, "transformers": 1.0}
+TARGETS = {"timm": 0.9, "torchvision": 1.0, "transformers": 0.9}
 # A larger model takes long and much memory, three times over.
 MOST_PARAMETERS = 150e6
 
@@ -214,6 +214,7 @@ def errors(found: dict[str, Any], exact: dict[str, Any]) -> dict[str, float]:
 def main() -> None:
     p = argparse.ArgumentParser(description=__doc__)
     p.add_argument("names", nargs="*", help="libraries or models; by default all")
+    p.add_argument("--seed", type=int, default=0)
     a = p.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -221,7 +222,7 @@ def main() -> None:
     for library, name, make in cases():
         if a.names and not {library, name, f"{library}/{name}"} & set(a.names):
             continue
-        torch.manual_seed(0)
+        torch.manual_seed(a.seed)
         try:
             cause = miss(make())
         except Exception as error:

@@ -36,6 +36,8 @@ UNREPEATABLE = (
     "multinomial",
     "rrelu",
     "assert",
+    "all_true",
+    "exponential",
 )
 
 

@@ -44,6 +44,9 @@ def steps():
         step(*images(2, 8 + step.rank))
     with pytest.raises(ValueError if step.rank else shardwise.Error, match="first axis"):
         step(x, y[: 1 if step.rank else 2])
+    weighted = Twins(convnet(), lambda model, x, y, weight: classify(model, x, y) * weight)
+    with pytest.raises(ValueError, match="no axes"):
+        weighted.compiled(x, y, torch.tensor(1.0 + step.rank))
     torch.manual_seed(0)
     train(twins, images, SHARES[:1])
 

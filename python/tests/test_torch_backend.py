@@ -1,6 +1,7 @@
 """`torch.compile(backend="shardwise")` against eager PyTorch, in the loops that users write."""
 
 import copy
+import multiprocessing
 import subprocess
 import sys
 
@@ -163,13 +164,63 @@ def test_views_writes_and_breaks(function):
         (lambda y: y.double().exp(), "float64"),
         (exempt, "lgamma"),
         (lambda y: Reversal.apply(y * 2), "autograd_function_apply"),
-        (lambda y: checkpoint(torch.tanh, y, use_reentrant=False), "checkpoint"),
     ],
 )
 def test_pytorch_runs_only_what_cannot_be_imported(function, named):
     told = agree(Around(function), twice)
     assert named in " ".join(told.left_to_pytorch) and __file__ in " ".join(told.left_to_pytorch)
     assert told.imported["linear"] >= 2
+
+
+def test_a_checkpointed_block_runs_on_the_engine():
+    told = agree(Around(lambda y: checkpoint(torch.erf, y, use_reentrant=False)), twice)
+    assert told.imported["erf"] == 2
+
+
+def test_saved_tensor_hooks_see_the_activations():
+    def loop(model):
+        x, held = torch.randn(4, 6), len(runtime.Lease.BY_ADDRESS)
+        loss = checkpoint(model, x, use_reentrant=False).sum()
+        assert len(runtime.Lease.BY_ADDRESS) <= held
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda it: it):
+            (loss + model(x).square().sum()).backward()
+
+    agree(Around(torch.tanh), loop)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = linear(), linear()
+
+    def forward(self, x):
+        with torch.enable_grad():
+            return self.used(x), self.unused(x)
+
+
+def test_an_unused_result_leaves_no_gradient():
+    def loop(model):
+        with torch.no_grad():
+            used, _ = model(torch.randn(4, 6))
+        used.sum().backward()
+
+    agree(Heads(), loop)
+
+
+def test_a_write_through_an_alias_of_a_weight_is_seen():
+    model, x = linear(), torch.randn(4, 6)
+    compiled = torch.compile(lambda row: model(x + row.zero_()), backend="shardwise")
+    assert_close(compiled(model.weight.detach()[0]), model(x))
+
+
+def test_a_forked_process_can_run_a_model():
+    model, x = torch.compile(linear(), backend="shardwise"), torch.randn(4, 6)
+    model(x)
+    child = multiprocessing.get_context("fork").Process(target=model, args=(x,))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_an_index_out_of_range_is_an_error():

@@ -1,10 +1,12 @@
 """Nothing that a function does may differ in silence: it has PyTorch's effect, or it is refused."""
 
+import collections
 import random
 import re
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import shardwise.torch
 import torch
@@ -109,6 +111,103 @@ def test_buffers_and_attributes_change_as_in_pytorch():
         assert_close(*(it.last for it in twins.models), 1e-4)
 
 
+class Remembering(nn.Module):
+    """It has a teacher, a recurrent state, and a list that its hook fills."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = linear(), linear().requires_grad_(False)
+        self.lstm, self.state, self.features = nn.LSTM(6, 6), None, []
+
+    def forward(self, x):
+        self.features.clear()
+        for own, other in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+            own.data = own.data * 0.5 + other.data * 0.5
+        self.features.append(self.student(x).detach())
+        y, state = self.lstm(self.student(x), self.state)
+        self.state = tuple(it.detach() for it in state)
+        y.data = y.data.round() + 0.5
+        return F.mse_loss(y + self.features[0], self.teacher(x))
+
+
+def test_teachers_and_recurrent_states_carry_over():
+    twins = Twins(Remembering(), lambda model, x: model(x))
+    for _ in range(5):
+        twins.step(torch.randn(5, 6))
+        assert_close(*((it.state, it.features) for it in twins.models))
+    assert len(twins.traces) == 2
+
+
+class Centering:
+    rate = 0.5
+
+    def __init__(self):
+        self.center = torch.zeros(6)
+
+    def __call__(self, model, x):
+        y = model(x)
+        self.center = self.rate * self.center + y.mean(0).detach()
+        return (y - self.center).square().mean()
+
+
+def test_a_loss_may_keep_a_state_of_its_own(monkeypatch):
+    twins, own = Twins(linear(), Centering()), Centering()
+    twins.loss_of = own
+    for rate in (0.5, 0.5, 0.1):
+        monkeypatch.setattr(Centering, "rate", rate)
+        twins.step(torch.randn(4, 6))
+    assert len(twins.traces) == 2
+
+
+def test_a_tally_of_traces_causes_none():
+    model, tallies, plain = linear(), ([], [0], {"calls": 0}), 0
+    listed, boxed, named = tallies
+
+    def loss_of(model, x):
+        nonlocal plain
+        plain += 1
+        boxed[0] += 1
+        named["calls"] += 1
+        listed.append(1)
+        return model(x).mean()
+
+    step = shardwise.torch.compile_step(loss_of, model, sgd(model))
+    for rows in (2, 3, 4):
+        step(torch.randn(rows, 6))
+    assert (plain, *tallies) == (1, [1], [1], {"calls": 1})
+
+
+def copied_or_not(y):
+    copy = y.t().contiguous()
+    copy.mul_(2)
+    return y + y.squeeze().dim()
+
+
+def test_a_batch_of_one_may_take_another_path():
+    twins = Twins(linear(), lambda model, x: copied_or_not(model(x)).sin().mean())
+    for rows in (3, 1, 2, 1):
+        twins.step(torch.randn(rows, 6))
+
+
+def test_parameters_outside_the_optimiser_gather_their_gradients():
+    twins = Twins(convnet(), optimizer_of=lambda model: sgd(model[-1]))
+    for _ in range(2):
+        twins.step(*images())
+    assert_close(*(it[0].weight.grad for it in twins.models))
+
+
+def test_distributions_check_their_arguments_in_the_run():
+    def loss_of(model, x, scale):
+        normal = torch.distributions.Normal(model(x), scale.float(), validate_args=True)
+        return -normal.log_prob(x).mean()
+
+    twins = Twins(linear(), loss_of)
+    twins.step(torch.randn(4, 6), torch.tensor([2.0], dtype=torch.float64))
+    with pytest.raises(ValueError, match="not valid"):
+        twins.compiled(torch.randn(4, 6), torch.tensor([-2.0], dtype=torch.float64))
+    twins.check()
+
+
 WEIGHT = 1.0
 
 
@@ -160,7 +259,8 @@ def test_python_that_counts_or_draws_runs_for_each_step():
         for _ in range(9):
             twins.step(torch.randn(4, 6))
 
-    for draw in (random.random, lambda: float(torch.rand([]))):
+    generator = np.random.default_rng(0)
+    for draw in (random.random, lambda: generator.random(), lambda: float(torch.rand([]))):
         step = shardwise.torch.compile_step(
             lambda it, x, draw: (it(x).mean(), draw()), model, sgd(model)
         )
@@ -250,6 +350,10 @@ def test_what_would_lose_a_gradient_is_refused():
         step(lambda it, x: it(x).mean(), model(x))
     with pytest.raises(ValueError, match="shape"):
         step(lambda it, x: it(x), x)
+    with pytest.raises(UnsupportedError, match="requires_grad"):
+        step(lambda it, x: (it.requires_grad_(False)(x) + it.requires_grad_()(x)).mean(), x)
+    with pytest.raises(UnsupportedError, match="shares its memory"):
+        step(lambda it, a, b: it(a.mul_(2) + b).mean(), x, x)
     model.bias.data = model.weight.data[0]
     with pytest.raises(UnsupportedError, match="share their memory"):
         step(lambda it, x: it(x).mean(), x)
@@ -259,7 +363,7 @@ def test_what_would_lose_a_gradient_is_refused():
 
 
 def test_a_tensor_that_outlives_its_trace_says_so():
-    model, kept = convnet(), []
+    model, kept = convnet(), collections.deque()
 
     def loss_of(model, x, y):
         kept.append(classify(model, x, y))

@@ -65,6 +65,16 @@ def test_a_scheduler_needs_no_new_plan(name):
     assert len(twins.compiled._cache.plans) == 1
 
 
+def test_a_wrapped_step_is_called():
+    def clamping(model):
+        optimizer = sgd(model)
+        own = optimizer.step
+        optimizer.step = lambda *closure: (own(*closure), model[0].weight.data.clamp_(-0.1, 0.1))
+        return optimizer
+
+    Twins(convnet(), optimizer_of=clamping).step(*images())
+
+
 def test_a_change_of_weight_decay_takes_effect():
     twins = Twins(convnet(), optimizer_of=FUSED["adamw"], tolerance=1e-4)
     for decay in (0.0, 3.0):
@@ -175,7 +185,14 @@ class Dropping(nn.Module):
         channels = F.dropout1d(self.weight.detach(), 0.5)
         draws = torch.rand(20_000), torch.randn(20_000), torch.randint(2, 6, (20_000,))
         kept = self.dropout(self.weight)
-        return kept.sum(), kept, channels, *draws
+        return (
+            kept.sum(),
+            kept,
+            channels,
+            *draws,
+            torch.empty(20_000).exponential_(2),
+            torch.randperm(50),
+        )
 
 
 def test_random_numbers_follow_the_seed_and_their_distributions():
@@ -190,12 +207,14 @@ def test_random_numbers_follow_the_seed_and_their_distributions():
         assert_close(model.weight.detach(), 1 - 0.3 * first[1])
         return first, step()
 
-    (_, kept, channels, uniform, normal, integers), second = run(1)
+    (_, kept, channels, uniform, normal, integers, waits, order), second = run(1)
     assert_close(kept.unique(), torch.tensor([0, 4 / 3]))
     assert abs((kept == 0).float().mean() - 0.25) < 0.02
     assert (channels == channels[:, :1]).all() and 70 < (channels[:, 0] == 2).sum() < 130
     assert abs(uniform.mean() - 0.5) < 0.01 and abs(normal.std() - 1) < 0.02
     assert (integers.bincount()[2:] - 5000).abs().max() < 300
+    assert abs(waits.mean() - 0.5) < 0.02 and waits.min() > 0
+    assert torch.equal(order.sort().values, torch.arange(50)) and (order.diff() < 0).sum() > 15
     assert not torch.equal(kept == 0, second[1] == 0)
     assert torch.equal(run(1)[0][1], kept) and not torch.equal(run(2)[0][1], kept)
 

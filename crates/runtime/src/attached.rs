@@ -138,8 +138,8 @@ impl Engine {
                 // SAFETY: the kernels point into the arena, the states and the constants of `plan`.
                 unsafe { backend.replay(cpu, &self.team, kernels, seconds) }
             }),
-            // SAFETY: the graph points into the arena, the states and constants of its own.
             (Backend::Cuda(_), Prepared::Cuda(replay)) => {
+                // SAFETY: the graph points into the arena, the states and constants of its own.
                 Ok(unsafe { replay.run_in_place(seconds) }?)
             }
             _ => Err(EngineError::ForeignPlan),

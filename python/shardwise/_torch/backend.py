@@ -64,6 +64,17 @@ class Piece:
         self._failed: Recent[str] = Recent(256)
 
     def __call__(self, *args: Any) -> Any:
+        tracks, casts = torch.is_grad_enabled(), [torch.is_autocast_enabled(it) for it in DEVICES]
+        try:
+            return self._call(args)
+        except BaseException:
+            # A graph has no `with` blocks, only calls that enter and leave them.
+            torch.set_grad_enabled(tracks)
+            for device, was_on in zip(DEVICES, casts, strict=True):
+                torch.set_autocast_enabled(device, was_on)
+            raise
+
+    def _call(self, args: Sequence[Any]) -> Any:
         leaves, structure = flatten(args)
         tensors = [it for it in leaves if isinstance(it, torch.Tensor)]
         device = next((it.device for it in tensors if not it.is_cpu), torch.device("cpu"))

@@ -9,41 +9,54 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .cache import Entry
+from .containers import MISSING, Contents
 from .errors import unsupported
 from .nodes import Spec, Trace, Value, mapped, name_of
 from .sizes import SYMBOLIC, Size
-from .trace import Recorder, Traced
+from .trace import TOGGLED, Recorder, Traced
 from .trees import flatten
-from .watch import Observer, Watch, holds_traced, is_same, is_users
+from .watch import Change, Watch, is_same, is_users
 
 _PLUMBING = (torch.__file__.removesuffix("__init__.py"), __file__.removesuffix("capture.py"))
+
+
+class Kept(NamedTuple):
+    """Tensors that the function has put in an attribute or its like, as a flattened tree."""
+
+    container: Any
+    key: Any
+    leaves: list[Any]
+    structure: Any
 
 
 @dataclass(eq=False)
 class Capture(Entry):
     loss: Any = None
     names: dict[Value, str] = field(default_factory=dict)
-    # Each tensor or size that the function has put in an attribute: container, key and value.
-    kept: list[tuple[Any, Any, Any]] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
     watch: Any = None
 
     def changed(self) -> str:
         """What has changed since the trace, if anything."""
         captured = self.trace.captured
-        for _, key, old, new in list(self.watch.changes()):
-            if not (_is_replacement(old, new) and self.watch.replace(old, new)):
+        for _, key, old, new in self.watch.changes():
+            (before, structure), (now, other) = flatten(old), flatten(new)
+            is_alike = structure == other and before and all(map(_is_replacement, before, now))
+            if not (is_alike and self.watch.replace(old, new)):
                 return f"`{key}` has changed; to vary a number, pass it as a tensor"
-            captured.update({value: new for value, it in captured.items() if it is old})
+            successors = dict(zip(map(id, before), now, strict=True))
+            captured.update({value: successors.get(id(it), it) for value, it in captured.items()})
         if self.watch.has_grown():
-            return "a list or a dict that the function uses has changed"
+            return "a list, a dict or an object that the function uses has gained or lost an entry"
         for value, it in captured.items():
-            if it.requires_grad != value.requires_grad or Spec.of(it) != value.spec:
+            has_hook = it._backward_hooks or it._post_accumulate_grad_hooks
+            if it.requires_grad != value.requires_grad or Spec.of(it) != value.spec or has_hook:
                 return f"`{self.names[value]}` has changed"
         for value, elements in self.trace.inspected.items():
             if not torch.equal(captured[value], elements):
@@ -68,6 +81,8 @@ class Capture(Entry):
 
 
 def _is_replacement(old: Any, new: Any) -> bool:
+    if not isinstance(old, torch.Tensor):
+        return is_same(old, new)
     are_plain = type(old) is type(new) is torch.Tensor
     return (
         are_plain and Spec.of(old) == Spec.of(new) and not (old.requires_grad or new.requires_grad)
@@ -84,51 +99,60 @@ def capture(
     symbolic: bool,
 ) -> Capture:
     """Traces `call` of `arguments`, which has a `Value` for each tensor. It calls `function`."""
-    recorder, observer = Recorder(_Locator(model), device.type, symbolic), Observer()
-    roots = [model, function, *(it for it in arguments if not isinstance(it, Value))]
-    code = getattr(getattr(function, "__func__", function), "__code__", None)
-    before = Watch(roots, set(code.co_names if code else ()), all_of_modules=True)
-    attributes = [(vars(it), set(vars(it))) for it in model.modules()]
-    drawn = _random_states()
-    result = Capture(recorder.trace, None)
+    recorder = Recorder(_Locator(model), device.type, symbolic)
+    watch = Watch([model, function, *(it for it in arguments if not isinstance(it, Value))])
+    result, drawn = Capture(recorder.trace, None, watch=watch), _random_states()
     try:
         with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, autocast):
             stand_ins = recorder.arguments(arguments)
-            with recorder.recording(), observer.observing():
+            with recorder.recording(), watch.observing():
                 returned = call(stand_ins)
     finally:
-        changes = list(before.changes())
-        changes += [(scope, key, old, scope.get(key)) for scope, key, old in observer.globals]
-        changes += [
-            (own, key, None, own[key]) for own, keys in attributes for key in own.keys() - keys
-        ]
-        _undo_writes(result, recorder, changes)
+        effects = _undone(watch.effects())
+    tallies = []
+    for effect, holds_tensors in effects:
+        if holds_tensors:
+            leaves, structure = flatten(effect.new)
+            result.kept.append(Kept(*effect[:2], mapped(recorder.recorded, leaves), structure))
+        elif _is_counting(effect) and watch.is_only_counted(effect.key):
+            tallies.append(effect)
+        elif _is_counting(effect):
+            recorder.trace.single_use = (
+                f"the function changes `{effect.key}`; keep that in a buffer"
+            )
+    watch.settle(ignored=tallies)
     if _random_states() != drawn:
         recorder.trace.single_use = "Python draws random numbers; draw them with PyTorch"
     leaves, result.structure = flatten(returned)
     recorder.trace.results = [recorder.recorded(it) for it in leaves]
     result.loss = recorder.recorded(_loss_in(returned))
     result.names = _names(recorder.trace, model)
-    _check_captured(result)
-    result.watch = Watch(roots, observer.names)
-    scopes = {(id(scope), key): scope for scope, key, _ in observer.globals}
-    result.watch.follow(
-        [it for (_, key), scope in scopes.items() for it in result.watch.add(scope, [key])]
-    )
+    _check_gradients(result, model)
     return result
 
 
-def _undo_writes(
-    result: Capture, recorder: Recorder, changes: list[tuple[Any, Any, Any, Any]]
-) -> None:
-    """No traced tensor may stay in the user's objects. A run puts the real one there."""
-    for container, key, old, new in changes:
-        if holds_traced(new):
+def _undone(effects: list[Change]) -> list[tuple[Change, bool]]:
+    """Takes traced tensors out of the user's objects, where a run will put real ones. Returns each
+    effect, with whether it held any.
+    """
+    marked = [
+        (it, any(isinstance(leaf, (Traced, *SYMBOLIC)) for leaf in flatten(it.new)[0]))
+        for it in effects
+    ]
+    for container, key, old, _ in (effect for effect, holds_tensors in marked if holds_tensors):
+        if old is MISSING:
+            del container[key]
+        else:
             container[key] = old
-            if isinstance(new, (Traced, *SYMBOLIC)):
-                result.kept.append((container, key, recorder.recorded(new)))
-        elif not is_same(old, new) and isinstance(new, bool | int | float) and old is not None:
-            recorder.trace.single_use = f"the function changes `{key}`; count in a buffer instead"
+    return marked
+
+
+def _is_counting(effect: Change) -> bool:
+    """Whether a number or a generator has moved on, so that the next call would see another."""
+    if isinstance(effect.container, Contents):
+        pairs = zip(effect.old, effect.new, strict=False)
+        return any(not is_same(old, new) and isinstance(new, int | float) for old, new in pairs)
+    return isinstance(effect.new, int | float | bytes | np.number)
 
 
 def _random_states() -> tuple[Any, ...]:
@@ -162,8 +186,13 @@ def _names(trace: Trace, model: torch.nn.Module) -> dict[Value, str]:
     return names
 
 
-def _check_captured(result: Capture) -> None:
+def _check_gradients(result: Capture, model: torch.nn.Module) -> None:
+    for name, module in model.named_modules():
+        if module._backward_hooks:
+            raise unsupported(f"the backward hook on `{name}`", "", "no hook runs within a plan")
     for value, tensor in result.trace.captured.items():
+        if tensor.requires_grad != value.requires_grad:
+            raise unsupported(f"`{result.names[value]}`", "", TOGGLED)
         if tensor.grad_fn is not None:
             cause = "it was computed outside the function, so its gradient would be lost"
             raise unsupported(f"`{result.names[value]}`", "", cause)

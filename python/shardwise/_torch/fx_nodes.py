@@ -12,6 +12,11 @@ def changes_state(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "") in _STATE_CHANGES
 
 
+def is_checkpoint(node: fx.Node) -> bool:
+    """Whether it calls a graph whose activations are computed again for the gradient."""
+    return str(node.target) == "tag_activation_checkpoint"
+
+
 def is_telemetry(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "") == "_log_api_usage_once"
 

@@ -180,8 +180,8 @@ class Importer:
     def _checked(self, node: Node, returned: Any) -> list[Held]:
         """Gives each result the type that PyTorch does."""
         results = [it for it in leaves(returned) if it is not None]
-        if len(results) != len(node.results):
-            raise Stale
+        if [it.ndim for it in results] != [len(it.spec.shape) for it in node.results]:
+            raise Stale  # as when `squeeze` meets a batch of one
         for index, (result, value) in enumerate(zip(results, node.results, strict=True)):
             dtype = value.spec.dtype
             if isinstance(result, torch.Tensor):
@@ -217,7 +217,12 @@ class Importer:
         args, kwargs = mapped(stand_in, (args, kwargs))
         autocast = torch.autocast("cpu", node.autocast, node.autocast is not None)
         try:
-            with torch.enable_grad(), autocast, recorder.recording():
+            with (
+                torch.enable_grad(),
+                autocast,
+                recorder.recording(),
+                torch._C.DisableTorchFunction(),
+            ):
                 returned = mapped(recorder.recorded, decompose(*args, **kwargs))
         except UnsupportedError as error:
             raise Refusal(f"its parts {str(error).replace('cannot import', 'include')}") from None

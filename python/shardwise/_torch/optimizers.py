@@ -41,6 +41,12 @@ def rules_of(optimizer: torch.optim.Optimizer) -> tuple[Rule, ...] | None:
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     if own_hooks or base._global_optimizer_pre_hooks or base._global_optimizer_post_hooks:
         return None
+    # A scheduler wraps `step` too, but only to see that it is called.
+    step = vars(optimizer).get("step")
+    if step and not (hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is kind.step):
+        return None
+    if any(len(set(map(id, group["params"]))) < len(group["params"]) for group in groups):
+        return None
     if any(group.get("dampening") or group.get("amsgrad") for group in groups):
         return None
 
@@ -55,6 +61,16 @@ def rules_of(optimizer: torch.optim.Optimizer) -> tuple[Rule, ...] | None:
         return Rule(("exp_avg", "exp_avg_sq"), *common, False, beta2, epsilon, decoupled)
 
     return tuple(map(rule, groups))
+
+
+def rates_of(optimizer: torch.optim.Optimizer) -> list[float]:
+    """Each group's learning rate and momentum, or zero for any that it lacks."""
+    is_sgd = isinstance(optimizer, torch.optim.SGD)
+    pairs = (
+        (it.get("lr"), it.get("momentum") if is_sgd or "betas" not in it else it["betas"][0])
+        for it in optimizer.param_groups
+    )
+    return [float(it or 0) for pair in pairs for it in pair]
 
 
 def settings_of(optimizer: torch.optim.Optimizer) -> Hashable:
@@ -127,9 +143,7 @@ class Update:
         return found
 
     def feed(self, attachment: Attachment) -> None:
-        groups = self._optimizer.param_groups
-        pairs = [(it["lr"], it["betas"][0] if "betas" in it else it["momentum"]) for it in groups]
-        attachment.inputs[RATES].copy_(torch.tensor([float(it) for pair in pairs for it in pair]))
+        attachment.inputs[RATES].copy_(torch.tensor(rates_of(self._optimizer)))
         steps = self._steps()
         attachment.inputs[STEPS].copy_(torch.stack(steps) + 1 if steps else torch.ones(()))
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import checkpoint
 
 from .._native import GraphError
 from .errors import unsupported
 from .explain import leave_to_pytorch
-from .fx_nodes import changes_state, is_telemetry, line_of
+from .fx_nodes import changes_state, is_checkpoint, is_telemetry, line_of
 from .nodes import Spec, Value
 from .program import Program
 from .trace import Recorder
@@ -39,6 +40,11 @@ def partitioned(module: fx.GraphModule, args: Sequence[Any], compile: Compile) -
             copies |= {it: fx.Proxy(call)[index].node for index, it in enumerate(outputs)}
             continue
         for node in nodes:
+            if is_checkpoint(node):
+                body = _named(compile(getattr(module, node.args[0].target)))
+                copies[node] = outer.node_copy(node, copies.__getitem__)
+                copies[node].target, copies[node].args = _checkpointed(body), copies[node].args[1:]
+                continue
             if node in trial.causes:
                 outer.call_function(leave_to_pytorch, (trial.causes[node],))
             copies[node] = outer.node_copy(node, copies.__getitem__)
@@ -52,6 +58,13 @@ def _named(piece: Callable[..., Any]) -> Callable[..., Any]:
         return piece(*args)
 
     return run_piece
+
+
+def _checkpointed(body: Callable[..., Any]) -> Callable[..., Any]:
+    def run_checkpointed(*args: Any, **_: Any) -> Any:
+        return checkpoint(body, *args, use_reentrant=False)
+
+    return run_checkpointed
 
 
 def _extracted(

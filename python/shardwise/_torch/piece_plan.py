@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .errors import Refusal
 from .explain import observed
 from .nodes import Trace, Value, leaves, mapped
 from .program import Port, Program, draw_seed, gradients_of
-from .runtime import Attachment, Executable, Lease, Runtime, can_borrow, overlap
+from .runtime import Attachment, Executable, Lease, Runtime, can_borrow
 from .sizes import Size
 
 
@@ -40,12 +41,13 @@ class PiecePlan:
         self.ports = program.finish()
         # Autograd's view of it: the tensors that need a gradient, and the results that have one.
         self.variables: list[Port] = []
+        self.dependents: list[list[Value]] = []  # the results of each variable
         self.results = [
             *self.ports.outputs,
             *(it for it in self.ports.constants if isinstance(it, Value)),
         ]
         self.tracked = [it for it in self.ports.outputs.values() if it.value.requires_grad]
-        late = self._differentiate(program, tensors) if torch.is_grad_enabled() else None
+        late = self._differentiate(program, tensors)
         self.executable = Executable(
             runtime, runtime.engine.compile(program.graph, program.cx.precision, late)
         )
@@ -56,30 +58,40 @@ class PiecePlan:
         sources = [it for value, it in program.sources.items() if tensors[value].requires_grad]
         if not (sources and self.tracked):
             return None
-        total = graph.scalar(0.0)
+        variables, terms = [it for _, it in sources], []
         for port in self.tracked:
             result = program.importer.read(port.value).arranged(port.layout)
             given = graph.input(f"{port.name}.grad", result.shape, "float32")
-            total = total.apply("add", result.apply("mul", given).apply("sum"))
-        for (port, _), gradient in zip(
-            sources, graph.gradients(total, [it for _, it in sources]), strict=True
-        ):
+            terms.append(result.apply("mul", given).apply("sum"))
+        # Nothing reads these requests. They only tell which results depend on which variables.
+        reached = [graph.gradients(it, variables) for it in terms]
+        total = reduce(lambda total, term: total.apply("add", term), terms)
+        for index, gradient in enumerate(graph.gradients(total, variables)):
             if gradient:
+                port = sources[index][0]
                 self.variables.append(Port(f"{port.name}.grad", port.value, port.layout))
+                self.dependents.append(
+                    [
+                        it.value
+                        for it, found in zip(self.tracked, reached, strict=True)
+                        if found[index]
+                    ]
+                )
                 graph.output(self.variables[-1].name, gradient)
         return f"{self.tracked[0].name}.grad" if self.variables else None
 
     def call(self, given: list[Any]) -> list[Any]:
         """The leaves of the graph's result. If it raises, nothing has changed."""
-        tensors, written = self._trace.tensors(given), self.ports.written
+        tensors = self._trace.tensors(given)
         self.ports.check(tensors)
-        others = [tensors[it.value] for it in self.ports.inputs if it.value not in written]
-        if written and overlap([tensors[it] for it in written], others):
+        if self.ports.writes_to_shared_memory(tensors):
             raise Refusal("a graph writes to a tensor that shares its memory with another argument")
         if self.variables:
-            found = _Function.apply(
-                self, tensors, *(tensors[port.value] for port in self.variables)
-            )
+            # The graph may switch autograd on for itself.
+            with torch.enable_grad():
+                found = _Function.apply(
+                    self, tensors, *(tensors[it.value] for it in self.variables)
+                )
         else:
             found = self.forward(tensors)[0]
         known = dict(zip(self.results, found, strict=True))
@@ -124,11 +136,17 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: PiecePlan, tensors: dict[Value, torch.Tensor], *_: Any) -> Any:
-        results, ctx.lease = plan.forward(tensors)
-        ctx.plan, states = plan, [tensors[it.value] for it in plan.ports.states.values()]
-        ctx.addresses = [it.data_ptr() for it in states]
-        # Autograd then refuses a backward pass after a weight has changed.
-        ctx.save_for_backward(*states)
+        results, lease = plan.forward(tensors)
+        ctx.plan, ctx.states = (
+            plan,
+            {it.value: tensors[it.value] for it in plan.ports.states.values()},
+        )
+        ctx.addresses = [it.data_ptr() for it in ctx.states.values()]
+        # As a saved tensor the arena is freed, recomputed or offloaded like any activations.
+        arena = lease.arena.bytes[: plan.executable.size]
+        ctx.lease = None if arena.is_cpu else lease
+        # With the weights, autograd refuses a backward pass after one has changed.
+        ctx.save_for_backward(lease.shared(arena) if arena.is_cpu else arena, *ctx.states.values())
         pairs = zip(plan.results, results, strict=True)
         ctx.mark_non_differentiable(*(it for value, it in pairs if not value.requires_grad))
         ctx.set_materialize_grads(False)
@@ -136,35 +154,29 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
-        plan, states = ctx.plan, ctx.saved_tensors
+        plan, [arena, *_] = ctx.plan, ctx.saved_tensors
         if torch.is_grad_enabled():
             raise RuntimeError("shardwise gives no second derivatives; run this part in eager mode")
-        if ctx.lease is None:
-            raise RuntimeError(
-                "this graph's backward pass has run already; pass retain_graph=True to the first"
-            )
-        if [it.data_ptr() for it in states] != ctx.addresses:
-            raise RuntimeError(
-                "a parameter has moved in memory between the forward and the backward pass"
-            )
-        tensors = {
-            port.value: it for port, it in zip(plan.ports.states.values(), states, strict=True)
-        }
-        if torch._C._autograd._get_current_graph_task_keep_graph():
-            # The pass overwrites the activations, so it gets a copy.
-            lease, size = plan.executable.lease(), plan.executable.size
-            attachment = plan.attach(lease, tensors)
-            lease.arena.bytes[:size].copy_(ctx.lease.arena.bytes[:size])
+        if [it.data_ptr() for it in ctx.states.values()] != ctx.addresses:
+            raise RuntimeError("a parameter has moved in memory since the forward pass")
+        lease = Lease.BY_ADDRESS.get(arena.data_ptr())
+        if lease is None or torch._C._autograd._get_current_graph_task_keep_graph():
+            # The pass overwrites the activations, so one that may be repeated gets a copy.
+            lease = plan.executable.lease()
+            attachment = plan.attach(lease, ctx.states)
+            lease.arena.bytes[: len(arena)].copy_(arena)
         else:
-            lease, ctx.lease = ctx.lease, None
-            attachment = plan.attach(lease, tensors)
+            attachment, ctx.lease = plan.attach(lease, ctx.states), None
         gradients = dict(zip(plan.results, given, strict=True))
         for port in plan.tracked:
             view, gradient = attachment.inputs[f"{port.name}.grad"], gradients[port.value]
             view.zero_() if gradient is None else view.copy_(gradient.permute(port.layout))
         with observed(plan.executable, Counter(), 1):
             attachment.run(1)
-        return None, None, *gradients_of(plan.variables, attachment, lease)
+        found = zip(gradients_of(plan.variables, attachment, lease), plan.dependents, strict=True)
+        # An optimiser skips a weight with no gradient, and would still decay one with zeros.
+        used = {value for value, it in gradients.items() if it is not None}
+        return None, None, *(it if used.intersection(results) else None for it, results in found)
 
 
 def _views_to_replay(trace: Trace) -> set[Value]:

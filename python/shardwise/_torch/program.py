@@ -74,6 +74,14 @@ class Ports:
                         f"shardwise's integers have 32 bits, and {port.name} holds {wide[0]}"
                     )
 
+    def writes_to_shared_memory(self, tensors: Mapping[Value, torch.Tensor]) -> bool:
+        """A graph would not see such a write through the other tensor."""
+        written = {*self.written, *self.counters}
+        if not written:
+            return False
+        others = {port.value for port in (*self.inputs, *self.states.values())} - written
+        return overlap([tensors[it] for it in written], [tensors[it] for it in others])
+
     def feed(
         self, attachment: Attachment, tensors: Mapping[Value, torch.Tensor], seed: Any
     ) -> None:
@@ -174,13 +182,21 @@ class Program:
         self.ports.is_random, self.ports.counts = self.cx.is_random, self.cx.counts
         return self.ports
 
+    def _is_narrowed(self, value: Value) -> bool:
+        """Whether it is in float64, as NumPy's arrays are, and is only cast to other reals."""
+        readers = (node for node in self.importer.trace.nodes() if value in node.operands())
+        return value.spec.dtype == torch.float64 and all(
+            name_of(node.op).startswith("to.") and node.results[0].spec.dtype.is_floating_point
+            for node in readers
+        )
+
     def _source(self, value: Value) -> Any:
         spec, name = value.spec, self._names[value]
         shape = self._shapes.get(value) or spec.shape
         if 0 in shape:
             return torch.empty(shape, dtype=spec.dtype)
         try:
-            dtype = graph_dtype(spec.dtype)
+            dtype = "float32" if self._is_narrowed(value) else graph_dtype(spec.dtype)
         except Refusal as cause:
             raise unsupported(name, "", cause) from None
         if self._borrowed(value):

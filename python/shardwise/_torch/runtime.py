@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -32,10 +33,18 @@ _runtimes: weakref.WeakValueDictionary[Any, Runtime] = weakref.WeakValueDictiona
 def runtime_for(device: torch.device, team: _native.Team | None = None) -> Runtime:
     """It lives, with its memory, for as long as any compiled function uses it."""
     threads = (team and team.threads) or torch.get_num_threads()
+    if os.getpid() != _process():
+        threads = 1  # OpenMP's threads do not survive a fork, and would be waited for
     key = device, DEVICES[device.type], threads, team
     found = _runtimes.get(key) or Runtime(*key)
     _runtimes[key] = found
     return found
+
+
+@cache
+def _process() -> int:
+    """The first that has run a plan."""
+    return os.getpid()
 
 
 @cache
@@ -73,6 +82,7 @@ class Runtime:
 class Arena:
     """The memory for a run's inputs, outputs and all between."""
 
+    @torch.inference_mode(False)
     def __init__(self, size: int, device: torch.device) -> None:
         self.attachments: weakref.WeakKeyDictionary[Executable, Recent[Attachment]]
         self.attachments = weakref.WeakKeyDictionary()
@@ -91,8 +101,11 @@ class Arena:
 class Lease:
     """The use of an arena, which ends with the last reference to this."""
 
+    BY_ADDRESS: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
+
     def __init__(self, runtime: Runtime, arena: Arena) -> None:
         self._runtime, self.arena = runtime, arena
+        self.BY_ADDRESS[arena.bytes.data_ptr()] = self
 
     def __del__(self) -> None:
         self._runtime.give_back(self.arena)
@@ -132,6 +145,7 @@ class Executable:
 class Attachment:
     """An executable on one arena and one set of states, with views of its inputs and outputs."""
 
+    @torch.inference_mode(False)
     def __init__(self, executable: Executable, arena: Arena, addresses: tuple[int, ...]) -> None:
         self._engine, self._plan = executable.runtime.engine, executable.plans[0]
         self._device, self.size = executable.runtime.device, executable.size
@@ -177,7 +191,7 @@ def can_borrow(tensor: torch.Tensor, layout: Sequence[int], device: torch.device
         tensor.device == device
         and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16)
         and tensor.permute(tuple(layout)).is_contiguous()
-        and tensor.nbytes > 0
+        and tensor.data_ptr() != 0
         and tensor.nbytes % 4 == tensor.data_ptr() % alignment == 0
     )
 
@@ -187,9 +201,13 @@ def overlap(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> 
     spans = []
     for tensors, is_written in ((written, True), (others, False)):
         for it in tensors:
-            last = sum((size - 1) * step for size, step in zip(it.shape, it.stride(), strict=True))
-            if it.numel():
-                spans.append((it.data_ptr(), it.data_ptr() + (last + 1) * it.itemsize, is_written))
+            if it.is_contiguous():
+                size = it.nbytes
+            else:
+                steps = zip(it.shape, it.stride(), strict=True)
+                size = (1 + sum((size - 1) * step for size, step in steps)) * it.itemsize
+            if size:
+                spans.append((it.data_ptr(), it.data_ptr() + size, is_written))
     end_of_any = end_of_written = 0
     for start, end, is_written in sorted(spans):
         if start < (end_of_any if is_written else end_of_written):

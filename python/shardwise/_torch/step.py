@@ -17,12 +17,13 @@ from .cache import Cache
 from .capture import Capture, capture
 from .errors import UnsupportedError
 from .nodes import Spec, Value
-from .optimizers import rules_of, settings_of
+from .optimizers import rates_of, rules_of, settings_of
 from .program import draw_seed
 from .runtime import DEVICES, runtime_for
 from .step_plan import Call, Options, StepPlan
 from .trees import flatten, identity, unflatten
 
+_COMPUTATION = "what its step computes"
 REMEDY = 'torch.compile(model, backend="shardwise") leaves that to PyTorch, and runs the rest'
 
 
@@ -133,8 +134,9 @@ class CompiledStep:
                 shapes = tuple(_shape(it) for it in leaves)
                 call = self._prepare(leaves, structure, shapes, ())
                 call.plan.compile()
+                call.attach(self._feedback)
                 call.seed = draw_seed() if call.plan.ports.is_random else None
-            call.run(self._feedback)
+            call.run()
         return call
 
     def _prepare(self, leaves: list[Any], structure: Any, shapes: Any, shares: Any) -> Call:
@@ -174,25 +176,44 @@ class CompiledStep:
         shapes = tuple(
             (sum(shares), *shape[1:]) if shape else shape for shape in map(_shape, leaves)
         )
-        call = _attempt(lambda: self._prepare(leaves, structure, shapes, shares))
-        status = call if isinstance(call, Exception) else self._status(call)
-        steps, rates, seeds, are_attached = zip(*ranks.exchange(team, status), strict=True)
-        ranks.require_alike(steps, "what its step computes")
-        ranks.require_alike(rates, "its learning rate")
-        if steps[0] not in self._strategies:
-            self._strategies[steps[0]] = call.plan.choose()
-        call.plan.compile(self._strategies[steps[0]])
+        prepared: list[Call] = []
+
+        def prepare() -> Any:
+            prepared.append(call := self._prepare(leaves, structure, shapes, shares))
+            seed = draw_seed().tolist() if call.plan.ports.is_random else None
+            return self._common(call, leaves), seed, call.is_attached(self._feedback)
+
+        common, seeds, are_attached = zip(*ranks.exchange(team, _attempt(prepare)), strict=True)
+        for what in common[0]:
+            ranks.require_alike([it[what] for it in common], what)
+        [call], step = prepared, common[0][_COMPUTATION]
         call.seed = seeds[0] and torch.tensor(seeds[0])
-        call.attaches_anew = not all(are_attached)
+        if all(are_attached):
+            call.attach(self._feedback)
+            return call
+        if step not in self._strategies:
+            self._strategies[step] = call.plan.choose()
+        ranks.exchange(team, _attempt(lambda: call.plan.compile(self._strategies[step])))
+        # On GPUs, all ranks must attach at the same moment.
+        ranks.exchange(team, _attempt(lambda: call.attach(self._feedback, anew=True)))
         return call
 
-    def _status(self, call: Call) -> list[Any]:
+    def _common(self, call: Call, leaves: list[Any]) -> dict[str, str]:
+        """What must be the same on all ranks, for their weights to stay so."""
         # Only rank 0 reads a strategy file.
         options = replace(self._options, strategy=str(self._options.strategy == "auto"))
-        step = f"{call.entry.fingerprint} {rules_of(self._optimizer)} {options}"
-        rates = [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
-        seed = draw_seed().tolist() if call.plan.ports.is_random else None
-        return [step, rates, seed, call.is_attached(self._feedback)]
+        state: dict[str, Any] = next(iter(self._optimizer.state.values()), {})
+        sample = [
+            it.flatten()[:4].tolist() for it in state.values() if isinstance(it, torch.Tensor)
+        ]
+        return {
+            _COMPUTATION: f"{call.entry.fingerprint} {rules_of(self._optimizer)} {options}",
+            "a tensor with no axes; give it an axis of samples, or one value on all ranks": repr(
+                [it.item() for it in leaves if _shape(it) == ()]
+            ),
+            "its learning rate or momentum": repr(rates_of(self._optimizer)),
+            "its optimiser's state; load a checkpoint on all ranks": repr(sample),
+        }
 
     def _device(self) -> torch.device:
         devices = {it.device for it in self._parameters()}
@@ -230,7 +251,7 @@ def _signature(leaf: Any) -> Any:
         )
     if leaf.layout != torch.strided or leaf.is_nested:
         raise TypeError("an argument is a sparse or nested tensor; pass a dense one")
-    return leaf.dtype, leaf.ndim, leaf.device
+    return leaf.dtype, leaf.ndim, leaf.device, leaf.is_contiguous() or Spec.of(leaf).layout
 
 
 def _argument(leaf: Any, shape: tuple[int, ...] | None) -> Any:

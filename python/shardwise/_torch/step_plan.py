@@ -16,7 +16,7 @@ from .optimizers import Trained, Update, rules_of
 from .program import Port, Program, gradients_of
 from .runtime import Attachment, Executable, Lease, Runtime, can_borrow, overlap
 from .sizes import Size
-from .trees import unflatten
+from .trees import flatten, unflatten
 
 # Smaller gradients are sent whole. They are few of the bytes, and every value of a bias matters.
 LEAST_COMPRESSED = 1024
@@ -44,7 +44,8 @@ class StepPlan:
     ) -> None:
         self.runtime, self.options, self.shares = runtime, options, shares
         trace = entry.trace
-        replaced = {id(container.get(key, None)) for container, key, _ in entry.kept}
+        olds = [flatten(it.container.get(it.key, None))[0] for it in entry.kept]
+        replaced = {id(it) for leaves in olds for it in leaves}
 
         def borrowed(value: Value) -> bool:
             tensor = trace.captured.get(value)
@@ -52,7 +53,7 @@ class StepPlan:
             return is_steady and can_borrow(tensor, value.spec.layout, runtime.device)
 
         program = Program(trace, shapes, borrowed, entry.names)
-        for result in (*trace.results, *(value for *_, value in entry.kept)):
+        for result in (*trace.results, *(leaf for it in entry.kept for leaf in it.leaves)):
             program.give(result)
         self.ports = program.finish()
         self.written = {entry.names[it] for it in program.importer.writes if it.node is None}
@@ -63,6 +64,8 @@ class StepPlan:
         self.update: Update | None = None
         # For an optimiser that takes its step itself.
         self.gradients: list[Port] = []
+        # Those of the parameters that it does not hold, which another optimiser may.
+        self.others: list[Port] = []
         self.executable: Executable | None = None
         self._descend(entry, program, optimizer)
 
@@ -72,17 +75,20 @@ class StepPlan:
             id(it): at for at, group in enumerate(optimizer.param_groups) for it in group["params"]
         }
         variables = [
-            (port, expr)
-            for value, (port, expr) in program.sources.items()
-            if value in captured and captured[value].requires_grad and id(captured[value]) in groups
+            it for value, it in program.sources.items() if value in captured and value.requires_grad
         ]
         loss = program.cx.tensor(program.importer.read(entry.loss)).expr
         answers = graph.gradients(loss, [expr for _, expr in variables])
-        gradients = [it for it in answers if it]
-        variables = [it for it, gradient in zip(variables, answers, strict=True) if gradient]
-        if not variables:
+        ports, states, gradients = [], [], []
+        for (port, state), gradient in zip(variables, answers, strict=True):
+            if gradient and id(captured[port.value]) in groups:
+                ports.append(port)
+                states.append(state)
+                gradients.append(gradient)
+            elif gradient:
+                self.others.append(_output(graph, port, gradient))
+        if not ports:
             raise ValueError("the loss does not depend on any of the optimiser's parameters")
-        ports, states = [port for port, _ in variables], [state for _, state in variables]
         if self.shares and self.options.compress != "none":
             gradients = [
                 it.compressed(f"{port.name}.feedback")
@@ -98,9 +104,7 @@ class StepPlan:
             for port, state in zip(ports, states, strict=True)
         )
         if rules is None or not can_update:
-            for port, gradient in zip(ports, gradients, strict=True):
-                self.gradients.append(Port(f"{port.name}.grad", port.value, port.layout))
-                graph.output(self.gradients[-1].name, gradient)
+            self.gradients = [_output(graph, *it) for it in zip(ports, gradients, strict=True)]
             return
         tensors = [captured[port.value] for port in ports]
         trained = [
@@ -128,17 +132,25 @@ class StepPlan:
         del self._graph
 
 
+def _output(graph: _native.Graph, port: Port, gradient: _native.Expr) -> Port:
+    graph.output(f"{port.name}.grad", gradient)
+    return Port(f"{port.name}.grad", port.value, port.layout)
+
+
 class Call:
     def __init__(self, entry: Capture, plan: StepPlan, leaves: list[Any]) -> None:
         self.entry, self.plan = entry, plan
         self._tensors = entry.trace.tensors(leaves)
         plan.ports.check(self._tensors)
+        if plan.ports.writes_to_shared_memory(self._tensors):
+            raise unsupported(
+                "a write", "", "its tensor shares its memory with another of the step"
+            )
         self._states = {name: self._tensors[port.value] for name, port in plan.ports.states.items()}
         self._states |= plan.update.moments() if plan.update else {}
         self._lease: Lease | None = None
         self.seed: Any = None
-        # On GPUs, all ranks must attach at the same moment.
-        self.attaches_anew = False
+        self._attachment: Attachment | None = None
         self.returned: Any = None
         self.loss: Any = None
 
@@ -151,11 +163,20 @@ class Call:
             is not None
         )
 
-    def run(self, feedback: dict[str, torch.Tensor]) -> None:
-        plan, ports, tensors = self.plan, self.plan.ports, self._tensors
-        assert plan.executable
-        lease, self._lease = self._lease or plan.executable.lease(), None
-        attachment = self._attach(plan.executable, lease, feedback)
+    def attach(self, feedback: dict[str, torch.Tensor], anew: bool = False) -> None:
+        assert self.plan.executable
+        self._lease = self._lease or self.plan.executable.lease()
+        self._attachment = self._attach(self.plan.executable, self._lease, feedback, anew)
+
+    def run(self) -> None:
+        plan, ports, tensors, attachment = (
+            self.plan,
+            self.plan.ports,
+            self._tensors,
+            self._attachment,
+        )
+        lease, self._lease = self._lease, None
+        assert plan.executable and lease and attachment
         ports.feed(attachment, tensors, self.seed)
         if plan.update:
             plan.update.feed(attachment)
@@ -171,14 +192,17 @@ class Call:
             plan.update.finish()
         else:
             self._leave_gradients(attachment, lease)
+        for port in plan.others:
+            parameter, gradient = tensors[port.value], port.copied(attachment.outputs[port.name])
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
         def result(it: Any) -> Any:
             if isinstance(it, Value):
                 return ports.result(attachment, it)
             return ports.constants[it] if isinstance(it, Size) else it
 
-        for container, key, value in self.entry.kept:
-            container[key] = result(value)
+        for container, key, leaves, structure in self.entry.kept:
+            container[key] = unflatten(map(result, leaves), structure)
         results = self.entry.trace.results
         leaves = [result(it) for it in results]
         self.returned = unflatten(leaves, self.entry.structure)
@@ -203,10 +227,10 @@ class Call:
         return tuple(self._states[name].data_ptr() for name in executable.states)
 
     def _attach(
-        self, executable: Executable, lease: Lease, feedback: dict[str, torch.Tensor]
+        self, executable: Executable, lease: Lease, feedback: dict[str, torch.Tensor], anew: bool
     ) -> Attachment:
         addresses, known = self._addresses(executable, feedback), executable.attachments(lease)
-        if self.attaches_anew:
+        if anew:
             known.drop(addresses)
         if known.get(addresses) is None:
             read = self.plan.ports.states.keys() - self.plan.written

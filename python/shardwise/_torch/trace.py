@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .errors import Refusal, UnsupportedError, unsupported
@@ -28,6 +30,9 @@ Locate = Callable[[Any], tuple[str, str]]
 _READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
 # These return their operand itself when there is nothing to do, whatever its size.
 _IDLE = {"to", "type_as", "contiguous", "dropout", "resolve_conj", "resolve_neg"}
+# Whether these copy their operand depends on which of its axes have size 1.
+_MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+TOGGLED = "the function changes its `requires_grad`; do that between steps, or use `detach`"
 _LOCK = threading.RLock()
 
 
@@ -76,6 +81,19 @@ class Traced(torch.Tensor):
         raise self.recorder.refusal("Tensor.register_hook", "no hook runs within a plan")
 
 
+class _DataAssignments(TorchFunctionMode):
+    """`tensor.data = other` is no op, and would leave a parameter with no memory."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call == torch.Tensor.data.__set__:
+            return self._recorder.assign_data(*args)
+        return call(*args, **(kwargs or {}))
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self, locate: Locate, device: str, symbolic: bool) -> None:
         super().__init__()
@@ -83,6 +101,10 @@ class Recorder(TorchDispatchMode):
         self._locate, self._device, self._symbolic = locate, device, symbolic
         self._captured: dict[int, Value] = {}
         self._pins_count = True
+        # For the memory on either side of an op that may have copied: that op's operands.
+        self._maybe_shared: dict[Value, list[torch.Tensor]] = defaultdict(list)
+        # Views of memory that their tensor has left.
+        self._severed: set[Value] = set()
 
     def arguments(self, given: Sequence[Any], numbers_vary: bool = False) -> list[Any]:
         """What to call the function with, where `given` has a `Value` for each tensor."""
@@ -112,6 +134,7 @@ class Recorder(TorchDispatchMode):
                 torch.compiler, "is_compiling", lambda: threading.get_ident() == thread or before()
             ),
             torch._C._AutoDispatchBelowADInplaceOrView(),
+            _DataAssignments(self),
             self,
         ):
             # The cache would keep traced casts of the weights for the code that runs afterwards.
@@ -132,12 +155,28 @@ class Recorder(TorchDispatchMode):
             return self._capture(leaf)
         if leaf.recorder is not self:
             Traced.__torch_dispatch__()
+        if leaf.value in self._severed:
+            raise self.refusal("an assignment to `data`", "the tensor's old memory is still in use")
         # Only an `autograd.Function` makes a graph while autograd is off.
         if leaf.grad_fn is not None:
             name = type(leaf.grad_fn).__name__.removesuffix("Backward")
             line = leaf.value.node.line if leaf.value.node else ""
             raise unsupported(name, line, "it has a backward pass of its own, in Python")
         return leaf.value
+
+    def assign_data(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        value, other = self.recorded(target), self.recorded(source)
+        is_alike = (value.spec.shape, value.spec.dtype) == (other.spec.shape, other.spec.dtype)
+        if not is_alike or (value.base and value.root.node is None):
+            cause = "it changes a shape, a type, or a view of a tensor from outside"
+            raise self.refusal("an assignment to `data`", cause)
+        if other.base is value and other.node and name_of(other.node.op) == "detach":
+            return  # as after `p.data *= 2`
+        results = (it for node in self.trace.nodes() for it in node.results)
+        views = {it for it in results if it.root is value.root and it is not value}
+        with torch.no_grad():
+            target.copy_(source)
+        self._severed |= views
 
     def refusal(self, what: str, cause: object) -> UnsupportedError:
         return unsupported(what, self._locate(what)[1], cause)
@@ -152,6 +191,9 @@ class Recorder(TorchDispatchMode):
             with _disable_current_modes():
                 return function(*mapped(real, mapped(self.recorded, args)), **kwargs)
         except Refusal as cause:
+            maker = self.recorded(args[0]).node
+            if maker and name_of(maker.op) == "_is_all_true":
+                return True  # `torch.distributions` checks an argument, and now a run does
             raise self.refusal(what, cause) from None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -177,11 +219,14 @@ class Recorder(TorchDispatchMode):
             returned = infer(op, node.args, node.kwargs, autocast)
         except Refusal as cause:
             raise unsupported(str(op), node.line, cause) from None
-        if name.partition(".")[0] in _IDLE and returned.base == 0:
-            return args[0]
+        kind = name.partition(".")[0]
         if written := _written(op, args, kwargs):
             return self._record_write(node, returned, written)
-        return self._record(node, returned)
+        result = args[0] if kind in _IDLE and returned.base == 0 else self._record(node, returned)
+        if kind in _MAY_COPY and node.args[0].varies and _was_rearranged(node.args[0]):
+            for it in (args[0], result):
+                self._maybe_shared[self.recorded(it).root].append(args[0])
+        return result
 
     def _record(self, node: Node, returned: Any) -> Any:
         operands = list(node.operands())
@@ -203,6 +248,9 @@ class Recorder(TorchDispatchMode):
 
     def _record_write(self, node: Node, returned: Any, written: list[torch.Tensor]) -> Any:
         node.writes = [self.recorded(it) for it in written]
+        for operand in self._maybe_shared.pop(node.writes[0].root, ()):
+            for size in operand.shape:
+                bool(size == 1)
         if not node.op._schema.is_mutable:
             return self._record(node, returned)
         if len(written) > 1 or not isinstance(returned, Result):
@@ -226,6 +274,8 @@ class Recorder(TorchDispatchMode):
                 raise self.refusal("a sparse tensor", "only dense tensors are supported")
             self._captured[id(tensor)] = value = Value(Spec.of(tensor), tensor.requires_grad)
             self.trace.captured[value] = tensor
+        if tensor.requires_grad != self._captured[id(tensor)].requires_grad:
+            raise self.refusal("a parameter", TOGGLED)
         return self._captured[id(tensor)]
 
     def _pin(self, size: Size) -> None:
@@ -246,6 +296,19 @@ class Recorder(TorchDispatchMode):
         self._pins_count = True
         tensor.value, tensor.recorder = value, self
         return tensor
+
+
+def _was_rearranged(value: Value) -> bool:
+    """Whether it is a view that skips or reorders elements, at some sizes."""
+    if value.base is None or value.node is None:
+        return False
+    keeps_order = name_of(value.node.op).partition(".")[0] in {
+        *_MAY_COPY,
+        "view",
+        "unsqueeze",
+        "squeeze",
+    }
+    return not keeps_order or _was_rearranged(value.base)
 
 
 def _is_continuous(dtype: torch.dtype) -> bool:

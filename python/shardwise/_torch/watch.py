@@ -1,56 +1,61 @@
-"""The Python values that a trace depends on: `training`, a dropout's `p`, a global weight of a
-loss.
+"""The Python values that a trace depends on, such as `training` or a global weight of a loss.
 
-A trace holds only while they stay as they were. They are found by name: any attribute, key or
-global that the traced code mentions, and that can be reached from the model or the function.
+A trace holds only while they stay as they were. They are found by name: whenever new code starts to
+run, any attribute or global that it mentions is followed, from the model and the function on.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import operator
 import sys
 import sysconfig
 import types
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules import module as modules
 
-from .trace import Traced
+from .containers import MISSING, MOST_ITEMS, Attributes, Cells, Contents, Digest, Items
 
-# Longer lists are data, and only their lengths are watched.
-MOST_ITEMS = 4096
-_MISSING = object()
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, bytes, type(None))
 _OWN = __file__.rpartition("_torch")[0]
-_LIBRARIES = tuple({sysconfig.get_path(it) for it in ("stdlib", "purelib", "platlib")})
-_MODULE_DICTS = (
-    *("_modules", "_parameters", "_buffers"),
-    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
-)
+_LIBRARIES = (_OWN, "<frozen", *{sysconfig.get_path(it) for it in ("stdlib", "purelib", "platlib")})
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_MODULE_DICTS = ("_modules", "_parameters", "_buffers", *(f"_{it}" for it in _HOOKS))
+# The state of the standard library's objects, such as a logger's, changes for other reasons.
+_UNWATCHED = {*sys.stdlib_module_names, "shardwise"} - {"argparse", "types"}
+
+
+class Change(NamedTuple):
+    container: Any
+    key: Any
+    old: Any
+    new: Any
 
 
 def is_users(file: str) -> bool:
-    return (
-        not file.startswith(_LIBRARIES)
-        and not file.startswith(_OWN)
-        and not file.startswith("<frozen")
-    )
+    return not file.startswith(_LIBRARIES)
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    return {*code.co_names, *(it for it in code.co_consts if isinstance(it, str))}
-
-
-class Observer:
-    """Learns which code runs, and what the globals of the user's code were before it did."""
-
-    def __init__(self) -> None:
-        self.names = {"training"}
-        self.globals: list[tuple[dict[str, Any], str, Any]] = []
-        self._seen: set[types.CodeType] = set()
+class Watch:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        # Three columns, since each step compares them all.
+        self._containers: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        # Each list or dict with a copy of it. Between steps only the lengths count.
+        self._copies: list[tuple[Any, Any]] = []
+        self._names = {"training"}
+        self._unnamed: dict[str, list[Any]] = defaultdict(list)
+        self._labels: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {}
+        self._users_code: list[types.CodeType] = []
+        self._follow([*roots, *(getattr(modules, f"_global_{it}") for it in _HOOKS)])
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
@@ -62,66 +67,57 @@ class Observer:
             sys.setprofile(before if callable(before) else None)
 
     def _note(self, frame: types.FrameType, *_: object) -> None:
-        if (code := frame.f_code) not in self._seen:
-            self._seen.add(code)
-            if not code.co_filename.startswith(_OWN):
-                self.names |= _names_in(code)
-            if is_users(code.co_filename):
-                scope = frame.f_globals
-                self.globals += [(scope, it, scope[it]) for it in code.co_names if it in scope]
+        if id(code := frame.f_code) in self._seen:
+            return
+        self._seen[id(code)] = code
+        if code.co_filename.startswith(_OWN):
+            return
+        new = {*code.co_names, *(it for it in code.co_consts if isinstance(it, str))} - self._names
+        self._names |= new
+        named = [(container, name) for name in new for container in self._unnamed.pop(name, ())]
+        if is_users(code.co_filename):
+            self._users_code.append(code)
+            named += [(frame.f_globals, it) for it in code.co_names if it in frame.f_globals]
+        self._follow([it for container, name in named for it in self._add(container, [name])])
 
-
-class Watch:
-    """What `roots` lead to now. Of an object's attributes, only those among `names` count."""
-
-    def __init__(self, roots: Iterable[Any], names: set[str], all_of_modules: bool = False) -> None:
-        self._dicts: list[dict[Any, Any]] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
-        self._sized: list[Any] = []
-        self._names, self._all_of_modules = names, all_of_modules
-        self._seen: set[int] = set()
-        self.follow(roots)
-
-    def follow(self, roots: Iterable[Any]) -> None:
-        pending = list(roots)
+    def _follow(self, pending: list[Any]) -> None:
         while pending:
-            if (
-                not isinstance(it := pending.pop(), (*_PLAIN, torch.Tensor))
-                and id(it) not in self._seen
-            ):
-                self._seen.add(id(it))
+            it = pending.pop()
+            if not isinstance(it, (*_PLAIN, torch.Tensor)) and id(it) not in self._seen:
+                self._seen[id(it)] = it
                 pending += self._contents(it)
-        self._lengths = list(map(len, self._sized))
 
-    def add(self, container: Any, keys: Iterable[Any]) -> list[Any]:
+    def _add(self, container: Any, keys: Iterable[Any]) -> list[Any]:
         """Watches some entries of a dict or its like, and returns their values."""
-        start = len(self._keys)
+        keys = list(keys)
+        values = [container.get(key, MISSING) for key in keys]
+        self._containers += [container] * len(keys)
         self._keys += keys
-        self._dicts += [container] * (len(self._keys) - start)
-        self._values += [container.get(key, _MISSING) for key in self._keys[start:]]
-        return self._values[start:]
+        self._values += values
+        self._labels |= {
+            id(it): key for key, it in zip(keys, values, strict=True) if type(it) is list
+        }
+        return values
 
-    def _whole(self, container: Any) -> list[Any]:
-        self._sized.append(container)
-        if len(container) > MOST_ITEMS:
-            return []
-        is_list = isinstance(container, list)
-        return self.add(
-            *((_Items(container), range(len(container))) if is_list else (container, container))
-        )
+    def _add_all(self, it: list[Any] | dict[Any, Any]) -> list[Any]:
+        if len(it) > MOST_ITEMS:
+            return self._add(Digest(it), ["a list or a dict"])
+        self._copies.append((it, list(it)))
+        return self._add(Items(it), range(len(it))) if isinstance(it, list) else self._add(it, it)
+
+    def _add_named(self, container: Any, keys: Iterable[str]) -> list[Any]:
+        for key in (keys := list(keys)):
+            if key not in self._names:
+                self._unnamed[key].append(container)
+        return self._add(container, [key for key in keys if key in self._names])
 
     def _contents(self, it: Any) -> list[Any]:
-        if isinstance(it, torch.nn.Module):
-            own = vars(it)
-            named = [key for key in own if self._all_of_modules or key in self._names]
-            within = [value for name in _MODULE_DICTS for value in self._whole(own[name])]
-            self._seen.update(id(own[name]) for name in _MODULE_DICTS)
-            return self.add(own, named) + within
         if isinstance(it, list | dict):
-            return self._whole(it)
+            return self._add_all(it)
         if isinstance(it, tuple):
             return list(it[:MOST_ITEMS])
+        if isinstance(it, Digest.KINDS):
+            return self._add(Digest(it), [type(it).__name__])
         if isinstance(it, types.MethodType):
             return [it.__self__, it.__func__]
         if isinstance(it, functools.partial):
@@ -129,77 +125,87 @@ class Watch:
         if isinstance(it, types.FunctionType):
             if not is_users(it.__code__.co_filename):
                 return [getattr(it, "__wrapped__", None)]
-            cells = _Cells(dict(zip(it.__code__.co_freevars, it.__closure__ or (), strict=True)))
-            return [*self.add(cells, cells.cells), it.__defaults__, it.__kwdefaults__]
+            return [
+                *self._add(Cells(it), it.__code__.co_freevars),
+                it.__defaults__,
+                it.__kwdefaults__,
+            ]
         if isinstance(it, types.ModuleType | type):
             module = sys.modules.get(it.__module__) if isinstance(it, type) else it
-            if not is_users(getattr(module, "__file__", None) or _OWN):
-                return []
-        elif not is_users_data(it):
+            is_library = getattr(module, "__name__", "") != "__main__" and not is_users(
+                getattr(module, "__file__", None) or _OWN
+            )
+            names = [name for name in vars(it) if not name.startswith("__")]
+            return [] if is_library else self._add_named(Attributes(it), names)
+        if type(it).__module__.partition(".")[0] in _UNWATCHED:
             return []
-        own = getattr(it, "__dict__", {})
-        return self.add(own, [key for key in own if key in self._names])
+        own, found = getattr(it, "__dict__", {}), list(type(it).__mro__)
+        self._copies.append((own, list(own)))
+        tables = _MODULE_DICTS if isinstance(it, torch.nn.Module) else ()
+        found += [own[name] for name in tables]
+        found += self._add_named(own, own.keys() - tables)
+        return found + self._add_named(Attributes(it), getattr(it, "__slots__", ()))
 
-    def changes(self) -> Iterator[tuple[Any, Any, Any, Any]]:
-        """Each container, key, earlier value and present value that differ."""
-        present = [it.get(key, _MISSING) for it, key in zip(self._dicts, self._keys, strict=True)]
+    def changes(self) -> list[Change]:
+        present = [
+            it.get(key, MISSING) for it, key in zip(self._containers, self._keys, strict=True)
+        ]
         if all(map(operator.is_, present, self._values)):
-            return
-        for entry in zip(self._dicts, self._keys, self._values, present, strict=True):
-            if not is_same(*entry[2:]):
-                yield entry
+            return []
+        entries = map(Change, self._containers, self._keys, self._values, present)
+        return [it for it in entries if not is_same(it.old, it.new)]
 
     def has_grown(self) -> bool:
-        return list(map(len, self._sized)) != self._lengths
+        return any(len(it) != len(copy) for it, copy in self._copies)
 
-    def replace(self, old: torch.Tensor, new: torch.Tensor) -> bool:
+    def effects(self) -> list[Change]:
+        """What the function has changed while it was observed. A list counts as one value."""
+        found = [it for it in self.changes() if not isinstance(it.container, Items)]
+        for it, copy in self._copies:
+            if isinstance(it, dict):
+                found += [Change(it, key, MISSING, it[key]) for key in it.keys() - set(copy)]
+            elif len(it) != len(copy) or not all(map(is_same, it, copy)):
+                found.append(Change(Contents(it), self._labels.get(id(it)), copy, list(it)))
+        return found
+
+    def is_only_counted(self, name: Any) -> bool:
+        """Whether the user's code mentions `name` just once, to add to it, as a tally."""
+        uses = []
+        for code in self._users_code:
+            all = list(dis.get_instructions(code))
+            loads = (
+                at
+                for at, it in enumerate(all)
+                if it.opname.startswith("LOAD") and it.argval == name
+            )
+            uses += [any(it.argrepr == "+=" for it in all[at : at + 7]) for at in loads]
+        return uses == [True]
+
+    def settle(self, ignored: list[Change]) -> None:
+        """Takes the present values for those that the trace depends on, apart from `ignored`."""
+        apart = {(id(it.container), it.key) for it in ignored}
+        lists = {id(it.container.items) for it in ignored if isinstance(it.container, Contents)}
+        places = [
+            (container, key)
+            for container, key in zip(self._containers, self._keys, strict=True)
+            if (id(container), key) not in apart and not isinstance(container, Items)
+        ]
+        copies = [it for it, _ in self._copies if id(it) not in lists]
+        self._containers, self._keys, self._values, self._copies = [], [], [], []
+        for it in copies:
+            self._copies.append((it, list(it)))
+            places += [(Items(it), at) for at in range(len(it))] if isinstance(it, list) else []
+        self._follow([it for container, key in places for it in self._add(container, [key])])
+        self._seen, self._unnamed = {}, defaultdict(list)
+
+    def replace(self, old: Any, new: Any) -> bool:
         """Takes `new` for `old` from now on, unless that is in several places."""
         places = [index for index, it in enumerate(self._values) if it is old]
-        if len(places) == 1:
-            self._values[places[0]] = new
-        return len(places) == 1
-
-
-def is_users_data(it: Any) -> bool:
-    """Whether it may hold settings. An optimiser or a logger changes for other reasons."""
-    module = type(it).__module__.partition(".")[0]
-    return module in ("argparse", "types") or module not in {
-        *sys.stdlib_module_names,
-        "torch",
-        "shardwise",
-    }
+        is_one_place = len({(id(self._containers[it]), self._keys[it]) for it in places}) == 1
+        for index in places if is_one_place else ():
+            self._values[index] = new
+        return is_one_place
 
 
 def is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and isinstance(old, _PLAIN) and old == new)
-
-
-def holds_traced(it: Any) -> bool:
-    if isinstance(it, list | tuple | dict):
-        return any(map(holds_traced, it.values() if isinstance(it, dict) else it))
-    return isinstance(it, Traced | torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-class _Items:
-    def __init__(self, items: list[Any]) -> None:
-        self.items = items
-
-    def get(self, index: int, default: Any) -> Any:
-        return self.items[index] if index < len(self.items) else default
-
-    def __setitem__(self, index: int, value: Any) -> None:
-        self.items[index] = value
-
-
-class _Cells:
-    def __init__(self, cells: dict[str, types.CellType]) -> None:
-        self.cells = cells
-
-    def get(self, name: str, default: Any) -> Any:
-        try:
-            return self.cells[name].cell_contents
-        except ValueError:
-            return default
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.cells[name].cell_contents = value

@@ -12,7 +12,7 @@ use super::states::gradient_name;
 use super::teamwork::{Teamwork, check_compression};
 use super::{Learner, Pass};
 use crate::strategy::StrategyChoice;
-use crate::team::{agree, check_alike, even_shares};
+use crate::team::{agree, broadcast, check_alike, even_shares};
 use crate::{Coupling, Error, Parallelism, Result};
 
 impl<S: Copy + PartialEq> Learner<S> {
@@ -28,7 +28,9 @@ impl<S: Copy + PartialEq> Learner<S> {
         }
         let Parallelism { per_sample, strategy, coupling, compression, .. } = &parallelism;
         let is_exact = *coupling == Coupling::Exact;
-        if *strategy != StrategyChoice::Data && (is_exact || *strategy != StrategyChoice::Auto) {
+        let is_plain =
+            *strategy == StrategyChoice::Data || (*strategy == StrategyChoice::Auto && !is_exact);
+        if !broadcast(team, Some(is_plain))? {
             (self.strategy, self.explanation) =
                 self.step_to_split(shape, &parallelism)?.choose()?;
         }
@@ -97,7 +99,6 @@ impl<S: Copy + PartialEq> Learner<S> {
             "samples": samples,
             "per_sample": parallelism.per_sample,
             "strategy is auto": parallelism.strategy == StrategyChoice::Auto,
-            "strategy is data": parallelism.strategy == StrategyChoice::Data,
             "coupling": format!("{:?}", parallelism.coupling),
             "compression": parallelism.compression.to_string(),
             "optimizer": self.options.optimizer,

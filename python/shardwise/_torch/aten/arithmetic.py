@@ -237,6 +237,12 @@ formula("asin", lambda x: _arctangent(x, _cosine_for(x)))
 formula("acos", lambda x: _arctangent(_cosine_for(x), x))
 
 
+@rule("_is_all_true")
+def validate(cx: Context, holds: Tensor) -> torch.Tensor:
+    cx.forbid(~holds, ValueError, "a distribution's parameter or sample is not valid")
+    return torch.tensor(True)
+
+
 @rule("_assert_async _assert_async.msg")
 def check(cx: Context, holds: Tensor, message: str = "an assertion has failed") -> None:
     cx.forbid(~holds, RuntimeError, message)

@@ -8,6 +8,7 @@ import torch
 from ..context import Context
 from ..errors import Refusal
 from ..tensor import Tensor
+from .reductions import sort
 from .registry import rule
 
 
@@ -55,6 +56,17 @@ def bernoulli(cx: Context, x: Tensor, p: Any = None, **options: Any) -> Tensor:
 
 
 rule("bernoulli_.float")(lambda cx, x, p=0.5, **options: bernoulli(cx, x, p, **options))
+
+
+@rule("exponential")
+def exponential(cx: Context, x: Tensor, rate: float = 1.0, **options: Any) -> Tensor:
+    # Drawn in a little, a number is never 0, whose logarithm a Gumbel softmax would take.
+    return (-(_drawn(cx, x, "uniform", **options) * (1 - 2**-23) + 2**-24)).apply("log_1p") / -rate
+
+
+@rule("randperm")
+def randperm(cx: Context, count: int, **options: Any) -> Tensor:
+    return sort(cx, _drawn(cx, [count], "uniform", **options))[1]
 
 
 @rule("randint.low")

@@ -45,7 +45,7 @@ struct Backward<S> {
 
 /// The pitches of the sums for a head's keys and for its values, and the words that both take. Like any
 /// [`Plain`], each has an even number of rows.
-fn sharding_of_sums(sizes: AttentionSizes) -> ([usize; 2], usize) {
+fn layout_of_sums(sizes: AttentionSizes) -> ([usize; 2], usize) {
     let pitches = [sizes.width, sizes.value_width].map(|it| it.next_multiple_of(MAX_LANES));
     (pitches, sizes.keys.next_multiple_of(2) * (pitches[0] + pitches[1]))
 }
@@ -59,7 +59,7 @@ pub(super) fn prepare<S: Simd>(
     let ([sequences, results, rest], forward) = (op.operands(&work.inputs), &op.forward);
     let (sizes, [queries, keys, values]) =
         (sizes(forward, sequences), Heads::of_operands(forward, sequences));
-    let (key_heads, (_, words)) = (sizes.samples * forward.key_heads, sharding_of_sums(sizes));
+    let (key_heads, (_, words)) = (sizes.samples * forward.key_heads, layout_of_sums(sizes));
     let shares = (threads / key_heads).clamp(1, forward.group() * sizes.queries.div_ceil(QUERIES));
     let mut scratch = Scratch::default();
     let [own, shared] = if shares == 1 { [words, 0] } else { [0, key_heads * shares * words] };
@@ -95,7 +95,7 @@ pub(super) fn prepare<S: Simd>(
 impl<S: Simd> Backward<S> {
     /// The sums for the keys and for the values of the task numbered `index`, as `task` finds them.
     fn sums(&self, task: &Task<'_>, index: usize) -> [Plain; 2] {
-        let ([for_keys, for_values], words) = sharding_of_sums(self.scorer.sizes);
+        let ([for_keys, for_values], words) = layout_of_sums(self.scorer.sizes);
         let first = match self.shares {
             1 => task.own(self.sums.0),
             _ => task.shared(self.sums.1).wrapping_add(index * words),
@@ -143,7 +143,7 @@ impl<S: Simd> Backward<S> {
     /// All those shares have ended, and nothing else finishes this head.
     unsafe fn finish(&self, task: &Task<'_>, key_head: usize) {
         let (Scorer { s, sizes, .. }, first) = (&self.scorer, key_head * self.shares);
-        let (totals, (_, words)) = (self.sums(task, first), sharding_of_sums(*sizes));
+        let (totals, (_, words)) = (self.sums(task, first), layout_of_sums(*sizes));
         // SAFETY: each share's two sums are `words` in a row, and apart from every other share's.
         unsafe {
             for share in first + 1..first + self.shares {

@@ -1,0 +1,97 @@
+"""Python's other homes for a value, each read and written as a dict is."""
+
+import itertools
+import random
+import types
+from typing import Any
+
+import numpy as np
+
+MISSING = object()
+# Longer lists and arrays are data, and only their lengths are watched.
+MOST_ITEMS = 4096
+
+
+class Items:
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+    def get(self, index: int, default: Any) -> Any:
+        return self.items[index] if index < len(self.items) else default
+
+
+class Contents:
+    """A list as one value."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+    def get(self, *_: Any) -> list[Any]:
+        return list(self.items)
+
+    def __setitem__(self, _: Any, items: list[Any]) -> None:
+        self.items[:] = items
+
+
+class Cells:
+    """The variables that a function has from the one around it."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        names = function.__code__.co_freevars
+        self._cells = dict(zip(names, function.__closure__ or (), strict=True))
+
+    def get(self, name: str, default: Any) -> Any:
+        try:
+            return self._cells[name].cell_contents
+        except ValueError:
+            return default
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._cells[name].cell_contents = value
+
+
+class Attributes:
+    """Those of a class, a module or an object with slots."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def get(self, name: str, default: Any) -> Any:
+        if isinstance(self._owner, type):
+            # `getattr` would bind a class's methods anew each time.
+            return vars(self._owner).get(name, default)
+        return getattr(self._owner, name, default)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+
+class Digest:
+    """The state of something that changes within itself, as bytes."""
+
+    KINDS = (
+        np.ndarray,
+        set,
+        random.Random,
+        np.random.Generator,
+        np.random.RandomState,
+        itertools.count,
+    )
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def get(self, *_: Any) -> bytes:
+        it: Any = self._owner
+        if isinstance(it, np.ndarray):
+            return it.tobytes() if it.size <= MOST_ITEMS else b""
+        if isinstance(it, np.random.RandomState):
+            _, words, *position = it.get_state()
+            return np.asarray(words).tobytes() + repr(position).encode()
+        if isinstance(it, np.random.Generator):
+            return repr(it.bit_generator.state).encode()
+        if isinstance(it, random.Random):
+            it = id(it) if isinstance(it, random.SystemRandom) else hash(it.getstate())
+        elif not isinstance(it, itertools.count):
+            it = len(it) if len(it) > MOST_ITEMS else hash(frozenset(it))
+        return repr(it).encode()
