@@ -84,6 +84,15 @@ def difference(ours: torch.Tensor, own: torch.Tensor, exact: torch.Tensor) -> st
     return f"{ours[wrong][:3].tolist()} for {own[wrong][:3].tolist()}" if wrong.any() else ""
 
 
+def blamed(error: Exception, call: Callable[..., Any], tensors: list[torch.Tensor]) -> str:
+    """PyTorch leaves out some checks of its own under a dispatch mode, and may only now refuse."""
+    try:
+        outcome(call, tensors, wide=False)
+    except Exception:
+        return "skipped"
+    return repr(error)
+
+
 def check(function: Callable[..., Any], sample: Any, used: set[str]) -> str:
     """`passed`, `refused`, `skipped` if it is random or invalid, or else what is wrong."""
     leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
@@ -109,7 +118,7 @@ def check(function: Callable[..., Any], sample: Any, used: set[str]) -> str:
     try:
         told = explain(outcome, compiled(call, len(tensors)), tensors, wide=False)
     except Exception as error:
-        return "refused" if "leaves open" in str(error) else repr(error)
+        return "refused" if "leaves open" in str(error) else blamed(error, call, tensors)
     if told.left_to_pytorch:
         return "refused"
     for index, results in enumerate(zip(told.result, own, exact, strict=True)):

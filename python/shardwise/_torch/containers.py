@@ -86,12 +86,12 @@ class Digest:
         if isinstance(it, np.ndarray):
             return it.tobytes() if it.size <= MOST_ITEMS else b""
         if isinstance(it, np.random.RandomState):
-            _, words, *position = it.get_state()
-            return np.asarray(words).tobytes() + repr(position).encode()
+            state: Any = it.get_state()
+            return np.asarray(state[1]).tobytes() + repr(state[2:]).encode()
         if isinstance(it, np.random.Generator):
             return repr(it.bit_generator.state).encode()
+        if isinstance(it, itertools.count | random.SystemRandom):
+            return repr(it).encode()
         if isinstance(it, random.Random):
-            it = id(it) if isinstance(it, random.SystemRandom) else hash(it.getstate())
-        elif not isinstance(it, itertools.count):
-            it = len(it) if len(it) > MOST_ITEMS else hash(frozenset(it))
-        return repr(it).encode()
+            return repr(hash(it.getstate())).encode()
+        return repr(len(it) if len(it) > MOST_ITEMS else hash(frozenset(it))).encode()
