@@ -118,10 +118,6 @@ impl Engine {
         })
     }
 
-    fn __str__(&self, py: Python<'_>) -> String {
-        py.detach(|| lock(&self.engine).describe())
-    }
-
     /// One plan, or two with a pause before the input `late`.
     fn compile(&self, graph: &Graph, precision: &str, late: Option<&str>) -> PyResult<Vec<Plan>> {
         let (engine, precision) = (lock(&self.engine), precision_named(precision)?);

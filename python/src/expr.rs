@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use shardwise::{
     AttentionOptions, ConvOptions, CrossEntropyOptions, Interpolation, PoolOptions, Reduction,
 };
-use shardwise_graph::ops::{Rotary, Share};
+use shardwise_graph::ops::Share;
 
 use crate::graph::{Graph, dtype_named, name_of};
 
@@ -63,7 +63,7 @@ impl Expr {
                 abs cos detach erf exp exp_m1 floor gelu gelu_erf hardsigmoid hardswish log log_1p mish neg not
                 relu relu6 rsqrt sigmoid silu sin softplus sqrt sum sum_of_squares tanh;
                 add bitand bitor div equal floor_div greater greater_equal less less_equal lookup matmul maximum
-                minimum mul not_equal pow rem sub where_positive)
+                minimum mul not_equal pow rem sub)
         })?;
         result.map(|it| self.graph.wrap(it)).ok_or_else(|| unknown("function", name))
     }
@@ -172,10 +172,6 @@ impl Expr {
         self.then(|x| x.adaptive_avg_pool2d(size))
     }
 
-    fn adaptive_max_pool2d(&self, size: Pair) -> PyResult<Self> {
-        self.then(|x| x.adaptive_max_pool2d(size))
-    }
-
     /// `mode` is `nearest`, `nearest exact`, `linear` or `linear to corners`.
     fn interpolate2d(&self, mode: &str, size: Pair, scales: Option<[f64; 2]>) -> PyResult<Self> {
         let target = scales.map_or(Interpolation::to_size(size), Interpolation::by_scales);
@@ -211,15 +207,6 @@ impl Expr {
         }
         let [keys, values] = keys_and_values;
         self.then(|x| x.attention(&keys.expr, &values.expr, options))
-    }
-
-    /// With the cosines and the sines of the angles.
-    fn rotary(&self, width: usize, cos: &Self, sin: &Self) -> PyResult<Self> {
-        self.graph.record(|graph| {
-            let turned =
-                graph.record_node(Rotary { width }.into(), &[&self.expr, &cos.expr, &sin.expr]);
-            turned.into_iter().next().unwrap_or_else(|| self.expr.clone())
-        })
     }
 
     fn softmax(&self, axis: usize, log: bool) -> PyResult<Self> {

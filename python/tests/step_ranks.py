@@ -86,23 +86,37 @@ def searched():
     return twins.compiled.rank, twins.compiled.world_size
 
 
+class Own(nn.Module):
+    """Within DistributedDataParallel, Dynamo compiles only code that is not PyTorch's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = convnet()
+
+    def forward(self, x):
+        return self.layers(x)
+
+
 def backend():
     dist.init_process_group("gloo")
-    rank, size, model = dist.get_rank(), dist.get_world_size(), convnet()
-    models = [nn.parallel.DistributedDataParallel(it) for it in (model, copy.deepcopy(model))]
-    compiled = torch.compile(models[0], backend="shardwise")
+    rank, size, shared = dist.get_rank(), dist.get_world_size(), nn.parallel.DistributedDataParallel
+    models = [Own() for _ in range(3)]
+    wrapped = [
+        shared(models[0]),
+        torch.compile(shared(models[1]), backend="shardwise"),
+        shared(torch.compile(models[2], backend="shardwise")),
+    ]
     torch.manual_seed(rank)
-    optimizers = list(map(sgd, models))
-    for _ in range(3):
-        batch = images()
-        for it, optimizer in zip((compiled, models[1]), optimizers, strict=True):
+    batches = [images() for _ in range(3)]
+    for model in wrapped:
+        optimizer = sgd(model)
+        for batch in batches:
             optimizer.zero_grad()
-            told = shardwise.torch.explain(
-                lambda it=it, batch=batch: classify(it, *batch).backward()
-            )
-            assert bool(told.units) == (it is compiled)
+            told = shardwise.torch.explain(lambda it, x: classify(it, *x).backward(), model, batch)
+            assert bool(told.units) == (model is not wrapped[0])
             optimizer.step()
-    assert_close(*(it.state_dict() for it in models))
+    for model in models[1:]:
+        assert_close(model.state_dict(), models[0].state_dict())
     # With a process group, a step joins its ranks.
     train(Twins(convnet()), images, SHARES[1:2])
     dist.destroy_process_group()

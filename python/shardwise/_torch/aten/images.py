@@ -9,9 +9,11 @@ import torch
 from ..._native import Expr
 from ..context import Context
 from ..errors import Refusal
-from ..tensor import Tensor
+from ..tensor import Tensor, where
 from .products import linear, matmul
+from .reductions import max_along, positions
 from .registry import rule
+from .views import pad
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -51,7 +53,7 @@ def convolution(
 ) -> Tensor:
     sides = weight.ndim - 2
     if sides > 2:
-        raise Refusal("convolutions have one or two dimensions")
+        raise Refusal("in three dimensions, only `conv3d` with padding in numbers is supported")
     if cx.is_exact or not cx.dtype.is_floating_point:
         raise Refusal("its type is not that of the other products")
     weight = weight if sides == 2 else weight.unsqueeze(3)
@@ -93,6 +95,43 @@ def conv(
     return convolution(cx, x, weight, bias, stride, padding, dilation, False, 0, groups)
 
 
+@rule("conv3d")
+def conv3d(
+    cx: Context,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Tensor:
+    """Each slice of the kernel convolves its planes of the volumes as a batch of images."""
+    if x.ndim == 4:
+        return conv3d(cx, x.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(
+            0
+        )
+    x = pad(cx, x.laid_out((0, 2, 3, 4, 1)), [0, 0, 0, 0, padding[0], padding[0]])
+    span = x.shape[2] - dilation[0] * (weight.shape[2] - 1)
+    total = None
+    for tap in range(weight.shape[2]):
+        planes = x.slice(2, tap * dilation[0], tap * dilation[0] + span, stride[0]).transpose(1, 2)
+        images, kernel = planes.reshape((-1, *planes.shape[2:])), weight.select(2, tap)
+        y = conv(
+            cx,
+            images,
+            kernel,
+            None if tap else bias,
+            stride[-2:],
+            padding[-2:],
+            dilation[-2:],
+            groups,
+        )
+        total = y if total is None else total + y
+    assert total
+    return total.reshape((x.shape[0], -1, *total.shape[1:])).transpose(1, 2)
+
+
 @rule("conv_transpose1d conv_transpose2d.input")
 def conv_transpose(
     cx: Context,
@@ -122,6 +161,61 @@ def _pool(
     return _with_kernel(cx, x, sides, lambda images: images.pool2d(kind, *window, ceil))
 
 
+def _largest(cx: Context, x: Tensor, regions: list[list[range]]) -> tuple[Tensor, Tensor]:
+    """The largest pixel of each region, and its place in its image. `regions` has the spans along
+    the height and those along the width. The pixels are gathered, which is slower than a kernel.
+    """
+    tables = []
+    for spans in regions:
+        longest = max(map(len, spans))
+        tables.append(torch.tensor([[*it, *[it[0]] * (longest - len(it))] for it in spans]))
+    places = (tables[0][:, None, :, None] * x.shape[-1] + tables[1][None, :, None, :]).flatten(2)
+    pixels = x.reshape((*x.shape[:-2], -1)).take(x.ndim - 2, cx.tensor(places.flatten()))
+    pixels = pixels.reshape((*x.shape[:-2], *places.shape))
+    values, first = max_along(cx, pixels, -1)
+    is_first = positions(cx, pixels, x.ndim).equal(first.unsqueeze(-1))
+    return values, where(is_first, cx.tensor(places), 0).sum([x.ndim])
+
+
+@rule("max_pool2d_with_indices")
+def max_pool_with_indices(
+    cx: Context,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    settings = [_pair(it, 2, 0) for it in (kernel, stride or kernel, padding, dilation)]
+    counts = torch.max_pool2d(
+        torch.empty(1, *x.shape[-2:], device="meta"), *settings, ceil_mode
+    ).shape[1:]
+    regions = []
+    for size, count, taps, step, margin, gap in zip(x.shape[-2:], counts, *settings, strict=True):
+        windows = (
+            range(at * step - margin, at * step - margin + taps * gap, gap) for at in range(count)
+        )
+        regions.append(
+            [
+                range(it.start % gap if it.start < 0 else it.start, min(it.stop, size), gap)
+                for it in windows
+            ]
+        )
+    if not all(map(all, regions)):
+        raise Refusal("a window covers only padding")
+    return _largest(cx, x, regions)
+
+
+@rule("adaptive_max_pool2d")
+def adaptive_max_pool(cx: Context, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    regions = [
+        [range(at * size // count, -(-(at + 1) * size // count)) for at in range(count)]
+        for size, count in zip(x.shape[-2:], counts, strict=True)
+    ]
+    return _largest(cx, x, regions)
+
+
 def _register_pools(sides: int) -> None:
     @rule(f"max_pool{sides}d")
     def max_pool(
@@ -134,7 +228,11 @@ def _register_pools(sides: int) -> None:
         ceil_mode: bool = False,
     ) -> Tensor:
         if _pair(dilation, sides, 1) != (1, 1):
-            raise Refusal("a pool cannot be dilated")
+            window: Any = _pair(kernel, sides, 1), _pair(stride or kernel, sides, 1)
+            options: Any = _pair(padding, sides, 0), _pair(dilation, sides, 1), ceil_mode
+            return _on_images(
+                cx, x, sides, lambda it: max_pool_with_indices(cx, it, *window, *options)[0]
+            )
         return _pool(cx, x, sides, "max", kernel, stride, padding, ceil_mode)
 
     @rule(f"avg_pool{sides}d")
