@@ -1,4 +1,4 @@
-//! Compiles kernels for the host with `c++`, and loads them.
+//! Compiles kernels for the host with `$CXX`, or else `c++`, and loads them.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -83,10 +83,10 @@ fn build(
     for (name, text) in HEADERS.iter().chain(&[("stand_in.h", SHIM_HEADER), ("unit.cpp", text)]) {
         fs::write(folder.path().join(name), text)?;
     }
-    let mut compiler = Command::new("c++");
+    let mut compiler = Command::new(std::env::var_os("CXX").unwrap_or_else(|| "c++".into()));
     compiler.current_dir(&folder).args(COMMON_FLAGS.split(' ').chain(flags.split(' ')));
     let done = compiler.args(["unit.cpp", "-o", "unit.so"]).args(linked).output();
-    let done = done.map_err(|cause| format!("the stand-in needs `c++`: {cause}"))?;
+    let done = done.map_err(|cause| format!("the stand-in needs a C++ compiler: {cause}"))?;
     if !done.status.success() {
         return Err(String::from_utf8_lossy(&done.stderr).into());
     }
