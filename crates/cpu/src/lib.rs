@@ -30,6 +30,7 @@ mod rotary;
 mod scan;
 mod tensor;
 mod threads;
+mod transpose;
 mod vector_math;
 mod work;
 

@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::{Action, Rows, Sink, TILE_ROWS, Values};
-use crate::formula::{Block, BlockRows};
 use crate::simd::{Element, Simd};
 
 /// Runs the stages on `values`, or with none on what the first stage loads.
@@ -115,14 +114,13 @@ unsafe fn block<S: Simd, const VECTORS: usize>(
                         });
                     }))
                 }
-                // A formula needs more registers than the block leaves, so it works on it in memory.
+                // A formula needs the registers for itself, so the block goes to it through memory.
                 Action::Formula(index) => {
                     let (formula, pitch) = (&sink.epilogue.formulas[index], VECTORS * S::LANES);
-                    let line = sink.thread_memory.at(formula.lines);
+                    let line = sink.thread_memory.at(formula.slots);
                     unroll!(r < TILE_ROWS => unroll!(j < VECTORS => s.store(line.add(r * pitch + j * S::LANES), v[r][j], S::LANES)));
-                    let (rows, columns) =
-                        (BlockRows::Listed(&rows.index[..count]), column..at(VECTORS - 1) + lanes);
-                    let next = formula.run(s, &Block { rows, columns, pitch }, line, None);
+                    let columns = [column, (VECTORS - 1) * S::LANES + lanes];
+                    let next = formula.run::<S, VECTORS>(s, &rows.index[..count], columns, line);
                     unroll!(r < TILE_ROWS => unroll!(j < VECTORS => v[r][j] = s.load(next.add(r * pitch + j * S::LANES), S::LANES)));
                 }
                 Action::Sum(first) => unroll!(j < VECTORS => {

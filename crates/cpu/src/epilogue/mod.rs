@@ -15,8 +15,8 @@ use shardwise_graph::fused::Stage;
 pub(crate) use self::standalone::standalone;
 pub(crate) use self::sums::{Sums, Total};
 use self::update::Updater;
-use crate::formula::{Interpreter, Operand, View};
-use crate::simd::{MAX_LANES, Simd, prefetch};
+use crate::formula::TileFormula;
+use crate::simd::{Simd, prefetch};
 use crate::tensor::{Matrix, Normalizer};
 use crate::work::{Context, Scratch, Task, ThreadMemory};
 use crate::{Address, Tensor};
@@ -24,9 +24,6 @@ use crate::{Address, Tensor};
 /// The height of a register tile. Six rows of two vectors keep two multipliers busy through a
 /// latency of up to six cycles, and six row pointers leave enough registers for the loops.
 pub(crate) const TILE_ROWS: usize = 6;
-
-/// The most values that pass through the stages at once: a tile of the widest instruction set.
-const LARGEST_BLOCK: usize = TILE_ROWS * 4 * MAX_LANES;
 
 /// Up to [`TILE_ROWS`] rows of the result. They need not be neighbours.
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,7 +72,7 @@ enum Action {
     Relu,
     Gate(Matrix),
     GateNormalized(Matrix, Normalizer),
-    /// The index of its interpreter.
+    /// Its index among the formulas.
     Formula(usize),
     Store(Matrix),
     /// These three hold the first of their accumulators in [`Sums`].
@@ -86,7 +83,7 @@ enum Action {
 
 pub(crate) struct Epilogue {
     actions: Vec<Action>,
-    formulas: Vec<Interpreter>,
+    formulas: Vec<TileFormula>,
     update: Option<Updater>,
     sums: Sums,
     /// The tensors that are read or written row by row.
@@ -97,7 +94,7 @@ pub(crate) struct Epilogue {
 pub(crate) struct Sink<'a> {
     epilogue: &'a Epilogue,
     sums: *mut f32,
-    /// The scratch memory of the task's thread, which holds the formulas' lines.
+    /// The scratch memory of the task's thread, which holds the formulas' slots.
     thread_memory: ThreadMemory,
 }
 
@@ -133,15 +130,7 @@ impl Epilogue {
                 Stage::Formula { formula, shape, inputs, outputs } => {
                     let whole = inputs.iter().chain(outputs).filter(|it| it.ty.shape == *shape);
                     whole.for_each(|tensor| _ = stream(tensor));
-                    let operand = |it| Operand::new(&View::broadcast(it, shape.len()), shape);
-                    let operands = [inputs, outputs].map(|it| it.iter().map(operand).collect());
-                    formulas.push(Interpreter::new(
-                        formula,
-                        operands,
-                        LARGEST_BLOCK,
-                        true,
-                        scratch,
-                    ));
+                    formulas.push(TileFormula::new(formula, shape, [inputs, outputs], scratch));
                     Action::Formula(formulas.len() - 1)
                 }
                 Stage::Gate(tensor, None) => Action::Gate(stream(tensor)),

@@ -10,8 +10,6 @@ pub(super) const MAX_INSTRUCTIONS: usize = 3 * Formula::MAX_TERMS;
 
 /// What makes a line. Other lines are named by the index of their instruction.
 pub(super) enum Action {
-    /// The caller has filled it.
-    Running,
     Constant(Box<[f32; UNIT]>),
     /// Reads the input with this index.
     Load(usize),
@@ -44,8 +42,6 @@ pub(super) struct Compiled {
     pub instructions: Vec<Instruction>,
     /// As the formula's, but with lines for terms.
     pub results: Vec<Output>,
-    /// The line of the last term, in an epilogue.
-    pub next: Option<usize>,
     pub slots: usize,
 }
 
@@ -54,21 +50,19 @@ impl Action {
         match self {
             Self::Expand { line, .. } | Self::ReduceRow(_, line) => std::slice::from_ref(line),
             Self::Apply { function, lines, .. } => &lines[..function.arity()],
-            Self::Running | Self::Constant(_) | Self::Load(_) => &[],
+            Self::Constant(_) | Self::Load(_) => &[],
         }
     }
 }
 
 impl Compiled {
-    pub fn new(formula: &Formula, inputs: &[Operand], outputs: &[Operand], is_stage: bool) -> Self {
+    pub fn new(formula: &Formula, inputs: &[Operand], outputs: &[Operand]) -> Self {
         assert!(formula.terms.len() <= Formula::MAX_TERMS);
-        let mut code = Self { instructions: Vec::new(), results: Vec::new(), next: None, slots: 0 };
-        // The running value comes first, so that the caller can fill its line before anything runs.
-        let running = is_stage.then(|| code.push(Action::Running, false));
+        let mut code = Self { instructions: Vec::new(), results: Vec::new(), slots: 0 };
         let mut lines = Vec::<usize>::new();
         for term in &formula.terms {
             let line = match *term {
-                Term::Running => running.expect("only an epilogue has a running value"),
+                Term::Running => unreachable!("only an epilogue has a running value"),
                 Term::Constant(bits) => {
                     code.push(Action::Constant(Box::new([f32::from_bits(bits); UNIT])), true)
                 }
@@ -99,7 +93,6 @@ impl Compiled {
             };
             code.results.push(result);
         }
-        code.next = is_stage.then(|| code.full(lines[lines.len() - 1], true));
         let last_uses = code.last_uses();
         code.assign_slots(&last_uses);
         code.skip_copies(&last_uses, inputs, outputs);
@@ -130,7 +123,7 @@ impl Compiled {
         for (index, instruction) in self.instructions.iter().enumerate() {
             instruction.action.reads().iter().for_each(|&line| last_uses[line] = index);
         }
-        let results = self.results.iter().map(|result| result.term()).chain(self.next);
+        let results = self.results.iter().map(|result| result.term());
         results.for_each(|line| last_uses[line] = usize::MAX);
         last_uses
     }

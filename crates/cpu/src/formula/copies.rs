@@ -6,9 +6,9 @@ use shardwise_graph::ops::{Concat, Op, Pad, Permute, Slice};
 
 use super::View;
 use super::standalone::{Pass, Passes};
-use crate::Tensor;
 use crate::simd::Simd;
-use crate::work::{Scratch, Work};
+use crate::work::{Scratch, Work, task_count};
+use crate::{Tensor, transpose};
 
 pub(crate) fn rearrange<S: Simd>(
     s: S,
@@ -25,10 +25,11 @@ pub(crate) fn rearrange<S: Simd>(
     let (from, to) = (View::of(input), View::of(output));
     match *op {
         Op::Permute(Permute(ref order)) => {
-            let strides = order.iter().map(|&axis| from.strides[axis]).collect();
-            for (from, to, shape) in strips(View { strides, ..from }, to, &work.shape) {
-                write(copy, Some(from), to, &shape);
+            if let Some(kernel) = transpose::prepare(s, order, work, threads) {
+                return kernel;
             }
+            let strides = order.iter().map(|&axis| from.strides[axis]).collect();
+            write(copy, Some(View { strides, ..from }), to, &work.shape);
         }
         Op::Slice(Slice { axis, ref range, step }) => {
             write(copy, Some(from.slice(axis, range.start, step)), to, &work.shape);
@@ -62,32 +63,9 @@ pub(crate) fn rearrange<S: Simd>(
             write(copy, Some(from), View::of(&dense), &input.ty.shape);
         }
     }
-    Box::new(Passes { s, passes, scratch })
-}
-
-/// A copy, in one or two parts, that uses whole cache lines of both tensors.
-///
-/// If the source's neighbours lie along another axis than the last, a row of the result would take one element
-/// from each of many lines. So the last axis is cut into strips of a line's width, and each strip is walked
-/// along that other axis.
-fn strips(from: View, to: View, shape: &[usize]) -> Vec<(View, View, Vec<usize>)> {
-    const WIDTH: usize = 16;
-    let last = shape.len() - 1;
-    let along = (0..last).find(|&axis| from.strides[axis] == 1 && shape[axis] > 1);
-    let Some(along) = along.filter(|_| shape[last] >= WIDTH) else {
-        return vec![(from, to, shape.to_vec())];
-    };
-    let reordered = |all: &[usize], [strips, within]: [usize; 2]| {
-        [&all[..along], &all[along + 1..last], &[strips, all[along], within]].concat()
-    };
-    let whole = shape[last] - shape[last] % WIDTH;
-    let parts = [(0, [whole / WIDTH, WIDTH]), (whole, [1, shape[last] - whole])];
-    let part = |(start, sizes)| {
-        let [from, to] = [&from, &to].map(|view| {
-            let (view, step) = (view.clone().slice(last, start, 1), view.strides[last]);
-            View { strides: reordered(&view.strides, [WIDTH * step, step]), ..view }
-        });
-        (from, to, reordered(shape, sizes))
-    };
-    parts.into_iter().filter(|(_, [_, width])| *width > 0).map(part).collect()
+    // A spaced operand is written over its filling. A small result is not worth sharing out.
+    let in_turn = matches!(op, Op::Pad(_)) || task_count(output.ty.elements(), threads) == 1;
+    let rounds =
+        if in_turn { passes.into_iter().map(|it| vec![it]).collect() } else { vec![passes] };
+    Box::new(Passes::new(s, rounds, scratch))
 }

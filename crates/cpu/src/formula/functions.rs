@@ -5,8 +5,8 @@ use shardwise_graph::ops::Function;
 
 use super::{Line, UNIT};
 use crate::math;
-use crate::simd::{Bf16, Element, F16, Simd};
-use crate::vector_math::{gelu, gelu_slope, sigmoid};
+use crate::simd::{Bf16, Element, F16, Interleaved, Simd};
+use crate::vector_math::{erf, full_exp, gelu, gelu_slope, sigmoid, tanh};
 
 /// Writes `units` units of `function` of the lines `from` to `to`.
 ///
@@ -15,6 +15,24 @@ use crate::vector_math::{gelu, gelu_slope, sigmoid};
 /// lines, but overlaps none in any other way.
 #[inline(always)]
 pub(super) unsafe fn apply<S: Simd>(
+    s: S,
+    function: Function,
+    on_integers: bool,
+    from: &[Line; 3],
+    to: *mut f32,
+    units: usize,
+) {
+    s.enable(
+        #[inline(always)]
+        // SAFETY: the conditions are the same.
+        move || unsafe { each(s, function, on_integers, *from, to, units) },
+    );
+}
+
+/// # Safety
+/// As for [`apply`].
+#[inline(always)]
+unsafe fn each<S: Simd>(
     s: S,
     function: Function,
     on_integers: bool,
@@ -35,6 +53,26 @@ pub(super) unsafe fn apply<S: Simd>(
                 }
             }
         };
+    }
+    /// A long function of one line, which may then be multiplied by another.
+    macro_rules! long {
+        ($function:ident($index:literal) $(* $factor:literal)?) => {{
+            let at = |line: Line, vector: usize| line.first.wrapping_add(vector * S::LANES * (line.step / UNIT));
+            Interleaved(s).map(
+                units * UNIT / S::LANES,
+                #[inline(always)]
+                // SAFETY: the vector is in the line.
+                |vector| unsafe { s.load(at(from[$index], vector), S::LANES) },
+                #[inline(always)]
+                |s, x| $function(s, x),
+                #[inline(always)]
+                // SAFETY: the vector is in each line, and has been read before it is written.
+                |vector, y| unsafe {
+                    $(let y = s.mul(y, s.load(at(from[$factor], vector), S::LANES));)?
+                    s.store(to.add(vector * S::LANES), y, S::LANES)
+                },
+            )
+        }};
     }
     /// The function of single numbers, which the compiler vectorises over a unit.
     macro_rules! numbers {
@@ -83,17 +121,17 @@ pub(super) unsafe fn apply<S: Simd>(
         (Neg, false) => vectors!(|x: 0| s.sub(s.splat(-0.0), x)),
         (Abs, false) => numbers!(|x: 0| f32 => f32, x.abs()),
         (Floor, _) => numbers!(|x: 0| f32 => f32, x.floor()),
-        (Exp, _) => numbers!(|x: 0| f32 => f32, math::exp(x)),
+        (Exp, _) => long!(full_exp(0)),
         (Log, _) => numbers!(|x: 0| f32 => f32, math::log(x)),
         (Sqrt, _) => vectors!(|x: 0| s.sqrt(x)),
         (Rsqrt, _) => vectors!(|x: 0| s.div(one, s.sqrt(x))),
         (Sin, _) => numbers!(|x: 0| f32 => f32, x.sin()),
         (Cos, _) => numbers!(|x: 0| f32 => f32, x.cos()),
-        (Tanh, _) => numbers!(|x: 0| f32 => f32, math::tanh(x)),
-        (Sigmoid, _) => vectors!(|x: 0| sigmoid(s, x)[0]),
-        (Erf, _) => numbers!(|x: 0| f32 => f32, math::erf(x)),
+        (Tanh, _) => long!(tanh(0)),
+        (Sigmoid, _) => long!(sigmoid(0)),
+        (Erf, _) => long!(erf(0)),
         (Relu, _) => vectors!(|x: 0| s.relu(x)),
-        (Gelu, _) => vectors!(|x: 0| gelu(s, x)),
+        (Gelu, _) => long!(gelu(0)),
         (Add, false) => vectors!(|a: 0, b: 1| s.add(a, b)),
         (Sub, false) => vectors!(|a: 0, b: 1| s.sub(a, b)),
         (Mul, false) => vectors!(|a: 0, b: 1| s.mul(a, b)),
@@ -104,7 +142,7 @@ pub(super) unsafe fn apply<S: Simd>(
         (Equal, false) => vectors!(|a: 0, b: 1| s.select(s.equal(a, b), one, zero)),
         (Greater, false) => vectors!(|a: 0, b: 1| s.select(s.greater(a, b), one, zero)),
         (Gate, _) => vectors!(|a: 0, b: 1| s.select(s.greater(b, zero), a, zero)),
-        (GeluGradient, _) => vectors!(|a: 0, b: 1| s.mul(a, gelu_slope(s, b))),
+        (GeluGradient, _) => long!(gelu_slope(1) * 0),
     }
 }
 

@@ -6,24 +6,25 @@ use shardwise_graph::formula::{Formula, Output};
 use shardwise_graph::ops::ReduceKind;
 
 use super::compile::{Action, Compiled, MAX_INSTRUCTIONS};
-use super::{Block, Line, Operand, UNIT, functions};
+use super::operand::Block;
+use super::{Line, Operand, UNIT, functions};
 use crate::simd::Simd;
 use crate::vector_math::{largest, total};
 use crate::work::{Scratch, ThreadRegion, chunks};
 
 /// A formula with its tensors.
-pub(crate) struct Interpreter {
+pub(super) struct Interpreter {
     code: Compiled,
     inputs: Vec<Operand>,
     outputs: Vec<Operand>,
-    /// The memory for the lines. In an epilogue, the first is the running value's.
+    /// The memory for the lines.
     pub lines: ThreadRegion,
     line_length: usize,
 }
 
 /// Where a task adds up the columns: one accumulator after another, each `pitch` long.
 #[derive(Clone, Copy)]
-pub(crate) struct Accumulators {
+pub(super) struct Accumulators {
     pub first: *mut f32,
     pub pitch: usize,
 }
@@ -34,28 +35,21 @@ impl Interpreter {
         formula: &Formula,
         [inputs, outputs]: [Vec<Operand>; 2],
         largest: usize,
-        is_stage: bool,
         scratch: &mut Scratch,
     ) -> Self {
-        let code = Compiled::new(formula, &inputs, &outputs, is_stage);
+        let code = Compiled::new(formula, &inputs, &outputs);
         let line_length = largest.next_multiple_of(UNIT) + UNIT;
         let lines = scratch.per_thread(code.slots * line_length);
         Self { code, inputs, outputs, lines, line_length }
     }
 
-    /// Computes and stores `block`. In an epilogue, it returns the line of the next running value.
+    /// Computes and stores `block`.
     ///
     /// # Safety
     /// The tensors are alive, the block lies in their shape and fits in a line, and no other thread has
     /// any of it. `memory` is this thread's [`lines`](Self::lines). If the formula sums columns, `sums`
     /// has an accumulator for each such result, with room for whole vectors.
-    pub unsafe fn run<S: Simd>(
-        &self,
-        s: S,
-        block: &Block,
-        memory: *mut f32,
-        sums: Option<Accumulators>,
-    ) -> *const f32 {
+    pub unsafe fn run<S: Simd>(&self, s: S, block: &Block, memory: *mut f32, sums: Accumulators) {
         s.enable(
             #[inline(always)]
             || {
@@ -64,7 +58,6 @@ impl Interpreter {
                 unsafe {
                     self.compute(s, block, memory, &mut lines);
                     self.store(s, block, &lines, sums);
-                    self.code.next.map_or(std::ptr::null(), |line| lines[line].assume_init().first)
                 }
             },
         )
@@ -87,7 +80,6 @@ impl Interpreter {
             // until their last use. Each of the thread's lines has room for the block and one more unit.
             let line = unsafe {
                 match &instruction.action {
-                    Action::Running => Line::dense(own),
                     Action::Constant(unit) => Line::uniform(unit.as_ptr()),
                     Action::Load(input) => {
                         let input = &self.inputs[*input];
@@ -118,7 +110,7 @@ impl Interpreter {
                             lines[*c].assume_init(),
                         ];
                         let units = (rows * extent.pitch).div_ceil(UNIT);
-                        functions::apply(s, *function, *on_integers, from, to, units);
+                        functions::apply(s, *function, *on_integers, &from, to, units);
                         Line::dense(to)
                     }
                     Action::ReduceRow(kind, line) => {
@@ -140,7 +132,7 @@ impl Interpreter {
         s: S,
         block: &Block,
         lines: &[MaybeUninit<Line>; MAX_INSTRUCTIONS],
-        mut sums: Option<Accumulators>,
+        mut sums: Accumulators,
     ) {
         let one_column = block.one_column();
         for (result, output) in self.code.results.iter().zip(&self.outputs) {
@@ -148,7 +140,6 @@ impl Interpreter {
             unsafe {
                 let line = lines[result.term()].assume_init().first;
                 if let Output::SumColumns(_) = result {
-                    let sums = sums.as_mut().expect("the caller has made accumulators");
                     add_rows(s, block, line, sums.first.add(block.columns.start));
                     sums.first = sums.first.wrapping_add(sums.pitch);
                     continue;

@@ -1,6 +1,8 @@
 //! Formulas: elementwise arithmetic and row reductions, as a pass of their own or in an epilogue.
 //!
-//! They are interpreted a *block* at a time, as in Boncz, Zukowski and Nes, "MonetDB/X100" (2005). Each
+//! In an epilogue, a formula runs on one register [`tile`] at a time.
+//!
+//! A pass of its own is interpreted a *block* at a time, as in Boncz, Zukowski and Nes, "MonetDB/X100" (2005). Each
 //! term's values for the block are a *line* of a few hundred numbers in the first-level cache, and each
 //! instruction is a tight loop over lines. Choosing the instruction so costs little beside running it,
 //! and memory is passed over once, however long the formula is.
@@ -10,12 +12,14 @@ mod copies;
 mod functions;
 mod interpreter;
 mod operand;
+mod schedule;
 mod standalone;
+mod tile;
 
 pub(crate) use self::copies::rearrange;
-pub(crate) use self::interpreter::Interpreter;
-pub(crate) use self::operand::{Block, BlockRows, Operand, View};
+use self::operand::{Operand, View};
 pub(crate) use self::standalone::evaluate;
+pub(crate) use self::tile::TileFormula;
 use crate::simd::MAX_LANES;
 
 /// Lines are worked on in whole units of this many numbers, so that no loop has a remainder.

@@ -11,7 +11,7 @@ use crate::tensor::Matrix;
 
 /// A tensor, with its stride along each axis of the shape that a formula runs over.
 #[derive(Clone)]
-pub(crate) struct View {
+pub(super) struct View {
     pub matrix: Matrix,
     pub strides: Vec<usize>,
 }
@@ -45,7 +45,7 @@ impl View {
 }
 
 /// Some rows and columns of a formula's shape.
-pub(crate) struct Block<'a> {
+pub(super) struct Block<'a> {
     pub rows: BlockRows<'a>,
     pub columns: Range<usize>,
     /// The distance between its rows in a line.
@@ -53,7 +53,7 @@ pub(crate) struct Block<'a> {
 }
 
 #[derive(Clone)]
-pub(crate) enum BlockRows<'a> {
+pub(super) enum BlockRows<'a> {
     Run(Range<usize>),
     Listed(&'a [usize]),
 }
@@ -75,7 +75,7 @@ impl Block<'_> {
 }
 
 /// A [`View`] as rows and columns.
-pub(crate) struct Operand {
+pub(super) struct Operand {
     pub matrix: Matrix,
     /// The size and the stride of each axis before the columns, innermost first. Those that the tensor
     /// steps through evenly are merged, so there is mostly just one.
@@ -154,6 +154,20 @@ impl Operand {
         let is_whole = (block.row_count() * block.pitch).is_multiple_of(UNIT);
         let fits = is_whole && matches!(self.matrix.dtype, DType::F32 | DType::I32);
         Some(self.matrix.at(0, self.unbroken(block).filter(|_| fits)?))
+    }
+
+    /// Where `column` of the first of `rows` lies, and the distance to the next row, if the elements are
+    /// words that lie side by side, in evenly spaced rows.
+    #[inline(always)]
+    pub fn as_tile(&self, rows: &[usize], column: usize) -> Option<(*mut f32, usize)> {
+        if self.column_stride != 1 || !matches!(self.matrix.dtype, DType::F32 | DType::I32) {
+            return None;
+        }
+        let (first, span) = (rows[0], rows[rows.len() - 1] + 1 - rows[0]);
+        let [size, stride] = self.row_axes[0];
+        let is_even = (stride == 0 || span == rows.len())
+            && (self.row_axes.len() == 1 || first % size + span <= size);
+        is_even.then(|| (self.matrix.at(0, self.row_start(first) + column), stride))
     }
 
     /// Calls `visit` with the offset in a line, the first element and the length of each run of the block.

@@ -2,9 +2,11 @@
 
 use shardwise_graph::formula::{Formula, Output, Term};
 use shardwise_graph::fused::Fused;
+use shardwise_graph::ops::Function;
 
-use super::interpreter::Accumulators;
-use super::{Block, BlockRows, Interpreter, Operand, UNIT, View};
+use super::interpreter::{Accumulators, Interpreter};
+use super::operand::{Block, BlockRows};
+use super::{Operand, UNIT, View};
 use crate::Tensor;
 use crate::epilogue::{Sums, Total};
 use crate::simd::Simd;
@@ -27,11 +29,22 @@ pub(super) struct Pass {
     sums: Sums,
 }
 
-/// Passes that run one after another.
+/// Passes over memory, in *rounds* that run one after another. Those of a round write different elements.
 pub(super) struct Passes<S> {
-    pub s: S,
-    pub passes: Vec<Pass>,
-    pub scratch: Scratch,
+    s: S,
+    rounds: Vec<Vec<Pass>>,
+    /// For each round, the pass and the task within it for each of its tasks.
+    tasks: Vec<Vec<[usize; 2]>>,
+    scratch: Scratch,
+}
+
+impl<S> Passes<S> {
+    pub fn new(s: S, rounds: Vec<Vec<Pass>>, scratch: Scratch) -> Self {
+        let of_pass =
+            |(index, pass): (usize, &Pass)| (0..pass.tasks.parts).map(move |it| [index, it]);
+        let tasks = rounds.iter().map(|it| it.iter().enumerate().flat_map(of_pass).collect());
+        Self { s, tasks: tasks.collect(), rounds, scratch }
+    }
 }
 
 pub(crate) fn evaluate<S: Simd>(
@@ -53,7 +66,7 @@ pub(crate) fn evaluate<S: Simd>(
     let outputs = formula.results.iter().zip(&work.outputs).map(output).collect();
     let mut scratch = Scratch::default();
     let pass = Pass::new(formula, [inputs, outputs], &work.shape, threads, &mut scratch);
-    Box::new(Passes { s, passes: vec![pass], scratch })
+    Box::new(Passes::new(s, vec![vec![pass]], scratch))
 }
 
 impl Pass {
@@ -74,7 +87,8 @@ impl Pass {
         let summed = formula.results.iter().zip(&views[1]);
         let summed = summed.filter(|(result, _)| matches!(result, Output::SumColumns(_)));
         let totals: Vec<_> = summed.map(|(_, view)| Total::Sum(view.matrix.data)).collect();
-        let mut count = task_count(elements * (4 + formula.terms.len()) / 8, threads);
+        let cycles = 4 + formula.terms.iter().map(cycles_per_vector).sum::<usize>();
+        let mut count = task_count(elements * cycles / 8, threads);
         if !totals.is_empty() {
             count = count.min(threads.max(rows.total / FEWEST_SUMMED_ROWS));
         }
@@ -83,8 +97,20 @@ impl Pass {
 
         let operands = views.map(|views| views.iter().map(|it| Operand::new(it, &shape)).collect());
         let largest = rows.longest() * columns.longest();
-        let interpreter = Interpreter::new(formula, operands, largest, false, scratch);
+        let interpreter = Interpreter::new(formula, operands, largest, scratch);
         Self { interpreter, rows, columns, tasks, sums }
+    }
+}
+
+/// Roughly, for eight elements.
+fn cycles_per_vector(term: &Term) -> usize {
+    use Function::*;
+    match term {
+        Term::Apply { function: Sin | Cos | Pow | FloorDiv, .. } => 200,
+        Term::Apply {
+            function: Exp | Log | Tanh | Sigmoid | Erf | Gelu | GeluGradient, ..
+        } => 16,
+        _ => 2,
     }
 }
 
@@ -113,22 +139,24 @@ impl<S: Simd> Work for Passes<S> {
     }
 
     unsafe fn run(&self, context: &mut Context<'_>) {
-        for Pass { interpreter, rows, columns, tasks, sums } in &self.passes {
-            context.parallel(tasks.parts, |task| {
+        for (passes, tasks) in self.rounds.iter().zip(&self.tasks) {
+            context.parallel(tasks.len(), |task| {
+                let [pass, own] = tasks[task.index];
+                let Pass { interpreter, rows, columns, tasks, sums } = &passes[pass];
                 // SAFETY: each task has a group of sums to itself.
-                let first = unsafe { sums.clear(task, task.index, 0..columns.total) };
+                let first = unsafe { sums.clear(task, own, 0..columns.total) };
                 let (sums, lines) =
                     (Accumulators { first, pitch: sums.pitch }, task.own(interpreter.lines));
-                for block in tasks.part(task.index) {
+                for block in tasks.part(own) {
                     let (rows, columns) =
                         (rows.part(block / columns.parts), columns.part(block % columns.parts));
                     let block = Block { rows: BlockRows::Run(rows), pitch: columns.len(), columns };
                     // SAFETY: the blocks of the grid are disjoint, and the lines were sized for them.
-                    unsafe { interpreter.run(self.s, &block, lines, Some(sums)) };
+                    unsafe { interpreter.run(self.s, &block, lines, sums) };
                 }
             });
             // SAFETY: all tasks have ended, and a sum's tensor has a value for each column.
-            unsafe { sums.finish(self.s, context) };
+            passes.iter().for_each(|pass| unsafe { pass.sums.finish(self.s, context) });
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::element::{load_each, store_each};
-use super::{Bf16, F16, MAX_LANES, Simd};
+use super::{Arithmetic, Bf16, F16, MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -23,10 +23,35 @@ fn compiled<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-impl Simd for Avx2 {
+impl Arithmetic for Avx2 {
     type Vector = __m256;
     type Mask = __m256;
 
+    intrinsics! {
+        fn splat(x: f32) -> __m256 { _mm256_set1_ps(x) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn sqrt(a: __m256) -> __m256 { _mm256_sqrt_ps(a) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        // The instruction returns its second operand if either is NaN.
+        fn relu(a: __m256) -> __m256 { _mm256_max_ps(_mm256_setzero_ps(), a) }
+        fn at_least(a: __m256, limit: __m256) -> __m256 { _mm256_max_ps(limit, a) }
+        fn at_most(a: __m256, limit: __m256) -> __m256 { _mm256_min_ps(limit, a) }
+        fn low_bits_as_exponent(a: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
+        }
+        fn greater(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_GT_OQ>(a, b) }
+        fn equal(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b) }
+        fn beats(a: __m256, b: __m256) -> __m256 {
+            _mm256_or_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b), _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a))
+        }
+        fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 { _mm256_blendv_ps(no, yes, mask) }
+    }
+}
+
+impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
     const HAS_PAIRS: bool = false;
@@ -39,25 +64,6 @@ impl Simd for Avx2 {
     }
 
     intrinsics! {
-        fn splat(x: f32) -> __m256 { _mm256_set1_ps(x) }
-        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
-        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
-        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
-        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
-        fn sqrt(a: __m256) -> __m256 { _mm256_sqrt_ps(a) }
-        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
-        // The instruction returns its second operand if either is NaN.
-        fn relu(a: __m256) -> __m256 { _mm256_max_ps(_mm256_setzero_ps(), a) }
-        fn low_bits_as_exponent(a: __m256) -> __m256 {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
-        }
-        fn greater(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_GT_OQ>(a, b) }
-        fn equal(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b) }
-        fn beats(a: __m256, b: __m256) -> __m256 {
-            _mm256_or_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b), _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a))
-        }
-        fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 { _mm256_blendv_ps(no, yes, mask) }
-
         fn transpose(rows: &mut [__m256; MAX_LANES]) -> () {
             let mut t = [rows[0]; 8];
             unroll!(i < 4 => {

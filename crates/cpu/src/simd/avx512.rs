@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Bf16, F16, MAX_LANES, Simd};
+use super::{Arithmetic, Bf16, F16, MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const BF16: bool>(());
@@ -47,10 +47,35 @@ const INTERLEAVE: [u16; 32] = {
     order
 };
 
-impl<const BF16: bool> Simd for Avx512<BF16> {
+impl<const BF16: bool> Arithmetic for Avx512<BF16> {
     type Vector = __m512;
     type Mask = __mmask16;
 
+    intrinsics! {
+        fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn sqrt(a: __m512) -> __m512 { _mm512_sqrt_ps(a) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        // The instruction returns its second operand if either is NaN.
+        fn relu(a: __m512) -> __m512 { _mm512_max_ps(_mm512_setzero_ps(), a) }
+        fn at_least(a: __m512, limit: __m512) -> __m512 { _mm512_max_ps(limit, a) }
+        fn at_most(a: __m512, limit: __m512) -> __m512 { _mm512_min_ps(limit, a) }
+        fn low_bits_as_exponent(a: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)))
+        }
+        fn greater(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) }
+        fn equal(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
+        fn beats(a: __m512, b: __m512) -> __mmask16 {
+            _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) | _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a)
+        }
+        fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 { _mm512_mask_blend_ps(mask, no, yes) }
+    }
+}
+
+impl<const BF16: bool> Simd for Avx512<BF16> {
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
     const HAS_PAIRS: bool = BF16;
@@ -63,25 +88,6 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     intrinsics! {
-        fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
-        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
-        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
-        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
-        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
-        fn sqrt(a: __m512) -> __m512 { _mm512_sqrt_ps(a) }
-        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
-        // The instruction returns its second operand if either is NaN.
-        fn relu(a: __m512) -> __m512 { _mm512_max_ps(_mm512_setzero_ps(), a) }
-        fn low_bits_as_exponent(a: __m512) -> __m512 {
-            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)))
-        }
-        fn greater(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) }
-        fn equal(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b) }
-        fn beats(a: __m512, b: __m512) -> __mmask16 {
-            _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) | _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a)
-        }
-        fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 { _mm512_mask_blend_ps(mask, no, yes) }
-
         fn transpose(rows: &mut [__m512; MAX_LANES]) -> () {
             // First 4 × 4 blocks within each 128-bit quarter, then the quarters themselves.
             let mut t = *rows;

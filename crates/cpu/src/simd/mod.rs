@@ -129,6 +129,7 @@ macro_rules! intrinsics {
 
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod amx;
+mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -138,6 +139,7 @@ mod matrix_unit;
 mod portable;
 mod stand_in;
 
+pub(crate) use self::arithmetic::{Arithmetic, Interleaved};
 pub(crate) use self::matrix_unit::{MatrixUnit, Registers, Routine, SIDE, Shaped};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{avx2::Avx2, avx512::Avx512};
@@ -152,11 +154,7 @@ pub(crate) const MAX_LANES: usize = 16;
 ///
 /// Loads and stores touch the first `lanes` elements only, and loads zero the other lanes. They
 /// are unsafe because those elements must exist.
-pub(crate) trait Simd: Copy + Send + Sync + 'static {
-    /// `LANES` f32 values, or as many pairs of bf16 values.
-    type Vector: Copy;
-    type Mask: Copy;
-
+pub(crate) trait Simd: Arithmetic + Send + Sync + 'static {
     const LANES: usize;
     /// The width of the register tile. Six rows of it, one row of B and a broadcast must fit in
     /// the registers: 2 with 16 of them, 4 with 32.
@@ -168,25 +166,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Runs `body`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn enable<R>(self, body: impl FnOnce() -> R) -> R;
-
-    fn splat(self, x: f32) -> Self::Vector;
-    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    fn sqrt(self, a: Self::Vector) -> Self::Vector;
-    /// `a · b + c`
-    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// `max(a, 0)`, keeping NaN.
-    fn relu(self, a: Self::Vector) -> Self::Vector;
-    /// The power of two whose biased exponent is the lowest bits of `a`.
-    fn low_bits_as_exponent(self, a: Self::Vector) -> Self::Vector;
-
-    fn greater(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
-    fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
-    /// Where `a > b` or `a` is NaN.
-    fn beats(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
-    fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
 
     unsafe fn load(self, from: *const f32, lanes: usize) -> Self::Vector;
     unsafe fn store(self, to: *mut f32, v: Self::Vector, lanes: usize);
@@ -255,11 +234,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// In each lane, `c` plus the dot product of the pairs in `a` and `b`.
     fn dot_pairs(self, _a: Self::Vector, _b: Self::Vector, _c: Self::Vector) -> Self::Vector {
         unreachable!("this instruction set has no pairs")
-    }
-
-    #[inline(always)]
-    fn zero(self) -> Self::Vector {
-        self.splat(0.0)
     }
 }
 

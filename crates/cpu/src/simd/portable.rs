@@ -3,7 +3,7 @@
 use wide::{f32x8, u32x8};
 
 use super::element::{load_each, store_each};
-use super::{MAX_LANES, Simd};
+use super::{Arithmetic, MAX_LANES, Simd};
 
 /// A vector is two registers, so the tile of 6 × 16 takes 24 of NEON's 32.
 #[derive(Clone, Copy)]
@@ -18,19 +18,9 @@ macro_rules! lanewise {
     )*};
 }
 
-impl Simd for Portable {
+impl Arithmetic for Portable {
     type Vector = f32x8;
     type Mask = f32x8;
-
-    const LANES: usize = 8;
-    const TILE_VECTORS: usize = 2;
-    const HAS_PAIRS: bool = false;
-    const CACHE: usize = 512 << 10;
-
-    #[inline(never)]
-    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
-        body()
-    }
 
     #[inline(always)]
     fn splat(self, x: f32) -> f32x8 {
@@ -50,6 +40,18 @@ impl Simd for Portable {
         equal(a, b) = a.simd_eq(b);
         beats(a, b) = a.simd_gt(b) | a.is_nan();
         select(mask, yes, no) = mask.select(yes, no);
+    }
+}
+
+impl Simd for Portable {
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+    const HAS_PAIRS: bool = false;
+    const CACHE: usize = 512 << 10;
+
+    #[inline(never)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@
 //! Nothing here is inlined: that would multiply the time to compile, for speed that nobody needs.
 
 use super::matrix_unit::{Registers, SIDE, extent};
-use super::{Bf16, Element, MAX_LANES, Simd};
+use super::{Arithmetic, Bf16, Element, MAX_LANES, Simd};
 
 const LANES: usize = 16;
 
@@ -25,19 +25,9 @@ macro_rules! lanewise {
     )*};
 }
 
-impl Simd for StandIn {
+impl Arithmetic for StandIn {
     type Vector = [f32; LANES];
     type Mask = [bool; LANES];
-
-    const LANES: usize = LANES;
-    const TILE_VECTORS: usize = 4;
-    const HAS_PAIRS: bool = true;
-    const CACHE: usize = 1 << 20;
-
-    #[inline(never)]
-    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
-        body()
-    }
 
     #[inline(never)]
     fn splat(self, x: f32) -> Self::Vector {
@@ -56,13 +46,28 @@ impl Simd for StandIn {
         greater(a, b) -> Mask = a > b;
         equal(a, b) -> Mask = a == b;
         beats(a, b) -> Mask = (a > b) | a.is_nan();
-        zip_pairs(low, high) -> Vector = pair(low, high);
-        dot_pairs(a, b, c) -> Vector = c + high(a) * high(b) + low(a) * low(b);
     }
 
     #[inline(never)]
     fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector {
         std::array::from_fn(|lane| if mask[lane] { yes[lane] } else { no[lane] })
+    }
+}
+
+impl Simd for StandIn {
+    const LANES: usize = LANES;
+    const TILE_VECTORS: usize = 4;
+    const HAS_PAIRS: bool = true;
+    const CACHE: usize = 1 << 20;
+
+    #[inline(never)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    lanewise! {
+        zip_pairs(low, high) -> Vector = pair(low, high);
+        dot_pairs(a, b, c) -> Vector = c + high(a) * high(b) + low(a) * low(b);
     }
 
     #[inline(never)]

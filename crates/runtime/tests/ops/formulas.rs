@@ -92,9 +92,15 @@ fn functions_have_the_values_that_define_them() {
             assert!(error <= 1e-6 * exact(x).abs(), "{function:?}({x}) is {found}");
         }
     }
-    // From Abramowitz and Stegun's table of the normal distribution.
-    let gelu = computed(&Graph::new().constant([2], &[1.0, -2.0]).gelu_erf());
-    assert!((gelu[0] - 0.841_344_7).abs() < 1e-6 && (gelu[1] + 2.0 * 0.022_750_13).abs() < 1e-6);
+    // From Abramowitz and Stegun's table of the normal distribution. Below 0, `1 + erf` cancels, and
+    // only the absolute error is small. So the value there is compared with 1 added.
+    let graph = Graph::new();
+    let gelu = computed(
+        &(graph.constant([2], &[1.0, -2.0]).gelu_erf() + graph.constant([2], &[0.0, 1.0])),
+    );
+    assert!(
+        (gelu[0] - 0.841_344_7).abs() < 1e-6 && (gelu[1] - (1.0 - 2.0 * 0.022_750_13)).abs() < 1e-6
+    );
 }
 
 #[test]

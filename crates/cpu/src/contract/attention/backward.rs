@@ -14,7 +14,7 @@ use super::scores::{Scorer, Tile};
 use super::{Buffer, Heads, KEYS, QUERIES, sizes};
 use crate::Tensor;
 use crate::contract::plain::{Left, Plain};
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{Interleaved, MAX_LANES, Simd};
 use crate::tensor::Matrix;
 use crate::vector_math::{dot, exp};
 use crate::work::{Context, Scratch, SharedRegion, Task, ThreadRegion, Work};
@@ -231,13 +231,24 @@ impl<S: Simd> Backward<S> {
                     let log_sum = s.load(log_sums.as_ptr().add(query), S::LANES);
                     let peak = s.load(peaks.as_ptr().add(query), S::LANES);
                     let expected = s.load(expected.as_ptr().add(query), S::LANES);
-                    for key in 0..seen {
-                        let (score, dweight) = (weights.at(key, query), dscores.at(key, query));
-                        let weight = exp(s, s.sub(s.sub(s.load(score, S::LANES), peak), log_sum));
-                        let excess = s.sub(s.load(dweight, S::LANES), expected);
-                        s.store(score, weight, S::LANES);
-                        s.store(dweight, s.mul(weight, excess), S::LANES);
-                    }
+                    Interleaved(s).map(
+                        seen,
+                        #[inline(always)]
+                        |key| s.sub(s.sub(s.load(weights.at(key, query), S::LANES), peak), log_sum),
+                        #[expect(
+                            clippy::redundant_closure,
+                            reason = "a bare function is not inlined"
+                        )]
+                        #[inline(always)]
+                        |s, x| exp(s, x),
+                        #[inline(always)]
+                        |key, weight| {
+                            let (score, dweight) = (weights.at(key, query), dscores.at(key, query));
+                            let excess = s.sub(s.load(dweight, S::LANES), expected);
+                            s.store(score, weight, S::LANES);
+                            s.store(dweight, s.mul(weight, excess), S::LANES);
+                        },
+                    );
                 }
                 if let Some(factors) = dropout {
                     tile.multiply_each(weights, factors);

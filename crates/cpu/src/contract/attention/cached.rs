@@ -5,11 +5,11 @@ use shardwise_graph::ops::{Attention, AttentionSizes};
 
 use super::forward::Forward;
 use super::{Buffer, Heads, sizes};
+use crate::Tensor;
 use crate::contract::gemv::{dots, multiples};
 use crate::simd::Simd;
-use crate::vector_math::sum;
+use crate::vector_math::{exp, sum};
 use crate::work::{Context, Scratch, Split, Task, Work, task_count};
-use crate::{Tensor, math};
 
 /// This few queries would leave most lanes of a block idle, so each streams the cache by itself.
 const FEW_QUERIES: usize = 3;
@@ -112,7 +112,10 @@ impl<S: Simd> Cached<S> {
                 dots(s, line, keys.at(head / op.group(), 0), scores, [1, width, seen]);
                 let weights = scores.row(0, seen);
                 let largest = weights.iter().fold(f32::MIN, |largest, &score| largest.max(score));
-                weights.iter_mut().for_each(|it| *it = math::exp(*it - largest));
+                for part in weights.chunks_mut(S::LANES) {
+                    let shifted = s.sub(s.load(part.as_ptr(), part.len()), s.splat(largest));
+                    s.store(part.as_mut_ptr(), exp(s, shifted), part.len());
+                }
                 let share = sum(s, weights).recip();
                 multiples(s, scores, values.at(head / op.group(), 0), line, [1, seen, width]);
                 line.scale([1, width], share);

@@ -3,12 +3,12 @@
 //! A tile of `SIDE` × `SIDE` pixels holds several windows. After the transforms, its convolution
 //! is one product at each of as many points.
 
-use crate::simd::Simd;
+use crate::simd::{Arithmetic, Simd};
 
 pub(super) const MAX_SIDE: usize = 6;
 
 /// A row or a column of a tile. Entries past its length are never used.
-type Line<S> = [<S as Simd>::Vector; MAX_SIDE];
+type Line<S> = [<S as Arithmetic>::Vector; MAX_SIDE];
 
 /// These are exact in binary and lie around 1. They round less than the textbook's 1 and 2, and
 /// with fused multiply-adds they cost the same.
