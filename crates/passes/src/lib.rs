@@ -29,6 +29,7 @@ mod recompute;
 mod rewrite;
 mod rules;
 mod simplify;
+mod slices;
 
 use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{GraphError, Node, Precision, Program};
@@ -43,6 +44,7 @@ pub use precision::choose_precision;
 pub use recognize::recognize;
 pub use recompute::recompute;
 pub use simplify::simplify;
+pub use slices::hoist_slices;
 
 /// What a pass gives. It fails only where its result would be past a graph's limits, or where an op
 /// has no gradient.
@@ -59,6 +61,8 @@ pub enum Optimization {
     Simplify,
     /// See [`merge_equal_nodes`].
     MergeEqualNodes,
+    /// See [`hoist_slices`].
+    HoistSlices,
     /// See [`distribute_moments`].
     DistributeMoments,
     /// Runs composites as their kernels. Without it, all are decomposed.
@@ -74,6 +78,7 @@ impl Optimization {
         Self::Recognize,
         Self::Simplify,
         Self::MergeEqualNodes,
+        Self::HoistSlices,
         Self::DistributeMoments,
         Self::CompositeKernels,
         Self::Recompute,
@@ -118,6 +123,7 @@ impl Pipeline {
         let program = self.run("Decompose", decompose(program, needs_parts))?;
         let program = passes.optimize(Simplify, program, simplify)?;
         let program = passes.optimize(MergeEqualNodes, program, merge_equal_nodes)?;
+        let program = passes.optimize(HoistSlices, program, hoist_slices)?;
         let program = passes.optimize(DistributeMoments, program, distribute_moments)?;
         self.run("Differentiate", differentiate(&program))
     }

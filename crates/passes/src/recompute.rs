@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use shardwise_graph::ops::Op;
+use shardwise_graph::ops::{Normalize, Op, Role};
 use shardwise_graph::{Expr, Node, Program, Uses, ValueId};
 
 use crate::Rewritten;
@@ -24,6 +24,10 @@ pub fn recompute(program: &Program) -> Rewritten {
         if !node.is_backward() {
             return new.copy(node);
         }
+        // A value that had to outlast a product would be stored after all.
+        if matches!(program.role(node), Role::Product(_)) {
+            again.clear();
+        }
         let operands = node.inputs.iter().map(|&it| operand(program, &costs, new, &mut again, it));
         new.record(node.op.clone(), &operands.collect::<Vec<_>>())
     })
@@ -39,8 +43,8 @@ fn costs(program: &Program) -> Vec<Option<usize>> {
             && reader.op.rules().rounding().tolerates(0)
     };
     let mut costs = vec![None; program.values.len()];
-    for node in program.nodes.iter().filter(|node| node.op.is_elementwise() && !node.is_backward())
-    {
+    let is_cheap = |node: &Node| node.op.is_elementwise() || node.op.is::<Normalize>();
+    for node in program.nodes.iter().filter(|node| is_cheap(node) && !node.is_backward()) {
         let (value, ty) = (node.outputs[0], program.ty(node.outputs[0]));
         let is_large = ty.rows() > 1 && ty.columns() > 1;
         if !is_large || uses.is_result(value) || !readers(value).all(fuses) {
@@ -74,7 +78,12 @@ fn operand(
     }
     let node = program.producer(value);
     let operands = node.inputs.iter().map(|&input| operand(program, costs, new, again, input));
-    let result = new.record(node.op.clone(), &operands.collect::<Vec<_>>()).remove(0);
+    let operands: Vec<_> = operands.collect();
+    // As plain arithmetic, a composite can join the formula that reads it.
+    let result = match node.op.composite() {
+        Some(op) => new.graph.decompose(op, &operands).remove(0),
+        None => new.record(node.op.clone(), &operands).remove(0),
+    };
     again.insert(value, result.clone());
     result
 }

@@ -4,7 +4,7 @@ use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{DType, Expr, Graph, IndexCheck, Precision, Program};
 use shardwise_passes::{
     Pipeline, check_indices, choose_precision, decompose, differentiate, distribute_moments,
-    merge_equal_nodes, recompute, simplify, sink_permutes,
+    hoist_slices, merge_equal_nodes, recompute, simplify, sink_permutes,
 };
 
 /// The program with one output.
@@ -51,6 +51,40 @@ fn the_gradients_of_neighbouring_slices_are_joined_and_not_added() {
     let ops = ops(&simplify(&differentiated).unwrap());
     assert_eq!(ops.last(), Some(&"concat"));
     assert!(!ops.contains(&"pad") && !ops.contains(&"add"), "{ops:?}");
+}
+
+#[test]
+fn a_recurrent_weight_gets_one_product_for_all_steps() {
+    let products = |rows: usize| {
+        let program = recorded(|graph| {
+            let weight = graph.state("w", [40, 40]);
+            let last = (0..5).fold(graph.input("x", [rows, 40]), |x, _| x.matmul(&weight).tanh());
+            gradient(&last.sum(), &weight)
+        });
+        let ops = ops(&simplify(&differentiate(&program).unwrap()).unwrap());
+        ops.iter().filter(|&&op| op == "matmul").count()
+    };
+    // Five forward, and four back to the states.
+    assert_eq!([products(3), products(30)], [5 + 4 + 1, 5 + 4 + 5]);
+}
+
+#[test]
+fn only_the_rows_that_a_slice_keeps_are_computed() {
+    let rows_of_products = |also_all: bool| {
+        let program = recorded(|graph| {
+            let (weight, vector) = (graph.state("w", [4, 4]), graph.state("v", [4]));
+            let x = graph.input("x", [2, 7, 4]).matmul(&weight).softmax_along(1);
+            let y = (x.matmul(&weight).relu() + &x).layer_norm(&vector, &vector, 1e-5);
+            if also_all {
+                graph.output("all", &y);
+            }
+            y.slice(1, 2..3)
+        });
+        let program = hoist_slices(&program).unwrap();
+        let products = program.nodes.iter().filter(|node| node.op.name() == "matmul");
+        products.map(|node| program.ty(node.outputs[0]).rows()).collect::<Vec<_>>()
+    };
+    assert_eq!([rows_of_products(false), rows_of_products(true)], [[14, 2], [14, 14]]);
 }
 
 #[test]

@@ -181,7 +181,8 @@ class Tensor:
         if (start, end, step) == (0, self.shape[axis], 1):
             return self
         at, sizes = self.layout.index(axis), self.expr.shape
-        if step > 1 or at in (0, self.ndim - 1):
+        # A small part is soon copied, and the engine may then compute no more than that.
+        if step > 1 or at in (0, self.ndim - 1) or 8 * (end - start) <= sizes[at]:
             return self.like(self.expr.slice(at, start, end, step))
         # The engine makes a view of a part of the last axis, and would copy a part of this one.
         inner = math.prod(sizes[at + 1 :])

@@ -40,7 +40,12 @@ impl Fuser<'_> {
                 unit.stages.push(Stage::Store(first));
             }
             self.units[head] = Some(unit);
-        } else if let Some((mut unit, first)) = self.own_pass(head).filter(|it| self.pays(&it.1)) {
+        } else if let Some((mut unit, mut first)) =
+            self.own_pass(head).filter(|it| self.pays(&it.1))
+        {
+            if let Some(longer) = self.formula_ending_in(&first) {
+                (unit.inputs[0], first) = longer;
+            }
             if let Some(next) = self.join(head, first, &mut unit.stages) {
                 self.grow(head, next, &mut unit.stages);
             }

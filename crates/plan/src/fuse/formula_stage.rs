@@ -30,25 +30,49 @@ impl Fuser<'_> {
         if members.nodes.is_empty() || members.adds_stores() {
             return None;
         }
-        let shape = &self.program.ty(running).shape;
-        let mut terms = Terms::new(self.program, shape, Some(running));
-        members.nodes.iter().for_each(|&node| terms.add(node, Extent::Full));
-        let last = members.nodes.last().map(|&node| members.result(node));
-        let next = last.filter(|&value| self.program.ty(value).dtype.is_real());
-        for &node in &members.nodes {
-            let value = members.result(node);
-            if Some(value) != next && members.escapes(value) {
+        Some(members.into_stage())
+    }
+
+    /// A formula of the elementwise stage `first` and of the earlier nodes that only it needs, if there are any,
+    /// with the tensor that it starts from. As the start of a pass, it saves storing their results.
+    pub(super) fn formula_ending_in(&self, first: &Candidate) -> Option<(ValueId, Candidate)> {
+        let (program, head) = (self.program, first.nodes[0]);
+        let running = first.next.filter(|_| program.nodes[head].op.is_elementwise())?;
+        let nodes = first.nodes.iter().copied().collect();
+        let mut members = Members { fuser: self, head, running, nodes };
+        members.take_private_operands();
+        let can_start = |input: &ValueId| {
+            let ty = program.ty(*input);
+            let is_member = members.nodes.contains(&program.values[input.0].node);
+            ty.dtype.is_real() && ty.shape == program.ty(running).shape && !is_member
+        };
+        let inputs = || members.nodes.iter().flat_map(|&node| program.nodes[node].inputs.clone());
+        let are_stored = inputs().all(|input| self.activations.folded(input).is_none());
+        members.running = inputs().find(can_start).filter(|_| are_stored)?;
+        (members.nodes.len() > first.nodes.len()).then(|| (members.running, members.into_stage()))
+    }
+}
+
+impl Members<'_> {
+    fn into_stage(self) -> Candidate {
+        let (program, running) = (self.fuser.program, self.running);
+        let shape = &program.ty(running).shape;
+        let mut terms = Terms::new(program, shape, Some(running));
+        self.nodes.iter().for_each(|&node| terms.add(node, Extent::Full));
+        let last = self.nodes.last().map(|&node| self.result(node));
+        let next = last.filter(|&value| program.ty(value).dtype.is_real());
+        for &node in &self.nodes {
+            let value = self.result(node);
+            if Some(value) != next && self.escapes(value) {
                 terms.store(value, Extent::Full);
             }
         }
         terms.end_with(next.unwrap_or(running));
         let Terms { formula, inputs, outputs, .. } = terms;
         let stage = Stage::Formula { formula, shape: shape.clone(), inputs, outputs };
-        Some(Candidate { stage, nodes: members.nodes.into_iter().collect(), next })
+        Candidate { stage, nodes: self.nodes.into_iter().collect(), next }
     }
-}
 
-impl Members<'_> {
     fn result(&self, node: usize) -> ValueId {
         self.fuser.program.nodes[node].outputs[0]
     }

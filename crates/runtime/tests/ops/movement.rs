@@ -158,3 +158,27 @@ fn permutes_that_move_a_long_last_axis() {
         case.input(shape).permute(*order).tanh()
     });
 }
+
+#[test]
+fn permutes_of_several_blocks_whose_rows_span_axes() {
+    let orders = [[2, 3, 1, 0], [3, 2, 0, 1], [0, 2, 3, 1]];
+    check(pairs([[70, 9, 3, 3], [3, 67, 5, 14]], orders), |case, (shape, order)| {
+        case.input(shape).permute(*order)
+    });
+}
+
+#[test]
+fn a_slice_of_few_rows_after_layers_that_go_row_by_row() {
+    check([0..1, 4..7], |case, rows| {
+        let x = case.linear(&case.input(&[3, 9, 20]), 20).softmax_along(1);
+        (case.linear(&x, 20).tanh() * case.input(&[9, 1]) + x).slice(1, rows.clone())
+    });
+}
+
+#[test]
+fn a_weight_that_each_step_of_a_sequence_uses() {
+    check([1, 3], |case, &rows| {
+        let weight = case.weight(&[24, 24], 24);
+        (0..4).fold(case.input(&[rows, 24]), |state, _| state.matmul(&weight).tanh())
+    });
+}
