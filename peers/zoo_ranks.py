@@ -1,0 +1,68 @@
+#!/usr/bin/env python3
+"""A model of the zoo through `compile_step` and under DistributedDataParallel, in turns.
+
+    torchrun --nproc-per-node 2 peers/zoo_ranks.py llama
+    peers/slow-link 500 2 python peers/zoo_ranks.py llama --transport mpi
+
+Each rank has one thread and its share of the zoo's batch. The peer sends through gloo.
+"""
+
+import argparse
+import copy
+import dataclasses
+import os
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+import zoo
+from zoo_steps import Step, make_optimizer, make_step
+
+
+def join() -> None:
+    if "RANK" in os.environ:
+        return dist.init_process_group("gloo")
+    rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{it}"]) for it in ("RANK", "SIZE"))
+    dist.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=size)
+
+
+def seconds_of(step: Step, batch: list[torch.Tensor]) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    step(*batch).item()
+    dist.barrier()
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=zoo.CASES)
+    parser.add_argument("--strategy", default="data")
+    parser.add_argument("--compress", default="none")
+    parser.add_argument("--transport")
+    options = vars(parser.parse_args())
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    join()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    case = zoo.CASES[name := options.pop("model")](False)
+    batch = [it.tensor_split(dist.get_world_size())[dist.get_rank()] for it in case.batch()]
+    shared = torch.nn.parallel.DistributedDataParallel(
+        copy.deepcopy(case.model), gradient_as_bucket_view=True
+    )
+    peer = dataclasses.replace(case, model=shared)
+    steps = [
+        make_step("step", case, make_optimizer(case, 1e-5), "f32", **options),
+        make_step("eager", peer, make_optimizer(peer, 1e-5), "f32"),
+    ]
+    # The peer arranges its buckets anew in its second step.
+    rounds = [[seconds_of(step, batch) for step in steps] for _ in range(5)][2:]
+    ours, theirs = (statistics.median(side) for side in zip(*rounds, strict=True))
+    if dist.get_rank() == 0:
+        print(f"{name}: shardwise {ours:.2f} s, the peer {theirs:.2f} s, {theirs / ours:.2f}x")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
