@@ -24,6 +24,7 @@ mod moments;
 pub mod pattern;
 mod permutes;
 mod precision;
+mod products;
 mod recognize;
 mod recompute;
 mod rewrite;
@@ -41,6 +42,7 @@ pub use merge::merge_equal_nodes;
 pub use moments::distribute_moments;
 pub use permutes::sink_permutes;
 pub use precision::choose_precision;
+pub use products::join_products;
 pub use recognize::recognize;
 pub use recompute::recompute;
 pub use simplify::simplify;
@@ -67,6 +69,8 @@ pub enum Optimization {
     DistributeMoments,
     /// Runs composites as their kernels. Without it, all are decomposed.
     CompositeKernels,
+    /// See [`join_products`].
+    JoinProducts,
     /// See [`recompute`].
     Recompute,
 }
@@ -81,6 +85,7 @@ impl Optimization {
         Self::HoistSlices,
         Self::DistributeMoments,
         Self::CompositeKernels,
+        Self::JoinProducts,
         Self::Recompute,
     ];
 }
@@ -142,6 +147,7 @@ impl Pipeline {
         };
         let program = self.run("Decompose", decompose(prepared.clone(), lacks_kernel))?;
         let program = self.optimize(Simplify, program, simplify)?;
+        let program = self.optimize(JoinProducts, program, join_products)?;
         let program = self.optimize(Recompute, program, recompute)?;
         self.run("ChoosePrecision", Ok(choose_precision(program, precision)))
     }

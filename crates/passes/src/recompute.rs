@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use shardwise_graph::ops::{Normalize, Op, Role};
+use shardwise_graph::ops::{Normalize, Op};
 use shardwise_graph::{Expr, Node, Program, Uses, ValueId};
 
 use crate::Rewritten;
@@ -16,7 +16,7 @@ use crate::rewrite::{Rewriter, rewrite};
 const MAX_OPS: usize = 12;
 
 /// Has the backward pass compute again each elementwise value that only it would need stored, wherever
-/// that takes only values which it keeps anyway.
+/// that takes only values which it keeps anyway, or one value in the place of several.
 pub fn recompute(program: &Program) -> Rewritten {
     let costs = costs(program);
     let mut again = HashMap::new();
@@ -24,8 +24,8 @@ pub fn recompute(program: &Program) -> Rewritten {
         if !node.is_backward() {
             return new.copy(node);
         }
-        // A value that had to outlast a product would be stored after all.
-        if matches!(program.role(node), Role::Product(_)) {
+        // A value that had to outlast a product or a convolution would be stored after all.
+        if program.role(node).contraction().is_some() {
             again.clear();
         }
         let operands = node.inputs.iter().map(|&it| operand(program, &costs, new, &mut again, it));
@@ -42,24 +42,58 @@ fn costs(program: &Program) -> Vec<Option<usize>> {
         (reader.op.is_elementwise() || matches!(reader.op, Op::Reduce(_)))
             && reader.op.rules().rounding().tolerates(0)
     };
-    let mut costs = vec![None; program.values.len()];
-    let is_cheap = |node: &Node| node.op.is_elementwise() || node.op.is::<Normalize>();
-    for node in program.nodes.iter().filter(|node| is_cheap(node) && !node.is_backward()) {
-        let (value, ty) = (node.outputs[0], program.ty(node.outputs[0]));
-        let is_large = ty.rows() > 1 && ty.columns() > 1;
-        if !is_large || uses.is_result(value) || !readers(value).all(fuses) {
-            continue;
+    let can_repeat = |node: &&Node| {
+        let is_cheap = node.op.is_elementwise() || node.op.is::<Normalize>();
+        is_cheap && !node.is_backward() && {
+            let (value, ty) = (node.outputs[0], program.ty(node.outputs[0]));
+            ty.rows() > 1 && ty.columns() > 1 && !uses.is_result(value) && readers(value).all(fuses)
         }
+    };
+    let repeatable: Vec<_> = program.nodes.iter().filter(can_repeat).collect();
+    let is_kept = |value| {
+        matches!(program.producer(value).op, Op::Source(_)) || readers(value).any(Node::is_backward)
+    };
+    let mut kept: Vec<_> = (0..program.values.len()).map(ValueId).map(is_kept).collect();
+    keep_common_operands(program, &repeatable, &mut kept);
+    costs_from(program, &repeatable, &kept)
+}
+
+/// The operands of `node` that would take as much memory as its result.
+fn large_operands(program: &Program, node: &Node) -> impl Iterator<Item = ValueId> {
+    let elements = program.ty(node.outputs[0]).elements();
+    node.inputs.iter().copied().filter(move |&input| program.ty(input).elements() >= elements)
+}
+
+fn costs_from(program: &Program, repeatable: &[&Node], kept: &[bool]) -> Vec<Option<usize>> {
+    let mut costs = vec![None; program.values.len()];
+    for node in repeatable {
         let cost = |&input: &ValueId| {
-            let is_at_hand = program.ty(input).elements() < ty.elements()
-                || matches!(program.producer(input).op, Op::Source(_))
-                || readers(input).any(Node::is_backward);
+            let is_at_hand = kept[input.0] || large_operands(program, node).all(|it| it != input);
             costs[input.0].or(is_at_hand.then_some(0))
         };
         let of_operands: Option<usize> = node.inputs.iter().map(cost).sum();
-        costs[value.0] = of_operands.map(|ops| ops + 1).filter(|&ops| ops <= MAX_OPS);
+        costs[node.outputs[0].0] = of_operands.map(|ops| ops + 1).filter(|&ops| ops <= MAX_OPS);
     }
     costs
+}
+
+/// Also keeps each value from which several kept ones can be computed. GELU's gradient reads `x / 2` and
+/// `x / √2`, and `x` serves for both.
+fn keep_common_operands(program: &Program, repeatable: &[&Node], kept: &mut [bool]) {
+    let costs = costs_from(program, repeatable, kept);
+    // How many stored values each one would replace.
+    let mut replaced = vec![0; program.values.len()];
+    for node in repeatable.iter().rev() {
+        let value = node.outputs[0].0;
+        let is_missing = |input: &ValueId| !kept[input.0] && costs[input.0].is_none();
+        let mut missing = large_operands(program, node).filter(is_missing);
+        if let Some(first) = missing.next()
+            && missing.all(|other| other == first)
+        {
+            replaced[first.0] += usize::from(kept[value] || replaced[value] > 0);
+        }
+    }
+    kept.iter_mut().zip(replaced).for_each(|(kept, replaced)| *kept |= replaced > 1);
 }
 
 /// What the backward pass reads for `value`.

@@ -16,7 +16,6 @@ pub fn simplify(program: &Program) -> Rewritten {
     let transpose = |name| when(is_transpose, [value(name)]);
     let pad =
         |name| when(|op| matches!(op, Op::Pad(Pad { step: 1, value: 0.0, .. })), [value(name)]);
-    let outer = |a, b| op(MatMul::LeftTransposed, [value(a), value(b)]);
     let function = || when(|op| matches!(op, Op::Function(_)), []);
     let mut rules = vec![
         Rule(function(), fold_numbers),
@@ -47,7 +46,6 @@ pub fn simplify(program: &Program) -> Rewritten {
             is_paired.then(|| product(found, MatMul::LeftTransposed))?
         }),
         Rule(op(Function::Add, [pad("a"), pad("b")]), join_pads),
-        Rule(op(Function::Add, [outer("a", "b"), outer("c", "d")]), join_products),
     ];
     if !program.has_gradient_requests() {
         rules.push(Rule(op(Function::Detach, [x()]), same));
@@ -118,28 +116,10 @@ fn join_pads(found: &Found) -> Option<Expr> {
     {
         return None;
     }
-    let axis = first.axis;
-    found.record(first, &[concat([a, b], axis)])
-}
-
-/// `aᵀb + cᵀd` is one product of the stacked rows. A recurrent layer's weight gets such a term from each step
-/// of the sequence, and with few rows, adding a term to the sum takes longer than multiplying it.
-fn join_products(found: &Found) -> Option<Expr> {
-    const FEW_ROWS: usize = 128;
-    let [a, b, c, d] = ["a", "b", "c", "d"].map(|name| found.value(name));
-    let [rows, _] = c.shape()[..] else { return None };
-    let is_alike = |x: &Expr, y: &Expr| x.dtype() == y.dtype() && x.shape()[1..] == y.shape()[1..];
-    let pays = rows <= FEW_ROWS && c.elements() + d.elements() < found.result.elements();
-    (pays && is_alike(&a, &c) && is_alike(&b, &d))
-        .then(|| found.record(MatMul::LeftTransposed, &[concat([a, c], 0), concat([b, d], 0)]))?
-}
-
-/// One concat of the two values, or of their own parts along the same axis.
-fn concat(values: [Expr; 2], along: usize) -> Expr {
-    let graph = values[0].graph().clone();
-    let parts = values.into_iter().flat_map(|part| match producer(&part) {
-        (Op::Concat(Concat { axis }), parts) if axis == along => parts,
+    let parts = [a, b].into_iter().flat_map(|part| match producer(&part) {
+        (Op::Concat(Concat { axis }), parts) if axis == first.axis => parts,
         _ => vec![part],
     });
-    graph.concat(&parts.collect::<Vec<_>>(), along)
+    let joined = found.graph.concat(&parts.collect::<Vec<_>>(), first.axis);
+    found.record(first, &[joined])
 }

@@ -68,8 +68,8 @@ fn drops_most_rows(program: &Program, node: &Node, slice: &Slice) -> bool {
 
 /// The part of each operand from which the same op makes `part` of its result, if there are such.
 fn parts_of_operands(program: &Program, node: &Node, part: &Slice) -> Option<Vec<Option<Slice>>> {
-    // The others hold their sizes, or depend on positions.
-    let takes_any_rows = node.op.is_elementwise()
+    // The others hold their sizes, as a broadcast does, or depend on positions.
+    let takes_any_rows = matches!(node.op, Op::Function(_))
         || matches!(program.role(node), Role::Product(_) | Role::SampleNorm);
     let axes = program.axes(node).filter(|_| takes_any_rows && node.outputs.len() == 1)?;
     let along @ Dim::Axis(_) = axes.outputs[0][part.axis] else { return None };

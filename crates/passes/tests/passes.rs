@@ -4,7 +4,7 @@ use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{DType, Expr, Graph, IndexCheck, Precision, Program};
 use shardwise_passes::{
     Pipeline, check_indices, choose_precision, decompose, differentiate, distribute_moments,
-    hoist_slices, merge_equal_nodes, recompute, simplify, sink_permutes,
+    hoist_slices, join_products, merge_equal_nodes, recompute, simplify, sink_permutes,
 };
 
 /// The program with one output.
@@ -54,18 +54,34 @@ fn the_gradients_of_neighbouring_slices_are_joined_and_not_added() {
 }
 
 #[test]
-fn a_recurrent_weight_gets_one_product_for_all_steps() {
-    let products = |rows: usize| {
+fn a_recurrent_weight_gets_one_product_for_many_steps() {
+    let weight_gradients = |rows: usize, steps: usize| {
         let program = recorded(|graph| {
             let weight = graph.state("w", [40, 40]);
-            let last = (0..5).fold(graph.input("x", [rows, 40]), |x, _| x.matmul(&weight).tanh());
-            gradient(&last.sum(), &weight)
+            let first = graph.input("x", [rows, 40]);
+            gradient(&(0..steps).fold(first, |x, _| x.matmul(&weight).tanh()).sum(), &weight)
         });
-        let ops = ops(&simplify(&differentiate(&program).unwrap()).unwrap());
-        ops.iter().filter(|&&op| op == "matmul").count()
+        let ops = ops(&join_products(&differentiate(&program).unwrap()).unwrap());
+        // The others are each step's own, and those back to the states.
+        ops.iter().filter(|&&op| op == "matmul").count() - steps - (steps - 1)
     };
-    // Five forward, and four back to the states.
-    assert_eq!([products(3), products(30)], [5 + 4 + 1, 5 + 4 + 5]);
+    let cases = [(3, 5), (30, 5), (16, 130)];
+    assert_eq!(cases.map(|(rows, steps)| weight_gradients(rows, steps)), [1, 5, 3]);
+}
+
+#[test]
+fn a_running_sum_of_products_that_each_step_reads_is_not_joined() {
+    let program = recorded(|graph| {
+        let (mut memory, mut y) = (graph.input("memory", [40, 40]), graph.input("y", [2, 40]));
+        for step in 0..4 {
+            let key = graph.input(&format!("key {step}"), [2, 40]);
+            memory = memory + key.transpose().matmul(&y);
+            y = y.matmul(&memory);
+        }
+        y
+    });
+    let program = simplify(&program).unwrap();
+    assert_eq!(ops(&join_products(&program).unwrap()), ops(&program));
 }
 
 #[test]
@@ -169,6 +185,21 @@ fn the_backward_pass_of_silu_needs_only_its_operand() {
     let differentiated = differentiate(&program).unwrap();
     assert!(kept(&differentiated) > 0);
     assert_eq!(kept(&recompute(&differentiated).unwrap()), 0);
+}
+
+#[test]
+fn one_operand_is_kept_in_place_of_two_of_its_multiples() {
+    let program = recorded(|graph| {
+        let weight = graph.state("w", [4, 6]);
+        gradient(&graph.input("x", [8, 4]).matmul(&weight).gelu_erf().sum(), &weight)
+    });
+    let program = recompute(&differentiate(&program).unwrap()).unwrap();
+    let read = program.nodes.iter().filter(|node| node.is_backward()).flat_map(|it| &it.inputs);
+    let large = read.filter(|&&value| program.ty(value).shape == [8, 6]);
+    let kept = large.map(|&value| program.producer(value)).filter(|node| !node.is_backward());
+    let mut kept: Vec<_> = kept.map(|node| node.op.name()).collect();
+    kept.dedup();
+    assert_eq!(kept, ["matmul"]);
 }
 
 #[test]

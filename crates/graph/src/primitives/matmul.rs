@@ -37,7 +37,8 @@ impl Rules for MatMul {
             Self::LeftTransposed => a.swap(rank_a - 2, rank_a - 1),
             Self::RightTransposed => b.swap(rank_b - 2, rank_b - 1),
         }
-        if a[rank_a - 1] != b[rank_b - 2] {
+        let pairs_up = rank_b == 2 || a[..rank_a - 2] == b[..rank_b - 2];
+        if !pairs_up || a[rank_a - 1] != b[rank_b - 2] {
             return Err(format!("cannot multiply {a:?} by {b:?}"));
         }
         a[rank_a - 1] = b[rank_b - 1];

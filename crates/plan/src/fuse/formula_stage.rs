@@ -48,8 +48,9 @@ impl Fuser<'_> {
         };
         let inputs = || members.nodes.iter().flat_map(|&node| program.nodes[node].inputs.clone());
         let are_stored = inputs().all(|input| self.activations.folded(input).is_none());
-        members.running = inputs().find(can_start).filter(|_| are_stored)?;
-        (members.nodes.len() > first.nodes.len()).then(|| (members.running, members.into_stage()))
+        let start = inputs().find(can_start).filter(|_| are_stored)?;
+        let is_longer = members.nodes.len() > first.nodes.len();
+        is_longer.then(|| (start, Members { running: start, ..members }.into_stage()))
     }
 }
 

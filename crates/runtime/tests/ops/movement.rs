@@ -176,9 +176,22 @@ fn a_slice_of_few_rows_after_layers_that_go_row_by_row() {
 }
 
 #[test]
+fn slices_of_what_is_broadcast() {
+    check([0, 1, 2], |case, &form| {
+        let whole = match form {
+            0 => case.input(&[4]).broadcast_to([8, 4]),
+            1 => case.input(&[8, 1]).broadcast_to([8, 4]).tanh(),
+            _ => case.input(&[1, 3, 5]).matmul(&case.input(&[8, 5, 4])),
+        };
+        whole.slice(0, 1..3).sum()
+    });
+}
+
+#[test]
 fn a_weight_that_each_step_of_a_sequence_uses() {
     check([1, 3], |case, &rows| {
         let weight = case.weight(&[24, 24], 24);
-        (0..4).fold(case.input(&[rows, 24]), |state, _| state.matmul(&weight).tanh())
+        let step = |state: Expr, _| (state.matmul(&weight) + case.input(&[rows, 24])).tanh();
+        (0..4).fold(case.input(&[rows, 24]), step).sum() + weight.square().sum()
     });
 }
