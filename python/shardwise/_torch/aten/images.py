@@ -174,7 +174,8 @@ def _largest(cx: Context, x: Tensor, regions: list[list[range]]) -> tuple[Tensor
     pixels = pixels.reshape((*x.shape[:-2], *places.shape))
     values, first = max_along(cx, pixels, -1)
     is_first = positions(cx, pixels, x.ndim).equal(first.unsqueeze(-1))
-    return values, where(is_first, cx.tensor(places), 0).sum([x.ndim])
+    found = where(is_first, cx.tensor(places), 0).sum([x.ndim])
+    return values, cx.within(24, found) if x.shape[-2] * x.shape[-1] > 2**24 else found
 
 
 @rule("max_pool2d_with_indices")
