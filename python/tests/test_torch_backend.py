@@ -75,6 +75,24 @@ def test_gradients_accumulate_while_they_lie_in_an_arena():
     agree(nn.Sequential(nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 200)), loop)
 
 
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_an_arena_that_small_gradients_block_is_given_up_once(monkeypatch, accumulates):
+    retire, retired = runtime.Arena.retire, []
+    monkeypatch.setattr(runtime.Arena, "retire", lambda *it: retired.append(retire(*it)))
+    monkeypatch.setattr(runtime, "_runtimes", {})
+
+    def loop(model):
+        for step in range(6):
+            if not accumulates or step == 3:
+                sums = [it.grad.clone() for it in model.parameters() if it.grad is not None]
+                model.zero_grad()
+            model(torch.randn(3000, 150)).square().mean().backward()
+        return sums
+
+    agree(nn.Sequential(nn.Linear(150, 150), nn.Tanh(), nn.Linear(150, 150)), loop)
+    assert len(retired) == accumulates
+
+
 def test_two_forward_passes_share_a_backward_pass():
     def loop(model):
         x = images()[0].requires_grad_()

@@ -106,17 +106,19 @@ class Ports:
 def gradients_of(ports: Sequence[Port], attachment: Attachment, lease: Lease) -> list[torch.Tensor]:
     """The outputs `ports`, for PyTorch to keep and to change.
 
-    Where they fill much of the arena, the large ones stay there, in the place of the activations
-    that they have outlived. A copy would cost that memory again.
+    The large ones stay in the arena, in the place of the activations that they have outlived. A
+    copy would cost that memory again. In a loop that holds them through its next forward pass, they
+    stay only if they fill much of the arena.
     """
     views = [attachment.outputs[port.name] for port in ports]
     is_apart = not overlap(views, [])
-    pays = 3 * sum(view.nbytes for view in views) > attachment.size
+    fill_much = 3 * sum(view.nbytes for view in views) > attachment.size
+    may_stay = is_apart and (fill_much or lease.lend(views, attachment.size))
 
     def gradient(port: Port, view: torch.Tensor) -> torch.Tensor:
         spec = port.value.spec
         is_like = (spec.dtype, spec.layout, spec.device) == (view.dtype, port.layout, view.device)
-        if pays and is_apart and is_like and view.is_cpu and view.nbytes >= _LEAST_SHARED_BYTES:
+        if may_stay and is_like and view.is_cpu and view.nbytes >= _LEAST_SHARED_BYTES:
             return port.seen(lease.shared(view))
         return port.copied(view)
 

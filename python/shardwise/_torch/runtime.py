@@ -60,6 +60,9 @@ class Runtime:
         self.rank = team.rank if team else 0
         self._free: list[Arena] = []
         self._lock = threading.RLock()
+        # Arenas that a few outputs keep from use: the bytes that their run took, and those outputs.
+        self._lent: dict[Arena, tuple[int, Sequence[torch.Tensor]]] = {}
+        self._lends = device.type == "cpu"
 
     def lease(self, size: int, is_brief: bool) -> Lease:
         """An arena of at least `size` bytes. A small graph must not hold a large one for long."""
@@ -71,12 +74,26 @@ class Runtime:
             else:
                 # The new one serves for all that are smaller.
                 self._free = [it for it in self._free if it.size > size]
+                # Two arenas for one job would double its memory.
+                for lent, (used, outputs) in list(self._lent.items()):
+                    if 2 * size > used:
+                        self._lends = False
+                        lent.retire(outputs)
                 arena = Arena(size, self.device)
         return Lease(self, arena)
 
+    def lend(self, arena: Arena, outputs: Sequence[torch.Tensor], used: int) -> bool:
+        """Whether `outputs` may stay in the arena. They may until one has been in a run's way."""
+        with self._lock:
+            if self._lends:
+                self._lent[arena] = used, outputs
+            return self._lends
+
     def give_back(self, arena: Arena) -> None:
         with self._lock:
-            self._free.append(arena)
+            self._lent.pop(arena, None)
+            if not arena.is_retired:
+                self._free.append(arena)
 
 
 class Arena:
@@ -86,16 +103,28 @@ class Arena:
     def __init__(self, size: int, device: torch.device) -> None:
         self.attachments: weakref.WeakKeyDictionary[Executable, Recent[Attachment]]
         self.attachments = weakref.WeakKeyDictionary()
+        self.is_retired = False
         if device.type != "cpu":
             self.bytes = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
         else:
             # Pages cost nothing until they are touched, so there is room for longer sequences.
-            pages = mmap.mmap(-1, 2 * size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            self._pages = mmap.mmap(-1, 2 * size + _HUGE_PAGE, private)
             if size >= _HUGE_PAGE:
                 with contextlib.suppress(AttributeError, OSError):
-                    pages.madvise(mmap.MADV_HUGEPAGE)
-            self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
+                    self._pages.madvise(mmap.MADV_HUGEPAGE)
+            self.bytes = torch.frombuffer(self._pages, dtype=torch.uint8)
         self.size = len(self.bytes)
+
+    def retire(self, kept: Sequence[torch.Tensor]) -> None:
+        """Gives the system back all pages but those of `kept`. No run uses the arena again."""
+        self.is_retired, start = True, 0
+        spans = sorted((it.data_ptr() - self.bytes.data_ptr(), it.nbytes) for it in kept)
+        for offset, size in [*spans, (self.size, 0)]:
+            first, end = start + -start % mmap.PAGESIZE, offset - offset % mmap.PAGESIZE
+            if first < end:
+                self._pages.madvise(mmap.MADV_DONTNEED, first, end - first)
+            start = max(start, offset + size)
 
 
 class Lease:
@@ -109,6 +138,10 @@ class Lease:
 
     def __del__(self) -> None:
         self._runtime.give_back(self.arena)
+
+    def lend(self, outputs: Sequence[torch.Tensor], used: int) -> bool:
+        """As `Runtime.lend`. Nothing else in the arena is needed any more."""
+        return self._runtime.lend(self.arena, outputs, used)
 
     def shared(self, view: torch.Tensor) -> torch.Tensor:
         """A dense view of a CPU's arena, with a storage of its own that holds this lease."""

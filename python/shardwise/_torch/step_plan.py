@@ -190,8 +190,6 @@ class Call:
             tensors[value].copy_(self._own_part(ports.result(attachment, value), tensors[value]))
         if plan.update:
             plan.update.finish()
-        else:
-            self._leave_gradients(attachment, lease)
         for port in plan.others:
             parameter, gradient = tensors[port.value], port.copied(attachment.outputs[port.name])
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
@@ -209,6 +207,8 @@ class Call:
         self.loss = next(
             leaf for leaf, it in zip(leaves, results, strict=True) if it is self.entry.loss
         )
+        if not plan.update:
+            self._leave_gradients(attachment, lease)
 
     def _own_part(self, whole: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """Of an argument that the function has changed, this rank's samples."""
