@@ -23,6 +23,8 @@ from zoo_steps import Step, make_optimizer, make_step
 def join() -> None:
     if "RANK" in os.environ:
         return dist.init_process_group("gloo")
+    if "OMPI_COMM_WORLD_RANK" not in os.environ:
+        raise SystemExit("start this under torchrun or Open MPI's mpirun")
     rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{it}"]) for it in ("RANK", "SIZE"))
     dist.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=size)
 
@@ -42,7 +44,7 @@ def main() -> None:
     parser.add_argument("--compress", default="none")
     parser.add_argument("--transport")
     options = vars(parser.parse_args())
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     join()
     torch.set_num_threads(1)
     torch.manual_seed(0)

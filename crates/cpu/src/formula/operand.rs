@@ -157,7 +157,7 @@ impl Operand {
     }
 
     /// Where `column` of the first of `rows` lies, and the distance to the next row, if the elements are
-    /// words that lie side by side, in evenly spaced rows.
+    /// words that lie side by side, in evenly spaced rows. `rows` is ascending, and not empty.
     #[inline(always)]
     pub fn as_tile(&self, rows: &[usize], column: usize) -> Option<(*mut f32, usize)> {
         if self.column_stride != 1 || !matches!(self.matrix.dtype, DType::F32 | DType::I32) {

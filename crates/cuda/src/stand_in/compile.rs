@@ -83,7 +83,9 @@ fn build(
     for (name, text) in HEADERS.iter().chain(&[("stand_in.h", SHIM_HEADER), ("unit.cpp", text)]) {
         fs::write(folder.path().join(name), text)?;
     }
-    let mut compiler = Command::new(std::env::var_os("CXX").unwrap_or_else(|| "c++".into()));
+    // As in a makefile, the variable may hold several words, such as `ccache g++`.
+    let mut compiler = Command::new("sh");
+    compiler.args(["-c", r#"exec ${CXX:-c++} "$@""#, "the stand-in's compiler"]);
     compiler.current_dir(&folder).args(COMMON_FLAGS.split(' ').chain(flags.split(' ')));
     let done = compiler.args(["unit.cpp", "-o", "unit.so"]).args(linked).output();
     let done = done.map_err(|cause| format!("the stand-in needs a C++ compiler: {cause}"))?;
