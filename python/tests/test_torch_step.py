@@ -267,3 +267,22 @@ def test_a_step_runs_on_any_thread_and_starts_none():
 def test_the_package_needs_no_pytorch():
     code = "import sys; sys.modules['torch'] = None; import shardwise; shardwise.train"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_batch_norm_takes_the_mean_out_of_a_gradient_in_bf16():
+    """A shift ahead of batch norm changes nothing, so its gradient is only rounding error."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(16, 16), nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(16, 16)
+    )
+    batch = torch.randn(2, 200_000, 16)
+
+    def loss_of(model, x, y):
+        return (model(x) * y).sum()
+
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = loss_of(model, *batch)
+    [theirs] = torch.autograd.grad(loss, model[0].bias)
+    optimizer = optim.Adagrad(model.parameters(), 0.0)
+    shardwise.torch.compile_step(loss_of, model, optimizer, precision="bf16")(*batch)
+    assert model[0].bias.grad.norm() < 2 * theirs.norm()

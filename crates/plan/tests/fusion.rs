@@ -43,7 +43,7 @@ fn training_two_normalised_layers_takes_few_passes() {
     let passes = passes(&plan(&graph));
     assert_eq!(passes[..2], ["conv + moments", "normalize + relu + conv"]);
     let backward = [
-        "conv input gradient + gate + centered sums + scale",
+        "conv input gradient + gate + centered sums",
         "normalize + relu + conv weight gradient + update",
         "normalize + add",
         "conv weight gradient + update",

@@ -101,6 +101,7 @@ impl Fuser<'_> {
                 let node = &self.program.nodes[found.nodes[0]];
                 self.is_addend(found) || self.leads_to(node, LOOKAHEAD, &reduces)
             };
+            onward.retain(|found| !self.is_early_addend(head, found));
             let next = (self.formula_stage(head, value).filter(|_| has_room))
                 .or_else(|| onward.into_iter().find(|found| !is_shared || !is_better_later(found)));
             let is_taken = |reader| next.as_ref().is_some_and(|next| next.nodes.contains(reader));
@@ -119,6 +120,15 @@ impl Fuser<'_> {
         let is_sum = |reader: usize| self.program.nodes[reader].op == Function::Add.into();
         let reader = found.next.and_then(|product| self.uses.only_reader(product));
         matches!(found.stage, Stage::Scale(_)) && reader.is_some_and(is_sum)
+    }
+
+    /// Whether `found` is such a product, and the sum's other term comes after `head`. The product would be
+    /// stored meanwhile, and once it is rounded to 16 bits, a small term is lost in it. Batch norm's gradient
+    /// has such a term, which takes out its mean.
+    fn is_early_addend(&self, head: usize, found: &Candidate) -> bool {
+        let Some(product) = found.next.filter(|_| self.is_addend(found)) else { return false };
+        let terms = &self.program.nodes[self.uses.readers(product)[0]].inputs;
+        terms.iter().any(|&term| term != product && !self.exists_before(head, term))
     }
 
     /// Whether the result of `node`, or of up to `depth` elementwise nodes behind it, has a reader in
