@@ -10,6 +10,7 @@ differ.
 
 import argparse
 import copy
+import gc
 import statistics
 import sys
 import warnings
@@ -165,6 +166,7 @@ def without_dropout(model: torch.nn.Module) -> None:
 
 def change(case: Case, way: str) -> dict[str, torch.Tensor]:
     """What one step does to each tensor."""
+    gc.collect()  # the largest models take gigabytes for each copy
     dtype = torch.float64 if way == "exact" else torch.float32
     model = copy.deepcopy(case.model).to(dtype)
     batch = {
@@ -176,6 +178,7 @@ def change(case: Case, way: str) -> dict[str, torch.Tensor]:
     else:
         case.loss_of(model, **batch).backward()
         optimizer.step()
+        optimizer.zero_grad()
     start = case.model.state_dict()
     return {
         name: (it.double() - start[name].double()).float()
