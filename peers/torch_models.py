@@ -89,12 +89,15 @@ def from_timm(family: str) -> Case:
 
 
 def from_torchvision(name: str) -> Case:
-    options = {"image_size": 64} if name.startswith("vit") else {}
+    # A ViT's name ends with the side of its patches, which must fill the image.
+    is_vit = name.startswith("vit")
+    side = 64 - 64 % int(name[-2:]) if is_vit else 64
+    options = {"image_size": side} if is_vit else {}
     model = torchvision.models.get_model(name, num_classes=CLASSES, **options)
     # ViT's head starts as zeros, which would leave all other gradients zero.
     for weight in (it for it in model.parameters() if it.ndim == 2 and not it.any()):
         torch.nn.init.normal_(weight, std=0.02)
-    return images(model, [64, 224, 299])
+    return images(model, [side, 224, 299])
 
 
 TRANSFORMERS = {
