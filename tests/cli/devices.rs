@@ -125,7 +125,7 @@ fn check_prints_a_table_and_goes_on_past_a_failure() {
     assert_eq!(broken.status.code(), Some(1));
     let report: serde_json::Value = serde_json::from_slice(&broken.stdout).unwrap();
     assert_eq!(report["failed"], 6);
-    assert_mentions(report["checks"][5]["failure"].as_str().unwrap(), &["c++"]);
+    assert_mentions(report["checks"][5]["failure"].as_str().unwrap(), &["C++ compiler"]);
 }
 
 /// Lets so many more batches through.

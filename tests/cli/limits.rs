@@ -52,7 +52,8 @@ fn samples_too_few_for_a_part_join_another() {
 #[cfg(target_os = "linux")]
 fn workers_that_normalise_apart_each_need_enough_samples() {
     let place = Place::new();
-    let train = format!("train {RESNET} --workers 2");
+    // With the default seed, one ReLU's input is so near 0 that rounding decides its gradient.
+    let train = format!("train {RESNET} --workers 2 --seed 3");
     for (run, apart) in [("local", "--local-batch-norm"), ("averaged", "--sync-every 1")] {
         place.refuses(&format!("{train} {apart} -b 3"), 2, &["of a worker", "--batch-size 16"]);
         // The last batch has three samples for the first worker, and four for the second.
