@@ -2,8 +2,9 @@
 //!
 //! A matrix product is a convolution with a window of one, so two loop nests serve all six cases:
 //! [`gemm`] sums over channels, and [`weight_gradient`] over pixels. A product of only a few rows is a
-//! [`gemv`], which needs no tile. [`amx`] has the two nests for matrix registers, [`winograd`] has them with
-//! fewer products, and [`depthwise`] is the convolution that has no matrix product in it.
+//! [`gemv`], which needs no tile, and [`batched`] small products need no blocking. [`amx`] has the two nests for
+//! matrix registers, [`winograd`] has them with fewer products, and [`depthwise`] is the convolution that has no
+//! matrix product in it.
 //!
 //! The nests pack panels for a register tile, as in Goto and van de Geijn, "Anatomy of High-Performance
 //! Matrix Multiplication" (2008), and Van Zee and van de Geijn, "BLIS: A Framework for Rapidly Instantiating
@@ -14,6 +15,7 @@
 mod amx;
 mod attention;
 mod band;
+mod batched;
 mod blocks;
 mod channel_sum;
 mod depthwise;
@@ -269,6 +271,9 @@ pub(crate) fn matmul<S: Simd>(
 ) -> Box<dyn Work> {
     let (a, b) = (&work.inputs[0], &work.inputs[1]);
     let batches: usize = b.ty.shape.iter().rev().skip(2).product();
+    if let Some(small) = batched::prepare(s, form, work, batches, threads) {
+        return small;
+    }
     let (rows, columns) = (a.ty.rows() / batches, work.shape[work.shape.len() - 1]);
     let images =
         Images { matrix: a.matrix(), count: 1, channels: a.ty.columns(), activation: None };

@@ -56,7 +56,17 @@ fn batches() {
     ];
     let forms = FORMS.into_iter().chain([[true, true]]);
     check(pairs(batches, forms), |case, &([a, b], [left, right])| {
-        operand(case, a, [7, 17], left).matmul(&operand(case, b, [17, 19], right))
+        operand(case, a, [7, 17], left).matmul(&operand(case, b, [17, 51], right))
+    });
+}
+
+#[test]
+fn batches_of_small_matrices() {
+    let sizes = [[2, 1, 1, 1], [3, 7, 17, 19], [2, 48, 48, 48], [2, 47, 3, 33], [400, 9, 32, 9]];
+    check(pairs(sizes, FORMS), |case, &([batch, rows, depth, columns], [left, right])| {
+        let a = operand(case, &[batch], [rows, depth], left);
+        let product = a.matmul(&operand(case, &[batch], [depth, columns], right));
+        (product + case.input(&[columns])).tanh()
     });
 }
 
