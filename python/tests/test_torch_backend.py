@@ -1,14 +1,16 @@
 """`torch.compile(backend="shardwise")` against eager PyTorch, in the loops that users write."""
 
 import copy
+import gc
 import multiprocessing
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
 from shardwise._torch import runtime
-from shardwise.torch import explain
+from shardwise.torch import compile_step, explain
 from test_torch_semantics import WRITES, Reversal, linear
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -75,12 +77,18 @@ def test_gradients_accumulate_while_they_lie_in_an_arena():
     agree(nn.Sequential(nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 200)), loop)
 
 
-@pytest.mark.parametrize("accumulates", [False, True])
-def test_an_arena_that_small_gradients_block_is_given_up_once(monkeypatch, accumulates):
+@pytest.fixture
+def retired(monkeypatch):
+    """Counts the arenas that a fresh runtime gives up."""
+    gc.collect()
     retire, retired = runtime.Arena.retire, []
     monkeypatch.setattr(runtime.Arena, "retire", lambda *it: retired.append(retire(*it)))
-    monkeypatch.setattr(runtime, "_runtimes", {})
+    monkeypatch.setattr(runtime, "_runtimes", weakref.WeakValueDictionary())
+    return retired
 
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_an_arena_that_small_gradients_block_is_given_up_once(retired, accumulates):
     def loop(model):
         for step in range(6):
             if not accumulates or step == 3:
@@ -91,6 +99,18 @@ def test_an_arena_that_small_gradients_block_is_given_up_once(monkeypatch, accum
 
     agree(nn.Sequential(nn.Linear(150, 150), nn.Tanh(), nn.Linear(150, 150)), loop)
     assert len(retired) == accumulates
+
+
+def test_a_gradient_outlives_its_step_without_the_activations(retired):
+    model = nn.Sequential(nn.Linear(150, 150), nn.Tanh(), nn.Linear(150, 150))
+    optimizer = torch.optim.RMSprop(model.parameters())
+    step = compile_step(lambda it, x: it(x).square().mean(), model, optimizer)
+    step(torch.randn(3000, 150))
+    before = model[0].weight.grad.clone()
+    del step
+    gc.collect()
+    assert len(retired) == 1 and not runtime._runtimes
+    assert torch.equal(model[0].weight.grad, before)
 
 
 def test_two_forward_passes_share_a_backward_pass():

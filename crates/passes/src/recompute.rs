@@ -67,8 +67,9 @@ fn large_operands(program: &Program, node: &Node) -> impl Iterator<Item = ValueI
 fn costs_from(program: &Program, repeatable: &[&Node], kept: &[bool]) -> Vec<Option<usize>> {
     let mut costs = vec![None; program.values.len()];
     for node in repeatable {
+        let elements = program.ty(node.outputs[0]).elements();
         let cost = |&input: &ValueId| {
-            let is_at_hand = kept[input.0] || large_operands(program, node).all(|it| it != input);
+            let is_at_hand = kept[input.0] || program.ty(input).elements() < elements;
             costs[input.0].or(is_at_hand.then_some(0))
         };
         let of_operands: Option<usize> = node.inputs.iter().map(cost).sum();

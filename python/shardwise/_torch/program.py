@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,17 +33,32 @@ class Port:
     value: Value
     layout: tuple[int, ...]
 
+    @cached_property
+    def _axes(self) -> list[int]:
+        return [self.layout.index(axis) for axis in range(len(self.layout))]
+
+    @cached_property
+    def _keeps_layout(self) -> bool:
+        return self.value.spec.layout == self.layout
+
     def seen(self, view: torch.Tensor) -> torch.Tensor:
         """Its memory, with the axes in PyTorch's order."""
         if view.ndim < len(self.layout):
             view = view.view([self.value.spec.shape[axis] for axis in self.layout])
-        return view.permute([self.layout.index(axis) for axis in range(len(self.layout))])
+        return view if self._axes == sorted(self._axes) else view.permute(self._axes)
+
+    def is_like(self, view: torch.Tensor) -> bool:
+        """Whether its memory has the type and layout that PyTorch gives it."""
+        spec = self.value.spec
+        return self._keeps_layout and (spec.dtype, spec.device) == (view.dtype, view.device)
 
     def copied(self, view: torch.Tensor) -> torch.Tensor:
         """An output as a tensor of its own, with the type and layout that PyTorch gives it."""
         spec = self.value.spec
         if view.ndim > len(self.layout):
             view = view[..., 0].long() * _HALF + view[..., 1].long()
+        if self.is_like(view):
+            return self.seen(view).clone()
         view = self.seen(view)
         return torch.empty_permuted(
             view.shape, spec.layout, dtype=spec.dtype, device=spec.device
@@ -111,18 +127,16 @@ def gradients_of(ports: Sequence[Port], attachment: Attachment, lease: Lease) ->
     stay only if they fill much of the arena.
     """
     views = [attachment.outputs[port.name] for port in ports]
-    is_apart = not overlap(views, [])
+    stays = [
+        view.nbytes >= _LEAST_SHARED_BYTES and view.is_cpu and port.is_like(view)
+        for port, view in zip(ports, views, strict=True)
+    ]
     fill_much = 3 * sum(view.nbytes for view in views) > attachment.size
-    may_stay = is_apart and (fill_much or lease.lend(views, attachment.size))
-
-    def gradient(port: Port, view: torch.Tensor) -> torch.Tensor:
-        spec = port.value.spec
-        is_like = (spec.dtype, spec.layout, spec.device) == (view.dtype, port.layout, view.device)
-        if may_stay and is_like and view.is_cpu and view.nbytes >= _LEAST_SHARED_BYTES:
-            return port.seen(lease.shared(view))
-        return port.copied(view)
-
-    return list(map(gradient, ports, views))
+    may_stay = any(stays) and not overlap(views, []) and (fill_much or lease.lend(views))
+    return [
+        port.seen(lease.shared(view)) if may_stay and is_large else port.copied(view)
+        for port, view, is_large in zip(ports, views, stays, strict=True)
+    ]
 
 
 def draw_seed() -> torch.Tensor:

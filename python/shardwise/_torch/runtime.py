@@ -56,13 +56,17 @@ def _openmp() -> int | None:
 
 class Runtime:
     def __init__(self, device: torch.device, kind: str, threads: int, team: Any) -> None:
-        self.device, self.engine = device, _native.Engine(kind, threads, team, _openmp())
-        self.rank = team.rank if team else 0
         self._free: list[Arena] = []
         self._lock = threading.RLock()
-        # Arenas that a few outputs keep from use: the bytes that their run took, and those outputs.
-        self._lent: dict[Arena, tuple[int, Sequence[torch.Tensor]]] = {}
+        # Arenas that a few outputs keep from use, with those outputs.
+        self._lent: dict[Arena, Sequence[torch.Tensor]] = {}
         self._lends = device.type == "cpu"
+        self.device, self.engine = device, _native.Engine(kind, threads, team, _openmp())
+        self.rank = team.rank if team else 0
+
+    def __del__(self) -> None:
+        for arena, outputs in self._lent.items():
+            arena.retire(outputs)
 
     def lease(self, size: int, is_brief: bool) -> Lease:
         """An arena of at least `size` bytes. A small graph must not hold a large one for long."""
@@ -74,19 +78,19 @@ class Runtime:
             else:
                 # The new one serves for all that are smaller.
                 self._free = [it for it in self._free if it.size > size]
-                # Two arenas for one job would double its memory.
-                for lent, (used, outputs) in list(self._lent.items()):
-                    if 2 * size > used:
+                # A second arena would cost more than copies of the outputs do.
+                for lent, outputs in list(self._lent.items()):
+                    if size > sum(it.nbytes for it in outputs):
                         self._lends = False
                         lent.retire(outputs)
                 arena = Arena(size, self.device)
         return Lease(self, arena)
 
-    def lend(self, arena: Arena, outputs: Sequence[torch.Tensor], used: int) -> bool:
+    def lend(self, arena: Arena, outputs: Sequence[torch.Tensor]) -> bool:
         """Whether `outputs` may stay in the arena. They may until one has been in a run's way."""
         with self._lock:
             if self._lends:
-                self._lent[arena] = used, outputs
+                self._lent[arena] = outputs
             return self._lends
 
     def give_back(self, arena: Arena) -> None:
@@ -133,15 +137,18 @@ class Lease:
     BY_ADDRESS: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
 
     def __init__(self, runtime: Runtime, arena: Arena) -> None:
-        self._runtime, self.arena = runtime, arena
+        # A gradient that its user keeps must not keep the other arenas.
+        self._runtime, self.arena = weakref.ref(runtime), arena
         self.BY_ADDRESS[arena.bytes.data_ptr()] = self
 
     def __del__(self) -> None:
-        self._runtime.give_back(self.arena)
+        if runtime := self._runtime():
+            runtime.give_back(self.arena)
 
-    def lend(self, outputs: Sequence[torch.Tensor], used: int) -> bool:
+    def lend(self, outputs: Sequence[torch.Tensor]) -> bool:
         """As `Runtime.lend`. Nothing else in the arena is needed any more."""
-        return self._runtime.lend(self.arena, outputs, used)
+        runtime = self._runtime()
+        return runtime is not None and runtime.lend(self.arena, outputs)
 
     def shared(self, view: torch.Tensor) -> torch.Tensor:
         """A dense view of a CPU's arena, with a storage of its own that holds this lease."""
