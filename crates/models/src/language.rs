@@ -16,9 +16,9 @@ const MAX_SIZE: usize = 1 << 24;
 /// A family's named sizes, and how transformers stores its checkpoints.
 pub(crate) struct Family<Config: 'static> {
     pub sizes: &'static [NamedSize<Config>],
-    /// As in `config.json`.
-    pub model_type: &'static str,
-    /// The classes of transformers whose weights fit. The first is the one that is written.
+    /// As in `config.json`. One family may serve several that differ little.
+    pub model_types: &'static [&'static str],
+    /// The classes of transformers whose weights fit. The first is that of the first model type.
     pub classes: &'static [&'static str],
     /// Reads `config.json`, and refuses by name each key of the family's own that it cannot follow.
     /// It heeds transformers' common names, such as `num_hidden_layers`, before any other.
@@ -81,6 +81,16 @@ pub trait LanguageFamily {
     fn recipe(&self, is_trained: bool) -> LanguageRecipe {
         LanguageRecipe::for_width(self.sizes().width, is_trained)
     }
+
+    /// The tokens of a window in scoring a checkpoint, where the user leaves that open.
+    #[doc(hidden)]
+    fn scoring_length(&self) -> usize {
+        self.sizes().context
+    }
+
+    /// What transformers calls its design.
+    #[doc(hidden)]
+    fn model_type(&self) -> &'static str;
 
     /// The `config.json` with which transformers loads this model's weights.
     #[doc(hidden)]
@@ -208,7 +218,7 @@ impl LanguageModel {
     /// Deserialises it from a run's config. The first runs had one family, and did not name it.
     pub fn from_run<'de, D: Deserializer<'de>>(stored: D) -> Result<Self, D::Error> {
         let mut config = Map::deserialize(stored)?;
-        config.entry("family").or_insert(Self::MODEL_TYPES[0].into());
+        config.entry("family").or_insert(Self::MODEL_TYPES[0][0].into());
         Self::deserialize(Value::Object(config)).map_err(de::Error::custom)
     }
 }

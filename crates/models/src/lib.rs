@@ -10,6 +10,7 @@ mod hub;
 mod image;
 mod language;
 mod pretrained;
+mod rotary;
 
 pub use families::*;
 pub use image::{Classifier, ImageRecipe, LearningRates, UnknownArchitecture};

@@ -117,6 +117,45 @@ impl Net<'_> {
         })
     }
 
+    /// Causal [`attention`](Self::attention) for both training and generating, which has a `cache`. With a
+    /// `window`, each token sees only so many, itself included. The `options` are neither causal nor masked.
+    pub fn decoder_attention(
+        &self,
+        name: impl AsRef<str>,
+        operands @ [queries, keys, values]: [&Expr; 3],
+        options: AttentionOptions,
+        dropout: f32,
+        window: Option<usize>,
+        cache: Option<&KeyValueCache>,
+    ) -> Expr {
+        let (graph, length) = (self.graph(), queries.shape().get(1).copied().unwrap_or(1));
+        let reach = cache.map_or(length, |cache| cache.capacity);
+        let Some(window) = window.filter(|&window| window < reach) else {
+            return match cache {
+                None => self.attention(name, operands, options.causal(), dropout),
+                Some(cache) => self.attention_with_cache(name, operands, options.causal(), cache),
+            };
+        };
+        let mask = |positions: &Expr| {
+            let distances = positions.unsqueeze(1) - graph.arange(reach);
+            let is_near = distances.less(&graph.integer(window as i32));
+            distances.greater_equal(&graph.integer(0)) & is_near
+        };
+        let Some(cache) = cache else {
+            let options = options.causal().mask(&mask(&graph.arange(length)));
+            return self.attention(name, operands, options, dropout);
+        };
+        self.layer(name, |net| {
+            let (positions, half) = (graph.arange(length) + &cache.start, keys.channels());
+            let new = graph.concat(&[keys.clone(), values.clone()], 2);
+            let state = cache.state(net, keys, 2 * half);
+            let all = state.scatter(1, &positions.unsqueeze(1).broadcast_to(new.shape()), &new);
+            graph.assign(&state, &all);
+            let [keys, values] = [0, half].map(|first| all.slice(2, first..first + half));
+            queries.attention(&keys, &values, options.mask(&mask(&positions)))
+        })
+    }
+
     /// Multi-head self-attention in which each position sees itself and those before it. Its
     /// projections are `c_attn`, which makes queries, keys and values at once, and `c_proj`.
     pub fn causal_attention(

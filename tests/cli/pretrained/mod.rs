@@ -1,7 +1,7 @@
 //! Checkpoints of other libraries.
 
 mod configs;
+mod families;
 mod hub;
 mod libraries;
 mod mock;
-mod opt;

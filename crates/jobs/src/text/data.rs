@@ -12,6 +12,9 @@ use crate::run::Origin;
 use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, TARGETS, Task, TaskData};
 use crate::{Event, GenerateOptions, Keep, Learner, Monitor, Result, TrainOptions, units};
 
+/// The tokens of a report's sample, with its prompt.
+pub(super) const LONGEST_SAMPLE: usize = 280;
+
 pub(super) struct TextData {
     pub(super) model: TextModel,
     pub(super) corpus: Corpus,
@@ -28,9 +31,9 @@ impl TextData {
         };
         let split = if self.len(Split::Validation) > 0 { Split::Validation } else { Split::Train };
         // A word is four or five bytes, and about one token of a large vocabulary.
-        let max_tokens = if tokenizer.vocabulary() < 1000 { 240 } else { 48 };
+        let max_tokens = if tokenizer.vocabulary() < 1000 { LONGEST_SAMPLE / 7 * 6 } else { 48 };
         let options = GenerateOptions { max_tokens, ..GenerateOptions::default() };
-        let decoder = Decoder::new(model, learner.options().precision);
+        let decoder = Decoder::new(model, learner.options().precision, LONGEST_SAMPLE);
         let mut generator = TextGenerator { model, tokenizer, decoder, other_ends: &[] };
         let mut samples = Vec::new();
         for start in [0, corpus.tokens(split) / 2] {

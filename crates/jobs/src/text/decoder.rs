@@ -28,8 +28,9 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(model: &TextModel, precision: Precision) -> Self {
-        let positions = (0..model.trained_context as i32).collect();
+    /// For texts of at most so many `tokens`. A cache for all of a long context would take gigabytes.
+    pub fn new(model: &TextModel, precision: Precision, tokens: usize) -> Self {
+        let positions = (0..model.trained_context.min(tokens) as i32).collect();
         let (window, plans) = Default::default();
         Self { network: model.network.clone(), precision, positions, window, cached: 0, plans }
     }
@@ -111,7 +112,11 @@ mod tests {
 
     #[test]
     fn cached_logits_are_those_of_the_whole_window_before_and_after_it_moves() {
-        let small = json!({ "vocabulary": 256, "context": 300, "width": 16, "inner_width": 24, "layers": 2, "heads": 4 });
+        // Each family takes the keys that it knows.
+        let small = json!({
+            "vocabulary": 256, "context": 300, "width": 16, "inner_width": 24, "layers": 2, "heads": 4,
+            "key_heads": 2, "head_width": 6, "window": { "tokens": 9, "layers": [1] },
+        });
         for named in LanguageModel::named() {
             let mut config = json!(named.model);
             small.as_object().unwrap().iter().for_each(|(key, size)| config[key] = size.clone());
@@ -128,7 +133,7 @@ mod tests {
         let draws = Generator::new(0).uniform(303, 0.0, 255.0);
         let text: Vec<_> = draws.iter().map(|&it| it as i32).collect();
 
-        let mut decoder = Decoder::new(&model, Precision::F32);
+        let mut decoder = Decoder::new(&model, Precision::F32, usize::MAX);
         decoder.start(&text[..298]);
         for window in [0..298, 0..299, 0..300, 150..301, 150..302] {
             let cached = decoder.logits(engine).unwrap().to_vec();

@@ -50,7 +50,8 @@ pub(super) fn generate(
     setting.precision = options.precision;
     (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
     let mut learner = trained.model.learner(setting)?;
-    let decoder = Decoder::new(model, options.precision);
+    let decoder =
+        Decoder::new(model, options.precision, prompt.len().saturating_add(options.max_tokens));
     let job = memory::Job {
         model: &trained.model,
         sizes: memory::BatchSizes::up_to(1),

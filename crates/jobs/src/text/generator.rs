@@ -31,7 +31,7 @@ impl TextGenerator<'_> {
             network.end_of_text().map(|token| token as i32).or(tokenizer.end_of_text());
         // A vocabulary may be padded to a round size with tokens that have no text.
         let spelled = network.sizes().vocabulary.min(tokenizer.vocabulary());
-        let (mut sampler, mut stream) = (Sampler::new(options), tokenizer.stream());
+        let (mut sampler, mut stream) = (Sampler::new(options), tokenizer.continuation()?);
         let mut made = Generation::default();
         decoder.start(prompt);
 

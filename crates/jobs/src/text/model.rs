@@ -12,6 +12,7 @@ use shardwise_models::LanguageModel;
 use shardwise_nn::Net;
 use shardwise_runtime::Plan;
 
+use super::data::LONGEST_SAMPLE;
 use super::generate::generate;
 use super::setup::{TextReader, tokenizer_source};
 use super::{Decoder, TextData};
@@ -35,8 +36,8 @@ pub(crate) struct TextModel {
 
 impl TextModel {
     pub fn of_checkpoint(network: LanguageModel) -> Self {
-        let context = network.sizes().context;
-        Self { network, seq_len: context, trained_context: context }
+        let (seq_len, trained_context) = (network.scoring_length(), network.sizes().context);
+        Self { network, seq_len, trained_context }
     }
 }
 
@@ -147,6 +148,8 @@ impl Task for TextModel {
     }
 
     fn example_plan(&self, learner: &Learner) -> Result<Option<Plan>> {
-        Decoder::new(self, learner.options().precision).largest_plan(learner.engine()).map(Some)
+        Decoder::new(self, learner.options().precision, LONGEST_SAMPLE)
+            .largest_plan(learner.engine())
+            .map(Some)
     }
 }

@@ -15,7 +15,7 @@ pub(super) const FAMILY: Family<Gpt2> = Family {
         NamedSize { name: "gpt2", model: Gpt2::SMALL, tokenizer: Some("openai-community/gpt2") },
         NamedSize { name: "gpt2-tiny", model: Gpt2::TINY, tokenizer: None },
     ],
-    model_type: "gpt2",
+    model_types: &["gpt2"],
     classes: &["GPT2LMHeadModel", "GPT2Model"],
     parse,
     follows: &[],
@@ -201,10 +201,14 @@ impl LanguageFamily for Gpt2 {
         (self.dropout, self.embedding_dropout) = (probability, None);
     }
 
+    fn model_type(&self) -> &'static str {
+        FAMILY.model_types[0]
+    }
+
     fn transformers_config(&self) -> Value {
         json!({
             "architectures": [FAMILY.classes[0]],
-            "model_type": FAMILY.model_type,
+            "model_type": self.model_type(),
             "activation_function": ACTIVATIONS[0],
             "vocab_size": self.vocabulary,
             "n_positions": self.context,

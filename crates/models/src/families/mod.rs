@@ -24,5 +24,6 @@ families! {
     language {
         gpt2: Gpt2;
         opt: Opt;
+        llama: Llama;
     }
 }

@@ -16,7 +16,7 @@ pub(super) const FAMILY: Family<Opt> = Family {
         model: Opt::SMALL,
         tokenizer: Some("facebook/opt-125m"),
     }],
-    model_type: "opt",
+    model_types: &["opt"],
     classes: &["OPTForCausalLM", "OPTModel"],
     parse,
     follows: &[],
@@ -133,10 +133,14 @@ impl LanguageFamily for Opt {
         self.dropout = probability;
     }
 
+    fn model_type(&self) -> &'static str {
+        FAMILY.model_types[0]
+    }
+
     fn transformers_config(&self) -> Value {
         json!({
             "architectures": [FAMILY.classes[0]],
-            "model_type": FAMILY.model_type,
+            "model_type": self.model_type(),
             "vocab_size": self.sizes.vocabulary,
             "max_position_embeddings": self.sizes.context,
             "hidden_size": self.sizes.width,

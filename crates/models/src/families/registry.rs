@@ -43,20 +43,14 @@ macro_rules! families {
         }
 
         impl LanguageModel {
-            /// What transformers calls each family.
-            pub(crate) const MODEL_TYPES: &[&str] = &[$($module::FAMILY.model_type,)+];
+            /// What transformers calls the designs of each family.
+            pub(crate) const MODEL_TYPES: &[&[&str]] = &[$($module::FAMILY.model_types,)+];
 
             /// The sizes that have names, of all families.
             pub fn named() -> Vec<NamedSize<Self>> {
                 let mut all = Vec::new();
                 $(all.extend($module::FAMILY.sizes.iter().map(|it| it.map(Self::$config)));)+
                 all
-            }
-
-            pub(crate) fn model_type(&self) -> &'static str {
-                match self {
-                    $(Self::$config(_) => $module::FAMILY.model_type,)+
-                }
             }
 
             /// The model of the same family that transformers' `config` describes.

@@ -140,7 +140,7 @@ pub(crate) fn require(
 }
 
 /// Whether `value` asks for anything, as Python would judge it: it is not null, false, 0 or empty.
-pub(super) fn is_set(value: &Value) -> bool {
+pub(crate) fn is_set(value: &Value) -> bool {
     match value {
         Value::Null => false,
         Value::Bool(flag) => *flag,

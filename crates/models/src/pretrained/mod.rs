@@ -9,7 +9,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-pub(crate) use self::files::{Files, field, require};
+pub(crate) use self::files::{Files, field, is_set, require};
 pub use self::generation::GenerationConfig;
 pub use self::timm::{Preprocessing, Pretrained, imagenet_classes};
 pub use self::transformers::PretrainedLanguageModel;
@@ -42,7 +42,7 @@ fn unsupported(name: &str) -> String {
         "the architecture `{}` is not supported; use a transformers checkpoint of {}, or a timm \
          checkpoint of {}",
         name.escape_debug(),
-        LanguageModel::MODEL_TYPES.join(", "),
+        LanguageModel::MODEL_TYPES.concat().join(", "),
         image::names(of_timm)
     )
 }

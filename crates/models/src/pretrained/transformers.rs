@@ -67,7 +67,7 @@ impl<Config> PretrainedLanguageModel<Config> {
 impl<Config: LanguageFamily> Family<Config> {
     pub(crate) fn is_described_by(&self, config: &Value) -> bool {
         match config["model_type"].as_str() {
-            Some(model_type) => model_type == self.model_type,
+            Some(model_type) => self.model_types.contains(&model_type),
             None => config["architectures"][0] == self.classes[0],
         }
     }

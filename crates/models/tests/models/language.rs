@@ -24,7 +24,7 @@ fn record(model: &LanguageModel) -> (Vec<Parameter>, bool) {
         model.loss(net, &model.features(net, &tokens, None), &tokens, Reduction::Mean)
     });
     graph.output("loss", &loss);
-    (parameters, graph.finish().unwrap().nodes.iter().any(|node| node.op.name() == "uniform"))
+    (parameters, graph.finish().unwrap().to_string().contains("random_counter"))
 }
 
 #[test]
@@ -84,5 +84,30 @@ fn sizes_that_cannot_be_built_and_keys_of_other_designs_are_refused() {
             config[key] = value;
             assert_mentions(open(&config).unwrap_err(), &["config.json", cause]);
         }
+    }
+}
+
+#[test]
+fn keys_that_a_family_cannot_follow_are_refused_by_name() {
+    let rotary = |keys: Value| json!({ "model_type": "llama", "rope_scaling": keys });
+    for (config, cause) in [
+        (json!({ "model_type": "opt", "do_layer_norm_before": false }), "do_layer_norm_before"),
+        (json!({ "model_type": "llama", "hidden_act": "gelu" }), "hidden_act"),
+        (json!({ "model_type": "llama", "sliding_window": 8 }), "sliding_window"),
+        (json!({ "model_type": "llama", "num_key_value_heads": 0 }), "heads of keys"),
+        (json!({ "model_type": "llama", "num_key_value_heads": 5 }), "heads of keys"),
+        (json!({ "model_type": "llama", "head_dim": 7 }), "even"),
+        (json!({ "model_type": "llama", "rope_theta": 0 }), "rope_theta"),
+        (json!({ "model_type": "llama", "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
+        (json!({ "model_type": "mistral", "sliding_window": 0 }), "sliding_window"),
+        (json!({ "model_type": "mistral", "layer_types": ["full_attention"] }), "layer_types"),
+        (json!({ "model_type": "qwen3", "layer_types": ["linear_attention"] }), "layer_types"),
+        (rotary(json!({ "rope_type": "longrope" })), "longrope"),
+        (rotary(json!({ "rope_type": "linear" })), "factor"),
+        (rotary(json!({ "rope_type": "linear", "factor": 0 })), "positive"),
+        (rotary(json!({ "type": "yarn", "factor": 2, "mscale_all_dim": 1 })), "mscale_all_dim"),
+        (rotary(json!("yarn")), "rope_scaling"),
+    ] {
+        assert_mentions(open(&config).unwrap_err(), &["config.json", cause]);
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
-use super::END_OF_TEXT;
+use super::class::Class;
 use super::json::Json;
 use crate::Result;
 
@@ -49,7 +49,7 @@ pub(super) struct Special(Vec<(String, AddedToken)>);
 
 impl Special {
     /// `roles` overrides `config`.
-    pub fn new(config: &Json, roles: &Json, is_gpt2: bool) -> Result<Self> {
+    pub fn new(config: &Json, roles: &Json, class: Class) -> Result<Self> {
         let keys =
             [config, roles].map(|file| file.value.as_object().into_iter().flat_map(Map::keys));
         let other_roles = keys.into_iter().flatten().map(String::as_str);
@@ -61,8 +61,10 @@ impl Special {
                 // `add_bos_token` is a switch, though its name ends as a role's does.
                 Some((_, Value::Null | Value::Bool(_))) => continue,
                 Some((file, token)) => read_token(file, key, token, true)?,
-                None if is_gpt2 && ROLES[..3].contains(&key) => AddedToken::from(END_OF_TEXT, true),
-                None => continue,
+                None => match class.usual_token(key) {
+                    Some(usual) => AddedToken::from(usual, true),
+                    None => continue,
+                },
             };
             tokens.push((key.to_owned(), token));
         }

@@ -4,21 +4,16 @@ use std::fmt::Display;
 use std::path::Path;
 
 use serde_json::{Value, json};
+use tokenizers::ModelWrapper;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
-use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::added::{Special, add_tokens, listed_tokens};
+use super::class::{AS_IT_IS, Class};
 use super::json::{Json, read};
 use super::{END_OF_TEXT, Settings, VERSION, VERSION_KEY, byte_level};
 use crate::{Error, Result};
 
-/// The classes that take a `tokenizer.json` as it is, without the ending `Fast`.
-const GENERIC_CLASSES: [&str; 4] =
-    ["PreTrainedTokenizer", "TokenizersBackend", "PythonBackend", "BloomTokenizer"];
-const GPT2_CLASS: &str = "GPT2Tokenizer";
-const AS_IT_IS: &str = "to take tokenizer.json as it is, set `tokenizer_class` to \
-                        \"PreTrainedTokenizerFast\" in tokenizer_config.json";
 /// Keys of `tokenizer_config.json` that ask for other code, other files or altered text.
 const UNSUPPORTED: [&str; 5] = [
     "auto_map",
@@ -37,22 +32,20 @@ pub(super) fn open(folder: &Path) -> Result<Option<(tokenizers::Tokenizer, Setti
     }
     let model = Json::open(folder.join("config.json"))?;
     let config = Json::open(folder.join("tokenizer_config.json"))?;
-    let is_gpt2 = is_of_gpt2s_class(&config, &model)? || !is_whole;
     let stored = match is_whole {
         true => read(&whole)?.parse().map_err(|cause| unusable(&whole, cause))?,
         false => byte_level(read_bpe(&vocabulary, &folder.join("merges.txt"))?, false),
     };
+    let class = Class::of(&config, &model, is_whole.then_some(&stored))?;
     check_supported(&config, &stored)?;
 
     let (added, roles) = listed_tokens(folder, &config, &stored)?;
-    let mut tokenizer = match is_gpt2 {
-        true => as_gpt2(&stored, config.flag("add_prefix_space")?).map_err(|part| {
-            Error::file(&whole, format!("its `{part}` is not that of {GPT2_CLASS}; {AS_IT_IS}"))
-        })?,
-        false => stored,
-    };
-    let special = Special::new(&config, &roles, is_gpt2)?;
-    let version = if is_gpt2 { VERSION } else { version(&config, &model)? };
+    let rebuilt = class.rebuild(stored, config.field("add_prefix_space")?, config.flag("legacy")?);
+    let mut tokenizer = rebuilt.map_err(|part| {
+        Error::file(&whole, format!("its `{part}` is not that of its class; {AS_IT_IS}"))
+    })?;
+    let special = Special::new(&config, &roles, class)?;
+    let version = if class == Class::Generic { version(&config, &model)? } else { VERSION };
     if version > 1 {
         add_tokens(&mut tokenizer, added, &special);
     }
@@ -85,23 +78,6 @@ fn version(config: &Json, model: &Json) -> Result<u32> {
     }
 }
 
-/// Whether transformers would use GPT-2's own class. Any other but a generic one is refused.
-fn is_of_gpt2s_class(config: &Json, model: &Json) -> Result<bool> {
-    for file in [config, model] {
-        match file.field::<&str>("tokenizer_class")?.map(|it| it.trim_end_matches("Fast")) {
-            None => {}
-            Some(GPT2_CLASS) => return Ok(true),
-            Some(class) if GENERIC_CLASSES.contains(&class) => return Ok(false),
-            Some(class) => {
-                return Err(file.error(format!(
-                    "`tokenizer_class` is {class:?}, which is not supported; {AS_IT_IS}"
-                )));
-            }
-        }
-    }
-    Ok(model.value["model_type"] == "gpt2")
-}
-
 fn check_supported(config: &Json, tokenizer: &tokenizers::Tokenizer) -> Result<()> {
     // transformers cleans up only after other models than BPE.
     let is_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(_));
@@ -111,41 +87,6 @@ fn check_supported(config: &Json, tokenizer: &tokenizers::Tokenizer) -> Result<(
     match keys.find(|&key| !unset.contains(&config.value[key])) {
         Some(key) => Err(config.error(format!("it sets `{key}`, which is not supported"))),
         None => Ok(()),
-    }
-}
-
-/// GPT-2's class keeps only the vocabulary, the merges and the post-processor of a file, since
-/// version 5 of transformers. If that drops a part which earlier versions used, the file has two
-/// meanings, and the error is the part's name.
-fn as_gpt2(
-    stored: &tokenizers::Tokenizer,
-    add_prefix_space: bool,
-) -> Result<tokenizers::Tokenizer, &'static str> {
-    let is_empty = |affix: &Option<String>| affix.as_ref().is_none_or(String::is_empty);
-    let mut model = match stored.get_model() {
-        ModelWrapper::BPE(it)
-            if is_empty(&it.continuing_subword_prefix)
-                && is_empty(&it.end_of_word_suffix)
-                && !it.ignore_merges =>
-        {
-            it.clone()
-        }
-        _ => return Err("model"),
-    };
-    (model.dropout, model.unk_token, model.byte_fallback) = (None, None, false);
-    match (stored.get_normalizer(), stored.get_pre_tokenizer()) {
-        (Some(NormalizerWrapper::Sequence(steps)), _) if !steps.as_ref().is_empty() => {
-            Err("normalizer")
-        }
-        (None | Some(NormalizerWrapper::Sequence(_)), Some(PreTokenizerWrapper::ByteLevel(it)))
-            if it.use_regex =>
-        {
-            let mut tokenizer = byte_level(model, add_prefix_space);
-            tokenizer.with_post_processor(stored.get_post_processor().cloned());
-            Ok(tokenizer)
-        }
-        (None | Some(NormalizerWrapper::Sequence(_)), _) => Err("pre_tokenizer"),
-        _ => Err("normalizer"),
     }
 }
 

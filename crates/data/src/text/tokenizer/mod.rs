@@ -1,6 +1,7 @@
 //! Between text and tokens.
 
 mod added;
+mod class;
 mod folder;
 mod json;
 
@@ -123,6 +124,16 @@ impl Tokenizer {
             shown_tokens: 0,
             held: Vec::new(),
         }
+    }
+
+    /// As [`stream`](Self::stream), for tokens that continue a text. Llama's tokenizer drops the space before
+    /// a text's first word, and these keep theirs.
+    pub fn continuation(&self) -> Result<TextStream<'_>> {
+        let mut stream = self.stream();
+        for token in self.encode("a").unwrap_or_default() {
+            stream.push(token)?;
+        }
+        Ok(stream)
     }
 
     /// The names and contents of the files from which transformers loads this tokenizer.
