@@ -11,10 +11,13 @@ differ.
 import argparse
 import copy
 import gc
+import multiprocessing
 import statistics
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -183,11 +186,15 @@ def change(case: Case, way: str) -> dict[str, torch.Tensor]:
         optimizer.step()
         optimizer.zero_grad()
     start = case.model.state_dict()
-    return {
+    changes = {
         name: (it.double() - start[name].double()).float()
         for name, it in model.state_dict().items()
         if it.numel()
     }
+    # Mapped from a file, they leave the memory to the next way.
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(changes, file.name)
+        return dict(torch.load(file.name, mmap=True))
 
 
 def miss(case: Case) -> str:
@@ -217,6 +224,21 @@ def errors(found: dict[str, Any], exact: dict[str, Any]) -> dict[str, float]:
     }
 
 
+def judge(make: Callable[[], Case], seed: int) -> str:
+    torch.manual_seed(seed)
+    try:
+        return miss(make())
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def judge_apart(make: Callable[[], Case], seed: int) -> str:
+    """In a process of its own, which returns all its memory, and may die without the others."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        verdict = pool.submit(judge, make, seed)
+        return "its process died" if verdict.exception() else verdict.result()
+
+
 def main() -> None:
     p = argparse.ArgumentParser(description=__doc__)
     p.add_argument("names", nargs="*", help="libraries or models; by default all")
@@ -228,11 +250,7 @@ def main() -> None:
     for library, name, make in cases():
         if a.names and not {library, name, f"{library}/{name}"} & set(a.names):
             continue
-        torch.manual_seed(a.seed)
-        try:
-            cause = miss(make())
-        except Exception as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        cause = judge_apart(make, a.seed)
         agreed.setdefault(library, []).append(not cause)
         print(f"{library:13}{name:28}{cause or 'agrees'}", flush=True)
     for library, results in agreed.items():
