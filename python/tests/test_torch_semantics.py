@@ -3,6 +3,7 @@
 import collections
 import random
 import re
+import sysconfig
 import types
 from pathlib import Path
 
@@ -245,6 +246,28 @@ def test_a_change_of_a_python_value_takes_effect(monkeypatch):
     for it in twins.models:
         it.register_forward_hook(lambda module, inputs, y: y * 2)
     assert (step(), step()) == (7, 7)
+
+
+INSTALLED = """
+class Settings(dict):
+    def get(self, key):
+        return self[key]
+
+WEIGHT, SETTINGS = 1.0, Settings(power=2)
+
+def loss_of(model, x):
+    return WEIGHT * (model(x) ** SETTINGS.get("power")).mean() / 10
+"""
+
+
+def test_the_globals_of_an_installed_package_are_watched_too():
+    package = {}
+    exec(compile(INSTALLED, f"{sysconfig.get_path('purelib')}/project/loss.py", "exec"), package)
+    twins = Twins(linear(), package["loss_of"])
+    for weight, power in [(1.0, 2), (1.0, 2), (0.5, 2), (0.5, 3)]:
+        package["WEIGHT"], package["SETTINGS"]["power"] = weight, power
+        twins.step(torch.randn(4, 6))
+    assert len(twins.traces) == 3
 
 
 def test_python_that_counts_or_draws_runs_for_each_step():

@@ -139,6 +139,14 @@ def test_the_plans_that_are_kept_are_bounded(monkeypatch):
     assert (len(twins.traces), len(twins.compiled._cache.plans)) == (1, 3)
 
 
+def test_a_trace_in_steady_use_outlasts_newer_ones(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_TRACES", 2)
+    twins = Twins(convnet(), lambda model, x, y, weight: weight * classify(model, x, y))
+    for weight in [1.0, 0.5, 1.0, 0.25, 1.0]:
+        twins.step(*images(), weight)
+    assert len(twins.traces) == 3
+
+
 def test_python_that_reads_a_size_gets_the_right_path():
     def loss_of(model, x, y):
         scale = {2: 0.5}.get(x.shape[2] // 4, 1.0) if x.shape[0] > 4 else 2 / x.shape[0]

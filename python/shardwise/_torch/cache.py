@@ -95,10 +95,14 @@ class Cache(Generic[E, T]):
                 if entry.sizes not in (None, sizes) or self._stale.get(key):
                     continue
                 try:
-                    return entry, self._planned(entry, key, plan)
+                    planned = self._planned(entry, key, plan)
                 except (Stale, UnsupportedError):
                     # If these sizes are wrong, a new trace has PyTorch say so in its own words.
                     self._stale.put(key, True)
+                    continue
+                self._entries.remove(entry)
+                self._entries.insert(0, entry)
+                return entry, planned
         self._retraces += 1
         if self._warns and self._retraces == _RETRACES_BEFORE_WARNING:
             warnings.warn(

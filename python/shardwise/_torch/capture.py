@@ -21,7 +21,7 @@ from .nodes import Spec, Trace, Value, mapped, name_of
 from .sizes import SYMBOLIC, Size
 from .trace import TOGGLED, Recorder, Traced
 from .trees import flatten
-from .watch import Change, Watch, is_same, is_users
+from .watch import Change, Watch, is_same
 
 _PLUMBING = (torch.__file__.removesuffix("__init__.py"), __file__.removesuffix("capture.py"))
 
@@ -203,7 +203,7 @@ def _check_gradients(result: Capture, model: torch.nn.Module) -> None:
 
 
 class _Locator:
-    """Finds the module that calls an op, and the line: the user's, or else a library's."""
+    """Finds the module that calls an op, and the nearest line outside PyTorch."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._modules = {id(it): (name, bool(it._modules)) for name, it in model.named_modules()}
@@ -213,7 +213,7 @@ class _Locator:
         layer = line = None
         while frame and frame.f_code is not capture.__code__ and (layer is None or line is None):
             file = frame.f_code.co_filename
-            if line is None and (is_users(file) or not file.startswith(_PLUMBING)):
+            if line is None and not file.startswith(_PLUMBING):
                 line = f"{file}:{frame.f_lineno}"
             if layer is None and frame.f_code.co_name == "forward":
                 layer = self._modules.get(id(frame.f_locals.get("self")))

@@ -3,6 +3,7 @@
 import itertools
 import random
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,28 @@ class Items:
 
     def get(self, index: int, default: Any) -> Any:
         return self.items[index] if index < len(self.items) else default
+
+
+class Entries:
+    """What a subclass of `dict` stores. Its own methods may compute, load or raise."""
+
+    def __init__(self, owner: dict[Any, Any]) -> None:
+        self._owner = owner
+
+    def get(self, key: Any, default: Any) -> Any:
+        return dict.get(self._owner, key, default)
+
+    def __iter__(self) -> Iterator[Any]:
+        return dict.__iter__(self._owner)
+
+    def __len__(self) -> int:
+        return dict.__len__(self._owner)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._owner[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._owner[key]
 
 
 class Contents:

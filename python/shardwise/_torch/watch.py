@@ -10,6 +10,7 @@ import contextlib
 import dis
 import functools
 import operator
+import os
 import sys
 import sysconfig
 import types
@@ -17,14 +18,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+import sympy
 import torch
 from torch.nn.modules import module as modules
 
-from .containers import MISSING, MOST_ITEMS, Attributes, Cells, Contents, Digest, Items
+from .containers import MISSING, MOST_ITEMS, Attributes, Cells, Contents, Digest, Entries, Items
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _OWN = __file__.rpartition("_torch")[0]
-_LIBRARIES = (_OWN, "<frozen", *{sysconfig.get_path(it) for it in ("stdlib", "purelib", "platlib")})
+# These serve the tracing itself. Any other package may hold the user's model.
+_PLUMBING = (_OWN, "<frozen", *(f"{it.__path__[0]}{os.sep}" for it in (np, sympy, torch)))
+_STANDARD = sysconfig.get_path("stdlib")
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _MODULE_DICTS = ("_modules", "_parameters", "_buffers", *(f"_{it}" for it in _HOOKS))
 # The state of the standard library's objects, such as a logger's, changes for other reasons.
@@ -38,8 +43,9 @@ class Change(NamedTuple):
     new: Any
 
 
-def is_users(file: str) -> bool:
-    return not file.startswith(_LIBRARIES)
+def _is_users(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD) and "site-packages" not in file
+    return not (is_standard or file.startswith(_PLUMBING))
 
 
 class Watch:
@@ -75,7 +81,7 @@ class Watch:
         new = {*code.co_names, *(it for it in code.co_consts if isinstance(it, str))} - self._names
         self._names |= new
         named = [(container, name) for name in new for container in self._unnamed.pop(name, ())]
-        if is_users(code.co_filename):
+        if _is_users(code.co_filename):
             self._users_code.append(code)
             named += [(frame.f_globals, it) for it in code.co_names if it in frame.f_globals]
         self._follow([it for container, name in named for it in self._add(container, [name])])
@@ -99,7 +105,7 @@ class Watch:
         }
         return values
 
-    def _add_all(self, it: list[Any] | dict[Any, Any]) -> list[Any]:
+    def _add_all(self, it: list[Any] | dict[Any, Any] | Entries) -> list[Any]:
         if len(it) > MOST_ITEMS:
             return self._add(Digest(it), ["a list or a dict"])
         self._copies.append((it, list(it)))
@@ -112,8 +118,10 @@ class Watch:
         return self._add(container, [key for key in keys if key in self._names])
 
     def _contents(self, it: Any) -> list[Any]:
-        if isinstance(it, list | dict):
+        if isinstance(it, list) or type(it) is dict:
             return self._add_all(it)
+        if isinstance(it, dict):
+            return self._add_all(Entries(it))
         if isinstance(it, tuple):
             return list(it[:MOST_ITEMS])
         if isinstance(it, Digest.KINDS):
@@ -123,7 +131,7 @@ class Watch:
         if isinstance(it, functools.partial):
             return [it.func, it.args, it.keywords]
         if isinstance(it, types.FunctionType):
-            if not is_users(it.__code__.co_filename):
+            if not _is_users(it.__code__.co_filename):
                 return [getattr(it, "__wrapped__", None)]
             return [
                 *self._add(Cells(it), it.__code__.co_freevars),
@@ -132,7 +140,7 @@ class Watch:
             ]
         if isinstance(it, types.ModuleType | type):
             module = sys.modules.get(it.__module__) if isinstance(it, type) else it
-            is_library = getattr(module, "__name__", "") != "__main__" and not is_users(
+            is_library = getattr(module, "__name__", "") != "__main__" and not _is_users(
                 getattr(module, "__file__", None) or _OWN
             )
             names = [name for name in vars(it) if not name.startswith("__")]
@@ -162,8 +170,9 @@ class Watch:
         """What the function has changed while it was observed. A list counts as one value."""
         found = [it for it in self.changes() if not isinstance(it.container, Items)]
         for it, copy in self._copies:
-            if isinstance(it, dict):
-                found += [Change(it, key, MISSING, it[key]) for key in it.keys() - set(copy)]
+            if not isinstance(it, list):
+                added = set(it) - set(copy)
+                found += [Change(it, key, MISSING, it.get(key, MISSING)) for key in added]
             elif len(it) != len(copy) or not all(map(is_same, it, copy)):
                 found.append(Change(Contents(it), self._labels.get(id(it)), copy, list(it)))
         return found
