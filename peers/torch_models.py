@@ -34,6 +34,8 @@ CLASSES = 10
 TARGETS = {"timm": 0.9, "torchvision": 1.0, "transformers": 0.9}
 # A larger model takes long and much memory, three times over.
 MOST_PARAMETERS = 150e6
+# By a panic or a signal. No target allows for that.
+CRASHED = "its process crashed"
 
 
 @dataclass
@@ -236,7 +238,7 @@ def judge_apart(make: Callable[[], Case], seed: int) -> str:
     """In a process of its own, which returns all its memory, and may die without the others."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         verdict = pool.submit(judge, make, seed)
-        return "its process died" if verdict.exception() else verdict.result()
+        return CRASHED if verdict.exception() else verdict.result()
 
 
 def main() -> None:
@@ -247,15 +249,18 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     agreed: dict[str, list[bool]] = {}
+    has_crashed = False
     for library, name, make in cases():
         if a.names and not {library, name, f"{library}/{name}"} & set(a.names):
             continue
         cause = judge_apart(make, a.seed)
+        has_crashed |= cause == CRASHED
         agreed.setdefault(library, []).append(not cause)
         print(f"{library:13}{name:28}{cause or 'agrees'}", flush=True)
     for library, results in agreed.items():
         print(f"{library}: {sum(results)} of {len(results)} agree")
-    sys.exit(any(statistics.mean(it) < TARGETS[library] for library, it in agreed.items()))
+    is_short = any(statistics.mean(it) < TARGETS[library] for library, it in agreed.items())
+    sys.exit(has_crashed or is_short)
 
 
 if __name__ == "__main__":
