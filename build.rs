@@ -6,8 +6,10 @@ use std::{env, fs};
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    if env::var("TARGET").is_ok_and(|it| it.ends_with("linux-gnu")) && libc_unpacks() == Some(true)
-    {
+    let variable = |name| env::var(name).unwrap_or_default();
+    // Some linkers refuse the option, and another sysroot has another C library.
+    let is_usual = !variable("CARGO_ENCODED_RUSTFLAGS").contains("link");
+    if variable("TARGET").ends_with("linux-gnu") && is_usual && libc_unpacks() == Some(true) {
         println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
 }
