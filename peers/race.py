@@ -137,7 +137,7 @@ def race(a: argparse.Namespace) -> float:
 
 def main() -> None:
     p = argparse.ArgumentParser(description=__doc__)
-    p.add_argument("models", nargs="+", choices=[*twins.WORKLOADS, "images", "all"])
+    p.add_argument("models", nargs="+", choices=[*twins.WORKLOADS, *twins.OF_TIMM, "images", "all"])
     p.add_argument("--precision", choices=("f32", "bf16"), default="f32")
     p.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     p.add_argument("--batch-size", type=int)
@@ -150,8 +150,8 @@ def main() -> None:
     ratios = []
     for model in (m for name in options.models for m in groups.get(name, [name])):
         a = argparse.Namespace(**vars(options), model=model)
-        a.batch_size = a.batch_size or twins.WORKLOADS[model][0]
-        a.size = a.size or twins.WORKLOADS[model][1]
+        a.batch_size = a.batch_size or (twins.WORKLOADS | twins.OF_TIMM)[model][0]
+        a.size = a.size or (twins.WORKLOADS | twins.OF_TIMM)[model][1]
         a.threads = len(os.sched_getaffinity(0))  # taskset gives every side fewer cores
         if a.variant:
             return serve_samples(a)

@@ -15,7 +15,9 @@ pub use shardwise_graph::{
     AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Expr, Graph, GraphError,
     Interpolation, PoolOptions, Precision, Reduction,
 };
-pub use shardwise_learner::{Error, Learner, LearnerOptions, Pass, Profile, ProfileRow, Result};
+pub use shardwise_learner::{
+    BatchShape, Error, Learner, LearnerOptions, Pass, Profile, ProfileRow, Result,
+};
 pub use shardwise_nn::Net;
 pub use shardwise_runtime::{Device, Input, Outputs, Upload};
 #[doc(inline)]
@@ -77,12 +79,12 @@ pub mod run {
 pub mod jobs {
     pub use shardwise_data::spelling::Spelling;
     pub use shardwise_jobs::{
-        Baseline, Benchmark, Check, CheckOptions, CheckReport, ClassScore, ClusterOptions,
-        Coefficients, Description, Evaluation, Event, Explanation, GenerateOptions, Generation,
-        Hardware, InferenceOptions, Keep, LayerExplanation, LinearFit, Metrics, Monitor, Overview,
-        Prediction, Predictions, ResumeOptions, ScheduleKind, StrategyChoice, Summary,
-        SyncInterval, TrainOptions, bench, check, describe, evaluate, generate, plan, predict,
-        resume, schema_of, train, workers_of,
+        Baseline, Benchmark, Chat, Check, CheckOptions, CheckReport, ClassScore, ClassWeights,
+        ClusterOptions, Coefficients, Description, Evaluation, Event, Explanation, GenerateOptions,
+        Generation, Hardware, InferenceOptions, Keep, LayerExplanation, LinearFit, Metrics,
+        Monitor, Overview, Prediction, Predictions, ResumeOptions, ScheduleKind, StrategyChoice,
+        Summary, SyncInterval, TrainOptions, bench, check, describe, evaluate, generate, plan,
+        predict, resume, schema_of, train, workers_of,
     };
     pub use shardwise_runtime::Team;
 

@@ -4,6 +4,7 @@
 mod args;
 mod bench_comm;
 mod console;
+mod conversation;
 mod othello;
 mod results;
 mod signals;
@@ -132,12 +133,15 @@ fn run(
                 failed => Err(format!("{failed} of {files} files could not be read").into()),
             }
         }
+        Command::Generate(generate) if generate.is_conversation() => {
+            conversation::hold(generate.chat(console)?, json, console)
+        }
         Command::Generate(generate) if json => {
             let generation = generate.run(console)?;
             print(&generation, json, results::generation, console)
         }
         Command::Generate(generate) => {
-            let prompt = generate.prompt.clone();
+            let prompt = generate.opening();
             let mut typewriter = Typewriter::new(console, &prompt);
             let generation = generate.run(&mut typewriter);
             match typewriter.finish() {

@@ -8,6 +8,7 @@ mod damage;
 mod devices;
 #[cfg(target_os = "linux")]
 mod faults;
+mod fine_tuning;
 mod fuzzing;
 mod image_files;
 mod keeping;

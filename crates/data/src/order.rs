@@ -79,6 +79,8 @@ pub struct LoaderOptions {
     pub share: Share,
     /// If a global batch is computed in parts of this size, the share is of each part.
     pub part_size: Option<usize>,
+    /// Whether all batches of texts are padded to one length, and not each to its own.
+    pub has_one_length: bool,
 }
 
 impl LoaderOptions {
@@ -95,6 +97,7 @@ impl LoaderOptions {
             threads: 1,
             share: Share::WHOLE,
             part_size: None,
+            has_one_length: false,
             batches: None,
         }
     }

@@ -11,6 +11,7 @@ pub(crate) enum Purpose {
     Noise = 6,
     WindowShift = 7,
     Tokens = 8,
+    Grouping = 9,
 }
 
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;

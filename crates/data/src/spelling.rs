@@ -65,6 +65,8 @@ macro_rules! names {
 
 names! {
     ACCUMULATE = accumulate ALL = all AUGMENT = augment BATCH_SIZE = batch_size BETAS = betas
+    CHAT = chat CLASS_WEIGHTS = class_weights FREEZE = freeze LABEL_SMOOTHING = label_smoothing
+    LORA = lora SYSTEM = system
     CHECKPOINT_EVERY = checkpoint_every CLIP = clip DATASET = dataset DEVICE = device
     DROPOUT = dropout EPOCHS = epochs EVAL_EVERY = eval_every IGNORE = ignore
     IMAGE_SIZE = image_size INIT = init INPUTS = inputs LOADERS = loaders

@@ -1,5 +1,5 @@
 //! What the commands do, as functions: [`train`], [`resume`], [`evaluate`], [`predict`],
-//! [`generate`] and [`bench()`]. Each drives a [`Learner`], and a run's files are those of
+//! [`generate`] and [`bench()`]. Each drives a [`Learner`](shardwise_learner::Learner), and a run's files are those of
 //! `shardwise-run`.
 
 mod check;
@@ -14,6 +14,7 @@ mod names;
 mod options;
 mod report;
 mod run;
+mod sentences;
 mod tables;
 mod task;
 mod text;
@@ -26,13 +27,19 @@ pub use job::{
 };
 pub use monitor::{Event, Monitor, Overview};
 pub use options::{
-    GenerateOptions, InferenceOptions, Keep, ResumeOptions, ScheduleKind, TrainOptions,
+    ClassWeights, GenerateOptions, InferenceOptions, Keep, ResumeOptions, ScheduleKind,
+    TrainOptions,
 };
 pub use run::SyncInterval;
 pub use shardwise_learner::strategy::{
     ClusterOptions, Explanation, LayerExplanation, StrategyChoice,
 };
-use shardwise_learner::{Error, Learner, LearnerOptions, Profile, Result, files, team, units};
+use shardwise_learner::{Error, LearnerOptions, Profile, Result, files, team, units};
 pub use shardwise_run::Metrics;
 pub use tables::{Coefficients, LinearFit};
 pub use task::{Baseline, ClassScore, model_help};
+pub use text::Chat;
+
+/// A batch's samples, and their length where that varies from batch to batch, or else 0.
+type Shape = [usize; 2];
+type Learner = shardwise_learner::Learner<Shape>;

@@ -86,6 +86,8 @@ pub enum Event<'a> {
 pub struct Overview {
     /// The number of trainable values.
     pub parameters: u64,
+    /// The number of those that are frozen.
+    pub frozen_parameters: u64,
     /// The memory of weights and optimiser state.
     pub state_bytes: u64,
     /// The memory of activations and gradients.
@@ -94,7 +96,7 @@ pub struct Overview {
     pub loader_bytes: u64,
     /// The most memory that this worker takes on its device, apart from files that it maps.
     pub memory_bytes: u64,
-    /// The tokens in a sample, for a model of text.
+    /// The tokens in a sample, for a model of text. Those of a packed row are the mean, without padding.
     pub tokens_per_sample: Option<usize>,
     pub(crate) model: String,
     pub(crate) data: String,
@@ -109,7 +111,16 @@ impl fmt::Display for Overview {
         let [states, activations, loaders, memory] =
             [self.state_bytes, self.activation_bytes, self.loader_bytes, self.memory_bytes]
                 .map(units::fine_bytes);
-        writeln!(f, "model     {}: {} parameters", self.model, units::count(self.parameters))?;
+        let frozen = match self.frozen_parameters {
+            0 => String::new(),
+            count => format!(" train, and {} are frozen", units::count(count)),
+        };
+        writeln!(
+            f,
+            "model     {}: {} parameters{frozen}",
+            self.model,
+            units::count(self.parameters)
+        )?;
         writeln!(f, "data      {}", self.data)?;
         writeln!(f, "training  {}", self.training)?;
         self.workers.iter().try_for_each(|workers| writeln!(f, "workers   {workers}"))?;

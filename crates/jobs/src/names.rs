@@ -39,3 +39,17 @@ pub fn precision<'de, D: Deserializer<'de>, T: From<Precision>>(from: D) -> Resu
         other => Err(Error::unknown_variant(other, &["f32", "bf16", "f16"])),
     }
 }
+
+/// A list, or the one name that it would hold.
+pub fn one_or_more<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    #[derive(serde::Deserialize)]
+    #[serde(untagged, expecting = "expected a name or a list of names")]
+    enum Names {
+        One(String),
+        More(Vec<String>),
+    }
+    Ok(match Names::deserialize(from)? {
+        Names::One(name) => vec![name],
+        Names::More(names) => names,
+    })
+}

@@ -13,21 +13,23 @@ use shardwise_data::InMemory;
 use shardwise_data::images::{Augmentation, Size};
 use shardwise_data::spelling::OptionName;
 use shardwise_data::spelling::{
-    ACCUMULATE, BATCH_SIZE, BETAS, CHECKPOINT_EVERY, CLIP, DROPOUT, EPOCHS, EVAL_EVERY, LOADERS,
-    LR, MODEL, MOMENTUM, NESTEROV, OPTIMIZER, PATIENCE, PRINT_FREQ, PROFILE, RESUME, SCHEDULE,
-    SEQ_LEN, STEPS, TEMPERATURE, THREADS, TOP_P, VAL_DATASET, VAL_FRACTION, WARMUP, WD,
+    ACCUMULATE, BATCH_SIZE, BETAS, CHECKPOINT_EVERY, CLIP, DROPOUT, EPOCHS, EVAL_EVERY,
+    LABEL_SMOOTHING, LOADERS, LORA, LR, MODEL, MOMENTUM, NESTEROV, OPTIMIZER, PATIENCE, PRINT_FREQ,
+    PROFILE, RESUME, SCHEDULE, SEQ_LEN, STEPS, TEMPERATURE, THREADS, TOP_P, VAL_DATASET,
+    VAL_FRACTION, WARMUP, WD,
 };
 use shardwise_data::tables::TaskKind;
 use shardwise_graph::Precision;
 use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
 use shardwise_runtime::{Device, Team};
 
-use crate::names::{parsed, precision, some_parsed};
+use crate::names::{one_or_more, parsed, precision, some_parsed};
 use crate::{Error, Result, StrategyChoice, SyncInterval};
 
 const MAX_THREADS: usize = 1024;
 const MAX_SEQ_LEN: usize = 1 << 20;
 const MAX_LOADERS: usize = 256;
+const MAX_RANK: usize = 1024;
 /// With these, no count of steps or samples overflows.
 const MAX_STEPS: u64 = 1_000_000_000_000;
 const MAX_EPOCHS: u64 = 1_000_000;
@@ -55,6 +57,18 @@ pub enum Keep {
     Best,
     /// Those of the last step.
     Last,
+}
+
+/// How much each class counts in the training loss.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ClassWeights {
+    /// By its samples.
+    #[default]
+    None,
+    /// As much as any other, so that a sample of a rare class counts for more.
+    Balanced,
 }
 
 /// The options of [`train`](crate::train) and [`bench()`](crate::bench). Each is the flag of that
@@ -121,13 +135,22 @@ pub struct TrainOptions {
     pub warmup: Option<u64>,
     /// The dropout probability.
     pub dropout: Option<f32>,
+    /// The layers that do not train. In a name, `*` matches any text.
+    #[serde(deserialize_with = "one_or_more")]
+    pub freeze: Vec<String>,
+    /// The rank of the adapters that train in place of the weights.
+    pub lora: Option<usize>,
+    /// The share of each label that the training loss spreads over all classes or tokens.
+    pub label_smoothing: f32,
+    /// How much each class counts in the training loss.
+    pub class_weights: ClassWeights,
     /// How training images are varied.
     #[serde(deserialize_with = "some_parsed")]
     pub augment: Option<Augmentation>,
     /// The size that images are brought to.
     #[serde(deserialize_with = "some_parsed")]
     pub image_size: Option<Size>,
-    /// The tokens in a window of text.
+    /// The tokens in a window of text or in a row of packed samples, or the most that a sentence keeps.
     pub seq_len: Option<usize>,
     /// The column of a table to predict, by name or by number from 1. By default, the last.
     #[serde(deserialize_with = "some_parsed")]
@@ -242,6 +265,10 @@ pub struct InferenceOptions {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct GenerateOptions {
+    /// Whether the prompt is a user's message, which goes through the model's chat template.
+    pub chat: bool,
+    /// In a chat, a system message that comes first.
+    pub system: Option<String>,
     /// The most tokens to write: 200 by default.
     pub max_tokens: usize,
     /// What divides the logits: 0.8 by default. With 0, each token is the likeliest.
@@ -265,6 +292,8 @@ pub struct GenerateOptions {
 impl Default for GenerateOptions {
     fn default() -> Self {
         Self {
+            chat: false,
+            system: None,
             max_tokens: 200,
             temperature: 0.8,
             top_k: None,
@@ -326,6 +355,8 @@ impl TrainOptions {
         below(MOMENTUM, self.momentum, 1.0)?;
         below(VAL_FRACTION, self.val_fraction, 1.0)?;
         below(DROPOUT, self.dropout, 1.0)?;
+        below(LABEL_SMOOTHING, Some(self.label_smoothing), 1.0)?;
+        within(LORA, self.lora, 1..=MAX_RANK)?;
         self.betas.into_iter().flatten().try_for_each(|beta| below(BETAS, Some(beta), 1.0))?;
 
         let for_sgd = self.momentum.is_some() || self.nesterov;

@@ -28,6 +28,16 @@ pub(crate) struct Spec {
 }
 
 impl Spec {
+    /// What the sizes of a family of timm start from. `sizes!` gives each its name and its layers.
+    pub const fn of_timm(
+        head: &'static str,
+        arguments: fn() -> Value,
+        recipe: ImageRecipe,
+    ) -> Self {
+        let unsized_model = |net: &Net, _: &Expr, _, _| net.graph().fail("model", "it has no size");
+        Self { head, timm_arguments: Some(arguments), recipe, ..Self::new("", unsized_model) }
+    }
+
     /// A model for ImageNet, with batch norm and without dropout.
     pub const fn new(name: &'static str, build: fn(&Net, &Expr, usize, f32) -> Expr) -> Self {
         Self {
@@ -57,6 +67,8 @@ pub struct ImageRecipe {
     pub wants_rgb: bool,
     /// Whether the head sees unpooled pixels, and so fits only one size of image.
     pub head_depends_on_size: bool,
+    /// Whether it learns a position for each patch, so that all its weights fit only one size of image.
+    pub has_fixed_size: bool,
     /// Those of the data set that it was designed for.
     pub classes: usize,
 }
@@ -68,6 +80,7 @@ impl ImageRecipe {
         photo_side: None,
         wants_rgb: true,
         head_depends_on_size: false,
+        has_fixed_size: false,
         classes: 1000,
     };
 
@@ -75,6 +88,13 @@ impl ImageRecipe {
     pub(crate) const WITHOUT_BATCH_NORM: Self = Self {
         rates: LearningRates { sgd: 1e-2, adam: 1e-4 },
         fine_tuning_rates: Some(LearningRates { sgd: 1e-3, adam: 3e-5 }),
+        ..Self::WITH_BATCH_NORM
+    };
+
+    /// Such models are published after long training, and forget it under larger steps.
+    pub(crate) const WITH_LAYER_NORM: Self = Self {
+        rates: LearningRates { sgd: 1e-2, adam: 5e-4 },
+        fine_tuning_rates: Some(LearningRates { sgd: 1e-3, adam: 1e-4 }),
         ..Self::WITH_BATCH_NORM
     };
 }
@@ -88,7 +108,7 @@ pub struct LearningRates {
 }
 
 impl Architecture {
-    /// Its name on the command line and in torchvision.
+    /// Its name on the command line, and in timm or torchvision.
     pub fn name(self) -> &'static str {
         self.spec().name
     }

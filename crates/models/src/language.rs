@@ -5,8 +5,8 @@
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
-use shardwise_graph::{Expr, Reduction};
-use shardwise_nn::{CheckpointNames, KeyValueCache, Net};
+use shardwise_graph::{CrossEntropyOptions, Expr};
+use shardwise_nn::{CheckpointNames, Net, Past};
 
 use crate::{LanguageModel, LearningRates};
 
@@ -55,10 +55,9 @@ pub trait LanguageFamily {
     /// Says what is wrong with a config from a file or from a user.
     fn validate(&self) -> Result<(), String>;
 
-    /// The features `[n, t, width]` of the integers `tokens`, which are `[n, t]`. In generating,
-    /// the tokens follow those in a cache, and come with their positions `[t]`. The config is
+    /// The features `[n, t, width]` of the integers `tokens`, which are `[n, t]`. The config is
     /// valid, and the tokens fit in its context.
-    fn decode(&self, net: &Net, tokens: &Expr, cached: Option<(&Expr, &KeyValueCache)>) -> Expr;
+    fn decode(&self, net: &Net, tokens: &Expr, past: Past) -> Expr;
 
     /// The output layer's weight, `[vocabulary, width]`.
     fn output_weight(&self, net: &Net) -> Expr;
@@ -97,19 +96,26 @@ pub trait LanguageFamily {
     fn transformers_config(&self) -> Value;
 
     /// [`decode`](Self::decode), for any config and any tokens. The graph keeps a refusal.
-    fn features(&self, net: &Net, tokens: &Expr, cached: Option<(&Expr, &KeyValueCache)>) -> Expr {
+    fn features(&self, net: &Net, tokens: &Expr, past: Past) -> Expr {
         let context = self.sizes().context;
         let cause = match (self.validate(), &tokens.shape()[..]) {
             (Err(cause), _) => cause,
-            (Ok(()), &[_, length]) if length <= context => return self.decode(net, tokens, cached),
+            (Ok(()), &[_, length]) if length <= context => return self.decode(net, tokens, past),
             (Ok(()), shape) => format!("needs tokens [n, t] with t up to {context}, not {shape:?}"),
         };
         net.graph().fail("language model", cause)
     }
 
     /// The cross-entropy of the tokens `targets` after `features`. It never holds all the logits.
-    fn loss(&self, net: &Net, features: &Expr, targets: &Expr, reduction: Reduction) -> Expr {
-        net.layer("lm_head", |_| features.output_loss(&self.output_weight(net), targets, reduction))
+    fn loss(
+        &self,
+        net: &Net,
+        features: &Expr,
+        targets: &Expr,
+        options: CrossEntropyOptions,
+    ) -> Expr {
+        let logits = self.logits(net, features);
+        net.layer("lm_head", |_| logits.cross_entropy_with(targets, options))
     }
 
     /// The logits of the next token, along the last axis of `features`.

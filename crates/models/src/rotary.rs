@@ -109,10 +109,11 @@ impl Rotary {
         }
     }
 
-    /// The angles `[t, width / 2]` of the integer `positions`, for [`Expr::rotary`].
+    /// The angles `[.., width / 2]` of the integer `positions`, for [`Expr::rotary`].
     pub fn angles(&self, positions: &Expr, width: usize) -> Expr {
         let frequencies: Vec<_> = self.frequencies(width).map(|it| it as f32).collect();
-        positions.unsqueeze(1) * positions.graph().constant([width / 2], &frequencies)
+        positions.unsqueeze(positions.shape().len())
+            * positions.graph().constant([width / 2], &frequencies)
     }
 
     /// What multiplies attention's scores, besides their usual scale.

@@ -3,6 +3,7 @@
 
 use shardwise_graph::Expr;
 
+use crate::parameter::Tuning;
 use crate::{Init, Layout, Mode, Net, Parameter, StepInputs};
 
 /// The settings of [`Net::linear`], which also takes a plain number of outputs. The defaults are
@@ -81,11 +82,16 @@ impl Net<'_> {
     pub fn linear(&self, name: impl AsRef<str>, x: &Expr, linear: impl Into<Linear>) -> Expr {
         let Linear { outputs, weight, bias, inputs_first } = linear.into();
         self.layer(name, |net| {
-            let weight = match inputs_first {
-                true => net.parameter("weight", [x.channels(), outputs], weight),
-                false => net.parameter("weight", [outputs, x.channels()], weight).transpose(),
-            };
-            net.add_bias(x.matmul(&weight), bias, x.channels())
+            let shape =
+                if inputs_first { [x.channels(), outputs] } else { [outputs, x.channels()] };
+            let lora = net.adaptation.lora_of(&net.full_name("weight"));
+            let tuning =
+                lora.map_or(Tuning::Unchanged, |lora| Tuning::Adapted { lora, inputs_first });
+            let weight =
+                net.declare(Parameter { tuning, ..Parameter::new("weight", shape, weight) });
+            let y = x.matmul(&if inputs_first { weight } else { weight.transpose() });
+            let y = net.add_bias(y, bias, x.channels());
+            lora.into_iter().fold(y, |y, lora| y + lora.apply(net, x, outputs))
         })
     }
 

@@ -24,10 +24,12 @@
 //! # Ok::<(), shardwise_graph::GraphError>(())
 //! ```
 
+mod adaptation;
 mod conv;
 mod generator;
 mod init;
 mod layers;
+mod lora;
 mod loss_scale;
 mod net;
 mod norms;
@@ -38,16 +40,18 @@ mod sequence;
 mod step;
 mod weights;
 
+pub use adaptation::Adaptation;
 pub use conv::Conv;
 pub use generator::Generator;
 pub use init::{Fan, Init};
 pub use layers::{BatchNorm, Linear};
+pub use lora::Lora;
 pub use net::{Mode, Net};
 pub use norms::Norm;
 pub use optimizer::{Optimizer, OptimizerKind};
 pub use parameter::{Layout, Parameter};
 pub use schedule::Schedule;
-pub use sequence::{Attention, Embedding, KeyValueCache};
+pub use sequence::{Attention, Embedding, KeyValueCache, Past};
 pub use shardwise_graph::Pair;
 pub use step::StepInputs;
 pub use weights::{

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use shardwise_graph::{Expr, Graph};
 
-use crate::{CheckpointNames, Init, Layout, Parameter};
+use crate::parameter::Tuning;
+use crate::{Adaptation, CheckpointNames, Init, Layout, Parameter};
 
 /// What a model is built for. Batch norm and dropout differ between the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,6 +26,7 @@ pub enum Mode {
 pub struct Net<'a> {
     graph: &'a Graph,
     mode: Mode,
+    pub(crate) adaptation: &'a Adaptation,
     /// The enclosing scopes, joined by dots.
     path: String,
     declared: &'a RefCell<Declared>,
@@ -48,8 +50,19 @@ impl Net<'_> {
         mode: Mode,
         model: impl FnOnce(&Net) -> R,
     ) -> (R, Vec<Parameter>) {
+        Net::build_adapted(graph, mode, &Adaptation::NONE, model)
+    }
+
+    /// As [`build`](Self::build), with the frozen layers and the adapters of `adaptation`.
+    pub fn build_adapted<R>(
+        graph: &Graph,
+        mode: Mode,
+        adaptation: &Adaptation,
+        model: impl FnOnce(&Net) -> R,
+    ) -> (R, Vec<Parameter>) {
         let declared = RefCell::default();
-        let result = model(&Net { graph, mode, path: String::new(), declared: &declared });
+        let result =
+            model(&Net { graph, mode, adaptation, path: String::new(), declared: &declared });
         let Declared { mut parameters, latest, checkpoint_names, .. } = declared.into_inner();
         if let Some(names) = checkpoint_names {
             parameters.iter_mut().for_each(|parameter| parameter.checkpoint_names = names);
@@ -116,7 +129,20 @@ impl Net<'_> {
 
     /// Records `parameter`, whose name is relative to this scope.
     pub(crate) fn declare(&self, parameter: Parameter) -> Expr {
-        let parameter = Parameter { name: self.full_name(&parameter.name), ..parameter };
+        let mut parameter = Parameter { name: self.full_name(&parameter.name), ..parameter };
+        if parameter.trainable
+            && !parameter.is_adapter()
+            && self.adaptation.freezes(&parameter.name)
+        {
+            parameter.trainable = false;
+            if parameter.tuning == Tuning::Unchanged {
+                parameter.tuning = Tuning::Frozen;
+            }
+            // Products and lookups read 16 bits as they are, and matrices are nearly all of the memory.
+            if parameter.shape.len() == 2 {
+                parameter.dtype = self.adaptation.frozen_type;
+            }
+        }
         let state = parameter.state(self.graph);
         let Declared { parameters, positions, .. } = &mut *self.declared.borrow_mut();
         let role =

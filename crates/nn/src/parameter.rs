@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 
-use shardwise_graph::{Expr, Graph};
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+use shardwise_graph::{DType, Expr, Graph};
 
-use crate::{CheckpointNames, Generator, Init};
+use crate::{CheckpointNames, Generator, Init, Lora};
 
 /// How a tensor in a file differs from its state in the graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +19,20 @@ pub enum Layout {
     Convolution,
     /// The graph holds a real number, and files a 64-bit integer.
     Counter,
+}
+
+/// What an [`Adaptation`](crate::Adaptation) has made of a parameter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Tuning {
+    Unchanged,
+    Frozen,
+    /// A linear layer's frozen weight, which has an adapter.
+    Adapted {
+        lora: Lora,
+        inputs_first: bool,
+    },
+    /// One of an adapter's two matrices.
+    Adapter,
 }
 
 /// A named state of a model or of its optimiser: a weight, a running statistic or a moment.
@@ -33,6 +49,9 @@ pub struct Parameter {
     pub trainable: bool,
     /// How files hold it.
     pub layout: Layout,
+    /// The type of its state, which is f32 unless it is [frozen](Self::is_frozen).
+    pub dtype: DType,
+    pub(crate) tuning: Tuning,
     /// Those of its model.
     pub(crate) checkpoint_names: &'static CheckpointNames,
 }
@@ -45,6 +64,8 @@ impl Parameter {
             init,
             trainable: true,
             layout: Layout::Plain,
+            dtype: DType::F32,
+            tuning: Tuning::Unchanged,
             checkpoint_names: &CheckpointNames::EXACT,
         }
     }
@@ -72,9 +93,37 @@ impl Parameter {
         is_in_layer(&self.name, layer)
     }
 
+    /// Whether an [`Adaptation`](crate::Adaptation) keeps it as it is.
+    pub fn is_frozen(&self) -> bool {
+        matches!(self.tuning, Tuning::Frozen | Tuning::Adapted { .. })
+    }
+
+    /// Whether it is part of an adapter, and not of the model itself.
+    pub fn is_adapter(&self) -> bool {
+        self.tuning == Tuning::Adapter
+    }
+
+    /// Stores `values` as the `bits` of its type, which is bf16 or f16.
+    #[doc(hidden)]
+    pub fn narrow(&self, values: &[f32], bits: &mut [u16]) {
+        match self.dtype {
+            DType::F16 => bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(values),
+            _ => bits.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(values),
+        }
+    }
+
+    /// The reverse of [`narrow`](Self::narrow).
+    #[doc(hidden)]
+    pub fn widen(&self, bits: &[u16]) -> Vec<f32> {
+        match self.dtype {
+            DType::F16 => bits.reinterpret_cast::<f16>().to_f32_vec(),
+            _ => bits.reinterpret_cast::<bf16>().to_f32_vec(),
+        }
+    }
+
     /// Its state in `graph`.
     pub fn state(&self, graph: &Graph) -> Expr {
-        graph.state(&self.name, &self.shape[..])
+        graph.typed_state(&self.name, &self.shape[..], self.dtype)
     }
 
     /// Fresh values in the graph's layout. They are drawn in PyTorch's order, so one seed gives

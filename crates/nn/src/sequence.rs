@@ -74,6 +74,29 @@ impl KeyValueCache {
     }
 }
 
+/// Where a causal model finds the tokens that came before each of those `[n, t]` that it is given.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Past<'a> {
+    /// In its row, which is one text.
+    Row,
+    /// In its row, which has several texts end to end. These integers `[n, t]` are each token's position in
+    /// its own text, and it sees no other.
+    Packed(&'a Expr),
+    /// Also in a cache, as in generating. These integers `[t]` are the tokens' positions.
+    Cached(&'a Expr, &'a KeyValueCache),
+}
+
+impl<'a> Past<'a> {
+    /// The positions of the tokens, unless they count from 0 along each row.
+    pub fn positions(self) -> Option<&'a Expr> {
+        match self {
+            Self::Row => None,
+            Self::Packed(positions) | Self::Cached(positions, _) => Some(positions),
+        }
+    }
+}
+
 impl Net<'_> {
     /// The row of a table for each of the integers `ids`, along a new last axis.
     pub fn embedding(&self, name: impl AsRef<str>, ids: &Expr, embedding: Embedding) -> Expr {
@@ -117,8 +140,8 @@ impl Net<'_> {
         })
     }
 
-    /// Causal [`attention`](Self::attention) for both training and generating, which has a `cache`. With a
-    /// `window`, each token sees only so many, itself included. The `options` are neither causal nor masked.
+    /// Causal [`attention`](Self::attention) to the `past`, for both training and generating. With a `window`,
+    /// each token sees only so many, itself included. The `options` are neither causal nor masked.
     pub fn decoder_attention(
         &self,
         name: impl AsRef<str>,
@@ -126,24 +149,16 @@ impl Net<'_> {
         options: AttentionOptions,
         dropout: f32,
         window: Option<usize>,
-        cache: Option<&KeyValueCache>,
+        past: Past,
     ) -> Expr {
         let (graph, length) = (self.graph(), queries.shape().get(1).copied().unwrap_or(1));
-        let reach = cache.map_or(length, |cache| cache.capacity);
-        let Some(window) = window.filter(|&window| window < reach) else {
-            return match cache {
-                None => self.attention(name, operands, options.causal(), dropout),
-                Some(cache) => self.attention_with_cache(name, operands, options.causal(), cache),
-            };
-        };
-        let mask = |positions: &Expr| {
-            let distances = positions.unsqueeze(1) - graph.arange(reach);
-            let is_near = distances.less(&graph.integer(window as i32));
-            distances.greater_equal(&graph.integer(0)) & is_near
-        };
-        let Some(cache) = cache else {
-            let options = options.causal().mask(&mask(&graph.arange(length)));
+        let Past::Cached(_, cache) = past else {
+            let mask = self.layer(&name, |net| net.mask_within_rows(length, window, past));
+            let options = mask.iter().fold(options.causal(), AttentionOptions::mask);
             return self.attention(name, operands, options, dropout);
+        };
+        let Some(window) = window.filter(|&window| window < cache.capacity) else {
+            return self.attention_with_cache(name, operands, options.causal(), cache);
         };
         self.layer(name, |net| {
             let (positions, half) = (graph.arange(length) + &cache.start, keys.channels());
@@ -152,8 +167,20 @@ impl Net<'_> {
             let all = state.scatter(1, &positions.unsqueeze(1).broadcast_to(new.shape()), &new);
             graph.assign(&state, &all);
             let [keys, values] = [0, half].map(|first| all.slice(2, first..first + half));
-            queries.attention(&keys, &values, options.mask(&mask(&positions)))
+            let distances = positions.unsqueeze(1) - graph.arange(cache.capacity);
+            let is_near = distances.less(&graph.integer(window as i32));
+            let mask = distances.greater_equal(&graph.integer(0)) & is_near;
+            queries.attention(&keys, &values, options.mask(&mask))
         })
+    }
+
+    /// Which earlier keys a query may see, unless that is all of its row.
+    fn mask_within_rows(&self, length: usize, window: Option<usize>, past: Past) -> Option<Expr> {
+        let graph = self.graph();
+        let window = window.filter(|&it| it < length).map(|it| graph.integer(it as i32 - 1));
+        let start_of_text = past.positions().map(|it| it.unsqueeze(1).unsqueeze(3));
+        let furthest = window.into_iter().chain(start_of_text).reduce(|a, b| a.minimum(&b))?;
+        Some((graph.arange(length).unsqueeze(1) - graph.arange(length)).less_equal(&furthest))
     }
 
     /// Multi-head self-attention in which each position sees itself and those before it. Its
@@ -164,8 +191,7 @@ impl Net<'_> {
         x: &Expr,
         attention: impl Into<Attention>,
     ) -> Expr {
-        let attention = attention.into();
-        self.project(name, x, attention, |net, qkv| net.attend(qkv, attention.heads, None))
+        self.self_attention(name, x, attention, Past::Row)
     }
 
     /// [`causal_attention`](Self::causal_attention) for tokens that follow those in `cache`, to
@@ -177,29 +203,39 @@ impl Net<'_> {
         attention: impl Into<Attention>,
         cache: &KeyValueCache,
     ) -> Expr {
-        let attention = attention.into();
-        self.project(name, x, attention, |net, qkv| net.attend(qkv, attention.heads, Some(cache)))
+        // Attention itself reads no positions.
+        self.self_attention(name, x, attention, Past::Cached(&cache.start, cache))
     }
 
-    /// Causal attention without projections, for a model that has its own. `qkv` is `[n, t, 3c]`:
-    /// queries, keys and values side by side. The result is `[n, t, c]`. A `cache` is kept under
-    /// the name of this scope.
-    pub fn attend(&self, qkv: &Expr, heads: usize, cache: Option<&KeyValueCache>) -> Expr {
-        let Some(cache) = cache else { return qkv.causal_attention(heads) };
-        qkv.cached_attention(heads, &cache.state(self, qkv, qkv.channels() / 3 * 2), &cache.start)
-    }
-
-    fn project(
+    /// [`causal_attention`](Self::causal_attention) to any `past`.
+    pub fn self_attention(
         &self,
         name: impl AsRef<str>,
         x: &Expr,
-        Attention { input, output, .. }: Attention,
-        attend: impl FnOnce(&Net, &Expr) -> Expr,
+        attention: impl Into<Attention>,
+        past: Past,
     ) -> Expr {
+        let Attention { heads, input, output } = attention.into();
         let linear = |outputs, weight| Linear::new(outputs).inputs_first(weight).bias(Init::ZEROS);
         self.layer(name, |net| {
             let qkv = net.linear("c_attn", x, linear(3 * x.channels(), input));
-            net.linear("c_proj", &attend(net, &qkv), linear(x.channels(), output))
+            net.linear("c_proj", &net.attend(&qkv, heads, past), linear(x.channels(), output))
         })
+    }
+
+    /// Causal attention without projections, for a model that has its own. `qkv` is `[n, t, 3c]`:
+    /// queries, keys and values side by side. The result is `[n, t, c]`. A cache is kept under
+    /// the name of this scope.
+    pub fn attend(&self, qkv: &Expr, heads: usize, past: Past) -> Expr {
+        if let Past::Cached(_, cache) = past {
+            let state = cache.state(self, qkv, qkv.channels() / 3 * 2);
+            return qkv.cached_attention(heads, &state, &cache.start);
+        }
+        let length = qkv.shape().get(1).copied().unwrap_or(1);
+        let Some(mask) = self.mask_within_rows(length, None, past) else {
+            return qkv.causal_attention(heads);
+        };
+        let [queries, keys, values] = qkv.chunk(2);
+        queries.attention(&keys, &values, AttentionOptions::new(heads).causal().mask(&mask))
     }
 }

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardwise_data::spelling::MODEL;
-use shardwise_nn::{Parameter, stream_weights};
+use shardwise_nn::WeightFile;
 
 use crate::paths::{CHECKPOINT, CONFIG, WEIGHTS};
 use crate::units::shell_word;
@@ -67,7 +67,11 @@ impl<P: LoopState> Checkpoint<P> {
     }
 
     /// Gives `learner` its tensors. Any worker can call this.
-    pub fn load(&self, run: &RunFolder, learner: &mut Learner) -> Result<()> {
+    pub fn load<S: Copy + PartialEq>(
+        &self,
+        run: &RunFolder,
+        learner: &mut Learner<S>,
+    ) -> Result<()> {
         learner.load_state(run.0.join(self.tensors()), self.progress.step())?;
         learner.load_private_states(
             &self.private_tensors().map(|it| run.0.join(it)).collect::<Vec<_>>(),
@@ -173,10 +177,10 @@ impl<P: LoopState> Checkpoints<P> {
 
     /// Adds one, and removes those that are no longer needed. `config` is all that decides the run's
     /// result, and `metrics` the text of its log.
-    pub fn save(
+    pub fn save<S: Copy + PartialEq>(
         &mut self,
         run: &Folder,
-        learner: &Learner,
+        learner: &Learner<S>,
         config: Value,
         progress: P,
         metrics: &str,
@@ -216,25 +220,34 @@ impl<P: LoopState> Checkpoints<P> {
         Ok(())
     }
 
-    /// Sets the learner's weights aside as the best so far. A crash before the next checkpoint
+    /// Sets what the learner has trained aside as the best so far. A crash before the next checkpoint
     /// may lose them, and the resumed run then finds them again.
-    pub fn set_best(&mut self, run: &Folder, learner: &Learner) -> Result<()> {
+    pub fn set_best<S: Copy + PartialEq>(
+        &mut self,
+        run: &Folder,
+        learner: &Learner<S>,
+    ) -> Result<()> {
         run.make_folder(CHECKPOINT)?;
-        let (draft, checksum) = run.draft(BEST.as_ref(), |writer| learner.write_weights(writer))?;
+        let (draft, checksum) = run.draft(BEST.as_ref(), |writer| learner.write_trained(writer))?;
         draft.commit_lazily()?;
         self.best = Some((BEST.into(), checksum));
         Ok(())
     }
 
-    /// Writes the weights that were last set aside.
-    pub fn copy_best(&self, run: &Folder, writer: &mut dyn Write) -> io::Result<()> {
-        let open = || {
-            let absent = || Error::file(run.path(), "its checkpoint lacks the best weights");
-            let (name, checksum) = self.best.as_ref().ok_or_else(absent)?;
-            run.verify(name, *checksum)?;
-            run.file(name.as_ref())
-        };
-        io::copy(&mut open().map_err(io::Error::other)?, writer).map(drop)
+    /// What was last set aside.
+    pub fn best(&self, run: &Folder) -> Result<WeightFile> {
+        run.weights(self.verified_best(run)?)
+    }
+
+    fn verified_best(&self, run: &Folder) -> Result<&str> {
+        let absent = || Error::file(run.path(), "its checkpoint lacks the best weights");
+        let (name, checksum) = self.best.as_ref().ok_or_else(absent)?;
+        run.verify(name, *checksum).map(|()| &name[..])
+    }
+
+    fn copy_best(&self, run: &Folder, writer: &mut dyn Write) -> io::Result<()> {
+        let file = self.verified_best(run).and_then(|name| run.file(name.as_ref()));
+        io::copy(&mut file.map_err(io::Error::other)?, writer).map(drop)
     }
 
     /// To be called after each step with a finite loss.
@@ -242,18 +255,15 @@ impl<P: LoopState> Checkpoints<P> {
         self.newest.iter_mut().for_each(|(_, has_passed)| *has_passed = true);
     }
 
-    /// Drops a checkpoint that is on trial, and puts the run's weights back as they were before it.
-    pub fn fall_back(&mut self, run: &Folder, parameters: &[Parameter]) -> Result<()> {
+    /// Drops a checkpoint that is on trial. `restore` puts the run's weights back to those of the one before.
+    pub fn fall_back(
+        &mut self,
+        run: &Folder,
+        restore: impl FnOnce(&WeightFile) -> Result<()>,
+    ) -> Result<()> {
         let Some((failed, false)) = &self.newest else { return Ok(()) };
         match &self.older {
-            Some(older) => {
-                let file = run.weights(&older.tensors())?;
-                run.write_model(|writer| {
-                    stream_weights(writer, parameters, |tensor, range| {
-                        Ok(file.read_runs(tensor, &[range]).map_err(io::Error::other)?.into())
-                    })
-                })?;
-            }
+            Some(older) => restore(&run.weights(&older.tensors())?)?,
             None => run.remove(WEIGHTS)?,
         }
         run.remove(failed.manifest())?;

@@ -36,8 +36,14 @@ pub const LOCK: &str = ".lock";
 const FORMAT_KEY: &str = "shardwise_format";
 
 /// What a start may write before its config.
-const COMPANIONS: [&str; 4] =
-    [SPLIT, "held_out_lines.txt", "tokenizer.json", "tokenizer_config.json"];
+const COMPANIONS: [&str; 6] = [
+    SPLIT,
+    "held_out_lines.txt",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "generation_config.json",
+];
 
 /// A run's folder by its name, for reading. Whoever writes it holds a [`Folder`](super::Folder).
 #[derive(Clone, Debug)]

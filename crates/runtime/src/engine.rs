@@ -301,7 +301,7 @@ impl Engine {
     /// them does not exist.
     pub fn measure_read_seconds(&mut self, states: &[&str]) -> Option<f64> {
         let Backend::Cpu(backend) = &self.backend else { return None };
-        let values = |name| Some(cast_slice(backend.states.get::<f32>(name).ok()?.0.bytes()));
+        let values = |name| Some(cast_slice(backend.states.untyped(name)?.bytes()));
         let tensors = states.iter().copied().map(values).collect::<Option<Vec<_>>>()?;
         Some(self.cpu.measure_read_seconds(&tensors))
     }

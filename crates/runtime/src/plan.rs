@@ -118,6 +118,11 @@ impl Plan {
         self.layout.states.iter().map(|(name, ty)| (&name[..], &ty.shape[..]))
     }
 
+    /// The name and the bytes of each of those.
+    pub fn state_sizes(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.layout.states.iter().map(|(name, ty)| (&name[..], ty.bytes()))
+    }
+
     /// The operations of convolutions and matrix products in one run, counted for the direct
     /// algorithm.
     pub fn flops(&self) -> u64 {

@@ -53,6 +53,11 @@ impl<V> States<V> {
         require_element::<E>(name, ty).map(|()| (values, ty.elements()))
     }
 
+    /// The state `name`, whatever its type.
+    pub fn untyped(&self, name: &str) -> Option<&V> {
+        self.0.get(name).map(|(_, values)| values)
+    }
+
     /// The state `name`. If it is new, `zeros` makes it from its size in bytes.
     pub fn ensure<E: Into<EngineError>>(
         &mut self,

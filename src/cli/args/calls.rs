@@ -4,7 +4,7 @@ use super::{Eval, Generate, GenerateFlags, InferenceFlags, Predict, Train};
 use crate::Result;
 use crate::cli::supervisor;
 use crate::jobs::{
-    self, Evaluation, GenerateOptions, Generation, InferenceOptions, Monitor, Predictions,
+    self, Chat, Evaluation, GenerateOptions, Generation, InferenceOptions, Monitor, Predictions,
     ResumeOptions, Summary, Team,
 };
 
@@ -44,7 +44,20 @@ impl Predict {
 
 impl Generate {
     pub fn run(self, monitor: &mut dyn Monitor) -> Result<Generation> {
-        jobs::generate(self.run, &self.prompt, &self.flags.into(), monitor)
+        jobs::generate(self.run, &self.prompt.unwrap_or_default(), &self.flags.into(), monitor)
+    }
+
+    pub fn is_conversation(&self) -> bool {
+        self.flags.chat && self.prompt.is_none()
+    }
+
+    /// What a terminal shows before the text.
+    pub fn opening(&self) -> String {
+        self.prompt.clone().filter(|_| !self.flags.chat).unwrap_or_default()
+    }
+
+    pub fn chat(self, monitor: &mut dyn Monitor) -> Result<Chat> {
+        Chat::open(self.run, &self.flags.into(), monitor)
     }
 }
 
@@ -63,6 +76,8 @@ impl From<InferenceFlags> for InferenceOptions {
 impl From<GenerateFlags> for GenerateOptions {
     fn from(flags: GenerateFlags) -> Self {
         let mut options = Self::default();
+        options.chat = flags.chat;
+        options.system = flags.system;
         options.max_tokens = flags.max_tokens;
         options.temperature = flags.temperature;
         options.top_k = flags.top_k;

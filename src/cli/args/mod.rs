@@ -155,9 +155,9 @@ pub struct Predict {
 pub struct Generate {
     /// A run's folder or a Hugging Face id
     run: PathBuf,
-    /// The text to continue
-    #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
-    pub prompt: String,
+    /// The text to continue, or with --chat the user's message
+    #[arg(long, allow_hyphen_values = true)]
+    pub prompt: Option<String>,
     #[command(flatten)]
     flags: GenerateFlags,
 }
@@ -242,6 +242,12 @@ pub struct InferenceFlags {
 
 #[derive(Args)]
 pub struct GenerateFlags {
+    /// Reply through the model's chat template. With no --prompt, hold a conversation on standard input
+    #[arg(long)]
+    chat: bool,
+    /// In a chat, a system message that comes first
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
     /// Stop after this many tokens, unless the model ends the text first
     #[arg(short = 'n', long, value_name = "N")]
     #[arg(default_value_t = GenerateOptions::default().max_tokens)]

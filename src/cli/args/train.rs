@@ -9,7 +9,8 @@ use crate::comm::Compression;
 use crate::data::images::{Augmentation, Size};
 use crate::data::tables::TaskKind;
 use crate::jobs::{
-    Keep, ResumeOptions, ScheduleKind, StrategyChoice, SyncInterval, Team, TrainOptions,
+    ClassWeights, Keep, ResumeOptions, ScheduleKind, StrategyChoice, SyncInterval, Team,
+    TrainOptions,
 };
 use crate::nn::OptimizerKind;
 use crate::{Device, Precision};
@@ -22,13 +23,15 @@ const SCHEDULES: &[(&str, ScheduleKind)] = &[
     ("one-cycle", ScheduleKind::OneCycle),
 ];
 const KEEPS: &[(&str, Keep)] = &[("best", Keep::Best), ("last", Keep::Last)];
+const CLASS_WEIGHTS: &[(&str, ClassWeights)] =
+    &[("none", ClassWeights::None), ("balanced", ClassWeights::Balanced)];
 const TASKS: &[(&str, TaskKind)] =
     &[("classify", TaskKind::Classify), ("regress", TaskKind::Regress)];
 
 #[derive(Args)]
 pub struct TrainFlags {
     /// A folder of classes or of IDX files, a table of image files and labels, an .npz file; a text file, a token .bin or a folder
-    /// of either; a CSV or TSV table; or `synthetic` [default: that of a run given as --model,
+    /// of either; a .jsonl file of conversations; a CSV or TSV table of numbers or of texts; or `synthetic` [default: that of a run given as --model,
     /// else a sample of Fashion-MNIST]
     #[arg(short, long)]
     dataset: Option<PathBuf>,
@@ -85,14 +88,14 @@ struct Settings {
     /// Stop after this many validations in a row with no lower loss
     #[arg(long, value_name = "N")]
     patience: Option<u64>,
-    /// Passes over the data [default: images 6, text 1, 3 for a small fresh model, tables 10 to 300]
+    /// Passes over the data [default: images 6, text 1, 3 for a small fresh model, sentences 2 to 10, tables 10 to 300]
     #[arg(short, long, value_name = "N")]
     epochs: Option<u64>,
     /// Stop after this many steps
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
-    /// Samples in a step, over all workers [default: 8 to 64 images, windows that make 1,024 tokens, or rows by the
-    /// table's size]
+    /// Samples in a step, over all workers [default: 8 to 64 images, windows or packed rows that make about 1,024
+    /// tokens, 8 to 32 sentences, or rows by the table's size]
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
     /// Compute each batch in this many parts, which takes less memory
@@ -129,13 +132,26 @@ struct Settings {
     /// The dropout probability [default: the model's own]
     #[arg(long, value_name = "P")]
     dropout: Option<f32>,
+    /// Layers that do not train, as in `conv1,layer1` or `*.embed_tokens`
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    freeze: Vec<String>,
+    /// Train adapters of this rank on the linear layers, and freeze the weights
+    #[arg(long, value_name = "RANK")]
+    lora: Option<usize>,
+    /// Spread this share of each label over all classes in the training loss [default: 0]
+    #[arg(long, value_name = "E")]
+    label_smoothing: Option<f32>,
+    /// With balanced, each class counts the same in the training loss [default: none]
+    #[arg(long, value_name = "HOW", value_parser = one_of(CLASS_WEIGHTS))]
+    class_weights: Option<ClassWeights>,
     /// none, flip, shift, shift-flip or crop-flip [default: that of a run given as --model, else crop-flip for photos and none for the rest]
     #[arg(long, value_name = "NAME")]
     augment: Option<Augmentation>,
     /// The size that images are brought to [default: by data and model]
     #[arg(long, value_name = "N|HxW")]
     image_size: Option<Size>,
-    /// Tokens in a window of text [default: 64 for a small model, else 256]
+    /// Tokens in a window of text, in a row of packed samples, or at most in a sentence [default: windows of 64
+    /// for a small model and else 256; rows that hold the longest sample, up to 2,048; the model's context]
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
     /// The column of a table to predict, by name or by number from 1 [default: the last]
@@ -206,6 +222,10 @@ impl TrainFlags {
         options.schedule = settings.schedule;
         options.warmup = settings.warmup;
         options.dropout = settings.dropout;
+        options.freeze = settings.freeze;
+        options.lora = settings.lora;
+        options.label_smoothing = settings.label_smoothing.unwrap_or_default();
+        options.class_weights = settings.class_weights.unwrap_or_default();
         options.augment = settings.augment;
         options.image_size = settings.image_size;
         options.seq_len = settings.seq_len;

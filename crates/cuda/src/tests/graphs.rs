@@ -1,9 +1,9 @@
 //! The graphs that are lowered.
 
 use shardwise_comm::Compression;
-use shardwise_graph::{DType, Expr, Graph, Precision, Reduction};
+use shardwise_graph::{CrossEntropyOptions, DType, Expr, Graph, Precision, Reduction};
 use shardwise_models::{Architecture, Classifier, LanguageModel, NamedSize};
-use shardwise_nn::{Mode, Net, Optimizer};
+use shardwise_nn::{Mode, Net, Optimizer, Past};
 use shardwise_plan::Plan;
 
 use crate::{Schedule, Target};
@@ -17,12 +17,12 @@ pub struct Lowered {
     pub schedule: Schedule,
 }
 
-/// Every model's training step and inference, and the ops that no model has, in each precision.
+/// Every family's training step and inference, and the ops that no model has, in each precision.
 pub fn all(target: Target) -> impl Iterator<Item = Lowered> {
     let mut graphs =
         vec![("other ops".to_owned(), other_ops()), ("primitives".to_owned(), primitives())];
     for mode in [Mode::Training, Mode::Inference] {
-        for &architecture in Architecture::ALL {
+        for &architecture in Architecture::SMALLEST {
             graphs.push((format!("{architecture} {mode:?}"), classifier(architecture, mode)));
         }
         for NamedSize { name, model, .. } in LanguageModel::named() {
@@ -64,8 +64,8 @@ fn language_model(model: &LanguageModel, mode: Mode) -> Graph {
     optimizer.clip = 1.0;
     step(mode, optimizer, |net| {
         let tokens = |name| net.graph().integer_input(name, [5, model.sizes().context]);
-        let features = model.features(net, &tokens("tokens"), None);
-        model.loss(net, &features, &tokens("next"), Reduction::Mean)
+        let features = model.features(net, &tokens("tokens"), Past::Row);
+        model.loss(net, &features, &tokens("next"), CrossEntropyOptions::default().ignore(None))
     })
 }
 

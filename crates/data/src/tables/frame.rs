@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::TaskKind;
 use super::cells::MAX_CELLS;
 use super::records::normalised;
+use super::row::Row;
 use super::sheet::MAX_COLUMNS;
 use crate::{Array, Error, Result};
 
@@ -67,6 +68,21 @@ impl Frame {
         }
         self.push(name.into(), cells)?;
         Self { has_target: true, task, ..self }.checked()
+    }
+
+    /// The names of its columns, and that of the target if it was given apart.
+    pub(crate) fn names(&self) -> (Vec<String>, Option<String>) {
+        let names: Vec<_> = self.columns.iter().map(|it| it.0.clone()).collect();
+        let target = names.last().filter(|_| self.has_target).cloned();
+        (names, target)
+    }
+
+    /// Each row's cells as text.
+    pub(crate) fn cells(&self) -> impl Iterator<Item = Vec<String>> {
+        let cells = move |row| {
+            (0..self.columns.len()).map(move |it| Row::Memory(self, row).cell(it).into())
+        };
+        (0..self.rows).map(move |row| cells(row).collect())
     }
 
     fn push(&mut self, name: String, mut cells: Series) -> Result<()> {

@@ -59,6 +59,11 @@ impl Dataset {
         self.part(split).rows
     }
 
+    /// The class of each of them. Numbers have none.
+    pub fn labels(&self, split: Split) -> &[i32] {
+        &self.part(split).labels
+    }
+
     fn part(&self, split: Split) -> &Batch {
         if split == Split::Train { &self.train } else { &self.validation }
     }

@@ -97,6 +97,13 @@ impl<'a> Documents<'a> {
     }
 }
 
+/// The tokens of a `text` of any length.
+pub(super) fn encode(text: &str, tokenizer: &Tokenizer) -> Result<Vec<i32>> {
+    let pieces = pieces(text, PIECE_BYTES, tokenizer);
+    let tokens = pieces.chunks(PIECES_AT_ONCE).map(|pieces| tokenizer.encode_pieces(pieces));
+    Ok(tokens.collect::<Result<Vec<_>>>()?.concat())
+}
+
 /// Cuts where white space follows a word, so that the pieces give the tokens that the whole would.
 fn pieces<'a>(mut text: &'a str, least_bytes: usize, tokenizer: &Tokenizer) -> Vec<&'a str> {
     let mut pieces = Vec::new();

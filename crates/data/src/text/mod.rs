@@ -1,4 +1,5 @@
-//! Text for language models: text files, token files of llm.c or nanoGPT, and folders of either.
+//! Text. A [`Corpus`] is one long text: text files, token files of llm.c or nanoGPT, or folders of either.
+//! [`Samples`] are many short ones: conversations, documents, or the rows of a [`TextTable`].
 //!
 //! ```
 //! use shardwise_data::LoaderOptions;
@@ -18,6 +19,7 @@ mod documents;
 mod loader;
 mod parts;
 mod pieces;
+mod samples;
 mod token_file;
 mod tokenizer;
 mod tokens;
@@ -25,4 +27,8 @@ mod tokens;
 pub use corpus::Corpus;
 pub(crate) use documents::read as read_text;
 pub use loader::{Batch, Loader};
-pub use tokenizer::{TextStream, Tokenizer};
+pub use samples::{
+    GroupedBatch, GroupedLoader, IGNORED, PackedBatch, PackedLoader, Packing, Samples, TextColumns,
+    TextTable,
+};
+pub use tokenizer::{ChatTemplate, Message, TextStream, Tokenizer};

@@ -16,6 +16,7 @@ pub(crate) enum Mark {
     Block = 11,
     Thinning = 12,
     Level = 13,
+    Text = 14,
 }
 
 pub(crate) fn mark(kind: Mark, bytes: &[u8]) -> u64 {

@@ -9,6 +9,8 @@ mod listings;
 mod loading;
 mod memory;
 mod preprocessing;
+mod samples;
+mod sentences;
 mod support;
 mod tables;
 mod text;

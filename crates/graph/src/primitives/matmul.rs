@@ -1,7 +1,7 @@
 use super::elementwise::broadcast_shapes;
 use crate::axes::{Axes, rows};
 use crate::ops::{Backward, Contraction, Gradients, Inferred, Role, Rounding, Rules};
-use crate::{DType, Expr, TensorType};
+use crate::{Expr, TensorType};
 
 /// The matrix product of its two operands' last two axes.
 ///
@@ -113,8 +113,7 @@ impl Expr {
             return stretched(self, matrix_a).matmul(&stretched(other, matrix_b));
         }
         // A frozen weight is multiplied as it is stored, with no copy in f32.
-        let [a, b] =
-            [self, other].map(|x| if x.dtype() == DType::BF16 { x.clone() } else { x.real() });
+        let [a, b] = [self, other].map(|x| if x.dtype().is_real() { x.clone() } else { x.real() });
         self.graph.apply(MatMul::Plain, &[&a, &b])
     }
 }

@@ -1,7 +1,8 @@
-//! Every model, on inputs that are small enough for the portable kernels.
+//! A model of every family, on inputs that are small enough for the portable kernels.
 
-use shardwise_graph::{Expr, Reduction};
+use shardwise_graph::{CrossEntropyOptions, Expr, Reduction};
 use shardwise_models::{Architecture, Classifier, LanguageModel, NamedSize};
+use shardwise_nn::Past;
 
 use super::case::{Build, Maker};
 
@@ -19,7 +20,7 @@ pub(super) fn cases() -> Vec<(String, Build)> {
         let build: Build = Box::new(move |maker| text(maker, &model));
         (name, build)
     });
-    Architecture::ALL.iter().map(classifier).chain(language).collect()
+    Architecture::SMALLEST.iter().map(classifier).chain(language).collect()
 }
 
 fn images(Maker { net, .. }: &Maker, architecture: Architecture) -> Expr {
@@ -30,6 +31,11 @@ fn images(Maker { net, .. }: &Maker, architecture: Architecture) -> Expr {
 
 fn text(Maker { net, .. }: &Maker, model: &LanguageModel) -> Expr {
     let tokens = |name| net.graph().integer_input(name, [2, 40]);
-    let features = model.features(net, &tokens("tokens"), None);
-    model.loss(net, &features, &tokens("next"), Reduction::Sum)
+    let features = model.features(net, &tokens("tokens"), Past::Row);
+    model.loss(
+        net,
+        &features,
+        &tokens("next"),
+        CrossEntropyOptions::default().reduction(Reduction::Sum).ignore(None),
+    )
 }

@@ -29,6 +29,10 @@ impl TaskData for ImageData {
         self.dataset.len(split)
     }
 
+    fn labels(&self, split: Split) -> Vec<i32> {
+        (0..self.len(split)).map(|index| self.dataset.label(split, index)).collect()
+    }
+
     fn fingerprint(&self) -> String {
         self.dataset.fingerprint()
     }

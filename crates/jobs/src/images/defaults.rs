@@ -17,6 +17,7 @@ fn has_photos(dataset: &Dataset) -> bool {
 
 pub(super) fn image_size(architecture: Architecture, dataset: &Dataset) -> Size {
     let Size { height, width } = match architecture.recipe().photo_side {
+        _ if architecture.recipe().has_fixed_size => designed_size(architecture),
         Some(side) if has_photos(dataset) => Size::square(side),
         _ => dataset.suggested_size(),
     };

@@ -26,6 +26,7 @@ pub(crate) const KIND: Kind = Kind {
     recognises: |_| true,
     start: setup::start,
     of_checkpoint: model::of_checkpoint,
+    peft_task: None,
     timed_optimizer: OptimizerKind::Sgd,
     has_examples: false,
     divergence_hint: " If the images are floats, check that they are of ordinary size.",

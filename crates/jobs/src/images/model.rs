@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use shardwise_data::Source;
 use shardwise_data::images::{Preprocessing, Size, Synthetic};
 use shardwise_data::unseen::Ledger;
@@ -71,8 +72,8 @@ impl Task for ImageModel {
         self.classifier.forward(net, &tensor(INPUTS))
     }
 
-    fn head(&self) -> Option<&'static str> {
-        Some(self.classifier.architecture.head())
+    fn head(&self) -> Vec<&'static str> {
+        vec![self.classifier.architecture.head()]
     }
 
     fn dropout(&self) -> f32 {
@@ -86,6 +87,23 @@ impl Task for ImageModel {
 
     fn usual_batch_size(&self, _: usize) -> usize {
         defaults::batch_size(self.preprocessing.size, usize::MAX)
+    }
+
+    fn foreign_config(&self) -> Option<Value> {
+        let Preprocessing {
+            size,
+            channels,
+            mean,
+            std,
+            crop_fraction,
+            crop_mode,
+            interpolation,
+            ..
+        } = &self.preprocessing;
+        let steps = json!({
+            "mean": mean, "std": std, "crop_pct": crop_fraction, "crop_mode": crop_mode, "interpolation": interpolation,
+        });
+        self.classifier.timm_config([*channels, size.height, size.width], steps, &self.class_names)
     }
 
     fn check(&self) -> Result<()> {

@@ -55,6 +55,13 @@ impl ImageData {
         let Request { source, options, purpose, parent, origin, splitter, monitor } = request;
         let own_size = model.preprocessing.size;
         model.preprocessing.size = options.image_size.unwrap_or(own_size);
+        if model.classifier.architecture.recipe().has_fixed_size
+            && model.preprocessing.size != own_size
+        {
+            return Err(Error::Usage(format!(
+                "this model has learnt the positions of patches in images of {own_size}, so it takes no other {IMAGE_SIZE}"
+            )));
+        }
         let reader = ImageReader { synthetic: model.synthetic(), classes: None };
         let mut dataset = reader.open(source, monitor)?;
 

@@ -12,7 +12,7 @@ use shardwise_runtime::Device;
 use super::overview::{Preflight, first_weights};
 use super::workload::share_evenly;
 use crate::run::{Origin, WorkerSettings};
-use crate::task::{Feed, Model, Parts, Purpose, Requests, Setup};
+use crate::task::{Feed, FineTuning, Model, Objective, Parts, Purpose, Requests, Setup};
 use crate::team::{agree, check_alike, gather_one};
 use crate::{
     Error, Learner, LearnerOptions, Monitor, Profile, Result, SyncInterval, TrainOptions, memory,
@@ -63,10 +63,11 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         let cause = format!("bench has no epochs; give {SYNC_EVERY} a number of steps");
         return agree(team, Err(Error::Usage(cause)));
     }
-    let BenchSetup { model, origin, parts, setting } = BenchSetup::new(options, monitor)?;
+    let BenchSetup { model, origin, parts, setting, objective } =
+        BenchSetup::new(options, monitor)?;
     let (batch_size, steps, teamwork) =
         (parts.batch_size, setting.steps, &mut WorkerSettings::new(options));
-    let mut learner = agree(team, model.learner(setting))?;
+    let mut learner = agree(team, model.learner(setting, &objective))?;
     let (data, length) = ("random samples".into(), format!("steps {steps}"));
     let preflight = Preflight {
         model: &model,
@@ -84,7 +85,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
 
     let own = parts.shares(batch_size, team.size())[team.rank()];
     let batches = model.random_batches(own, options.seed.wrapping_add(1 + team.rank() as u64));
-    let mut feed = Feed::new(batches, parts, &model, &learner);
+    let mut feed = Feed::new(batches, parts, (&model, &objective), &learner);
     let interval = options.sync_every.filter(|_| team.size() > 1);
     let mut taken = 0;
     // Each worker goes by the slowest one's time, so that all take the same number of steps.
@@ -116,7 +117,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         warmed += timed_step(&mut learner)?;
     }
     if options.profile {
-        let shape = share_evenly(&mut learner, batch_size)?;
+        let shape = model.shape(share_evenly(&mut learner, batch_size)?);
         learner.start_profile(shape)?;
     }
     let sent_before = team.counters().bytes_sent;
@@ -129,7 +130,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         None => (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0,
     };
     let samples_per_second = batch_size as f64 / step_seconds;
-    let shape = share_evenly(&mut learner, parts.size())?;
+    let shape = model.shape(share_evenly(&mut learner, parts.size())?);
     let pass = if parts.count() > 1 { Pass::AccumulateGradients } else { Pass::Step };
     let flops_of_part = learner.plan(pass(shape))?.flops();
     let flops = flops_of_part as f64 * (batch_size as f64 / parts.size() as f64);
@@ -137,7 +138,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     let own_peak = learner.engine_mut().measure_peak_gflops(options.precision);
     let all = gather_one(team, [flops, own_peak, peak_memory.unwrap_or(0) as f64])?;
     let [flops, peak_gflops] = [0, 1].map(|column| all.iter().map(|row| row[column]).sum::<f64>());
-    let whole = share_evenly(&mut learner, batch_size)?;
+    let whole = model.shape(share_evenly(&mut learner, batch_size)?);
     Ok(Benchmark {
         step_seconds,
         samples_per_second,
@@ -160,6 +161,7 @@ pub(super) struct BenchSetup {
     pub origin: Option<Origin>,
     pub parts: Parts,
     pub setting: LearnerOptions,
+    pub objective: Objective,
 }
 
 impl BenchSetup {
@@ -175,12 +177,15 @@ impl BenchSetup {
         (setting.seed, setting.precision) = (options.seed, options.precision);
         (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
         setting.engine.team = team.clone();
+        setting.adaptation =
+            agree(team, FineTuning::new(options).adaptation(&model, origin.as_ref()))?;
+        let objective = agree(team, Objective::new(options, &*task))?;
         let (batch, workers) = (parts.to_string(), WorkerSettings::new(options));
         check_alike(
             team,
             json!({ "model": model, "batch": batch, "steps": setting.steps, "workers": workers }),
         )?;
-        Ok(Self { model, origin, parts, setting })
+        Ok(Self { model, origin, parts, setting, objective })
     }
 }
 

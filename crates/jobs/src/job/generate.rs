@@ -28,7 +28,8 @@ pub struct Generation {
 /// as it is made, in whole characters.
 ///
 /// An empty prompt stands for the model's start or end-of-text token or, where there is none, a
-/// new line.
+/// new line. With [`chat`](GenerateOptions::chat) the text is the reply to the prompt, and a
+/// [`Chat`](crate::Chat) holds a longer conversation.
 pub fn generate(
     run: impl AsRef<Path>,
     prompt: &str,

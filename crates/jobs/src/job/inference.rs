@@ -6,12 +6,12 @@ use serde::Serialize;
 use serde_json::json;
 use shardwise_data::Split;
 use shardwise_data::spelling::{DATASET, LR};
-use shardwise_nn::{Optimizer, WeightFile};
+use shardwise_nn::{Adaptation, Optimizer, WeightFile};
 
 use super::overview::note_slow_precision;
 use crate::memory::Loading;
 use crate::run::precision_name;
-use crate::task::{DataSource, Model, TaskData, Trained, note_on_size, validate};
+use crate::task::{DataSource, Model, Objective, TaskData, Trained, note_on_size, validate};
 use crate::team::{agree, check_alike};
 use crate::{
     Baseline, ClassScore, Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, memory,
@@ -31,7 +31,7 @@ pub struct Evaluation {
     /// The root of a regression's mean squared error, in the target's units.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rmse: Option<f64>,
-    /// The number of samples that were scored. Of a text, a sample is a window.
+    /// The number of samples that were scored. Of one long text, a sample is a window.
     pub samples: u64,
     /// The mean of the classes' recalls.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,7 +80,10 @@ pub fn evaluate(
             accuracy: score.tally.accuracy(),
             perplexity: model.tokens_per_sample().map(|_| loss.exp()),
             rmse: model.rmse(loss),
-            samples: score.tally.samples,
+            samples: match model.tokens_per_sample() {
+                Some(_) => task.unpacked_len(Split::Validation) as u64,
+                None => score.tally.samples,
+            },
             balanced_accuracy: score.balanced_accuracy(),
             per_class: score.per_class(&model),
             baseline: score.baseline(&model),
@@ -100,7 +103,7 @@ pub fn evaluate(
 pub struct Description {
     /// The architecture's name.
     pub model: &'static str,
-    /// What it takes: `images`, `text` or `table`.
+    /// What it takes: `images`, `text`, `table` or `sentences`.
     pub kind: &'static str,
     /// A classifier's classes, in the order of its outputs.
     pub classes: Vec<String>,
@@ -143,7 +146,7 @@ impl Scoring {
         trained.check_flags(options)?;
         let task = trained.model.open_for_scoring(&trained, &source, options, monitor)?;
         let samples = task.len(Split::Validation);
-        note_on_size(&task.model(), samples, monitor);
+        note_on_size(&*task, monitor);
         let loading = |threads| Loading {
             threads: task.defaults(None, None, threads).loaders,
             decoding_bytes: task.decoding_bytes(),
@@ -175,8 +178,9 @@ pub(crate) fn load(
         options.precision.or(own.map(|settings| settings.precision)).unwrap_or_default();
     (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
     setting.engine.team = options.team.clone();
+    setting.adaptation = Adaptation::all_frozen(WeightFile::open(weights)?.matrix_type());
 
-    let mut learner = model.learner(setting)?;
+    let mut learner = model.learner(setting, &Objective::default())?;
     let loading = loading(learner.engine().threads());
     let threads = |size: usize| loading.threads.min(samples.div_ceil(size));
     let job = memory::Job {

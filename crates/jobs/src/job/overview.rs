@@ -1,15 +1,16 @@
 //! What is checked and said before the first step.
 
 use shardwise_comm::Compression;
-use shardwise_data::spelling::BATCH_SIZE;
+use shardwise_data::Split;
+use shardwise_data::spelling::{BATCH_SIZE, FREEZE};
 use shardwise_graph::Precision;
-use shardwise_nn::{Optimizer, OptimizerKind, Schedule};
+use shardwise_nn::{Optimizer, OptimizerKind, Parameter, Schedule};
 use shardwise_runtime::Device;
 
 use super::workload::{Demand, Epochs, Workload};
 use crate::run::{Origin, WorkerSettings, precision_name};
 use crate::task::{Model, Parts};
-use crate::{Event, Learner, Monitor, Overview, Result, StrategyChoice};
+use crate::{Error, Event, Learner, Monitor, Overview, Result, StrategyChoice};
 
 /// A training job whose learner has no weights yet.
 pub(super) struct Preflight<'a> {
@@ -30,6 +31,9 @@ impl Preflight<'_> {
     /// the monitor what it takes.
     pub fn check(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
         let Self { model, origin, parts, teamwork, strategy, epochs, data, length } = self;
+        if learner.trainable().next().is_none() {
+            return Err(Error::Usage(format!("{FREEZE} leaves nothing to train")));
+        }
         let warning = parts.check(learner, teamwork.normalising_groups())?;
         teamwork.split(learner, (model, parts), strategy, monitor)?;
         let Demand { needs, loader_bytes } =
@@ -44,13 +48,19 @@ impl Preflight<'_> {
             Some(Origin { name, new_head: true, .. }) => format!(" from {name}, with a new head"),
             Some(Origin { name, .. }) => format!(" from {name}"),
         };
+        let count = |fits: fn(&&Parameter) -> bool| {
+            learner.parameters().iter().filter(fits).map(|it| it.elements() as u64).sum()
+        };
+        let filled =
+            epochs.map(|Epochs { task, .. }| task.size(Split::Train) / task.len(Split::Train));
         let overview = Overview {
-            parameters: learner.trainable().map(|parameter| parameter.elements() as u64).sum(),
+            parameters: count(|it| it.trainable),
+            frozen_parameters: count(|it| it.is_frozen()),
             state_bytes: needs.footprint.state_bytes(),
             activation_bytes: needs.footprint.arena_bytes,
             loader_bytes,
             memory_bytes: needs.bytes,
-            tokens_per_sample: model.tokens_per_sample(),
+            tokens_per_sample: model.tokens_per_sample().map(|it| it.min(filled.unwrap_or(it))),
             model: format!("{}{start}", model.name()),
             data: format!("{data}, {}", model.describe_samples()),
             training: format!(
@@ -113,5 +123,5 @@ pub(super) fn first_weights(
     origin: Option<&Origin>,
 ) -> Result<()> {
     let Some(Origin { weights, new_head, .. }) = origin else { return learner.initialise() };
-    learner.load_weights(weights, model.head().filter(|_| *new_head))
+    learner.load_weights(weights, model.head().pop().filter(|_| *new_head))
 }

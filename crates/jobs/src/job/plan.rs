@@ -22,7 +22,8 @@ pub fn plan(
     monitor: &mut dyn Monitor,
 ) -> Result<Option<Explanation>> {
     let (team, began) = (&options.team, Instant::now());
-    let BenchSetup { model, parts, mut setting, .. } = BenchSetup::new(options, monitor)?;
+    let BenchSetup { model, parts, mut setting, objective, .. } =
+        BenchSetup::new(options, monitor)?;
     let teamwork = WorkerSettings::new(options);
     if !teamwork.is_exact() {
         let cause = format!(
@@ -35,11 +36,14 @@ pub fn plan(
     let usual =
         if workers == team.size() && per_node == team.on_machine() { team.threads() } else { None };
     setting.engine.threads = options.threads.or(usual).or(Some((cores / per_node).max(1)));
-    let mut learner = agree(team, model.learner(setting))?;
+    let mut learner = agree(team, model.learner(setting, &objective))?;
     agree(team, parts.check(&learner, 1))?;
     let choice = options.strategy.clone().unwrap_or(StrategyChoice::Auto);
-    let found =
-        learner.explain(parts.size(), &teamwork.parallelism(&model, parts, choice), cluster)?;
+    let found = learner.explain(
+        model.shape(parts.size()),
+        &teamwork.parallelism(&model, parts, choice),
+        cluster,
+    )?;
 
     let write = |mut explanation: Explanation| {
         explanation.batch_size = parts.batch_size;

@@ -2,10 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use shardwise_nn::WeightFile;
+
 use crate::report::JobReport;
 use crate::run::folder::{METRICS, REPORT, STRATEGY, WEIGHTS};
 use crate::run::{Checkpoints, Config, Folder, Log, Progress, Timing, Validation, WorkerSettings};
 use crate::task::TaskData;
+use crate::task::fine_tuning::{remove_adapter, write_adapter};
 use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result};
 
 /// Without `--checkpoint-every`, one is saved this often and after each epoch...
@@ -79,7 +82,7 @@ impl Recorder {
             progress,
             self.metrics.text(),
         )?;
-        self.run.write_model(|writer| learner.write_weights(writer))?;
+        write_weights(&self.run, learner, run.config, None)?;
         if !monitor.should_stop() {
             self.with_whole_model(learner, run.config, |whole| {
                 run.task.illustrate(whole, monitor)
@@ -107,13 +110,11 @@ impl Recorder {
                 run.progress.step
             )));
         }
-        if kept.row.step == run.progress.step {
-            self.run.write_model(|writer| learner.write_weights(writer))?;
-        } else {
-            self.run.write_model(|writer| self.checkpoints.copy_best(&self.run, writer))?;
-            if !learner.is_sharded() {
-                learner.load_weight_file(&self.run.weights(WEIGHTS)?)?;
-            }
+        let best = (kept.row.step != run.progress.step).then(|| self.checkpoints.best(&self.run));
+        let best = best.transpose()?;
+        write_weights(&self.run, learner, run.config, best.as_ref())?;
+        if let Some(best) = best.filter(|_| !learner.is_sharded()) {
+            learner.load_trained(&best)?;
         }
         let fit = self.with_whole_model(learner, run.config, |whole| {
             run.task.illustrate(whole, monitor);
@@ -122,6 +123,13 @@ impl Recorder {
         let is_early = run.progress.step < run.config.settings.steps;
         self.write_report(if is_early { "stopped early" } else { "finished" }, &run, Some(kept))?;
         fit.unwrap_or(Ok(None))
+    }
+
+    /// Drops a checkpoint that is on trial, and puts the run's weights back as they were before it.
+    pub fn fall_back(&mut self, learner: &Learner, config: &Config) -> Result<()> {
+        let Self { run, checkpoints, .. } = self;
+        checkpoints.fall_back(run, |older| write_weights(run, learner, config, Some(older)))?;
+        if run.has(WEIGHTS) { Ok(()) } else { remove_adapter(run) }
     }
 
     /// `validation` is the one that its figures and findings are of.
@@ -155,14 +163,25 @@ impl Recorder {
         if !learner.is_sharded() {
             return Ok(Some(work(learner)));
         }
-        if !config.model.kind().has_examples || self.overview.parameters > MOST_PARAMETERS_GATHERED
-        {
+        let parameters = self.overview.parameters + self.overview.frozen_parameters;
+        if !config.model.kind().has_examples || parameters > MOST_PARAMETERS_GATHERED {
             return Ok(None);
         }
         let mut options = LearnerOptions::new(config.settings.optimizer, 0);
         options.engine.threads = Some(config.settings.threads);
-        let mut whole = config.model.learner(options)?;
+        let mut whole = config.model.learner(options, &config.settings.objective)?;
         whole.load_weight_file(&self.run.weights(WEIGHTS)?)?;
         Ok(Some(work(&mut whole)))
     }
+}
+
+/// Writes the whole model and any adapter: as they are now, or as of an `earlier` file of what trains.
+fn write_weights(
+    run: &Folder,
+    learner: &Learner,
+    config: &Config,
+    earlier: Option<&WeightFile>,
+) -> Result<()> {
+    run.write_model(|writer| learner.write_weights_as_of(writer, earlier))?;
+    write_adapter(run, learner, config, earlier)
 }

@@ -54,6 +54,9 @@ pub fn resume(
     let choice = agree(team, adapt_settings(&mut config.settings, options, monitor))?;
     let task = agree(team, reopen_data(&folder, &mut config, options, monitor))?;
     check_alike(team, config.for_comparing())?;
+    if newest.is_none() || config.settings.fine_tuning.freezes_any() {
+        agree(team, config.origin.iter().try_for_each(check_unchanged))?;
+    }
     let (mut learner, overview) =
         plan(&mut config, &*task, &progress, team, choice.as_ref(), monitor)
             .map_err(|it| advise_on_resuming(it, &folder))?;
@@ -155,18 +158,17 @@ fn reopen_data(
     Setup::reopen(config, run, monitor)
 }
 
-/// Gives `learner` the tensors of `checkpoint`, or else those that the run began with.
+/// Gives `learner` the tensors of `checkpoint`. Those that it lacks are the ones that the run began with.
 fn restore(
     learner: &mut Learner,
     run: &RunFolder,
     config: &Config,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<()> {
-    if let Some(checkpoint) = checkpoint {
-        return checkpoint.load(run, learner);
+    if checkpoint.is_none() || config.settings.fine_tuning.freezes_any() {
+        first_weights(learner, &config.model, config.origin.as_ref())?;
     }
-    config.origin.iter().try_for_each(check_unchanged)?;
-    first_weights(learner, &config.model, config.origin.as_ref())
+    checkpoint.map_or(Ok(()), |it| it.load(run, learner))
 }
 
 /// Names what decides a run's rounding.
@@ -190,6 +192,9 @@ fn advise_on_resuming(error: Error, run: &RunFolder) -> Error {
 
 fn check_unchanged(Origin { weights, digest, .. }: &Origin) -> Result<()> {
     match digest {
+        _ if !weights.exists() => {
+            Err(Error::file(weights, "the run began from it and needs it still, but it is gone"))
+        }
         Some(then) if *then != shardwise_run::digest(weights)? => Err(Error::file(
             weights,
             "it has changed since the run began from it; restore it, or start a new run",

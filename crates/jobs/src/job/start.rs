@@ -1,7 +1,7 @@
 //! Starting a run.
 
 use shardwise_data::Split;
-use shardwise_data::spelling::{EVAL_EVERY, PATIENCE, VAL_DATASET};
+use shardwise_data::spelling::{EVAL_EVERY, LORA, MODEL, PATIENCE, VAL_DATASET};
 use shardwise_data::unseen::Record;
 use shardwise_nn::WeightFile;
 use shardwise_runtime::{Engine, EngineOptions, Team};
@@ -12,7 +12,7 @@ use super::training::Training;
 use super::workload::Epochs;
 use crate::run::folder::SPLIT;
 use crate::run::{Checkpoints, Config, Folder, Progress, RunFolder, Settings, WorkerSettings};
-use crate::task::{Purpose, Setup, TaskData, note_on_size};
+use crate::task::{FineTuning, Objective, Purpose, Setup, TaskData, note_on_size};
 use crate::team::{agree, check_alike};
 use crate::{
     Error, Event, Keep, Learner, Monitor, Overview, Result, ScheduleKind, StrategyChoice, Summary,
@@ -105,11 +105,20 @@ fn choose_settings(
     let steps_of = |epochs: u64| epochs * samples.div_ceil(batch_size) as u64;
     let limits = options.steps.into_iter().chain(options.epochs.map(steps_of));
     let steps = limits.min().unwrap_or(steps_of(usual.epochs));
+    let (fine_tuning, mut optimizer) =
+        (FineTuning::new(options), task.optimizer(options, origin, steps)?);
+    if fine_tuning.lora.is_some() && origin.is_none() {
+        return Err(Error::Usage(format!(
+            "{LORA} adapts weights that are trained already; give {MODEL} a folder or a Hugging Face id"
+        )));
+    }
+    optimizer.learning_rate =
+        options.learning_rate.unwrap_or(fine_tuning.rate(optimizer.learning_rate));
     Ok(Settings {
         steps,
         batch_size,
         accumulate: options.accumulate.unwrap_or(1),
-        optimizer: task.optimizer(options, origin, steps)?,
+        optimizer,
         augment: options.augment.or(inherited.map(|it| it.augment)).unwrap_or(usual.augment),
         seed: options.seed,
         shuffle: !options.no_shuffle,
@@ -123,6 +132,8 @@ fn choose_settings(
         eval_every: options.eval_every,
         patience: options.patience,
         keep: choose_keep(options, &**task, usual.keep, monitor)?,
+        fine_tuning,
+        objective: Objective::new(options, &**task)?,
         teamwork: WorkerSettings::new(options),
     })
 }
@@ -142,7 +153,7 @@ fn choose_keep(
         let note = "nothing is validated, so the run has no score and keeps its last weights";
         monitor.observe(Event::Notice(note));
     }
-    note_on_size(&model, samples, monitor);
+    note_on_size(task, monitor);
     let can_choose = samples * model.tokens_per_sample().unwrap_or(1) >= LEAST_TO_CHOOSE_BY;
     Ok(options.keep.unwrap_or(if can_choose { usual } else { Keep::Last }))
 }
@@ -164,7 +175,8 @@ pub(super) fn plan(
     let Config { settings, model, origin, dataset, .. } = config;
     let mut options = settings.learner_options(team);
     options.engine.tuning = progress.tuning.clone();
-    let mut learner = agree(team, model.learner(options))?;
+    options.adaptation = agree(team, settings.fine_tuning.adaptation(model, origin.as_ref()))?;
+    let mut learner = agree(team, model.learner(options, &settings.objective))?;
     let epochs =
         settings.steps as f64 / task.len(Split::Train).div_ceil(settings.batch_size) as f64;
     let preflight = Preflight {

@@ -15,7 +15,7 @@ use crate::run::folder::SUMMARY;
 use crate::run::{Checkpoints, Config, Progress, Tally, Timing, Validation};
 use crate::task::{BatchDivider, Feed, Requests, TaskData, validate};
 use crate::team::{agree, broadcast};
-use crate::{Error, Event, Keep, Learner, Metrics, Monitor, Result, Summary, files};
+use crate::{Error, Event, Keep, Learner, Metrics, Monitor, Result, Shape, Summary, files};
 
 pub(super) struct Training {
     team: Team,
@@ -34,6 +34,8 @@ pub(super) struct Training {
     counted: (Instant, Counters),
     /// The samples and the time of this process's steps since the last row of metrics.
     pace: (u64, Duration),
+    /// The shape whose steps are being timed.
+    profiled: Option<Shape>,
 }
 
 impl Training {
@@ -56,6 +58,7 @@ impl Training {
             logged: Ok(()),
             counted: (Instant::now(), team.counters()),
             pace: Default::default(),
+            profiled: None,
             team,
             folder,
             recorder,
@@ -105,7 +108,8 @@ impl Training {
             options.rotation = last;
         }
         let batches = agree(&self.team, self.task.batches(&options, settings.augment))?;
-        let mut feed = Feed::new(batches, settings.parts(), &self.config.model, &self.learner);
+        let trained = (&self.config.model, &settings.objective);
+        let mut feed = Feed::new(batches, settings.parts(), trained, &self.learner);
 
         loop {
             let step = self.progress.step;
@@ -140,8 +144,8 @@ impl Training {
                 self.learner.set_compression(compression)? != compression && step > first;
             // A first step also pays for its memory, so it is timed only if it is the only one.
             if profile && (has_new_plan || step == (first + 1).min(settings.steps - 1)) {
-                let shape = share_evenly(&mut self.learner, settings.batch_size)?;
-                self.learner.start_profile(shape)?;
+                let shape = [share_evenly(&mut self.learner, settings.batch_size)?, feed.length()];
+                self.learner.start_profile(*self.profiled.insert(shape))?;
             }
             self.step(&mut feed, monitor)?;
         }
@@ -267,7 +271,7 @@ impl Training {
         let summary = self.record(|recorder, learner, state| {
             let RunState { config, progress, .. } = state;
             let kept = progress.kept(config.settings.keep).expect("a run ends with a validation");
-            let samples = [Split::Train, Split::Validation].map(|it| state.task.len(it));
+            let samples = [Split::Train, Split::Validation].map(|it| state.task.unpacked_len(it));
             let summary = Summary {
                 fit: recorder.finish(learner, state, kept, monitor)?,
                 ..Summary::new(config, progress, kept, samples, recorder.run.current_path())
@@ -277,8 +281,7 @@ impl Training {
             Ok(summary)
         })?;
         let summary = broadcast(&self.team, summary)?;
-        let shape = share_evenly(&mut self.learner, self.config.settings.batch_size)?;
-        Ok(Summary { profile: self.learner.profile(shape), ..summary })
+        Ok(Summary { profile: self.profiled.and_then(|it| self.learner.profile(it)), ..summary })
     }
 
     /// Has worker 0 `write` the run as it stands, if all weights are finite. A ReLU can hide a NaN
@@ -314,12 +317,9 @@ impl Training {
     fn diverged(&mut self, symptom: &str) -> Error {
         self.update_counters();
         let Self { recorder, learner, config, task, progress, .. } = self;
-        let error = recorder.as_mut().map(|recorder| {
-            if let Err(failure) =
-                recorder.checkpoints.fall_back(&recorder.run, learner.parameters())
-            {
-                return failure;
-            }
+        let error = learner.on_worker_zero(|learner| -> Result<()> {
+            let recorder = recorder.as_mut().expect("worker 0 has the recorder");
+            recorder.fall_back(learner, config)?;
             // The curves help to see why, but the divergence is what must be told.
             let state = RunState { config, task: &mut **task, progress };
             let _ = recorder.write_report("diverged", &state, progress.validated.as_ref());
@@ -330,9 +330,9 @@ impl Training {
                     recorder.run.current_path().display()
                 ),
             };
-            Error::diverged(progress.step, format!("{symptom}. {kept}\n{}", advice(config)))
+            Err(Error::diverged(progress.step, format!("{symptom}. {kept}\n{}", advice(config))))
         });
-        agree(&self.team, error.map_or(Ok(()), Err)).expect_err("worker 0 has an error")
+        error.expect_err("worker 0 has an error")
     }
 }
 

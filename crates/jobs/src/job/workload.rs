@@ -83,7 +83,7 @@ impl Workload<'_> {
         };
         let mut footprint = Footprint::default();
         for len in [parts.batch_size].into_iter().chain(last) {
-            add_step(learner, &divided(len), parts.count() > 1, &mut footprint)?;
+            add_step(learner, self.model, &divided(len), parts.count() > 1, &mut footprint)?;
         }
         footprint.beside_bytes += self.sparse_bytes(learner);
         if let Some(Epochs { task, .. }) = self.epochs {
@@ -103,7 +103,7 @@ impl Workload<'_> {
             return Ok(());
         }
         let decoding = self.model.example_plan(learner)?;
-        let parameters: u64 = learner.trainable().map(|it| it.elements() as u64).sum();
+        let parameters: u64 = learner.parameters().iter().map(|it| it.elements() as u64).sum();
         if !learner.is_sharded() {
             decoding.iter().for_each(|plan| footprint.add(plan));
         } else if parameters <= MOST_PARAMETERS_GATHERED {
@@ -138,6 +138,7 @@ impl Workload<'_> {
 /// for the steps to come.
 fn add_step(
     learner: &mut Learner,
+    model: &Model,
     parts: &[Vec<usize>],
     accumulates: bool,
     footprint: &mut Footprint,
@@ -145,7 +146,8 @@ fn add_step(
     let mut parts: Vec<_> = parts.iter().filter(|it| it.iter().any(|&own| own > 0)).collect();
     parts.dedup();
     for (index, shares) in parts.into_iter().enumerate() {
-        let shape @ 1.. = learner.set_shares(shares)? else { continue };
+        let samples @ 1.. = learner.set_shares(shares)? else { continue };
+        let shape = model.shape(samples);
         let pass = if accumulates { Pass::AccumulateGradients } else { Pass::Step };
         footprint.add(learner.plan(pass(shape))?);
         if accumulates && index == 0 {
@@ -161,7 +163,7 @@ fn add_step(
     Ok(())
 }
 
-/// Divides `samples` as the loaders do, and returns this worker's shape, for a plan's sizes or timings.
+/// Divides `samples` as the loaders do, and returns those of this worker's shape, for a plan's sizes or timings.
 pub(super) fn share_evenly(learner: &mut Learner, samples: usize) -> Result<usize> {
     Ok(learner.set_shares(&even_shares(samples, learner.team().size()))?.max(1))
 }

@@ -27,8 +27,7 @@ impl Footprint {
 
     /// Counts another plan of the same engine.
     pub fn add(&mut self, plan: &Plan) {
-        for (name, shape) in plan.states() {
-            let bytes = shape.iter().product::<usize>() * size_of::<f32>();
+        for (name, bytes) in plan.state_sizes() {
             self.states.insert(name.into(), bytes as u64);
         }
         let scratch = plan.memory_bytes() - plan.state_bytes() - plan.arena_bytes();

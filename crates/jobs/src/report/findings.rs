@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::Table;
 use super::confusion::Confusion;
 
 #[derive(Default)]
@@ -10,6 +11,7 @@ pub(crate) struct Findings<'a> {
     pub facts: Vec<(&'static str, String)>,
     pub confusion: Option<Confusion<'a>>,
     pub mistakes: Vec<Picture<'a>>,
+    pub tables: Vec<Table>,
     /// Prompts, each with its continuation.
     pub samples: &'a [[String; 2]],
     /// The terms of a linear regression.

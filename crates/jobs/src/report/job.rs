@@ -7,7 +7,7 @@ use shardwise_nn::{OptimizerKind, Schedule};
 use super::{Findings, Report, Scale, Table};
 use crate::job::describe_optimizer;
 use crate::run::{Config, Progress, Timing, Validation};
-use crate::task::Score;
+use crate::task::{FineTuning, Score};
 use crate::{Baseline, Keep, Metrics, Overview, units};
 
 /// Of more classes, the table has those with the lowest F1.
@@ -45,7 +45,8 @@ impl JobReport<'_> {
         let notes: Vec<_>;
         (report.figures, notes) = self.scores().chain(self.costs()).map(figure).unzip();
         report.charts = self.charts();
-        report.tables = self.classes().into_iter().collect();
+        report.tables =
+            self.classes().into_iter().chain(self.findings.tables.iter().cloned()).collect();
         report.settings = self.settings().into_iter().map(|(name, it)| (name.into(), it)).collect();
         report.html_with(&context! {
             notes,
@@ -172,7 +173,15 @@ impl JobReport<'_> {
             _ => optimizer.momentum.to_string(),
         };
         let mut rows = vec![("Parameters", units::count(self.overview.parameters))];
+        let (FineTuning { freeze, lora }, objective) = (&settings.fine_tuning, &settings.objective);
+        let frozen = Some(self.overview.frozen_parameters).filter(|&it| it > 0);
+        rows.extend(frozen.map(|it| ("Frozen parameters", units::count(it))));
+        rows.extend((!freeze.is_empty()).then(|| ("Frozen layers", freeze.join(", "))));
+        rows.extend(lora.map(|it| ("Adapters", format!("rank {}, alpha {}", it.rank, it.alpha))));
         rows.extend(self.findings.facts.iter().cloned());
+        let smoothing = Some(objective.label_smoothing).filter(|&it| it > 0.0);
+        rows.extend(smoothing.map(|it| ("Label smoothing", it.to_string())));
+        rows.extend(objective.class_weights.as_ref().map(|_| ("Class weights", "balanced".into())));
         if model.kind().flags.contains(&AUGMENT) {
             rows.push(("Augmentation", settings.augment.to_string()));
         }

@@ -6,7 +6,8 @@ mod findings;
 mod job;
 pub(crate) mod timeline;
 
-use shardwise_run::{Chart, Report, Scale, Table};
+pub(crate) use shardwise_run::Table;
+use shardwise_run::{Chart, Report, Scale};
 
 pub(crate) use self::confusion::Confusion;
 pub(crate) use self::findings::{Findings, Picture};

@@ -11,7 +11,7 @@ use shardwise_runtime::{Device, Team};
 
 use super::folder::CONFIG;
 use super::{Folder, RunFolder, WorkerSettings};
-use crate::task::{DataSource, Holdout, Model, Parts};
+use crate::task::{DataSource, FineTuning, Holdout, Model, Objective, Parts};
 use crate::{Error, Keep, LearnerOptions, Result, TrainOptions, files};
 
 /// The version of the whole folder's layout, logs included.
@@ -54,6 +54,10 @@ pub(crate) struct Settings {
     pub patience: Option<u64>,
     #[serde(default = "keep_of_version_1")]
     pub keep: Keep,
+    #[serde(flatten)]
+    pub fine_tuning: FineTuning,
+    #[serde(flatten)]
+    pub objective: Objective,
     #[serde(flatten)]
     pub teamwork: WorkerSettings,
 }
@@ -186,10 +190,13 @@ impl Config {
             checkpoint_every: settings.checkpoint_every,
             eval_every: settings.eval_every,
             patience: settings.patience,
+            lora: settings.fine_tuning.lora.map(|it| it.rank),
+            label_smoothing: settings.objective.label_smoothing,
             val_fraction: self.validation.as_ref().and_then(|it| it.fraction),
             ..TrainOptions::default()
         };
         as_flags.check()?;
+        settings.objective.check(&self.model)?;
         self.model.check()
     }
 }

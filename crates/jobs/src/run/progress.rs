@@ -86,30 +86,40 @@ pub(crate) struct Tally {
     /// Absent where samples have no class.
     pub correct: Option<u64>,
     pub loss_sum: f64,
+    /// What the mean loss divides by, unless that is the samples: their scored tokens, or their classes' weights.
+    pub divisor: Option<f64>,
 }
 
 impl Tally {
+    /// Of `samples` that have no class, whose mean `loss` was taken with this `divisor`.
+    pub fn of_mean(samples: u64, loss: f64, divisor: Option<f64>) -> Self {
+        Self { samples, correct: None, loss_sum: loss * divisor.unwrap_or(samples as f64), divisor }
+    }
+
     pub fn add(&mut self, other: Self) {
+        self.divisor = self.divisor.into_iter().chain(other.divisor).reduce(|a, b| a + b);
         self.samples += other.samples;
         self.correct = self.correct.into_iter().chain(other.correct).reduce(|a, b| a + b);
         self.loss_sum += other.loss_sum;
     }
 
     /// As it travels between workers.
-    pub fn to_numbers(self) -> [f64; 3] {
-        [self.samples as f64, self.correct.map_or(-1.0, |it| it as f64), self.loss_sum]
+    pub fn to_numbers(self) -> [f64; 4] {
+        let correct = self.correct.map_or(-1.0, |it| it as f64);
+        [self.samples as f64, correct, self.loss_sum, self.divisor.unwrap_or(-1.0)]
     }
 
-    pub fn from_numbers([samples, correct, loss_sum]: [f64; 3]) -> Self {
+    pub fn from_numbers([samples, correct, loss_sum, divisor]: [f64; 4]) -> Self {
         Self {
             samples: samples as u64,
             correct: (correct >= 0.0).then_some(correct as u64),
             loss_sum,
+            divisor: (divisor >= 0.0).then_some(divisor),
         }
     }
 
     pub fn loss(&self) -> Option<f64> {
-        (self.samples > 0).then(|| self.loss_sum / self.samples as f64)
+        (self.samples > 0).then(|| self.loss_sum / self.divisor.unwrap_or(self.samples as f64))
     }
 
     pub fn accuracy(&self) -> Option<f64> {

@@ -126,7 +126,7 @@ impl WorkerSettings {
                 if let StrategyChoice::Given(same) = choice { same } else { Strategy::default() };
             return Ok(());
         }
-        learner.split(parts.size(), self.parallelism(model, parts, choice))?;
+        learner.split(model.shape(parts.size()), self.parallelism(model, parts, choice))?;
         self.strategy = learner.strategy().clone();
         if let Some(found) = learner.explanation() {
             let [chosen, plain] =

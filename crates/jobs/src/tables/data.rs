@@ -31,6 +31,10 @@ impl TaskData for TableData {
         self.dataset.len(split)
     }
 
+    fn labels(&self, split: Split) -> Vec<i32> {
+        self.dataset.labels(split).into()
+    }
+
     fn fingerprint(&self) -> String {
         self.fingerprint.clone()
     }

@@ -33,6 +33,7 @@ pub(crate) const KIND: Kind = Kind {
     },
     start: setup::start,
     of_checkpoint: |_, _| Ok(None),
+    peft_task: None,
     timed_optimizer: OptimizerKind::AdamW,
     has_examples: true,
     divergence_hint: "",

@@ -39,7 +39,7 @@ impl TableData {
                 Some(flag) => return Err(Error::Usage(format!("{flag} needs a table's file"))),
             },
             DataSource::Embedded => return Err(needs_a_table()),
-            own => Table::open_with(own.to_read()?, &choices(options))?,
+            own => Table::open_with(own.to_read()?, &options.column_choices())?,
         };
         tell_notes(&table, request.monitor);
         let is_held_out = divide(&mut table, &mut request)?;
@@ -66,7 +66,10 @@ impl TableData {
     fn fine_tuned(mut model: TableModel, mut request: Request) -> Result<Self> {
         let options = request.options;
         request.check_flags(&KIND)?;
-        choices(options).check_against(&model.schema).map_err(|it| Error::Usage(it.to_string()))?;
+        options
+            .column_choices()
+            .check_against(&model.schema)
+            .map_err(|it| Error::Usage(it.to_string()))?;
         model.dropout = options.dropout.unwrap_or(model.dropout);
         let mut table = TableReader(&model.schema).open(request.source, request.monitor)?;
         if options.inputs.is_empty()
@@ -104,13 +107,14 @@ impl TrainOptions {
         ];
         flags.into_iter().find(|it| it.1).map(|it| it.0)
     }
-}
 
-fn choices(options: &TrainOptions) -> Choices {
-    let mut choices = Choices::default();
-    (choices.target, choices.task) = (options.target.clone(), options.task);
-    (choices.inputs, choices.ignore) = (options.inputs.clone(), options.ignore.clone());
-    choices
+    /// What those flags say.
+    pub(crate) fn column_choices(&self) -> Choices {
+        let mut choices = Choices::default();
+        (choices.target, choices.task) = (self.target.clone(), self.task);
+        (choices.inputs, choices.ignore) = (self.inputs.clone(), self.ignore.clone());
+        choices
+    }
 }
 
 /// Names an id among the inputs of a `run` of version 1, which took every column for one. A later

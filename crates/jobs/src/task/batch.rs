@@ -7,39 +7,56 @@ use shardwise_graph::{Expr, Graph};
 use shardwise_nn::Generator;
 use shardwise_runtime::Input;
 
-use crate::Result;
+use crate::{Result, Shape};
 
 /// The usual name of what a model reads, and the name of what it should predict.
 pub(crate) const INPUTS: &str = "inputs";
 pub(crate) const TARGETS: &str = "targets";
+/// Each token's position in its own text.
+pub(crate) const POSITIONS: &str = "positions";
 /// A batch holds its tensors in an array, so that a step allocates nothing.
 const MAX_TENSORS: usize = 8;
 
 /// What one tensor of a task's batches is like.
 pub(crate) struct TensorSpec {
     pub name: &'static str,
-    /// That of one sample.
+    /// That of one sample, or of the longest.
     shape: Vec<usize>,
-    /// What integers stay below. Real numbers have no bound.
-    bound: Option<usize>,
+    content: Content,
+}
+
+#[derive(Clone, Copy)]
+enum Content {
+    Reals,
+    /// Integers that stay below this.
+    Indices(usize),
+    Positions,
 }
 
 impl TensorSpec {
     pub fn reals(name: &'static str, shape: &[usize]) -> Self {
-        Self { name, shape: shape.into(), bound: None }
+        Self { name, shape: shape.into(), content: Content::Reals }
     }
 
     /// Integers from 0 up to `bound`, such as classes or tokens.
     pub fn indices(name: &'static str, shape: &[usize], bound: usize) -> Self {
-        Self { name, shape: shape.into(), bound: Some(bound) }
+        Self { name, shape: shape.into(), content: Content::Indices(bound) }
     }
 
-    /// Its input in `graph`, for a batch of `samples`.
-    pub fn input(&self, graph: &Graph, samples: usize) -> Expr {
-        let shape = [&[samples], &self.shape[..]].concat();
-        match self.bound {
-            None => graph.input(self.name, shape),
-            Some(_) => graph.integer_input(self.name, shape),
+    /// The [`POSITIONS`] of so many tokens.
+    pub fn positions(length: usize) -> Self {
+        Self { name: POSITIONS, shape: vec![length], content: Content::Positions }
+    }
+
+    /// Its input in `graph`. A batch's own length takes the place of a sample's first axis.
+    pub fn input(&self, graph: &Graph, [samples, length]: Shape) -> Expr {
+        let mut shape = [&[samples], &self.shape[..]].concat();
+        if let ([_, own, ..], 1..) = (&mut shape[..], length) {
+            *own = length;
+        }
+        match self.content {
+            Content::Reals => graph.input(self.name, shape),
+            _ => graph.integer_input(self.name, shape),
         }
     }
 
@@ -52,6 +69,8 @@ impl TensorSpec {
 #[derive(Clone, Copy)]
 pub(crate) struct Batch<'a> {
     pub len: usize,
+    /// The tokens of each sample, where that varies from batch to batch, or else 0.
+    pub length: usize,
     tensors: [(&'static str, Input<'a>); MAX_TENSORS],
     count: usize,
     /// Each sample's index in its part, where a loader may leave some out.
@@ -63,12 +82,17 @@ pub(crate) struct Batch<'a> {
 impl<'a> Batch<'a> {
     pub fn new(len: usize, tensors: impl IntoIterator<Item = (&'static str, Input<'a>)>) -> Self {
         let unused = [("", Input::F32(&[])); MAX_TENSORS];
-        let mut batch = Self { len, tensors: unused, count: 0, indices: &[], skipped: &[] };
+        let mut batch =
+            Self { len, length: 0, tensors: unused, count: 0, indices: &[], skipped: &[] };
         for tensor in tensors {
             batch.tensors[batch.count] = tensor;
             batch.count += 1;
         }
         batch
+    }
+
+    pub fn with_length(self, length: usize) -> Self {
+        Self { length, ..self }
     }
 
     pub fn tensors(&self) -> &[(&'static str, Input<'a>)] {
@@ -111,7 +135,7 @@ impl<'a> Batch<'a> {
             Input::I32(values) => (name, Input::I32(&values[range(values.len())])),
             _ => unreachable!("a loader's batch is on the host"),
         };
-        Self::new(rows.len(), self.tensors().iter().map(cut))
+        Self::new(rows.len(), self.tensors().iter().map(cut)).with_length(self.length)
     }
 }
 
@@ -125,7 +149,7 @@ pub(crate) trait Batches {
 
 /// One batch of random samples, again and again.
 pub(super) struct RandomBatches {
-    len: usize,
+    shape: Shape,
     tensors: Vec<(&'static str, Values)>,
 }
 
@@ -135,17 +159,20 @@ enum Values {
 }
 
 impl RandomBatches {
-    pub fn new(specs: &[TensorSpec], len: usize, seed: u64) -> Self {
+    pub fn new(specs: &[TensorSpec], shape @ [len, _]: Shape, seed: u64) -> Self {
         let mut random = Generator::new(seed);
-        let mut draw = |spec: &TensorSpec| match spec.bound {
+        let mut draw = |spec: &TensorSpec| match spec.content {
             // A variance of about 1, like that of standardised data.
-            None => Values::Reals(random.uniform(spec.elements(len), -1.7, 1.7)),
-            Some(bound) => {
+            Content::Reals => Values::Reals(random.uniform(spec.elements(len), -1.7, 1.7)),
+            Content::Positions => {
+                Values::Indices(Vec::from_iter(0..spec.elements(1) as i32).repeat(len))
+            }
+            Content::Indices(bound) => {
                 let draws = random.uniform(spec.elements(len), 0.0, bound as f32);
                 Values::Indices(draws.iter().map(|&it| (it as usize % bound) as i32).collect())
             }
         };
-        Self { len, tensors: specs.iter().map(|spec| (spec.name, draw(spec))).collect() }
+        Self { shape, tensors: specs.iter().map(|spec| (spec.name, draw(spec))).collect() }
     }
 }
 
@@ -159,7 +186,7 @@ impl Batches for RandomBatches {
             Values::Reals(values) => (*name, Input::F32(values)),
             Values::Indices(values) => (*name, Input::I32(values)),
         });
-        Batch::new(self.len, tensors)
+        Batch::new(self.shape[0], tensors).with_length(self.shape[1])
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use shardwise_runtime::{Input, Outputs, Team, Upload};
 
-use super::{Batch, BatchDivider, Batches, Model, Parts};
+use super::{Batch, BatchDivider, Batches, Model, Objective, Parts};
 use crate::run::Tally;
 use crate::team::{agree, gather_one};
 use crate::{Event, Learner, Monitor, Result};
@@ -33,14 +33,19 @@ pub(crate) struct Feed {
     filler: Option<Box<dyn Batches>>,
     /// Whether the monitor has heard that samples too few for batch norm are skipped.
     has_skipped: bool,
-    /// The number of logits, for a classifier.
-    classes: Option<usize>,
+    model: Model,
+    objective: Objective,
     /// Those of the running step, whose batch is gone by the time that its logits come.
     labels: Vec<i32>,
 }
 
 impl Feed {
-    pub fn new(batches: Box<dyn Batches>, parts: Parts, model: &Model, learner: &Learner) -> Self {
+    pub fn new(
+        batches: Box<dyn Batches>,
+        parts: Parts,
+        (model, objective): (&Model, &Objective),
+        learner: &Learner,
+    ) -> Self {
         let filler = || model.random_batches(learner.fewest_samples(), 0);
         Self {
             team: learner.team().clone(),
@@ -52,7 +57,8 @@ impl Feed {
             waited: Duration::ZERO,
             filler: (learner.coupling() == Coupling::Gradients).then(filler),
             has_skipped: false,
-            classes: model.classes(),
+            model: model.clone(),
+            objective: objective.clone(),
             labels: Vec::new(),
         }
     }
@@ -78,6 +84,11 @@ impl Feed {
     /// Each worker's samples in the last step.
     pub fn shares(&self) -> &[usize] {
         &self.shares
+    }
+
+    /// The length of the samples in the batch that was last synchronised on.
+    pub fn length(&self) -> usize {
+        self.batches.current().length
     }
 
     /// The time that the last [`synchronise`](Self::synchronise) took.
@@ -116,20 +127,18 @@ impl Feed {
 
     fn step_at_once(&mut self, learner: &mut Learner, more: bool) -> Result<Tally> {
         let batch = self.batches.current().rows(0..self.shares[self.team.rank()]);
-        let shape = learner.set_shares(&self.shares)?;
-        if shape == 0 || self.shares.iter().all(|&share| share == 0) {
+        let samples = learner.set_shares(&self.shares)?;
+        if samples == 0 || self.shares.iter().all(|&share| share == 0) {
             return Ok(Tally::default());
         }
         let (len, mut inputs) = (batch.len, self.or_filler(batch));
         if let (Input::F32(_), Some(upload), 1..) = (batch.first(), &self.upload, len) {
             inputs = inputs.with_first(Input::Uploaded(upload));
         }
-        let outputs = learner.step(shape, inputs.tensors())?;
+        let outputs = learner.step([samples, inputs.length], inputs.tensors())?;
 
         // A GPU is still at work here, until the outputs are read.
-        if self.classes.is_some() {
-            batch.labels().clone_into(&mut self.labels);
-        }
+        batch.labels().clone_into(&mut self.labels);
         self.fetched = more.then(|| self.fetch());
         self.tally(&outputs, len, &self.labels)
     }
@@ -138,16 +147,27 @@ impl Feed {
         let (batch, rank) = (self.batches.current(), self.team.rank());
         let is_alone = learner.coupling() == Coupling::Weights;
         let count = |shares: &[usize]| if is_alone { shares[rank] } else { shares.iter().sum() };
+        let total = |own: f64| match is_alone {
+            true => Ok(own),
+            false => gather_one(&self.team, own).map(|all| all.iter().sum::<f64>()),
+        };
+        // A part counts by what its mean divides by.
+        let divisor = |batch: Batch| {
+            self.objective.divisor(&self.model, batch.labels()).map(total).transpose()
+        };
+        let whole = divisor(batch.rows(0..self.shares[rank]))?;
         let (mut start, mut tally) = (0, Tally::default());
         for shares in
             self.divider.divide(&self.shares).into_iter().filter(|shares| count(shares) > 0)
         {
             let part = batch.rows(start..start + shares[rank]);
             start += part.len;
-            let weight = count(&shares) as f32 / count(&self.shares) as f32;
-            let shape = learner.set_shares(&shares)?;
-            let outputs =
-                learner.accumulate_gradients(shape, self.or_filler(part).tensors(), weight)?;
+            let by_samples = count(&shares) as f32 / count(&self.shares) as f32;
+            let weight =
+                divisor(part)?.zip(whole).map_or(by_samples, |(own, all)| (own / all) as f32);
+            let inputs = self.or_filler(part);
+            let shape = [learner.set_shares(&shares)?, inputs.length];
+            let outputs = learner.accumulate_gradients(shape, inputs.tensors(), weight)?;
             tally.add(self.tally(&outputs, part.len, part.labels())?);
         }
         if count(&self.shares) > 0 {
@@ -166,11 +186,14 @@ impl Feed {
         if len == 0 {
             return Ok(Tally::default());
         }
-        let correct = match self.classes {
+        let correct = match self.model.classes() {
             Some(classes) => Some(count_correct(outputs.get("logits")?, classes, labels)),
             None => None,
         };
-        Ok(Tally { samples: len as u64, correct, loss_sum: loss * len as f64 })
+        Ok(Tally {
+            correct,
+            ..Tally::of_mean(len as u64, loss, self.objective.divisor(&self.model, labels))
+        })
     }
 
     fn fetch(&mut self) -> Result<()> {

@@ -11,8 +11,10 @@
 mod batch;
 mod feed;
 mod figures;
+pub(crate) mod fine_tuning;
 pub(crate) mod history;
 mod model;
+mod objective;
 mod parts;
 mod registry;
 mod score;
@@ -29,15 +31,17 @@ use shardwise_data::spelling::OptionName;
 use shardwise_data::tables::Schema;
 use shardwise_data::unseen::Ledger;
 use shardwise_data::{LoaderOptions, Source, Split};
-use shardwise_graph::{Expr, Reduction};
+use shardwise_graph::{CrossEntropyOptions, Expr};
 use shardwise_models::PretrainedModel;
 use shardwise_nn::{Net, Optimizer, OptimizerKind};
 use shardwise_runtime::Plan;
 
-pub(crate) use self::batch::{Batch, Batches, INPUTS, TARGETS, TensorSpec};
+pub(crate) use self::batch::{Batch, Batches, INPUTS, POSITIONS, TARGETS, TensorSpec};
 pub(crate) use self::feed::{Feed, Requests};
 pub use self::figures::{Baseline, ClassScore};
+pub(crate) use self::fine_tuning::FineTuning;
 pub(crate) use self::model::Target;
+pub(crate) use self::objective::Objective;
 pub(crate) use self::parts::{BatchDivider, Parts};
 pub(crate) use self::registry::{KINDS, Model};
 pub(crate) use self::score::{Guess, Score, Scorer};
@@ -75,6 +79,8 @@ pub(crate) struct Kind {
     pub start: StartFn,
     /// The model of a checkpoint from elsewhere, which has the given name, if it suits this task.
     pub of_checkpoint: fn(&PretrainedModel, &Path) -> Result<Option<Model>>,
+    /// What PEFT calls it.
+    pub peft_task: Option<&'static str>,
     /// The optimiser that `bench` times by default.
     pub timed_optimizer: OptimizerKind,
     /// Whether [`TaskData::illustrate`] needs the model's weights.
@@ -91,6 +97,11 @@ pub(crate) trait Task {
     /// The tensors of a batch. [`TARGETS`] comes last.
     fn tensors(&self) -> Vec<TensorSpec>;
 
+    /// The most tokens that a sample of its data has, if each batch has a length of its own.
+    fn longest(&self) -> usize {
+        0
+    }
+
     fn target(&self) -> Target<'_>;
 
     /// The network's result, `[n, outputs]` for classes or a number. `tensor` gives those of the
@@ -98,17 +109,23 @@ pub(crate) trait Task {
     fn forward(&self, net: &Net, tensor: &dyn Fn(&str) -> Expr) -> Expr;
 
     /// The mean loss of the `result` of [`forward`](Self::forward).
-    fn loss(&self, net: &Net, result: &Expr, tensor: &dyn Fn(&str) -> Expr) -> Expr {
+    fn loss(
+        &self,
+        net: &Net,
+        result: &Expr,
+        tensor: &dyn Fn(&str) -> Expr,
+        options: CrossEntropyOptions,
+    ) -> Expr {
         let targets = tensor(TARGETS);
         net.layer("loss", |_| match self.target() {
             Target::Number { .. } => result.squared_distance(&targets).mean(),
-            _ => result.cross_entropy(&targets, Reduction::Mean),
+            _ => result.cross_entropy_with(&targets, options),
         })
     }
 
-    /// The layer that fine-tuning may replace.
-    fn head(&self) -> Option<&'static str> {
-        None
+    /// The layers that train whole beside adapters. Fine-tuning may replace the last.
+    fn head(&self) -> Vec<&'static str> {
+        Vec::new()
     }
 
     fn dropout(&self) -> f32;
@@ -201,6 +218,16 @@ pub(crate) trait TaskData {
 
     /// The number of samples in a part.
     fn len(&self, split: Split) -> usize;
+
+    /// The same as the user counts them, where several are packed into one.
+    fn unpacked_len(&self, split: Split) -> usize {
+        self.len(split)
+    }
+
+    /// The class of each sample of a part, if they have classes.
+    fn labels(&self, _split: Split) -> Vec<i32> {
+        Vec::new()
+    }
 
     /// The size of a part, in its [`Kind::unit`].
     fn size(&self, split: Split) -> usize {

@@ -8,8 +8,8 @@ use shardwise_nn::Net;
 use shardwise_runtime::Plan;
 
 use super::batch::RandomBatches;
-use super::{Batch, Batches, Model};
-use crate::{Learner, LearnerOptions, Result};
+use super::{Batch, Batches, Model, Objective};
+use crate::{Learner, LearnerOptions, Result, Shape};
 
 /// What a model predicts. It decides how that is scored, and which figures are reported.
 #[derive(Clone, Copy)]
@@ -18,33 +18,44 @@ pub(crate) enum Target<'a> {
     Class(&'a [String]),
     /// The number `name`, which was divided by `spread` for training.
     Number { name: &'a str, spread: f64 },
-    /// The token after each of the `per_sample` tokens of a sample.
-    NextToken { per_sample: usize },
+    /// The token after each of the `per_sample` tokens of a sample. If that `is_packed`, it is a row of
+    /// several texts, and only some of its tokens count.
+    NextToken { per_sample: usize, is_packed: bool },
 }
 
 impl Model {
-    /// A learner that has no weights yet. Its shape is the batch size, its inputs are the task's
-    /// tensors, and its output is `logits` unless it [`scores_with_loss`](Self::scores_with_loss).
-    pub fn learner(&self, options: LearnerOptions) -> Result<Learner> {
+    /// A learner that has no weights yet. Its inputs are the task's tensors, and its output is `logits`
+    /// unless it [`scores_with_loss`](Self::scores_with_loss).
+    pub fn learner(&self, options: LearnerOptions, objective: &Objective) -> Result<Learner> {
         let model = self.clone();
-        let forward = move |net: &Net, samples: usize| {
-            let result = model.forward(net, &|name| model.input(net, name, samples));
+        let forward = move |net: &Net, shape: Shape| {
+            let result = model.forward(net, &|name| model.input(net, name, shape));
             if !model.scores_with_loss() {
                 net.graph().output("logits", &result);
             }
-            (result, samples)
+            (result, shape)
         };
-        let model = self.clone();
-        let loss = move |net: &Net, (result, samples): (Expr, usize)| {
-            model.loss(net, &result, &|name| model.input(net, name, samples))
+        let (model, objective) = (self.clone(), objective.clone());
+        let loss = move |net: &Net, (result, shape): (Expr, Shape)| {
+            model.loss(
+                net,
+                &result,
+                &|name| model.input(net, name, shape),
+                objective.cross_entropy(net),
+            )
         };
         // Batch norm may refuse one sample.
-        Learner::lazy(forward, loss, 2, options)
+        Learner::lazy(forward, loss, self.shape(2), options)
     }
 
-    fn input(&self, net: &Net, name: &str, samples: usize) -> Expr {
+    /// The largest that a batch of so many `samples` has.
+    pub fn shape(&self, samples: usize) -> Shape {
+        [samples, self.longest()]
+    }
+
+    fn input(&self, net: &Net, name: &str, shape: Shape) -> Expr {
         let spec = self.tensors().into_iter().find(|spec| spec.name == name);
-        spec.expect("a task reads only the tensors that it declares").input(net.graph(), samples)
+        spec.expect("a task reads only the tensors that it declares").input(net.graph(), shape)
     }
 
     /// The logits, or the scaled number, of each sample of `batch`, which has at least one.
@@ -53,7 +64,7 @@ impl Model {
         learner: &'a mut Learner,
         batch: Batch,
     ) -> Result<ChunksExact<'a, f32>> {
-        let logits = learner.infer_own(batch.len, batch.inputs())?.get("logits")?;
+        let logits = learner.infer_own([batch.len, batch.length], batch.inputs())?.get("logits")?;
         Ok(logits.chunks_exact(self.classes().unwrap_or(1)))
     }
 
@@ -65,9 +76,9 @@ impl Model {
     /// The plan that scores a batch, for its sizes.
     pub fn scoring_plan<'a>(&self, learner: &'a mut Learner, batch: usize) -> Result<&'a Plan> {
         if self.scores_with_loss() {
-            learner.plan(Pass::EvaluateOwn(batch))
+            learner.plan(Pass::EvaluateOwn(self.shape(batch)))
         } else {
-            learner.plan(Pass::InferOwn(batch))
+            learner.plan(Pass::InferOwn(self.shape(batch)))
         }
     }
 
@@ -82,7 +93,11 @@ impl Model {
     }
 
     pub fn tokens_per_sample(&self) -> Option<usize> {
-        if let Target::NextToken { per_sample } = self.target() { Some(per_sample) } else { None }
+        if let Target::NextToken { per_sample, .. } = self.target() {
+            Some(per_sample)
+        } else {
+            None
+        }
     }
 
     /// A regression's root mean squared error in the target's own units, from its `loss`.
@@ -99,6 +114,6 @@ impl Model {
 
     /// One batch of random samples, again and again.
     pub fn random_batches(&self, batch_size: usize, seed: u64) -> Box<dyn Batches> {
-        Box::new(RandomBatches::new(&self.tensors(), batch_size, seed))
+        Box::new(RandomBatches::new(&self.tensors(), self.shape(batch_size), seed))
     }
 }

@@ -43,4 +43,5 @@ tasks! {
     images: Images(ImageModel),
     text: Text(TextModel),
     tables: Table(TableModel),
+    sentences: Sentences(SentenceModel),
 }

@@ -88,24 +88,22 @@ impl Scorer {
 
     pub fn regress(&mut self, truth: f32, output: f32) {
         let (truth, error) = (f64::from(truth), f64::from(output) - f64::from(truth));
-        let sums = self.count(Tally { samples: 1, correct: None, loss_sum: error * error });
+        let sums = self.count(Tally::of_mean(1, error * error, None));
         *sums = [sums[0] + truth, sums[1] + truth * truth];
     }
 
-    /// `loss` is the mean over all `targets` of so many `windows` of text.
-    pub fn predict_tokens(&mut self, windows: u64, targets: &[i32], loss: f64) {
-        self.count(Tally { samples: windows, correct: None, loss_sum: loss * windows as f64 });
-        targets.iter().for_each(|&token| self.count_truth(token as usize, 1));
+    /// `tally` is of the `targets` of some text, of which a negative one does not count.
+    pub fn predict_tokens(&mut self, tally: Tally, targets: &[i32]) {
+        self.count(tally);
+        let counted = targets.iter().filter_map(|&token| usize::try_from(token).ok());
+        counted.for_each(|token| self.count_truth(token, 1));
     }
 
     pub fn classify(&mut self, sample: usize, truth: usize, logits: &[f32]) {
         let guess = Guess::new(logits);
         let loss = guess.log_total - f64::from(logits[truth]);
-        self.count(Tally {
-            samples: 1,
-            correct: Some(u64::from(guess.class == truth)),
-            loss_sum: loss,
-        });
+        let correct = Some(u64::from(guess.class == truth));
+        self.count(Tally { correct, ..Tally::of_mean(1, loss, None) });
         self.count_truth(truth, 1);
         *self.confusion.entry((truth, guess.class)).or_default() += 1;
         if guess.class != truth {
@@ -122,13 +120,13 @@ impl Scorer {
     /// The score of all workers together, unless none had a sample.
     pub fn finish(self, team: &Team) -> Result<Option<Score>> {
         let numbers = |(tally, [sum, squares]): &(Tally, [f64; 2])| {
-            let [samples, correct, loss_sum] = tally.to_numbers();
-            [samples, correct, loss_sum, *sum, *squares]
+            let [samples, correct, loss_sum, divisor] = tally.to_numbers();
+            [samples, correct, loss_sum, divisor, *sum, *squares]
         };
         let batches = team.gather(&self.batches.iter().map(numbers).collect::<Vec<_>>())?.concat();
         let (mut tally, mut sums) = (Tally::default(), [0.0; 2]);
-        for [samples, correct, loss_sum, sum, squares] in batches {
-            tally.add(Tally::from_numbers([samples, correct, loss_sum]));
+        for [numbers @ .., sum, squares] in batches {
+            tally.add(Tally::from_numbers(numbers));
             sums = [sums[0] + sum, sums[1] + squares];
         }
         let mut all = Self::default();

@@ -93,7 +93,12 @@ pub fn model_help() -> String {
     format!(
         "{}; or a folder or Hugging Face id (owner/name) to fine-tune [default, by the data: {}]",
         built_in_models().join(", "),
-        KINDS.iter().map(default).collect::<Vec<_>>().join(", ")
+        KINDS
+            .iter()
+            .filter(|kind| !(kind.models)().is_empty())
+            .map(default)
+            .collect::<Vec<_>>()
+            .join(", ")
     )
 }
 
@@ -199,6 +204,7 @@ impl Setup {
 }
 
 /// A model with weights on disk.
+#[derive(Clone)]
 pub(crate) struct Trained {
     /// What the user called it.
     pub name: PathBuf,

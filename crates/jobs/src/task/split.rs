@@ -23,9 +23,11 @@ pub(crate) trait Reader: Sized {
     fn open_as_version_1(
         &self,
         source: &DataSource,
-        seed: u64,
+        _seed: u64,
         monitor: &mut dyn Monitor,
-    ) -> Result<Self::Data>;
+    ) -> Result<Self::Data> {
+        self.open(source, monitor)
+    }
 
     /// What a run on `data` has in its config.
     fn fingerprint(&self, data: &Self::Data) -> String;

@@ -5,7 +5,8 @@ use shardwise_data::images::Augmentation;
 use shardwise_data::{LoaderOptions, Split};
 use shardwise_runtime::split::even_part;
 
-use super::{Batch, Model, Score, Scorer, Target, TaskData};
+use super::{Batch, Model, Objective, Score, Scorer, Target, TaskData};
+use crate::run::Tally;
 use crate::team::agree;
 use crate::{Event, Learner, Monitor, Result};
 
@@ -24,6 +25,8 @@ pub(crate) fn validate(
     let mut options = LoaderOptions::validation(batch_size);
     (options.start.batch, options.batches, options.threads) =
         (own.start, Some(own.len() as u64), loaders);
+    // Workers that share the weights run their batches as one.
+    options.has_one_length = learner.is_sharded();
 
     let (model, mut score) = (task.model(), Scorer::default());
     let scored = task.batches(&options, Augmentation::None).and_then(|mut batches| {
@@ -70,17 +73,23 @@ fn add_batch(
             }
         }
         Target::NextToken { .. } => {
-            let loss = learner.evaluate_own(batch.len, batch.tensors())?.get("loss")?[0];
-            score.predict_tokens(batch.len as u64, batch.labels(), loss.into());
+            let loss =
+                learner.evaluate_own([batch.len, batch.length], batch.tensors())?.get("loss")?[0];
+            let divisor = Objective::default().divisor(model, batch.labels());
+            score.predict_tokens(
+                Tally::of_mean(batch.len as u64, loss.into(), divisor),
+                batch.labels(),
+            );
         }
     }
     Ok(())
 }
 
-/// Says so if `samples` are too few for their score to mean much.
-pub(crate) fn note_on_size(model: &Model, samples: usize, monitor: &mut dyn Monitor) {
+/// Says so if the validation part is too small for its score to mean much.
+pub(crate) fn note_on_size(task: &dyn TaskData, monitor: &mut dyn Monitor) {
+    let (model, samples) = (task.model(), task.len(Split::Validation));
     let (count, enough) = match model.tokens_per_sample() {
-        Some(tokens) => (samples * tokens, ENOUGH_TOKENS),
+        Some(tokens) => ((samples * tokens).min(task.size(Split::Validation)), ENOUGH_TOKENS),
         None => (samples, ENOUGH_SAMPLES),
     };
     let unit = model.kind().unit;

@@ -6,46 +6,31 @@ use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
-use super::{Decoder, TextGenerator, TextModel, defaults};
+use super::examples::Examples;
+use super::{TextModel, defaults};
 use crate::report::Findings;
 use crate::run::Origin;
-use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, TARGETS, Task, TaskData};
-use crate::{Event, GenerateOptions, Keep, Learner, Monitor, Result, TrainOptions, units};
-
-/// The tokens of a report's sample, with its prompt.
-pub(super) const LONGEST_SAMPLE: usize = 280;
+use crate::task::{Batch, Batches, Defaults, INPUTS, Model, Score, TARGETS, TaskData};
+use crate::{Learner, Monitor, Result, TrainOptions, units};
 
 pub(super) struct TextData {
     pub(super) model: TextModel,
     pub(super) corpus: Corpus,
     pub(super) tokenizer: Option<Tokenizer>,
-    /// The latest prompts of the report, each with what the model made of it.
-    pub(super) samples: Vec<[String; 2]>,
+    pub(super) examples: Examples,
 }
 
 impl TextData {
-    /// Continues two passages of the data, unseen ones where there are any.
-    fn write_samples(&self, learner: &mut Learner) -> Result<Vec<[String; 2]>> {
-        let Self { model, corpus, tokenizer: Some(tokenizer), .. } = self else {
-            return Ok(Vec::new());
-        };
+    /// Two passages of the data, unseen ones where there are any.
+    fn passages(&self, length: usize) -> Result<Vec<Vec<i32>>> {
         let split = if self.len(Split::Validation) > 0 { Split::Validation } else { Split::Train };
-        // A word is four or five bytes, and about one token of a large vocabulary.
-        let max_tokens = if tokenizer.vocabulary() < 1000 { LONGEST_SAMPLE / 7 * 6 } else { 48 };
-        let options = GenerateOptions { max_tokens, ..GenerateOptions::default() };
-        let decoder = Decoder::new(model, learner.options().precision, LONGEST_SAMPLE);
-        let mut generator = TextGenerator { model, tokenizer, decoder, other_ends: &[] };
-        let mut samples = Vec::new();
-        for start in [0, corpus.tokens(split) / 2] {
-            let mut prompt = vec![0; (max_tokens / 6).min(corpus.tokens(split) - start)];
-            corpus.read(split, start, &mut prompt)?;
-            if let Some(made) =
-                generator.generate(learner.engine_mut(), &prompt, &options, &mut ())?
-            {
-                samples.push([tokenizer.decode(&prompt)?, made.text]);
-            }
-        }
-        Ok(samples)
+        let tokens = self.corpus.tokens(split);
+        let read = |start: usize| {
+            let mut passage = vec![0; length.min(tokens - start)];
+            self.corpus.read(split, start, &mut passage)?;
+            Ok(passage)
+        };
+        [0, tokens / 2].into_iter().map(read).collect()
     }
 }
 
@@ -71,13 +56,7 @@ impl TaskData for TextData {
     }
 
     fn defaults(&self, origin: Option<&Origin>, _: Option<u64>, _: usize) -> Defaults {
-        Defaults {
-            batch_size: self.model.usual_batch_size(self.len(Split::Train)),
-            epochs: self.model.network.recipe(origin.is_some()).epochs,
-            loaders: 1,
-            augment: Augmentation::None,
-            keep: Keep::Best,
-        }
+        defaults::of_run(&self.model, origin.is_some())
     }
 
     fn optimizer(
@@ -86,7 +65,7 @@ impl TaskData for TextData {
         origin: Option<&Origin>,
         steps: u64,
     ) -> Result<Optimizer> {
-        Ok(defaults::optimizer(options, self.model.network.recipe(origin.is_some()), steps))
+        Ok(defaults::optimizer(options, &self.model, origin.is_some(), steps))
     }
 
     fn batches(&self, options: &LoaderOptions, _: Augmentation) -> Result<Box<dyn Batches>> {
@@ -94,29 +73,23 @@ impl TaskData for TextData {
     }
 
     fn illustrate(&mut self, learner: &mut Learner, monitor: &mut dyn Monitor) {
-        match self.write_samples(learner) {
-            Ok(samples) => self.samples = samples,
-            // That is no reason to lose a run.
-            Err(cause) => {
-                monitor.observe(Event::Notice(&format!("the report gets no new samples: {cause}")));
-            }
-        }
+        let Some(tokenizer) = &self.tokenizer else { return };
+        let prompts = self.passages(Examples::length(tokenizer) / 6);
+        self.examples.write((&self.model, tokenizer), prompts, learner, monitor);
     }
 
     fn findings(&self, _: Option<&Score>) -> Findings<'_> {
-        let (sizes, seq_len) = (self.model.network.sizes(), self.model.seq_len);
-        let facts = vec![
-            ("Layers, heads, width", format!("{}, {}, {}", sizes.layers, sizes.heads, sizes.width)),
-            ("Vocabulary", units::count(sizes.vocabulary as u64)),
-            ("Tokens in a window", units::count(seq_len as u64)),
+        let mut facts = self.model.facts();
+        facts.extend([
+            ("Tokens in a window", units::count(self.model.seq_len as u64)),
             ("Training tokens", self.count(Split::Train)),
             ("Validation tokens", self.count(Split::Validation)),
-        ];
-        Findings { facts, samples: &self.samples, ..Findings::default() }
+        ]);
+        Findings { facts, samples: &self.examples.0, ..Findings::default() }
     }
 
     fn companions(&self) -> Vec<(&'static str, String)> {
-        self.tokenizer.iter().flat_map(Tokenizer::files).collect()
+        self.model.companions(self.tokenizer.as_ref())
     }
 }
 

@@ -5,11 +5,11 @@ use std::collections::hash_map::Entry;
 
 use shardwise_graph::{Graph, Precision};
 use shardwise_models::LanguageModel;
-use shardwise_nn::{KeyValueCache, Mode, Net};
+use shardwise_nn::{Adaptation, KeyValueCache, Mode, Net, Past};
 use shardwise_runtime::{Engine, Input, Plan};
 
 use super::TextModel;
-use crate::Result;
+use crate::{LearnerOptions, Result};
 
 /// A long prompt is read this many tokens at a time, which bounds the memory of its activations.
 const MAX_PASS: usize = 256;
@@ -18,6 +18,7 @@ const MAX_PASS: usize = 256;
 pub(super) struct Decoder {
     network: LanguageModel,
     precision: Precision,
+    adaptation: Adaptation,
     /// The positions that the cache holds: `0..capacity`.
     positions: Vec<i32>,
     /// The tokens in sight, of which the first `cached` have been through the model.
@@ -28,23 +29,34 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    /// For texts of at most so many `tokens`. A cache for all of a long context would take gigabytes.
-    pub fn new(model: &TextModel, precision: Precision, tokens: usize) -> Self {
-        let positions = (0..model.trained_context.min(tokens) as i32).collect();
-        let (window, plans) = Default::default();
-        Self { network: model.network.clone(), precision, positions, window, cached: 0, plans }
+    /// For the weights of a learner with these `options`, and texts of at most so many `tokens`. A cache for all
+    /// of a long context would take gigabytes.
+    pub fn new(model: &TextModel, options: &LearnerOptions, tokens: usize) -> Self {
+        Self {
+            network: model.network.clone(),
+            precision: options.precision,
+            adaptation: options.adaptation.clone(),
+            positions: (0..model.trained_context.min(tokens) as i32).collect(),
+            window: Vec::new(),
+            cached: 0,
+            plans: HashMap::new(),
+        }
     }
 
     /// The plan that takes the most memory.
     pub fn largest_plan(&self, engine: &Engine) -> Result<Plan> {
-        let graph = record(&self.network, MAX_PASS.min(self.capacity()), self.capacity());
+        let graph =
+            record(&self.network, &self.adaptation, MAX_PASS.min(self.capacity()), self.capacity());
         Ok(engine.compile(&graph, self.precision)?)
     }
 
-    /// Begins a new text with as much of the end of `prompt` as fits. It must not be empty.
+    /// Begins a new text with as much of the end of `prompt` as fits. It must not be empty. What it shares with
+    /// the start of the last text is not read again.
     pub fn start(&mut self, prompt: &[i32]) {
-        prompt[prompt.len().saturating_sub(self.capacity())..].clone_into(&mut self.window);
-        self.cached = 0;
+        let prompt = &prompt[prompt.len().saturating_sub(self.capacity())..];
+        let shared = prompt.iter().zip(&self.window).take_while(|(new, old)| new == old).count();
+        self.cached = self.cached.min(shared).min(prompt.len() - 1);
+        prompt.clone_into(&mut self.window);
     }
 
     /// Appends `token`. Positions are absolute, so moving the window means reading it again. A
@@ -69,9 +81,10 @@ impl Decoder {
         let (range, capacity) = (self.cached..self.cached + count, self.capacity());
         let plan = match self.plans.entry(count) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                new.insert(engine.compile(&record(&self.network, count, capacity), self.precision)?)
-            }
+            Entry::Vacant(new) => new.insert(engine.compile(
+                &record(&self.network, &self.adaptation, count, capacity),
+                self.precision,
+            )?),
         };
         let positions = &self.positions[range.clone()];
         let inputs = [
@@ -84,18 +97,23 @@ impl Decoder {
         Ok(logits)
     }
 
-    fn capacity(&self) -> usize {
+    pub fn capacity(&self) -> usize {
         self.positions.len()
     }
 }
 
-fn record(network: &LanguageModel, count: usize, capacity: usize) -> Graph {
+fn record(
+    network: &LanguageModel,
+    adaptation: &Adaptation,
+    count: usize,
+    capacity: usize,
+) -> Graph {
     let graph = Graph::new();
-    Net::build(&graph, Mode::Inference, |net| {
+    Net::build_adapted(&graph, Mode::Inference, adaptation, |net| {
         let tokens = graph.integer_input("tokens", [1, count]);
         let positions = graph.integer_input("positions", [count]);
         let cache = KeyValueCache::new(capacity, &graph.integer_input("start", []));
-        let features = network.features(net, &tokens, Some((&positions, &cache)));
+        let features = network.features(net, &tokens, Past::Cached(&positions, &cache));
         graph.output("logits", &network.logits(net, &features.slice(1, count - 1..count)));
     });
     graph
@@ -107,7 +125,6 @@ mod tests {
     use shardwise_nn::{Generator, Optimizer};
 
     use super::*;
-    use crate::LearnerOptions;
     use crate::task::Model;
 
     #[test]
@@ -125,15 +142,19 @@ mod tests {
     }
 
     fn compare(network: LanguageModel) {
-        let model = TextModel::of_checkpoint(network.clone());
+        let model = TextModel::of_checkpoint(network.clone(), &Default::default());
         let options = LearnerOptions::new(Optimizer::sgd(0.0), 0);
-        let mut learner = Model::Text(model.clone()).learner(options).unwrap();
+        let mut learner =
+            Model::Text(model.clone()).learner(options.clone(), &Default::default()).unwrap();
         learner.initialise().unwrap();
         let engine = learner.engine_mut();
         let draws = Generator::new(0).uniform(303, 0.0, 255.0);
         let text: Vec<_> = draws.iter().map(|&it| it as i32).collect();
 
-        let mut decoder = Decoder::new(&model, Precision::F32, usize::MAX);
+        let mut decoder = Decoder::new(&model, &options, usize::MAX);
+        // A text that shares only its start with the next.
+        decoder.start(&[&text[..20], &text[40..60]].concat());
+        decoder.logits(engine).unwrap();
         decoder.start(&text[..298]);
         for window in [0..298, 0..299, 0..300, 150..301, 150..302] {
             let cached = decoder.logits(engine).unwrap().to_vec();
@@ -142,7 +163,10 @@ mod tests {
             let graph = Graph::new();
             let tokens = graph.integer_input("tokens", [1, window.len()]);
             Net::build(&graph, Mode::Inference, |net| {
-                graph.output("logits", &network.logits(net, &network.features(net, &tokens, None)));
+                graph.output(
+                    "logits",
+                    &network.logits(net, &network.features(net, &tokens, Past::Row)),
+                );
             });
             let mut plan = engine.compile(&graph, Precision::F32).unwrap();
             let outputs = engine.run(&mut plan, &[("tokens", Input::I32(&text[window]))]).unwrap();

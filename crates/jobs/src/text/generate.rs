@@ -1,13 +1,14 @@
 //! From a trained language model and a prompt to a text.
 
-use shardwise_data::spelling::{MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P};
+use shardwise_data::spelling::{CHAT, MAX_TOKENS, SYSTEM, TEMPERATURE, TOP_K, TOP_P};
+use shardwise_data::text::Tokenizer;
 use shardwise_models::GenerationConfig;
-use shardwise_nn::{Optimizer, Parameter};
+use shardwise_nn::{Adaptation, Optimizer, Parameter, WeightFile};
 
 use super::setup::{find_tokenizer, tokenizer_source};
-use super::{Decoder, TextGenerator, TextModel};
+use super::{Chat, Decoder, TextGenerator, TextModel};
 use crate::job::{note_slow_precision, overflowed};
-use crate::task::Trained;
+use crate::task::{Objective, Trained};
 use crate::{
     Error, Event, GenerateOptions, Generation, Learner, LearnerOptions, Monitor, Result, memory,
 };
@@ -19,55 +20,99 @@ pub(super) fn generate(
     options: &GenerateOptions,
     monitor: &mut dyn Monitor,
 ) -> Result<Generation> {
-    let refuse = |cause: &str| Error::file(&trained.name, cause);
-    let checkpoint = trained.pretrained.as_ref().and_then(|it| it.language_model());
-    let (config, network) =
-        (checkpoint.map(|it| it.generation).unwrap_or_default(), &model.network);
-    check_config(&config, monitor)?;
-    let tokenizer =
-        find_tokenizer(&tokenizer_source(trained), network, monitor)?.ok_or_else(|| {
-            refuse(
-                "it has no tokenizer to turn tokens into text; put a tokenizer.json in its folder",
-            )
-        })?;
-    let [before, after] = tokenizer.frame();
-    let prompt = match (prompt, config.start_token.or(network.end_of_text())) {
-        ("", Some(token)) => vec![token as i32],
-        ("", None) => tokenizer.encode("\n")?,
-        _ => [before, &tokenizer.encode(prompt)?, after].concat(),
+    let (mut writer, mut made) = if options.chat {
+        let mut chat = Chat::of(trained, model, Some(prompt), options, monitor)?;
+        let reply = chat.send(prompt, monitor)?;
+        (chat.writer, reply)
+    } else if options.system.is_some() {
+        return Err(Error::Usage(format!("{SYSTEM} belongs to {CHAT}")));
+    } else {
+        let (tokenizer, config) = open_tokenizer(trained, model, monitor)?;
+        let [before, after] = tokenizer.frame();
+        let prompt = match (prompt, config.start_token.or(model.network.end_of_text())) {
+            ("", Some(token)) => vec![token as i32],
+            ("", None) => tokenizer.encode("\n")?,
+            _ => [before, &tokenizer.encode(prompt)?, after].concat(),
+        };
+        let tokens = prompt.len().saturating_add(options.max_tokens);
+        let mut writer = Writer::new((trained, model), &tokenizer, tokens, options, monitor)?;
+        let made = writer.write(&prompt, monitor)?;
+        (writer, made)
     };
-    if prompt.is_empty() || prompt.iter().any(|&token| token as usize >= network.sizes().vocabulary)
-    {
-        return Err(refuse("its vocabulary cannot spell the prompt"));
-    }
-    if prompt.len() > model.trained_context {
-        let (tokens, seen) = (prompt.len(), model.trained_context);
-        let note = format!("the prompt has {tokens} tokens, and the model sees the last {seen}");
-        monitor.observe(Event::Notice(&note));
+    made.peak_tokens_per_second = measure_peak_tokens_per_second(model, &mut writer.learner);
+    Ok(made)
+}
+
+/// The tokenizer of `trained`, and how it asks for text to be generated.
+pub(super) fn open_tokenizer(
+    trained: &Trained,
+    model: &TextModel,
+    monitor: &mut dyn Monitor,
+) -> Result<(Tokenizer, GenerationConfig)> {
+    let checkpoint = trained.pretrained.as_ref().and_then(|it| it.language_model());
+    let config = checkpoint.map(|it| it.generation).unwrap_or_default();
+    check_config(&config, monitor)?;
+    let cause = "it has no tokenizer to turn tokens into text; put a tokenizer.json in its folder";
+    let tokenizer = find_tokenizer(&tokenizer_source(trained), &model.network, monitor)?;
+    Ok((tokenizer.ok_or_else(|| Error::file(&trained.name, cause))?, config))
+}
+
+/// A model with its weights in memory, in the type that their file has.
+pub(super) struct Writer {
+    trained: Trained,
+    vocabulary: usize,
+    learner: Learner,
+    pub generator: TextGenerator,
+}
+
+impl Writer {
+    /// For texts of up to so many `tokens`, with their prompts.
+    pub fn new(
+        (trained, model): (&Trained, &TextModel),
+        tokenizer: &Tokenizer,
+        tokens: usize,
+        options: &GenerateOptions,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Self> {
+        let (mut setting, weights) =
+            (LearnerOptions::new(Optimizer::sgd(0.0), 0), WeightFile::open(&trained.weights)?);
+        (setting.precision, setting.adaptation) =
+            (options.precision, Adaptation::all_frozen(weights.matrix_type()));
+        (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
+        let decoder = Decoder::new(model, &setting, tokens.max(1));
+        let mut learner = trained.model.learner(setting, &Objective::default())?;
+        let job = memory::Job {
+            model: &trained.model,
+            sizes: memory::BatchSizes::up_to(1),
+            saves: false,
+            loaders: &|_| 0,
+            plans: &|learner, _| {
+                Ok(memory::Footprint::of(&decoder.largest_plan(learner.engine())?))
+            },
+        };
+        job.check(&mut learner)?;
+        learner.load_weight_file(&weights)?;
+        note_slow_precision(&learner, monitor);
+        let (generator, vocabulary) = (
+            TextGenerator::new(model, tokenizer, decoder, options),
+            model.network.sizes().vocabulary,
+        );
+        Ok(Self { trained: trained.clone(), vocabulary, learner, generator })
     }
 
-    let mut setting = LearnerOptions::new(Optimizer::sgd(0.0), 0);
-    setting.precision = options.precision;
-    (setting.engine.device, setting.engine.threads) = (options.device, options.threads);
-    let mut learner = trained.model.learner(setting)?;
-    let decoder =
-        Decoder::new(model, options.precision, prompt.len().saturating_add(options.max_tokens));
-    let job = memory::Job {
-        model: &trained.model,
-        sizes: memory::BatchSizes::up_to(1),
-        saves: false,
-        loaders: &|_| 0,
-        plans: &|learner, _| Ok(memory::Footprint::of(&decoder.largest_plan(learner.engine())?)),
-    };
-    job.check(&mut learner)?;
-    learner.load_weights(&trained.weights, None)?;
-    note_slow_precision(&learner, monitor);
-    let mut generator =
-        TextGenerator { model, tokenizer: &tokenizer, decoder, other_ends: &config.end_tokens };
-    let made = generator.generate(learner.engine_mut(), &prompt, options, monitor)?;
-    let mut made = made.ok_or_else(|| overflowed(trained))?;
-    made.peak_tokens_per_second = measure_peak_tokens_per_second(model, &mut learner);
-    Ok(made)
+    pub fn write(&mut self, prompt: &[i32], monitor: &mut dyn Monitor) -> Result<Generation> {
+        if prompt.is_empty() || prompt.iter().any(|&token| token as usize >= self.vocabulary) {
+            return Err(Error::file(&self.trained.name, "its vocabulary cannot spell the prompt"));
+        }
+        let (tokens, seen) = (prompt.len(), self.generator.decoder.capacity());
+        if tokens > seen {
+            let note =
+                format!("the prompt has {tokens} tokens, and the model sees the last {seen}");
+            monitor.observe(Event::Notice(&note));
+        }
+        let made = self.generator.generate(self.learner.engine_mut(), prompt, monitor)?;
+        made.ok_or_else(|| overflowed(&self.trained))
+    }
 }
 
 /// What reading the weights limits generation to. Of a lookup table a token reads only one row.

@@ -8,35 +8,60 @@ use shardwise_runtime::Engine;
 use super::{Decoder, Sampler, TextModel};
 use crate::{Error, Event, GenerateOptions, Generation, Monitor, Result};
 
-pub(super) struct TextGenerator<'a> {
-    pub model: &'a TextModel,
-    pub tokenizer: &'a Tokenizer,
+pub(super) struct TextGenerator {
+    pub tokenizer: Tokenizer,
     pub decoder: Decoder,
-    /// Tokens that end a text, besides the model's own.
-    pub other_ends: &'a [u32],
+    /// The tokens that end a text.
+    pub ends: Vec<i32>,
+    sampler: Sampler,
+    /// A vocabulary may be padded to a round size with tokens that have no text.
+    spelled: usize,
+    max_tokens: usize,
+    /// Whether a text stands alone, and so does not start with a space.
+    replies: bool,
 }
 
-impl TextGenerator<'_> {
+impl TextGenerator {
+    pub fn new(
+        model: &TextModel,
+        tokenizer: &Tokenizer,
+        decoder: Decoder,
+        options: &GenerateOptions,
+    ) -> Self {
+        let mut ends: Vec<_> = model.ends().into_iter().map(|token| token as i32).collect();
+        // A completion is trained to end with the tokenizer's.
+        ends.extend(
+            tokenizer
+                .end_of_text()
+                .filter(|_| model.is_packed || model.network.end_of_text().is_none()),
+        );
+        Self {
+            tokenizer: tokenizer.clone(),
+            decoder,
+            ends,
+            sampler: Sampler::new(options, model.repetition_penalty),
+            spelled: model.network.sizes().vocabulary.min(tokenizer.vocabulary()),
+            max_tokens: options.max_tokens,
+            replies: options.chat,
+        }
+    }
+
     /// What follows `prompt`, which is not empty, or `None` if the model's logits are not finite.
     /// The monitor gets the text as it is made.
     pub fn generate(
         &mut self,
         engine: &mut Engine,
         prompt: &[i32],
-        options: &GenerateOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Option<Generation>> {
-        let Self { model: TextModel { network, .. }, tokenizer, decoder, other_ends } = self;
-        let end_of_text =
-            network.end_of_text().map(|token| token as i32).or(tokenizer.end_of_text());
-        // A vocabulary may be padded to a round size with tokens that have no text.
-        let spelled = network.sizes().vocabulary.min(tokenizer.vocabulary());
-        let (mut sampler, mut stream) = (Sampler::new(options), tokenizer.continuation()?);
+        let Self { tokenizer, decoder, ends, sampler, spelled, max_tokens, replies } = self;
+        let mut stream = if *replies { tokenizer.stream() } else { tokenizer.continuation()? };
         let mut made = Generation::default();
         decoder.start(prompt);
+        sampler.start(prompt);
 
         let (mut began, mut timed) = (Instant::now(), 0.0);
-        while made.tokens < options.max_tokens && !made.reached_end {
+        while made.tokens < *max_tokens && !made.reached_end {
             if monitor.should_stop() {
                 return Err(Error::Interrupted);
             }
@@ -44,11 +69,11 @@ impl TextGenerator<'_> {
                 // The first token's time is that of reading the prompt.
                 (began, timed) = (Instant::now(), 0.0);
             }
-            let Some(token) = sampler.choose(&decoder.logits(engine)?[..spelled]) else {
+            let Some(token) = sampler.choose(&decoder.logits(engine)?[..*spelled]) else {
                 return Ok(None);
             };
             timed += 1.0;
-            made.reached_end = Some(token) == end_of_text || other_ends.contains(&(token as u32));
+            made.reached_end = ends.contains(&token);
             if !made.reached_end {
                 made.tokens += 1;
                 decoder.push(token);

@@ -1,11 +1,14 @@
 //! The task of predicting the next token of a text, and of generating text with what was learnt.
 
+mod chat;
 mod data;
 mod decoder;
 mod defaults;
+mod examples;
 mod generate;
 mod generator;
 mod model;
+mod packed;
 mod sampling;
 mod setup;
 
@@ -16,14 +19,18 @@ use shardwise_data::spelling::SEQ_LEN;
 use shardwise_models::LanguageModel;
 use shardwise_nn::OptimizerKind;
 
+pub use self::chat::Chat;
 use self::data::TextData;
 use self::decoder::Decoder;
+pub(crate) use self::defaults::transformer_optimizer;
 use self::generator::TextGenerator;
 pub(crate) use self::model::TextModel;
 use self::sampling::Sampler;
 use crate::task::{Kind, Model, has_extension};
 
 const EXTENSIONS: &[&str] = &["txt", "md", "bin"];
+/// Those of a file of separate samples.
+const OF_SAMPLES: &[&str] = &["jsonl", "ndjson", "json"];
 /// What lies beside a text, as in nanoGPT's folders.
 const BESIDE_TEXT: &[&str] = &["py", "pkl", "json", "sh"];
 
@@ -40,12 +47,18 @@ pub(crate) const KIND: Kind = Kind {
     },
     recognises: |options| {
         matches!(options.data, Some(InMemory::Tokens(_)))
-            || options.dataset.as_deref().is_some_and(is_text)
+            || options
+                .dataset
+                .as_deref()
+                .is_some_and(|it| is_text(it) || has_extension(it, OF_SAMPLES))
     },
     start: setup::start,
     of_checkpoint: |checkpoint, _| {
-        Ok(checkpoint.language_model().map(|it| Model::Text(TextModel::of_checkpoint(it.model))))
+        Ok(checkpoint
+            .language_model()
+            .map(|it| Model::Text(TextModel::of_checkpoint(it.model, &it.generation))))
     },
+    peft_task: Some("CAUSAL_LM"),
     timed_optimizer: OptimizerKind::AdamW,
     has_examples: true,
     divergence_hint: "",

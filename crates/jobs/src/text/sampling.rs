@@ -1,12 +1,17 @@
 //! Choosing the next token from its logits. Top-p is the nucleus sampling of Holtzman et al., "The
 //! curious case of neural text degeneration" (2019).
 
+use std::collections::HashSet;
+
 use shardwise_nn::Generator;
 
 use crate::GenerateOptions;
 
-/// Applies the temperature, then top-k, then top-p, as transformers does.
+/// Applies any penalty for repeating a token, then the temperature, then top-k, then top-p, as transformers does.
 pub(crate) struct Sampler {
+    penalty: Option<f32>,
+    /// The tokens of the text so far.
+    seen: HashSet<i32>,
     temperature: f64,
     top_k: usize,
     top_p: f64,
@@ -16,8 +21,10 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(options: &GenerateOptions) -> Self {
+    pub fn new(options: &GenerateOptions, penalty: Option<f32>) -> Self {
         Self {
+            penalty,
+            seen: HashSet::new(),
             temperature: options.temperature,
             top_k: options.top_k.filter(|&k| k > 0).unwrap_or(usize::MAX),
             top_p: options.top_p.unwrap_or(1.0),
@@ -26,8 +33,23 @@ impl Sampler {
         }
     }
 
+    pub fn start(&mut self, prompt: &[i32]) {
+        self.seen = prompt.iter().copied().collect();
+    }
+
     /// `None` if a logit is not finite.
     pub fn choose(&mut self, logits: &[f32]) -> Option<i32> {
+        let Some(penalty) = self.penalty else { return self.draw(logits) };
+        let mut logits = logits.to_vec();
+        for &token in &self.seen {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
+            }
+        }
+        self.draw(&logits).inspect(|&token| _ = self.seen.insert(token))
+    }
+
+    fn draw(&mut self, logits: &[f32]) -> Option<i32> {
         if !logits.iter().fold(true, |all, logit| all & logit.is_finite()) {
             return None;
         }
@@ -95,7 +117,7 @@ mod tests {
             (1.0, None, Some(0.0), [0.0, 1.0, 0.0, 0.0]),
         ] {
             let options = GenerateOptions { temperature, top_k, top_p, ..Default::default() };
-            let (mut sampler, mut counts) = (Sampler::new(&options), [0.0; 4]);
+            let (mut sampler, mut counts) = (Sampler::new(&options, None), [0.0; 4]);
             (0..DRAWS).for_each(|_| counts[sampler.choose(&logits).unwrap() as usize] += 1.0);
             for (count, weight) in counts.into_iter().zip(weights) {
                 let share = weight / weights.iter().sum::<f64>();

@@ -7,6 +7,7 @@ use shardwise_data::text::{Corpus, Tokenizer};
 use shardwise_data::{Source, Split};
 use shardwise_models::{LanguageModel, NamedSize, PretrainedLanguageModel};
 
+use super::packed::{SampleReader, has_samples};
 use super::{KIND, TextData, TextModel, defaults};
 use crate::task::{DataSource, Model, Purpose, Reader, Request, Start, Task, TaskData, Trained};
 use crate::{Error, Event, Monitor, Result, units};
@@ -14,62 +15,74 @@ use crate::{Error, Event, Monitor, Result, units};
 /// A tenth of a large corpus would take longer to score than most runs take to train.
 const MAX_VALIDATION_TOKENS: usize = 1 << 20;
 
-pub(super) fn start(start: Start, request: Request) -> Result<Option<Box<dyn TaskData>>> {
-    let data = match start {
-        Start::Named(name) => {
-            let named = LanguageModel::named().into_iter().find(|it| it.name == name);
-            named.map(|it| TextData::fresh(it, request))
-        }
+pub(super) fn start(start: Start, mut request: Request) -> Result<Option<Box<dyn TaskData>>> {
+    let (mut model, tokenizer) = match start {
+        Start::Named(name) => match LanguageModel::named().into_iter().find(|it| it.name == name) {
+            Some(named) => fresh(named, &mut request)?,
+            None => return Ok(None),
+        },
         Start::Trained(trained @ Trained { model: Model::Text(model), .. }) => {
-            Some(TextData::fine_tuned(model.clone(), &tokenizer_source(trained), request))
+            fine_tuned(model.clone(), &tokenizer_source(trained), &mut request)?
         }
-        Start::Trained(_) => None,
+        Start::Trained(_) => return Ok(None),
     };
-    Ok(data.transpose()?.map(|data| Box::new(data) as _))
+    if let Some(dropout) =
+        request.options.dropout.or((request.purpose == Purpose::Timing).then_some(0.0))
+    {
+        model.network.set_dropout(dropout);
+    }
+    Ok(Some(match has_samples(request.source) {
+        true => Box::new(SampleReader::new(&model, tokenizer)?.for_training(request)?),
+        false => Box::new(TextData::for_training(model, tokenizer, request)?),
+    }))
+}
+
+fn fresh(
+    named: NamedSize<LanguageModel>,
+    request: &mut Request,
+) -> Result<(TextModel, Option<Tokenizer>)> {
+    check_request(request)?;
+    let Request { source, options, .. } = *request;
+    let tokenizer = match (named.tokenizer, source) {
+        (None, _) => Some(Tokenizer::bytes()),
+        (Some(id), own) if own.is_users() => {
+            find_tokenizer(Path::new(id), &named.model, request.monitor)?
+        }
+        _ => None,
+    };
+    let seq_len = options.seq_len.unwrap_or(defaults::seq_len(&named.model, false));
+    let context = named.model.sizes().context.max(seq_len);
+    let model = TextModel::of_checkpoint(named.model.with_context(context), &Default::default());
+    let trained_context = if options.init.is_some() { context } else { 0 };
+    Ok((TextModel { seq_len, trained_context, ..model }, tokenizer))
+}
+
+/// `name` is the folder or the id that `model` comes from.
+fn fine_tuned(
+    mut model: TextModel,
+    name: &Path,
+    request: &mut Request,
+) -> Result<(TextModel, Option<Tokenizer>)> {
+    check_request(request)?;
+    let usual = match request.parent {
+        Some(_) if !model.is_packed => model.seq_len,
+        _ => defaults::seq_len(&model.network, true).min(model.trained_context),
+    };
+    (model.seq_len, model.is_packed) = (request.options.seq_len.unwrap_or(usual), false);
+    let tokenizer = find_tokenizer(name, &model.network, request.monitor)?;
+    Ok((model, tokenizer))
 }
 
 impl TextData {
-    fn fresh(named: NamedSize<LanguageModel>, request: Request) -> Result<Self> {
-        check_request(&request)?;
-        let Request { source, options, .. } = request;
-        let tokenizer = match (named.tokenizer, source) {
-            (None, _) => Some(Tokenizer::bytes()),
-            (Some(id), own) if own.is_users() => {
-                find_tokenizer(Path::new(id), &named.model, request.monitor)?
-            }
-            _ => None,
-        };
-        let seq_len = options.seq_len.unwrap_or(defaults::seq_len(&named.model, false));
-        let context = named.model.sizes().context.max(seq_len);
-        let trained_context = if options.init.is_some() { context } else { seq_len };
-        let network = named.model.with_context(context);
-        Self::for_training(TextModel { network, seq_len, trained_context }, tokenizer, request)
-    }
-
-    /// `name` is the folder or the id that `model` comes from.
-    fn fine_tuned(mut model: TextModel, name: &Path, request: Request) -> Result<Self> {
-        check_request(&request)?;
-        let usual = match request.parent {
-            Some(_) => model.seq_len,
-            None => defaults::seq_len(&model.network, true).min(model.trained_context),
-        };
-        model.seq_len = request.options.seq_len.unwrap_or(usual);
-        model.trained_context = model.trained_context.max(model.seq_len);
-        let tokenizer = find_tokenizer(name, &model.network, request.monitor)?;
-        Self::for_training(model, tokenizer, request)
-    }
-
     fn for_training(
         mut model: TextModel,
         tokenizer: Option<Tokenizer>,
         request: Request,
     ) -> Result<Self> {
-        let Request { source, options, purpose, splitter, monitor, .. } = request;
-        if let Some(dropout) = options.dropout.or((purpose == Purpose::Timing).then_some(0.0)) {
-            model.network.set_dropout(dropout);
-        }
-        model.check()?;
+        let Request { source, purpose, splitter, monitor, .. } = request;
         let seq_len = model.seq_len;
+        model.trained_context = model.trained_context.max(seq_len);
+        model.check()?;
         let reader = TextReader { model, tokenizer };
         let mut corpus = reader.open(source, monitor)?;
         if purpose == Purpose::Timing {
@@ -84,7 +97,7 @@ impl TextData {
     }
 
     pub(super) fn new(TextReader { model, tokenizer }: TextReader, corpus: Corpus) -> Self {
-        Self { model, corpus, tokenizer, samples: Vec::new() }
+        Self { model, corpus, tokenizer, examples: Default::default() }
     }
 
     pub(super) fn with_short_validation(mut self, monitor: &mut dyn Monitor) -> Self {
@@ -125,6 +138,12 @@ impl TextReader {
     ) -> Result<Corpus> {
         let vocabulary = self.model.network.sizes().vocabulary;
         let corpus = match source {
+            DataSource::Path(path) if has_samples(source) => {
+                return Err(Error::file(
+                    path,
+                    "it has samples, and the other data is one long text",
+                ));
+            }
             own if own.is_users() => open(own.to_read()?, vocabulary, self.tokenizer.as_ref())?,
             _ => Corpus::synthetic(vocabulary),
         };
@@ -167,7 +186,7 @@ impl Reader for TextReader {
 fn check_request(request: &Request) -> Result<()> {
     request.check_flags(&KIND)?;
     let cause = format!(
-        "a model of text needs {DATASET}: a text file, a token file, a folder of either, or `synthetic`"
+        "a model of text needs {DATASET}: a text file, a token file, a folder of either, a .jsonl file, or `synthetic`"
     );
     if *request.source == DataSource::Embedded { Err(Error::Usage(cause)) } else { Ok(()) }
 }

@@ -1,5 +1,6 @@
 //! A model with its parameters, its optimiser and its compiled plans.
 
+mod files;
 mod plans;
 mod scoring;
 mod search;
@@ -12,7 +13,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use shardwise_graph::{Expr, Precision};
-use shardwise_nn::{Generator, Net, Optimizer, Parameter, StepInputs};
+use shardwise_nn::{Adaptation, Generator, Net, Optimizer, Parameter, StepInputs};
 use shardwise_runtime::{Engine, EngineOptions, Input, Outputs, Team};
 use smallvec::SmallVec;
 
@@ -39,6 +40,8 @@ pub struct LearnerOptions {
     pub engine: EngineOptions,
     /// How the workers of the engine's team share the model. Without it, each has a model of its own.
     pub parallelism: Option<Parallelism>,
+    /// Frozen layers and adapters, for fine-tuning.
+    pub adaptation: Adaptation,
 }
 
 impl LearnerOptions {
@@ -51,6 +54,7 @@ impl LearnerOptions {
             precision: Precision::F32,
             engine: EngineOptions::default(),
             parallelism: None,
+            adaptation: Adaptation::default(),
         }
     }
 
@@ -100,6 +104,8 @@ impl LearnerOptions {
 pub struct Learner<S = usize> {
     engine: Engine,
     model: Model<S>,
+    /// The one that it was first built for.
+    shape: S,
     options: LearnerOptions,
     /// The most recently used comes first.
     plans: Vec<Compiled<S>>,
@@ -163,6 +169,7 @@ impl<S: Copy + PartialEq> Learner<S> {
                 let heads = forward(net, shape);
                 with_loss.then(|| loss(net, heads))
             }),
+            shape,
             generator: Generator::new(options.seed),
             options,
             plans: Vec::new(),
@@ -177,6 +184,7 @@ impl<S: Copy + PartialEq> Learner<S> {
             explanation: None,
         };
         learner.record(Pass::Step(shape))?;
+        learner.options.adaptation.check(&learner.parameters).map_err(Error::Usage)?;
         Ok(learner)
     }
 

@@ -1,5 +1,7 @@
 //! Records and compiles a learner's graphs, and keeps the plans that were used last.
 
+use std::collections::HashSet;
+
 use shardwise_comm::Compression;
 use shardwise_data::Share;
 use shardwise_graph::{Expr, Graph};
@@ -128,14 +130,17 @@ impl<S: Copy + PartialEq> Learner<S> {
         let graph = Graph::new();
         let build = |mode, shape, with_loss| {
             let (loss, mut parameters) =
-                Net::build(&graph, mode, |net| (self.model)(net, shape, with_loss));
+                Net::build_adapted(&graph, mode, &self.options.adaptation, |net| {
+                    (self.model)(net, shape, with_loss)
+                });
             let averages = mode == Mode::Training && self.coupling() == Coupling::Gradients;
             if let Some(teamwork) = self.teamwork.as_ref().filter(|_| averages) {
                 teamwork.average_buffers(&graph, parameters.iter().filter(|it| !it.trainable));
             }
-            let frozen: Vec<_> = self.parameters.iter().filter(|it| !it.trainable).collect();
+            let frozen = self.parameters.iter().filter(|it| !it.trainable);
+            let frozen: HashSet<_> = frozen.map(|it| &it.name).collect();
             for parameter in parameters.iter_mut().filter(|it| it.trainable) {
-                parameter.trainable = frozen.iter().all(|it| it.name != parameter.name);
+                parameter.trainable = !frozen.contains(&parameter.name);
             }
             loss.iter().for_each(|loss| graph.output("loss", loss));
             let weighted =

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::path::PathBuf;
 
+use shardwise_graph::DType;
 use shardwise_nn::{Parameter, WeightFile};
 use shardwise_runtime::split::Sharding;
 
@@ -16,6 +17,8 @@ use crate::{Coupling, Error, Result};
 
 /// A request's tensor when there are no more, and its worker when any holder will do.
 const NONE: usize = usize::MAX;
+/// The elements of a 16-bit weight that are read at a time.
+const STRETCH: usize = 1 << 20;
 
 impl<S: Copy + PartialEq> Learner<S> {
     /// Where `tensor` lies, unless every worker has all of it.
@@ -41,13 +44,39 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.set_own_like(&tensor.name, tensor, &values)
     }
 
+    /// Sets this worker's part of `tensor` from `file`.
+    pub(super) fn read_own(&mut self, tensor: &Parameter, file: &WeightFile) -> Result<()> {
+        let Some(shape) = self.own_shape(tensor).filter(|_| tensor.dtype != DType::F32) else {
+            return self.set_own(tensor, |runs| Ok(file.read_runs(tensor, runs)?));
+        };
+        // A piece at a time, as the whole in f32 would take twice the memory that it keeps.
+        let pieces = self.own_runs(tensor).into_iter().flat_map(|run| {
+            run.clone().step_by(STRETCH).map(move |start| start..run.end.min(start + STRETCH))
+        });
+        let mut bits = self.engine.typed_state_mut(&tensor.name, &shape, tensor.dtype)?;
+        for piece in pieces {
+            let own = bits.split_off_mut(..piece.len()).expect("the state has all its runs");
+            tensor.narrow(&file.read_runs(tensor, &[piece])?, own);
+        }
+        Ok(())
+    }
+
+    /// That of this worker's part of `tensor`, if it has one.
+    fn own_shape(&self, tensor: &Parameter) -> Option<Vec<usize>> {
+        let layout = self.sharding_of(tensor);
+        layout.map_or(Some(tensor.shape.clone()), |it| it.local_shape(self.team().rank()))
+    }
+
     /// Sets this worker's part of the state `name`, which lies as `like` does.
     fn set_own_like(&mut self, name: &str, like: &Parameter, values: &[f32]) -> Result<()> {
-        let shape = match self.sharding_of(like) {
-            None => Some(like.shape.clone()),
-            Some(layout) => layout.local_shape(self.team().rank()),
-        };
-        shape.map_or(Ok(()), |shape| Ok(self.engine.set_state(name, &shape, values)?))
+        match (self.own_shape(like), like.dtype) {
+            (None, _) => {}
+            (Some(shape), DType::F32) => self.engine.set_state(name, &shape, values)?,
+            (Some(shape), dtype) => {
+                like.narrow(values, self.engine.typed_state_mut(name, &shape, dtype)?)
+            }
+        }
+        Ok(())
     }
 
     /// Keeps this worker's part of `whole` as the state `name`, which lies as `like` does. If that
@@ -60,7 +89,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         is_partial: bool,
     ) -> Result<()> {
         // The engine refuses values of the wrong length.
-        if self.teamwork.is_none() || whole.len() != like.elements() {
+        if whole.len() != like.elements() || (self.teamwork.is_none() && like.dtype == DType::F32) {
             return Ok(self.engine.set_state(name, &like.shape, whole)?);
         }
         let mut own = select(whole.into(), &self.own_runs(like));
@@ -120,7 +149,8 @@ impl<S: Copy + PartialEq> Learner<S> {
         let mut whole = vec![0.0; like.elements()];
         let runs = self.own_runs(like);
         if !runs.is_empty() && (is_partial || self.is_first_holder(like)) {
-            scatter(self.engine.state(name)?, &runs, &mut whole);
+            let own = 0..runs.iter().map(Range::len).sum();
+            scatter(&self.widened(name, like, own)?, &runs, &mut whole);
         }
         if self.teamwork.is_some() {
             self.team().sum(&mut whole)?;
@@ -145,6 +175,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         let elements = |it: &Parameter| match (it.layout, self.sharding_of(it)) {
             // Files have its axes in another order.
             (shardwise_nn::Layout::Convolution, _) => 3 * it.elements(),
+            _ if it.dtype != DType::F32 => it.elements().min(STRETCH),
             // It is drawn whole, and then cut.
             (_, Some(_)) => 2 * it.elements(),
             _ => it.elements(),
@@ -187,7 +218,10 @@ impl<S: Copy + PartialEq> Learner<S> {
     fn private_states(&self) -> Vec<Parameter> {
         // Worker 0 may have had no samples yet, and so lack moments that others have.
         let own = self.parameters.iter().chain(&self.moments);
-        let apart = own.clone().filter(|_| self.coupling() == Coupling::Weights).cloned();
+        let apart = own
+            .clone()
+            .filter(|it| self.coupling() == Coupling::Weights && !it.is_frozen())
+            .cloned();
         let others = self.all_states().skip(own.count());
         apart.chain(others.filter(|it| self.engine.has_state(&it.name))).collect()
     }
@@ -284,8 +318,21 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// A moment that no step has touched yet is zero.
     fn stored(&self, tensor: &Parameter, places: Range<usize>) -> Result<Cow<'_, [f32]>> {
         Ok(match self.engine.has_state(&tensor.name) {
-            true => self.engine.state(&tensor.name)?[places].into(),
+            true => self.widened(&tensor.name, tensor, places)?,
             false => vec![0.0; places.len()].into(),
+        })
+    }
+
+    /// Some `places` of this worker's state `name`, which has the type of `like`.
+    fn widened(
+        &self,
+        name: &str,
+        like: &Parameter,
+        places: Range<usize>,
+    ) -> Result<Cow<'_, [f32]>> {
+        Ok(match like.dtype {
+            DType::F32 => self.engine.state(name)?[places].into(),
+            _ => like.widen(&self.engine.typed_state(name)?[places]).into(),
         })
     }
 }

@@ -104,6 +104,7 @@ impl<S: Copy + PartialEq> Learner<S> {
             "optimizer": self.options.optimizer,
             "steps": self.options.steps,
             "seed": self.options.seed,
+            "adaptation": format!("{:?}", self.options.adaptation),
             "precision": format!("{:?}", self.options.precision),
             "isa": self.engine.isa().to_string(),
             "threads": self.engine.threads(),

@@ -1,14 +1,10 @@
-//! Reading, setting, saving and loading what a learner has learnt.
+//! Reading and setting what a learner has learnt.
 
-use std::io::{self, Write};
-use std::ops::Range;
-use std::path::Path;
-
-use shardwise_nn::{Parameter, WeightFile, stream_weights};
+use shardwise_nn::Parameter;
 
 use super::Learner;
 use super::shards::select;
-use crate::{Coupling, Error, Result, files};
+use crate::{Coupling, Error, Result};
 
 pub(super) fn gradient_name(parameter: &str) -> String {
     format!("{parameter}.grad")
@@ -20,8 +16,8 @@ impl<S: Copy + PartialEq> Learner<S> {
         &self.parameters
     }
 
-    /// The values of a parameter or buffer, in the graph's layout. One that a strategy has split must
-    /// be [gathered](Self::gather_parameter) instead.
+    /// The values of a parameter or buffer, in the graph's layout. One that a strategy has split, or
+    /// that is kept in 16 bits, must be [gathered](Self::gather_parameter) instead.
     pub fn parameter(&self, name: &str) -> Result<&[f32]> {
         if self.is_sharded() && self.find(name).is_ok_and(|it| self.sharding_of(it).is_some()) {
             let cause =
@@ -98,7 +94,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.initialised > 0
     }
 
-    fn check_has_weights(&self) -> Result<()> {
+    pub(super) fn check_has_weights(&self) -> Result<()> {
         if self.has_weights() || self.parameters.is_empty() {
             return Ok(());
         }
@@ -113,64 +109,6 @@ impl<S: Copy + PartialEq> Learner<S> {
             return Err(unknown(name));
         }
         self.plans.clear();
-        Ok(())
-    }
-
-    /// Writes the parameters and buffers as a safetensors file that PyTorch loads. An earlier
-    /// file is replaced only once the new one is whole.
-    ///
-    /// On a team all workers call this, and worker 0 writes whole tensors. So any number of workers
-    /// can load the file, under any strategy.
-    pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save(path.as_ref(), &self.parameters)
-    }
-
-    /// What [`save_weights`](Self::save_weights) saves, for `run::Folder::write`. On a team only
-    /// worker 0's `writer` gets it.
-    pub fn write_weights(&self, writer: &mut dyn Write) -> io::Result<()> {
-        self.write_for_all(writer, &self.parameters, None)
-    }
-
-    /// Loads a safetensors file that holds exactly this model's tensors, apart from those in
-    /// `except_layer`, which keep or get their first values. On a team, each worker reads its own
-    /// part.
-    pub fn load_weights(
-        &mut self,
-        path: impl AsRef<Path>,
-        except_layer: Option<&str>,
-    ) -> Result<()> {
-        self.load(&WeightFile::open(path)?, &self.parameters.clone(), except_layer)
-    }
-
-    /// As [`load_weights`](Self::load_weights), of a file that is open.
-    pub fn load_weight_file(&mut self, file: &WeightFile) -> Result<()> {
-        self.load(file, &self.parameters.clone(), None)
-    }
-
-    /// As [`save_weights`](Self::save_weights), with the optimiser's state too. That and
-    /// [`steps`](Self::steps) are all that it takes to go on exactly, unless workers have
-    /// [private states](Self::has_private_state).
-    pub fn save_state(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save(path.as_ref(), &self.whole_state())
-    }
-
-    /// What [`save_state`](Self::save_state) saves, for `run::Folder::write`. On a team only
-    /// worker 0's `writer` gets it.
-    pub fn write_state(&self, writer: &mut dyn Write) -> io::Result<()> {
-        self.write_for_all(writer, &self.whole_state(), None)
-    }
-
-    /// Loads what [`save_state`](Self::save_state) wrote after `steps` steps.
-    pub fn load_state(&mut self, path: impl AsRef<Path>, steps: u64) -> Result<()> {
-        let file = WeightFile::open(&path)?;
-        // A moment that no step has touched yet is not in the file, and is zero.
-        let (saved, untouched): (Vec<_>, Vec<_>) =
-            self.moments.iter().cloned().partition(|it| file.shape(&it.name).is_some());
-        self.load(&file, &[&self.parameters[..], &saved].concat(), None)?;
-        for moment in untouched {
-            self.set_own(&moment, |runs| Ok(vec![0.0; runs.iter().map(Range::len).sum()]))?;
-        }
-        (self.steps, self.accumulated) = (steps, 0);
         Ok(())
     }
 
@@ -190,7 +128,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     /// Every worker draws the same tensors, whatever it keeps of them.
-    fn draw(&mut self, is_wanted: impl Fn(&Parameter) -> bool) -> Result<()> {
+    pub(super) fn draw(&mut self, is_wanted: impl Fn(&Parameter) -> bool) -> Result<()> {
         if self.initialised == self.parameters.len() {
             return Ok(());
         }
@@ -205,60 +143,8 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.anchor_weights()
     }
 
-    fn find(&self, name: &str) -> Result<&Parameter> {
+    pub(super) fn find(&self, name: &str) -> Result<&Parameter> {
         self.parameters.iter().find(|parameter| parameter.name == name).ok_or_else(|| unknown(name))
-    }
-
-    /// The parameters, and the moments that some step has touched.
-    fn whole_state(&self) -> Vec<Parameter> {
-        let started = self.moments.iter().filter(|it| self.exists(&it.name));
-        self.parameters.iter().chain(started).cloned().collect()
-    }
-
-    fn save(&self, path: &Path, tensors: &[Parameter]) -> Result<()> {
-        self.write_together(|| files::replace(path, |writer| self.write(writer, tensors, None)))
-    }
-
-    /// As [`write`](Self::write), in a call that all workers make.
-    pub(super) fn write_for_all(
-        &self,
-        writer: &mut dyn Write,
-        tensors: &[Parameter],
-        worker: Option<usize>,
-    ) -> io::Result<()> {
-        let mut own = Ok(());
-        let agreed = self.write_together(|| {
-            own = self.write(writer, tensors, worker);
-            own.as_ref().copied().map_err(|cause| Error::Failed(cause.to_string()))
-        });
-        own.and(agreed.map_err(io::Error::other))
-    }
-
-    /// Writes `tensors`: those of `worker`, or else the ones that all share.
-    fn write(
-        &self,
-        writer: &mut dyn Write,
-        tensors: &[Parameter],
-        worker: Option<usize>,
-    ) -> io::Result<()> {
-        self.check_has_weights().map_err(io::Error::other)?;
-        stream_weights(writer, tensors, |tensor, range| {
-            self.elements(tensor, range, worker).map_err(io::Error::other)
-        })
-    }
-
-    fn load(
-        &mut self,
-        file: &WeightFile,
-        tensors: &[Parameter],
-        except_layer: Option<&str>,
-    ) -> Result<()> {
-        file.check(tensors, except_layer)?;
-        let is_left_out = |it: &Parameter| except_layer.is_some_and(|layer| it.is_in(layer));
-        for tensor in tensors.iter().filter(|it| !is_left_out(it)) {
-            self.set_own(tensor, |runs| Ok(file.read_runs(tensor, runs)?))?;
-        }
-        self.draw(is_left_out)
     }
 }
 

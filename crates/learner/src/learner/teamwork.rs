@@ -13,7 +13,7 @@ use super::split::samples_in;
 use super::states::gradient_name;
 use crate::strategy::{Explanation, Strategy};
 use crate::team::even_shares;
-use crate::{Coupling, Error, Result};
+use crate::{BatchShape, Coupling, Error, Result};
 
 /// The input with this worker's weight in a mean over all workers.
 pub(super) const WORKER_WEIGHT: &str = "worker_weight";
@@ -122,7 +122,7 @@ impl Teamwork {
     /// Has each running statistic become its mean over the workers.
     pub fn average_buffers<'p>(&self, graph: &Graph, buffers: impl Iterator<Item = &'p Parameter>) {
         let weight = graph.input(WORKER_WEIGHT, []);
-        for buffer in buffers.filter(|it| it.layout != Layout::Counter) {
+        for buffer in buffers.filter(|it| it.layout != Layout::Counter && !it.is_frozen()) {
             let mean = |own: Expr| (own * &weight).share(Share { sums: true, feedback: None });
             graph.reassign(&buffer.state(graph), mean);
         }
@@ -166,11 +166,12 @@ pub(super) fn anchor_of(parameter: &Parameter) -> Parameter {
     companion(parameter, "last_mean")
 }
 
-impl Learner {
+impl<S: BatchShape> Learner<S> {
     /// The first of the batch norms that get the fewest values in a channel from one sample, and how
     /// many those are. A batch must give it two values, and with under four its gradients explode.
     pub fn smallest_batch_norm(&self) -> Option<(String, usize)> {
-        self.smallest_batch_norm_at(2).map(|(layer, values)| (layer, values / 2))
+        let pair = S::new(2, self.shape.sizes()[1]);
+        self.smallest_batch_norm_at(pair).map(|(layer, values)| (layer, values / 2))
     }
 
     /// The fewest samples that a step takes.

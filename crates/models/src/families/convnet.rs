@@ -14,6 +14,7 @@ pub(super) const SPEC: Spec = Spec {
         // It pools only twice, so its cost and its head grow quickly with the image.
         photo_side: Some(64),
         head_depends_on_size: true,
+        has_fixed_size: false,
         wants_rgb: false,
         classes: 10,
     },

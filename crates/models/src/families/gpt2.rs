@@ -3,8 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shardwise_graph::{Expr, Reduction};
-use shardwise_nn::{Attention, CheckpointNames, Embedding, Init, KeyValueCache, Linear, Net};
+use shardwise_graph::{CrossEntropyOptions, Expr, Reduction};
+use shardwise_nn::{Attention, CheckpointNames, Embedding, Init, KeyValueCache, Linear, Net, Past};
 
 use crate::language::{Family, validate_dropout};
 use crate::pretrained::{decimal, end_of_text, field, require};
@@ -97,7 +97,7 @@ impl Gpt2 {
     /// What the model makes of `tokens`, which are integers `[n, t]`: features `[n, t, width]`
     /// for [`loss`](Self::loss) or [`logits`](Self::logits).
     pub fn forward(&self, net: &Net, tokens: &Expr) -> Expr {
-        self.features(net, tokens, None)
+        self.features(net, tokens, Past::Row)
     }
 
     /// [`forward`](Self::forward) for `tokens` that follow those in `cache`, for generating text.
@@ -109,12 +109,13 @@ impl Gpt2 {
         positions: &Expr,
         cache: &KeyValueCache,
     ) -> Expr {
-        self.features(net, tokens, Some((positions, cache)))
+        self.features(net, tokens, Past::Cached(positions, cache))
     }
 
     /// The cross-entropy of the tokens `targets` after `features`. It never holds all the logits.
     pub fn loss(&self, net: &Net, features: &Expr, targets: &Expr, reduction: Reduction) -> Expr {
-        LanguageFamily::loss(self, net, features, targets, reduction)
+        let options = CrossEntropyOptions::default().reduction(reduction).ignore(None);
+        LanguageFamily::loss(self, net, features, targets, options)
     }
 
     /// The logits of the next token, along the last axis of `features`.
@@ -123,15 +124,12 @@ impl Gpt2 {
     }
 
     /// `x` is `[n, t, width]`, and each of the two branches adds to it.
-    fn block(&self, net: &Net, x: &Expr, cache: Option<&KeyValueCache>) -> Expr {
+    fn block(&self, net: &Net, x: &Expr, past: Past) -> Expr {
         // Smaller with depth, so that the sum of all branches starts at the same size.
         let last = Init::Normal { mean: 0.0, std: DEVIATION / (2.0 * self.layers as f32).sqrt() };
         let attention = Attention::new(self.heads).init(WEIGHT, last);
         let normed = net.layer_norm_with("ln_1", x, self.epsilon);
-        let attended = match cache {
-            None => net.causal_attention("attn", &normed, attention),
-            Some(cache) => net.cached_attention("attn", &normed, attention, cache),
-        };
+        let attended = net.self_attention("attn", &normed, attention, past);
         let x = x + net.dropout(&attended, self.dropout);
 
         let linear = |outputs, weight| Linear::new(outputs).inputs_first(weight).bias(Init::ZEROS);
@@ -162,20 +160,20 @@ impl LanguageFamily for Gpt2 {
         [self.dropout].into_iter().chain(self.embedding_dropout).try_for_each(validate_dropout)
     }
 
-    fn decode(&self, net: &Net, tokens: &Expr, cached: Option<(&Expr, &KeyValueCache)>) -> Expr {
+    fn decode(&self, net: &Net, tokens: &Expr, past: Past) -> Expr {
         net.checkpoint_names(FAMILY.checkpoint_names);
-        let (net, (positions, cache)) = (net.scope("transformer"), cached.unzip());
+        let net = net.scope("transformer");
         let words = net.embedding("wte", tokens, self.table(self.vocabulary));
         let mut x = net.layer("wpe", |_| {
             let table = net.embedding_table("wpe", self.table(self.context));
-            let places = match positions {
+            let places = match past.positions() {
                 None => table.slice(0, 0..tokens.shape()[1]),
                 Some(positions) => table.lookup(positions),
             };
             net.dropout(&(words + places), self.embedding_dropout.unwrap_or(self.dropout))
         });
         for index in 0..self.layers {
-            x = net.layer(format!("h.{index}"), |net| self.block(net, &x, cache));
+            x = net.layer(format!("h.{index}"), |net| self.block(net, &x, past));
         }
         net.layer_norm_with("ln_f", &x, self.epsilon)
     }

@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shardwise_graph::{AttentionOptions, Expr};
-use shardwise_nn::{CheckpointNames, Embedding, Init, KeyValueCache, Linear, Net};
+use shardwise_nn::{CheckpointNames, Embedding, Init, Linear, Net, Past};
 
 use crate::language::{Family, validate_dropout};
 use crate::pretrained::{decimal, end_of_text, field, require};
@@ -41,7 +41,7 @@ pub(super) const FAMILY: Family<Llama> = Family {
 
 const TOKENS: &str = "model.embed_tokens";
 const WEIGHT: Init = Init::Normal { mean: 0.0, std: 0.02 };
-const WIDEST_HEAD: usize = 1 << 12;
+const WIDEST_HEAD: usize = 256;
 const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
 
 /// In the order of the family's model types, and of its classes.
@@ -87,7 +87,7 @@ struct Window {
 /// What all blocks need to know of the tokens' places.
 struct Places<'a> {
     angles: Expr,
-    cache: Option<&'a KeyValueCache>,
+    past: Past<'a>,
 }
 
 impl Llama {
@@ -155,7 +155,7 @@ impl Llama {
             options,
             self.dropout,
             window,
-            places.cache,
+            places.past,
         );
         net.linear("self_attn.o_proj", &mixed, linear(width, self.attention_bias))
     }
@@ -206,16 +206,16 @@ impl LanguageFamily for Llama {
         }
     }
 
-    fn decode(&self, net: &Net, tokens: &Expr, cached: Option<(&Expr, &KeyValueCache)>) -> Expr {
+    fn decode(&self, net: &Net, tokens: &Expr, past: Past) -> Expr {
         net.checkpoint_names(FAMILY.checkpoint_names);
-        let (positions, cache) = cached.unzip();
         let mut x = self.embed(net, tokens);
         let net = net.scope("model");
         let angles = net.layer("rotary_emb", |net| {
             let from_zero = || net.graph().arange(tokens.shape()[1]);
-            self.rotary.angles(&positions.cloned().unwrap_or_else(from_zero), self.head_width)
+            self.rotary
+                .angles(&past.positions().cloned().unwrap_or_else(from_zero), self.head_width)
         });
-        let places = Places { angles, cache };
+        let places = Places { angles, past };
         for index in 0..self.sizes.layers {
             let window = self.window_of(index);
             x = net.layer(format!("layers.{index}"), |net| self.block(net, &x, &places, window));

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shardwise_graph::Expr;
-use shardwise_nn::{CheckpointNames, Embedding, Init, KeyValueCache, Linear, Net};
+use shardwise_nn::{CheckpointNames, Embedding, Init, Linear, Net, Past};
 
 use crate::language::{Family, validate_dropout};
 use crate::pretrained::{decimal, end_of_text, field, require};
@@ -61,14 +61,14 @@ impl Opt {
     };
 
     /// `x` is `[n, t, width]`, and each of the two branches adds to it.
-    fn block(&self, net: &Net, x: &Expr, cache: Option<&KeyValueCache>) -> Expr {
+    fn block(&self, net: &Net, x: &Expr, past: Past) -> Expr {
         let LanguageSizes { width, inner_width, heads, .. } = self.sizes;
         let linear = |outputs| Linear::new(outputs).init(WEIGHT).bias(Init::ZEROS);
         let normed = net.layer_norm("self_attn_layer_norm", x);
         let attended = net.layer("self_attn", |net| {
             let qkv =
                 ["q_proj", "k_proj", "v_proj"].map(|it| net.linear(it, &normed, linear(width)));
-            let mixed = net.attend(&net.graph().concat(&qkv, 2), heads, cache);
+            let mixed = net.attend(&net.graph().concat(&qkv, 2), heads, past);
             net.linear("out_proj", &mixed, linear(width))
         });
         let x = x + net.dropout(&attended, self.dropout);
@@ -92,14 +92,13 @@ impl LanguageFamily for Opt {
         self.sizes.validate().and(validate_dropout(self.dropout))
     }
 
-    fn decode(&self, net: &Net, tokens: &Expr, cached: Option<(&Expr, &KeyValueCache)>) -> Expr {
+    fn decode(&self, net: &Net, tokens: &Expr, past: Past) -> Expr {
         net.checkpoint_names(FAMILY.checkpoint_names);
-        let (positions, cache) = cached.unzip();
         let words = net.embedding(TOKENS, tokens, self.table(self.sizes.vocabulary));
         let mut x = net.layer(POSITIONS, |_| {
             let rows = FIRST_POSITION + self.sizes.context;
             let table = net.embedding_table(POSITIONS, self.table(rows));
-            let places = match positions {
+            let places = match past.positions() {
                 None => table.slice(0, FIRST_POSITION..FIRST_POSITION + tokens.shape()[1]),
                 Some(positions) => table.slice(0, FIRST_POSITION..rows).lookup(positions),
             };
@@ -107,7 +106,7 @@ impl LanguageFamily for Opt {
         });
         let net = net.scope("model.decoder");
         for index in 0..self.sizes.layers {
-            x = net.layer(format!("layers.{index}"), |net| self.block(net, &x, cache));
+            x = net.layer(format!("layers.{index}"), |net| self.block(net, &x, past));
         }
         net.layer_norm("final_layer_norm", &x)
     }

@@ -1,18 +1,59 @@
 //! Turns the list of families into the enums that name them, and the dispatch on those.
 
+/// Gives an enum of configs the methods of the trait that they all implement.
+macro_rules! dispatch {
+    ($enum:ident, $trait:ident, $($variant:ident)+) => {
+        impl std::ops::Deref for $enum {
+            type Target = dyn $trait;
+
+            fn deref(&self) -> &Self::Target {
+                match self {
+                    $(Self::$variant(model) => model,)+
+                }
+            }
+        }
+
+        impl std::ops::DerefMut for $enum {
+            fn deref_mut(&mut self) -> &mut Self::Target {
+                match self {
+                    $(Self::$variant(model) => model,)+
+                }
+            }
+        }
+    };
+}
+
+/// In the file of an image family, makes a `Spec` for each size from the one that they have in `common`. A
+/// size has a name, the side of image that it was designed for, and the design that `forward` takes.
+macro_rules! sizes {
+    ($common:expr, $forward:ident; $($constant:ident: $name:literal, $side:literal, $design:expr;)+) => {$(
+        pub(super) const $constant: Spec = Spec {
+            name: $name,
+            default_side: $side,
+            build: |net, images, classes, dropout| $forward(net, images, &$design, classes, dropout),
+            ..$common
+        };
+    )+};
+}
+
 macro_rules! families {
     (
         images { $($file:ident: $($size:ident = $spec:ident),+;)+ }
         language { $($module:ident: $config:ident;)+ }
+        encoders { $($source:ident: $encoder:ident;)+ }
     ) => {
         use serde::{Deserialize, Serialize};
         use serde_json::Value;
 
         use crate::pretrained::Files;
-        use crate::{LanguageFamily, NamedSize, Pretrained, PretrainedLanguageModel, image};
+        use crate::{
+            EncoderFamily, LanguageFamily, NamedSize, Pretrained, PretrainedEncoder,
+            PretrainedLanguageModel, image,
+        };
 
         $(mod $file;)+
         $(mod $module; pub use $module::*;)+
+        $(mod $source; pub use $source::$encoder;)+
 
         /// A built-in image classifier. It parses from, and prints as, its
         /// [`name`](Self::name).
@@ -26,6 +67,10 @@ macro_rules! families {
         impl Architecture {
             /// Every architecture.
             pub const ALL: &[Self] = &[$($(Self::$size,)+)+];
+
+            /// The first size of each family. The others have much the same layers.
+            #[doc(hidden)]
+            pub const SMALLEST: &[Self] = &[$([$(Self::$size),+][0],)+];
 
             pub(crate) fn spec(self) -> &'static image::Spec {
                 match self {
@@ -61,23 +106,22 @@ macro_rules! families {
             }
         }
 
-        impl std::ops::Deref for LanguageModel {
-            type Target = dyn LanguageFamily;
+        dispatch!(LanguageModel, LanguageFamily, $($config)+);
 
-            fn deref(&self) -> &Self::Target {
-                match self {
-                    $(Self::$config(model) => model,)+
-                }
-            }
+        /// A text encoder of any family. It has the methods of [`EncoderFamily`].
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(tag = "family", rename_all = "lowercase")]
+        #[non_exhaustive]
+        pub enum Encoder {
+            $(#[doc = concat!("A [`", stringify!($encoder), "`].")] $encoder($encoder),)+
         }
 
-        impl std::ops::DerefMut for LanguageModel {
-            fn deref_mut(&mut self) -> &mut Self::Target {
-                match self {
-                    $(Self::$config(model) => model,)+
-                }
-            }
+        impl Encoder {
+            /// What transformers calls the designs of each family.
+            pub(crate) const MODEL_TYPES: &[&[&str]] = &[$($source::MODEL_TYPES,)+];
         }
+
+        dispatch!(Encoder, EncoderFamily, $($encoder)+);
 
         /// A trained model of any kind that can be loaded.
         #[derive(Clone, Debug, PartialEq)]
@@ -85,6 +129,8 @@ macro_rules! families {
         pub enum PretrainedModel {
             /// A checkpoint of timm.
             Classifier(Pretrained),
+            /// A checkpoint of transformers for a text encoder.
+            Encoder(PretrainedEncoder),
             $(
                 #[doc = concat!("A checkpoint of transformers for [`", stringify!($config), "`].")]
                 $config(PretrainedLanguageModel<$config>),
@@ -96,6 +142,10 @@ macro_rules! families {
                 $(if $module::FAMILY.is_described_by(config) {
                     return $module::FAMILY.open(files, config).map(Self::$config);
                 })+
+                $(if $source::MODEL_TYPES.iter().any(|&it| config["model_type"] == it) {
+                    let parse = |config: &Value| $source::parse(config).map(Encoder::$encoder);
+                    return PretrainedEncoder::from_files(files, config, parse).map(Self::Encoder);
+                })+
                 Pretrained::from_files(files, config).map(Self::Classifier)
             }
 
@@ -103,7 +153,7 @@ macro_rules! families {
             #[doc(hidden)]
             pub fn language_model(&self) -> Option<PretrainedLanguageModel<LanguageModel>> {
                 match self {
-                    Self::Classifier(_) => None,
+                    Self::Classifier(_) | Self::Encoder(_) => None,
                     $(Self::$config(it) => Some(it.clone().map(LanguageModel::$config)),)+
                 }
             }
@@ -112,6 +162,7 @@ macro_rules! families {
             pub fn weights(&self) -> &std::path::Path {
                 match self {
                     Self::Classifier(it) => &it.weights,
+                    Self::Encoder(it) => &it.weights,
                     $(Self::$config(it) => &it.weights,)+
                 }
             }
@@ -121,6 +172,7 @@ macro_rules! families {
             pub fn unapplied_dropout(&self) -> &[&'static str] {
                 match self {
                     Self::Classifier(it) => &it.unapplied_dropout,
+                    Self::Encoder(_) => &[],
                     $(Self::$config(it) => &it.unapplied_dropout,)+
                 }
             }

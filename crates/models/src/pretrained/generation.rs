@@ -9,8 +9,7 @@ use super::{CONFIG, Files};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// Keys that change the logits, the search or where a text ends, and do nothing at 1.
-const FACTORS: [&str; 4] =
-    ["encoder_repetition_penalty", "guidance_scale", "num_beams", "repetition_penalty"];
+const FACTORS: [&str; 3] = ["encoder_repetition_penalty", "guidance_scale", "num_beams"];
 /// Keys of the same kind that do nothing when they are 0 or empty.
 const RULES: [&str; 17] = [
     "bad_words_ids",
@@ -48,7 +47,7 @@ const SAMPLING: [(&str, f64); 10] = [
 ];
 
 /// How a language model asks for text to be generated.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct GenerationConfig {
     /// The file that says so.
@@ -57,9 +56,11 @@ pub struct GenerationConfig {
     pub start_token: Option<u32>,
     /// The tokens that end a text.
     pub end_tokens: Vec<u32>,
+    /// What divides the positive logits of the tokens that a text has already, and multiplies the negative.
+    pub repetition_penalty: Option<f32>,
     /// The keys that it sets for how tokens are drawn, and how many, such as `top_p`.
     pub sampling_keys: Vec<&'static str>,
-    /// The keys that it sets for what shardwise does not do, such as `repetition_penalty`.
+    /// The keys that it sets for what shardwise does not do, such as `num_beams`.
     pub unsupported_keys: Vec<&'static str>,
 }
 
@@ -75,7 +76,12 @@ impl GenerationConfig {
         let unsupported = (FACTORS.into_iter().filter(|key| differs(key, 1.0)))
             .chain(RULES.into_iter().filter(|&key| is_set(&config[key])))
             .chain(FORCED_TOKENS.into_iter().filter(|&key| !config[key].is_null()));
+        let penalty = field::<f32>(config, "repetition_penalty").and_then(|found| match found {
+            Some(..=0.0) => Err("`repetition_penalty` must be positive".into()),
+            _ => Ok(found.filter(|&it| it != 1.0)),
+        });
         Ok(Self {
+            repetition_penalty: penalty.map_err(|cause| files.in_file(file, cause))?,
             path: files.folder().join(file),
             start_token: tokens("bos_token_id")?.first().copied(),
             end_tokens: tokens("eos_token_id")?,

@@ -1,5 +1,6 @@
 //! Trained models in a folder or on Hugging Face: a `config.json` and safetensors weights.
 
+mod encoder;
 mod files;
 mod generation;
 mod timm;
@@ -9,13 +10,14 @@ use std::path::Path;
 
 use serde_json::Value;
 
+pub use self::encoder::PretrainedEncoder;
 pub(crate) use self::files::{Files, field, is_set, require};
 pub use self::generation::GenerationConfig;
 pub use self::timm::{Preprocessing, Pretrained, imagenet_classes};
 pub use self::transformers::PretrainedLanguageModel;
 pub(crate) use self::transformers::{decimal, end_of_text};
 use crate::hub::CONFIG;
-use crate::{Architecture, LanguageModel, PretrainedModel, image};
+use crate::{Architecture, Encoder, LanguageModel, PretrainedModel, image};
 
 /// Why a checkpoint cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,7 +44,7 @@ fn unsupported(name: &str) -> String {
         "the architecture `{}` is not supported; use a transformers checkpoint of {}, or a timm \
          checkpoint of {}",
         name.escape_debug(),
-        LanguageModel::MODEL_TYPES.concat().join(", "),
+        [LanguageModel::MODEL_TYPES, Encoder::MODEL_TYPES].concat().concat().join(", "),
         image::names(of_timm)
     )
 }

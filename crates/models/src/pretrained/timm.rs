@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::files::{check_weights_name, field, is_set};
-use super::{CONFIG, Files, PretrainedError, unsupported};
+use super::{CONFIG, Files, PretrainedError, decimal, unsupported};
 use crate::{Architecture, Classifier};
 
 /// The names of average pooling, which a family has unless its arguments name another.
@@ -98,6 +98,35 @@ impl Pretrained {
     }
 }
 
+impl Classifier {
+    /// The `config.json` with which timm loads this model's weights, if it has the same layers.
+    /// `preprocessing` has the keys of `pretrained_cfg` other than the size.
+    #[doc(hidden)]
+    pub fn timm_config(
+        &self,
+        input_size @ [channels, height, width]: [usize; 3],
+        mut preprocessing: Value,
+        class_names: &[String],
+    ) -> Option<Value> {
+        let spec = self.architecture.spec();
+        spec.timm_arguments?;
+        let mut arguments = json!({ "in_chans": channels, "drop_rate": decimal(self.dropout) });
+        if spec.recipe.has_fixed_size {
+            arguments["img_size"] = [height, width].into();
+        }
+        preprocessing["input_size"] = input_size.into();
+        preprocessing["fixed_input_size"] = spec.recipe.has_fixed_size.into();
+        preprocessing["classifier"] = spec.head.into();
+        Some(json!({
+            "architecture": spec.name,
+            "num_classes": self.classes,
+            "label_names": class_names,
+            "pretrained_cfg": preprocessing,
+            "model_args": arguments,
+        }))
+    }
+}
+
 /// The parts of a `config.json`. What they leave out has timm's default.
 struct Config<'a> {
     top: &'a Value,
@@ -142,14 +171,13 @@ impl<'a> Config<'a> {
         {
             return Err(format!("`global_pool` is {pool:?}, and only {own:?} is supported"));
         }
-        if let Some(key) =
-            ["label_offset", "custom_load"].into_iter().find(|&key| is_set(&self.pretrained[key]))
-        {
-            return Err(format!("it sets `{key}`, which is not supported"));
+        if is_set(&self.pretrained["label_offset"]) {
+            return Err("it sets `label_offset`, which is not supported".into());
         }
         let is_supported = |key: &str, value: &Value| {
             KNOWN_ARGUMENTS.contains(&key)
                 || OTHER_DROPOUT.contains(&key)
+                || (key == "img_size" && architecture.recipe().has_fixed_size)
                 || usual.get(key) == Some(value)
         };
         let mut arguments = self.arguments.as_object().into_iter().flatten();
@@ -218,6 +246,10 @@ impl<'a> Config<'a> {
         let config = self.pretrained;
         let [channels, height, width] = field(config, "input_size")?.unwrap_or([3, 224, 224]);
         let channels = field(self.arguments, "in_chans")?.unwrap_or(channels);
+        let [height, width] = match self.arguments["img_size"].as_u64() {
+            Some(side) => [side as usize; 2],
+            None => field(self.arguments, "img_size")?.unwrap_or([height, width]),
+        };
         if !(1..=MAX_CHANNELS).contains(&channels) || height == 0 || width == 0 {
             return Err(format!(
                 "`input_size` and `in_chans` give {:?}, which must be positive and have at most \

@@ -25,8 +25,13 @@ const REFUSED_UNLESS_FOLLOWED: [&str; 8] = [
 /// transformers adds the adapter that this file describes to the weights beside it.
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// What may add to a tokenizer's vocabulary, or change how it is applied.
-const TOKENIZER_SETTINGS: [&str; 4] =
-    [CONFIG, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"];
+const TOKENIZER_SETTINGS: [&str; 5] = [
+    CONFIG,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+];
 
 /// A trained language model from Hugging Face, or from a folder of the same form.
 #[derive(Clone, Debug, PartialEq)]
@@ -87,10 +92,7 @@ impl<Config: LanguageFamily> Family<Config> {
                 unapplied_dropout.push(key);
             }
         }
-        if files.has(ADAPTER_CONFIG)? {
-            let cause = "adapters are not supported; merge it with PEFT's `merge_and_unload`";
-            return Err(files.in_file(ADAPTER_CONFIG, cause.into()));
-        }
+        refuse_adapter(files)?;
         let generation = GenerationConfig::read(files, config, vocabulary)?;
         fetch_tokenizer(files)?;
         let weights = files.weights(named)?;
@@ -113,14 +115,27 @@ impl<Config: LanguageFamily> Family<Config> {
         if let Some(class) = class.filter(|class| !self.classes.contains(class)) {
             return Err(unsupported(class));
         }
-        require(config, "add_cross_attention", false)?;
         require(config, "is_causal", true)?;
-        let is_refused = |key: &&str| is_set(&config[key]) && !self.follows.contains(key);
-        if let Some(key) = REFUSED_UNLESS_FOLLOWED.into_iter().find(is_refused) {
-            return Err(format!("it sets `{key}`, which is not supported"));
-        }
+        refuse_unfollowed(config, self.follows)?;
         let model = (self.parse)(config)?;
         model.validate().map(|()| model)
+    }
+}
+
+/// Refuses the keys that any model of transformers may have, apart from those that its family `follows`.
+pub(super) fn refuse_unfollowed(config: &Value, follows: &[&str]) -> Result<(), String> {
+    require(config, "add_cross_attention", false)?;
+    let is_refused = |key: &&str| is_set(&config[key]) && !follows.contains(key);
+    let refused = REFUSED_UNLESS_FOLLOWED.into_iter().find(is_refused);
+    refused.map_or(Ok(()), |key| Err(format!("it sets `{key}`, which is not supported")))
+}
+
+pub(super) fn refuse_adapter(files: &Files) -> Result<(), String> {
+    let cause = "an adapter is not a whole model; merge it with PEFT's `merge_and_unload`";
+    if files.has(ADAPTER_CONFIG)? {
+        Err(files.in_file(ADAPTER_CONFIG, cause.into()))
+    } else {
+        Ok(())
     }
 }
 
@@ -144,15 +159,17 @@ pub(crate) fn decimal(value: f32) -> Option<f64> {
 
 /// Whether there is a tokenizer. The file that marks one comes last, so that it is never seen
 /// without the others.
-fn fetch_tokenizer(files: &Files) -> Result<bool, String> {
+pub(super) fn fetch_tokenizer(files: &Files) -> Result<bool, String> {
     for file in TOKENIZER_SETTINGS {
         files.find(file)?;
     }
     let found = |file| files.find(file).map(|path| path.is_some());
-    Ok(found("tokenizer.json")? || (found("merges.txt")? && found("vocab.json")?))
+    Ok(found("tokenizer.json")?
+        || (found("merges.txt")? && found("vocab.json")?)
+        || found("vocab.txt")?)
 }
 
-fn weights_name(config: &Value) -> Result<Option<&str>, String> {
+pub(super) fn weights_name(config: &Value) -> Result<Option<&str>, String> {
     const KEY: &str = "transformers_weights";
     field(config, KEY)?.map(|name| check_weights_name(KEY, name).map(|()| name)).transpose()
 }

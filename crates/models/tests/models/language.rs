@@ -3,9 +3,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use shardwise_graph::{Graph, Reduction};
+use shardwise_graph::Graph;
 use shardwise_models::{Gpt2, LanguageModel, LanguageSizes, NamedSize, PretrainedModel};
-use shardwise_nn::{Mode, Net, Parameter};
+use shardwise_nn::{Mode, Net, Parameter, Past};
 
 use crate::assert_mentions;
 
@@ -21,7 +21,7 @@ fn record(model: &LanguageModel) -> (Vec<Parameter>, bool) {
     let graph = Graph::new();
     let tokens = graph.integer_input("tokens", [1, 2]);
     let (loss, parameters) = Net::build(&graph, Mode::Training, |net| {
-        model.loss(net, &model.features(net, &tokens, None), &tokens, Reduction::Mean)
+        model.loss(net, &model.features(net, &tokens, Past::Row), &tokens, Default::default())
     });
     graph.output("loss", &loss);
     (parameters, graph.finish().unwrap().to_string().contains("random_counter"))

@@ -17,12 +17,12 @@ struct Twin {
     logits: Vec<f32>,
 }
 
+/// The models that came from torchvision. `peers/fine_tuning.py` holds the others to timm.
 fn twins() -> impl Iterator<Item = (Classifier, Vec<Parameter>, Twin)> {
-    let mut twins: HashMap<Architecture, Twin> =
+    let twins: HashMap<Architecture, Twin> =
         serde_json::from_str(include_str!("../fixtures/zoo.json")).unwrap();
-    Architecture::ALL.iter().map(move |&architecture| {
-        let (model, twin) = (Classifier::new(architecture, CLASSES), twins.remove(&architecture));
-        let twin = twin.unwrap();
+    twins.into_iter().map(|(architecture, twin)| {
+        let model = Classifier::new(architecture, CLASSES);
         (model, model.parameters(3, twin.size).unwrap(), twin)
     })
 }
@@ -114,8 +114,8 @@ fn only_the_head_depends_on_the_classes() {
 }
 
 #[test]
-fn every_model_takes_another_dropout() {
-    for &architecture in Architecture::ALL {
+fn every_family_takes_another_dropout() {
+    for &architecture in Architecture::SMALLEST {
         let draws = |dropout: f32| {
             let (graph, [h, w]) = (Graph::new(), architecture.default_image_size());
             let mut model = Classifier::new(architecture, CLASSES);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
+use shardwise_graph::DType;
 
 use super::shard::{Shard, shard_names};
 use super::{CheckpointNames, WeightError};
@@ -100,11 +101,10 @@ impl WeightFile {
             misshapen
                 .push(format!("`{head}` differs from `{embedding}`, to which the model ties it"));
         }
+        let held = |name| names.spellings(name).find(|it| self.find_wrapped(it).is_some());
+        let used: HashSet<_> = parameters.iter().filter_map(|it| held(&it.name)).collect();
         let is_allowed = |name: &str| {
-            let full = format!("{}{name}", names.optional_prefix);
-            (known.contains(&full[..]) && self.find_wrapped(&full).is_none())
-                || tied.is_some_and(|[_, head]| name == head)
-                || names.ignored_suffixes.iter().any(|suffix| name.ends_with(suffix))
+            used.contains(name) || tied.is_some_and(|[_, head]| name == head) || names.ignores(name)
         };
         let extra: Vec<_> = (self.names().iter())
             .map(|name| (name, &name[self.wrapper.len()..]))
@@ -123,6 +123,26 @@ impl WeightFile {
             return Ok(());
         }
         Err(self.error(format!("it does not fit the model: {}", causes.join("; "))))
+    }
+
+    /// Whether `parameter` starts fresh with a new head, because the file has none of it.
+    #[doc(hidden)]
+    pub fn lacks_below_head(&self, parameter: &Parameter) -> bool {
+        let names = parameter.checkpoint_names;
+        names.below_head.iter().any(|layer| parameter.is_in(layer))
+            && self.find(&parameter.name, names).is_none()
+    }
+
+    /// The type that holds its matrices exactly in the least memory: bf16 or f16 if all are, and else f32.
+    pub fn matrix_type(&self) -> DType {
+        let tensors = self.shards.iter().flat_map(|shard| shard.header.tensors().into_values());
+        let matrices = tensors.filter(|it| it.shape.len() == 2 && it.dtype != Dtype::I64);
+        let types: Vec<_> = matrices.map(|it| it.dtype).collect();
+        match types.first().filter(|&first| types.iter().all(|it| it == first)) {
+            Some(Dtype::BF16) => DType::BF16,
+            Some(Dtype::F16) => DType::F16,
+            _ => DType::F32,
+        }
     }
 
     /// The values of `parameter` as f32, in the graph's layout.
@@ -207,8 +227,7 @@ impl WeightFile {
     }
 
     fn find(&self, name: &str, names: &CheckpointNames) -> Option<(&Shard, &TensorInfo)> {
-        let bare = || self.find_wrapped(name.strip_prefix(names.optional_prefix)?);
-        self.find_wrapped(name).or_else(bare)
+        names.spellings(name).find_map(|name| self.find_wrapped(&name))
     }
 
     fn find_wrapped(&self, name: &str) -> Option<(&Shard, &TensorInfo)> {

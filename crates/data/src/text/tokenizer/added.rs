@@ -80,6 +80,12 @@ impl Special {
         Ok(Self(tokens))
     }
 
+    /// Each role with its token.
+    pub fn roles(&self) -> impl Iterator<Item = (&String, &String)> {
+        let roles = self.0.iter().filter(|(key, _)| !EXTRAS.contains(&&key[..]));
+        roles.map(|(key, token)| (key, &token.content))
+    }
+
     pub fn role(&self, role: &str) -> Option<&str> {
         self.0.iter().find(|(key, _)| key == role).map(|(_, token)| &token.content[..])
     }

@@ -5,7 +5,10 @@
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokenizers::decoders::wordpiece::WordPiece;
 use tokenizers::models::bpe::BPE;
+use tokenizers::normalizers::BertNormalizer;
+use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::{DecoderWrapper, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 use super::json::Json;
@@ -26,6 +29,31 @@ pub(super) enum Class {
     Gpt2,
     Llama,
     Qwen2,
+    Bert,
+    Roberta,
+}
+
+/// The keys of `tokenizer_config.json` that some class heeds.
+#[derive(Clone, Copy)]
+pub(super) struct Options<'a> {
+    prefix_space: Option<bool>,
+    is_legacy: bool,
+    normalizer: BertNormalizer,
+    unknown: Option<&'a str>,
+}
+
+impl<'a> Options<'a> {
+    /// `unknown` is the token for what the vocabulary cannot spell.
+    pub fn new(config: &Json, unknown: Option<&'a str>) -> Result<Self> {
+        let is_on = |key| config.field(key).map(|flag| flag.unwrap_or(true));
+        let (chinese, lowers) = (is_on("tokenize_chinese_chars")?, is_on("do_lower_case")?);
+        Ok(Self {
+            prefix_space: config.field("add_prefix_space")?,
+            is_legacy: config.flag("legacy")?,
+            normalizer: BertNormalizer::new(true, chinese, config.field("strip_accents")?, lowers),
+            unknown,
+        })
+    }
 }
 
 impl Class {
@@ -45,6 +73,8 @@ impl Class {
             }
             (Some("qwen2"), _) | (Some("qwen3"), None) | (_, Some(Self::Qwen2)) => Self::Qwen2,
             (Some("gpt2"), None) => Self::Gpt2,
+            (Some("bert" | "distilbert"), None) | (_, Some(Self::Bert)) => Self::Bert,
+            (Some("roberta"), None) | (_, Some(Self::Roberta)) => Self::Roberta,
             _ if whole.is_none() => Self::Gpt2,
             (Some("mistral"), _) => Self::Generic,
             (_, Some(Self::Llama)) if is_on_bytes => Self::Generic,
@@ -58,6 +88,8 @@ impl Class {
             "GPT2Tokenizer" => Self::Gpt2,
             "LlamaTokenizer" => Self::Llama,
             "Qwen2Tokenizer" => Self::Qwen2,
+            "BertTokenizer" | "DistilBertTokenizer" => Self::Bert,
+            "RobertaTokenizer" => Self::Roberta,
             name if GENERIC.contains(&name) => Self::Generic,
             name => {
                 let cause = format!("`tokenizer_class` is {name:?}, which is not supported");
@@ -71,24 +103,31 @@ impl Class {
         match (self, role) {
             (Self::Gpt2, "bos_token" | "eos_token" | "unk_token")
             | (Self::Qwen2, "eos_token" | "unk_token" | "pad_token") => Some(END_OF_TEXT),
-            (Self::Llama, "bos_token") => Some("<s>"),
-            (Self::Llama, "eos_token") => Some("</s>"),
-            (Self::Llama, "unk_token") => Some("<unk>"),
+            (Self::Llama | Self::Roberta, "bos_token") | (Self::Roberta, "cls_token") => {
+                Some("<s>")
+            }
+            (Self::Llama | Self::Roberta, "eos_token") | (Self::Roberta, "sep_token") => {
+                Some("</s>")
+            }
+            (Self::Llama | Self::Roberta, "unk_token") => Some("<unk>"),
+            (Self::Roberta, "pad_token") => Some("<pad>"),
+            (Self::Roberta, "mask_token") => Some("<mask>"),
+            (Self::Bert, "unk_token") => Some("[UNK]"),
+            (Self::Bert, "sep_token") => Some("[SEP]"),
+            (Self::Bert, "pad_token") => Some("[PAD]"),
+            (Self::Bert, "cls_token") => Some("[CLS]"),
+            (Self::Bert, "mask_token") => Some("[MASK]"),
             _ => None,
         }
     }
 
-    /// What it makes of the `stored` tokenizer, given the keys `add_prefix_space` and `legacy`. The error
-    /// names a part of the file that does not suit the class.
-    pub fn rebuild(
-        self,
-        stored: Tokenizer,
-        prefix_space: Option<bool>,
-        is_legacy: bool,
-    ) -> Result<Tokenizer, &'static str> {
+    /// What it makes of the `stored` tokenizer. The error names a part of the file that does not suit the class.
+    pub fn rebuild(self, stored: Tokenizer, options: Options) -> Result<Tokenizer, &'static str> {
+        let Options { prefix_space, is_legacy, .. } = options;
         let mut tokenizer = match self {
             Self::Generic => return Ok(stored),
-            Self::Gpt2 => {
+            Self::Bert => bert(&stored, options)?,
+            Self::Gpt2 | Self::Roberta => {
                 let model = merges_of(&stored, false)?;
                 check_splits_as_gpt2(&stored)?;
                 byte_level(model, prefix_space.unwrap_or(false))
@@ -145,6 +184,17 @@ fn joins_digits(stored: &Tokenizer) -> bool {
     let added = stored.get_added_vocabulary().get_vocab();
     let joins = |token: &String| token.len() > 1 && token.contains(|it: char| it.is_ascii_digit());
     stored.get_vocab(false).keys().any(|token| joins(token) && !added.contains_key(token))
+}
+
+fn bert(stored: &Tokenizer, options: Options) -> Result<Tokenizer, &'static str> {
+    let ModelWrapper::WordPiece(model) = stored.get_model() else { return Err("model") };
+    let mut model = model.clone();
+    model.unk_token = options.unknown.ok_or("unk_token")?.into();
+    (model.continuing_subword_prefix, model.max_input_chars_per_word) = ("##".into(), 100);
+    let mut tokenizer = Tokenizer::new(model);
+    tokenizer.with_normalizer(Some(options.normalizer)).with_pre_tokenizer(Some(BertPreTokenizer));
+    tokenizer.with_decoder(Some(WordPiece::default()));
+    Ok(tokenizer)
 }
 
 fn qwen2(model: BPE, prefix_space: bool) -> Tokenizer {

@@ -1,17 +1,19 @@
 //! A tokenizer as transformers' `AutoTokenizer` puts it together from the files of a model.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tokenizers::ModelWrapper;
 use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 
 use super::added::{Special, add_tokens, listed_tokens};
-use super::class::{AS_IT_IS, Class};
+use super::class::{AS_IT_IS, Class, Options};
 use super::json::{Json, read};
-use super::{END_OF_TEXT, Settings, VERSION, VERSION_KEY, byte_level};
+use super::{CHAT_TEMPLATE, END_OF_TEXT, Settings, VERSION, VERSION_KEY, byte_level};
 use crate::{Error, Result};
 
 /// Keys of `tokenizer_config.json` that ask for other code, other files or altered text.
@@ -23,28 +25,31 @@ const UNSUPPORTED: [&str; 5] = [
     "init_inputs",
 ];
 
-/// `None` if `folder` has neither a `tokenizer.json` nor a `vocab.json`.
+/// `None` if `folder` has neither a `tokenizer.json` nor a vocabulary.
 pub(super) fn open(folder: &Path) -> Result<Option<(tokenizers::Tokenizer, Settings)>> {
-    let (whole, vocabulary) = (folder.join("tokenizer.json"), folder.join("vocab.json"));
+    let [whole, vocabulary, pieces] =
+        ["tokenizer.json", "vocab.json", "vocab.txt"].map(|it| folder.join(it));
     let is_whole = whole.exists();
-    if !is_whole && !vocabulary.exists() {
+    let stored = if is_whole {
+        read(&whole)?.parse().map_err(|cause| unusable(&whole, cause))?
+    } else if vocabulary.exists() {
+        byte_level(read_bpe(&vocabulary, &folder.join("merges.txt"))?, false)
+    } else if pieces.exists() {
+        tokenizers::Tokenizer::new(read_word_pieces(&pieces)?)
+    } else {
         return Ok(None);
-    }
+    };
     let model = Json::open(folder.join("config.json"))?;
     let config = Json::open(folder.join("tokenizer_config.json"))?;
-    let stored = match is_whole {
-        true => read(&whole)?.parse().map_err(|cause| unusable(&whole, cause))?,
-        false => byte_level(read_bpe(&vocabulary, &folder.join("merges.txt"))?, false),
-    };
     let class = Class::of(&config, &model, is_whole.then_some(&stored))?;
     check_supported(&config, &stored)?;
 
     let (added, roles) = listed_tokens(folder, &config, &stored)?;
-    let rebuilt = class.rebuild(stored, config.field("add_prefix_space")?, config.flag("legacy")?);
+    let special = Special::new(&config, &roles, class)?;
+    let rebuilt = class.rebuild(stored, Options::new(&config, special.role("unk_token"))?);
     let mut tokenizer = rebuilt.map_err(|part| {
         Error::file(&whole, format!("its `{part}` is not that of its class; {AS_IT_IS}"))
     })?;
-    let special = Special::new(&config, &roles, class)?;
     let version = if class == Class::Generic { version(&config, &model)? } else { VERSION };
     if version > 1 {
         add_tokens(&mut tokenizer, added, &special);
@@ -52,9 +57,13 @@ pub(super) fn open(folder: &Path) -> Result<Option<(tokenizers::Tokenizer, Setti
     tokenizer.set_encode_special_tokens(config.flag("split_special_tokens")?);
     tokenizer.with_padding(None).with_truncation(None).map_err(|cause| unusable(&whole, cause))?;
 
-    // With a `tokenizer.json`, its post-processor decides instead.
-    let frame = [("add_bos_token", "bos_token"), ("add_eos_token", "eos_token")]
-        .map(|(key, role)| special.role(role).filter(|_| !is_whole && config.value[key] == true));
+    let frame = match class {
+        Class::Bert | Class::Roberta => ["cls_token", "sep_token"].map(|role| special.role(role)),
+        // With a `tokenizer.json`, its post-processor decides instead.
+        _ => [("add_bos_token", "bos_token"), ("add_eos_token", "eos_token")].map(|(key, role)| {
+            special.role(role).filter(|_| !is_whole && config.value[key] == true)
+        }),
+    };
     if frame != [None, None] {
         let template = template(&tokenizer, frame);
         tokenizer.with_post_processor(Some(template.map_err(|cause| config.error(cause))?));
@@ -64,7 +73,30 @@ pub(super) fn open(folder: &Path) -> Result<Option<(tokenizers::Tokenizer, Setti
     let known = model.value["vocab_size"].as_u64().unwrap_or(u64::MAX);
     let ends = special.role("eos_token").into_iter().chain([END_OF_TEXT]);
     let end = ends.filter_map(|it| tokenizer.token_to_id(it)).find(|&id| u64::from(id) < known);
-    Ok(Some((tokenizer, Settings { end, version })))
+    let added = tokenizer.get_added_vocabulary().get_vocab();
+    let is_known = |token: &String| added.get(token).is_some_and(|&id| u64::from(id) < known);
+    let roles = special.roles().filter(|it| is_known(it.1)).map(|it| (it.0.clone(), it.1.clone()));
+    let settings = Settings {
+        end,
+        version,
+        roles: roles.collect(),
+        // A tokenizer with no limit has a huge one.
+        longest: config.field("model_max_length").unwrap_or_default(),
+        chat_template: chat_template(folder, &config)?,
+    };
+    Ok(Some((tokenizer, settings)))
+}
+
+/// Its source, and the file that has it. Of several templates, it is the one named `default`.
+fn chat_template(folder: &Path, config: &Json) -> Result<Option<(Arc<str>, PathBuf)>> {
+    let file = folder.join(CHAT_TEMPLATE);
+    if file.exists() {
+        return Ok(Some((read(&file)?.into(), file)));
+    }
+    let stored = &config.value["chat_template"];
+    let default = stored.as_array().into_iter().flatten().find(|it| it["name"] == "default");
+    let source = default.map_or(stored, |it| &it["template"]).as_str();
+    Ok(source.map(|source| (source.into(), config.path.clone())))
 }
 
 /// The version with which a run stored its tokenizer. Any other folder counts as the newest.
@@ -79,10 +111,10 @@ fn version(config: &Json, model: &Json) -> Result<u32> {
 }
 
 fn check_supported(config: &Json, tokenizer: &tokenizers::Tokenizer) -> Result<()> {
-    // transformers cleans up only after other models than BPE.
-    let is_bpe = matches!(tokenizer.get_model(), ModelWrapper::BPE(_));
+    // transformers cleans up text after any model but BPE. That of word pieces is only ever read.
+    let stays = matches!(tokenizer.get_model(), ModelWrapper::BPE(_) | ModelWrapper::WordPiece(_));
     let mut keys =
-        UNSUPPORTED.into_iter().chain((!is_bpe).then_some("clean_up_tokenization_spaces"));
+        UNSUPPORTED.into_iter().chain((!stays).then_some("clean_up_tokenization_spaces"));
     let unset = [Value::Null, json!(false), json!([]), json!({})];
     match keys.find(|&key| !unset.contains(&config.value[key])) {
         Some(key) => Err(config.error(format!("it sets `{key}`, which is not supported"))),
@@ -121,6 +153,12 @@ fn read_bpe(vocabulary: &Path, merges: &Path) -> Result<BPE> {
     });
     let model = BPE::builder().vocab_and_merges(tokens, pairs.collect::<Result<_>>()?);
     model.build().map_err(|cause| unusable(merges, cause))
+}
+
+/// BERT's file, which has a token on each line.
+fn read_word_pieces(path: &Path) -> Result<WordPiece> {
+    let tokens: Vocab = read(path)?.split_terminator('\n').map(String::from).zip(0..).collect();
+    WordPiece::builder().vocab(tokens).build().map_err(|cause| unusable(path, cause))
 }
 
 fn unusable(path: &Path, cause: impl Display) -> Error {

@@ -1,23 +1,28 @@
 //! Between text and tokens.
 
 mod added;
+mod chat;
 mod class;
 mod folder;
 mod json;
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::tokenizer::step_decode_stream;
 use tokenizers::{Encoding, PreTokenizerWrapper, Token};
 
+pub use self::chat::{ChatTemplate, Message};
 use crate::{Error, Result};
 
 const END_OF_TEXT: &str = "<|endoftext|>";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// The key of a run's `tokenizer_config.json` that holds its version.
 const VERSION_KEY: &str = "shardwise_format";
 /// Version 1 reads only `tokenizer.json`, puts no tokens around a text, and cuts one after any word.
@@ -40,12 +45,21 @@ pub struct Tokenizer {
     is_bytes: bool,
 }
 
+/// A token, with the bytes of its text that it stands for.
+pub(super) type Located = (i32, Range<usize>);
+
 /// What a `tokenizer.json` does not hold.
-#[derive(Clone, Copy)]
+#[derive(Clone, Default)]
 struct Settings {
     /// The token that ends a text.
     end: Option<u32>,
     version: u32,
+    /// The special tokens that have a role, by keys such as `pad_token`.
+    roles: BTreeMap<String, String>,
+    /// The length to which transformers cuts a text, if it is asked to.
+    longest: Option<u32>,
+    /// The source of the chat template, and the file that has it.
+    chat_template: Option<(Arc<str>, PathBuf)>,
 }
 
 impl Tokenizer {
@@ -64,7 +78,7 @@ impl Tokenizer {
         let model = serde_json::from_str(&model).expect("the model is well formed");
         Self {
             inner: byte_level(model, false).into(),
-            settings: Settings { end: None, version: VERSION },
+            settings: Settings { version: VERSION, ..Settings::default() },
             vocabulary: 256,
             frame: Default::default(),
             cut_context: None,
@@ -72,8 +86,8 @@ impl Tokenizer {
         }
     }
 
-    /// Opens the `tokenizer.json` in `folder`, or else GPT-2's `vocab.json` and `merges.txt`.
-    /// `None` if there is neither.
+    /// Opens the `tokenizer.json` in `folder`, or else GPT-2's `vocab.json` and `merges.txt`, or
+    /// BERT's `vocab.txt`. `None` if there is none of them.
     ///
     /// As in transformers, `tokenizer_config.json`, `special_tokens_map.json` and
     /// `added_tokens.json` apply too. A key of theirs that cannot be followed is an error.
@@ -102,6 +116,12 @@ impl Tokenizer {
     /// The tokens of `text`, with none added before or after.
     pub fn encode(&self, text: &str) -> Result<Vec<i32>> {
         self.encode_pieces(&[text])
+    }
+
+    /// The model's way of writing a conversation as one text, if it has one.
+    pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
+        let stored = self.settings.chat_template.as_ref();
+        stored.map(|(source, path)| ChatTemplate::new(source, path, self)).transpose()
     }
 
     /// The tokens that the model expects before a text, and those after it. GPT-2 has none.
@@ -149,12 +169,34 @@ impl Tokenizer {
         });
         // A role would make a plain token special, and so change how a text is split.
         let added = self.inner.get_added_vocabulary();
-        if let Some(end) = self.settings.end.and_then(|id| added.simple_id_to_token(id)) {
-            for role in ["bos_token", "eos_token", "unk_token"] {
-                config[role] = Value::from(&end[..]);
-            }
+        let end = self.settings.end.and_then(|id| added.simple_id_to_token(id));
+        let roles = end.map(|token| ("eos_token".into(), token)).into_iter();
+        for (role, token) in self.settings.roles.clone().into_iter().chain(roles) {
+            config[role] = token.into();
         }
-        vec![("tokenizer.json", tokenizer), ("tokenizer_config.json", format!("{config:#}\n"))]
+        if let Some(longest) = self.settings.longest {
+            config["model_max_length"] = longest.into();
+        }
+        let template =
+            self.settings.chat_template.iter().map(|it| (CHAT_TEMPLATE, it.0.to_string()));
+        let files =
+            [("tokenizer.json", tokenizer), ("tokenizer_config.json", format!("{config:#}\n"))];
+        files.into_iter().chain(template).collect()
+    }
+
+    /// The tokens of each of `texts`.
+    pub(super) fn locate(&self, texts: Vec<&str>) -> Result<Vec<Vec<Located>>> {
+        let located = |encoding: Encoding| {
+            let pairs = encoding.get_ids().iter().zip(encoding.get_offsets());
+            pairs.map(|(&id, &(start, end))| (id as i32, start..end)).collect()
+        };
+        Ok(self
+            .inner
+            .encode_batch(texts, false)
+            .map_err(failure)?
+            .into_iter()
+            .map(located)
+            .collect())
     }
 
     /// Whether the two sides of `at`, where white space follows a word, give the tokens that all of

@@ -1,0 +1,297 @@
+//! A table with a column of texts, and perhaps one of their classes.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use super::columns::{Layout, TextColumns};
+use super::dialect::{Cells, Record};
+use super::{Samples, places};
+use crate::error::{Cause, excerpt, fail};
+use crate::random::{Purpose, Random};
+use crate::spelling::TARGET;
+use crate::tables::number::names_no_class;
+use crate::tables::{Choices, note_lookalikes};
+use crate::text::{Tokenizer, read_text};
+use crate::unseen::{Mark, mark};
+use crate::{AsSource, Error, InMemory, Result, Source};
+
+const MAX_CLASSES: usize = 10_000;
+const TEXTS_AT_ONCE: usize = 256;
+/// No token is as long, so of a huge text only a start has to be tokenised.
+const MOST_BYTES_OF_A_TOKEN: usize = 128;
+
+/// The texts of a CSV or TSV file, or of a [frame](InMemory::Table).
+#[derive(Clone, Debug)]
+pub struct TextTable {
+    name: PathBuf,
+    /// What its messages call a row's place.
+    unit: &'static str,
+    columns: TextColumns,
+    rows: Vec<Row>,
+    notes: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+struct Row {
+    line: u64,
+    text: String,
+    label: String,
+}
+
+impl TextTable {
+    /// Reads texts with their classes. Columns that `choices` leave open go by the names of a model's `own`, and
+    /// else by their cells.
+    pub fn open(
+        source: impl AsSource,
+        choices: &Choices,
+        own: Option<&TextColumns>,
+    ) -> Result<Self> {
+        Self::read(source.as_source(), choices, own, true)
+    }
+
+    /// Reads only the texts. They may be the lines of a `.txt` file too.
+    pub fn open_texts(source: impl AsSource, own: Option<&TextColumns>) -> Result<Self> {
+        Self::read(source.as_source(), &Choices::default(), own, false)
+    }
+
+    fn read(
+        source: Source,
+        choices: &Choices,
+        own: Option<&TextColumns>,
+        labelled: bool,
+    ) -> Result<Self> {
+        let read = || match source {
+            Source::Path(path) => {
+                let has_extension =
+                    |it: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(it));
+                if ["xlsx", "xls", "ods"].into_iter().any(has_extension) {
+                    fail!("it is a workbook; save its sheet as CSV in UTF-8");
+                }
+                let text = read_text(path)?;
+                let cells = if !labelled && has_extension("txt") {
+                    Cells::of_lines(&text)
+                } else {
+                    Cells::new(&text, !labelled)?
+                };
+                let of_model = own.into_iter().flat_map(|it| [&it.text, &it.target]);
+                let expected = choices.inputs.iter().chain(&choices.target).chain(of_model);
+                let layout = match !labelled && has_extension("txt") {
+                    true => Layout::of_frame(vec!["text".into()], &cells.records),
+                    false => Layout::of_file(&cells, &Vec::from_iter(expected.map(String::as_str))),
+                };
+                layout.rows.iter().try_for_each(|row| cells.check(row))?;
+                Self::new(source, &layout, choices, own, labelled)
+            }
+            Source::Memory(InMemory::Table(frame), _) => {
+                let (names, target) = frame.names();
+                let rows = frame
+                    .cells()
+                    .zip(0..)
+                    .map(|(cells, line)| Record { line, cells: cells.into() });
+                let choices =
+                    Choices { target: target.or(choices.target.clone()), ..choices.clone() };
+                Self::new(
+                    source,
+                    &Layout::of_frame(names, &Vec::from_iter(rows)),
+                    &choices,
+                    own,
+                    labelled,
+                )
+            }
+            Source::Memory(..) => fail!("it is no table, and the model takes one of texts"),
+        };
+        read().map_err(|cause| Error::file(source.name(), cause))
+    }
+
+    fn new(
+        source: Source,
+        layout: &Layout,
+        choices: &Choices,
+        own: Option<&TextColumns>,
+        labelled: bool,
+    ) -> Result<Self, Cause> {
+        if layout.rows.is_empty() {
+            fail!("it has no rows");
+        }
+        let (text, target) = layout.find(choices, own, labelled)?;
+        let name = |place: usize| layout.names[place].clone();
+        let columns =
+            TextColumns { text: name(text), target: target.map(name).unwrap_or_default() };
+        let unit = if matches!(source, Source::Path(_)) { "line" } else { "row" };
+        let (mut rows, [mut no_class, mut no_text]) = (Vec::new(), [Vec::new(), Vec::new()]);
+        for row in layout.rows {
+            match target.map(|place| row.cell(place)) {
+                Some(label) if names_no_class(label) => no_class.push(row.line),
+                Some(_) if row.cell(text).is_empty() => no_text.push(row.line),
+                label => rows.push(Row {
+                    line: row.line,
+                    text: row.cell(text).into(),
+                    label: plain(label.unwrap_or_default()),
+                }),
+            }
+        }
+        if rows.is_empty() {
+            fail!(
+                "no row has both a text in column `{}` and a class in `{}`",
+                columns.text,
+                columns.target
+            );
+        }
+        let titles = layout.titles.iter().map(|it| it.line).collect();
+        let findings = [
+            ("taken for a title", titles),
+            ("left out for having no class", no_class),
+            ("left out for having no text", no_text),
+        ];
+        let notes = findings
+            .into_iter()
+            .filter(|it| !it.1.is_empty())
+            .map(|(what, lines)| format!("{what}: {}", places(unit, &lines)));
+        Ok(Self { name: source.name().into(), unit, columns, rows, notes: notes.collect() })
+    }
+
+    /// The columns that were read.
+    pub fn columns(&self) -> &TextColumns {
+        &self.columns
+    }
+
+    /// The different classes in order, for a new head. Notes any that look alike.
+    pub fn classes(&mut self) -> Result<Vec<String>> {
+        let mut classes = Vec::from_iter(self.labels().into_iter().map(String::from));
+        // It keeps the order of all that are no whole number.
+        classes.sort_by_key(|class| class.parse::<i64>().ok());
+        let (count, rows, target) = (classes.len(), self.rows.len(), &self.columns.target);
+        let cause = if count < 2 {
+            "has only one class".into()
+        } else if count > MAX_CLASSES {
+            format!("has over {MAX_CLASSES} classes, which is the limit")
+        } else if count > 5 && 2 * count > rows {
+            format!("has {count} different values in {rows} rows, so they are no classes")
+        } else if let Some(number) = classes
+            .iter()
+            .find(|it| it.contains('.') && it.parse::<f64>().is_ok())
+            .filter(|_| count > 10)
+        {
+            format!("has quantities such as {number}, and a model of texts only classifies")
+        } else {
+            self.notes.extend(note_lookalikes(&classes));
+            return Ok(classes);
+        };
+        Err(Error::file(
+            &self.name,
+            format!("the target, column `{target}`, {cause}; choose another {TARGET}"),
+        ))
+    }
+
+    fn labels(&self) -> BTreeSet<&str> {
+        self.rows.iter().map(|row| &row.label[..]).collect()
+    }
+
+    /// The place of each label among a model's `classes`: by its name in any letter case, or else as a number
+    /// from 0. That last is said in `notes`.
+    fn numbering(
+        &self,
+        classes: &[String],
+        notes: &mut Vec<String>,
+    ) -> Result<HashMap<&str, i32>, Cause> {
+        let exact: HashMap<_, _> = classes.iter().map(String::as_str).zip(0..).collect();
+        let lowered: HashMap<_, _> = classes.iter().map(|it| it.to_lowercase()).zip(0..).collect();
+        let by_name =
+            |label: &str| exact.get(label).or_else(|| lowered.get(&label.to_lowercase())).copied();
+        let has_numbers = classes.iter().any(|it| it.parse::<f64>().is_ok());
+        let by_number = |label: &str| {
+            label.parse().ok().filter(|&it| !has_numbers && (0..classes.len() as i32).contains(&it))
+        };
+        let all = |place: &dyn Fn(&str) -> Option<i32>| {
+            self.labels().into_iter().map(|it| Some((it, place(it)?))).collect::<Option<_>>()
+        };
+        if let Some(numbering) = all(&by_name) {
+            return Ok(numbering);
+        } else if let Some(numbering) = all(&by_number) {
+            notes.push(format!(
+                "its classes are numbers, which are taken for the model's {} in that order from 0",
+                excerpt(classes)
+            ));
+            return Ok(numbering);
+        }
+        let is_unknown = |row: &&Row| by_name(&row.label).is_none();
+        let row = self
+            .rows
+            .iter()
+            .filter(is_unknown)
+            .min_by_key(|it| by_number(&it.label).is_some())
+            .expect("one has no name");
+        let shown: String = row.label.chars().take(40).collect();
+        fail!(
+            "{} {}: the model has no class `{shown}`, only {}",
+            self.unit,
+            row.line,
+            excerpt(classes)
+        )
+    }
+
+    /// Its texts as a model reads them, in the tokenizer's frame and cut to the `longest` that it takes. With no
+    /// `classes`, they get no labels.
+    pub fn samples(
+        &self,
+        tokenizer: &Tokenizer,
+        longest: usize,
+        classes: &[String],
+    ) -> Result<Samples> {
+        let mut samples = Samples { notes: self.notes.clone(), ..Samples::default() };
+        let numbering = match classes {
+            [] => HashMap::new(),
+            _ => self
+                .numbering(classes, &mut samples.notes)
+                .map_err(|it| Error::file(&self.name, it))?,
+        };
+        let ([before, after], mut cut) = (tokenizer.frame(), Vec::new());
+        let Some(room @ 1..) = longest.checked_sub(before.len() + after.len()) else {
+            return Err(Error::Setting(format!("{longest} tokens leave no room for a text")));
+        };
+        for rows in self.rows.chunks(TEXTS_AT_ONCE) {
+            let starts = rows.iter().map(|row| {
+                let end = row
+                    .text
+                    .char_indices()
+                    .map(|it| it.0)
+                    .find(|&at| at > room * MOST_BYTES_OF_A_TOKEN);
+                &row.text[..end.unwrap_or(row.text.len())]
+            });
+            for (row, tokens) in rows.iter().zip(tokenizer.locate(starts.collect())?) {
+                cut.extend((tokens.len() > room).then_some(row.line));
+                let own = tokens.iter().take(room).map(|it| &it.0);
+                samples.tokens.extend(before.iter().chain(own).chain(after));
+                // Copies of a text often differ in letter case or in spaces.
+                let words = Vec::from_iter(row.text.split_whitespace()).join(" ").to_lowercase();
+                let label = numbering.get(&row.label[..]).copied().unwrap_or(0);
+                samples.end_sample(row.line, mark(Mark::Text, words.as_bytes()), label, false);
+            }
+        }
+        if !cut.is_empty() {
+            samples
+                .notes
+                .push(format!("cut to their first {longest} tokens: {}", places(self.unit, &cut)));
+        }
+        Ok(samples)
+    }
+}
+
+/// A spreadsheet or a column with gaps writes the class 1 as `1.0`.
+fn plain(label: &str) -> String {
+    label.strip_suffix(".0").filter(|it| it.parse::<i64>().is_ok()).unwrap_or(label).into()
+}
+
+impl Samples {
+    /// A thousand random texts of `length` tokens, for two classes or more. A text's class is its first token.
+    pub fn synthetic(vocabulary: usize, length: usize, classes: usize) -> Self {
+        let (mut samples, mut random) = (Self::default(), Random::new(Purpose::Tokens, &[]));
+        for line in 0..1000 {
+            let label = random.below(classes.min(vocabulary)) as i32;
+            samples.tokens.push(label);
+            samples.tokens.extend((1..length).map(|_| random.below(vocabulary) as i32));
+            samples.end_sample(line, Mark::Generated.of([line, length as u64]), label, false);
+        }
+        samples
+    }
+}

@@ -1,0 +1,62 @@
+//! What a trained classifier makes of the texts in tables, or on the lines of plain files.
+
+use std::sync::Arc;
+
+use shardwise_data::text::{GroupedLoader, TextTable};
+use shardwise_data::{LoaderOptions, Source, Split};
+
+use super::SentenceModel;
+use super::setup::SentenceReader;
+use crate::job::{load, overflowed};
+use crate::memory::Loading;
+use crate::task::{Batches, Model, Trained};
+use crate::{Error, Event, InferenceOptions, Monitor, Prediction, Predictions, Result};
+
+pub(super) fn predict(
+    trained: &Trained,
+    SentenceReader { model, tokenizer }: SentenceReader,
+    files: &[Source],
+    options: &InferenceOptions,
+    monitor: &mut dyn Monitor,
+) -> Result<Predictions> {
+    let (mut result, mut readable) = (Predictions::default(), Vec::new());
+    for &file in files {
+        let table = TextTable::open_texts(file, model.columns.as_ref());
+        match table.and_then(|it| it.samples(&tokenizer, model.seq_len, &[])) {
+            Ok(samples) => readable.push((file, Arc::new(samples))),
+            Err(failure) => result.failures.push(failure.into()),
+        }
+    }
+    let total = readable.iter().map(|(_, it)| it.len(Split::Validation)).sum();
+    let longest = readable.iter().map(|(_, it)| it.longest()).max().unwrap_or(1);
+    let model = Model::Sentences(SentenceModel { longest, ..model });
+    let (mut learner, batch_size) =
+        load(trained, &model, total, |_| Loading::default(), options, monitor)?;
+    let mut done = 0;
+    for (source, samples) in readable {
+        let (file, is_file, first) = (source.name(), matches!(source, Source::Path(_)), done);
+        for note in samples.notes() {
+            monitor.observe(Event::Notice(&format!("{}: {note}", file.display())));
+        }
+        // The texts come longest first, and each prediction goes to its own place.
+        result.predictions.resize(first + samples.len(Split::Validation), Prediction::default());
+        let mut loader = GroupedLoader::new(&samples, &LoaderOptions::validation(batch_size))?;
+        while loader.advance()? {
+            if monitor.should_stop() {
+                return Err(Error::Interrupted);
+            }
+            let batch = loader.current();
+            for (logits, &index) in model.infer(&mut learner, batch)?.zip(batch.indices) {
+                let prediction = Prediction::of_logits(file, logits, model.class_names(), options);
+                result.predictions[first + index] = Prediction {
+                    line: is_file.then(|| samples.line(Split::Validation, index)),
+                    index: (!is_file).then_some(index),
+                    ..prediction.ok_or_else(|| overflowed(trained))?
+                };
+            }
+            done += batch.len;
+            monitor.observe(Event::Scored { done, total });
+        }
+    }
+    Ok(result)
+}
