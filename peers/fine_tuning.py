@@ -242,7 +242,9 @@ def compare(name: str, case: Case, has_lora: bool, ways: list[str]) -> bool:
         same.load_state_dict(opened[0].state_dict())
         means_the_same = torch.isclose(case.loss(opened[0], 0, run), case.loss(same, 0, "base"))
         is_right = worst <= allowed < 0.5 and bool(means_the_same)
-        print(f"{name} {run}: {worst:.1e} of {allowed:.1e}{'' if is_right else ' WRONG'}", flush=True)
+        print(
+            f"{name} {run}: {worst:.1e} of {allowed:.1e}{'' if is_right else ' WRONG'}", flush=True
+        )
         passes &= is_right
     return passes
 

@@ -41,6 +41,7 @@ class Model:
         self.path: Path = Path(run).resolve() if os.path.exists(run) else Path(run)
         self.architecture: str = description["model"]
         self._schema = _native.schema_of(run)
+        self._of_texts: bool = description["kind"] == "sentences"
         #: The columns that a model of a table takes, in order.
         self.columns: list[str] = list(self._schema["inputs"]) if self._schema else []
         labels = labels_of(description["classes"], of_table=self._schema is not None)
@@ -54,9 +55,10 @@ class Model:
         self._weight_files = [Path(file).absolute() for file in description["weights"]]
 
     def predict(self, inputs: Inputs, **options: object) -> NDArray[Any]:
-        """The class or value of each image or row, from files, an array or a DataFrame.
+        """The class or value of each image, row or text, from files, an array or a DataFrame.
 
         Columns that have names are matched to `columns` by them, and those of an array by order.
+        To a model of sentences a string is a text, and a file is a `Path`.
         """
         given = self._lend(inputs)
         predictions = _native.predict(self.path, given, options) if given else []
@@ -76,7 +78,7 @@ class Model:
     def generate(
         self, prompt: str = "", *, on_text: Callable[[str], object] | None = None, **options: object
     ) -> str:
-        """Continues `prompt`. `on_text` gets the text as it is made."""
+        """Continues `prompt`, or replies with `chat=True`. `on_text` gets the text as it comes."""
         callbacks = {"text": on_text} if on_text else {}
         return str(_native.generate(self.path, prompt, options, callbacks)["text"])
 
@@ -87,7 +89,7 @@ class Model:
         `per_class`: a list of each one's `label`, `samples`, `precision`, `recall` and `f1`.
         """
         whole, validation = parts_of(dataset)
-        data = lend(validation or whole, Tables(self._schema))
+        data = lend(validation or whole, Tables(self._schema, of_texts=self._of_texts))
         scores = _native.evaluate(self.path, data, options)
         for row in scores.get("per_class", []):
             row["label"] = str(self._label_of.get(row["label"], row["label"]))
@@ -101,11 +103,12 @@ class Model:
         """Empty if there is nothing to predict."""
         given: Any = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
         is_list = isinstance(given, list | tuple) and not has_labels(given)
-        if len(given) == 0 or is_list and isinstance(given[0], str | os.PathLike):
+        file = os.PathLike if self._of_texts else str | os.PathLike
+        if len(given) == 0 or is_list and isinstance(given[0], file):
             return list(given) if is_list else []
-        if not self._schema:
+        if not self._schema and not self._of_texts:
             return [_native.Data.unlabelled_images(as_numbers(given, "images"))]
-        rows = Tables(self._schema).lend_inputs(given)
+        rows = Tables(self._schema, of_texts=self._of_texts).lend_inputs(given)
         return [rows] if rows else []
 
     def __fspath__(self) -> str:

@@ -30,6 +30,8 @@ class Tables:
     task: str | None = None
     inputs: list[Hashable] = field(default_factory=list)
     ignore: list[Hashable] = field(default_factory=list)
+    #: Whether the model reads one column of texts, and so its target need not be the last.
+    of_texts: bool = False
     #: Whether the keywords name the columns of a table in memory, and not those of a file.
     _names_labels: bool = False
 
@@ -62,6 +64,7 @@ class Tables:
             if is_new:
                 ignored = {self._name(it).casefold() for it in self.ignore}
                 last = next((it for it in names[::-1] if it.casefold() not in ignored), "")
+                last = "" if self.of_texts else last
                 self._target_name = last if self.target is None else self._name(self.target)
             if (at := _find(self._target_name or "", names)) is not None:
                 columns[at] = self._labels(columns[at])
@@ -85,7 +88,7 @@ class Tables:
 
     def lend_inputs(self, x: Any) -> _native.Data | None:
         """Rows to predict, or None if there is none."""
-        if is_series(x):
+        if is_series(x) and not self.of_texts:
             # It is one row, unless the model takes one column and the index has no such name.
             index = [it.casefold() for it in x.index if isinstance(it, str)]
             x = [x] if len(self._own_inputs) > 1 or self._own_inputs[0].casefold() in index else x

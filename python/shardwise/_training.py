@@ -72,9 +72,9 @@ def train(
     Of a table, `target` is the column to predict, and `task` what to make of it. `inputs` names the
     input columns, or `ignore` those that are none.
 
-    `options` are the other flags of `shardwise train`, as in `batch_size=32`, `workers=2` or
-    `nesterov=True`. Ctrl-C, or an exception in a callback, saves a checkpoint and is then raised.
-    `resume` goes on from it.
+    `options` are the other flags of `shardwise train`, as in `batch_size=32`, `workers=2`,
+    `lora=16` or `freeze=["conv1", "layer1"]`. Ctrl-C, or an exception in a callback, saves a
+    checkpoint and is then raised. `resume` goes on from it.
     """
     dataset, own_validation = parts_of(dataset)
     if own_validation and val_dataset is not None:
@@ -82,6 +82,8 @@ def train(
     parent = resume or (None if model in ("linear", "mlp") else model)
     schema = _native.schema_of(parent) if parent else None
     tables = Tables(schema, target, task, _listed(inputs), _listed(ignore))
+    # Of the models that take a table, only those of sentences have no schema.
+    tables.of_texts = bool(parent) and schema is None
     data = lend(dataset, tables)
     options |= tables.keywords()
     val_data = lend(own_validation or val_dataset, tables)

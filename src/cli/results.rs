@@ -36,7 +36,7 @@ pub fn evaluation(evaluation: &Evaluation) -> String {
     text.extend(evaluation.accuracy.map(|it| format!(", accuracy {}", percent(it))));
     text.extend(evaluation.balanced_accuracy.map(|it| format!(", balanced {}", percent(it))));
     text.extend(evaluation.rmse.map(|it| format!(", RMSE {}", number(it))));
-    let unit = if evaluation.perplexity.is_some() { "windows" } else { "samples" };
+    let unit = if evaluation.is_of_windows { "windows" } else { "samples" };
     let (samples, baseline) = (count(evaluation.samples), baseline(&evaluation.baseline));
     format!("{text} on {samples} {unit}\n{baseline}\n{}", classes(&evaluation.per_class))
 }

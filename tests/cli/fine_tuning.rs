@@ -158,6 +158,8 @@ fn a_run_with_adapters_resumes_exactly_and_keeps_its_best() {
             && state.shape("transformer.h.0.mlp.c_fc.weight").is_none()
     );
 
+    assert!(place.path("cut/model.safetensors").exists());
+
     fs::rename(place.path("base"), place.path("away")).unwrap();
     place.refuses("train --resume cut", 1, &["model.safetensors", "needs it still"]);
     fs::rename(place.path("away"), place.path("base")).unwrap();

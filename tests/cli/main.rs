@@ -27,6 +27,7 @@ mod release;
 mod reports;
 mod resuming;
 mod running;
+mod sentences;
 #[cfg(target_os = "linux")]
 mod splitting;
 #[cfg(target_os = "linux")]

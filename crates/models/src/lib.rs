@@ -9,6 +9,7 @@ mod encoder;
 mod families;
 mod hub;
 mod image;
+mod initial;
 mod inverted_residual;
 mod language;
 mod pretrained;

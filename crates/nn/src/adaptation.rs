@@ -64,11 +64,15 @@ impl Adaptation {
     /// Refuses what has no effect on a model with these `parameters`, as that is a mistake.
     #[doc(hidden)]
     pub fn check(&self, parameters: &[Parameter]) -> Result<(), String> {
-        let is_unknown =
-            |pattern: &&String| !parameters.iter().any(|it| matches(pattern, &it.name));
+        let is_unknown = |pattern: &&String| {
+            !parameters.iter().any(|it| it.is_frozen() && matches(pattern, &it.name))
+        };
         if let Some(pattern) = self.frozen.iter().find(is_unknown) {
-            let mut layers: Vec<_> =
-                parameters.iter().filter_map(|it| Some(it.name.rsplit_once('.')?.0)).collect();
+            let mut layers: Vec<_> = parameters
+                .iter()
+                .filter(|it| !it.is_adapter())
+                .filter_map(|it| Some(it.name.rsplit_once('.')?.0))
+                .collect();
             layers.dedup();
             let shown = layers.iter().step_by(layers.len().div_ceil(4).max(1)).chain(layers.last());
             let mut shown: Vec<_> = shown.map(|layer| format!("`{layer}`")).collect();

@@ -11,17 +11,23 @@ use crate::{Init, Linear, Mode, Net, StepInputs};
 pub struct Embedding {
     shape: [usize; 2],
     weight: Init,
+    padding: Option<i32>,
 }
 
 impl Embedding {
     /// A table of `count` rows of `width` numbers.
     pub fn new(count: usize, width: usize) -> Self {
-        Self { shape: [count, width], weight: Init::Normal { mean: 0.0, std: 1.0 } }
+        Self { shape: [count, width], weight: Init::Normal { mean: 0.0, std: 1.0 }, padding: None }
     }
 
     /// Sets how the table starts.
     pub fn init(self, weight: Init) -> Self {
         Self { weight, ..self }
+    }
+
+    /// The row that does not learn from being read: PyTorch's `padding_idx`.
+    pub fn padding(self, padding: Option<i32>) -> Self {
+        Self { padding, ..self }
     }
 }
 
@@ -100,7 +106,12 @@ impl<'a> Past<'a> {
 impl Net<'_> {
     /// The row of a table for each of the integers `ids`, along a new last axis.
     pub fn embedding(&self, name: impl AsRef<str>, ids: &Expr, embedding: Embedding) -> Expr {
-        self.layer(&name, |_| self.embedding_table(&name, embedding).lookup(ids))
+        self.layer(&name, |_| {
+            let table = self.embedding_table(&name, embedding);
+            embedding
+                .padding
+                .map_or_else(|| table.lookup(ids), |row| table.lookup_with_padding(ids, row))
+        })
     }
 
     /// The whole table of the [`embedding`](Self::embedding) `name`: to tie an output layer to

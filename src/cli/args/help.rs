@@ -7,6 +7,8 @@ const SECTIONS: &[(&str, &[&str])] = &[
         "Model and data",
         &["model", "dataset", "init", "image_size", "augment", "seq_len", "no_shuffle"],
     ),
+    ("Fine-tuning", &["freeze", "lora"]),
+    ("The loss", &["label_smoothing", "class_weights"]),
     ("Tables", &["target", "task", "inputs", "ignore"]),
     ("Steps", &["epochs", "steps", "batch_size", "accumulate", "dropout", "seed"]),
     ("Validation", &["val_dataset", "val_fraction", "eval_every", "keep", "patience"]),

@@ -132,7 +132,7 @@ struct Settings {
     /// The dropout probability [default: the model's own]
     #[arg(long, value_name = "P")]
     dropout: Option<f32>,
-    /// Layers that do not train, as in `conv1,layer1` or `*.embed_tokens`
+    /// Layers that do not train, as in `conv1,layer1` or `*.embed_tokens`. Batch norm's statistics still move
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     freeze: Vec<String>,
     /// Train adapters of this rank on the linear layers, and freeze the weights

@@ -119,7 +119,9 @@ def gpt2_cases():
     third = continuation(model, transformers.AutoTokenizer.from_pretrained("plain"))[2]
     case("two_ends", edit("generation_config.json", eos_token_id=[0, third]))
     penalty = edit("generation_config.json", repetition_penalty=0.1)
-    case("penalty", penalty, refused="repetition_penalty")
+    case("penalty", penalty)
+    repeats = edit("generation_config.json", no_repeat_ngram_size=2)
+    case("no_repeats", repeats, refused="no_repeat_ngram_size")
 
     def whole(folder):
         bpe.save(str(folder / "tokenizer.json"))

@@ -100,6 +100,22 @@ fn only_replies_count_each_with_the_token_that_ends_it() {
 }
 
 #[test]
+fn a_template_gets_messages_as_transformers_hands_them_over() {
+    let template = "{{ strftime_now('%d %b %Y') }}{% for it in messages %}[{{ it.role }}]\
+        {{ 'call' if 'tool_calls' in it }}{{ it.reasoning_content }}{{ it.content }}<end>{% endfor %}";
+    let tokenizer = tokenizer(Some(template));
+    let messages = json!([
+        { "role": "user", "content": "a", "tool_calls": null },
+        { "role": "assistant", "content": "", "reasoning": "hm" },
+    ]);
+    let samples =
+        open(&json!({ "system": "s", "messages": messages }).to_string(), &tokenizer).unwrap();
+    let text = tokenizer.decode(samples.tokens(Split::Validation, 0)).unwrap();
+    assert_eq!(text, "26 Jul 2024[system]s<end>[user]a<end>[assistant]hm<end>");
+    assert_eq!(samples.notes(), ["a reply is empty: line 1"]);
+}
+
+#[test]
 fn tools_are_written_as_python_writes_json() {
     let tokenizer = tokenizer(Some(&format!("{{{{ tools | tojson }}}}{TURNS}")));
     let line = r#"{"tools":[{"z":"<é>","a":[1,null]}],"messages":[{"role":"user","content":""},{"role":"assistant","content":"x"}]}"#;
@@ -149,6 +165,11 @@ fn a_bad_line_is_named_by_its_number() {
             r#"{"messages": [{"role": "user", "content": "hi"}, {"role": "assistant"}]}"#,
             "message 2: it has no `content`",
         ),
+        (
+            r#"{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}"#,
+            "type `image_url`",
+        ),
+        (r#"{"messages": [{"role": "assistant", "tool_calls": [{}]}]}"#, "template leaves out"),
         (&deep, "recursion limit"),
     ] {
         let error = refusal(bad, &with_template);
@@ -181,7 +202,7 @@ fn rows_are_nearly_full_and_hold_each_sample_once() {
         pieces(&packing, &tokenizer).into_iter().eq(expected.into_iter().map(<[String; 2]>::from))
     );
     assert!(packing.rows(Split::Validation) <= packing.tokens(Split::Validation).div_ceil(128) + 1);
-    assert_eq!(packing.note(128), None);
+    assert_eq!(packing.notes(128), [""; 0]);
 }
 
 #[test]
@@ -200,8 +221,11 @@ fn a_long_document_goes_on_and_any_other_long_sample_is_cut_aloud() {
     );
     assert_eq!(packing.packed(Split::Validation), 2);
     assert_eq!(
-        packing.note(64).unwrap(),
-        "cut to their first 4 tokens: lines 2 and 3; --seq-len 9 would hold the longest"
+        packing.notes(64),
+        [
+            "cut to their first 4 tokens: line 2; --seq-len 9 would hold the longest",
+            "left out for having no reply in their first 4 tokens: line 3; --seq-len 9 would hold the longest"
+        ]
     );
 }
 

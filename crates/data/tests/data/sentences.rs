@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 
 use shardwise_data::tables::Choices;
-use shardwise_data::text::{GroupedLoader, Samples, TextTable, Tokenizer};
+use shardwise_data::text::{GroupedLoader, Samples, TextColumns, TextTable, Tokenizer};
 use shardwise_data::unseen::Divisible;
 use shardwise_data::{LoaderOptions, Share, Split};
 
@@ -56,6 +56,13 @@ fn tables_as_people_save_them_give_the_same_rows() {
         csv.clone(),
         format!("text,label\n{csv}"),
         format!("Opinion,Verdict\n{csv}"),
+        format!("What did you think of the film?,Would you go again?\n{csv}"),
+        format!("text,label\n{csv}text,label\n"),
+        format!("0,1\n{csv}"),
+        format!(
+            "text,label,author\n{}",
+            lines(|at, text, class| format!("{},{class},Mr J. {at} Smith", quoted(text)))
+        ),
         format!("\u{feff}TEXT,Label\r\n,\r\n{}", csv.replace('\n', "\r\n\r\n")),
         format!("Film reviews\n\nReview,Sentiment\n{csv}"),
         format!("Film reviews, March\nReview,Sentiment\n{csv}"),
@@ -85,6 +92,10 @@ fn quotes_span_lines_only_where_they_are_quotes() {
         (3, "\"it opens here".into())
     );
     assert_eq!(
+        first("Title\n\"it opens here\ta\nin the very middle\tb\nand closes here\"\ta\n"),
+        (3, "\"it opens here".into())
+    );
+    assert_eq!(
         first("\"great\" is not the word\ta\nnor is it fine\tb\n"),
         (2, "\"great\" is not the word".into())
     );
@@ -102,6 +113,15 @@ fn what_is_left_out_or_cut_is_said_and_what_is_ambiguous_is_refused() {
     assert_eq!(
         notes,
         "left out for having no class: line 7\nleft out for having no text: line 8\ncut to their first 100 tokens: line 9"
+    );
+
+    let two_classes = format!(
+        "review\tverdict\tpart\n{}",
+        lines(|at, text, class| format!("{text}\t{class}\t{}", at / 5))
+    );
+    assert_eq!(
+        read(&two_classes, &Choices::default()).unwrap().1,
+        "column `part` is taken for the class, and not `verdict`; in training, --target chooses\nthe only one of its class: line 7"
     );
 
     let two_texts = format!(
@@ -175,6 +195,25 @@ fn texts_to_predict_need_no_class() {
             "{name}"
         );
     }
+}
+
+#[test]
+fn no_part_of_a_text_to_predict_is_lost() {
+    let texts = |text: &str, own| {
+        let table = with_file("texts.csv", text, |it| TextTable::open_texts(it, own)).unwrap();
+        texts_of(&table.samples(&Tokenizer::bytes(), 100, &[]).unwrap())
+    };
+    for text in
+        ["Bad, really bad and too long\nGood, and far too short", "Great film\nok\nok\nbad\nbad"]
+    {
+        assert_eq!(texts(text, None).join("\n"), text);
+    }
+    assert_eq!(texts("review_text\nfine", None), ["fine"]);
+
+    let own = TextColumns { text: "1".into(), target: "3".into() };
+    let table = lines(|at, text, class| format!("short{at}\t{text}\t{class}"));
+    assert_eq!(texts(&table, Some(&own))[0], "short0");
+    assert_eq!(texts(&lines(|at, text, _| format!("id{at}\t{text}")), Some(&own))[0], ROWS[0][0]);
 }
 
 #[test]

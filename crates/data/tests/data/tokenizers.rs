@@ -57,7 +57,7 @@ fn a_text_does_not_end_with_a_token_that_the_model_lacks() {
 fn what_cannot_be_followed_is_refused_by_name() {
     const CONFIG: &str = "tokenizer_config.json";
     for (file, content, cause) in [
-        (CONFIG, json!({ "tokenizer_class": "BertTokenizer" }), "BertTokenizer"),
+        (CONFIG, json!({ "tokenizer_class": "XLNetTokenizer" }), "XLNetTokenizer"),
         ("config.json", json!({ "tokenizer_class": "T5Tokenizer" }), "T5Tokenizer"),
         (CONFIG, json!({ "auto_map": { "AutoTokenizer": ["own.Code", null] } }), "auto_map"),
         (CONFIG, json!({ "add_prefix_space": "yes" }), "add_prefix_space"),

@@ -108,7 +108,8 @@ impl Task for ImageModel {
 
     fn check(&self) -> Result<()> {
         let (names, classes) = (self.class_names.len(), self.classifier.classes);
-        if names != classes {
+        // A checkpoint may have no head.
+        if names != classes && names > 0 {
             return Err(Error::Usage(format!("it names {names} of {classes} classes")));
         }
         let Size { height, width } = self.preprocessing.size;
@@ -133,6 +134,7 @@ impl Task for ImageModel {
         options: &InferenceOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Box<dyn TaskData>> {
+        trained.check_has_classes("images")?;
         let reader = ImageReader::of(self);
         let dataset = split::for_scoring(&reader, trained, source, options.all, monitor)?;
         let is_own = trained.config.iter().any(|it| it.data_fingerprint == dataset.fingerprint());
@@ -162,6 +164,7 @@ impl Task for ImageModel {
         options: &InferenceOptions,
         monitor: &mut dyn Monitor,
     ) -> Result<Predictions> {
+        trained.check_has_classes("images")?;
         predict(trained, self, files, options, monitor)
     }
 }

@@ -65,7 +65,7 @@ impl ImageData {
         let reader = ImageReader { synthetic: model.synthetic(), classes: None };
         let mut dataset = reader.open(source, monitor)?;
 
-        let same_classes = *source == DataSource::Synthetic
+        let same_classes = (*source == DataSource::Synthetic && !model.class_names.is_empty())
             || sorted(dataset.classes()) == sorted(&model.class_names);
         if same_classes {
             dataset = dataset.with_classes(&model.class_names)?;

@@ -11,7 +11,9 @@ use shardwise_nn::{Adaptation, Optimizer, WeightFile};
 use super::overview::note_slow_precision;
 use crate::memory::Loading;
 use crate::run::precision_name;
-use crate::task::{DataSource, Model, Objective, TaskData, Trained, note_on_size, validate};
+use crate::task::{
+    DataSource, Model, Objective, Target, TaskData, Trained, note_on_size, validate,
+};
 use crate::team::{agree, check_alike};
 use crate::{
     Baseline, ClassScore, Error, InferenceOptions, Learner, LearnerOptions, Monitor, Result, memory,
@@ -33,6 +35,9 @@ pub struct Evaluation {
     pub rmse: Option<f64>,
     /// The number of samples that were scored. Of one long text, a sample is a window.
     pub samples: u64,
+    /// Whether they are windows.
+    #[serde(skip)]
+    pub is_of_windows: bool,
     /// The mean of the classes' recalls.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub balanced_accuracy: Option<f64>,
@@ -84,6 +89,7 @@ pub fn evaluate(
                 Some(_) => task.unpacked_len(Split::Validation) as u64,
                 None => score.tally.samples,
             },
+            is_of_windows: matches!(model.target(), Target::NextToken { is_packed: false, .. }),
             balanced_accuracy: score.balanced_accuracy(),
             per_class: score.per_class(&model),
             baseline: score.baseline(&model),

@@ -82,8 +82,15 @@ impl Recorder {
             progress,
             self.metrics.text(),
         )?;
-        write_weights(&self.run, learner, run.config, None)?;
-        if !monitor.should_stop() {
+        // Merging adapters writes the whole model, which is thousands of times their size.
+        let goes_on = !monitor.should_stop();
+        if goes_on && run.config.settings.fine_tuning.lora.is_some() {
+            self.run.remove(WEIGHTS)?;
+            write_adapter(&self.run, learner, run.config, None)?;
+        } else {
+            write_weights(&self.run, learner, run.config, None)?;
+        }
+        if goes_on {
             self.with_whole_model(learner, run.config, |whole| {
                 run.task.illustrate(whole, monitor)
             })?;
@@ -164,7 +171,8 @@ impl Recorder {
             return Ok(Some(work(learner)));
         }
         let parameters = self.overview.parameters + self.overview.frozen_parameters;
-        if !config.model.kind().has_examples || parameters > MOST_PARAMETERS_GATHERED {
+        let is_wanted = config.model.kind().has_examples && parameters <= MOST_PARAMETERS_GATHERED;
+        if !is_wanted || !self.run.has(WEIGHTS) {
             return Ok(None);
         }
         let mut options = LearnerOptions::new(config.settings.optimizer, 0);

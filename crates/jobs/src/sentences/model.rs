@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardwise_data::Source;
-use shardwise_data::spelling::{DATASET, MODEL, SEQ_LEN};
+use shardwise_data::spelling::SEQ_LEN;
 use shardwise_data::text::TextColumns;
 use shardwise_data::unseen::Ledger;
 use shardwise_graph::Expr;
@@ -20,7 +20,7 @@ use crate::task::{
     DataSource, INPUTS, Model, POSITIONS, TARGETS, Target, Task, TaskData, TensorSpec, Trained,
     history, split,
 };
-use crate::{Error, InferenceOptions, Monitor, Predictions, Result, units};
+use crate::{Error, InferenceOptions, Monitor, Predictions, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SentenceModel {
@@ -56,13 +56,7 @@ impl SentenceModel {
         trained: &Trained,
         options: &InferenceOptions,
     ) -> Result<SentenceReader> {
-        if self.class_names.is_empty() {
-            let name = units::shell_word(&trained.name);
-            let cause = format!(
-                "it has not learnt to classify; train it first, with {MODEL:#}{name} and a table as {DATASET}"
-            );
-            return Err(Error::file(&trained.name, cause));
-        }
+        trained.check_has_classes("a table")?;
         let seq_len = options.seq_len.unwrap_or(self.seq_len);
         SentenceReader::new(
             Self { seq_len, longest: seq_len, ..self.clone() },

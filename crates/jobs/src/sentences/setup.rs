@@ -41,7 +41,7 @@ pub(super) fn start(start: Start, request: Request) -> Result<Option<Box<dyn Tas
         )?;
         reader.model.columns = Some(table.columns().clone());
         *new_head = !adopt_classes(&mut reader.model.class_names, table.classes()?);
-        reader.tokenised(&table, monitor)?
+        reader.tokenised(&table, source, monitor)?
     } else {
         *new_head = reader.model.class_names.is_empty();
         if *new_head {
@@ -102,10 +102,18 @@ impl SentenceReader {
         Err(Error::file(folder, cause))
     }
 
-    fn tokenised(&self, table: &TextTable, monitor: &mut dyn Monitor) -> Result<Samples> {
+    fn tokenised(
+        &self,
+        table: &TextTable,
+        source: &DataSource,
+        monitor: &mut dyn Monitor,
+    ) -> Result<Samples> {
         let samples =
             table.samples(&self.tokenizer, self.model.seq_len, &self.model.class_names)?;
-        samples.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
+        samples
+            .notes()
+            .iter()
+            .for_each(|note| monitor.observe(Event::Notice(&format!("{source}: {note}"))));
         Ok(samples)
     }
 }
@@ -125,6 +133,7 @@ impl Reader for SentenceReader {
             ))),
             own => self.tokenised(
                 &TextTable::open(own.to_read()?, &Choices::default(), columns.as_ref())?,
+                source,
                 monitor,
             ),
         }

@@ -62,19 +62,19 @@ pub(crate) fn write_adapter(
 ) -> Result<()> {
     let Some(lora) = config.settings.fine_tuning.lora else { return Ok(()) };
     let adapted = || learner.parameters().iter().filter(|it| it.adapter().is_some());
-    // PEFT itself keeps all of a layer by that name.
-    let mut whole: Vec<_> = config
-        .model
-        .head()
-        .into_iter()
-        .map(|it| if it.starts_with("classifier.") { "classifier" } else { it })
-        .collect();
+    // For a classifier of texts, PEFT itself keeps all of a layer by that name.
+    let task = config.model.kind().peft_task;
+    let kept = |it: &'static str| {
+        if task.is_some() && it.starts_with("classifier.") { "classifier" } else { it }
+    };
+    let mut whole = Vec::from_iter(config.model.head().into_iter().map(kept));
     whole.dedup();
-    whole.retain(|layer| learner.trainable().any(|it| it.is_in(layer)));
+    let (base, revision) = config.origin.as_ref().map(base_model).unwrap_or_default();
     let settings = json!({
         "peft_type": "LORA",
-        "task_type": config.model.kind().peft_task,
-        "base_model_name_or_path": config.origin.as_ref().map(base_model),
+        "task_type": task,
+        "base_model_name_or_path": base,
+        "revision": revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
@@ -94,9 +94,15 @@ pub(crate) fn remove_adapter(run: &Folder) -> Result<()> {
     if run.has(ADAPTER_WEIGHTS) { run.remove(ADAPTER_WEIGHTS) } else { Ok(()) }
 }
 
-/// Its Hugging Face id, or else its folder from anywhere.
-fn base_model(Origin { name, weights, .. }: &Origin) -> String {
+/// Its Hugging Face id with the commit, or else its folder from anywhere. A bare file of weights has neither.
+fn base_model(Origin { name, weights, .. }: &Origin) -> (Option<String>, Option<String>) {
     let folder = weights.parent().unwrap_or(weights);
     let is_cached = folder.parent().and_then(Path::file_name).is_some_and(|it| it == "snapshots");
-    if is_cached && !Path::new(name).exists() { name.clone() } else { folder.display().to_string() }
+    if weights.ends_with(Path::new(name).file_name().unwrap_or(name.as_ref())) {
+        (None, None)
+    } else if is_cached && !Path::new(name).exists() {
+        (Some(name.clone()), folder.file_name().map(|it| it.display().to_string()))
+    } else {
+        (Some(folder.display().to_string()), None)
+    }
 }

@@ -90,9 +90,13 @@ fn built_in_models() -> Vec<&'static str> {
 #[doc(hidden)]
 pub fn model_help() -> String {
     let default = |kind: &&Kind| format!("{} for {}", (kind.default_model)(), kind.subject);
+    let mut models = built_in_models();
+    models.dedup_by_key(|name| name.split(|it: char| !it.is_alphabetic()).next());
+    models.retain(|name| !name.starts_with("tf_"));
     format!(
-        "{}; or a folder or Hugging Face id (owner/name) to fine-tune [default, by the data: {}]",
-        built_in_models().join(", "),
+        "{}, most in other sizes too, which an unknown name lists; or a folder or Hugging Face id \
+         (owner/name) to fine-tune [default, by the data: {}]",
+        models.join(", "),
         KINDS
             .iter()
             .filter(|kind| !(kind.models)().is_empty())
@@ -253,6 +257,19 @@ impl Trained {
     /// Refuses the flags of other tasks than its own.
     pub fn check_flags(&self, options: &InferenceOptions) -> Result<()> {
         options.seq_len.map_or(Ok(()), |_| self.model.kind().check_flag(SEQ_LEN))
+    }
+
+    /// Refuses a checkpoint that has yet to get a head, by training on such `data`.
+    pub fn check_has_classes(&self, data: &str) -> Result<()> {
+        let name = crate::units::shell_word(&self.name);
+        let cause = format!(
+            "it has not learnt to choose one class; train it first, with {MODEL:#}{name} and {data} as {DATASET}"
+        );
+        if self.model.class_names().is_empty() {
+            Err(Error::file(&self.name, cause))
+        } else {
+            Ok(())
+        }
     }
 
     /// The data that it was trained on, if it is a run.

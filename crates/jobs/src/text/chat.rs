@@ -83,12 +83,14 @@ impl Chat {
         let (generator, oldest) =
             (&self.writer.generator, usize::from(messages[0].role == "system"));
         let capacity = generator.decoder.capacity();
-        let room = capacity.saturating_sub(self.max_tokens).max(capacity / 2);
+        let mut room = capacity.saturating_sub(self.max_tokens).max(capacity / 2);
         let prompt = loop {
             let prompt = generator.tokenizer.encode(&self.template.prompt(&messages)?)?;
             if prompt.len() <= room || messages.len() == oldest + 1 {
                 break prompt;
             }
+            // All that stays has to be read again, so make room for many turns at once.
+            room = room.min(capacity / 2);
             messages.drain(oldest..oldest + 2);
         };
         if messages.len() <= self.messages.len() {

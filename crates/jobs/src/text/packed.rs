@@ -83,7 +83,10 @@ impl SampleReader {
     ) -> Result<PackedData> {
         let samples = split::for_scoring(&self, trained, source, options.all, monitor)?;
         // The run's own rows give the run's own figures.
-        let is_own = trained.config.iter().any(|it| it.data_fingerprint == samples.fingerprint());
+        let is_own = trained.config.iter().any(|it| {
+            let own_set = it.validation.as_ref().and_then(|it| it.dataset.as_ref());
+            own_set == Some(source) || it.data_fingerprint == samples.fingerprint()
+        });
         let usual =
             if is_own { self.model.seq_len } else { self.usual_row(&samples, LONGEST_SCORED_ROW) };
         self.packed(samples, options.seq_len.unwrap_or(usual), monitor)?
@@ -99,7 +102,7 @@ impl SampleReader {
         let model = TextModel { seq_len, ..self.model };
         model.check()?;
         let packing = Packing::new(samples, seq_len)?;
-        if let Some(note) = packing.note(model.network.sizes().context) {
+        for note in packing.notes(model.network.sizes().context) {
             monitor.observe(Event::Notice(&note));
         }
         Ok(PackedData { model, tokenizer: self.tokenizer, packing, examples: Examples::default() })
@@ -120,7 +123,10 @@ impl Reader for SampleReader {
         let (network, tokenizer) = (&self.model.network, &self.tokenizer);
         let end = tokenizer.end_of_text().or(network.end_of_text().map(|it| it as i32));
         let samples = Samples::open_jsonl(path, tokenizer, network.sizes().vocabulary, end)?;
-        samples.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
+        samples
+            .notes()
+            .iter()
+            .for_each(|note| monitor.observe(Event::Notice(&format!("{source}: {note}"))));
         Ok(samples)
     }
 

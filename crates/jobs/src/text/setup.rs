@@ -9,7 +9,9 @@ use shardwise_models::{LanguageModel, NamedSize, PretrainedLanguageModel};
 
 use super::packed::{SampleReader, has_samples};
 use super::{KIND, TextData, TextModel, defaults};
-use crate::task::{DataSource, Model, Purpose, Reader, Request, Start, Task, TaskData, Trained};
+use crate::task::{
+    DataSource, Model, Purpose, Reader, Request, Start, Task, TaskData, Trained, has_extension,
+};
 use crate::{Error, Event, Monitor, Result, units};
 
 /// A tenth of a large corpus would take longer to score than most runs take to train.
@@ -147,6 +149,11 @@ impl TextReader {
             own if own.is_users() => open(own.to_read()?, vocabulary, self.tokenizer.as_ref())?,
             _ => Corpus::synthetic(vocabulary),
         };
+        if matches!(source, DataSource::Path(path) if has_extension(path, &["csv", "tsv"])) {
+            monitor.observe(Event::Notice(&format!(
+                "{source} is read as one long text; for separate samples, save it as .jsonl"
+            )));
+        }
         corpus.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
         corpus.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
         Ok(corpus)

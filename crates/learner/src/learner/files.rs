@@ -44,15 +44,17 @@ impl<S: Copy + PartialEq> Learner<S> {
         self.write_for_all(writer, &self.unfrozen(), None)
     }
 
-    /// Writes the parameters that train, now or as of an `earlier` file, each with `prefix` before its
-    /// name. That is how PEFT stores an adapter.
+    /// Writes the parameters that train and all of the head, now or as of an `earlier` file, each with
+    /// `prefix` before its name. That is how PEFT stores an adapter.
     pub fn write_adapter(
         &self,
         writer: &mut dyn Write,
         prefix: &str,
         earlier: Option<&WeightFile>,
     ) -> io::Result<()> {
-        let mut renamed: Vec<_> = self.trainable().cloned().collect();
+        let head = &self.options().adaptation.head;
+        let belongs = |it: &&Parameter| it.trainable || head.iter().any(|layer| it.is_in(layer));
+        let mut renamed: Vec<_> = self.parameters.iter().filter(belongs).cloned().collect();
         renamed.iter_mut().for_each(|it| it.name.insert_str(0, prefix));
         self.for_all(|| {
             stream_weights(writer, &renamed, |tensor, range| {
@@ -188,6 +190,13 @@ impl<S: Copy + PartialEq> Learner<S> {
             it.is_adapter()
                 || except_layer.is_some_and(|layer| it.is_in(layer) || file.lacks_below_head(it))
         };
+        if let Some(Parameter { name, .. }) =
+            self.parameters.iter().find(|it| it.is_frozen() && is_fresh(it))
+        {
+            return Err(Error::Usage(format!(
+                "`{name}` starts from random values, so it must not be frozen"
+            )));
+        }
         let held: Vec<_> = self.parameters.iter().filter(|it| !is_fresh(it)).cloned().collect();
         file.check(&held, except_layer)?;
         held.iter().try_for_each(|tensor| self.read_own(tensor, file))?;

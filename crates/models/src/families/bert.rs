@@ -5,15 +5,15 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shardwise_graph::{AttentionOptions, Expr};
-use shardwise_nn::{CheckpointNames, Embedding, Init, Linear, Net};
+use shardwise_nn::{CheckpointNames, Embedding, Net};
 
+use crate::initial::{WEIGHT, linear};
 use crate::language::validate_dropout;
 use crate::pretrained::{decimal, field, require};
 use crate::{EncoderFamily, LanguageSizes};
 
 pub(super) const MODEL_TYPES: &[&str] = &["bert", "distilbert", "roberta"];
 
-const WEIGHT: Init = Init::Normal { mean: 0.0, std: 0.02 };
 const USUAL_DROPOUT: f32 = 0.1;
 const MOST_TOKEN_TYPES: usize = 1 << 16;
 
@@ -78,7 +78,13 @@ const BERT: Names = Names {
 
 const ROBERTA: Names = Names {
     class: "Roberta",
-    files: &FILES.optional_prefix("roberta."),
+    // With a head for tokens or for choices, its classifier is a single layer.
+    files: &FILES.optional_prefix("roberta.").ignoring(&[
+        "embeddings.position_ids",
+        "embeddings.token_type_ids",
+        "classifier.weight",
+        "classifier.bias",
+    ]),
     head: &["classifier.dense", "classifier.out_proj"],
     ..BERT
 };
@@ -137,7 +143,11 @@ impl Bert {
     fn embed(&self, net: &Net, tokens: &Expr) -> Expr {
         let table = |rows| Embedding::new(rows, self.sizes.width).init(WEIGHT);
         let (first, length) = (self.first_position(), tokens.shape()[1]);
-        let words = net.embedding("word_embeddings", tokens, table(self.sizes.vocabulary));
+        let words = net.embedding(
+            "word_embeddings",
+            tokens,
+            table(self.sizes.vocabulary).padding(Some(self.padding.into())),
+        );
         let positions =
             net.embedding_table("position_embeddings", table(first + self.sizes.context));
         let mut places = positions.slice(0, first..first + length);
@@ -187,10 +197,6 @@ impl Bert {
         };
         net.linear(last, &net.dropout(&pooled, self.head_dropout), linear(classes))
     }
-}
-
-fn linear(outputs: usize) -> Linear {
-    Linear::new(outputs).init(WEIGHT).bias(Init::ZEROS)
 }
 
 impl EncoderFamily for Bert {

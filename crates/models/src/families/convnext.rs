@@ -3,10 +3,11 @@
 
 use serde_json::{Value, json};
 use shardwise_graph::Expr;
-use shardwise_nn::{Conv, Init, Linear, Net};
+use shardwise_nn::{Conv, Init, Net};
 
 use crate::ImageRecipe;
 use crate::image::{Spec, pooled_features};
+use crate::initial::{WEIGHT, linear};
 
 sizes! {
     Spec { smallest_side: 32, ..Spec::of_timm("head.fc", arguments, ImageRecipe::WITH_LAYER_NORM) }, convnext;
@@ -21,7 +22,6 @@ sizes! {
     XLARGE: "convnext_xlarge", 224, Design(256, [3, 3, 27, 3], Mlp::Linear);
 }
 
-const WEIGHT: Init = Init::Normal { mean: 0.0, std: 0.02 };
 const EPSILON: f32 = 1e-6;
 
 fn arguments() -> Value {
@@ -79,8 +79,4 @@ fn block(net: &Net, x: &Expr, mlp: Mlp) -> Expr {
 
 fn conv(kernel: usize) -> Conv {
     Conv::new(kernel).init(WEIGHT).bias(Init::ZEROS)
-}
-
-fn linear(outputs: usize) -> Linear {
-    Linear::new(outputs).init(WEIGHT).bias(Init::ZEROS)
 }

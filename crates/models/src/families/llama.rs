@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use shardwise_graph::{AttentionOptions, Expr};
 use shardwise_nn::{CheckpointNames, Embedding, Init, Linear, Net, Past};
 
+use crate::initial::WEIGHT;
 use crate::language::{Family, validate_dropout};
-use crate::pretrained::{decimal, end_of_text, field, require};
+use crate::pretrained::{decimal, end_of_text, field, optional, require};
 use crate::rotary::Rotary;
 use crate::{LanguageFamily, LanguageSizes, NamedSize};
 
@@ -40,7 +41,6 @@ pub(super) const FAMILY: Family<Llama> = Family {
 };
 
 const TOKENS: &str = "model.embed_tokens";
-const WEIGHT: Init = Init::Normal { mean: 0.0, std: 0.02 };
 const WIDEST_HEAD: usize = 256;
 const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
 
@@ -160,17 +160,9 @@ impl Llama {
         net.linear("self_attn.o_proj", &mixed, linear(width, self.attention_bias))
     }
 
-    fn embed(&self, net: &Net, tokens: &Expr) -> Expr {
-        let rows = net.embedding(TOKENS, tokens, self.table());
-        let Some(padding) = self.padding else { return rows };
-        let padding = if padding < 0 { padding + self.sizes.vocabulary as i32 } else { padding };
-        net.layer(TOKENS, |net| {
-            tokens.unsqueeze(2).equal(&net.graph().integer(padding)).select(&rows.detach(), &rows)
-        })
-    }
-
     fn table(&self) -> Embedding {
-        Embedding::new(self.sizes.vocabulary, self.sizes.width).init(WEIGHT)
+        let padding = self.padding.map(|it| it.rem_euclid(self.sizes.vocabulary as i32));
+        Embedding::new(self.sizes.vocabulary, self.sizes.width).init(WEIGHT).padding(padding)
     }
 
     fn window_of(&self, layer: usize) -> Option<usize> {
@@ -191,6 +183,7 @@ impl LanguageFamily for Llama {
     fn validate(&self) -> Result<(), String> {
         let Self { sizes: LanguageSizes { heads, .. }, key_heads, head_width, epsilon, .. } = *self;
         self.sizes.validate()?;
+        let vocabulary = self.sizes.vocabulary as i32;
         if !heads.is_multiple_of(key_heads) {
             Err(format!("{key_heads} heads of keys do not divide the {heads} of queries"))
         } else if !(2..=WIDEST_HEAD).contains(&head_width) || head_width % 2 != 0 {
@@ -199,6 +192,8 @@ impl LanguageFamily for Llama {
             ))
         } else if !(epsilon > 0.0 && epsilon.is_finite()) {
             Err(format!("RMS norm's epsilon must be positive, not {epsilon}"))
+        } else if let Some(id) = self.padding.filter(|it| !(-vocabulary..vocabulary).contains(it)) {
+            Err(format!("`pad_token_id` is {id}, and the vocabulary has {vocabulary} tokens"))
         } else if self.window.as_ref().is_some_and(|it| it.tokens == 0) {
             Err("`sliding_window` must be positive".into())
         } else {
@@ -208,7 +203,7 @@ impl LanguageFamily for Llama {
 
     fn decode(&self, net: &Net, tokens: &Expr, past: Past) -> Expr {
         net.checkpoint_names(FAMILY.checkpoint_names);
-        let mut x = self.embed(net, tokens);
+        let mut x = net.embedding(TOKENS, tokens, self.table());
         let net = net.scope("model");
         let angles = net.layer("rotary_emb", |net| {
             let from_zero = || net.graph().arange(tokens.shape()[1]);
@@ -302,7 +297,7 @@ fn parse(config: &Value) -> Result<Llama, String> {
         heads: size("num_attention_heads", 32)?,
     };
     sizes.validate()?;
-    require(config, "hidden_act", "silu")?;
+    require(config, "hidden_act", "swish").or_else(|_| require(config, "hidden_act", "silu"))?;
     let flag = |key| Ok::<_, String>(field(config, key)?.unwrap_or(false));
     let head_width = if design == Design::Qwen3 { 128 } else { sizes.width / sizes.heads };
     let [start, end] = match design {
@@ -325,15 +320,6 @@ fn parse(config: &Value) -> Result<Llama, String> {
         end_of_text: end_of_text(config, end.map(i32::unsigned_abs), sizes.vocabulary)?,
         padding: field(config, "pad_token_id")?,
     })
-}
-
-/// A key for which null means nothing, and which is `usual` only where it is absent.
-fn optional<'a, T: Deserialize<'a>>(
-    config: &'a Value,
-    key: &str,
-    usual: Option<T>,
-) -> Result<Option<T>, String> {
-    config.get(key).map_or(Ok(usual), |_| field(config, key))
 }
 
 fn parse_window(config: &Value, design: Design, layers: usize) -> Result<Option<Window>, String> {

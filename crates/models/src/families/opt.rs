@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use shardwise_graph::Expr;
 use shardwise_nn::{CheckpointNames, Embedding, Init, Linear, Net, Past};
 
+use crate::initial::WEIGHT;
 use crate::language::{Family, validate_dropout};
 use crate::pretrained::{decimal, end_of_text, field, require};
 use crate::{LanguageFamily, LanguageSizes, NamedSize};
@@ -30,7 +31,6 @@ const TOKENS: &str = "model.decoder.embed_tokens";
 const POSITIONS: &str = "model.decoder.embed_positions";
 /// The table of positions starts with rows that only padding reads.
 const FIRST_POSITION: usize = 2;
-const WEIGHT: Init = Init::Normal { mean: 0.0, std: 0.02 };
 
 /// An OPT of any size, with the names and shapes of transformers' `OPTForCausalLM`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,10 +3,11 @@
 
 use serde_json::{Value, json};
 use shardwise_graph::Expr;
-use shardwise_nn::{Conv, Init, Linear, Net};
+use shardwise_nn::{Conv, Init, Net};
 
 use crate::ImageRecipe;
 use crate::image::Spec;
+use crate::initial::{WEIGHT, linear};
 
 const RECIPE: ImageRecipe = ImageRecipe { has_fixed_size: true, ..ImageRecipe::WITH_LAYER_NORM };
 
@@ -31,7 +32,6 @@ sizes! {
     BASE_PATCH_32: "vit_base_patch32_224", 224, Design { patch: 32, width: 768, layers: 12 };
 }
 
-const WEIGHT: Init = Init::Normal { mean: 0.0, std: 0.02 };
 const EPSILON: f32 = 1e-6;
 const HEAD_WIDTH: usize = 64;
 
@@ -86,8 +86,4 @@ fn block(net: &Net, x: &Expr, is_last: bool) -> Expr {
     let inner =
         net.linear("mlp.fc1", &net.layer_norm_with("norm2", &x, EPSILON), linear(4 * width));
     x + net.linear("mlp.fc2", &inner.gelu_erf(), linear(width))
-}
-
-fn linear(outputs: usize) -> Linear {
-    Linear::new(outputs).init(WEIGHT).bias(Init::ZEROS)
 }

@@ -7,11 +7,9 @@ use serde_json::Value;
 
 use super::files::{field, require};
 use super::transformers::{fetch_tokenizer, refuse_adapter, refuse_unfollowed, weights_name};
-use super::{CONFIG, Files};
+use super::{CONFIG, Files, MAX_CLASSES};
 use crate::Encoder;
 use crate::encoder::CLASSIFIER_ENDING;
-
-const MAX_CLASSES: usize = 1_000_000;
 
 /// A trained text encoder from Hugging Face, or from a folder of the same form.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,16 +49,17 @@ impl PretrainedEncoder {
     }
 }
 
-/// A head for any other task, such as filling in masked words, is of no use here.
+/// A head for any other task, such as filling in masked words, giving a score or choosing several classes, is of no use here.
 fn class_names(config: &Value) -> Result<Vec<String>, String> {
     if !config["architectures"][0].as_str().is_some_and(|it| it.ends_with(CLASSIFIER_ENDING)) {
         return Ok(Vec::new());
     }
-    require(config, "problem_type", "single_label_classification")?;
     let named = field::<BTreeMap<&str, Value>>(config, "id2label")?.unwrap_or_default();
     let count = Some(named.len()).filter(|&it| it > 0).or(field(config, "num_labels")?);
     let count = count.unwrap_or(2);
-    if !(2..=MAX_CLASSES).contains(&count) {
+    if count == 1 || require(config, "problem_type", "single_label_classification").is_err() {
+        return Ok(Vec::new());
+    } else if !(2..=MAX_CLASSES).contains(&count) {
         return Err(format!("`id2label` must have 2 to {MAX_CLASSES} classes, and has {count}"));
     }
     let name = |class: usize| match named.get(&class.to_string()[..]) {

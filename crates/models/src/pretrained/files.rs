@@ -127,14 +127,25 @@ pub(crate) fn field<'a, T: Deserialize<'a>>(
     Option::deserialize(&config[key]).map_err(|error| format!("`{key}`: {error}"))
 }
 
+/// For a key whose null means nothing, and which is `usual` only where it is absent.
+pub(crate) fn optional<'a, T: Deserialize<'a>>(
+    config: &'a Value,
+    key: &str,
+    usual: Option<T>,
+) -> Result<Option<T>, String> {
+    config.get(key).map_or(Ok(usual), |_| field(config, key))
+}
+
 /// Refuses a config that gives `key` another value than the one that is `supported`.
 pub(crate) fn require(
     config: &Value,
     key: &str,
     supported: impl Into<Value>,
 ) -> Result<(), String> {
+    let supported = supported.into();
     match &config[key] {
-        found if found.is_null() || *found == supported.into() => Ok(()),
+        found if found.is_null() || *found == supported => Ok(()),
+        found if found.is_number() && found.as_f64() == supported.as_f64() => Ok(()),
         found => Err(format!("`{key}` is {found}, which is not supported")),
     }
 }

@@ -11,13 +11,16 @@ use std::path::Path;
 use serde_json::Value;
 
 pub use self::encoder::PretrainedEncoder;
-pub(crate) use self::files::{Files, field, is_set, require};
+pub(crate) use self::files::{Files, field, is_set, optional, require};
 pub use self::generation::GenerationConfig;
 pub use self::timm::{Preprocessing, Pretrained, imagenet_classes};
 pub use self::transformers::PretrainedLanguageModel;
 pub(crate) use self::transformers::{decimal, end_of_text};
 use crate::hub::CONFIG;
 use crate::{Architecture, Encoder, LanguageModel, PretrainedModel, image};
+
+/// Each class gets a name before any weights show that it exists.
+const MAX_CLASSES: usize = 1_000_000;
 
 /// Why a checkpoint cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -54,6 +57,12 @@ fn open<T>(
     model: &Path,
     read: impl Fn(&Files, &Value) -> Result<T, String>,
 ) -> Result<T, PretrainedError> {
-    Files::read(model, |files| read(files, &files.json(CONFIG)?))
+    let whole = |files: &Files| {
+        if files.find(CONFIG)?.is_none() {
+            transformers::refuse_adapter(files)?;
+        }
+        read(files, &files.json(CONFIG)?)
+    };
+    Files::read(model, whole)
         .map_err(|cause| PretrainedError { model: model.display().to_string(), cause })
 }

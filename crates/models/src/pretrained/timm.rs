@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::files::{check_weights_name, field, is_set};
-use super::{CONFIG, Files, PretrainedError, decimal, unsupported};
+use super::{CONFIG, Files, MAX_CLASSES, PretrainedError, decimal, unsupported};
 use crate::{Architecture, Classifier};
 
 /// The names of average pooling, which a family has unless its arguments name another.
@@ -18,8 +18,7 @@ const KNOWN_ARGUMENTS: [&str; 5] =
     ["in_chans", "num_classes", "global_pool", "drop_rate", "zero_init_last"];
 /// The keys of `model_args` for kinds of dropout that training leaves out.
 const OTHER_DROPOUT: [&str; 2] = ["drop_path_rate", "drop_block_rate"];
-/// Each class gets a name before any weights show that it exists.
-const MAX_CLASSES: usize = 1_000_000;
+const USUAL_CLASSES: usize = 1000;
 const MAX_CHANNELS: usize = 1 << 16;
 
 /// The names of ImageNet's 1,000 classes, in the order of a pretrained model's logits.
@@ -36,7 +35,7 @@ pub struct Pretrained {
     /// The model.
     pub classifier: Classifier,
     /// The name of each class: the checkpoint's own, else ImageNet's for 1,000 classes, else
-    /// their numbers.
+    /// their numbers. There is none if its weights have no head.
     pub class_names: Vec<String>,
     /// How it expects its images.
     pub preprocessing: Preprocessing,
@@ -86,7 +85,8 @@ impl Pretrained {
         let preprocessing = config.preprocessing().map_err(in_config)?;
         let class_names = config.class_names().map_err(in_config)?;
         let dropout = config.dropout().map_err(in_config)?;
-        let classifier = Classifier { dropout, ..Classifier::new(architecture, class_names.len()) };
+        let classes = if class_names.is_empty() { USUAL_CLASSES } else { class_names.len() };
+        let classifier = Classifier { dropout, ..Classifier::new(architecture, classes) };
         let named = match files {
             Files::Hub(_) => config.weights_name().map_err(in_config)?,
             Files::Folder(_) => None,
@@ -196,10 +196,11 @@ impl<'a> Config<'a> {
 
     fn classes(&self) -> Result<usize, String> {
         const KEY: &str = "num_classes";
-        let classes = field(self.top, KEY)?.or(field(self.pretrained, KEY)?).unwrap_or(1000);
+        let classes =
+            field(self.top, KEY)?.or(field(self.pretrained, KEY)?).unwrap_or(USUAL_CLASSES);
         match field::<usize>(self.arguments, KEY)? {
-            _ if !(1..=MAX_CLASSES).contains(&classes) => {
-                Err(format!("`{KEY}` is {classes}, and must be from 1 to {MAX_CLASSES}"))
+            _ if classes > MAX_CLASSES => {
+                Err(format!("`{KEY}` is {classes}, and must be at most {MAX_CLASSES}"))
             }
             // timm would then draw a new head in place of the trained one.
             Some(other) if other != classes => {
@@ -219,7 +220,7 @@ impl<'a> Config<'a> {
         ];
         let Some((part, key)) = places.into_iter().find(|&(part, key)| is_set(&part[key])) else {
             return Ok(match classes {
-                1000 => imagenet_classes().map(String::from).collect(),
+                USUAL_CLASSES => imagenet_classes().map(String::from).collect(),
                 _ => numbers(),
             });
         };

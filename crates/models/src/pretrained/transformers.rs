@@ -131,7 +131,7 @@ pub(super) fn refuse_unfollowed(config: &Value, follows: &[&str]) -> Result<(), 
 }
 
 pub(super) fn refuse_adapter(files: &Files) -> Result<(), String> {
-    let cause = "an adapter is not a whole model; merge it with PEFT's `merge_and_unload`";
+    let cause = "an adapter is not a whole model; name the run that it lies in, or merge it with PEFT's `merge_and_unload`";
     if files.has(ADAPTER_CONFIG)? {
         Err(files.in_file(ADAPTER_CONFIG, cause.into()))
     } else {

@@ -69,12 +69,11 @@ fn dropout_is_taken_over_and_its_other_kinds_are_named() {
 #[test]
 fn what_cannot_be_reproduced_is_refused_by_name() {
     for (text, cause) in [
-        (config(|c| c["architecture"] = json!("resnet50d")), "`resnet50d` is not supported"),
+        (config(|c| c["architecture"] = json!("resnet50t")), "`resnet50t` is not supported"),
         (config(|c| c["architecture"] = json!("vgg16")), "`vgg16` is not supported"),
         (json!({ "architectures": ["ViTModel"] }).to_string(), "`ViTModel` is not supported"),
         (config(|c| c["global_pool"] = json!("max")), "global_pool"),
         (config(|c| c["model_args"] = json!({ "act_layer": "silu" })), "act_layer"),
-        (config(|c| c["num_classes"] = json!(0)), "num_classes"),
         (config(|c| c["num_classes"] = json!(1 << 24)), "num_classes"),
         (config(|c| c["num_classes"] = json!(u64::MAX)), "num_classes"),
         (config(|c| c["label_names"] = json!(["ant"])), "1 `label_names` for 1000"),

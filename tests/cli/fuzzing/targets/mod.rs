@@ -3,6 +3,7 @@
 mod arrays;
 mod configs;
 mod othello;
+mod samples;
 mod strategies;
 mod tables;
 mod text;
@@ -17,6 +18,8 @@ pub const TARGETS: &[Target] = &[
     arrays::NUMPY,
     arrays::IDX,
     text::TEXT,
+    samples::CONVERSATIONS,
+    samples::SENTENCES,
     strategies::STRATEGY,
     configs::CONFIG,
     weights::WEIGHTS,

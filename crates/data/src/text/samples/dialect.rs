@@ -33,6 +33,12 @@ impl Record {
     pub fn filled(&self) -> usize {
         (0..self.cells.len()).rfind(|&it| !self.cell(it).is_empty()).map_or(0, |last| last + 1)
     }
+
+    /// Whether its cells count from 0, as pandas heads columns that have no names.
+    pub fn only_counts(&self) -> bool {
+        let numbers = Vec::from_iter(self.cells.iter().skip_while(|it| it.is_empty()));
+        numbers.len() > 1 && numbers.iter().zip(0u32..).all(|(cell, at)| cell.parse() == Ok(at))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -81,8 +87,10 @@ impl Cells {
         } else if delimiter == b'\t' && records.iter().any(|it| it.cells.as_slice().contains('\n'))
         {
             // Between tabs quotes often mean nothing, and one text may start with one and a later one end with one.
-            let plain = split(false);
-            if usual_width(&plain) == (usual_width(&records).0, plain.len()) {
+            let (plain, width) = (split(false), usual_width(&records).0);
+            let misfits =
+                |rows: &[Record]| rows.iter().filter(|it| it.cells.len() != width).count();
+            if misfits(&plain) <= misfits(&records) {
                 records = plain;
             }
         }
@@ -102,9 +110,13 @@ impl Cells {
         match self.stray_quote {
             _ if count == width => Ok(()),
             Some(line) => Err(unclosed(line)),
+            None if count < width => fail!(
+                "line {line} has only {count} of the table's {width} cells; add the others, or put quotes \
+                 around a text that spans lines"
+            ),
             None => fail!(
                 "line {line} has {count} cells, and the table has {width} columns; put quotes around a text \
-                 that has a separator or a line's end"
+                 that has a separator, with no space before them"
             ),
         }
     }

@@ -8,11 +8,9 @@ use serde_json::value::RawValue;
 use super::example::{Example, Form};
 use super::{Samples, places};
 use crate::error::{Cause, fail};
-use crate::text::{Tokenizer, documents, read_text};
+use crate::text::{ChatTemplate, Tokenizer, documents, read_text};
 use crate::{Error, Result};
 
-/// About a million tokens. The tokenizer takes a hundred bytes for each byte of a sample.
-const MAX_SAMPLE_BYTES: usize = 4 << 20;
 /// The text that is tokenised side by side.
 const BYTES_AT_ONCE: usize = 1 << 18;
 
@@ -25,8 +23,14 @@ impl Samples {
         vocabulary: usize,
         end: Option<i32>,
     ) -> Result<Self> {
-        let mut reader =
-            Reader { tokenizer, vocabulary, end, samples: Self::default(), empty: Vec::new() };
+        let mut reader = Reader {
+            tokenizer,
+            vocabulary,
+            end,
+            samples: Self::default(),
+            empty: Vec::new(),
+            silent: Vec::new(),
+        };
         let read = read_text(path).and_then(|text| reader.read(&text));
         read.map_err(|cause| Error::file(path, cause)).map(|()| reader.samples)
     }
@@ -39,12 +43,16 @@ struct Reader<'a> {
     samples: Samples,
     /// The lines that have no token to learn.
     empty: Vec<u64>,
+    /// Those with a reply that says nothing.
+    silent: Vec<u64>,
 }
 
 impl Reader<'_> {
     fn read(&mut self, text: &str) -> Result<(), Cause> {
         let tokenizer = self.tokenizer;
-        let stored = LazyCell::new(|| tokenizer.chat_template());
+        let stored = LazyCell::new(|| {
+            tokenizer.chat_template().map(|it| it.map(ChatTemplate::on_fixed_day))
+        });
         let template = || match &*stored {
             Ok(Some(template)) => Ok(template),
             Ok(None) => fail!(
@@ -55,15 +63,9 @@ impl Reader<'_> {
         };
         let (mut waiting, mut bytes) = (Vec::new(), 0);
         for (line, json) in values(text)? {
-            let example = serde_json::from_str(json).map_err(Cause::from);
+            let example = serde_json::from_str(json).map_err(without_place);
             let example = example.and_then(|it| Example::new(&it, template));
             let example = example.map_err(|cause| Cause(format!("line {line}: {cause}")))?;
-            if example.text.len() > MAX_SAMPLE_BYTES && example.form != Form::Document {
-                fail!(
-                    "line {line}: it is past the limit of {} MB for a sample",
-                    MAX_SAMPLE_BYTES >> 20
-                );
-            }
             bytes += example.text.len();
             waiting.push((line, example));
             if bytes >= BYTES_AT_ONCE {
@@ -74,11 +76,13 @@ impl Reader<'_> {
         self.add(&waiting)?;
         if self.samples.all.is_empty() {
             fail!("it has no sample with any text");
-        } else if !self.empty.is_empty() {
-            self.samples
-                .notes
-                .push(format!("left out for having no text: {}", places("line", &self.empty)));
         }
+        let findings =
+            [("left out for having no text", &self.empty), ("a reply is empty", &self.silent)];
+        let notes = findings.into_iter().filter(|it| !it.1.is_empty());
+        self.samples
+            .notes
+            .extend(notes.map(|(what, lines)| format!("{what}: {}", places("line", lines))));
         Ok(())
     }
 
@@ -136,12 +140,19 @@ impl Reader<'_> {
                 self.vocabulary
             );
         }
+        self.silent.extend(example.has_empty_reply.then_some(line));
         self.samples.tokens.extend(tokens[..=last].iter().map(|it| it.0));
         self.samples.is_scored.push(false);
         self.samples.is_scored.extend(tokens[1..=last].iter().map(|it| it.1));
         self.samples.end_sample(line, example.mark, 0, example.form == Form::Document);
         Ok(())
     }
+}
+
+/// The place that `error` names is within one value, and not within the file.
+fn without_place(error: serde_json::Error) -> Cause {
+    let place = format!(" at line {} column {}", error.line(), error.column());
+    Cause(error.to_string().trim_end_matches(&place).into())
 }
 
 /// Each value of `text`, or of the one list that it is, with the line on which it starts.

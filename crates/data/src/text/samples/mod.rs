@@ -93,8 +93,15 @@ impl Samples {
 
     /// Text that changes when the samples, their classes or their division do.
     pub fn fingerprint(&self) -> String {
-        let numbers =
-            self.in_use().flat_map(|it| [it.mark, it.label as u64, it.tokens.len() as u64]);
+        let numbers = self.in_use().flat_map(|it| {
+            let scored = self.is_scored.get(it.tokens.clone()).into_iter().flatten();
+            [
+                it.mark,
+                it.label as u64,
+                it.tokens.len() as u64,
+                scored.filter(|it| **it).count() as u64,
+            ]
+        });
         format!("texts:{}:{:016x}", self.train.len(), Digest::default().numbers(numbers).0)
     }
 

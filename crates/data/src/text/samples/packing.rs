@@ -23,8 +23,6 @@ pub struct Packing {
     seq_len: usize,
     /// For each part, each row's runs of input tokens. A run's targets lie one further on.
     rows: [Arc<[Vec<Range<usize>>]>; 2],
-    /// The lines of the samples that were cut.
-    cut: Vec<u64>,
 }
 
 impl Packing {
@@ -33,20 +31,17 @@ impl Packing {
         if seq_len == 0 {
             return Err(Error::Setting("a row must have at least 1 token".into()));
         }
-        let mut cut = Vec::new();
         let rows = [Split::Train, Split::Validation].map(|split| {
             let mut runs = Vec::new();
             for sample in samples.part(split).iter().map(|&at| &samples.all[at]) {
                 let (start, end) = (sample.tokens.start, sample.tokens.end - 1);
                 let kept = if sample.is_divisible { end } else { end.min(start + seq_len) };
-                cut.extend((kept < end).then_some(sample.line));
                 runs.extend((start..kept).step_by(seq_len).map(|it| it..kept.min(it + seq_len)));
             }
             runs.retain(|run| samples.is_scored[run.start + 1..=run.end].contains(&true));
             best_fit(runs, seq_len).into()
         });
-        cut.sort_unstable();
-        Ok(Self { samples: samples.into(), seq_len, rows, cut })
+        Ok(Self { samples: samples.into(), seq_len, rows })
     }
 
     /// What it was made of.
@@ -71,14 +66,37 @@ impl Packing {
         samples.filter(|&&at| starts.contains(&self.samples.all[at].tokens.start)).count()
     }
 
-    /// Says which samples were cut, if any was, for a model with so many positions.
-    pub fn note(&self, context: usize) -> Option<String> {
-        let advice = match self.samples.longest().saturating_sub(1) {
+    /// Says which samples were cut or left out, for a model with so many positions.
+    pub fn notes(&self, context: usize) -> Vec<String> {
+        let Self { samples, seq_len, .. } = self;
+        let advice = match samples.longest().saturating_sub(1) {
             longest if longest <= context => format!("{SEQ_LEN:#}{longest} would hold the longest"),
             longest => format!("the longest has {longest}, and the model takes up to {context}"),
         };
-        let lines = (!self.cut.is_empty()).then(|| places("line", &self.cut))?;
-        Some(format!("cut to their first {} tokens: {lines}; {advice}", self.seq_len))
+        let files = match samples.is_held_out || samples.train.is_empty() {
+            true => vec![("", [&samples.train[..], &samples.validation].concat())],
+            false => vec![
+                ("", samples.train.clone()),
+                (" of the validation set", samples.validation.clone()),
+            ],
+        };
+        let mut notes = Vec::new();
+        for (file, indices) in files {
+            let long = indices.iter().map(|&at| &samples.all[at]);
+            let long = long.filter(|it| !it.is_divisible && it.tokens.len() > seq_len + 1);
+            let (cut, lost): (Vec<_>, Vec<_>) = long
+                .partition(|it| samples.is_scored[it.tokens.start..][..=*seq_len].contains(&true));
+            for (what, found) in [("cut to", cut), ("left out for having no reply in", lost)] {
+                let lines = Vec::from_iter(found.iter().map(|it| it.line).collect::<BTreeSet<_>>());
+                notes.extend((!lines.is_empty()).then(|| {
+                    format!(
+                        "{what} their first {seq_len} tokens: {}{file}; {advice}",
+                        places("line", &lines)
+                    )
+                }));
+            }
+        }
+        notes
     }
 
     fn part(&self, split: Split) -> &[Vec<Range<usize>>] {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use super::columns::{Layout, TextColumns};
+use super::columns::{Found, Layout, TextColumns};
 use super::dialect::{Cells, Record};
 use super::{Samples, places};
 use crate::error::{Cause, excerpt, fail};
@@ -67,20 +67,29 @@ impl TextTable {
                 if ["xlsx", "xls", "ods"].into_iter().any(has_extension) {
                     fail!("it is a workbook; save its sheet as CSV in UTF-8");
                 }
+                if ["json", "jsonl", "ndjson"].into_iter().any(has_extension) {
+                    fail!("it is JSON, and the model takes a table; save it as CSV or TSV");
+                }
                 let text = read_text(path)?;
-                let cells = if !labelled && has_extension("txt") {
-                    Cells::of_lines(&text)
-                } else {
-                    Cells::new(&text, !labelled)?
-                };
-                let of_model = own.into_iter().flat_map(|it| [&it.text, &it.target]);
-                let expected = choices.inputs.iter().chain(&choices.target).chain(of_model);
-                let layout = match !labelled && has_extension("txt") {
-                    true => Layout::of_frame(vec!["text".into()], &cells.records),
-                    false => Layout::of_file(&cells, &Vec::from_iter(expected.map(String::as_str))),
-                };
-                layout.rows.iter().try_for_each(|row| cells.check(row))?;
-                Self::new(source, &layout, choices, own, labelled)
+                if labelled || !has_extension("txt") {
+                    let cells = Cells::new(&text, !labelled)?;
+                    let of_model = own.into_iter().flat_map(|it| [&it.text, &it.target]);
+                    let expected = choices.inputs.iter().chain(&choices.target).chain(of_model);
+                    let layout =
+                        Layout::of_file(&cells, &Vec::from_iter(expected.map(|it| &it[..])));
+                    if labelled || !layout.is_punctuation() {
+                        layout.rows.iter().try_for_each(|row| cells.check(row))?;
+                        return Self::new(source, &layout, choices, own, labelled);
+                    }
+                }
+                let lines = Cells::of_lines(&text).records;
+                Self::new(
+                    source,
+                    &Layout::of_frame(vec!["text".into()], &lines),
+                    choices,
+                    own,
+                    false,
+                )
             }
             Source::Memory(InMemory::Table(frame), _) => {
                 let (names, target) = frame.names();
@@ -113,14 +122,16 @@ impl TextTable {
         if layout.rows.is_empty() {
             fail!("it has no rows");
         }
-        let (text, target) = layout.find(choices, own, labelled)?;
+        let Found { text, target, doubts } = layout.find(choices, own, labelled)?;
         let name = |place: usize| layout.names[place].clone();
         let columns =
             TextColumns { text: name(text), target: target.map(name).unwrap_or_default() };
         let unit = if matches!(source, Source::Path(_)) { "line" } else { "row" };
-        let (mut rows, [mut no_class, mut no_text]) = (Vec::new(), [Vec::new(), Vec::new()]);
+        let (mut rows, [mut repeats, mut no_class, mut no_text]) =
+            <(Vec<_>, [Vec<_>; 3])>::default();
         for row in layout.rows {
             match target.map(|place| row.cell(place)) {
+                _ if layout.repeats_header(row) => repeats.push(row.line),
                 Some(label) if names_no_class(label) => no_class.push(row.line),
                 Some(_) if row.cell(text).is_empty() => no_text.push(row.line),
                 label => rows.push(Row {
@@ -140,6 +151,8 @@ impl TextTable {
         let titles = layout.titles.iter().map(|it| it.line).collect();
         let findings = [
             ("taken for a title", titles),
+            ("taken for the header", Vec::from_iter(layout.doubtful_header().map(|it| it.line))),
+            ("left out for repeating the header", repeats),
             ("left out for having no class", no_class),
             ("left out for having no text", no_text),
         ];
@@ -147,7 +160,13 @@ impl TextTable {
             .into_iter()
             .filter(|it| !it.1.is_empty())
             .map(|(what, lines)| format!("{what}: {}", places(unit, &lines)));
-        Ok(Self { name: source.name().into(), unit, columns, rows, notes: notes.collect() })
+        Ok(Self {
+            name: source.name().into(),
+            unit,
+            columns,
+            rows,
+            notes: notes.chain(doubts).collect(),
+        })
     }
 
     /// The columns that were read.
@@ -174,13 +193,23 @@ impl TextTable {
         {
             format!("has quantities such as {number}, and a model of texts only classifies")
         } else {
-            self.notes.extend(note_lookalikes(&classes));
+            self.notes.extend(note_lookalikes(&classes).into_iter().chain(self.note_lone_rows()));
             return Ok(classes);
         };
         Err(Error::file(
             &self.name,
             format!("the target, column `{target}`, {cause}; choose another {TARGET}"),
         ))
+    }
+
+    /// A class of one row is often a slip of the hand, or a header that was not known for one.
+    fn note_lone_rows(&self) -> Option<String> {
+        let mut counts = HashMap::new();
+        self.rows.iter().for_each(|row| *counts.entry(&row.label).or_insert(0) += 1);
+        let lone = self.rows.iter().filter(|row| counts[&row.label] == 1);
+        let lines = Vec::from_iter(lone.map(|row| row.line));
+        (!lines.is_empty())
+            .then(|| format!("the only one of its class: {}", places(self.unit, &lines)))
     }
 
     fn labels(&self) -> BTreeSet<&str> {

@@ -14,6 +14,9 @@ use crate::error::{Cause, fail};
 use crate::{Error, Result};
 
 const NAME: &str = "chat template";
+const NOW: &str = "strftime_now";
+/// The date that Llama's templates write where they have no clock.
+const FIXED_DAY: jiff::civil::DateTime = jiff::civil::date(2024, 7, 26).at(0, 0, 0, 0);
 /// The instructions that one rendering may take. A real template takes a few hundred for each message.
 const FUEL: u64 = 20_000_000;
 /// It is for private use, so no template treats it apart, and it shows where a message's text lands.
@@ -47,7 +50,7 @@ impl ChatTemplate {
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment
             .add_function("raise_exception", |cause: String| Err::<String, _>(invalid(cause)));
-        environment.add_function("strftime_now", |format: &str| {
+        environment.add_function(NOW, |format: &str| {
             jiff::fmt::strtime::format(format, jiff::Timestamp::now()).map_err(invalid)
         });
         environment.add_filter("tojson", to_json);
@@ -67,6 +70,17 @@ impl ChatTemplate {
         template.end_of_turn =
             after.into_iter().find_map(|id| Some((id, added.simple_id_to_token(id as u32)?)));
         Ok(template)
+    }
+
+    /// Some templates write today's date. Samples must not change overnight, or a run would not resume exactly.
+    pub(crate) fn on_fixed_day(mut self) -> Self {
+        let written = |format: &str| jiff::fmt::strtime::format(format, FIXED_DAY).map_err(invalid);
+        self.environment.add_function(NOW, written);
+        self
+    }
+
+    pub(crate) fn writes_tool_calls(&self) -> bool {
+        self.environment.get_template(NAME).is_ok_and(|it| it.source().contains("tool_calls"))
     }
 
     /// The token with which the assistant ends its turn.
