@@ -23,7 +23,7 @@ from .trace import TOGGLED, Recorder, Traced
 from .trees import flatten
 from .watch import Change, Watch, is_same
 
-_PLUMBING = (torch.__file__.removesuffix("__init__.py"), __file__.removesuffix("capture.py"))
+_NOT_THE_USERS = (torch.__file__.removesuffix("__init__.py"), __file__.removesuffix("capture.py"))
 
 
 class Kept(NamedTuple):
@@ -213,7 +213,7 @@ class _Locator:
         layer = line = None
         while frame and frame.f_code is not capture.__code__ and (layer is None or line is None):
             file = frame.f_code.co_filename
-            if line is None and not file.startswith(_PLUMBING):
+            if line is None and not file.startswith(_NOT_THE_USERS):
                 line = f"{file}:{frame.f_lineno}"
             if layer is None and frame.f_code.co_name == "forward":
                 layer = self._modules.get(id(frame.f_locals.get("self")))

@@ -98,7 +98,7 @@ struct Settings {
     /// tokens, 8 to 32 sentences, or rows by the table's size]
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
-    /// Compute each batch in this many parts, which takes less memory
+    /// Compute each batch in this many parts, which takes less memory [default: 1; with --lora and no --batch-size, parts of 512 tokens]
     #[arg(long, value_name = "PARTS")]
     accumulate: Option<usize>,
     /// The optimiser [default: adamw, or sgd with --momentum or --nesterov]

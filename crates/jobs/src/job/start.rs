@@ -4,7 +4,7 @@ use shardwise_data::Split;
 use shardwise_data::spelling::{EVAL_EVERY, LORA, MODEL, PATIENCE, VAL_DATASET};
 use shardwise_data::unseen::Record;
 use shardwise_nn::WeightFile;
-use shardwise_runtime::{Engine, EngineOptions, Team};
+use shardwise_runtime::{Device, Engine, EngineOptions, Team};
 
 use super::overview::{Preflight, first_weights};
 use super::recorder::Recorder;
@@ -114,10 +114,13 @@ fn choose_settings(
     }
     optimizer.learning_rate =
         options.learning_rate.unwrap_or(fine_tuning.rate(optimizer.learning_rate));
+    let is_open = options.batch_size.is_none() && options.device == Device::Cpu && !options.profile;
+    let parts =
+        is_open.then(|| fine_tuning.usual_parts(&task.model(), batch_size, options.team.size()));
     Ok(Settings {
         steps,
         batch_size,
-        accumulate: options.accumulate.unwrap_or(1),
+        accumulate: options.accumulate.or(parts).unwrap_or(1),
         optimizer,
         augment: options.augment.or(inherited.map(|it| it.augment)).unwrap_or(usual.augment),
         seed: options.seed,

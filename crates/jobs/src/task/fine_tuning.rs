@@ -17,6 +17,7 @@ const ADAPTER_WEIGHTS: &str = "adapter/adapter_model.safetensors";
 /// Adapters learn best at about this multiple of the rate for whole weights: Schulman et al., "LoRA without
 /// regret" (2025).
 const LORA_RATE: f64 = 10.0;
+const TOKENS_OF_A_PART: usize = 512;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct FineTuning {
@@ -39,6 +40,14 @@ impl FineTuning {
     pub fn rate(&self, usual: f64) -> f64 {
         // As text, so that the rate that is printed has no stray digits.
         self.lora.map_or(usual, |_| format!("{:.2e}", usual * LORA_RATE).parse().unwrap_or(usual))
+    }
+
+    /// The parts in which workers on CPUs compute a batch. Beside adapters the activations are most of the
+    /// memory, so a part is no larger than its products need. With dropout, parts would change the draws.
+    pub fn usual_parts(&self, model: &Model, batch_size: usize, workers: usize) -> usize {
+        let tokens =
+            model.tokens_per_sample().filter(|_| self.lora.is_some() && model.dropout() == 0.0);
+        tokens.map_or(1, |tokens| batch_size.div_ceil(TOKENS_OF_A_PART.div_ceil(tokens) * workers))
     }
 
     /// Frozen weights keep the type that they have in `origin`.

@@ -42,20 +42,19 @@ pub fn stream_weights<'v>(
     tensors.sort_by_key(|parameter| parameter.layout != Layout::Counter);
 
     writer.write_all(&header(tensors.iter().copied()))?;
-    let mut bytes = Vec::new();
     for parameter in tensors {
         let len = parameter.elements();
         let stretch = if parameter.layout == Layout::Convolution { len } else { STRETCH };
         for start in (0..len).step_by(stretch) {
             let state = values(parameter, start..len.min(start + stretch))?;
             for piece in parameter.to_file_layout(&state).chunks(PIECE) {
-                bytes.clear();
-                match parameter.layout {
+                let bytes = match parameter.layout {
                     Layout::Counter => {
-                        bytes.extend(piece.iter().flat_map(|&n| (n as i64).to_le_bytes()))
+                        Vec::from_iter(piece.iter().map(|&n| (n as i64).to_le_bytes()))
+                            .into_flattened()
                     }
-                    _ => bytes.extend(piece.iter().flat_map(|value| value.to_le_bytes())),
-                }
+                    _ => Vec::from_iter(piece.iter().map(|it| it.to_le_bytes())).into_flattened(),
+                };
                 writer.write_all(&bytes)?;
             }
         }
