@@ -10,7 +10,7 @@ import torch
 import transformers
 
 WORDS = ["the", "film", "was", "so", "fine", "dull"]
-NEW = ["so FINE", "the film was so so, dull", "10/10 fine"]
+NEW = ["so so so so so FINE", "the film was so so dull", "the film was so so fine"]
 
 
 @pytest.fixture(autouse=True)

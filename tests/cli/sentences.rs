@@ -61,8 +61,11 @@ fn a_run_learns_and_scores_and_predicts_as_it_was_trained() {
     assert_eq!((&scores["accuracy"], &scores["samples"]), (&json!(1.0), &summary["val_samples"]));
     assert!((number(&scores["loss"]) - number(&summary["val_loss"])).abs() < 1e-6);
 
-    fs::write(place.path("new.txt"), "so FINE\n\nthe film was so so, dull\nthe film was fine\n")
-        .unwrap();
+    fs::write(
+        place.path("new.txt"),
+        "so so so, FINE\n\nthe film was so so, dull\nthe film was so, fine\n",
+    )
+    .unwrap();
     let predictions = place.run("predict run new.txt").0["predictions"].take();
     let seen = |it: &Value| json!([it["line"], it["label"]]);
     assert_eq!(

@@ -423,7 +423,7 @@ fn a_model_that_is_refused_is_not_downloaded() {
     let (scene, mut files) = (Scene::new(), model(0));
     files.insert("adapter_config.json", b"{}".into());
     scene.hub.push(files);
-    scene.fails(&[], &["adapter_config.json", "not supported"]);
+    scene.fails(&[], &["adapter_config.json", "not a whole model"]);
     assert!(scene.downloads().is_empty());
 }
 

@@ -27,6 +27,8 @@ pub(super) struct Resizer {
     inner: fast_image_resize::Resizer,
     out: Canvas,
     plane: Canvas,
+    /// What deep pixels are held within, as bytes are within theirs. A filter overshoots at an edge.
+    pub bounds: Option<[f32; 2]>,
 }
 
 impl Resizer {
@@ -81,6 +83,9 @@ impl Resizer {
                 let out = room(&mut self.out.floats, len);
                 job.run_by_plane::<F32, _>(floats, channels, &mut self.plane.floats, out);
                 if matches!(pixels, Pixels::Deep(_)) {
+                    if let Some([low, high]) = self.bounds {
+                        out.iter_mut().for_each(|value| *value = value.max(low).min(high));
+                    }
                     Pixels::Deep(out)
                 } else {
                     Pixels::Floats(out)

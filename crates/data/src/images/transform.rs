@@ -2,7 +2,7 @@
 
 use super::picture::{Picture, Pixels, Size, room};
 use super::resize::Resizer;
-use super::scale::{extremes, range_of_depth};
+use super::scale::{extremes, range_of_depth, union};
 use super::{Augmentation, Preprocessing};
 use crate::random::Random;
 
@@ -54,7 +54,10 @@ impl Transform {
         let range = match picture.pixels {
             Pixels::Bytes(_) => None,
             Pixels::Deep(values) => {
-                self.preprocessing.deep_range.or_else(|| Some(range_of_depth(extremes(values))))
+                let own = extremes(values);
+                let range = self.preprocessing.deep_range.unwrap_or_else(|| range_of_depth(own));
+                self.resizers.iter_mut().for_each(|it| it.bounds = Some(union(range, own)));
+                Some(range)
             }
             Pixels::Floats(_) => self.float_range,
         };

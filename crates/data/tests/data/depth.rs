@@ -138,3 +138,15 @@ fn premultiplied_alpha_looks_as_straight_alpha_does() {
     let as_stored = version_1(&preprocessing).load(&path).unwrap();
     assert!(largest_difference(&as_stored, &[214.0, 208.0, 204.0]) < 0.01, "{as_stored:?}");
 }
+
+#[test]
+fn an_edge_is_resized_as_in_8_bits() {
+    let folder = tempfile::tempdir().unwrap();
+    let [deep, plain] = ["deep.png", "plain.png"].map(|it| folder.path().join(it));
+    save(&deep, [0, 65_535]);
+    ImageBuffer::<Luma<u8>, _>::from_raw(2, 1, vec![0, 255]).unwrap().save(&plain).unwrap();
+    let mut preprocessing = Preprocessing::new(Size::new(8, 16), vec![0.0], vec![1.0]);
+    preprocessing.interpolation = "bicubic".parse().unwrap();
+    let [deep, plain] = [deep, plain].map(|it| preprocessing.load(it).unwrap());
+    assert!(largest_difference(&deep, &plain) < 1.0 / 255.0);
+}

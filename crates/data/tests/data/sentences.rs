@@ -59,6 +59,7 @@ fn tables_as_people_save_them_give_the_same_rows() {
         format!("What did you think of the film?,Would you go again?\n{csv}"),
         format!("text,label\n{csv}text,label\n"),
         format!("0,1\n{csv}"),
+        lines(|at, text, class| format!("{text}\t{class}\t1{at} March 2024")),
         format!(
             "text,label,author\n{}",
             lines(|at, text, class| format!("{},{class},Mr J. {at} Smith", quoted(text)))
@@ -139,9 +140,10 @@ fn what_is_left_out_or_cut_is_said_and_what_is_ambiguous_is_refused() {
         ),
         (two_texts.clone(), "any of `title`, `body` could be the text"),
         (lines(|_, text, _| format!("{text}\tsame")), "only one class"),
-        (lines(|at, _, class| format!("{at}\t{class}")), "no column of texts"),
+        (lines(|at, _, class| format!("2024-01-0{at}\t{class}")), "no column of texts"),
         ("only words\nand more\n".replace(' ', "_"), "a column of texts and one of classes"),
-        (String::new(), "no rows"),
+        ("text,label\n".into(), "no rows"),
+        (",\n\n".into(), "no rows"),
     ] {
         let error = read(&text, &Choices::default()).unwrap_err();
         assert!(error.contains(cause), "{error}");
@@ -165,7 +167,7 @@ fn labels_find_a_models_classes_by_name_or_by_number() {
             .map_err(|it| it.to_string())
     };
     assert_eq!(labels(["no", "Yes", "NO"]), Ok([1, 0, 1]));
-    assert_eq!(labels(["1", "0", "1.0"]), Ok([1, 0, 1]));
+    assert_eq!(labels(["1", "0E+00", "1.0"]), Ok([1, 0, 1]));
     assert!(labels(["1", "2", "1"]).unwrap_err().contains("line 3: the model has no class `2`"));
 }
 

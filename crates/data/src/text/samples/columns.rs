@@ -8,7 +8,7 @@ use super::dialect::{Cells, Record, TOP_ROWS};
 use crate::error::{Cause, excerpt, fail};
 use crate::spelling::{IGNORE, INPUTS, OptionName, TARGET};
 use crate::tables::Choices;
-use crate::tables::number::is_number;
+use crate::tables::number::{is_number, names_no_class};
 
 const SURE_TEXT_NAMES: usize = 3;
 /// The first few leave no doubt which column is the text.
@@ -93,7 +93,10 @@ impl<'a> Layout<'a> {
         let heads_values = |&at: &usize| {
             let (row, below) = (&records[at], &records[at + 1..]);
             let classes = Vec::from_iter((0..width).filter(|&place| recurs(below, place)));
-            let is_no_class = |&place: &usize| !is_number(row.cell(place)) && is_alone(at, place);
+            let is_no_class = |&place: &usize| {
+                let cell = row.cell(place);
+                !is_number(cell) && !names_no_class(cell) && is_alone(at, place)
+            };
             (!classes.is_empty() && classes.iter().all(is_no_class))
                 || (has_names(at) && (0..width).any(|place| is_numeric(below, place)))
         };
@@ -208,7 +211,9 @@ impl<'a> Layout<'a> {
     }
 
     fn likely_text(&self, mut open: Vec<usize>, doubts: &mut Vec<String>) -> Result<usize, Cause> {
-        open.retain(|&place| !is_numeric(self.rows, place));
+        open.retain(|&place| {
+            !is_numeric(self.rows, place) && sampled(self.rows, place).into_iter().any(has_letters)
+        });
         let is_sure = |&&place: &&usize| {
             let mut names = TEXT_NAMES[..SURE_TEXT_NAMES].iter();
             names.any(|it| it.eq_ignore_ascii_case(&self.names[place]))
@@ -294,10 +299,16 @@ fn is_numeric(rows: &[Record], place: usize) -> bool {
     !cells.is_empty() && cells.into_iter().all(is_number)
 }
 
+fn has_letters(text: &str) -> bool {
+    text.contains(char::is_alphabetic)
+}
+
 /// Whether most of a column's cells are longer than names, dates and ids are. Some scripts have no spaces.
 fn is_prose(rows: &[Record], place: usize) -> bool {
     let cells = sampled(rows, place);
-    let is_long =
-        |cell: &&&str| cell.split_whitespace().count() > 2 || (!cell.is_ascii() && cell.len() > 24);
+    let is_long = |cell: &&&str| {
+        cell.split_whitespace().filter(|it| has_letters(it)).count() > 2
+            || (!cell.is_ascii() && cell.len() > 24)
+    };
     2 * cells.iter().filter(is_long).count() > cells.len()
 }

@@ -306,9 +306,11 @@ impl TextTable {
     }
 }
 
-/// A spreadsheet or a column with gaps writes the class 1 as `1.0`.
+/// A spreadsheet or a column with gaps writes the class 1 as `1.0`, and NumPy as `1.0e+00`.
 fn plain(label: &str) -> String {
-    label.strip_suffix(".0").filter(|it| it.parse::<i64>().is_ok()).unwrap_or(label).into()
+    let number =
+        label.parse::<f64>().ok().filter(|it| it.fract() == 0.0 && label.contains(['.', '+']));
+    number.map_or_else(|| label.into(), |it| it.to_string())
 }
 
 impl Samples {
