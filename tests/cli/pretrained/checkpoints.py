@@ -120,8 +120,8 @@ def gpt2_cases():
     case("two_ends", edit("generation_config.json", eos_token_id=[0, third]))
     penalty = edit("generation_config.json", repetition_penalty=0.1)
     case("penalty", penalty)
-    repeats = edit("generation_config.json", no_repeat_ngram_size=2)
-    case("no_repeats", repeats, refused="no_repeat_ngram_size")
+    banned = edit("generation_config.json", bad_words_ids=[[third]])
+    case("banned", banned, refused="bad_words_ids")
 
     def whole(folder):
         bpe.save(str(folder / "tokenizer.json"))

@@ -471,6 +471,7 @@ assert not hub.scan_cache_dir().warnings
     let absent = [
         "adapter_config.json",
         "added_tokens.json",
+        "chat_template.jinja",
         "generation_config.json",
         "special_tokens_map.json",
     ];

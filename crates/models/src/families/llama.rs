@@ -15,7 +15,7 @@ use crate::{LanguageFamily, LanguageSizes, NamedSize};
 
 pub(super) const FAMILY: Family<Llama> = Family {
     sizes: &[NamedSize {
-        name: "smollm2-135m",
+        name: "smollm2",
         model: Llama::SMOL,
         tokenizer: Some("HuggingFaceTB/SmolLM2-135M"),
     }],
