@@ -4,14 +4,18 @@
 race_fine_tuning.py TRAIN.jsonl VAL.jsonl   LoRA of rank 16 on a chat model, against PEFT
 race_fine_tuning.py TRAIN.tsv VAL.tsv       a classifier of texts, against transformers' Trainer
 
-The peer gets a warm allocator and a fused optimiser, and each of its ways runs in a process of its
-own. Its time is that of the training steps alone, without compiling. Ours includes validating.
+The peer gets a warm allocator and a fused optimiser, and each of its ways has a process of its own.
+A machine's speed drifts, so the processes take turns of a few seconds, and wait stopped.
+Only the time from the first step to the last counts, and so no loading or compiling.
 """
 
 import argparse
 import json
 import os
 import random
+import re
+import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +26,8 @@ from typing import Any
 import twins
 
 RANK = 16
+TURN_SECONDS = 3
+START, END = "the first step", "the last step"
 MODELS = {
     ".jsonl": "HuggingFaceTB/SmolLM2-135M-Instruct",
     ".tsv": "distilbert/distilbert-base-uncased",
@@ -34,17 +40,50 @@ TRAINER_WAYS = ["grouped"]
 Chat = dict[str, list[int]]
 
 
-def measured(command: list[Any], env: dict[str, str]) -> dict[str, Any]:
-    """The JSON that it prints last, with its whole time and peak memory."""
-    start = time.perf_counter()
-    child = subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, env=os.environ | env)
-    assert child.stdout
-    printed = child.stdout.read()
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed")
-    whole = {"whole": time.perf_counter() - start, "peak": usage.ru_maxrss * 1024 / 1e9}
-    return json.loads(printed.splitlines()[-1]) | whole
+class Runner:
+    """A process that runs only when it is told to, and that prints its result last, as JSON."""
+
+    def __init__(self, command: list[Any], env: dict[str, str], start: str, end: str) -> None:
+        """It prints `start` before its first step, and `end` after its last."""
+        self.child = subprocess.Popen(
+            [*map(str, command)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | env,
+        )
+        self.printed, self.end, self.seconds = "", end, 0.0
+        while not self._run_until(start):
+            pass
+        self.seconds = 0.0
+
+    def take_turn(self) -> bool:
+        """Whether it has taken its last step."""
+        return self._run_until(self.end)
+
+    def _run_until(self, pattern: str) -> bool:
+        assert self.child.stdout
+        self.child.send_signal(signal.SIGCONT)
+        start = time.perf_counter()
+        while not (found := re.search(pattern, self.printed, re.MULTILINE)):
+            left = start + TURN_SECONDS - time.perf_counter()
+            if left <= 0 or not select.select([self.child.stdout], [], [], left)[0]:
+                break
+            if not (text := os.read(self.child.stdout.fileno(), 1 << 16)):
+                raise SystemExit(f"{self.child.args!r} failed:\n{self.printed[-2000:]}")
+            self.printed += text.decode(errors="replace")
+        self.child.send_signal(signal.SIGSTOP)
+        self.seconds += time.perf_counter() - start
+        return bool(found)
+
+    def finish(self) -> dict[str, Any]:
+        assert self.child.stdout
+        self.child.send_signal(signal.SIGCONT)
+        printed = self.child.stdout.read().decode(errors="replace")
+        _, status, usage = os.wait4(self.child.pid, 0)
+        if status:
+            raise SystemExit(f"{self.child.args!r} failed:\n{printed[-2000:]}")
+        result = json.loads([it for it in printed.splitlines() if it.startswith("{")][-1])
+        return result | {"seconds": self.seconds, "peak": usage.ru_maxrss * 1024 / 1e9}
 
 
 def packed(chats: list[Chat], length: int) -> list[list[Chat]]:
@@ -112,7 +151,7 @@ def with_peft(a: argparse.Namespace, config: dict[str, Any]) -> dict[str, float]
             layer.compile(dynamic=False)
         for batch in batches[0], batches[-1]:
             backward(batch, 1)
-    start = time.perf_counter()
+    print(START, flush=True)
     for batch in batches:
         optimizer.zero_grad()
         scored = sum(label >= 0 for row in batch for it in row for label in it["labels"])
@@ -121,9 +160,9 @@ def with_peft(a: argparse.Namespace, config: dict[str, Any]) -> dict[str, float]
         torch.nn.utils.clip_grad_norm_(trained, settings["clip"])
         optimizer.step()
         schedule.step()
-    seconds = time.perf_counter() - start
+    print(END, flush=True)
     with torch.compiler.set_stance("force_eager"):
-        return {"seconds": seconds, "val_loss": twins.loss_of_replies(model.eval(), validation)}
+        return {"val_loss": twins.loss_of_replies(model.eval(), validation)}
 
 
 def with_trainer(a: argparse.Namespace, config: dict[str, Any]) -> dict[str, float]:
@@ -157,14 +196,16 @@ def with_trainer(a: argparse.Namespace, config: dict[str, Any]) -> dict[str, flo
     trainer = transformers.Trainer(
         model, arguments, train_dataset=train, processing_class=tokenizer
     )
-    seconds = trainer.train().metrics["train_runtime"]
+    print(START, flush=True)
+    trainer.train()
+    print(END, flush=True)
     logits, labels, scores = trainer.predict(validation)
     accuracy = float((logits.argmax(1) == labels).mean())
-    return {"seconds": seconds, "val_loss": scores["test_loss"], "val_accuracy": accuracy}
+    return {"val_loss": scores["test_loss"], "val_accuracy": accuracy}
 
 
 def describe(name: str, result: dict[str, Any]) -> str:
-    text = f"{name}: {result['seconds']:.1f} s of {result['whole']:.1f}, {result['peak']:.2f} GB"
+    text = f"{name}: {result['seconds']:.1f} s, {result['peak']:.2f} GB"
     accuracy = f", accuracy {it:.2%}" if (it := result.get("val_accuracy")) else ""
     return f"{text}, loss {result['val_loss']:.4f}{accuracy}"
 
@@ -191,15 +232,24 @@ def main() -> None:
         run = a.run or Path(folder, "run")
         flags = ["-m", a.model, "-d", a.train, "--val-dataset", a.validation, "-o", run, "--json"]
         flags += ["--lora", RANK] * is_chat + ["--steps", a.steps] * bool(a.steps)
-        ours = measured([twins.BINARY, "train", *flags], {})
-        print(describe("shardwise", ours), flush=True)
-        for way in (LORA_WAYS if is_chat else TRAINER_WAYS) if a.ways is None else a.ways:
-            child = [sys.executable, *sys.argv, "--run", run, "--way", way]
-            theirs = measured(child, twins.warm_allocator())
-            speed, memory = theirs["seconds"] / ours["seconds"], ours["peak"] / theirs["peak"]
-            print(
-                f"{describe(way, theirs)}; ours is {speed:.2f}x as fast in {memory:.0%}", flush=True
-            )
+        command = [twins.BINARY, "train", *flags, "--print-freq", 1]
+        runners = {"shardwise": Runner(command, {}, "^run ", r"^step (\d+)/\1 ")}
+        try:
+            for way in (LORA_WAYS if is_chat else TRAINER_WAYS) if a.ways is None else a.ways:
+                command = [sys.executable, *sys.argv, "--run", run, "--way", way]
+                runners[way] = Runner(command, twins.warm_allocator(), START, END)
+            running = [*runners.values()]
+            while running := [it for it in running if not it.take_turn()]:
+                pass
+            results = {name: it.finish() for name, it in runners.items()}
+        finally:
+            for runner in runners.values():
+                runner.child.kill()
+    ours = results.pop("shardwise")
+    print(describe("shardwise", ours))
+    for way, theirs in results.items():
+        speed, memory = theirs["seconds"] / ours["seconds"], ours["peak"] / theirs["peak"]
+        print(f"{describe(way, theirs)}; ours is {speed:.2f}x as fast in {memory:.0%}")
 
 
 if __name__ == "__main__":

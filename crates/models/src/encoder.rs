@@ -50,6 +50,7 @@ impl Encoder {
     }
 
     /// The `config.json` with which transformers loads this model's weights as a classifier.
+    #[doc(hidden)]
     pub fn transformers_config(&self, class_names: &[String]) -> Value {
         let ([model_type, class], mut config) = (self.names(), self.own_config());
         config["model_type"] = model_type.into();

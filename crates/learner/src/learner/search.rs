@@ -9,7 +9,7 @@ use crate::{Parallelism, Result};
 
 impl<S: Copy + PartialEq> Learner<S> {
     /// Predicts the costs of a step on `shape`, under the strategy of `parallelism` and under data
-    /// parallelism. For [`Auto`](StrategyChoice::Auto) it searches for the fastest that fits.
+    /// parallelism. For [`Auto`](crate::strategy::StrategyChoice::Auto) it searches for the fastest that fits.
     ///
     /// The workers of `cluster` need not exist. Those of this learner's team all call this and take
     /// the measurements, and worker 0 gets the result.
