@@ -232,7 +232,8 @@ def main() -> None:
         run = a.run or Path(folder, "run")
         flags = ["-m", a.model, "-d", a.train, "--val-dataset", a.validation, "-o", run, "--json"]
         flags += ["--lora", RANK] * is_chat + ["--steps", a.steps] * bool(a.steps)
-        command = [twins.BINARY, "train", *flags, "--print-freq", 1]
+        # The peer saves nothing, and the clock for checkpoints would count the others' turns.
+        command = [twins.BINARY, "train", *flags, "--print-freq", 1, "--checkpoint-every", 10**9]
         runners = {"shardwise": Runner(command, {}, "^run ", r"^step (\d+)/\1 ")}
         try:
             for way in (LORA_WAYS if is_chat else TRAINER_WAYS) if a.ways is None else a.ways:

@@ -10,7 +10,7 @@ use crate::random::{Permutation, Purpose, Random};
 use crate::{LoaderOptions, Result, Split};
 
 /// The batches whose texts are sorted together. More would save little padding, and mix the texts less.
-const POOLED_BATCHES: usize = 32;
+const POOLED_BATCHES: usize = 64;
 
 /// Texts that a step takes together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -114,7 +114,8 @@ impl GroupedLoader {
     }
 }
 
-/// Each length takes a plan of its own, so there are at most eight from one power of two to the next.
+/// Each length takes a plan of its own. Most texts are short, and past those there are only eight lengths from
+/// one power of two to the next.
 fn padded(length: usize) -> usize {
-    length.next_multiple_of((length.next_power_of_two() / 16).max(2))
+    if length <= 32 { length } else { length.next_multiple_of(length.next_power_of_two() / 16) }
 }
