@@ -35,7 +35,8 @@ fn with_encoder() -> Place {
     learner.unwrap().save_weights(place.path("base/model.safetensors")).unwrap();
 
     let row = |it: usize| {
-        let filler = Vec::from_iter((0..3 + it % 5).map(|at| WORDS[(it >> (2 * at)) % 4]));
+        let filler =
+            Vec::from_iter((0..3 + it % 5).map(|at| WORDS[(it / 2 * (at + 1) + at * at) % 4]));
         format!(
             "{it},{},\"{}, {}\"\n",
             ["good", "bad"][it % 2],
