@@ -80,11 +80,12 @@ pub mod jobs {
     pub use shardwise_data::spelling::Spelling;
     pub use shardwise_jobs::{
         Baseline, Benchmark, Chat, Check, CheckOptions, CheckReport, ClassScore, ClassWeights,
-        ClusterOptions, Coefficients, Description, Evaluation, Event, Explanation, GenerateOptions,
-        Generation, Hardware, InferenceOptions, Keep, LayerExplanation, LinearFit, Metrics,
-        Monitor, Overview, Prediction, Predictions, ResumeOptions, ScheduleKind, StrategyChoice,
-        Summary, SyncInterval, TrainOptions, bench, check, describe, evaluate, generate, plan,
-        predict, resume, schema_of, train, workers_of,
+        ClusterOptions, Coefficients, Description, Evaluation, Event, Explanation, Export,
+        ExportedAxis, ExportedTensor, GenerateOptions, Generation, Hardware, InferenceOptions,
+        Keep, LayerExplanation, LinearFit, Metrics, Monitor, Overview, Prediction, Predictions,
+        ResumeOptions, ScheduleKind, StrategyChoice, Summary, SyncInterval, TrainOptions, bench,
+        check, describe, evaluate, export, generate, plan, predict, resume, schema_of, train,
+        workers_of,
     };
     pub use shardwise_runtime::Team;
 

@@ -95,6 +95,10 @@ class Model:
             row["label"] = str(self._label_of.get(row["label"], row["label"]))
         return scores
 
+    def export(self, path: str | os.PathLike[str]) -> dict[str, Any]:
+        """Writes it as an ONNX file, and gives that file's `inputs`, `outputs` and `bytes`."""
+        return _native.export(self.path, path)
+
     def weights(self) -> dict[str, NDArray[Any]]:
         """Copies of the weights, with PyTorch's names and layouts."""
         return {name: array for file in self._weight_files for name, array in _read(file).items()}

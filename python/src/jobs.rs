@@ -121,6 +121,11 @@ pub fn generate(
     relay::run(py, &callbacks, move |relay| jobs::generate(run, &prompt, &options, relay))
 }
 
+#[pyfunction]
+pub fn export(py: Python<'_>, run: PathBuf, out: PathBuf) -> PyResult<Plain> {
+    relay::run(py, &Callbacks::new(), move |relay| jobs::export(run, out, relay))
+}
+
 /// What a trained model is. It may have to be downloaded first.
 #[pyfunction]
 pub fn describe(py: Python<'_>, run: PathBuf) -> PyResult<Plain> {

@@ -37,7 +37,9 @@ mod _native {
     #[pymodule_export]
     use crate::graph::Graph;
     #[pymodule_export]
-    use crate::jobs::{describe, evaluate, generate, main, predict, resume, schema_of, train};
+    use crate::jobs::{
+        describe, evaluate, export, generate, main, predict, resume, schema_of, train,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -150,6 +150,9 @@ fn run(
             }
             Ok(())
         }
+        Command::Export { run, out } => {
+            print(&jobs::export(run, out, console)?, json, results::export, console)
+        }
         Command::Bench(flags) => {
             let benchmark = jobs::bench(&flags.options(team), console)?;
             show_profile(benchmark.profile.as_ref(), console);

@@ -1,7 +1,8 @@
 //! Each command's result, as people read it.
 
 use crate::jobs::{
-    Baseline, Benchmark, ClassScore, Evaluation, Generation, Hardware, Predictions, Summary,
+    Baseline, Benchmark, ClassScore, Evaluation, Export, ExportedAxis, ExportedTensor, Generation,
+    Hardware, Predictions, Summary,
 };
 use shardwise_learner::units::{bytes, count, duration, number, percent};
 
@@ -96,6 +97,23 @@ pub fn generation(generation: &Generation) -> String {
     let share = share.map(|it| format!(" ({it:.0}% of the speed of reading the weights)"));
     let (tokens, share) = (count(*tokens as u64), share.unwrap_or_default());
     format!("{tokens} tokens at {tokens_per_second:.1} tokens/s{share}{end}")
+}
+
+pub fn export(export: &Export) -> String {
+    let mut text = format!("wrote {}", export.out.display());
+    text.extend(export.external_data.as_ref().map(|it| format!(" and {}", it.display())));
+    text += &format!(": {}, {}, opset {}\n", export.model, bytes(export.bytes), export.opset);
+    let size = |axis: &ExportedAxis| match axis {
+        ExportedAxis::Fixed(size) => size.to_string(),
+        ExportedAxis::Free(name) => name.to_string(),
+    };
+    for (role, tensors) in [("input", &export.inputs), ("output", &export.outputs)] {
+        for ExportedTensor { name, dtype, shape, .. } in tensors {
+            let shape = shape.iter().map(size).collect::<Vec<_>>().join(", ");
+            text += &format!("{role:<6}  {name}: {dtype} [{shape}]\n");
+        }
+    }
+    text
 }
 
 pub fn benchmark(benchmark: &Benchmark) -> String {

@@ -6,6 +6,7 @@ mod columns;
 mod completions;
 mod damage;
 mod devices;
+mod export;
 #[cfg(target_os = "linux")]
 mod faults;
 mod fine_tuning;

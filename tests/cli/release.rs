@@ -105,6 +105,8 @@ fn answers(case: &str) {
     }
     let summary = json(&place, "finished/summary.json");
     assert_agrees(&place.run("train --resume finished").0, &summary, 0.0, "the stored summary");
+    let (exported, _) = place.run("export finished -o finished.onnx");
+    assert_eq!(exported["bytes"], place.read("finished.onnx").len());
 }
 
 fn resumes(case: &str) {

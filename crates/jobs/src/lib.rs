@@ -1,5 +1,5 @@
 //! What the commands do, as functions: [`train`], [`resume`], [`evaluate`], [`predict`],
-//! [`generate`] and [`bench()`]. Each drives a [`Learner`](shardwise_learner::Learner), and a run's files are those of
+//! [`generate`], [`export`] and [`bench()`]. They drive a [`Learner`](shardwise_learner::Learner), and a run's files are those of
 //! `shardwise-run`.
 
 mod check;
@@ -22,8 +22,9 @@ mod text;
 pub use check::{Check, CheckOptions, CheckReport, check};
 pub use hardware::Hardware;
 pub use job::{
-    Benchmark, Description, Evaluation, Generation, Prediction, Predictions, Summary, bench,
-    describe, evaluate, generate, plan, predict, resume, schema_of, train, workers_of,
+    Benchmark, Description, Evaluation, Export, ExportedAxis, ExportedTensor, Generation,
+    Prediction, Predictions, Summary, bench, describe, evaluate, export, generate, plan, predict,
+    resume, schema_of, train, workers_of,
 };
 pub use monitor::{Event, Monitor, Overview};
 pub use options::{

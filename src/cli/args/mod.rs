@@ -66,6 +66,14 @@ pub enum Command {
     /// Continue a text
     #[command(allow_negative_numbers = true)]
     Generate(Generate),
+    /// Write a model as ONNX, with a free batch size and length
+    Export {
+        /// A run's folder or a Hugging Face id
+        run: PathBuf,
+        /// The file to write. A model of over 2 GB keeps its weights beside it, in FILE.onnx.data
+        #[arg(short, long, value_name = "FILE.onnx")]
+        out: PathBuf,
+    },
     /// Time training steps on random data
     ///
     /// Takes the flags of `train` and runs the same plan, but writes nothing. Its own defaults are 10

@@ -2,6 +2,7 @@
 
 mod data;
 mod defaults;
+mod export;
 mod model;
 mod predict;
 mod setup;

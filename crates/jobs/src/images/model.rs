@@ -11,12 +11,14 @@ use shardwise_graph::Expr;
 use shardwise_models::{Classifier, Pretrained, PretrainedModel};
 use shardwise_nn::Net;
 
+use super::export::export;
 use super::predict::predict;
 use super::setup::ImageReader;
 use super::{ImageData, defaults};
 use crate::run::{Config, RunFolder};
 use crate::task::{
-    DataSource, INPUTS, Model, TARGETS, Target, Task, TaskData, TensorSpec, Trained, history, split,
+    DataSource, Exporter, INPUTS, Model, TARGETS, Target, Task, TaskData, TensorSpec, Trained,
+    history, split,
 };
 use crate::{Error, Event, InferenceOptions, Monitor, Predictions, Result};
 
@@ -155,6 +157,10 @@ impl Task for ImageModel {
         ledger: &mut Ledger,
     ) -> Result<history::Found> {
         history::rebuild(ImageReader::of(self), config, nearby, ledger)
+    }
+
+    fn export(&self, file: &mut Exporter, _: &mut dyn Monitor) -> Result<()> {
+        export(self, file)
     }
 
     fn predict(

@@ -1,6 +1,7 @@
 //! The jobs behind the commands.
 
 mod bench;
+mod export;
 mod generate;
 mod inference;
 mod overview;
@@ -14,6 +15,7 @@ mod training;
 mod workload;
 
 pub use bench::{Benchmark, bench};
+pub use export::{Export, ExportedAxis, ExportedTensor, export};
 pub use generate::{Generation, generate};
 pub use inference::{Description, Evaluation, describe, evaluate};
 pub(crate) use inference::{load, overflowed};

@@ -1,6 +1,7 @@
 //! The task of classifying texts, such as sentences or reviews, with a trained encoder.
 
 mod data;
+mod export;
 mod model;
 mod predict;
 mod setup;

@@ -13,12 +13,13 @@ use shardwise_models::{Encoder, PretrainedModel};
 use shardwise_nn::Net;
 
 use super::SentenceData;
+use super::export::export;
 use super::predict::predict;
 use super::setup::{SentenceReader, tokenizer_folder};
 use crate::run::{Config, RunFolder};
 use crate::task::{
-    DataSource, INPUTS, Model, POSITIONS, TARGETS, Target, Task, TaskData, TensorSpec, Trained,
-    history, split,
+    DataSource, Exporter, INPUTS, Model, POSITIONS, TARGETS, Target, Task, TaskData, TensorSpec,
+    Trained, history, split,
 };
 use crate::{Error, InferenceOptions, Monitor, Predictions, Result};
 
@@ -161,6 +162,10 @@ impl Task for SentenceModel {
         ledger: &mut Ledger,
     ) -> Result<history::Found> {
         history::rebuild(SentenceReader::new(self.clone(), run)?, config, nearby, ledger)
+    }
+
+    fn export(&self, file: &mut Exporter, _: &mut dyn Monitor) -> Result<()> {
+        export(self, file)
     }
 
     fn predict(

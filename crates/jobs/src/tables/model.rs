@@ -134,6 +134,10 @@ impl Task for TableModel {
         predict(trained, self, files, options, monitor)
     }
 
+    fn export(&self, file: &mut crate::task::Exporter, _: &mut dyn Monitor) -> Result<()> {
+        super::export::export(self, file)
+    }
+
     fn schema(&self) -> Option<&Schema> {
         Some(&self.schema)
     }

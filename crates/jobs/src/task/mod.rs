@@ -9,6 +9,7 @@
 //! The loop, validation and the report see only these, and a task's [`Target`].
 
 mod batch;
+mod export;
 mod feed;
 mod figures;
 pub(crate) mod fine_tuning;
@@ -37,6 +38,7 @@ use shardwise_nn::{Net, Optimizer, OptimizerKind};
 use shardwise_runtime::Plan;
 
 pub(crate) use self::batch::{Batch, Batches, INPUTS, POSITIONS, TARGETS, TensorSpec};
+pub(crate) use self::export::{Exporter, INPUT_IDS, LOGITS};
 pub(crate) use self::feed::{Feed, Requests};
 pub use self::figures::{Baseline, ClassScore};
 pub(crate) use self::fine_tuning::FineTuning;
@@ -195,6 +197,9 @@ pub(crate) trait Task {
     ) -> Result<Generation> {
         Err(Error::file(&trained.name, "it is not a model of text; use `predict` with it"))
     }
+
+    /// Gives [`export`](crate::export) its inputs, its network, its outputs and its part of the metadata.
+    fn export(&self, file: &mut Exporter, monitor: &mut dyn Monitor) -> Result<()>;
 
     /// The largest plan that [`TaskData::illustrate`] runs, for the estimate of memory.
     fn example_plan(&self, _learner: &Learner) -> Result<Option<Plan>> {

@@ -53,7 +53,7 @@ impl Model {
         [samples, self.longest()]
     }
 
-    fn input(&self, net: &Net, name: &str, shape: Shape) -> Expr {
+    pub(super) fn input(&self, net: &Net, name: &str, shape: Shape) -> Expr {
         let spec = self.tensors().into_iter().find(|spec| spec.name == name);
         spec.expect("a task reads only the tensors that it declares").input(net.graph(), shape)
     }

@@ -28,17 +28,10 @@ impl TextGenerator {
         decoder: Decoder,
         options: &GenerateOptions,
     ) -> Self {
-        let mut ends: Vec<_> = model.ends().into_iter().map(|token| token as i32).collect();
-        // A completion is trained to end with the tokenizer's.
-        ends.extend(
-            tokenizer
-                .end_of_text()
-                .filter(|_| model.is_packed || model.network.end_of_text().is_none()),
-        );
         Self {
             tokenizer: tokenizer.clone(),
             decoder,
-            ends,
+            ends: model.ends_with(Some(tokenizer)),
             sampler: Sampler::new(options, model.repetition_penalty),
             spelled: model.network.sizes().vocabulary.min(tokenizer.vocabulary()),
             max_tokens: options.max_tokens,

@@ -5,6 +5,7 @@ mod data;
 mod decoder;
 mod defaults;
 mod examples;
+mod export;
 mod generate;
 mod generator;
 mod model;

@@ -13,14 +13,15 @@ use shardwise_models::{GenerationConfig, LanguageModel};
 use shardwise_nn::{Net, Past};
 use shardwise_runtime::Plan;
 
+use super::export::export;
 use super::generate::generate;
 use super::packed::{SampleReader, has_samples};
 use super::setup::{TextReader, find_tokenizer, tokenizer_source};
 use super::{Decoder, TextData, examples};
 use crate::run::{Config, RunFolder};
 use crate::task::{
-    DataSource, INPUTS, POSITIONS, TARGETS, Target, Task, TaskData, TensorSpec, Trained, history,
-    split,
+    DataSource, Exporter, INPUTS, POSITIONS, TARGETS, Target, Task, TaskData, TensorSpec, Trained,
+    history, split,
 };
 use crate::{
     Error, Event, GenerateOptions, Generation, InferenceOptions, Learner, Monitor, Result, units,
@@ -59,6 +60,16 @@ impl TextModel {
     /// All tokens that end a text.
     pub(super) fn ends(&self) -> Vec<u32> {
         self.network.end_of_text().into_iter().chain(self.end_tokens.iter().copied()).collect()
+    }
+
+    /// Those at which generating stops. A completion is trained to end with the tokenizer's.
+    pub(super) fn ends_with(&self, tokenizer: Option<&Tokenizer>) -> Vec<i32> {
+        let mut ends: Vec<_> = self.ends().into_iter().map(|token| token as i32).collect();
+        let counts = |end: &i32| {
+            (self.is_packed || self.network.end_of_text().is_none()) && !ends.contains(end)
+        };
+        ends.extend(tokenizer.and_then(Tokenizer::end_of_text).filter(counts));
+        ends
     }
 
     /// The files that it needs beside its config and weights.
@@ -233,6 +244,10 @@ impl Task for TextModel {
         monitor: &mut dyn Monitor,
     ) -> Result<Generation> {
         generate(trained, self, prompt, options, monitor)
+    }
+
+    fn export(&self, file: &mut Exporter, monitor: &mut dyn Monitor) -> Result<()> {
+        export(self, file, monitor)
     }
 
     fn example_plan(&self, learner: &Learner) -> Result<Option<Plan>> {
