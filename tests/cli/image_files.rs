@@ -3,7 +3,9 @@
 use std::fs;
 
 use image::{ImageBuffer, Luma};
+use shardwise::nn::{imagenet_classes, imagenet_synsets};
 
+use crate::release::json;
 use crate::support::*;
 
 #[test]
@@ -56,4 +58,47 @@ fn a_table_labels_the_training_images_and_the_test_images_are_left_out() {
     assert_eq!(number(&scored["accuracy"]), 1.0);
     place.run("train -m convnet -d contest/train.csv -o named --epochs 12");
     place.assert_same_runs("run", "named");
+}
+
+#[test]
+fn the_binary_files_of_cifar_are_images_and_no_tokens() {
+    let place = Place::new();
+    fs::create_dir(place.path("cifar")).unwrap();
+    fs::write(place.path("cifar/fine_label_names.txt"), "dark\nlight\n").unwrap();
+    for (name, numbers) in [("train", 0..6), ("test", 6..8)] {
+        let record = |it: u8| [vec![0, it % 2], vec![it + it % 2 * 200; 3072]].concat();
+        let records = Vec::from_iter(numbers.flat_map(record));
+        fs::write(place.path(&format!("cifar/{name}.bin")), records).unwrap();
+    }
+    let (summary, said) = place.run("train -d cifar --steps 1 -o run --threads 1");
+    assert_mentions(&said, &["convnet", "6 training and 2 validation images"]);
+    assert_eq!(summary["per_class"][1]["label"], "light");
+}
+
+#[test]
+fn wordnet_folders_are_the_classes_of_an_imagenet_model() {
+    let place = Place::new();
+    let (ids, names) = (Vec::from_iter(imagenet_synsets()), Vec::from_iter(imagenet_classes()));
+    for (number, id) in ids.iter().enumerate() {
+        let folder = place.path("all").join(id);
+        fs::create_dir_all(&folder).unwrap();
+        let image = ImageBuffer::from_fn(8, 8, |x, _| Luma([(number >> (x % 2 * 8)) as u8]));
+        image.save(folder.join("0.png")).unwrap();
+    }
+    let flags = "--steps 1 --threads 1 --val-dataset some";
+    place.add_images("some", ["n01443537", "n02102040", "n03888257"], 0..1);
+    place.run(&format!("train -d all -o base {flags}"));
+    // As a checkpoint from the hub has them.
+    let mut config = json(&place, "base/config.json");
+    config["model"]["class_names"] = names.into();
+    fs::write(place.path("base/config.json"), config.to_string()).unwrap();
+
+    let (scores, _) = place.run("eval base -d some");
+    let classes = scores["per_class"].as_array().unwrap().iter().filter(|it| it["samples"] == 1);
+    assert!(classes.map(|it| &it["label"]).eq(&["goldfish", "English springer", "parachute"]));
+    let (_, said) = place.run(&format!("train -m base -d all -o tuned {flags}"));
+    assert!(!said.contains("new head"), "{said}");
+    assert_eq!(json(&place, "tuned/config.json")["model"]["class_names"][0], "n01440764");
+    place.add_images("some", ["n01443537", "n02102040", "n99999999"], 1..2);
+    place.refuses("eval base -d some", 1, &["does not know: `n99999999`"]);
 }

@@ -70,11 +70,18 @@ def image_files() -> dict[str, bytes]:
         "one-bit.tif": encode(grey.convert("1"), "TIFF", compression="group4"),
         "sixteen-bit.tif": encode(deep, "TIFF"),
         "turned.tif": encode(rgb, "TIFF", exif=turned(3)),
+        "palette.tif": encode(palette, "TIFF", compression="packbits"),
+        "grey-alpha.tif": encode(rgba.convert("LA"), "TIFF", compression="tiff_adobe_deflate"),
+        "ycbcr.tif": encode(rgb.convert("YCbCr"), "TIFF"),
+        "jpeg.tif": encode(rgb.convert("YCbCr"), "TIFF", compression="jpeg"),
+        "zstd.tif": encode(grey, "TIFF", compression="zstd"),
+        "big.tif": encode(grey, "TIFF", big_tiff=True),
         "rgb.ppm": encode(rgb, "PPM"),
     }
     for orientation in range(2, 9):
         exif = turned(orientation)
         files[f"turned-{orientation}.jpg"] = encode(rgb, "JPEG", exif=exif, optimize=True)
+        files[f"turned-{orientation}.tif"] = encode(grey, "TIFF", exif=turned(orientation))
     return files
 
 

@@ -7,6 +7,8 @@
 mod array;
 mod error;
 pub mod images;
+#[doc(hidden)]
+pub mod inputs;
 mod order;
 mod prefetch;
 mod random;

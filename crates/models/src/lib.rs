@@ -21,5 +21,5 @@ pub use image::{Classifier, ImageRecipe, LearningRates, UnknownArchitecture};
 pub use language::{LanguageFamily, LanguageRecipe, LanguageSizes, NamedSize};
 pub use pretrained::{
     GenerationConfig, Preprocessing, Pretrained, PretrainedEncoder, PretrainedError,
-    PretrainedLanguageModel, imagenet_classes,
+    PretrainedLanguageModel, imagenet_classes, imagenet_synsets,
 };

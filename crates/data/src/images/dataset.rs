@@ -9,7 +9,7 @@ use super::array::{ArrayPart, join};
 use super::picture::{Canvas, Picture, Size};
 use super::source::{Contents, Fault, Kind, Labelled, Rules, Source, Traits};
 use super::walk::has_extension;
-use super::{Augmentation, Preprocessing, Synthetic, embedded, folder, idx, npz, scale};
+use super::{Augmentation, Preprocessing, Synthetic, cifar, embedded, folder, idx, npz, scale};
 use crate::error::excerpt;
 use crate::order::hold_out;
 use crate::random::Digest;
@@ -62,8 +62,8 @@ impl Part {
 }
 
 impl Dataset {
-    /// Opens a folder of images, a table of their names and labels, a folder of IDX files (or one
-    /// of them), an `.npz` file, or [images in memory](InMemory::Images).
+    /// Opens a folder of images, a table of their names and labels, a folder of IDX files or of
+    /// CIFAR's (or one of them), an `.npz` file, or [images in memory](InMemory::Images).
     /// If the data has no validation part, `seed` chooses the tenth that is held out.
     pub fn open(source: impl AsSource, seed: u64) -> Result<Self> {
         let source = source.as_source();
@@ -226,7 +226,7 @@ impl Dataset {
     }
 
     /// Labels the samples as a model with these `classes` numbers them. Classes are matched by
-    /// name; where that fails, the labels of arrays keep their numbers.
+    /// name; where that fails and either side has only numbers, the labels of arrays keep theirs.
     pub fn with_classes(mut self, classes: &[String]) -> Result<Self> {
         let known: HashMap<_, _> = classes.iter().zip(0..).collect();
         let unknown: Vec<_> = self.classes.iter().filter(|c| !known.contains_key(c)).collect();
@@ -236,7 +236,9 @@ impl Dataset {
                     |s: &Sample| Sample { label: known[&self.classes[s.label as usize]], ..*s };
                 part.samples = part.samples.iter().map(relabel).collect();
             }
-        } else if self.traits.kind == Kind::Files {
+        } else if self.traits.kind == Kind::Files
+            || (has_names(&self.classes) && has_names(classes))
+        {
             let (unknown, known) = (excerpt(&unknown), excerpt(classes));
             let cause = format!(
                 "it has classes that the model does not know: {unknown}. The model knows {known}; \
@@ -303,6 +305,10 @@ impl Dataset {
     }
 }
 
+fn has_names(classes: &[String]) -> bool {
+    classes.iter().any(|class| class.parse::<usize>().is_err())
+}
+
 fn contents(source: crate::Source, rules: Rules) -> Result<Contents> {
     let path = match source {
         crate::Source::Path(path) => path,
@@ -320,6 +326,8 @@ fn contents(source: crate::Source, rules: Rules) -> Result<Contents> {
         folder::open(path, rules)
     } else if idx::is_member(path) {
         idx::open_set_of(path, rules)
+    } else if cifar::is_member(path) {
+        cifar::open_set_of(path)
     } else if rules == Rules::Current && has_extension(path, &["csv", "tsv", "txt"]) {
         folder::open_table(path)
     } else {

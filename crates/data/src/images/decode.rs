@@ -7,19 +7,19 @@ use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, GrayImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
-use tiff::tags::{ExtraSamples, Tag};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::{ZByteReaderTrait, ZCursor};
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::composite::{self, Alpha};
 use super::picture::{Canvas, Decoding, MAX_PIXELS, Picture, Pixels, Size, room};
+use super::source::Rules;
+use super::{composite, tiff};
 use crate::error::{Cause, fail};
 use crate::storage::check_file;
 
 /// The most that a file, or what it decodes to, may take.
-const MAX_BYTES: u64 = 1 << 30;
+pub(super) const MAX_BYTES: u64 = 1 << 30;
 const JPEG_END: &[u8] = b"\xff\xd9";
 
 /// What the two ends of a file tell.
@@ -35,14 +35,24 @@ pub(super) struct Probe {
 }
 
 /// Checks a file cheaply. Only one that does not end as its format should is decoded.
-pub(super) fn probe(path: &Path) -> Result<Probe, Cause> {
+pub(super) fn probe(path: &Path, rules: Rules) -> Result<Probe, Cause> {
     let (file, file_len) = open(path)?;
     let mut reader = BufReader::new(file);
     let head = reader.fill_buf()?;
     let format = format_of(head, file_len)?;
+    // `image` knows no BigTIFF.
+    if rules == Rules::Version1 {
+        image::guess_format(head)?;
+    }
     let bitmap_len = length_field(head, 2);
+    let mut tiff_len = 0;
     let header = guarded(|| match format {
         ImageFormat::Jpeg => Ok(jpeg_header(&mut reader)?.1),
+        ImageFormat::Tiff if rules == Rules::Current => {
+            let format = tiff::Format::read(&mut reader)?;
+            tiff_len = format.end;
+            Header::of_tiff(&format)
+        }
         _ => Ok(other_header(&mut reader, format)?.1),
     })?;
     let (complete, ending): (_, &[u8]) = match format {
@@ -51,6 +61,7 @@ pub(super) fn probe(path: &Path) -> Result<Probe, Cause> {
         ImageFormat::Gif => (true, b"\0;"),
         ImageFormat::Bmp => (bitmap_len <= file_len, b""),
         ImageFormat::Pnm => ((header.len() as u64) < file_len, b""),
+        ImageFormat::Tiff => (tiff_len <= file_len, b""),
         _ => (true, b""),
     };
 
@@ -84,9 +95,10 @@ pub(super) fn read<'a>(path: &Path, buffer: &'a mut Vec<u8>) -> Result<&'a [u8],
 /// Decodes the file of `len` bytes that has been read into `canvas`.
 pub(super) fn decode_file(canvas: &mut Canvas, len: usize) -> Result<Picture<'_>, Cause> {
     let Canvas { decoding, bytes, floats, file } = canvas;
-    let file = &file[..len];
+    let file = &mut file[..len];
     let header = match format_of(file, file.len() as u64)? {
         ImageFormat::Jpeg => guarded(|| decode_jpeg(file, bytes))?,
+        ImageFormat::Tiff => guarded(|| decode_tiff(file, *decoding, bytes, floats))?,
         format => guarded(|| decode_other(file, format, *decoding, bytes, floats))?,
     };
     let pixels = match header.deep {
@@ -114,6 +126,7 @@ fn format_of(head: &[u8], file_len: u64) -> Result<ImageFormat, Cause> {
         // The orientation comes last in a WebP file, and the decoder would do without it.
         Ok(WebP) if length_field(head, 4) + 8 > file_len => fail!("the image is truncated"),
         Ok(format @ (Jpeg | Png | Bmp | Gif | WebP | Tiff | Pnm)) => Ok(format),
+        _ if tiff::MAGIC.iter().any(|magic| head.starts_with(magic)) => Ok(Tiff),
         _ => fail!("it is not a JPEG, PNG, BMP, GIF, WebP, TIFF or PNM image"),
     }
 }
@@ -123,7 +136,7 @@ fn guarded<T>(work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(damaged("the decoder failed")))
 }
 
-fn damaged(error: impl std::fmt::Display) -> Cause {
+pub(super) fn damaged(error: impl std::fmt::Display) -> Cause {
     Cause(format!("the image is truncated or damaged ({})", error.to_string().trim()))
 }
 
@@ -132,6 +145,13 @@ fn explain(error: image::ImageError) -> Cause {
         image::ImageError::Unsupported(_) | image::ImageError::Limits(_) => error.into(),
         _ => damaged(error),
     }
+}
+
+pub(super) fn check_size(size: Size) -> Result<(), Cause> {
+    if !(1..=MAX_PIXELS).contains(&(size.height as u64 * size.width as u64)) {
+        fail!("its size of {size} is outside the limit of 1 to {MAX_PIXELS} pixels");
+    }
+    Ok(())
 }
 
 struct Header {
@@ -146,9 +166,7 @@ struct Header {
 
 impl Header {
     fn new(size: Size, grey: bool, orientation: Option<Orientation>) -> Result<Self, Cause> {
-        if !(1..=MAX_PIXELS).contains(&(size.height as u64 * size.width as u64)) {
-            fail!("its size of {size} is outside the limit of 1 to {MAX_PIXELS} pixels");
-        }
+        check_size(size)?;
         let orientation = orientation.unwrap_or(Orientation::NoTransforms);
         Ok(Self {
             size,
@@ -157,6 +175,11 @@ impl Header {
             orientation,
             working_bytes: 0,
         })
+    }
+
+    fn of_tiff(format: &tiff::Format) -> Result<Self, Cause> {
+        let header = Self::new(format.size, format.channels() == 1, Some(format.orientation))?;
+        Ok(Self { deep: format.is_deep(), working_bytes: format.working_bytes(), ..header })
     }
 
     fn len(&self) -> usize {
@@ -262,23 +285,27 @@ fn decode_other(
     let (decoder, mut header) = other_header(Cursor::new(file), format)?;
     let mut image = DynamicImage::from_decoder(decoder).map_err(explain)?;
     image.apply_orientation(header.orientation);
-    let mut alpha = Alpha::Straight;
-    if decoding == Decoding::Version1 {
-        header.deep = false;
-    } else if format == ImageFormat::Tiff && image.color().has_alpha() {
-        alpha = alpha_of_tiff(file).map_err(damaged)?;
-    }
+    header.deep &= decoding != Decoding::Version1;
     match header.deep {
-        true => composite::deep(&image, alpha, floats)?,
-        false => *bytes = composite::bytes(image, alpha),
+        true => composite::deep(&image, floats),
+        false => *bytes = composite::bytes(image),
     }
     Ok(header)
 }
 
-/// Of these formats only TIFF has premultiplied alpha, and `image` does not tell.
-fn alpha_of_tiff(file: &[u8]) -> tiff::TiffResult<Alpha> {
-    let mut decoder = tiff::decoder::Decoder::new(Cursor::new(file))?;
-    let extras = decoder.find_tag_unsigned_vec::<u16>(Tag::ExtraSamples)?.unwrap_or_default();
-    let is_associated = extras.first() == Some(&ExtraSamples::AssociatedAlpha.to_u16());
-    Ok(if is_associated { Alpha::Premultiplied } else { Alpha::Straight })
+fn decode_tiff(
+    file: &mut [u8],
+    decoding: Decoding,
+    bytes: &mut Vec<u8>,
+    floats: &mut Vec<f32>,
+) -> Result<Header, Cause> {
+    // Those that version 1 could read must give the pixels that its runs know.
+    if decoding == Decoding::Version1
+        && let Ok(header) = decode_other(file, ImageFormat::Tiff, decoding, bytes, floats)
+    {
+        return Ok(header);
+    }
+    let format = tiff::Format::read(Cursor::new(&*file))?;
+    format.decode(file, bytes, floats)?;
+    Header::of_tiff(&format)
 }

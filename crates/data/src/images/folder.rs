@@ -11,15 +11,18 @@ use super::listing::Table;
 use super::picture::{Canvas, Picture};
 use super::source::{Contents, Fault, Kind, Labelled, Medium, Rules, Source, Traits};
 use super::walk::{Found, text, walk};
-use super::{idx, version_1};
+use super::{cifar, idx, version_1};
 use crate::error::Cause;
 use crate::random::Digest;
 use crate::spelling::MODEL;
 use crate::{Error, Result, Skipped};
 
-/// Opens a folder of IDX files or of images.
+/// So many pictures beside CIFAR's files only illustrate them. More have been unpacked from them.
+const MOST_ILLUSTRATIONS: usize = 20;
+
+/// Opens a folder of IDX files, of CIFAR's files or of images.
 pub(super) fn open(root: &Path, rules: Rules) -> Result<Contents> {
-    let Found { images, tables, mut idx_files, skipped } = walk(root)?;
+    let Found { images, tables, mut idx_files, cifar_files, skipped } = walk(root)?;
     idx_files.retain(|path| idx::is_read_by(path, rules));
     // A few pictures may illustrate IDX files, but IDX files deep among pictures are strays.
     if idx_files.iter().any(|path| path.parent() == Some(root)) {
@@ -27,6 +30,11 @@ pub(super) fn open(root: &Path, rules: Rules) -> Result<Contents> {
         return idx::open(root, &idx_files, rules);
     } else if images.is_empty() && !idx_files.is_empty() {
         return idx::open(root, &idx_files, rules);
+    } else if rules == Rules::Current
+        && images.len() <= MOST_ILLUSTRATIONS
+        && !cifar_files.is_empty()
+    {
+        return cifar::open(root, &cifar_files);
     } else if images.is_empty() {
         return Err(nothing_readable(root, &skipped));
     }
@@ -34,7 +42,7 @@ pub(super) fn open(root: &Path, rules: Rules) -> Result<Contents> {
         Rules::Current => Layout::of_folder(root, &images, &tables)?,
         Rules::Version1 => version_1::layout(root, images)?,
     };
-    contents(root, layout, skipped)
+    contents(root, layout, rules, skipped)
 }
 
 /// Opens the images that the table at `path` names.
@@ -46,7 +54,7 @@ pub(super) fn open_table(path: &Path) -> Result<Contents> {
         let mut images = walk(root)?.images;
         images.extend(table.files_elsewhere(root));
         if let Some(layout) = Layout::of_table(root, &images, table)? {
-            return contents(root, layout, Vec::new());
+            return contents(root, layout, Rules::Current, Vec::new());
         }
     }
     let cause = format!(
@@ -56,12 +64,17 @@ pub(super) fn open_table(path: &Path) -> Result<Contents> {
     Err(Error::file(path, cause))
 }
 
-fn contents(root: &Path, layout: Layout, mut skipped: Vec<Skipped>) -> Result<Contents> {
-    let train = readable(root, &layout.train, &mut skipped);
+fn contents(
+    root: &Path,
+    layout: Layout,
+    rules: Rules,
+    mut skipped: Vec<Skipped>,
+) -> Result<Contents> {
+    let train = readable(root, &layout.train, rules, &mut skipped);
     if train.is_empty() && !layout.train.is_empty() {
         return Err(nothing_readable(root, &skipped));
     }
-    let validation = readable(root, &layout.validation, &mut skipped);
+    let validation = readable(root, &layout.validation, rules, &mut skipped);
     let all = || train.iter().chain(&validation);
     let mut sizes: Vec<_> = all().map(|file| file.probe.size).collect();
     sizes.sort_by_key(|size| size.area());
@@ -111,12 +124,17 @@ struct Readable<'a> {
 }
 
 /// Probes every file, on all cores, and keeps those that look whole.
-fn readable<'a>(root: &Path, classes: &'a Groups, skipped: &mut Vec<Skipped>) -> Vec<Readable<'a>> {
+fn readable<'a>(
+    root: &Path,
+    classes: &'a Groups,
+    rules: Rules,
+    skipped: &mut Vec<Skipped>,
+) -> Vec<Readable<'a>> {
     let files: Vec<_> =
         classes.iter().flat_map(|(class, paths)| paths.iter().map(move |p| (class, p))).collect();
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let probes: Vec<_> = thread::scope(|scope| {
-        let probe = |(_, path): &(_, &PathBuf)| decode::probe(&root.join(path));
+        let probe = |(_, path): &(_, &PathBuf)| decode::probe(&root.join(path), rules);
         let chunks = files.chunks(files.len().div_ceil(threads).max(1));
         let running: Vec<_> = chunks
             .map(|chunk| scope.spawn(move || chunk.iter().map(probe).collect::<Vec<_>>()))

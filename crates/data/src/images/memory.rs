@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::decode::probe;
-use super::source::Traits;
+use super::source::{Rules, Traits};
 use super::{Dataset, Preprocessing, Size};
 
 impl Dataset {
@@ -20,7 +20,8 @@ impl Dataset {
 impl Preprocessing {
     /// What it takes to [`load`](Self::load) the file at `path`: nothing, if that is no image.
     pub fn loading_bytes(&self, path: impl AsRef<Path>) -> u64 {
-        probe(path.as_ref()).map_or(0, |it| it.decoding_bytes + self.resizing_bytes(it.size))
+        probe(path.as_ref(), Rules::Current)
+            .map_or(0, |it| it.decoding_bytes + self.resizing_bytes(it.size))
     }
 
     /// The image once it is resized along one side, and twice when it is along both.

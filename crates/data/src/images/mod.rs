@@ -1,5 +1,5 @@
-//! Labelled images: folders of classes, tables of file names, IDX files, `.npz` files, and two sets
-//! that need no file.
+//! Labelled images: folders of classes, tables of file names, IDX files, CIFAR's files, `.npz`
+//! files, and two sets that need no file.
 //!
 //! ```
 //! use shardwise_data::LoaderOptions;
@@ -22,6 +22,7 @@
 
 mod array;
 mod augment;
+mod cifar;
 mod composite;
 mod dataset;
 mod decode;
@@ -48,15 +49,19 @@ mod source;
 mod statistics;
 mod synthetic;
 mod thumbnail;
+mod tiff;
 mod transform;
 mod unlabelled;
 mod version_1;
 mod walk;
 
 pub use augment::Augmentation;
+#[doc(hidden)]
+pub use cifar::is_cifar;
 pub use dataset::Dataset;
 pub use loader::{Batch, Loader};
 pub use picture::Size;
 pub use preprocess::{CropMode, Interpolation, Preprocessing};
 pub use synthetic::Synthetic;
 pub use unlabelled::ArrayImages;
+pub(crate) use walk::is_image;

@@ -79,9 +79,9 @@ pub(super) struct Labelled {
 pub(super) enum Kind {
     /// Image files, whose classes are known by name.
     Files,
-    /// Arrays of integers, whose classes are known by number.
+    /// Arrays of integers, whose classes are known by number, and in CIFAR's files by name too.
     Bytes,
-    /// Arrays of floats, likewise.
+    /// Arrays of floats, whose classes are known by number.
     Floats,
 }
 

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use unicode_normalization::UnicodeNormalization;
 
-use super::{decode, idx, listing};
+use super::source::Rules;
+use super::{cifar, decode, idx, listing};
 use crate::walk::visit_files;
 use crate::{Result, Skipped};
 
@@ -41,6 +42,7 @@ pub(super) struct Found {
     /// Likewise.
     pub tables: Vec<PathBuf>,
     pub idx_files: Vec<PathBuf>,
+    pub cifar_files: Vec<PathBuf>,
     pub skipped: Vec<Skipped>,
 }
 
@@ -49,15 +51,16 @@ pub(super) fn walk(root: &Path) -> Result<Found> {
     found.skipped = visit_files(root, |entry| match entry.path() {
         path if idx::is_member(path) => found.idx_files.push(path.into()),
         path if is_image(path) => found.images.push(entry.relative_path().into()),
+        path if cifar::is_member(path) => found.cifar_files.push(path.into()),
         path if listing::may_list(path) => found.tables.push(entry.relative_path().into()),
         _ => {}
     })?;
     Ok(found)
 }
 
-fn is_image(path: &Path) -> bool {
+pub(crate) fn is_image(path: &Path) -> bool {
     has_image_extension(path)
-        || (!has_extension(path, &OTHER_EXTENSIONS) && decode::probe(path).is_ok())
+        || (!has_extension(path, &OTHER_EXTENSIONS) && decode::probe(path, Rules::Current).is_ok())
 }
 
 pub(super) fn has_image_extension(path: &Path) -> bool {

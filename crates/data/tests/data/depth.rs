@@ -112,17 +112,6 @@ fn more_training_keeps_a_scale_that_fits_and_replaces_one_that_does_not() {
     }
 }
 
-/// An uncompressed TIFF of one RGBA pixel, whose `ExtraSamples` is `alpha`.
-fn tiff(bits: u16, alpha: u16, pixel: &[u8]) -> Vec<u8> {
-    let len = pixel.len() as u16;
-    let tags =
-        [(256, 1), (257, 1), (258, bits), (262, 2), (273, 8), (277, 4), (279, len), (338, alpha)];
-    let entries = tags.into_iter().flat_map(|(tag, value)| [tag, 3, 1, 0, value, 0]);
-    let directory = [tags.len() as u16].into_iter().chain(entries).chain([0, 0]);
-    let directory: Vec<_> = directory.flat_map(u16::to_le_bytes).collect();
-    [&b"II*\0"[..], &u32::from(8 + len).to_le_bytes(), pixel, &directory].concat()
-}
-
 #[test]
 fn premultiplied_alpha_looks_as_straight_alpha_does() {
     let folder = tempfile::tempdir().unwrap();
@@ -130,7 +119,7 @@ fn premultiplied_alpha_looks_as_straight_alpha_does() {
     // A fifth of (250, 100, 0), and four fifths of white.
     for (alpha, pixel) in [(2, [250, 100, 0, 51]), (1, [50, 20, 0, 51])] {
         for (bits, pixel) in [(16, pixel.map(|it| [it; 2]).concat()), (8, pixel.to_vec())] {
-            write(&path, tiff(bits, alpha, &pixel));
+            write(&path, tiff(&[(258, bits), (262, 2), (277, 4), (338, alpha)], &[&pixel]));
             let seen = preprocessing.load(&path).unwrap();
             assert!(largest_difference(&seen, &[254.0, 224.0, 204.0]) < 0.01, "{seen:?}");
         }

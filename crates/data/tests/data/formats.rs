@@ -24,7 +24,7 @@ fn images_load_as_pillow_shows_them() {
         let size = Size::new(seen.height() as usize, seen.width() as usize);
         let expected: Vec<_> = seen.iter().map(|&byte| f32::from(byte)).collect();
         // Lossy decoders differ in rounding and in how they enlarge the colour planes.
-        let lossy = bytes.starts_with(b"\xff\xd8") || name == "lossy.webp";
+        let lossy = bytes.starts_with(b"\xff\xd8") || ["lossy.webp", "jpeg.tif"].contains(&&*name);
         match plain(size, 3).load(fixture(&format!("images/{name}"))) {
             Ok(loaded) => match largest_difference(&loaded, &expected) {
                 off if off <= if lossy { 4.0 } else { 1.0 } => {}
@@ -74,6 +74,7 @@ fn opening_names_the_files_that_cannot_be_read() {
         ("cut.jpg", cut("rgb.jpg"), "truncated"),
         ("cut.png", cut("rgba.png"), "truncated"),
         ("cut.ppm", cut("rgb.ppm"), "truncated"),
+        ("cut.tif", cut("rgba.tif"), "truncated"),
         ("cut.webp", cut("lossy.webp"), "truncated"),
         ("empty.jpg", vec![], "empty"),
         ("huge.jpg", huge, "limit"),

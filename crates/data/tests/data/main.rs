@@ -1,6 +1,7 @@
 //! Tests of the crate as its users see it.
 
 mod arrays;
+mod cifar;
 mod columns;
 mod depth;
 mod folders;
@@ -14,4 +15,5 @@ mod sentences;
 mod support;
 mod tables;
 mod text;
+mod tiffs;
 mod tokenizers;

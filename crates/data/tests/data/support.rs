@@ -1,5 +1,6 @@
 //! Writers of data files, and shortcuts for reading them back.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -104,4 +105,27 @@ pub fn parts(data: &Dataset) -> String {
     }
     train.sort();
     format!("{} | {}", train.join(" "), validation.join(" ")).trim().to_owned()
+}
+
+/// A TIFF of these strips, or tiles if `tags` give their width. By default it is one grey byte.
+pub fn tiff(tags: &[(u16, u16)], chunks: &[&[u8]]) -> Vec<u8> {
+    let usual = [(256, 1), (257, 1), (258, 8), (262, 1)];
+    let mut all: BTreeMap<_, _> = usual.iter().chain(tags).map(|it| (it.0, vec![it.1])).collect();
+    let [starts, lengths] = if all.contains_key(&322) { [324, 325] } else { [273, 279] };
+    let mut data = Vec::new();
+    for chunk in chunks {
+        all.entry(starts).or_default().push(8 + data.len() as u16);
+        all.entry(lengths).or_default().push(chunk.len() as u16);
+        data.extend_from_slice(chunk);
+    }
+    let mut directory = vec![all.len() as u16];
+    for (tag, values) in all {
+        let value = if let [one] = values[..] { one } else { 8 + data.len() as u16 };
+        let second = if let [_, second] = values[..] { Some(second) } else { None };
+        let first = second.map_or(value, |_| values[0]);
+        directory.extend([tag, 3, values.len() as u16, 0, first, second.unwrap_or(0)]);
+        data.extend(values.into_iter().flat_map(u16::to_le_bytes));
+    }
+    let directory = Vec::from_iter(directory.into_iter().chain([0, 0]).flat_map(u16::to_le_bytes));
+    [&b"II*\0"[..], &(8 + data.len() as u32).to_le_bytes(), &data, &directory].concat()
 }

@@ -3,7 +3,7 @@
 use shardwise_data::Source;
 use shardwise_data::images::{Dataset, Preprocessing, Synthetic};
 use shardwise_data::spelling::IMAGE_SIZE;
-use shardwise_models::{Architecture, Classifier};
+use shardwise_models::{Architecture, Classifier, imagenet_classes, imagenet_synsets};
 
 use super::{ImageData, ImageModel, KIND, defaults};
 use crate::task::{DataSource, Model, Purpose, Reader, Request, Start, Task, TaskData, Trained};
@@ -65,6 +65,10 @@ impl ImageData {
         let reader = ImageReader { synthetic: model.synthetic(), classes: None };
         let mut dataset = reader.open(source, monitor)?;
 
+        // With all of ImageNet's folders the head stays, and its classes take their names.
+        if dataset.classes().len() == model.class_names.len() {
+            model.class_names = as_named_in(&dataset, &model.class_names);
+        }
         let same_classes = (*source == DataSource::Synthetic && !model.class_names.is_empty())
             || sorted(dataset.classes()) == sorted(&model.class_names);
         if same_classes {
@@ -127,7 +131,10 @@ impl<'a> ImageReader<'a> {
         };
         dataset.skipped().iter().for_each(|skipped| monitor.observe(Event::Skipped(skipped)));
         dataset.notes().iter().for_each(|note| monitor.observe(Event::Notice(note)));
-        Ok(if let Some(classes) = self.classes { dataset.with_classes(classes)? } else { dataset })
+        let Some(classes) = self.classes.map(|it| as_named_in(&dataset, it)) else {
+            return Ok(dataset);
+        };
+        Ok(dataset.with_classes(&classes)?)
     }
 }
 
@@ -155,6 +162,15 @@ impl Reader for ImageReader<'_> {
 
     fn fingerprint(&self, dataset: &Dataset) -> String {
         dataset.fingerprint()
+    }
+}
+
+/// A model's `classes`, or their WordNet ids if they are ImageNet's and `dataset` goes by those.
+fn as_named_in(dataset: &Dataset, classes: &[String]) -> Vec<String> {
+    let has_synsets = || imagenet_synsets().any(|id| dataset.classes().iter().any(|it| it == id));
+    match imagenet_classes().eq(classes) && has_synsets() {
+        true => imagenet_synsets().map(String::from).collect(),
+        false => classes.into(),
     }
 }
 

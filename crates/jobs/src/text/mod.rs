@@ -15,6 +15,7 @@ mod setup;
 use std::path::Path;
 
 use shardwise_data::InMemory;
+use shardwise_data::images::is_cifar;
 use shardwise_data::spelling::SEQ_LEN;
 use shardwise_models::LanguageModel;
 use shardwise_nn::OptimizerKind;
@@ -50,7 +51,7 @@ pub(crate) const KIND: Kind = Kind {
             || options
                 .dataset
                 .as_deref()
-                .is_some_and(|it| is_text(it) || has_extension(it, OF_SAMPLES))
+                .is_some_and(|it| (is_text(it) && !is_cifar(it)) || has_extension(it, OF_SAMPLES))
     },
     start: setup::start,
     of_checkpoint: |checkpoint, _| {

@@ -13,7 +13,7 @@ use serde_json::Value;
 pub use self::encoder::PretrainedEncoder;
 pub(crate) use self::files::{Files, field, is_set, optional, require};
 pub use self::generation::GenerationConfig;
-pub use self::timm::{Preprocessing, Pretrained, imagenet_classes};
+pub use self::timm::{Preprocessing, Pretrained, imagenet_classes, imagenet_synsets};
 pub use self::transformers::PretrainedLanguageModel;
 pub(crate) use self::transformers::{decimal, end_of_text};
 use crate::hub::CONFIG;

@@ -28,6 +28,13 @@ pub fn imagenet_classes() -> impl Iterator<Item = &'static str> {
     include_str!("imagenet_classes.txt").lines()
 }
 
+/// The WordNet ids of the same classes, such as `n01440764`, by which ImageNet's folders are named.
+///
+/// They are those that timm (Apache-2.0) lists.
+pub fn imagenet_synsets() -> impl Iterator<Item = &'static str> {
+    include_str!("imagenet_synsets.txt").lines()
+}
+
 /// A trained classifier from Hugging Face, or from a folder of the same form.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]

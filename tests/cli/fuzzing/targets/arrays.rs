@@ -74,7 +74,7 @@ fn read_numpy(bytes: &[u8], folder: &Path) -> Result<(), String> {
     Ok(())
 }
 
-fn read_dataset(path: &Path) -> Result<(), String> {
+pub fn read_dataset(path: &Path) -> Result<(), String> {
     let data = Dataset::open(path, 0).map_err(|error| naming(path, error))?;
     for split in [Split::Train, Split::Validation] {
         let mut labels = (0..data.len(split)).map(|index| data.label(split, index));

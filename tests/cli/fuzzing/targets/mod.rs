@@ -2,6 +2,7 @@
 
 mod arrays;
 mod configs;
+mod images;
 mod othello;
 mod samples;
 mod strategies;
@@ -17,6 +18,8 @@ pub const TARGETS: &[Target] = &[
     tables::TABLE,
     arrays::NUMPY,
     arrays::IDX,
+    images::CIFAR,
+    images::TIFF,
     text::TEXT,
     samples::CONVERSATIONS,
     samples::SENTENCES,
