@@ -58,10 +58,10 @@ pub mod team {
     pub use shardwise_runtime::cost::{Activity, Interval};
 }
 
-/// For a training loop of your own: a run's folder, its report, and workers that fail together.
+/// For a training loop of your own: a run's folder, its report and curves, and workers that fail together.
 pub mod run {
     pub use shardwise_learner::{agree, decide};
-    pub use shardwise_run::{Chart, Checksum, Folder, Report, Scale, Series, Table};
+    pub use shardwise_run::{Chart, Checksum, EventFile, Folder, Report, Scale, Series, Table};
 }
 
 /// What the commands do, as functions.

@@ -10,6 +10,7 @@ use flate2::read::GzDecoder;
 use serde_json::Value;
 
 use crate::support::{Place, assert_mentions, number};
+use crate::tensorboard;
 
 /// Other instruction sets round differently, and training amplifies that.
 const SAME_WEIGHTS: f64 = 1e-4;
@@ -114,6 +115,8 @@ fn resumes(case: &str) {
     assert_agrees(&summary, &then, AFTER_TRAINING, "the summary");
     let [now, then] = ["interrupted", "finished"].map(|run| metrics(&place, run));
     assert_agrees(&now, &then, AFTER_TRAINING, "metrics.jsonl");
+    let curves = tensorboard::stored(&place, "interrupted");
+    assert_eq!(curves, tensorboard::expected(&place, "interrupted"));
     assert_answers(&place, "interrupted", "finished", AFTER_TRAINING);
     let report = place.text("interrupted/report.html");
     assert_mentions(&report, &["finished", "<polyline"]);

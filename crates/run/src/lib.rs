@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod checksum;
+mod events;
 mod folder;
 mod log;
 mod migration;
@@ -14,6 +15,7 @@ mod weights;
 
 pub use checkpoint::{Checkpoint, Checkpoints, LoopState};
 pub use checksum::Checksum;
+pub use events::EventFile;
 pub use folder::{Folder, locate};
 pub use log::{Log, Metrics, Timing};
 pub use paths::RunFolder;

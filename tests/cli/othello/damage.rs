@@ -5,6 +5,8 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde_json::Value;
+
 use super::engines::converse;
 use super::learning::{TINY, rounds};
 use crate::release::{assert_agrees, json, place_with};
@@ -49,6 +51,9 @@ fn flip_a_bit(place: &Place, name: &str, rng: &mut fastrand::Rng) {
 fn assert_same_runs(place: &Place, first: &str, second: &str) {
     let [first, second] = [first, second].map(|run| {
         let mut rows = rounds(place, run);
+        let wins = |it: &Value| (number(&it["round"]) as u64, number(&it["trial"]["wins"]) as f32);
+        let curves = crate::tensorboard::stored(place, run);
+        assert_eq!(curves["trial/wins"], Vec::from_iter(rows.iter().map(wins)));
         for row in &mut rows {
             (row["seconds"], row["play_seconds"]) = Default::default();
         }
@@ -73,7 +78,7 @@ fn a_flipped_bit_in_any_file_of_the_last_round_changes_nothing() {
 
     let mut names: Vec<_> = contents(&place.path("stopped")).into_keys().collect();
     names.retain(|it| !it.ends_with(".lock") && !it.to_str().unwrap().contains("round-1"));
-    assert_eq!(names.len(), 9, "{names:?}");
+    assert_eq!(names.len(), 10, "{names:?}");
     for (at, name) in names.iter().map(|it| it.to_str().unwrap()).enumerate() {
         let run = format!("run-{at}");
         copy(&place, "stopped", &run);

@@ -1,12 +1,14 @@
 //! Writes a run's folder as it goes on. Only worker 0 has one.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use shardwise_nn::WeightFile;
 
 use crate::report::JobReport;
 use crate::run::folder::{METRICS, REPORT, STRATEGY, WEIGHTS};
-use crate::run::{Checkpoints, Config, Folder, Log, Progress, Timing, Validation, WorkerSettings};
+use crate::run::{
+    Checkpoints, Config, Curves, Folder, Log, Progress, Timing, Validation, WorkerSettings,
+};
 use crate::task::TaskData;
 use crate::task::fine_tuning::{remove_adapter, write_adapter};
 use crate::{Event, Learner, LearnerOptions, LinearFit, Metrics, Monitor, Overview, Result};
@@ -21,8 +23,9 @@ pub(super) const MOST_PARAMETERS_GATHERED: u64 = 16 << 20;
 pub(super) struct Recorder {
     pub run: Folder,
     pub checkpoints: Checkpoints,
-    pub metrics: Log<Metrics>,
-    pub timing: Log<Timing>,
+    metrics: Log<Metrics>,
+    timing: Log<Timing>,
+    curves: Curves,
     overview: Overview,
     saved_at: Instant,
     saving_took: Duration,
@@ -49,15 +52,24 @@ impl Recorder {
         }
         checkpoints.adopt(&run)?;
         let metrics = checkpoints.newest().map(|it| it.metrics.clone()).unwrap_or_default();
+        let metrics = Log::open(&run, METRICS, metrics)?;
+        let timing = Log::open_at_step(&run, checkpoints.step())?;
         Ok(Self {
-            metrics: Log::open(&run, METRICS, metrics)?,
-            timing: Log::open_at_step(&run, checkpoints.step())?,
+            curves: Curves::new(&run, metrics.rows(), timing.rows())?,
+            metrics,
+            timing,
             saved_at: Instant::now(),
             saving_took: Duration::ZERO,
             run,
             checkpoints,
             overview,
         })
+    }
+
+    pub fn log(&mut self, row: &Metrics, timing: Option<Timing>) -> Result<()> {
+        timing.map_or(Ok(()), |timing| self.timing.append(timing))?;
+        self.metrics.append(row.clone())?;
+        self.curves.add(row, SystemTime::now())
     }
 
     /// Whether the clock calls for a checkpoint.

@@ -218,8 +218,7 @@ impl Training {
     /// A failure waits in `logged` until the workers next meet.
     fn log(&mut self, row: &Metrics, timing: Option<Timing>, monitor: &mut dyn Monitor) {
         if let (Some(recorder), Ok(())) = (&mut self.recorder, &self.logged) {
-            let timed = timing.map_or(Ok(()), |timing| recorder.timing.append(timing));
-            self.logged = timed.and_then(|()| recorder.metrics.append(row.clone()));
+            self.logged = recorder.log(row, timing);
         }
         monitor.observe(Event::Metrics(row));
     }

@@ -3,6 +3,7 @@
 
 mod checkpoint;
 mod config;
+mod curves;
 mod episode;
 mod gain;
 mod replay;

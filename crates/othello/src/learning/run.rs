@@ -88,7 +88,8 @@ impl Run {
         let goal = Goal::asked(options, &self.done()).unwrap_or(self.last_goal);
         self.config.goal = goal;
         let stored = self.store.as_mut().map_or(Ok(()), |store| store.set_goal(goal));
-        agree(self.team(), stored.and_then(|()| self.publish()))
+        let published = stored.and_then(|()| self.publish());
+        agree(self.team(), published)
     }
 
     /// Where worker 0 has its folder now.
@@ -256,14 +257,10 @@ impl Run {
         self.publish()
     }
 
-    fn publish(&self) -> Result<()> {
-        let Some(store) = &self.store else { return Ok(()) };
-        let html = report::html(
-            &self.config.settings,
-            &self.rounds,
-            &self.describe_device(),
-            self.team().size(),
-        );
+    fn publish(&mut self) -> Result<()> {
+        let (device, workers) = (self.describe_device(), self.team().size());
+        let Some(store) = &mut self.store else { return Ok(()) };
+        let html = report::html(&self.config.settings, &self.rounds, &device, workers);
         store.publish(&self.best, &html)
     }
 

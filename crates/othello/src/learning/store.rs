@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{self, BEST, Checkpoint, LEARNER, last_round};
 use super::config::Config;
+use super::curves::Curves;
 use super::replay::{self, Replay};
 use super::sample::Sample;
 use super::settings::{Goal, Round};
@@ -41,11 +42,14 @@ pub(super) struct Store {
     folder: Folder,
     /// The newest sound one. A run that is new or of version 1 has none until it is loaded.
     checkpoint: Option<Checkpoint>,
+    /// Started by the first [`publish`](Self::publish), as opening changes nothing.
+    curves: Option<Curves>,
 }
 
 impl Store {
     pub fn create(out: Option<&Path>, config: Config) -> Result<(Self, RunState)> {
-        let store = Self { folder: Folder::create(out, "othello")?, checkpoint: None };
+        let store =
+            Self { folder: Folder::create(out, "othello")?, checkpoint: None, curves: None };
         store.write_config(&config)?;
         Ok((store, RunState::new(config, Vec::new())))
     }
@@ -60,7 +64,7 @@ impl Store {
         if !has_checkpoint {
             Config::read(run)??;
         }
-        let mut store = Self { folder: Folder::open(run)?, checkpoint: None };
+        let mut store = Self { folder: Folder::open(run)?, checkpoint: None, curves: None };
         let state = match Config::read(&store.path())? {
             Ok(config) if config.othello_version == 1 => {
                 let rounds = store.rounds_of_version_1()?;
@@ -192,7 +196,7 @@ impl Store {
     }
 
     /// Writes the files that users read, as of the newest checkpoint.
-    pub fn publish(&self, best: &Model, report: &str) -> Result<()> {
+    pub fn publish(&mut self, best: &Model, report: &str) -> Result<()> {
         let Checkpoint { config, rounds, .. } =
             self.checkpoint.as_ref().expect("the run is loaded");
         self.write_config(config)?;
@@ -200,6 +204,8 @@ impl Store {
         self.folder.write(METRICS, |writer| {
             rounds.iter().try_for_each(|it| writeln!(writer, "{}", serde_json::to_string(it)?))
         })?;
+        let curves = self.curves.take().map_or_else(|| Curves::new(&self.folder), Ok)?;
+        self.curves.insert(curves).catch_up(rounds)?;
         self.folder.write("report.html", |writer| writer.write_all(report.as_bytes()))
     }
 
