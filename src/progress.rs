@@ -11,6 +11,8 @@ use shardwise_learner::units::percent;
 /// A table can take hundreds of epochs in a second. Only so many get a line, unless they are slow.
 const EPOCH_LINES: u64 = 20;
 const SLOW_EPOCHS: Duration = Duration::from_secs(2);
+/// Without a terminal, scoring and predicting get a line this often.
+const SCORING_LINES: Duration = Duration::from_secs(5);
 
 /// A [`Monitor`] that shows a job on standard error, as the command does.
 #[derive(Default)]
@@ -23,6 +25,7 @@ pub struct ProgressDisplay {
     tokens_per_sample: Option<usize>,
     epoch_shown: Option<Instant>,
     step_shown: u64,
+    scored_shown: Option<Instant>,
 }
 
 impl ProgressDisplay {
@@ -61,6 +64,17 @@ impl ProgressDisplay {
             bar.set_message(printable(&message));
         } else if done.is_multiple_of(total.div_ceil(20)) {
             self.say(format_args!("{done}/{total}  {message}"));
+        }
+    }
+
+    fn show_scored(&mut self, done: u64, total: u64) {
+        let bar = self.bar(0, total);
+        bar.set_position(done);
+        if bar.is_hidden()
+            && self.scored_shown.get_or_insert_with(Instant::now).elapsed() >= SCORING_LINES
+        {
+            self.scored_shown = Some(Instant::now());
+            self.say(format_args!("{done}/{total}"));
         }
     }
 
@@ -134,7 +148,7 @@ impl Monitor for ProgressDisplay {
                 Some((steps, _)) => {
                     self.bar(0, steps).set_message(format!("validating {done}/{total}"))
                 }
-                None => self.bar(0, total as u64).set_position(done as u64),
+                None => self.show_scored(done as u64, total as u64),
             },
             Event::Metrics(row) => self.show(row),
             _ => {}

@@ -55,16 +55,25 @@ class Model:
         self._weight_files = [Path(file).absolute() for file in description["weights"]]
 
     def predict(self, inputs: Inputs, **options: object) -> NDArray[Any]:
-        """The class or value of each image, row or text, from files, an array or a DataFrame.
+        """The class or value of each image, row or text: of files, folders, arrays or a DataFrame.
 
+        A folder's files come in the order of their paths, and `predictions` names them.
         Columns that have names are matched to `columns` by them, and those of an array by order.
         To a model of sentences a string is a text, and a file is a `Path`.
         """
+        predictions = self.predictions(inputs, **options)
+        return np.array([it["value"] if "value" in it else it["label"] for it in predictions])
+
+    def predictions(self, inputs: Inputs, **options: object) -> list[dict[str, Any]]:
+        """As `predict`, with what each is of: the records of `predict --json`, such as `file`."""
         given = self._lend(inputs)
         predictions = _native.predict(self.path, given, options) if given else []
-        return np.array(
-            [it["value"] if "value" in it else self._label_of[it["label"]] for it in predictions]
-        )
+        for it in predictions:
+            if "label" in it:
+                it["label"] = self._label_of[it["label"]]
+            if "probabilities" in it:
+                it["probabilities"] = [it["probabilities"][output] for output in self._outputs]
+        return predictions
 
     def probabilities(self, inputs: Inputs, **options: object) -> NDArray[np.float32]:
         """For each input, the probability of each of `classes`."""

@@ -50,6 +50,18 @@ def test_arrays_train_with_callbacks_and_predict():
     assert run._repr_html_().startswith("<iframe sandbox") and "&lt;svg" in run._repr_html_()
 
 
+def test_a_folder_is_predicted_in_the_order_of_its_paths(tmp_path):
+    x, y = images()
+    run = shardwise.train(dataset=(x, y), epochs=5, batch_size=16)
+    (tmp_path / "new/more").mkdir(parents=True)
+    files = ["new/a.ppm", "new/more/b.ppm", "new/z.ppm"]
+    for name, image in zip(files, x, strict=False):
+        (tmp_path / name).write_bytes(b"P6 8 8 255 " + image.tobytes())
+    assert run.predict("new").tolist() == [0, 1, 2]
+    found = [(it["file"], it["label"]) for it in run.predictions("new")]
+    assert found == list(zip(files, [0, 1, 2], strict=True))
+
+
 def test_weights_load_into_the_torchvision_twin_which_predicts_the_same():
     x, y = images(48, side=32, dtype=np.float32)
     run = shardwise.train("resnet18", (x, y), steps=4, batch_size=8, lr=1e-4, verbose=False)

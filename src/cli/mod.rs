@@ -124,13 +124,12 @@ fn run(
             print(&evaluation, json, results::evaluation, console)
         }
         Command::Predict(predict) => {
-            let files = predict.files.len();
             let all = predict.run(console)?;
             print(&all, json, results::predictions, console)?;
             all.failures.iter().for_each(|failure| console.say(format_args!("left out {failure}")));
             match all.failures.len() {
                 0 => Ok(()),
-                failed => Err(format!("{failed} of {files} files could not be read").into()),
+                failed => Err(format!("{failed} of {} files could not be read", all.files).into()),
             }
         }
         Command::Generate(generate) if generate.is_conversation() => {

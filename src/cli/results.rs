@@ -75,10 +75,15 @@ fn classes(all: &[ClassScore]) -> String {
 }
 
 pub fn predictions(all: &Predictions) -> String {
+    if let Some(out) = &all.out {
+        let noun = if all.count == 1 { "prediction" } else { "predictions" };
+        return format!("{} {noun} in {}\n", count(all.count as u64), out.display());
+    }
     let lines = all.predictions.iter().map(|it| {
         let mut text = it.file.display().to_string();
         text.extend(it.line.map(|line| format!(":{line}")));
         text.extend(it.index.map(|index| format!("[{index}]")));
+        text.extend(it.id.as_ref().map(|id| format!(" ({id})")));
         text.extend(it.value.map(|value| format!(": {value:?}")));
         text.extend(it.label.as_ref().map(|label| format!(": {label}")));
         text.extend(it.probability.map(|probability| format!(" ({})", percent(probability))));

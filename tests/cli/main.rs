@@ -21,6 +21,7 @@ mod limits;
 mod memory;
 #[cfg(target_os = "linux")]
 mod othello;
+mod predictions;
 mod pretrained;
 mod refusals;
 mod release;
@@ -34,6 +35,7 @@ mod splitting;
 mod strategies;
 mod support;
 mod tables;
+mod tensorboard;
 mod text;
 mod training;
 mod unseen;

@@ -68,6 +68,15 @@ fn a_run_learns_and_scores_and_predicts_as_it_was_trained() {
     )
     .unwrap();
     let predictions = place.run("predict run new.txt").0["predictions"].take();
+    fs::create_dir(place.path("new")).unwrap();
+    for name in ["new/README.txt", "new/texts.txt"] {
+        fs::copy(place.path("new.txt"), place.path(name)).unwrap();
+    }
+    assert_eq!(place.run("predict run new -o out.csv").0["count"], 3);
+    assert_mentions(
+        &place.text("out.csv"),
+        &["file,line,label,probability\nnew/texts.txt,1,good,"],
+    );
     let seen = |it: &Value| json!([it["line"], it["label"]]);
     assert_eq!(
         Value::from_iter(predictions.as_array().unwrap().iter().map(seen)),

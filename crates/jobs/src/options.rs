@@ -253,6 +253,9 @@ pub struct InferenceOptions {
     /// Whether [`predict`](crate::predict) gives every class's probability.
     #[serde(rename = "probabilities")]
     pub all_probabilities: bool,
+    /// A `.csv` file that [`predict`](crate::predict) writes its predictions to, and does not hold them.
+    #[serde(skip)]
+    pub out: Option<PathBuf>,
     /// Whether [`evaluate`](crate::evaluate) also scores samples that the model was trained on.
     pub all: bool,
     /// The workers that share the batches of [`evaluate`](crate::evaluate).

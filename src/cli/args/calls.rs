@@ -37,7 +37,7 @@ impl Eval {
 impl Predict {
     pub fn run(self, monitor: &mut dyn Monitor) -> Result<Predictions> {
         let mut options = InferenceOptions::from(self.flags);
-        options.all_probabilities = self.probabilities;
+        (options.all_probabilities, options.out) = (self.probabilities, self.out);
         jobs::predict(self.run, &self.files, &options, monitor)
     }
 }

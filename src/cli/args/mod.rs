@@ -141,9 +141,12 @@ pub struct Eval {
 pub struct Predict {
     /// A run's folder or a Hugging Face id
     run: PathBuf,
-    /// The images or .npy arrays of them, or tables with or without the target column
-    #[arg(required = true, value_name = "FILE")]
-    pub files: Vec<PathBuf>,
+    /// The images or .npy arrays of them, tables with or without the target column, or folders of them
+    #[arg(required = true, value_name = "PATH")]
+    files: Vec<PathBuf>,
+    /// Write the predictions to this file, and do not print them
+    #[arg(short, long, value_name = "FILE.csv")]
+    out: Option<PathBuf>,
     /// Give the probability of every class too
     #[arg(long)]
     probabilities: bool,

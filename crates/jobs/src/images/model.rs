@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shardwise_data::Source;
 use shardwise_data::images::{Preprocessing, Size, Synthetic};
+use shardwise_data::inputs::Inputs;
 use shardwise_data::unseen::Ledger;
 use shardwise_graph::Expr;
 use shardwise_models::{Classifier, Pretrained, PretrainedModel};
@@ -155,6 +156,10 @@ impl Task for ImageModel {
         ledger: &mut Ledger,
     ) -> Result<history::Found> {
         history::rebuild(ImageReader::of(self), config, nearby, ledger)
+    }
+
+    fn inputs(&self) -> Option<Inputs> {
+        Some(Inputs::Images)
     }
 
     fn predict(

@@ -2,13 +2,13 @@
 
 use std::iter::once_with;
 
-use shardwise_data::Source;
+use shardwise_data::{Source, inputs};
 use shardwise_runtime::Input;
 
 use super::ImageModel;
-use crate::job::{load, overflowed};
+use crate::job::{Sink, load, overflowed};
 use crate::memory::Loading;
-use crate::task::{Batch, INPUTS, Trained, has_extension};
+use crate::task::{Batch, INPUTS, Trained};
 use crate::{Error, Event, InferenceOptions, Monitor, Prediction, Predictions, Result};
 
 pub(super) fn predict(
@@ -19,9 +19,10 @@ pub(super) fn predict(
     monitor: &mut dyn Monitor,
 ) -> Result<Predictions> {
     type Images<'a> = Box<dyn ExactSizeIterator<Item = shardwise_data::Result<Vec<f32>>> + 'a>;
-    let (mut result, mut sources) = (Predictions::default(), Vec::<(Source, Images<'_>)>::new());
+    let mut sink = Sink::new(Predictions::default(), trained, files, options)?;
+    let mut sources = Vec::<(Source, Images<'_>)>::new();
     let is_array = |source| match source {
-        Source::Path(file) => has_extension(file, &["npy"]),
+        Source::Path(file) => inputs::is_array(file),
         Source::Memory(..) => true,
     };
     for &source in files {
@@ -33,7 +34,7 @@ pub(super) fn predict(
                 }
                 sources.push((source, Box::new(images.map(Ok))));
             }
-            Some(Err(failure)) => result.failures.push(failure.into()),
+            Some(Err(failure)) => sink.leave_out(failure),
             None => {
                 sources.push((source, Box::new(once_with(move || model.preprocessing.load(file)))))
             }
@@ -60,19 +61,17 @@ pub(super) fn predict(
                     images.extend(image);
                     readable.push((file, index));
                 }
-                Err(failure) => result.failures.push(failure.into()),
+                Err(failure) => sink.leave_out(failure),
             }
         }
         if !readable.is_empty() {
             let batch = Batch::new(readable.len(), [(INPUTS, Input::F32(&images))]);
             for (logits, (file, index)) in trained.model.infer(&mut learner, batch)?.zip(readable) {
                 let prediction = Prediction::of_logits(file, logits, &model.class_names, options);
-                result
-                    .predictions
-                    .push(Prediction { index, ..prediction.ok_or_else(|| overflowed(trained))? });
+                sink.push(Prediction { index, ..prediction.ok_or_else(|| overflowed(trained))? })?;
             }
         }
         monitor.observe(Event::Scored { done: total.min(first + batch_size), total });
     }
-    Ok(result)
+    sink.finish()
 }

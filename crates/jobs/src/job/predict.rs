@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
-use shardwise_data::AsSource;
+use serde::{Serialize, Serializer};
+use shardwise_data::{AsSource, Source};
 
+use super::prediction_table::{PredictionTable, check_out};
 use super::summary::path_as_text;
 use crate::task::{Guess, Trained};
 use crate::{Error, InferenceOptions, Monitor, Result};
@@ -13,17 +14,36 @@ use crate::{Error, InferenceOptions, Monitor, Result};
 #[derive(Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Predictions {
-    /// One for each image or row of the files that could be read, in the order given.
+    /// One for each image or row of the files that could be read, in the order given. There is none
+    /// if they went to [`out`](Self::out).
     pub predictions: Vec<Prediction>,
     /// One for each file that could not. Each names its file.
     #[serde(skip)]
     pub failures: Vec<Error>,
+    /// The number of files, with those in folders and those that could not be read.
+    #[serde(skip)]
+    pub files: usize,
+    /// The number of predictions, wherever they went.
+    pub count: usize,
+    /// The table's column that each [`Prediction::id`] is from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id_column: Option<String>,
+    /// The file that they were written to, if [`InferenceOptions::out`] asked for one.
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "any_path_as_text")]
+    pub out: Option<PathBuf>,
+}
+
+fn any_path_as_text<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(Path::to_string_lossy).serialize(to)
 }
 
 /// The likeliest class of one image or row, or the value of a row's target.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Prediction {
+    /// The row's cell in the table's [column of ids](Predictions::id_column).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
     /// The image or the table, as it was named.
     #[serde(serialize_with = "path_as_text")]
     pub file: PathBuf,
@@ -74,8 +94,52 @@ impl Prediction {
     }
 }
 
+/// Takes a task's predictions in their order, and either holds or writes them.
+pub(crate) struct Sink {
+    result: Predictions,
+    table: Option<PredictionTable>,
+}
+
+impl Sink {
+    /// For the predictions of `files`. `opened` has the failures and the column of ids.
+    pub fn new(
+        opened: Predictions,
+        trained: &Trained,
+        files: &[Source],
+        options: &InferenceOptions,
+    ) -> Result<Self> {
+        let ids = opened.id_column.as_deref();
+        let create = |out| PredictionTable::new(out, &trained.model, files, ids, options);
+        Ok(Self { table: options.out.as_deref().map(create).transpose()?, result: opened })
+    }
+
+    pub fn push(&mut self, prediction: Prediction) -> Result<()> {
+        match &mut self.table {
+            Some(table) => table.add(&prediction)?,
+            None => self.result.predictions.push(prediction),
+        }
+        self.result.count += 1;
+        Ok(())
+    }
+
+    pub fn leave_out(&mut self, failure: impl Into<Error>) {
+        self.result.failures.push(failure.into());
+    }
+
+    pub fn count(&self) -> usize {
+        self.result.count
+    }
+
+    pub fn finish(self) -> Result<Predictions> {
+        // A mistyped input must not cost the predictions of an earlier call.
+        let table = self.table.filter(|_| self.result.count > 0);
+        Ok(Predictions { out: table.map(PredictionTable::commit).transpose()?, ..self.result })
+    }
+}
+
 /// Classifies image files and `.npy` arrays of images, or predicts the rows of tables, with `run`, a
-/// run's folder or a Hugging Face id. A file that cannot be read does not stop the others.
+/// run's folder or a Hugging Face id. A folder stands for those at any depth in it, in the order of
+/// their paths. A file that cannot be read does not stop the others.
 ///
 /// [Images or a table in memory](shardwise_data::InMemory) can stand in for the files: `&[&data]`.
 pub fn predict(
@@ -85,8 +149,31 @@ pub fn predict(
     monitor: &mut dyn Monitor,
 ) -> Result<Predictions> {
     options.check()?;
+    let given: Vec<_> = files.iter().map(AsSource::as_source).collect();
+    options.out.iter().try_for_each(|out| check_out(out, &given))?;
     let trained = Trained::open(run.as_ref())?;
-    let files: Vec<_> = files.iter().map(AsSource::as_source).collect();
     trained.check_flags(options)?;
-    trained.model.predict(&trained, &files, options, monitor)
+
+    let mut failures = Vec::new();
+    let within = |source: &Source| match (source, trained.model.inputs()) {
+        (Source::Path(folder), Some(inputs)) if folder.is_dir() => {
+            let (files, errors) = inputs.find(folder).unwrap_or_else(|it| (Vec::new(), vec![it]));
+            failures.extend(errors.into_iter().map(Error::from));
+            Some(files)
+        }
+        _ => None,
+    };
+    let (found, mut files) = (Vec::from_iter(given.iter().map(within)), Vec::new());
+    for (&source, found) in given.iter().zip(&found) {
+        match found {
+            Some(paths) => files.extend(paths.iter().map(|path| Source::Path(path))),
+            None => files.push(source),
+        }
+    }
+    options.out.iter().try_for_each(|out| check_out(out, &files))?;
+
+    let mut result = trained.model.predict(&trained, &files, options, monitor)?;
+    result.files = files.len() + failures.len();
+    result.failures.splice(..0, failures);
+    Ok(result)
 }

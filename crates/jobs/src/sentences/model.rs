@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardwise_data::Source;
+use shardwise_data::inputs::Inputs;
 use shardwise_data::spelling::SEQ_LEN;
 use shardwise_data::text::TextColumns;
 use shardwise_data::unseen::Ledger;
@@ -161,6 +162,10 @@ impl Task for SentenceModel {
         ledger: &mut Ledger,
     ) -> Result<history::Found> {
         history::rebuild(SentenceReader::new(self.clone(), run)?, config, nearby, ledger)
+    }
+
+    fn inputs(&self) -> Option<Inputs> {
+        Some(Inputs::Texts)
     }
 
     fn predict(

@@ -7,7 +7,7 @@ use shardwise_data::{LoaderOptions, Source, Split};
 
 use super::SentenceModel;
 use super::setup::SentenceReader;
-use crate::job::{load, overflowed};
+use crate::job::{Sink, load, overflowed};
 use crate::memory::Loading;
 use crate::task::{Batches, Model, Trained};
 use crate::{Error, Event, InferenceOptions, Monitor, Prediction, Predictions, Result};
@@ -27,6 +27,7 @@ pub(super) fn predict(
             Err(failure) => result.failures.push(failure.into()),
         }
     }
+    let mut sink = Sink::new(result, trained, files, options)?;
     let total = readable.iter().map(|(_, it)| it.len(Split::Validation)).sum();
     let longest = readable.iter().map(|(_, it)| it.longest()).max().unwrap_or(1);
     let model = Model::Sentences(SentenceModel { longest, ..model });
@@ -34,12 +35,12 @@ pub(super) fn predict(
         load(trained, &model, total, |_| Loading::default(), options, monitor)?;
     let mut done = 0;
     for (source, samples) in readable {
-        let (file, is_file, first) = (source.name(), matches!(source, Source::Path(_)), done);
+        let (file, is_file) = (source.name(), matches!(source, Source::Path(_)));
         for note in samples.notes() {
             monitor.observe(Event::Notice(&format!("{}: {note}", file.display())));
         }
         // The texts come longest first, and each prediction goes to its own place.
-        result.predictions.resize(first + samples.len(Split::Validation), Prediction::default());
+        let mut predictions = vec![Prediction::default(); samples.len(Split::Validation)];
         let mut loader = GroupedLoader::new(&samples, &LoaderOptions::validation(batch_size))?;
         while loader.advance()? {
             if monitor.should_stop() {
@@ -48,7 +49,7 @@ pub(super) fn predict(
             let batch = loader.current();
             for (logits, &index) in model.infer(&mut learner, batch)?.zip(batch.indices) {
                 let prediction = Prediction::of_logits(file, logits, model.class_names(), options);
-                result.predictions[first + index] = Prediction {
+                predictions[index] = Prediction {
                     line: is_file.then(|| samples.line(Split::Validation, index)),
                     index: (!is_file).then_some(index),
                     ..prediction.ok_or_else(|| overflowed(trained))?
@@ -57,6 +58,7 @@ pub(super) fn predict(
             done += batch.len;
             monitor.observe(Event::Scored { done, total });
         }
+        predictions.into_iter().try_for_each(|prediction| sink.push(prediction))?;
     }
-    Ok(result)
+    sink.finish()
 }

@@ -4,7 +4,7 @@ use shardwise_data::tables::{Dataset, Loader, Table};
 use shardwise_data::{LoaderOptions, Source, Split};
 
 use super::TableModel;
-use crate::job::load;
+use crate::job::{Sink, load};
 use crate::memory::Loading;
 use crate::task::{Batches, Trained};
 use crate::{Error, Event, InferenceOptions, Monitor, Prediction, Predictions, Result};
@@ -23,6 +23,7 @@ pub(super) fn predict(
             Err(failure) => result.failures.push(failure.into()),
         }
     }
+    let mut sink = Sink::new(result, trained, files, options)?;
     let total = readable.iter().map(|(_, table)| table.rows(Split::Validation).len()).sum();
     let (mut learner, batch_size) =
         load(trained, &trained.model, total, |_| Loading::default(), options, monitor)?;
@@ -54,10 +55,10 @@ pub(super) fn predict(
                     )
                 })?;
                 let (line, index) = (is_file.then_some(line), (!is_file).then_some(line as usize));
-                result.predictions.push(Prediction { line, index, ..prediction });
+                sink.push(Prediction { line, index, ..prediction })?;
             }
-            monitor.observe(Event::Scored { done: result.predictions.len(), total });
+            monitor.observe(Event::Scored { done: sink.count(), total });
         }
     }
-    Ok(result)
+    sink.finish()
 }

@@ -27,6 +27,7 @@ use std::path::Path;
 
 use serde_json::Value;
 use shardwise_data::images::Augmentation;
+use shardwise_data::inputs::Inputs;
 use shardwise_data::spelling::OptionName;
 use shardwise_data::tables::Schema;
 use shardwise_data::unseen::Ledger;
@@ -169,6 +170,11 @@ pub(crate) trait Task {
         nearby: &DataSource,
         ledger: &mut Ledger,
     ) -> Result<history::Found>;
+
+    /// The files that [`predict`](Self::predict) takes, if it takes any.
+    fn inputs(&self) -> Option<Inputs> {
+        self.schema().map(|_| Inputs::Tables)
+    }
 
     /// What [`predict`](crate::predict) does.
     fn predict(
