@@ -58,6 +58,7 @@ class Model:
         """The class or value of each image, row or text: of files, folders, arrays or a DataFrame.
 
         A folder's files come in the order of their paths, and `predictions` names them.
+        With `out="FILE.csv"` they are written there, and the result is empty.
         Columns that have names are matched to `columns` by them, and those of an array by order.
         To a model of sentences a string is a text, and a file is a `Path`.
         """

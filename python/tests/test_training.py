@@ -60,6 +60,8 @@ def test_a_folder_is_predicted_in_the_order_of_its_paths(tmp_path):
     assert run.predict("new").tolist() == [0, 1, 2]
     found = [(it["file"], it["label"]) for it in run.predictions("new")]
     assert found == list(zip(files, [0, 1, 2], strict=True))
+    assert len(run.predict("new", out="out.csv")) == 0
+    assert (tmp_path / "out.csv").read_text().startswith("file,label,probability\nnew/a.ppm,0,")
 
 
 def test_weights_load_into_the_torchvision_twin_which_predicts_the_same():

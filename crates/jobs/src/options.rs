@@ -254,7 +254,6 @@ pub struct InferenceOptions {
     #[serde(rename = "probabilities")]
     pub all_probabilities: bool,
     /// A `.csv` file that [`predict`](crate::predict) writes its predictions to, and does not hold them.
-    #[serde(skip)]
     pub out: Option<PathBuf>,
     /// Whether [`evaluate`](crate::evaluate) also scores samples that the model was trained on.
     pub all: bool,

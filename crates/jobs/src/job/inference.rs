@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::json;
 use shardwise_data::Split;
-use shardwise_data::spelling::{DATASET, LR};
+use shardwise_data::spelling::{DATASET, LR, OUT};
 use shardwise_nn::{Adaptation, Optimizer, WeightFile};
 
 use super::overview::note_slow_precision;
@@ -142,6 +142,11 @@ impl Scoring {
         monitor: &mut dyn Monitor,
     ) -> Result<Self> {
         options.check()?;
+        if options.out.is_some() {
+            return Err(Error::Usage(format!(
+                "{OUT} is for predicting, and scoring writes no file"
+            )));
+        }
         let trained = Trained::open(run)?;
         let source = match DataSource::given(dataset, options.data.as_ref())? {
             Some(source) => source,
