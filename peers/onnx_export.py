@@ -24,6 +24,7 @@ import fine_tuning
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import torch
 import transformers
 from fine_tuning import BINARY, LABELS, LLAMA, words
@@ -136,17 +137,46 @@ def language(checkpoint: Callable[[], object], flags: str = "") -> Trials:
         yield session.run(None, {"input_ids": ids})[0], expected
 
 
-def table(name: str) -> Trials:
-    rows = np.random.normal([5, -300, 0], [1, 40, 0.01], (len(LABELS), 3))
-    np.savetxt("rows.csv", np.c_[rows, LABELS], delimiter=",", header="a,b,c,kind", comments="")
-    session = exported(f"-m {name} -d rows.csv --task classify --steps 20", "rows.onnx")
-    scaling = json.loads(session.get_modelmeta().custom_metadata_map["scaling"])
-    mean, spread = np.array([[it["mean"], it["spread"]] for it in scaling["inputs"]]).T
-    rows, expected = (rows - mean) / spread, probabilities(predicted("rows.csv"))
-    if scaling["decorrelation"]:
-        rows = np.stack([rows[:, : len(it)] @ it for it in scaling["decorrelation"]], 1)
-    for count in [1, len(rows)]:
-        yield session.run(None, {"rows": rows[:count]})[0], expected[:count]
+def rides(count: int) -> Any:
+    """Every kind of column, each with gaps."""
+    start = pd.Timestamp("1969-06-01") + pd.to_timedelta(np.random.randint(5e7, size=count), "s")
+    columns = {
+        "pickup": start,
+        "dropoff": start + pd.to_timedelta(np.random.randint(3000, size=count), "s"),
+        "distance": np.random.lognormal(size=count),
+        "zone": np.random.choice(["Harbour", *(f"Old  Town {it}" for it in range(39))], count),
+        "payment": np.random.choice(["card", "cash", "voucher"], count),
+        "shared": np.random.choice(["yes", "no"], count),
+        "riders": np.random.randint(1, 6, count),
+        "year": np.full(count, 1970),
+    }
+    return pd.DataFrame(columns).mask(np.random.rand(count, len(columns)) < 0.05)
+
+
+def table(name: str, task: str = "classify") -> Trials:
+    rows = rides(400)
+    rows.assign(kind=(rows.distance > 1) + np.random.randint(2, size=400)).to_csv("rides.csv")
+    session = exported(f"-m {name} -d rides.csv --task {task} --steps 60", "rides.onnx")
+    if task == "classify":
+        variables, printed = example("A row")
+        pd.DataFrame([variables["row"]]).reindex(columns=rows.columns).to_csv("row.csv")
+        assert printed == predicted("row.csv")[0]["label"]
+    value: Any = {"np": np, "pd": pd}
+    exec(EXAMPLES["A row"][EXAMPLES["A row"].index("def ") :].split("\n\n\n")[0], value)
+    new = rides(50)
+    new.loc[:3, ["zone", "payment", "distance"]] = ["Airport", "gold", 1e9 if name == "tabm" else 9]
+    new.to_csv("new.csv")
+    columns = json.loads(session.get_modelmeta().custom_metadata_map["columns"])
+    values = [[value["value"](row[it["name"]], it) for it in columns] for _, row in new.iterrows()]
+    predictions = predicted("new.csv")
+    for count in [1, len(new)]:
+        (found,) = session.run(None, {"rows": values[:count]})
+        if task == "classify":
+            yield found, probabilities(predictions[:count])
+        else:
+            # A value is compared as the logit of one class of two.
+            expected = 1 / (1 + np.exp([[-it["value"], it["value"]] for it in predictions[:count]]))
+            yield np.c_[found, 0 * found], expected
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
@@ -174,7 +204,10 @@ CASES: dict[str, Callable[[], Trials]] = {
     "qwen2": partial(language, QWEN2, "--lora 3"),
     "qwen3": partial(language, fine_tuning.CASES["qwen3"], "--freeze *.mlp"),
     "linear": partial(table, "linear"),
+    "line": partial(table, "linear", "regress"),
     "mlp": partial(table, "mlp"),
+    "tabm": partial(table, "tabm"),
+    "tabm-values": partial(table, "tabm", "regress"),
 }
 
 

@@ -15,13 +15,13 @@ Column = NDArray[Any]
 
 
 def as_column(values: object) -> Column:
-    """Numbers, with NaN for a gap, or else objects, with None."""
+    """Numbers, with NaN for a gap, times, with NaT, or else objects, with None."""
     is_list = isinstance(values, list | tuple) and any(isinstance(it, str) for it in values)
     # NumPy would turn a NaN among texts into the text "nan".
     array = np.array(values, object) if is_list else as_array(values)
-    if array.dtype.kind in "biuf" or array.ndim != 1:
+    if array.dtype.kind in "biufMm" or array.ndim != 1:
         return array
-    if array.dtype.kind in "MmS":
+    if array.dtype.kind == "S":
         array = array.astype(str)
     gap = getattr(sys.modules.get("pandas"), "NA", None)
     items = [None if it is gap or it != it else it for it in array.tolist()]

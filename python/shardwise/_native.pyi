@@ -36,7 +36,7 @@ __all__ = [
 
 _Path: TypeAlias = str | PathLike[str]
 _Labelled: TypeAlias = tuple[NDArray[Any], NDArray[Any]]
-_Cells: TypeAlias = NDArray[Any] | list[str]
+_Cells: TypeAlias = NDArray[Any] | tuple[NDArray[Any], list[str]] | dict[str, NDArray[Any]]
 _Keywords: TypeAlias = dict[str, object]
 _Callbacks: TypeAlias = Mapping[str, Callable[[Any], object]]
 _Sizes: TypeAlias = Sequence[int]

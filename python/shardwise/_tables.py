@@ -182,9 +182,16 @@ def _find(name: str, names: list[str]) -> int | None:
     return names.index(name) if name in names else next(iter(places), None)
 
 
-def _cells(column: Column) -> Column | list[str]:
+def _cells(column: Column) -> Column | tuple[Column, list[str]] | dict[str, Column]:
+    if not len(column):
+        raise ValueError("x has no rows")
     if column.dtype == object:
-        return ["" if it is None else str(it) for it in column]
+        places: dict[str, int] = {}
+        codes = (-1 if it is None else places.setdefault(str(it), len(places)) for it in column)
+        return np.fromiter(codes, np.int32, len(column)), list(places)
+    if column.dtype.kind in "Mm":
+        since = column - np.datetime64(0, "s") if column.dtype.kind == "M" else column
+        return {"seconds": since / np.timedelta64(1, "s")}
     return as_numbers(column, "a column")
 
 

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use pyo3::buffer::{ElementType, PyUntypedBuffer};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 use shardwise::data::tables::{Frame, Series, TaskKind};
 use shardwise::data::{Array, AsSource, Element, InMemory, Source};
 
@@ -69,11 +68,25 @@ fn element_of(buffer: &PyUntypedBuffer) -> Option<Element> {
     family.iter().copied().find(|it| it.bytes() == buffer.item_size())
 }
 
-/// A list of texts, or an array of numbers.
-fn series(cells: &Bound<'_, PyAny>) -> PyResult<Series> {
-    match cells.is_instance_of::<PyList>() {
-        true => cells.extract().map(Series::Texts),
-        false => cells.extract().map(|Lent(numbers)| Series::Numbers(numbers)),
+/// A column, as `_tables.py` lends it.
+#[derive(FromPyObject)]
+enum Cells {
+    Numbers(Lent),
+    /// Places among the different texts.
+    Coded(Lent, Vec<String>),
+    Dates {
+        #[pyo3(item)]
+        seconds: Lent,
+    },
+}
+
+impl From<Cells> for Series {
+    fn from(cells: Cells) -> Self {
+        match cells {
+            Cells::Numbers(numbers) => Self::Numbers(numbers.0),
+            Cells::Coded(codes, texts) => Self::Coded(codes.0, texts),
+            Cells::Dates { seconds } => Self::Dates(seconds.0),
+        }
     }
 }
 
@@ -103,17 +116,17 @@ impl Data {
     /// `target` is a name, the cells, and whether those are known to be classes.
     #[staticmethod]
     fn table(
-        columns: Vec<Bound<'_, PyAny>>,
+        columns: Vec<Cells>,
         names: Option<Vec<String>>,
-        target: Option<(String, Bound<'_, PyAny>, bool)>,
+        target: Option<(String, Cells, bool)>,
     ) -> PyResult<Self> {
-        let columns = columns.iter().map(series).collect::<PyResult<Vec<_>>>()?;
+        let columns = columns.into_iter().map(Series::from);
         let mut frame = match names {
             Some(names) => Frame::new(names.into_iter().zip(columns)),
             None => Frame::unnamed(columns),
         };
         if let Some((name, cells, are_classes)) = target {
-            let (cells, task) = (series(&cells)?, are_classes.then_some(TaskKind::Classify));
+            let (cells, task) = (cells.into(), are_classes.then_some(TaskKind::Classify));
             frame = frame.and_then(|it| it.with_target(&name, cells, task));
         }
         frame.map(|it| Self(InMemory::Table(it))).map_err(of_data)

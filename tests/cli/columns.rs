@@ -113,3 +113,59 @@ fn flags_of_columns_are_refused_where_there_are_none() {
         }
     }
 }
+
+/// Rides whose fare follows from a zone of many, a step in the distance, and the day of the week.
+fn write_rides(place: &Place) {
+    write_rows(place, "ride_id,zone,distance,day,remark,fare", 600, |at, a, b| {
+        let (zone, day) = (at % 40, 1 + at / 3 % 28);
+        let fare = zone % 2 * 4 + usize::from(a > 0.5) * 6 + usize::from(day % 7 == 0) * 5;
+        let distance = if at % 50 == 0 { "NA".into() } else { a.to_string() };
+        format!("R{at},Zone {zone},{distance},{day}/2/2021,said {at},{}", fare as f32 + b / 10.0)
+    });
+}
+
+#[test]
+fn a_raw_table_trains_as_it_is_and_its_predictions_keep_their_ids() {
+    let place = Place::new();
+    write_rides(&place);
+    let (summary, said) = place.run("train -d rows.csv -e 25 --threads 1 -o run");
+    assert!(number(&summary["val_loss"]) < 0.15, "{summary}");
+    let taken =
+        ["categories: zone (40)", "dates: day (day first)", "ride_id (an id), remark (free text)"];
+    assert_mentions(&said, &taken);
+    assert_mentions(&place.text("run/report.html"), &["Taken as", "zone 0, zone 1", "free text"]);
+
+    let new = "day,distance,ride_id,zone\n2021-02-07,2,=A1,ZONE 1\n01/02/2021,,007,Airport\n";
+    fs::write(place.path("new.csv"), new).unwrap();
+    let predicted = place.run("predict run new.csv").0["predictions"].take();
+    assert!((number(&predicted[0]["value"]) - 15.0).abs() < 2.5, "{predicted}");
+    assert!((0.0..6.0).contains(&number(&predicted[1]["value"])), "{predicted}");
+    place.run("predict run new.csv -o out.csv");
+    assert_mentions(&place.text("out.csv"), &["ride_id,", "\n'=A1,", "007"]);
+}
+
+#[test]
+fn a_line_names_the_coefficient_of_each_category() {
+    let place = Place::new();
+    write_rows(&place, "kind,a,y", 90, |at, a, _| {
+        format!("{},{a},{}", CLASSES[at % 3], 2.0 * a + [5.0, 1.0, 0.0][at % 3])
+    });
+    let (summary, _) = place.run("train -m linear -d rows.csv --threads 1");
+    assert_eq!(summary["columns"], json!(["kind=ant", "kind=bee", "kind=fly", "a"]));
+    for (column, slope) in [5.0, 1.0, 0.0, 2.0].into_iter().enumerate() {
+        assert!((number(&summary["coefficients"][column]) - slope).abs() < 0.01, "{summary}");
+    }
+}
+
+#[test]
+fn an_ensemble_with_embeddings_trains_on_workers_as_on_one() {
+    let place = Place::new();
+    write_rides(&place);
+    for (at, target) in ["fare", "zone --class-weights balanced"].into_iter().enumerate() {
+        let flags =
+            format!("-d rows.csv --steps 4 -b 7 --optimizer sgd --threads 1 --target {target}");
+        place.run(&format!("train {flags} -o one{at}"));
+        place.run(&format!("train {flags} -o many{at} --workers 3"));
+        assert!(place.distance(&format!("one{at}"), &format!("many{at}")) < 1e-6);
+    }
+}

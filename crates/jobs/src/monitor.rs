@@ -100,6 +100,8 @@ pub struct Overview {
     pub tokens_per_sample: Option<usize>,
     pub(crate) model: String,
     pub(crate) data: String,
+    /// How a table's columns are taken, each line with its label.
+    pub(crate) columns: Vec<(&'static str, String)>,
     pub(crate) training: String,
     pub(crate) device: String,
     /// Absent for one.
@@ -122,6 +124,9 @@ impl fmt::Display for Overview {
             units::count(self.parameters)
         )?;
         writeln!(f, "data      {}", self.data)?;
+        self.columns
+            .iter()
+            .try_for_each(|(kind, names)| writeln!(f, "          {kind}: {names}"))?;
         writeln!(f, "training  {}", self.training)?;
         self.workers.iter().try_for_each(|workers| writeln!(f, "workers   {workers}"))?;
         let each = if self.workers.is_some() { " each" } else { "" };

@@ -6,7 +6,7 @@ use super::names::Name;
 use crate::error::{Cause, excerpt, fail};
 use crate::role::Role;
 use crate::tables::number::{is_number, names_no_class};
-use crate::tables::records::Record;
+use crate::tables::record::Record;
 
 /// Without case or punctuation. The first that a table has is used.
 const LABEL_HEADERS: [&str; 16] = [

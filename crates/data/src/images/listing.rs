@@ -11,8 +11,9 @@ use super::places::Place;
 use super::walk::{has_image_extension, text};
 use crate::error::Cause;
 use crate::role::Role;
+use crate::tables::files::delimited::Records;
 use crate::tables::number::is_number;
-use crate::tables::records::{Record, Records};
+use crate::tables::record::Record;
 use crate::{Error, Result, Skipped};
 
 const DELIMITERS: [u8; 5] = [b'\t', b';', b'|', b',', b' '];
@@ -73,7 +74,7 @@ impl Table {
         let folder = relative.parent().unwrap_or(Path::new(""));
         let roles = folder.iter().filter_map(|it| Name::new(&text(it)).plain_role());
         Ok(Self {
-            records: Records::open(&path, None)?,
+            records: Records::open(&path)?,
             role: roles.chain(name.role).max(),
             name,
             folder: text(folder.as_os_str()),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::Schema;
-use super::ids::{find_ids, is_plainly_an_id};
+use super::ids::is_plainly_an_id;
 use super::schema::finder;
 use super::sheet::{Column, Sheet};
 use crate::error::{Cause, excerpt, fail};
@@ -32,7 +32,7 @@ pub struct Choices {
     pub target: Option<String>,
     /// What to make of it. By default, what its cells suggest.
     pub task: Option<TaskKind>,
-    /// The inputs. If there are none, they are all other columns but ids.
+    /// The inputs. If there are none, they are all other columns but ids and free text.
     pub inputs: Vec<String>,
     /// Columns that are no inputs.
     pub ignore: Vec<String>,
@@ -66,7 +66,7 @@ impl Choices {
             return Ok(());
         };
         Err(Error::Setting(format!(
-            "this model's {own}, and stays so; for another, start from {MODEL:#}linear or mlp"
+            "this model's {own}, and stays so; for another, start from {MODEL:#}tabm, linear or mlp"
         )))
     }
 
@@ -144,24 +144,6 @@ impl<'a> Roles<'a> {
 
     pub fn target_column(&self) -> &'a Column {
         &self.sheet.columns[self.target]
-    }
-
-    /// Takes ids and row counters from the inputs, and gives a note if there are any.
-    pub fn leave_out_ids(&mut self, rows: usize) -> Result<Option<String>, Cause> {
-        let (sheet, inputs) = (self.sheet, self.input_columns());
-        let ids = find_ids(sheet, &inputs, self.target_column(), rows)?;
-        self.inputs.retain(|&at| !ids.contains(&sheet.columns[at].place));
-        let names = inputs.iter().filter(|it| ids.contains(&it.place)).map(|it| &it.name);
-        let names = excerpt(&Vec::from_iter(names));
-        let finding = match ids.len() {
-            0 => return Ok(None),
-            1 => format!("column {names} is taken for an id or a row counter"),
-            _ => format!("columns {names} are taken for ids or row counters"),
-        };
-        if self.inputs.is_empty() {
-            fail!("{finding}, which leaves no input; to train on it all the same, give {INPUTS}");
-        }
-        Ok(Some(format!("{finding}, and left out; {INPUTS} chooses the inputs")))
     }
 }
 

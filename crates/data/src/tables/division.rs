@@ -1,5 +1,7 @@
 //! Keeps the rows that were trained on out of a table's validation part.
 
+use std::sync::Arc;
+
 use super::identity::{Identities, exceeds_chance};
 use super::{Table, grid};
 use crate::unseen::{Candidate, Divisible, Division, Ledger, Record, hold_out};
@@ -53,7 +55,8 @@ impl Divisible for Table {
 
     fn validate_on(&mut self, other: Self) -> Result<()> {
         let own = self.lines.len();
-        self.inputs.extend(other.inputs);
+        let columns = Arc::make_mut(&mut self.inputs).iter_mut().zip(&*other.inputs);
+        columns.for_each(|(own, other)| own.extend(other));
         self.targets.extend(other.targets);
         self.lines.extend(other.lines);
         (self.train, self.validation) = ((0..own).collect(), (own..self.lines.len()).collect());

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::TaskKind;
-use super::cells::MAX_CELLS;
-use super::records::normalised;
-use super::row::Row;
-use super::sheet::MAX_COLUMNS;
+use super::dates::moment_text;
+use super::limits::check_shape;
+use super::record::{Record, Visit, normalised};
+use crate::error::Cause;
 use crate::{Array, Error, Result};
 
 /// The cells of one column.
@@ -18,6 +18,10 @@ pub enum Series {
     Numbers(Array),
     /// Texts, which are read as a file's cells are. An empty one is a gap.
     Texts(Vec<String>),
+    /// Texts that recur: one axis of places among the different ones. Any other number is a gap.
+    Coded(Array, Vec<String>),
+    /// One axis of seconds since 1970 in UTC, in which NaN is a gap.
+    Dates(Array),
 }
 
 /// Columns of one length. Their roles are worked out as for a file, and rows count from 0.
@@ -77,22 +81,34 @@ impl Frame {
         (names, target)
     }
 
-    /// Each row's cells as text.
-    pub(crate) fn cells(&self) -> impl Iterator<Item = Vec<String>> {
-        let cells = move |row| {
-            (0..self.columns.len()).map(move |it| Row::Memory(self, row).cell(it).into())
-        };
-        (0..self.rows).map(move |row| cells(row).collect())
+    pub(crate) fn each(&self, visit: Visit) -> Result<(), Cause> {
+        let mut record = Record::default();
+        for row in 0..self.rows {
+            record.start(row as u64);
+            for (_, series) in &self.columns {
+                match &**series {
+                    Series::Numbers(numbers) => record.push_number(numbers.get(row)),
+                    Series::Texts(texts) => record.push(&texts[row]),
+                    Series::Coded(codes, texts) => {
+                        let code = Some(codes.get(row)).filter(|&it| it >= 0.0);
+                        record.push(code.and_then(|it| texts.get(it as usize)).map_or("", |it| it));
+                    }
+                    Series::Dates(seconds) => record.push(&moment_text(seconds.get(row))),
+                }
+            }
+            if !visit(&record)? {
+                break;
+            }
+        }
+        Ok(())
     }
 
-    fn push(&mut self, name: String, mut cells: Series) -> Result<()> {
-        let tidy = |text: String| normalised(text).trim().to_owned();
-        let shape = match &mut cells {
-            Series::Numbers(array) => array.shape.clone(),
-            Series::Texts(texts) => {
-                texts.iter_mut().for_each(|text| *text = tidy(std::mem::take(text)));
-                vec![texts.len()]
+    fn push(&mut self, name: String, cells: Series) -> Result<()> {
+        let shape = match &cells {
+            Series::Numbers(array) | Series::Coded(array, _) | Series::Dates(array) => {
+                array.shape.clone()
             }
+            Series::Texts(texts) => vec![texts.len()],
         };
         if self.columns.is_empty() {
             self.rows = shape[0];
@@ -101,7 +117,7 @@ impl Frame {
             let cause = format!("column `{name}` has the shape {shape:?}, not [{}]", self.rows);
             return Err(Error::Setting(cause));
         }
-        self.columns.push((tidy(name), cells.into()));
+        self.columns.push((normalised(&name).trim().into(), cells.into()));
         Ok(())
     }
 
@@ -109,11 +125,10 @@ impl Frame {
         let (rows, width, mut names) = (self.rows, self.columns.len(), HashSet::new());
         let cause = if let Some((twin, _)) = self.columns.iter().find(|it| !names.insert(&it.0)) {
             format!("two columns are named `{twin}`; rename one")
-        } else if rows == 0 || width > MAX_COLUMNS || rows.saturating_mul(width) > MAX_CELLS {
-            format!(
-                "a table has 1 to {MAX_CELLS} cells in up to {MAX_COLUMNS} columns, and this one \
-                 has {rows} rows of {width}"
-            )
+        } else if rows == 0 {
+            "a table needs a row, and this one has none".into()
+        } else if let Err(cause) = check_shape(rows as u64, width) {
+            format!("the table is too large: {cause}")
         } else {
             return Ok(self);
         };

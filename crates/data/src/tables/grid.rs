@@ -66,8 +66,10 @@ fn fits(ledger: &Ledger, table: &Table) -> bool {
     ledger.grid.len() == table.schema.inputs.len() + 1
 }
 
-fn values(table: &Table, row: usize) -> impl Iterator<Item = f64> {
-    table.inputs(row).iter().copied().chain([table.targets[row]])
+/// That of an input or, past those, of the target. Any place will do for a gap, which rounding does not move.
+fn value(table: &Table, row: usize, column: usize) -> f64 {
+    let value = table.inputs.get(column).map_or_else(|| table.targets[row], |it| it.key(row));
+    if value.is_nan() { 0.0 } else { value }
 }
 
 impl Grid<'_> {
@@ -89,9 +91,11 @@ impl Grid<'_> {
 
     /// Each column that counts, with the row's place along it in cells.
     fn places(&self, row: usize) -> impl Iterator<Item = (u64, f64)> {
-        let columns = (0..).zip(values(self.table, row).zip(self.widths));
-        let (counted, scale) = (columns.filter(|it| *it.1.1 > 0.0), f64::from(1 << self.level));
-        counted.map(move |(column, (value, width))| (column, value * scale / width + OFFSET))
+        let counted = self.widths.iter().enumerate().filter(|it| *it.1 > 0.0);
+        let scale = f64::from(1 << self.level);
+        counted.map(move |(at, width)| {
+            (at as u64, value(self.table, row, at) * scale / width + OFFSET)
+        })
     }
 
     fn term(&self, column: u64, place: f64) -> u64 {
@@ -129,7 +133,7 @@ fn widths(table: &Table, rows: &[usize]) -> Vec<f64> {
         if used == BITS {
             return 0.0;
         }
-        let cell = |&&row: &&usize| *table.inputs(row).get(column).unwrap_or(&table.targets[row]);
+        let cell = |&&row: &&usize| value(table, row, column);
         let mut cells: Vec<_> = tried.iter().map(cell).collect();
         cells.sort_by(f64::total_cmp);
         let between = |skipped: usize| cells[cells.len() - 1 - skipped] - cells[skipped];

@@ -45,7 +45,7 @@ pub(super) struct Identities {
 
 /// A model sees no more digits than these. Adding zero makes -0 the same as 0.
 fn bits(value: f64) -> u32 {
-    (value as f32 + 0.0).to_bits()
+    if value.is_nan() { u32::MAX } else { (value as f32 + 0.0).to_bits() }
 }
 
 impl Identities {
@@ -59,7 +59,10 @@ impl Identities {
         };
         let mut by_chance = vec![rows.len() as f64; rows.len()];
         for column in 0..table.schema.inputs.len() {
-            narrow(&mut by_chance, rows.iter().map(|&row| bits(table.inputs(row)[column]).into()));
+            narrow(
+                &mut by_chance,
+                rows.iter().map(|&row| bits(table.inputs[column].key(row)).into()),
+            );
         }
         let has_rare_inputs: Vec<_> = by_chance.iter().map(|&it| it < RARE).collect();
         narrow(&mut by_chance, rows.iter().map(|&row| target(row)));
@@ -67,7 +70,7 @@ impl Identities {
         let mut bytes = Vec::new();
         let identify = |((&row, by_chance), has_rare_inputs): ((&usize, f64), bool)| {
             bytes.clear();
-            bytes.extend(table.inputs(row).iter().map(|&value| bits(value).to_le_bytes()));
+            bytes.extend(table.keys(row).map(|value| bits(value).to_le_bytes()));
             let inputs = mark(Mark::Inputs, bytes.as_flattened());
             let (is_rare, is_unique) = (by_chance < RARE, by_chance < UNIQUE);
             let row = Mark::Row.of([inputs, target(row)]);

@@ -8,10 +8,10 @@ use std::ops::RangeInclusive;
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::dates;
 use super::names::Name;
 use super::number::{either_number, is_missing, names_no_class};
-use super::records::SAMPLED_ROWS;
-use super::row::Row;
+use super::record::Record;
 use super::sheet::{Column, Sheet};
 use crate::error::Cause;
 
@@ -45,8 +45,9 @@ enum Value {
 }
 
 impl Value {
-    fn of(cell: &str) -> Self {
-        match either_number(cell) {
+    fn of(row: &Record, place: usize) -> Self {
+        let cell = row.cell(place);
+        match row.number(place).or_else(|| either_number(cell)) {
             Some(number) => Self::Number(number),
             None if names_no_class(cell) => Self::Missing,
             None => Self::Text(xxh3_64(cell.as_bytes())),
@@ -74,21 +75,20 @@ pub(super) fn find_ids(
     rows: usize,
 ) -> Result<HashSet<usize>, Cause> {
     // A row with no target may be one of totals or units, which has no id.
-    let known = sheet.rows().flatten().filter(|row| !names_no_class(&row.cell(target.place)));
-    let sample: Vec<_> = known.take(SAMPLED_ROWS).collect();
+    let sample = Vec::from_iter(
+        sheet.sample.iter().filter(|it| Value::of(it, target.place) != Value::Missing),
+    );
     let suspect = |column: &&Column| Some((column.place, sign(column, &sample, rows)?, Vec::new()));
     let mut suspects: Vec<_> = columns.iter().filter_map(suspect).collect();
     if suspects.is_empty() {
         return Ok(HashSet::new());
     }
     let mut targets = Vec::with_capacity(rows);
-    for row in sheet.rows() {
-        let row = row?;
-        targets.push(Value::of(&row.cell(target.place)));
-        for (place, _, values) in &mut suspects {
-            values.push(Value::of(&row.cell(*place)));
-        }
-    }
+    sheet.each_row(|row| {
+        targets.push(Value::of(row, target.place));
+        suspects.iter_mut().for_each(|(place, _, values)| values.push(Value::of(row, *place)));
+        Ok(())
+    })?;
     let known = targets.iter().filter(|&&target| target != Value::Missing).count();
     suspects.retain(|(_, sign, values)| match sign {
         _ if values.iter().filter_map(|it| it.number()).any(|it| it.fract() != 0.0) => false,
@@ -107,8 +107,7 @@ pub(super) fn find_ids(
 
 /// Whether `column` has an id's name, and another whole number or text in each of its first rows.
 pub(super) fn is_plainly_an_id(sheet: &Sheet, column: &Column) -> bool {
-    let rows = sheet.rows().take(SAMPLED_ROWS).flatten();
-    let values: Vec<_> = rows.map(|row| Value::of(&row.cell(column.place))).collect();
+    let values = Vec::from_iter(sheet.sample.iter().map(|row| Value::of(row, column.place)));
     let name = Name::new(&column.name);
     (name.is_of_an_id() && !name.is_of_a_measure())
         && (values.len() >= LEAST_ROWS && distinct(&values) == values.len())
@@ -118,16 +117,16 @@ pub(super) fn is_plainly_an_id(sheet: &Sheet, column: &Column) -> bool {
 /// Whether the first rows of `column` are whole numbers that rise, or texts. In memory, where a few
 /// chosen rows are usual, any whole numbers will do.
 pub(super) fn may_hold_ids(sheet: &Sheet, column: &Column) -> bool {
-    let rows = sheet.rows().take(SAMPLED_ROWS).flatten();
-    let values: Vec<_> = rows.map(|row| Value::of(&row.cell(column.place))).collect();
+    let values = Vec::from_iter(sheet.sample.iter().map(|row| Value::of(row, column.place)));
     values.iter().all(|it| matches!(it, Value::Text(_)))
         || values.len() > 2 && mostly_counts_up(&values)
         || sheet.frame().is_some()
             && values.iter().filter_map(|it| it.number()).all(|it| it.fract() == 0.0)
 }
 
-fn sign(column: &Column, sample: &[Row], rows: usize) -> Option<Sign> {
-    let (name, cells) = (Name::new(&column.name), || sample.iter().map(|it| it.cell(column.place)));
+fn sign(column: &Column, sample: &[&Record], rows: usize) -> Option<Sign> {
+    let (name, cells) =
+        (Name::new(&column.name), || sample.iter().map(|it| it.shown(column.place)));
     if name.is_of_a_measure() || name.is_of_a_variable() {
         None
     } else if name.is_of_an_id() {
@@ -156,7 +155,7 @@ fn is_key(cell: &str) -> bool {
     let is_tagged = cell.starts_with(char::is_alphabetic)
         && cell.contains(|it: char| it.is_ascii_digit())
         && cell.chars().all(|it| it.is_alphanumeric() || "-_".contains(it));
-    (is_hash || is_tagged) && !is_missing(cell)
+    (is_hash || is_tagged) && !is_missing(cell) && dates::parse(cell).is_none()
 }
 
 fn distinct(values: &[Value]) -> usize {

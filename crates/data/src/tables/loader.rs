@@ -3,17 +3,23 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use super::features::Coder;
 use super::{Scaling, Table};
 use crate::order::Order;
 use crate::prefetch::{Filler, Prefetcher};
 use crate::{LoaderOptions, Position, Result, Split};
 
+/// Up to this size, all rows are scaled once. Those of a larger table are scaled for each batch.
+const MOST_SCALED_BYTES: usize = 256 << 20;
+
 /// Rows that a step takes together.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Batch {
-    /// The scaled inputs, as `[rows, inputs]`.
+    /// The scaled inputs, as `[rows, width]`.
     pub inputs: Vec<f32>,
+    /// The rows in the table of embeddings, as `[rows, embedded columns]`.
+    pub ids: Vec<i32>,
     /// The scaled targets, if they are numbers.
     pub values: Vec<f32>,
     /// The targets, if they are classes.
@@ -26,45 +32,89 @@ pub struct Batch {
     pub position: Position,
 }
 
-/// A table's two parts, scaled for a model. Clones share the values.
+impl Batch {
+    fn clear(&mut self) {
+        self.inputs.clear();
+        self.ids.clear();
+        self.values.clear();
+        self.labels.clear();
+    }
+}
+
+/// A table's two parts, for a model. Clones share the values.
 #[derive(Clone, Debug)]
 pub struct Dataset {
-    train: Arc<Batch>,
-    validation: Arc<Batch>,
-    width: usize,
+    train: Arc<Part>,
+    validation: Arc<Part>,
+    has_ids: bool,
+}
+
+#[derive(Debug)]
+struct Part {
+    /// The targets of all rows, and their inputs unless those are `unscaled`.
+    all: Batch,
+    unscaled: Option<Unscaled>,
+}
+
+#[derive(Debug)]
+struct Unscaled {
+    coder: Coder,
+    scaling: Scaling,
+    rows: Vec<u32>,
+}
+
+impl Unscaled {
+    /// Adds the inputs of the part's rows at `places` to `batch`.
+    fn scale(&self, places: impl Iterator<Item = usize>, batch: &mut Batch) {
+        let (mut values, mut scaled) = Default::default();
+        for place in places {
+            self.coder.row(self.rows[place] as usize, &mut values);
+            self.scaling.apply(&values, &mut scaled);
+            batch.inputs.extend(scaled.iter().map(|&value| value as f32));
+            batch.ids.extend(self.scaling.features().ids(&values));
+        }
+    }
 }
 
 impl Dataset {
-    /// Scales every row of `table`.
+    /// The rows of `table`, as `scaling` makes them.
     pub fn new(table: &Table, scaling: &Scaling) -> Self {
+        Self::within(table, scaling, MOST_SCALED_BYTES)
+    }
+
+    fn within(table: &Table, scaling: &Scaling, most_bytes: usize) -> Self {
+        let is_large = table.lines.len() * scaling.width() * size_of::<f32>() > most_bytes;
         let [train, validation] = [Split::Train, Split::Validation].map(|split| {
-            let mut part = Batch { rows: table.rows(split).len(), ..Batch::default() };
-            let mut scaled = Vec::new();
-            for &row in table.rows(split) {
-                scaling.apply(table.inputs(row), &mut scaled);
-                part.inputs.extend(scaled.iter().map(|&value| value as f32));
-                match (table.targets().get(row), scaling.target()) {
-                    (Some(&value), Some(scale)) => part.values.push(scale.apply(value) as f32),
-                    (Some(&class), None) => part.labels.push(class as i32),
-                    (None, _) => {}
-                }
+            let rows = table.rows(split);
+            let mut all = Batch { rows: rows.len(), ..Batch::default() };
+            let targets = rows.iter().filter_map(|&row| table.targets.get(row));
+            match scaling.target() {
+                Some(scale) => all.values.extend(targets.map(|&it| scale.apply(it) as f32)),
+                None => all.labels.extend(targets.map(|&class| class as i32)),
             }
-            Arc::new(part)
+            let (coder, rows) =
+                (Coder::new(table, scaling.features()), rows.iter().map(|&it| it as u32));
+            let unscaled = Unscaled { coder, scaling: scaling.clone(), rows: rows.collect() };
+            if !is_large {
+                all.inputs.reserve(all.rows * scaling.width());
+                unscaled.scale(0..all.rows, &mut all);
+            }
+            Arc::new(Part { all, unscaled: is_large.then_some(unscaled) })
         });
-        Self { train, validation, width: table.schema().inputs.len() }
+        Self { train, validation, has_ids: !scaling.features().embedded.is_empty() }
     }
 
     /// The number of rows in a part.
     pub fn len(&self, split: Split) -> usize {
-        self.part(split).rows
+        self.part(split).all.rows
     }
 
     /// The class of each of them. Numbers have none.
     pub fn labels(&self, split: Split) -> &[i32] {
-        &self.part(split).labels
+        &self.part(split).all.labels
     }
 
-    fn part(&self, split: Split) -> &Batch {
+    fn part(&self, split: Split) -> &Part {
         if split == Split::Train { &self.train } else { &self.validation }
     }
 }
@@ -72,6 +122,7 @@ impl Dataset {
 /// Gives the batches of a table in order, from one epoch on into the next.
 pub struct Loader {
     prefetcher: Prefetcher<BatchFiller>,
+    has_ids: bool,
 }
 
 impl Loader {
@@ -79,12 +130,20 @@ impl Loader {
     pub fn new(dataset: &Dataset, options: &LoaderOptions) -> Result<Self> {
         let order = Arc::new(Order::new(dataset.len(options.split), options)?);
         let filler = || BatchFiller { dataset: dataset.clone(), order: Arc::clone(&order) };
-        Ok(Self { prefetcher: Prefetcher::new(order.numbers(), options.threads, filler)? })
+        Ok(Self {
+            prefetcher: Prefetcher::new(order.numbers(), options.threads, filler)?,
+            has_ids: dataset.has_ids,
+        })
     }
 
     /// Waits for the next batch, and recycles the one before. `None` follows the last epoch.
     pub fn next_batch(&mut self) -> Option<&Batch> {
         self.prefetcher.advance().map(|batch| &*batch)
+    }
+
+    /// Whether its batches have [`ids`](Batch::ids), as an empty share of one does not show.
+    pub fn has_ids(&self) -> bool {
+        self.has_ids
     }
 
     /// The batch that [`next_batch`](Self::next_batch) gave last. Before the first it is empty.
@@ -102,17 +161,49 @@ impl Filler for BatchFiller {
     type Buffer = Batch;
 
     fn fill(&mut self, number: u64, batch: &mut Batch, _: &AtomicBool) {
-        let (part, width) = (self.dataset.part(self.order.options.split), self.dataset.width);
+        let Part { all, unscaled } = self.dataset.part(self.order.options.split);
         batch.position = self.order.position(number);
-        let rows = self.order.samples(batch.position);
+        let rows = Vec::from_iter(self.order.samples(batch.position));
         (batch.rows, batch.global_len) = (rows.len(), self.order.global_len(batch.position));
-        batch.inputs.clear();
-        batch.values.clear();
-        batch.labels.clear();
-        for row in rows {
-            batch.inputs.extend_from_slice(&part.inputs[row * width..][..width]);
-            batch.values.extend(part.values.get(row));
-            batch.labels.extend(part.labels.get(row));
+        batch.clear();
+        let [width, ids] = [all.inputs.len(), all.ids.len()].map(|it| it / all.rows.max(1));
+        for &row in &rows {
+            batch.inputs.extend_from_slice(&all.inputs[row * width..][..width]);
+            batch.ids.extend_from_slice(&all.ids[row * ids..][..ids]);
+            batch.values.extend(all.values.get(row));
+            batch.labels.extend(all.labels.get(row));
         }
+        if let Some(unscaled) = unscaled {
+            unscaled.scale(rows.into_iter(), batch);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::InMemory;
+    use crate::tables::{Frame, Series};
+
+    #[test]
+    fn a_large_table_gives_the_batches_of_a_small_one() {
+        let column = |cell: fn(usize) -> String| Series::Texts((0..400).map(cell).collect());
+        let frame = Frame::new([
+            ("zone", column(|it| format!("zone {}", it % 50))),
+            (
+                "size",
+                column(|it| if it % 7 == 0 { String::new() } else { format!("{}.5", it * it) }),
+            ),
+            ("y", column(|it| format!("{it}.25"))),
+        ]);
+        let table = Table::open(&InMemory::Table(frame.unwrap()), None).unwrap().hold_out(0);
+        let scaling = Scaling::robust(&table, |_| 4);
+        let [small, large] = [usize::MAX, 0].map(|bytes| {
+            let dataset = Dataset::within(&table, &scaling, bytes);
+            let mut loader = Loader::new(&dataset, &LoaderOptions::train(9, 1)).unwrap();
+            loader.next_batch().unwrap().clone()
+        });
+        assert_eq!((small.inputs.len(), small.ids.len()), (9 * 7, 9));
+        assert_eq!(small, large);
     }
 }

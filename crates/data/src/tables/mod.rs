@@ -1,4 +1,4 @@
-//! Tables of numbers, as people and spreadsheets save them, with one column to predict.
+//! Tables of numbers, categories and dates, as people and programs save them, with one column to predict.
 //!
 //! ```
 //! use shardwise_data::LoaderOptions;
@@ -14,26 +14,35 @@
 
 mod cells;
 mod choices;
+mod dates;
 mod division;
+mod features;
+pub(crate) mod files;
 mod frame;
 mod grid;
+mod header;
 mod identity;
 mod ids;
+mod limits;
 mod loader;
 mod names;
 pub(crate) mod number;
-pub(crate) mod records;
-mod row;
+mod reading;
+pub(crate) mod record;
 mod scaling;
 mod schema;
 mod sheet;
+mod survey;
 mod table;
 mod target;
+mod values;
 
 pub use choices::{Choices, TaskKind};
+pub use features::{Features, Term};
 pub use frame::{Frame, Series};
 pub use loader::{Batch, Dataset, Loader};
+pub(crate) use names::Name;
 pub use scaling::{Scale, Scaling};
-pub use schema::Schema;
-pub use table::Table;
+pub use schema::{Format, Schema, Unfit};
+pub use table::{Ids, Table};
 pub(crate) use target::note_lookalikes;

@@ -20,7 +20,7 @@ const VARIABLES: &str = "t x y z";
 const CLASSES: &str = "category class cluster code digit id kind label species type";
 
 /// The words of a name in lower case: `PassengerId` and `passenger_id` have the same.
-pub(super) struct Name {
+pub(crate) struct Name {
     words: Vec<String>,
     /// R calls an index `X`.
     is_capital_x: bool,

@@ -1,4 +1,6 @@
-//! Numbers with a decimal point or a decimal comma.
+//! What a cell spells: a number with a decimal point or comma and perhaps a unit, a truth, or a gap.
+
+use std::sync::LazyLock;
 
 /// What spreadsheets write where a formula has failed. They start like comments.
 pub(super) const FORMULA_ERRORS: [&str; 7] =
@@ -7,6 +9,15 @@ const MISSING: [&str; 10] = ["", "na", "n/a", "nan", "null", "none", "inf", "-in
 /// The gaps of pandas, R, SQL and statistics packages. `none`, `inf` and `-` can be classes.
 const NO_CLASS: [&str; 14] =
     ["", "na", "n/a", "n.a.", "<na>", "nan", "null", "(null)", "\\N", "?", "??", "???", ".", "--"];
+
+/// Further gaps of an input. Taking a category for a gap loses little, as a model sees gaps too.
+const NO_VALUE: &str = "+inf|infinity|-infinity|nat|<null>|nil|missing|unknown|undefined|not available|\
+                        not applicable|n.a|n/d|n.d.|#na|..|...|---|–|—|(blank)|(missing)|#spill!|#calc!";
+/// No and yes, with the words of spreadsheets in some other languages.
+const TRUTHS: [&str; 2] =
+    ["false|no|f|n|falsch|faux|falso", "true|yes|t|y|wahr|vrai|verdadero|vero"];
+const CURRENCIES: [char; 7] = ['$', '€', '£', '¥', '₹', '₩', '₽'];
+const LONGEST_UNIT: usize = 12;
 
 /// What comes before a number's decimals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +37,8 @@ impl Mark {
 
     /// The finite number in `cell`. The other mark, a space or an apostrophe may part thousands.
     pub fn parse(self, cell: &str) -> Option<f64> {
-        let plain = cell.parse().ok().filter(|_| self == Self::Point || !cell.contains('.'));
+        let plain =
+            (self == Self::Point || !cell.contains('.')).then(|| cell.parse().ok()).flatten();
         plain.or_else(|| self.parse_formatted(cell)).filter(|value: &f64| value.is_finite())
     }
 
@@ -60,6 +72,57 @@ impl Mark {
     }
 }
 
+/// A cell such as `-$1,200`, `12 %`, `70kg`, or an accountant's `(3.50)`.
+#[derive(Clone, Copy)]
+pub(super) struct Quantity<'a> {
+    pub digits: &'a str,
+    /// Empty for a bare number.
+    pub unit: &'a str,
+    is_negative: bool,
+}
+
+impl<'a> Quantity<'a> {
+    /// Sets any unit apart. The digits may yet be no number.
+    pub fn of(cell: &'a str) -> Self {
+        let mut quantity = Self { digits: cell, unit: "", is_negative: false };
+        let is_digit = |it: char| it.is_ascii_digit();
+        if cell.starts_with(is_digit) && cell.ends_with(is_digit) {
+            return quantity;
+        }
+        quantity.take_brackets();
+        let unsigned = quantity.digits.trim_start_matches(['-', '−']);
+        let before = quantity.digits.trim_end_matches(|it| !is_digit(it));
+        let after = quantity.digits[before.len()..].trim();
+        let is_of_a_unit =
+            |it: char| it.is_alphanumeric() || "%°/".contains(it) || CURRENCIES.contains(&it);
+        if let Some(rest) = unsigned.strip_prefix(CURRENCIES) {
+            quantity.is_negative |= unsigned.len() < quantity.digits.len();
+            (quantity.unit, quantity.digits) =
+                (&unsigned[..unsigned.len() - rest.len()], rest.trim());
+            quantity.take_brackets();
+        } else if after.len() <= LONGEST_UNIT && after.chars().all(is_of_a_unit) {
+            (quantity.unit, quantity.digits) = (after, before);
+        }
+        quantity
+    }
+
+    fn take_brackets(&mut self) {
+        if let Some(inner) = self.digits.strip_prefix('(').and_then(|it| it.strip_suffix(')')) {
+            (self.digits, self.is_negative) = (inner.trim(), true);
+        }
+    }
+
+    /// A percentage is a fraction, as in a spreadsheet.
+    pub fn value(self, mark: Mark) -> Option<f64> {
+        let value = mark.parse(self.digits)? / if self.unit == "%" { 100.0 } else { 1.0 };
+        Some(if self.is_negative { -value } else { value })
+    }
+}
+
+pub(super) fn is_currency(unit: &str) -> bool {
+    unit.strip_prefix(CURRENCIES) == Some("")
+}
+
 /// The number in `cell`, with a point if that gives one and else with a comma.
 pub(super) fn either_number(cell: &str) -> Option<f64> {
     Mark::Point.parse(cell).or_else(|| Mark::Comma.parse(cell))
@@ -80,6 +143,43 @@ pub(crate) fn is_missing(cell: &str) -> bool {
     MISSING.iter().chain(&FORMULA_ERRORS).any(|it| it.eq_ignore_ascii_case(cell))
 }
 
+/// Whether an input's `cell` has no value, in any spelling.
+pub(super) fn is_gap(cell: &str) -> bool {
+    static GAPS: LazyLock<Words> = LazyLock::new(|| {
+        Words::new(
+            MISSING.into_iter().chain(NO_CLASS).chain(FORMULA_ERRORS).chain(NO_VALUE.split('|')),
+        )
+    });
+    cell != "Na" && GAPS.has(cell)
+}
+
+/// What a word for yes or no says.
+pub(super) fn truth(cell: &str) -> Option<bool> {
+    static WORDS: LazyLock<[Words; 2]> =
+        LazyLock::new(|| TRUTHS.map(|it| Words::new(it.split('|'))));
+    WORDS.iter().position(|words| words.has(cell)).map(|it| it == 1)
+}
+
+/// Words in any letter case, by their length, as every cell of a large table is looked up.
+struct Words(Vec<Vec<&'static str>>);
+
+impl Words {
+    fn new(words: impl Iterator<Item = &'static str>) -> Self {
+        let mut by_length = Vec::new();
+        for word in words {
+            by_length.resize(by_length.len().max(word.len() + 1), Vec::new());
+            by_length[word.len()].push(word);
+        }
+        Self(by_length)
+    }
+
+    fn has(&self, cell: &str) -> bool {
+        self.0
+            .get(cell.len())
+            .is_some_and(|words| words.iter().any(|it| it.eq_ignore_ascii_case(cell)))
+    }
+}
+
 /// Whether `cell` is meant as a number, if perhaps with a sign such as `$` or `%`, or a unit.
 pub(super) fn is_quantity(cell: &str) -> bool {
     let bare = cell.trim_matches(|it: char| !it.is_alphanumeric());
@@ -93,6 +193,24 @@ pub(super) fn is_quantity(cell: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_unit_is_set_apart_from_its_number() {
+        for (cell, value, unit) in [
+            ("-$1,200.5", Some(-1200.5), "$"),
+            ("$ (3.50)", Some(-3.5), "$"),
+            ("(3.50)", Some(-3.5), ""),
+            ("-7 €", Some(-7.0), "€"),
+            ("12.5%", Some(0.125), "%"),
+            ("70km/h", Some(70.0), "km/h"),
+            ("5.", Some(5.0), ""),
+            ("3+", None, ""),
+            ("P17", None, ""),
+        ] {
+            let quantity = Quantity::of(cell);
+            assert_eq!((quantity.value(Mark::Point), quantity.unit), (value, unit), "{cell}");
+        }
+    }
 
     #[test]
     fn each_mark_reads_only_its_own_spellings() {

@@ -21,7 +21,13 @@ pub struct Schema {
     pub target: String,
     /// The classes in that column: texts in order, or numbers by value. Quantities have none.
     pub classes: Vec<String>,
-    /// The table's other columns: ids, and those that were not chosen.
+    /// How each input is read. Empty if all are plain numbers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) formats: Vec<Format>,
+    /// Those of the other columns that their own cells ruled out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unfit: Vec<(String, Unfit)>,
+    /// The table's other columns: the unfit, and those that were not chosen.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left_out: Vec<String>,
     /// The number of columns to the left of each input. Empty if all are inputs, in their order.
@@ -33,6 +39,55 @@ pub struct Schema {
     pub(super) decimal_comma: bool,
 }
 
+/// What an input's cells hold.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Format {
+    /// Numbers.
+    Number {
+        /// Such as `$`, `%` or `kg`, or nothing.
+        unit: String,
+        /// Whether a cell that is no number is a gap, and not an error.
+        words_are_gaps: bool,
+    },
+    /// Words for yes and no, or 1 and 0.
+    Boolean,
+    /// Texts that recur.
+    Category {
+        /// Whether letter case tells them apart.
+        has_case: bool,
+    },
+    /// Dates, times or both.
+    Date {
+        /// Whether days come before months in `01/02/2020`, if any cell has shown it.
+        day_first: Option<bool>,
+        /// Whether a cell that is no date is a gap, and not an error.
+        words_are_gaps: bool,
+    },
+}
+
+static PLAIN_NUMBER: Format = Format::Number { unit: String::new(), words_are_gaps: false };
+
+impl Default for Format {
+    fn default() -> Self {
+        PLAIN_NUMBER.clone()
+    }
+}
+
+/// Why a column is no input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Unfit {
+    /// It only tells the rows apart.
+    Id,
+    /// Its texts hardly recur.
+    Text,
+    /// It has only gaps.
+    Empty,
+}
+
 /// The columns of a sheet that are read.
 pub(super) struct Selection<'a> {
     pub inputs: Vec<&'a Column>,
@@ -42,7 +97,7 @@ pub(super) struct Selection<'a> {
 }
 
 impl Schema {
-    /// The columns that have `roles`. The cells have yet to give the decimal mark.
+    /// The columns that have `roles`. The cells have yet to give their formats.
     pub(super) fn of(roles: &Roles, classes: Vec<String>) -> Self {
         let (columns, has_header) = (&roles.sheet.columns, roles.sheet.has_header);
         let name = |at: usize| columns[at].name.clone();
@@ -54,6 +109,8 @@ impl Schema {
             inputs: roles.inputs.iter().map(|&at| name(at)).collect(),
             target: name(roles.target),
             classes,
+            formats: Vec::new(),
+            unfit: Vec::new(),
             left_out,
             places: if is_plain { Vec::new() } else { roles.inputs.clone() },
             target_place: roles.target,
@@ -72,9 +129,24 @@ impl Schema {
         };
         !self.inputs.is_empty()
             && is_ordered
+            && [0, self.inputs.len()].contains(&self.formats.len())
             && [0, self.inputs.len()].contains(&self.places.len())
             && places.len() == self.inputs.len() + 1
             && places.iter().all(|&place| place < self.width())
+    }
+
+    /// How the input at this place among the inputs is read.
+    pub fn format(&self, input: usize) -> &Format {
+        self.formats.get(input).unwrap_or(&PLAIN_NUMBER)
+    }
+
+    /// Whether a table of so many cells in a row, and with no header, may have a model's column in each.
+    pub(super) fn takes_by_order(&self, cells: usize) -> bool {
+        // The names of its own table's columns are their places, which skip any that were empty.
+        let names = self.inputs.iter().chain(&self.left_out).chain([&self.target]);
+        let had_blanks =
+            !self.has_header && names.flat_map(|it| it.parse()).max() > Some(self.width());
+        !had_blanks && [self.width(), self.width() - 1, self.inputs.len()].contains(&cells)
     }
 
     /// The number of columns in the model's table.

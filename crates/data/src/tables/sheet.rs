@@ -1,16 +1,21 @@
-//! A table's columns and rows. In a file they are below any title and header, and empty columns are
-//! left out.
+//! A table's columns and rows, in any format. In a file they are below any title and header, and empty
+//! columns are left out.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::path::Path;
 
-use super::number::{is_missing, is_number, is_quantity};
-use super::records::{Record, Records, SAMPLED_ROWS};
-use super::row::Row;
+use super::files::FileFormat;
+use super::files::delimited::Delimited;
+use super::files::parquet::Parquet;
+use super::files::workbook::Workbook;
+use super::header::Top;
+use super::limits::{check_bytes, check_shape};
+use super::record::{Record, SAMPLED_ROWS, Visit, normalised};
 use super::{Frame, Schema};
 use crate::error::{Cause, fail};
 
-pub(super) const MAX_COLUMNS: usize = 100_000;
+/// Up to this, a cell's text does not count as inflated, though its file may store it only once.
+const BYTES_OF_A_CELL: usize = 256;
 
 pub(super) struct Column {
     /// Its place in a record, from 0.
@@ -20,92 +25,152 @@ pub(super) struct Column {
 }
 
 pub(super) struct Sheet {
-    pub content: Content,
+    content: Content,
     pub columns: Vec<Column>,
     pub has_header: bool,
+    /// Its first rows.
+    pub sample: Vec<Record>,
     /// What was left out that the user might miss.
     pub notes: Vec<String>,
+    header: Option<Record>,
+    width: usize,
+    /// The places that have no name, and no cell in the sample.
+    blanks: Vec<usize>,
+    /// The size of its file.
+    stored: u64,
 }
 
-pub(super) enum Content {
-    File {
-        records: Records,
-        /// The records above the first row.
-        skipped: usize,
-        width: usize,
-    },
+enum Content {
+    Text(Box<Delimited>),
+    Workbook(Workbook),
+    Parquet(Parquet),
     Memory(Frame),
 }
 
 impl Sheet {
-    pub fn of_frame(frame: &Frame) -> Self {
-        let names = frame.columns.iter().map(|it| it.0.clone()).enumerate();
-        let columns = names.map(|(place, name)| Column { place, name }).collect();
-        Self {
-            content: Content::Memory(frame.clone()),
-            columns,
-            has_header: true,
-            notes: Vec::new(),
-        }
+    pub fn of_frame(frame: &Frame) -> Result<Self, Cause> {
+        Self::named(Content::Memory(frame.clone()), &frame.names().0, u64::MAX)
     }
 
     pub fn open(path: &Path, like: Option<&Schema>) -> Result<Self, Cause> {
-        let records = Records::open(path, like)?;
-        let sample: Vec<_> = records.iter().take(SAMPLED_ROWS).collect();
-        let Some(row_width) = usual_width(&sample) else {
-            fail!("no row of numbers was found; a table has one sample in each line")
-        };
-        if row_width > MAX_COLUMNS {
-            fail!("it has {row_width} columns, and the limit is {MAX_COLUMNS}");
-        }
-        let skipped = first_row(&sample, row_width, like);
-        let (above, rows) = sample.split_at(skipped);
-        // A title has one cell.
-        let header = above.iter().rfind(|it| it.cells().filter(|it| !it.is_empty()).count() > 1);
-        let header = header.or(above.last().filter(|it| it.width() == row_width));
-        let comment = records.top_comment.as_ref().filter(|it| is_header(it, row_width, like));
-        let comment = comment.filter(|_| above.is_empty());
-        let header = header.or(comment);
-        let width = header.map_or(row_width, Record::width);
-        if let Some(Record { line, .. }) = header
-            && !(row_width..=rows[0].len().max(row_width)).contains(&width)
-        {
-            fail!(
-                "line {line} names {width} columns, but the rows have {row_width}; name each \
-                 column or, if that line is a title, start it with #"
-            );
-        }
-
-        let titles = above.iter().filter(|it| header.is_none_or(|header| header.line != it.line));
-        let titles: Vec<_> = titles.map(|it| it.line.to_string()).collect();
-        let mut notes = match &titles[..] {
-            [] => Vec::new(),
-            [line] => vec![format!("line {line} is taken for a title")],
-            lines => vec![format!("lines {} are taken for a title", lines.join(", "))],
-        };
-        notes.extend(comment.map(|it| format!("line {} is taken for the header", it.line)));
-        let mut columns = Vec::new();
-        for place in 0..width {
-            let is_empty = || rows.iter().all(|row| row.cell(place).is_empty());
-            match header.map(|header| header.cell(place)) {
-                None | Some("") if is_empty() => {}
-                Some("") if place == 0 => {
-                    notes.push("column 1 has no name, so it is taken for an index".into());
+        let (format, stored) = (FileFormat::of(path)?, path.metadata()?.len());
+        match format {
+            FileFormat::Text | FileFormat::Gzip => {
+                let text = Delimited::open(path, like)?;
+                let sample = Vec::from_iter(text.head.iter().take(SAMPLED_ROWS));
+                let (comment, lines) = (text.head.top_comment.clone(), text.lines);
+                if sample.len() < 2 {
+                    // A quote that is not closed may have taken the rest.
+                    text.each(0, &mut |_| Ok(true))?;
                 }
-                None | Some("") => columns.push(Column { place, name: (place + 1).to_string() }),
-                Some(name) => columns.push(Column { place, name: name.into() }),
+                sample.iter().try_for_each(|it| check_shape(1, it.width()))?;
+                let top = Top::find(&sample, comment.as_ref(), like)?;
+                check_shape(lines, top.width)?;
+                Self::below(Content::Text(text.into()), &top, like, stored)
+            }
+            FileFormat::Workbook => {
+                let book = Workbook::open(path)?;
+                let (sample, note) = (book.head.clone(), book.note.clone());
+                let top = Top::find(&sample, None, like)?;
+                Ok(Self::below(Content::Workbook(book), &top, like, stored)?.noting(note))
+            }
+            FileFormat::Parquet => {
+                let file = Parquet::open(path)?;
+                let (names, note) = (file.names.clone(), file.note.clone());
+                Ok(Self::named(Content::Parquet(file), &names, stored)?.noting(note))
             }
         }
+    }
+
+    fn new(content: Content, columns: Vec<Column>, stored: u64) -> Result<Self, Cause> {
         let mut names = HashSet::new();
         if let Some(twin) = columns.iter().find(|column| !names.insert(&column.name)) {
             fail!("two columns are named `{}`; rename one", twin.name);
         }
-        let has_header = header.is_some();
-        Ok(Self { content: Content::File { records, skipped, width }, columns, has_header, notes })
+        let (sample, notes, header, blanks) = Default::default();
+        let width = columns.len();
+        Ok(Self {
+            content,
+            columns,
+            has_header: true,
+            sample,
+            notes,
+            header,
+            width,
+            blanks,
+            stored,
+        })
+    }
+
+    fn noting(mut self, note: Option<String>) -> Self {
+        self.notes.extend(note);
+        self
+    }
+
+    /// For a format that stores the names apart from the rows.
+    fn named(content: Content, names: &[String], stored: u64) -> Result<Self, Cause> {
+        let columns = names.iter().enumerate().map(|(place, name)| Column::new(place, name));
+        let (sheet, mut sample) = (Self::new(content, columns.collect(), stored)?, Vec::new());
+        sheet.each_record(&mut |record| {
+            sample.push(record.clone());
+            Ok(sample.len() < SAMPLED_ROWS)
+        })?;
+        if sample.is_empty() {
+            fail!("it has no rows");
+        }
+        Ok(Self { sample, ..sheet })
+    }
+
+    fn below(
+        content: Content,
+        top: &Top,
+        like: Option<&Schema>,
+        stored: u64,
+    ) -> Result<Self, Cause> {
+        let titles = Vec::from_iter(top.titles.iter().map(u64::to_string));
+        let unit = content.unit();
+        let mut notes = match &titles[..] {
+            [] => Vec::new(),
+            [line] => vec![format!("{unit} {line} is taken for a title")],
+            lines => vec![format!("{unit}s {} are taken for a title", lines.join(", "))],
+        };
+        let comment = top.header.filter(|_| top.is_commented);
+        notes.extend(comment.map(|it| format!("line {} is taken for the header", it.line)));
+        // Where columns go by order, an empty one may be a model's input that has only gaps here.
+        let by_order = like.filter(|_| top.header.is_none());
+        let with_gaps = by_order
+            .and_then(|it| [top.width, top.len].into_iter().find(|&n| it.takes_by_order(n)));
+        let width = with_gaps.unwrap_or(top.width);
+        let (mut columns, mut blanks) = (Vec::new(), Vec::new());
+        for place in 0..width {
+            let is_blank =
+                || with_gaps.is_none() && top.rows.iter().all(|it| it.cell(place).is_empty());
+            match top.name(place) {
+                None | Some("") if is_blank() => blanks.push(place),
+                Some("") if place == 0 => {
+                    notes.push("column 1 has no name, so it is taken for an index".into());
+                }
+                name => columns.push(Column::new(place, name.unwrap_or_default())),
+            }
+        }
+        Ok(Self {
+            has_header: top.header.is_some(),
+            header: top.header.cloned(),
+            sample: top.rows.into(),
+            notes,
+            width,
+            blanks,
+            ..Self::new(content, columns, stored)?
+        })
     }
 
     pub fn frame(&self) -> Option<&Frame> {
         if let Content::Memory(frame) = &self.content { Some(frame) } else { None }
+    }
+
+    /// Whether semicolons part its cells, as they do where a comma comes before decimals.
+    pub fn has_semicolons(&self) -> bool {
+        matches!(&self.content, Content::Text(text) if text.head.delimiter == b';')
     }
 
     /// The columns, apart from a target that was given by itself, and that one.
@@ -116,113 +181,107 @@ impl Sheet {
         }
     }
 
-    /// The rows, each with a cell for every column.
-    pub fn rows(&self) -> Box<dyn Iterator<Item = Result<Row<'_>, Cause>> + '_> {
+    /// Reads the rows from their start, each with a cell for every column. Returns notes on what is left out.
+    pub fn each_row(
+        &self,
+        mut visit: impl FnMut(&Record) -> Result<(), Cause>,
+    ) -> Result<Vec<String>, Cause> {
+        let (mut rows, mut inflated, mut repeats) = (0, 0, Vec::new());
+        let comments = self.each_record(&mut |record| {
+            if record.line < self.sample[0].line {
+            } else if self.header.as_ref().is_some_and(|it| it.has_cells_of(record)) {
+                repeats.push(record.line);
+            } else {
+                rows += 1;
+                inflated += record.bytes().saturating_sub(BYTES_OF_A_CELL * record.len()) as u64;
+                check_shape(rows, self.width).and_then(|()| check_bytes(inflated, self.stored))?;
+                self.check(record).and_then(|()| visit(record))?;
+            }
+            Ok(true)
+        })?;
+        let findings = [
+            ("left out for repeating the header", repeats),
+            (
+                "left out as comments, for starting with #; put quotes around a cell that does",
+                comments,
+            ),
+        ];
+        let note = |(what, lines): (&str, Vec<u64>)| {
+            let more = if lines.len() > 1 {
+                format!(" and {} more", lines.len() - 1)
+            } else {
+                String::new()
+            };
+            Some(format!("{}{more}: {what}", self.name_row(*lines.first()?)))
+        };
+        Ok(findings.into_iter().filter_map(note).collect())
+    }
+
+    fn each_record(&self, visit: Visit) -> Result<Vec<u64>, Cause> {
         match &self.content {
-            Content::File { records, skipped, width } => {
-                Box::new(records.iter().skip(*skipped).map(|it| checked(it, *width).map(Row::Line)))
-            }
-            Content::Memory(frame) => {
-                Box::new((0..frame.rows).map(|it| Ok(Row::Memory(frame, it))))
-            }
+            Content::Text(text) => return text.each(self.width, visit),
+            Content::Workbook(book) => book.each(visit)?,
+            Content::Parquet(file) => file.each(visit)?,
+            Content::Memory(frame) => frame.each(visit)?,
         }
+        Ok(Vec::new())
+    }
+
+    fn check(&self, row: &Record) -> Result<(), Cause> {
+        let (width, is_text) = (self.width, matches!(self.content, Content::Text(_)));
+        let (column, cause) = if row.len() > width && row.width() > width {
+            (row.width(), "has a cell too many")
+        } else if row.len() < width && is_text {
+            (row.len() + 1, "ends before this column")
+        } else if let Some(place) = self.blanks.iter().find(|&&it| !row.cell(it).is_empty()) {
+            let at = self.name_row(row.line);
+            fail!(
+                "{at}, column {}: the column is empty at the top, and has no name; give it one",
+                place + 1
+            );
+        } else {
+            return Ok(());
+        };
+        fail!(
+            "{}, column {column}: the row {cause}, as the table has {width} columns; mend it or, if it \
+             is a remark, start it with #",
+            self.name_row(row.line)
+        )
+    }
+
+    /// What messages call the row at `line`.
+    pub fn name_row(&self, line: u64) -> String {
+        format!("{} {line}", self.content.unit())
     }
 
     /// The start of a message about a cell.
-    pub fn locate(&self, row: &Row, Column { place, name }: &Column) -> String {
-        match (row, self.has_header) {
-            (Row::Memory(..), _) => format!("{row}, column `{name}`"),
+    pub fn locate(&self, line: u64, Column { place, name }: &Column) -> String {
+        let row = self.name_row(line);
+        match (&self.content, self.has_header) {
+            (Content::Memory(_) | Content::Parquet(_), _) => format!("{row}, column `{name}`"),
             (_, true) => format!("{row}, column {} (`{name}`)", place + 1),
             (_, false) => format!("{row}, column {}", place + 1),
         }
     }
 
     /// Whether `row` could be a header that was not taken for one.
-    pub fn starts_with(&self, row: &Row) -> bool {
-        !self.has_header && self.rows().flatten().next().is_some_and(|it| it.line() == row.line())
+    pub fn starts_with(&self, row: &Record) -> bool {
+        !self.has_header && self.sample[0].line == row.line
     }
 }
 
-fn checked(row: Record, width: usize) -> Result<Record, Cause> {
-    let line = row.line;
-    if let Some(place) = row.cells().position(|cell| cell.contains('\n')) {
-        fail!("line {line}, column {}: a quote is not closed on its line", place + 1);
+impl Content {
+    fn unit(&self) -> &'static str {
+        if matches!(self, Self::Text(_)) { "line" } else { "row" }
     }
-    let (column, cause) = match row.width() {
-        more if more > width => (more, "has a cell too many"),
-        _ if row.len() < width => (row.len() + 1, "ends before this column"),
-        _ => return Ok(row),
-    };
-    fail!(
-        "line {line}, column {column}: the row {cause}, as the table has {width} columns; mend it \
-         or, if it is a remark, start it with #"
-    )
 }
 
-/// Whether a comment names each of `width` columns, and among them a model's if there is one.
-fn is_header(comment: &Record, width: usize, like: Option<&Schema>) -> bool {
-    let cells = comment.cells().filter(|cell| !cell.is_empty() && !is_number(cell));
-    let names: HashSet<_> = cells.map(str::to_lowercase).collect();
-    let knows = |like: &Schema| like.inputs.iter().any(|it| names.contains(&it.to_lowercase()));
-    comment.width() == width && names.len() == width && like.is_none_or(knows)
-}
-
-/// The commonest width of the records that hold a number.
-fn usual_width(sample: &[Record]) -> Option<usize> {
-    let mut counts = BTreeMap::<usize, usize>::new();
-    for record in sample.iter().filter(|record| record.cells().any(is_number)) {
-        *counts.entry(record.width()).or_default() += 1;
-    }
-    counts.into_iter().max_by_key(|&(_, count)| count).map(|(width, _)| width)
-}
-
-/// The place of the first row of data. Faulty rows count, so that they are named and not lost.
-fn first_row(sample: &[Record], width: usize, like: Option<&Schema>) -> usize {
-    let numbers = |row: &Record| row.cells().filter(|cell| is_number(cell)).count();
-    let full = sample.iter().filter(|row| row.width() == width && numbers(row) > 0);
-    let mut counts: Vec<_> = full.map(numbers).collect();
-    counts.sort_unstable();
-    let is_sound = |row: &Record| row.width() == width && numbers(row) >= counts[counts.len() / 2];
-    let sound = sample.iter().position(is_sound).expect("the median is the count of some row");
-    let is_header = |&at: &usize| numbers_the_columns(&sample[at], &sample[at + 1..], like);
-    if let Some(header) = (sound.saturating_sub(1)..=sound).find(is_header) {
-        return header + 1;
-    }
-    let is_data = |&at: &usize| {
-        let row = &sample[at];
-        let recurs = |place| sample[sound..].iter().any(|it| it.cell(place) == row.cell(place));
-        let is_no_name = |place| match row.cell(place) {
-            "" => false,
-            cell => is_missing(cell) || cell.starts_with(['(', '[']) || recurs(place),
+impl Column {
+    fn new(place: usize, name: &str) -> Self {
+        let name = match normalised(name).trim() {
+            "" => (place + 1).to_string(),
+            name => Vec::from_iter(name.lines().map(str::trim)).join(" "),
         };
-        let may_follow_header = at > 0 && sample[at - 1].width() == width;
-        row.cells().any(is_quantity)
-            || row.cells().all(is_missing)
-            || may_follow_header && (0..width).any(is_no_name)
-    };
-    sound - (0..sound).rev().take_while(is_data).count()
-}
-
-/// Whether `row` is the header `0, 1, 2, ...` that pandas gives to columns without names. An index
-/// may come before those, and columns that were added by name after them.
-fn numbers_the_columns(row: &Record, below: &[Record], like: Option<&Schema>) -> bool {
-    let Some(next) = below.first() else { return false };
-    let has_index = row.cell(0).is_empty();
-    let first = usize::from(has_index);
-    let count = (0..row.width()).take_while(|at| row.cell(first + at) == at.to_string()).count();
-    let is_name = |place: usize| {
-        let cell = row.cell(place);
-        !(is_quantity(cell) || is_missing(cell))
-            && below.iter().all(|it| it.cell(place) != cell)
-            && like.is_none_or(|it| it.classes.iter().all(|class| class != cell))
-    };
-    let is_unlike_the_rows = match has_index {
-        true => count > 1 && below.iter().all(|it| !it.cell(0).is_empty()),
-        false => {
-            let is_text_over_number = |place| is_number(next.cell(place));
-            count > 2 && next.cells().take(2).all(|cell| cell.contains(['.', ',']))
-                || count > 1 && (count..row.width()).any(is_text_over_number)
-        }
-    };
-    is_unlike_the_rows && (first + count..row.width()).all(is_name)
+        Self { place, name }
+    }
 }

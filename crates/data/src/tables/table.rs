@@ -1,11 +1,12 @@
 //! A table's values, in the units of its file.
 
-use super::cells::Numbers;
+use std::sync::Arc;
+
 use super::ids::find_ids;
-use super::number::Mark;
+use super::reading::{read_like, read_new};
 use super::schema::Selection;
 use super::sheet::{Column, Sheet};
-use super::target::{Target, Targets, codes_of};
+use super::values::Values;
 use super::{Choices, Schema};
 use crate::error::{Cause, fail};
 use crate::order::hold_out;
@@ -16,14 +17,43 @@ use crate::{AsSource, Error, InMemory, Result, Source, Split};
 #[derive(Clone, Debug)]
 pub struct Table {
     pub(super) schema: Schema,
-    /// `[rows, inputs]`.
-    pub(super) inputs: Vec<f64>,
+    pub(super) inputs: Arc<Vec<Values>>,
     /// Numbers, or places among the classes. Empty if only the inputs were read.
     pub(super) targets: Vec<f64>,
-    pub(super) lines: Vec<u64>,
+    pub(super) lines: Vec<u32>,
+    pub(super) ids: Option<Ids>,
     pub(super) train: Vec<usize>,
     pub(super) validation: Vec<usize>,
     pub(super) notes: Vec<String>,
+}
+
+/// The cells of the column that tells a table's rows apart.
+#[derive(Clone, Debug)]
+pub struct Ids {
+    name: String,
+    text: String,
+    ends: Vec<usize>,
+}
+
+impl Ids {
+    pub(crate) fn new(name: &str) -> Self {
+        Self { name: name.into(), text: String::new(), ends: vec![0] }
+    }
+
+    pub(crate) fn push(&mut self, id: &str) {
+        self.text.push_str(id);
+        self.ends.push(self.text.len());
+    }
+
+    /// The column's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The id of a row, as it is written.
+    pub fn get(&self, row: usize) -> &str {
+        &self.text[self.ends[row]..self.ends[row + 1]]
+    }
 }
 
 impl Table {
@@ -35,21 +65,7 @@ impl Table {
 
     /// Reads a table to train on, whose columns have the roles that `choices` gives them.
     pub fn open_with(source: impl AsSource, choices: &Choices) -> Result<Self> {
-        with_sheet(source.as_source(), None, |sheet| {
-            let (mut roles, mut notes) = (choices.roles(sheet)?, Vec::new());
-            let task = choices.task.or(sheet.frame().and_then(|it| it.task));
-            let survey = Target::survey(sheet, roles.target_column(), task)?;
-            if choices.inputs.is_empty() {
-                notes.extend(roles.leave_out_ids(survey.rows)?);
-            }
-            let (inputs, target) = (roles.input_columns(), Some(roles.target_column()));
-            let numbers = Numbers::survey(sheet, &inputs, target.filter(|_| survey.is_numeric))?;
-            let schema = Schema::of(&roles, survey.classes(numbers.mark, &mut notes)?);
-            let selection = Selection { inputs, target, ignores_names: false };
-            let mut table = Self::read(&numbers, &schema, selection)?;
-            table.notes.extend(notes);
-            Ok(table)
-        })
+        with_sheet(source.as_source(), None, |sheet| read_new(sheet, choices))
     }
 
     /// Reads the inputs and the target of `schema` from another table.
@@ -59,14 +75,14 @@ impl Table {
             if selection.target.is_none() {
                 fail!("it lacks the target, column `{}`", schema.target);
             }
-            Self::read_like(sheet, schema, selection)
+            read_like(sheet, schema, &selection)
         })
     }
 
     /// Reads only the inputs of `schema`, from a table with or without the target.
     pub fn open_inputs(source: impl AsSource, schema: &Schema) -> Result<Self> {
         with_sheet(source.as_source(), Some(schema), |sheet| {
-            Self::read_like(sheet, schema, schema.select(sheet, false)?)
+            read_like(sheet, schema, &schema.select(sheet, false)?)
         })
     }
 
@@ -79,7 +95,12 @@ impl Table {
             let named = inputs.iter().zip(&schema.inputs);
             let named: Vec<_> =
                 named.map(|(it, name)| Column { place: it.place, name: name.clone() }).collect();
-            let ids = find_ids(sheet, &Vec::from_iter(&named), target, sheet.rows().count())?;
+            let mut rows = 0;
+            sheet.each_row(|_| {
+                rows += 1;
+                Ok(())
+            })?;
+            let ids = find_ids(sheet, &Vec::from_iter(&named), target, rows)?;
             Ok(named.into_iter().filter(|it| ids.contains(&it.place)).map(|it| it.name).collect())
         })
     }
@@ -87,25 +108,26 @@ impl Table {
     /// 4,096 rows of 16 random inputs, whose target is their sum with some noise.
     pub fn synthetic() -> Self {
         const WIDTH: usize = 16;
-        let mut table = Self::empty(Schema {
+        let schema = Schema {
             inputs: (1..=WIDTH).map(|place| format!("x{place}")).collect(),
             target: "y".into(),
             classes: Vec::new(),
+            formats: Vec::new(),
+            unfit: Vec::new(),
             left_out: Vec::new(),
             places: Vec::new(),
             target_place: WIDTH,
             has_header: true,
             decimal_comma: false,
-        });
+        };
         let mut random = Random::new(Purpose::Noise, &[]);
-        for row in 0..4096 {
-            let inputs = [(); WIDTH].map(|()| random.between(-1.0, 1.0));
-            table.inputs.extend(inputs);
-            table.targets.push(inputs.iter().sum::<f64>() + random.between(-0.5, 0.5));
-            table.lines.push(row as u64 + 1);
-            table.validation.push(row);
+        let (mut inputs, mut targets) = (vec![Values::default(); WIDTH], Vec::new());
+        for _ in 0..4096 {
+            let row = [(); WIDTH].map(|()| random.between(-1.0, 1.0));
+            inputs.iter_mut().zip(row).for_each(|(column, value)| column.push(value));
+            targets.push(row.iter().sum::<f64>() + random.between(-0.5, 0.5));
         }
-        table
+        Self::new(schema, inputs, targets, (1..=4096).collect())
     }
 
     /// Keeps a tenth of the rows, or of each class, for validation, and the rest for training.
@@ -129,10 +151,24 @@ impl Table {
         if split == Split::Train { &self.train } else { &self.validation }
     }
 
-    /// The inputs of a row, in the schema's order.
-    pub fn inputs(&self, row: usize) -> &[f64] {
-        let width = self.schema.inputs.len();
-        &self.inputs[row * width..][..width]
+    /// The inputs of a row, in the schema's order. A gap is NaN, a boolean 0 or 1, a date the seconds since
+    /// 1970, and a category a number that depends only on its name.
+    pub fn inputs(&self, row: usize) -> Vec<f64> {
+        self.keys(row).collect()
+    }
+
+    pub(super) fn keys(&self, row: usize) -> impl Iterator<Item = f64> {
+        self.inputs.iter().map(move |column| column.key(row))
+    }
+
+    /// The training rows that have a gap in an input.
+    pub fn gaps(&self, input: usize) -> usize {
+        self.train.iter().filter(|&&row| self.inputs[input].get(row).is_nan()).count()
+    }
+
+    /// The column that tells the rows apart, if there is one and only the inputs were read.
+    pub fn ids(&self) -> Option<&Ids> {
+        self.ids.as_ref()
     }
 
     /// Each row's target: a number, or a place among the classes. Empty if none was read.
@@ -140,9 +176,9 @@ impl Table {
         &self.targets
     }
 
-    /// The line of the file that holds a row, from 1, or its place in a [`Frame`](super::Frame).
+    /// The line or the row of the file that holds a row, from 1, or its place in a [`Frame`](super::Frame).
     pub fn line(&self, row: usize) -> u64 {
-        self.lines[row]
+        self.lines[row].into()
     }
 
     /// What was left out of the file, apart from comments and empty rows, and what was in doubt.
@@ -152,47 +188,20 @@ impl Table {
 
     /// Text that changes when the values do, but not with their spelling.
     pub fn fingerprint(&self) -> String {
-        let values = self.inputs.iter().chain(&self.targets).map(|value| value.to_bits());
+        let values = (0..self.lines.len()).flat_map(|row| self.keys(row));
+        let values = values.chain(self.targets.iter().copied()).map(f64::to_bits);
         format!("table:{}:{:016x}", self.lines.len(), Digest::default().numbers(values).0)
     }
 
-    fn empty(schema: Schema) -> Self {
-        let (inputs, targets, lines, train, validation, notes) = Default::default();
-        Self { schema, inputs, targets, lines, train, validation, notes }
-    }
-
-    fn read_like(sheet: &Sheet, schema: &Schema, selection: Selection) -> Result<Self, Cause> {
-        let numeric_target = selection.target.filter(|_| codes_of(&schema.classes).is_some());
-        Self::read(&Numbers::survey(sheet, &selection.inputs, numeric_target)?, schema, selection)
-    }
-
-    fn read(numbers: &Numbers, schema: &Schema, selection: Selection) -> Result<Self, Cause> {
-        let (sheet, Selection { inputs, target, ignores_names }) = (numbers.sheet, selection);
-        let mut targets = target.map(|column| Targets::new(column, &schema.classes));
-        let mut table =
-            Self::empty(Schema { decimal_comma: numbers.mark == Mark::Comma, ..schema.clone() });
-        for row in sheet.rows() {
-            let row = row?;
-            let target = targets.as_mut().map(|it| it.read(numbers, &row)).transpose();
-            if matches!(target, Ok(Some(None))) {
-                continue;
-            }
-            for column in &inputs {
-                table.inputs.push(numbers.read(&row, column)?);
-            }
-            table.targets.extend(target?.flatten());
-            table.validation.push(table.lines.len());
-            table.lines.push(row.line());
-        }
-        if target.is_some() && table.lines.is_empty() {
-            fail!("no row has a class in column `{}`", schema.target);
-        }
-        table.notes.clone_from(&sheet.notes);
-        table.notes.extend(targets.and_then(|it| it.note()));
-        if ignores_names && inputs.len() > 1 {
-            table.notes.push("the model's table had no header, so columns go by order".into());
-        }
-        Ok(table)
+    pub(super) fn new(
+        schema: Schema,
+        inputs: Vec<Values>,
+        targets: Vec<f64>,
+        lines: Vec<u32>,
+    ) -> Self {
+        let (inputs, validation) = (inputs.into(), (0..lines.len()).collect());
+        let (ids, train, notes) = Default::default();
+        Self { schema, inputs, targets, lines, ids, train, validation, notes }
     }
 }
 
@@ -204,7 +213,7 @@ fn with_sheet<T>(
 ) -> Result<T> {
     let sheet = match source {
         Source::Path(path) => Sheet::open(path, like),
-        Source::Memory(InMemory::Table(frame), _) => Ok(Sheet::of_frame(frame)),
+        Source::Memory(InMemory::Table(frame), _) => Sheet::of_frame(frame),
         Source::Memory(other, name) => return Err(other.is_not("a table", name)),
     };
     sheet.and_then(|sheet| read(&sheet)).map_err(|cause| Error::file(source.name(), cause))

@@ -5,11 +5,14 @@ use std::collections::{BTreeSet, HashMap};
 use unicode_normalization::UnicodeNormalization;
 
 use super::TaskKind;
-use super::cells::{Numbers, brief};
+use super::cells::CellReader;
 use super::names::Name;
-use super::number::{Mark, either_number, is_missing, is_quantity, names_no_class};
-use super::row::Row;
-use super::sheet::{Column, Sheet};
+use super::number::{
+    Mark, Quantity, either_number, is_gap, is_missing, is_number, is_quantity, names_no_class,
+    truth,
+};
+use super::record::{Record, brief};
+use super::sheet::Column;
 use crate::error::{Cause, excerpt, fail};
 use crate::spelling::{TARGET, TASK};
 
@@ -31,49 +34,63 @@ pub(super) struct Target<'a> {
     task: Option<TaskKind>,
     /// The different cells that are not gaps, up to one past the limit of classes.
     cells: BTreeSet<String>,
-    /// The rows that have such a cell.
+    /// The rows that have such a cell, and those of them that have a number or a text.
     known: usize,
-    pub rows: usize,
+    numbers: usize,
+    texts: usize,
+    rows: usize,
     /// Whether the cells are read as numbers, be they quantities or codes.
     pub is_numeric: bool,
 }
 
 impl<'a> Target<'a> {
-    pub fn survey(
-        sheet: &Sheet,
-        column: &'a Column,
-        task: Option<TaskKind>,
-    ) -> Result<Self, Cause> {
-        let (mut cells, mut numbers, mut texts) = (BTreeSet::new(), 0, 0);
-        let (mut rows, mut gaps) = (0, 0);
-        for row in sheet.rows() {
-            let row = row?;
-            let cell = &*row.cell(column.place);
-            rows += 1;
-            if is_quantity(cell) {
-                numbers += 1;
-            } else if names_no_class(cell) {
-                gaps += 1;
-                continue;
-            } else {
-                texts += usize::from(!is_missing(cell));
-            }
-            if cells.len() <= MAX_CLASSES && !cells.contains(cell) {
-                cells.insert(cell.to_owned());
-            }
+    pub fn new(column: &'a Column, task: Option<TaskKind>) -> Self {
+        let [known, numbers, texts, rows] = [0; 4];
+        Self {
+            column,
+            task,
+            cells: BTreeSet::new(),
+            known,
+            numbers,
+            texts,
+            rows,
+            is_numeric: false,
         }
+    }
+
+    pub fn observe(&mut self, row: &Record) {
+        let (place, cell) = (self.column.place, row.cell(self.column.place));
+        self.rows += 1;
+        if row.number(place).is_some() || is_quantity(cell) {
+            self.numbers += 1;
+        } else if names_no_class(cell) {
+            return;
+        } else {
+            self.texts += usize::from(!is_gap(cell));
+        }
+        self.known += 1;
+        if self.cells.len() <= MAX_CLASSES && !self.cells.contains(&*row.shown(place)) {
+            self.cells.insert(row.shown(place).into());
+        }
+    }
+
+    /// Decides whether the cells are numbers, once all were observed.
+    pub fn settle(&mut self) {
+        let cells = &mut self.cells;
         let is_code = |cell: &str| either_number(cell).is_some_and(|it| it.abs() < MAX_CODE);
-        let is_numeric = match task {
+        // `<30`, `>30` and `3+` are classes.
+        let is_range = |cell: &String| is_quantity(cell) && !is_number(Quantity::of(cell).digits);
+        self.is_numeric = match self.task {
             Some(TaskKind::Regress) => true,
             Some(TaskKind::Classify) => cells.iter().all(|it| is_code(it) || is_missing(it)),
-            None => texts <= numbers,
+            None if cells.len() <= FEW_CODES && cells.iter().any(is_range) => false,
+            None => self.texts <= self.numbers && (self.numbers > 0 || cells.len() < 2),
         };
-        if is_numeric {
-            cells.retain(|cell| !is_missing(cell));
+        if self.is_numeric {
+            cells.retain(|cell| !is_gap(cell));
         } else if !cells.contains("+") {
             cells.remove("-");
         }
-        Ok(Self { column, task, cells, known: rows - gaps, rows, is_numeric })
     }
 
     /// The classes in order, or none for quantities. `notes` gets what was in doubt.
@@ -190,55 +207,75 @@ pub(super) fn codes_of(classes: &[String]) -> Option<Vec<f64>> {
 
 /// Reads targets as a model has them.
 pub(super) struct Targets<'a> {
-    column: &'a Column,
+    cells: CellReader<'a>,
     classes: &'a [String],
     codes: Option<Vec<f64>>,
-    /// The number of rows that have no class, and the first of them.
-    gaps: Option<(usize, Row<'a>)>,
+    /// The number of rows that have no target, and the first of them.
+    gaps: Option<(usize, Record)>,
 }
 
 impl<'a> Targets<'a> {
-    pub fn new(column: &'a Column, classes: &'a [String]) -> Self {
-        Self { column, classes, codes: codes_of(classes), gaps: None }
+    pub fn new(cells: CellReader<'a>, classes: &'a [String]) -> Self {
+        Self { cells, classes, codes: codes_of(classes), gaps: None }
     }
 
-    /// A quantity, or a place among the classes. `None` if the row has no class.
-    pub fn read(&mut self, numbers: &Numbers, row: &Row<'a>) -> Result<Option<f64>, Cause> {
-        let cell = &*row.cell(self.column.place);
-        let (place, is_gap) = match &self.codes {
-            _ if self.classes.is_empty() => return numbers.read(row, self.column).map(Some),
-            Some(_) if is_missing(cell) || names_no_class(cell) => (None, true),
+    /// A quantity, or a place among the classes. `None` if the row has neither.
+    pub fn read(&mut self, row: &Record) -> Result<Option<f64>, Cause> {
+        let (target, is_gap) = match &self.codes {
+            _ if self.classes.is_empty() => {
+                (Some(self.cells.read(row)?).filter(|it| !it.is_nan()), true)
+            }
             Some(codes) => {
-                let value = numbers.read(row, self.column)? + 0.0;
-                (codes.binary_search_by(|code| code.total_cmp(&value)).ok(), false)
+                let word =
+                    truth(row.cell(self.cells.column.place)).filter(|_| codes[..] == [0.0, 1.0]);
+                let value = word.map_or_else(|| self.cells.read(row), |it| Ok(it.into()))? + 0.0;
+                let place = codes.binary_search_by(|code| code.total_cmp(&value));
+                (place.ok().map(|it| it as f64), value.is_nan())
             }
             // A model's own classes come first, whatever they are called.
-            None => (
-                self.classes.binary_search_by(|class| class.as_str().cmp(cell)).ok(),
-                cell == "-" || names_no_class(cell),
-            ),
+            None => {
+                let cell = &*row.shown(self.cells.column.place);
+                let is_gap = || cell == "-" || names_no_class(cell);
+                let exact = self.classes.binary_search_by(|class| class.as_str().cmp(cell)).ok();
+                let place = exact.or_else(|| self.respelt(cell).filter(|_| !is_gap()));
+                (place.map(|it| it as f64), place.is_none() && is_gap())
+            }
         };
-        if place.is_none() && !is_gap {
-            let at = numbers.sheet.locate(row, self.column);
-            fail!("{at}: the model has no class `{}`", brief(cell));
-        } else if place.is_none() {
+        if target.is_none() && !is_gap {
+            let CellReader { sheet, column, .. } = self.cells;
+            let class = brief(&row.shown(column.place));
+            fail!("{}: the model has no class `{class}`", sheet.locate(row.line, column));
+        } else if target.is_none() {
             self.gaps.get_or_insert_with(|| (0, row.clone())).0 += 1;
         }
-        Ok(place.map(|place| place as f64))
+        Ok(target)
+    }
+
+    /// The one class that `cell` spells in another letter case, or as another word for yes or no.
+    fn respelt(&self, cell: &str) -> Option<usize> {
+        let says = |it: &str| truth(it).or_else(|| ["0", "1"].contains(&it).then_some(it == "1"));
+        let is_boolean =
+            self.classes.len() == 2 && self.classes.iter().all(|it| says(it).is_some());
+        let is_alike = |it: &str| {
+            it.to_lowercase() == cell.to_lowercase() || is_boolean && says(it) == says(cell)
+        };
+        let mut alike = (0..self.classes.len()).filter(|&at| is_alike(&self.classes[at]));
+        alike.next().filter(|_| alike.next().is_none())
     }
 
     /// Says which rows were left out.
     pub fn note(&self) -> Option<String> {
-        let (count, first) = self.gaps.as_ref()?;
-        let cell = match &*first.cell(self.column.place) {
+        let ((count, first), CellReader { sheet, column, .. }) = (self.gaps.as_ref()?, &self.cells);
+        let cell = match first.cell(column.place) {
             "" => "an empty cell".into(),
             cell => format!("`{cell}`"),
         };
-        let name = &self.column.name;
+        let (first, name) = (sheet.name_row(first.line), &column.name);
+        let kind = if self.classes.is_empty() { "value" } else { "class" };
         Some(match count {
-            1 => format!("{first} is left out, as {cell} in column `{name}` is no class"),
+            1 => format!("{first} is left out, as {cell} in column `{name}` is no {kind}"),
             _ => format!(
-                "{count} rows are left out, as they have no class in column `{name}`; the first \
+                "{count} rows are left out, as they have no {kind} in column `{name}`; the first \
                  is {first}, with {cell}"
             ),
         })

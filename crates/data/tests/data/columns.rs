@@ -131,8 +131,7 @@ fn quantities_that_count_up_are_inputs() {
     assert_eq!(open(&line, |_| {}).unwrap().schema().inputs, ["1"]);
     assert_names(open(&format!("id,y\n{line}"), |_| {}), &["`id`", "no input", "--inputs"]);
     assert_names(open(&format!("a,id\n{line}"), |_| {}), &["last column, `id`", "--target"]);
-    let dates = rows(&|row| format!("2020-{:02}-{:02}", 1 + row / 9, 1 + row % 9), &sorted_classes);
-    assert_names(open(&format!("when,a,y\n{}", dates.concat()), |_| {}), &["`when`", "--ignore"]);
+    assert!(!is_left_out("when", &|row| format!("Mar-{:02}", row + 1), &sorted_classes));
 }
 
 /// A table whose target, `name`, goes through `cells` again and again.
@@ -253,12 +252,11 @@ fn inputs_and_ignore_choose_the_columns() {
         ("id,5", "", &[1.0, 3.5], "c"),
     ] {
         let table = chosen(inputs, ignore).unwrap();
-        assert_eq!((table.inputs(0), &table.schema().target[..]), (values, target));
+        assert_eq!((&table.inputs(0)[..], &table.schema().target[..]), (values, target));
         let again = with_file(WIDE, |path| Table::open_like(path, table.schema())).unwrap();
         assert_eq!(again.fingerprint(), table.fingerprint());
     }
     for (inputs, ignore, cause) in [
-        ("", "", "--ignore the column"),
         ("a,d", "", "no column `d`; give --inputs one of `Id`, `a`"),
         ("", "7", "no column `7`; give --ignore"),
         ("a,c", "", "`c` is the target"),

@@ -118,7 +118,8 @@ fn a_frame_is_the_table_of_its_file() {
     assert_eq!(inputs(Frame::of_rows(&matrix)).unwrap(), [3.0, 4.0]);
     assert_names(inputs(Frame::new([("a", a.clone()), ("c", b)])), &["takes a column `b`"]);
     let gap = numbers(rows().map(|id| (6.5 - id).sqrt()));
-    assert_names(inputs(Frame::unnamed([a.clone(), gap])), &["row 6, column `x1`: `NaN`"]);
+    let gaps = InMemory::Table(Frame::unnamed([a.clone(), gap]).unwrap());
+    assert!(Table::open_inputs(&gaps, file.schema()).unwrap().inputs(6)[1].is_nan());
     assert_names(Frame::unnamed([a.clone(), numbers([1.0])]), &["`x1` has the shape [1]"]);
 
     let codes = numbers(rows().map(|id| id % 15.0));

@@ -143,7 +143,7 @@ fn what_is_left_out_or_cut_is_said_and_what_is_ambiguous_is_refused() {
         (lines(|at, _, class| format!("2024-01-0{at}\t{class}")), "no column of texts"),
         ("only words\nand more\n".replace(' ', "_"), "a column of texts and one of classes"),
         ("text,label\n".into(), "no rows"),
-        (",\n\n".into(), "no rows"),
+        (",\n\n".into(), "a column of texts and one of classes"),
     ] {
         let error = read(&text, &Choices::default()).unwrap_err();
         assert!(error.contains(cause), "{error}");

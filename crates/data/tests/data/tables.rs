@@ -18,7 +18,7 @@ fn open(content: impl AsRef<[u8]>) -> Result<Table> {
     with_file(content, |path| Table::open(path, None))
 }
 
-fn inputs_of(table: &Table) -> Vec<&[f64]> {
+fn inputs_of(table: &Table) -> Vec<Vec<f64>> {
     table.rows(Split::Validation).iter().map(|&row| table.inputs(row)).collect()
 }
 
@@ -77,7 +77,7 @@ fn titles_and_indices_are_left_out_with_a_note() {
         let table = open(text).unwrap();
         assert_eq!(
             (inputs_of(&table), table.targets()),
-            (vec![&[1.0][..], &[3.0]], &[2.0, 4.0][..])
+            (vec![vec![1.0], vec![3.0]], &[2.0, 4.0][..])
         );
         assert_eq!(table.notes(), [note]);
     }
@@ -110,10 +110,6 @@ fn a_bad_cell_is_named_by_line_and_column() {
     for (row, place, cause) in [
         ("abc,1", "column 1 (`x`)", "`abc` is not a number"),
         ("1,oops", "column 2 (`y`)", "`oops` is not a number"),
-        ("1,", "column 2 (`y`)", "empty"),
-        (",1", "column 1 (`x`)", "empty"),
-        ("NaN,1", "column 1 (`x`)", "fill in"),
-        ("#N/A,1", "column 1 (`x`)", "fill in"),
         ("1,12%", "column 2 (`y`)", "unit"),
         ("1e200,1", "column 1 (`x`)", "limit"),
         ("\"1,5\",1", "column 1 (`x`)", "`.` before their decimals"),
@@ -126,15 +122,16 @@ fn a_bad_cell_is_named_by_line_and_column() {
         assert_names(open(later), &[&format!("line 8, {place}"), cause]);
         assert_names(open(format!("x,y\n{row}\n{sound}")), &[&format!("line 2, {place}"), cause]);
     }
-    for row in ["abc,cat", ",cat", "?,bird", "(cm),(name)"] {
-        assert_names(open(format!("x,y\n{row}\n1,cat\n2,dog\n")), &["line 2, column 1"]);
+    for row in ["abc,cat", "(cm),(name)"] {
+        assert_names(open(format!("x,y\n{row}\n1.5,cat\n2,dog\n")), &["line 2, column 1"]);
     }
+    let swallowing = "x,y\n1,\"ant\n2,bee\n3,\"fly\n4,ant\n";
+    assert_names(open(swallowing), &["line 2, column 2", "quote"]);
     assert_names(open("1,abc\n1,2\n2,3\n"), &["line 1, column 2", "header"]);
 }
 
 #[test]
 fn what_is_ambiguous_or_no_table_is_refused_with_its_cause() {
-    let prices: String = (0..30).map(|row| format!("{row},${row}.50\n")).collect();
     let names: String = (0..30).map(|row| format!("{row},name{row}\n")).collect();
     for (text, cause) in [
         ("x\ty\n1,234\t5\n2\t6\n", "`1,234` could be 1234 or 1.234"),
@@ -142,12 +139,11 @@ fn what_is_ambiguous_or_no_table_is_refused_with_its_cause() {
         ("x;y\n1.234;5\n2,5;6\n", "`1.234` could be 1234 or 1.234"),
         ("x,y\n1,5,2,5\n3,5,4,5\n", "line 1 names 2 columns, but the rows have 4"),
         ("x,x,y\n1,2,3\n", "two columns are named `x`"),
-        ("x,y\n", "no row of numbers"),
-        ("# nothing\n", "no row of numbers"),
+        ("x,y\n", "no rows"),
+        ("# nothing\n", "no rows"),
         ("y\n1\n2\n", "one column"),
         ("1,a\n2,a\n", "only one class"),
         ("x,y\n1,\0\n", "line 2 holds a zero byte"),
-        (&prices, "`$0.50` is not a number"),
         (&names, "30 different texts in 30 rows"),
         (&"1,".repeat(100_001), "limit is 100000"),
     ] {
@@ -161,10 +157,9 @@ fn the_target_is_found_by_name_or_number_and_text_gives_classes() {
     for target in ["kind", "Kind", "1"] {
         let table = with_file(text, |path| Table::open(path, Some(target))).unwrap();
         assert_eq!(table.schema().classes, ["cat, wild", "dog"]);
-        assert_eq!((table.targets(), table.inputs(1)), (&[1.0, 0.0, 1.0][..], &[3.0, 4.0][..]));
+        assert_eq!((table.targets(), table.inputs(1)), (&[1.0, 0.0, 1.0][..], vec![3.0, 4.0]));
     }
     assert_names(with_file(text, |path| Table::open(path, Some("4"))), &["`4`", "`kind`, `a`"]);
-    assert_names(open(text), &["line 2, column 1 (`kind`)", "--target"]);
     assert_eq!(open("1,no\n2,yes\n3,no\n").unwrap().targets(), [0.0, 1.0, 0.0]);
     let alike = open("1,café noir\n2,cafe\u{301}\u{a0}noir\u{200b}\n3,tea\n").unwrap();
     assert_eq!(alike.schema().classes, ["café noir", "tea"]);
@@ -226,8 +221,10 @@ fn decorrelated_inputs_are_orthonormal_at_any_scale() {
     let table = open((0..100).map(row).collect::<String>()).unwrap().hold_out(0);
     let mut options = LoaderOptions::train(90, 0);
     options.epochs = Some(1);
-    let [all] = &batches(&Dataset::new(&table, &Scaling::decorrelating(&table)), &options)[..]
-    else {
+    let [all] = &batches(
+        &Dataset::new(&table, &Scaling::standardising(&table).decorrelated(&table)),
+        &options,
+    )[..] else {
         panic!("a tenth is held out")
     };
     // The third column is constant, and the fourth follows from the first.

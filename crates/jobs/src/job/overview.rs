@@ -63,6 +63,7 @@ impl Preflight<'_> {
             tokens_per_sample: model.tokens_per_sample().map(|it| it.min(filled.unwrap_or(it))),
             model: format!("{}{start}", model.name()),
             data: format!("{data}, {}", model.describe_samples()),
+            columns: epochs.map(|it| it.task.describe_columns()).unwrap_or_default(),
             training: format!(
                 "{length}, batch {parts}, {}",
                 describe_optimizer(&options.optimizer)

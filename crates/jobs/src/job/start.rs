@@ -158,6 +158,8 @@ fn choose_keep(
     }
     note_on_size(task, monitor);
     let can_choose = samples * model.tokens_per_sample().unwrap_or(1) >= LEAST_TO_CHOOSE_BY;
+    // A run that stops for want of gain is past its best.
+    let usual = if options.patience.is_some() { Keep::Best } else { usual };
     Ok(options.keep.unwrap_or(if can_choose { usual } else { Keep::Last }))
 }
 

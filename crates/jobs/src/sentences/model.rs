@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardwise_data::Source;
+use shardwise_data::inputs::Inputs;
 use shardwise_data::spelling::SEQ_LEN;
 use shardwise_data::text::TextColumns;
 use shardwise_data::unseen::Ledger;
@@ -166,6 +167,10 @@ impl Task for SentenceModel {
 
     fn export(&self, file: &mut Exporter, _: &mut dyn Monitor) -> Result<()> {
         export(self, file)
+    }
+
+    fn inputs(&self) -> Option<Inputs> {
+        Some(Inputs::Texts)
     }
 
     fn predict(

@@ -6,6 +6,8 @@ use shardwise_data::{LoaderOptions, Split};
 use shardwise_nn::Optimizer;
 use shardwise_runtime::Input;
 
+use super::columns::Columns;
+use super::model::IDS;
 use super::{LinearFit, TableModel, defaults};
 use crate::report::{Confusion, Findings};
 use crate::run::Origin;
@@ -15,9 +17,10 @@ use crate::{Learner, Monitor, Result, TrainOptions, units};
 pub(super) struct TableData {
     pub(super) model: TableModel,
     pub(super) dataset: Dataset,
+    pub(super) columns: Columns,
     pub(super) fingerprint: String,
     /// Absent if the validation rows are of another file.
-    pub(super) held_out_lines: Option<Vec<u64>>,
+    pub(super) held_out_lines: Option<Vec<u32>>,
     /// As of the last report.
     pub(super) fit: Option<LinearFit>,
 }
@@ -51,7 +54,7 @@ impl TaskData for TableData {
             // Copying a batch takes less time than waking a thread.
             loaders: 0,
             augment: Augmentation::None,
-            keep: defaults::keep(&self.model),
+            keep: defaults::keep(&self.model, self.len(Split::Validation), epochs),
         }
     }
 
@@ -61,7 +64,7 @@ impl TaskData for TableData {
         _: Option<&Origin>,
         steps: u64,
     ) -> Result<Optimizer> {
-        Ok(defaults::optimizer(options, &self.model, steps))
+        Ok(defaults::optimizer(options, &self.model, self.len(Split::Train), steps))
     }
 
     fn batches(&self, options: &LoaderOptions, _: Augmentation) -> Result<Box<dyn Batches>> {
@@ -71,6 +74,10 @@ impl TaskData for TableData {
     fn illustrate(&mut self, learner: &mut Learner, _: &mut dyn Monitor) {
         // Weights that cannot be read have already failed to be saved.
         self.fit = LinearFit::of(&self.model, learner).ok().flatten();
+    }
+
+    fn describe_columns(&self) -> Vec<(&'static str, String)> {
+        self.columns.lines()
     }
 
     fn findings(&self, score: Option<&Score>) -> Findings<'_> {
@@ -86,6 +93,7 @@ impl TaskData for TableData {
         let terms = self.fit.iter().flat_map(LinearFit::terms);
         Findings {
             facts,
+            tables: vec![self.columns.table()],
             confusion: classified.map(|score| Confusion::new(&score.confusion, &schema.classes)),
             coefficients: terms.map(|(name, value)| (name, units::number(value))).collect(),
             ..Findings::default()
@@ -93,7 +101,7 @@ impl TaskData for TableData {
     }
 
     fn companions(&self) -> Vec<(&'static str, String)> {
-        let text = |lines: &Vec<u64>| lines.iter().map(|line| format!("{line}\n")).collect();
+        let text = |lines: &Vec<u32>| lines.iter().map(|line| format!("{line}\n")).collect();
         self.held_out_lines.iter().map(|lines| ("held_out_lines.txt", text(lines))).collect()
     }
 }
@@ -109,6 +117,8 @@ impl Batches for Loader {
             true => Input::F32(&batch.values),
             false => Input::I32(&batch.labels),
         };
-        Batch::new(batch.rows, [(INPUTS, Input::F32(&batch.inputs)), (TARGETS, targets)])
+        let ids = self.has_ids().then_some((IDS, Input::I32(&batch.ids)));
+        let inputs = [(INPUTS, Input::F32(&batch.inputs))].into_iter().chain(ids);
+        Batch::new(batch.rows, inputs.chain([(TARGETS, targets)]))
     }
 }

@@ -10,7 +10,7 @@ use crate::{Learner, Result};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LinearFit {
-    /// The input columns, in the order of the coefficients.
+    /// What each coefficient multiplies: a column of numbers, or a feature such as `sex=male`.
     pub columns: Vec<String>,
     /// The column that is predicted.
     pub target: String,
@@ -51,7 +51,7 @@ impl LinearFit {
             return Ok(None);
         };
         let tensor = |name| learner.parameter(&format!("{}.{name}", Tabular::HEAD));
-        let rows = tensor("weight")?.chunks(schema.inputs.len()).zip(tensor("bias")?);
+        let rows = tensor("weight")?.chunks(scaling.width()).zip(tensor("bias")?);
         let (mut coefficients, intercept): (Vec<_>, Vec<_>) =
             rows.map(|(weights, &bias)| scaling.in_own_units(weights, bias)).unzip();
         let formula = match &schema.classes[..] {
@@ -61,7 +61,11 @@ impl LinearFit {
             },
             names => Coefficients::Classifier { classes: names.into(), coefficients, intercept },
         };
-        Ok(Some(Self { columns: schema.inputs.clone(), target: schema.target.clone(), formula }))
+        Ok(Some(Self {
+            columns: scaling.features().names(schema),
+            target: schema.target.clone(),
+            formula,
+        }))
     }
 
     /// Each column of a regression with its coefficient, and then the intercept.

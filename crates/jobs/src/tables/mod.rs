@@ -1,5 +1,6 @@
 //! The task of predicting one column of a table from the others.
 
+mod columns;
 mod data;
 mod defaults;
 mod export;
@@ -9,6 +10,7 @@ mod predict;
 mod setup;
 
 use shardwise_data::InMemory;
+use shardwise_data::inputs::is_table;
 use shardwise_data::spelling::{IGNORE, INPUTS, TARGET, TASK};
 use shardwise_models::Tabular;
 use shardwise_nn::OptimizerKind;
@@ -25,11 +27,11 @@ pub(crate) const KIND: Kind = Kind {
     speed_label: "Rows per second",
     flags: &[TARGET, TASK, INPUTS, IGNORE],
     models: || Tabular::ALL.iter().map(|it| it.name()).collect(),
-    default_model: || Tabular::Mlp.name(),
+    default_model: || "tabm",
     recognises: |options| {
         let dataset = options.dataset.as_deref();
         matches!(options.data, Some(InMemory::Table(_)))
-            || dataset.is_some_and(|it| has_extension(it, &["csv", "tsv"]))
+            || dataset.is_some_and(|it| is_table(it) || has_extension(it, &["xls", "xlsm", "ods"]))
             || (options.column_flag().is_some() && !dataset.is_some_and(|it| it.is_dir()))
     },
     start: setup::start,

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use shardwise_data::Source;
 use shardwise_data::tables::{Scaling, Schema};
 use shardwise_data::unseen::Ledger;
-use shardwise_graph::Expr;
+use shardwise_graph::{CrossEntropyOptions, Expr};
 use shardwise_models::Tabular;
-use shardwise_nn::Net;
+use shardwise_nn::{Init, Net};
 
 use super::predict::predict;
 use super::setup::{TableReader, unchosen_id};
@@ -18,6 +18,13 @@ use crate::task::{
     DataSource, INPUTS, TARGETS, Target, Task, TaskData, TensorSpec, Trained, history, split,
 };
 use crate::{Error, Event, InferenceOptions, Learner, Monitor, Predictions, Result};
+
+const MAX_DEPTH: usize = 100;
+pub(super) const EMBEDDING_WIDTH: usize = 8;
+/// Slows the embeddings down, as each has few rows to learn from and would soon memorise them.
+const EMBEDDING_GAIN: f32 = 0.3;
+/// The name of the rows of embeddings in a batch.
+pub(super) const IDS: &str = "ids";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct TableModel {
@@ -36,6 +43,11 @@ impl TableModel {
     pub fn outputs(&self) -> usize {
         self.classes().unwrap_or(1)
     }
+
+    /// The rows of its table of embeddings.
+    fn embeddings(&self) -> usize {
+        self.scaling.features().first_ids().last().unwrap_or(0)
+    }
 }
 
 impl Task for TableModel {
@@ -48,7 +60,13 @@ impl Task for TableModel {
             Some(classes) => TensorSpec::indices(TARGETS, &[], classes),
             None => TensorSpec::reals(TARGETS, &[1]),
         };
-        vec![TensorSpec::reals(INPUTS, &[self.schema.inputs.len()]), targets]
+        let embedded = self.scaling.features().embedded.len();
+        let ids = (embedded > 0).then(|| TensorSpec::indices(IDS, &[embedded], self.embeddings()));
+        [TensorSpec::reals(INPUTS, &[self.scaling.width()])]
+            .into_iter()
+            .chain(ids)
+            .chain([targets])
+            .collect()
     }
 
     fn target(&self) -> Target<'_> {
@@ -59,7 +77,47 @@ impl Task for TableModel {
     }
 
     fn forward(&self, net: &Net, tensor: &dyn Fn(&str) -> Expr) -> Expr {
-        self.architecture.forward(net, &tensor(INPUTS), self.outputs(), self.dropout)
+        let mut rows = tensor(INPUTS);
+        if !self.scaling.features().embedded.is_empty() {
+            let embedded = net.layer("embedding", |net| {
+                let start = Init::Normal { mean: 0.0, std: 0.02 };
+                net.parameter("weight", [self.embeddings(), EMBEDDING_WIDTH], start)
+                    .lookup(&tensor(IDS))
+            });
+            rows = net.graph().concat(&[rows, embedded.flatten() * EMBEDDING_GAIN], 1);
+        }
+        self.architecture.forward(net, &rows, self.outputs(), self.dropout)
+    }
+
+    /// An ensemble's is the mean of its members' values or probabilities.
+    fn logits(&self, result: &Expr) -> Expr {
+        match (self.architecture, self.classes()) {
+            (Tabular::TabM(_), None) => result.mean_over(&[1]).flatten(),
+            (Tabular::TabM(_), Some(_)) => {
+                let logs = result.log_softmax();
+                let most = logs.max_over(&[1]);
+                ((logs - most.unsqueeze(1)).exp().mean_over(&[1]).log() + most).flatten()
+            }
+            _ => result.clone(),
+        }
+    }
+
+    /// Each member of an ensemble has a loss of its own, which keeps them apart.
+    fn loss(
+        &self,
+        net: &Net,
+        result: &Expr,
+        tensor: &dyn Fn(&str) -> Expr,
+        options: CrossEntropyOptions,
+    ) -> Expr {
+        let targets = match (self.architecture, self.classes()) {
+            (Tabular::TabM(_), None) => tensor(TARGETS).unsqueeze(1).broadcast_to(result.shape()),
+            (Tabular::TabM(_), Some(_)) => {
+                tensor(TARGETS).unsqueeze(1).broadcast_to(&result.shape()[..2])
+            }
+            _ => tensor(TARGETS),
+        };
+        self.target().loss(net, result, &targets, options)
     }
 
     fn dropout(&self) -> f32 {
@@ -77,9 +135,13 @@ impl Task for TableModel {
 
     fn check(&self) -> Result<()> {
         let Self { schema, scaling, .. } = self;
-        let agree = schema.is_consistent()
-            && scaling.fits(schema.inputs.len())
-            && scaling.target().is_some() == schema.classes.is_empty();
+        let has_sizes = match self.architecture {
+            Tabular::TabM(it) => {
+                it.members > 0 && it.width > 0 && it.pace > 0 && (1..=MAX_DEPTH).contains(&it.depth)
+            }
+            _ => true,
+        };
+        let agree = has_sizes && schema.is_consistent() && scaling.fits(schema);
         agree.then_some(()).ok_or(Error::Usage("its columns and their scaling disagree".into()))
     }
 

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use shardwise_data::Split;
 use shardwise_data::spelling::{DATASET, IGNORE, INPUTS, MODEL, OptionName, TARGET, TASK};
-use shardwise_data::tables::{Choices, Dataset, Scaling, Schema, Table};
+use shardwise_data::tables::{Choices, Dataset, Schema, Table};
 use shardwise_models::Tabular;
 
+use super::columns::Columns;
 use super::{KIND, TableData, TableModel, defaults};
 use crate::run::Config;
 use crate::task::{DataSource, Model, Reader, Request, Start, TaskData, Trained};
@@ -44,13 +45,7 @@ impl TableData {
         tell_notes(&table, request.monitor);
         let is_held_out = divide(&mut table, &mut request)?;
         let schema = table.schema().clone();
-        let decorrelates = architecture == Tabular::Linear
-            && schema.classes.is_empty()
-            && schema.inputs.len() <= defaults::MAX_DECORRELATED_INPUTS;
-        let scaling = match decorrelates {
-            true => Scaling::decorrelating(&table),
-            false => Scaling::standardising(&table),
-        };
+        let (architecture, scaling) = defaults::fitted(architecture, &table);
         if scaling.target().is_some_and(|scale| scale.spread == 0.0) {
             let cause = format!(
                 "the target, column `{}`, is the same in every training row; choose another {TARGET}",
@@ -58,7 +53,9 @@ impl TableData {
             );
             return Err(Error::file(Path::new(&source.to_string()), cause));
         }
-        let dropout = options.dropout.unwrap_or(0.0);
+        let dropout = options
+            .dropout
+            .unwrap_or(defaults::dropout(architecture, table.rows(Split::Train).len()));
         Ok(Self::new(TableModel { architecture, dropout, schema, scaling }, &table, is_held_out))
     }
 
@@ -85,9 +82,10 @@ impl TableData {
     }
 
     pub(super) fn new(model: TableModel, table: &Table, is_held_out: bool) -> Self {
-        let lines = table.rows(Split::Validation).iter().map(|&it| table.line(it));
+        let lines = table.rows(Split::Validation).iter().map(|&it| table.line(it) as u32);
         Self {
             dataset: Dataset::new(table, &model.scaling),
+            columns: Columns::new(&model, table),
             fingerprint: table.fingerprint(),
             held_out_lines: is_held_out.then(|| lines.collect()),
             fit: None,
@@ -136,7 +134,7 @@ pub(super) fn unchosen_id(
 }
 
 fn needs_a_table() -> Error {
-    Error::Usage(format!("a model of a table needs {DATASET}: a CSV or TSV file"))
+    Error::Usage(format!("a model of a table needs {DATASET}: a CSV, TSV, Parquet or .xlsx file"))
 }
 
 pub(super) struct TableReader<'a>(pub &'a Schema);

@@ -42,7 +42,7 @@ impl<'a> Exporter<'a> {
     pub fn forward(&mut self, inputs: &[(&str, Tensor)]) -> Result<Tensor> {
         let model = &self.trained.model;
         self.record(0, inputs, |net, shape| {
-            model.forward(net, &|name| model.input(net, name, shape))
+            model.logits(&model.forward(net, &|name| model.input(net, name, shape)))
         })
     }
 

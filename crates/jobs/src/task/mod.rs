@@ -28,6 +28,7 @@ use std::path::Path;
 
 use serde_json::Value;
 use shardwise_data::images::Augmentation;
+use shardwise_data::inputs::Inputs;
 use shardwise_data::spelling::OptionName;
 use shardwise_data::tables::Schema;
 use shardwise_data::unseen::Ledger;
@@ -110,6 +111,11 @@ pub(crate) trait Task {
     /// batch by name.
     fn forward(&self, net: &Net, tensor: &dyn Fn(&str) -> Expr) -> Expr;
 
+    /// The `[n, outputs]` that a model predicts, if the `result` of [`forward`](Self::forward) is more than that.
+    fn logits(&self, result: &Expr) -> Expr {
+        result.clone()
+    }
+
     /// The mean loss of the `result` of [`forward`](Self::forward).
     fn loss(
         &self,
@@ -118,11 +124,7 @@ pub(crate) trait Task {
         tensor: &dyn Fn(&str) -> Expr,
         options: CrossEntropyOptions,
     ) -> Expr {
-        let targets = tensor(TARGETS);
-        net.layer("loss", |_| match self.target() {
-            Target::Number { .. } => result.squared_distance(&targets).mean(),
-            _ => result.cross_entropy_with(&targets, options),
-        })
+        self.target().loss(net, result, &tensor(TARGETS), options)
     }
 
     /// The layers that train whole beside adapters. Fine-tuning may replace the last.
@@ -171,6 +173,11 @@ pub(crate) trait Task {
         nearby: &DataSource,
         ledger: &mut Ledger,
     ) -> Result<history::Found>;
+
+    /// The files that [`predict`](Self::predict) takes, if it takes any.
+    fn inputs(&self) -> Option<Inputs> {
+        self.schema().map(|_| Inputs::Tables)
+    }
 
     /// What [`predict`](crate::predict) does.
     fn predict(
@@ -266,6 +273,11 @@ pub(crate) trait TaskData {
 
     /// Has the model as it is now make examples for the report.
     fn illustrate(&mut self, _learner: &mut Learner, _monitor: &mut dyn Monitor) {}
+
+    /// Lines that say how its columns are taken, each with a label.
+    fn describe_columns(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
 
     /// This task's own parts of the report, with what they show of a `score`.
     fn findings(&self, score: Option<&Score>) -> Findings<'_>;

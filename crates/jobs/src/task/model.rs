@@ -2,7 +2,7 @@
 
 use std::slice::ChunksExact;
 
-use shardwise_graph::Expr;
+use shardwise_graph::{CrossEntropyOptions, Expr};
 use shardwise_learner::Pass;
 use shardwise_nn::Net;
 use shardwise_runtime::Plan;
@@ -23,6 +23,22 @@ pub(crate) enum Target<'a> {
     NextToken { per_sample: usize, is_packed: bool },
 }
 
+impl Target<'_> {
+    /// The mean loss of a model's values or logits.
+    pub fn loss(
+        self,
+        net: &Net,
+        result: &Expr,
+        targets: &Expr,
+        options: CrossEntropyOptions,
+    ) -> Expr {
+        net.layer("loss", |_| match self {
+            Self::Number { .. } => result.squared_distance(targets).mean(),
+            _ => result.cross_entropy_with(targets, options),
+        })
+    }
+}
+
 impl Model {
     /// A learner that has no weights yet. Its inputs are the task's tensors, and its output is `logits`
     /// unless it [`scores_with_loss`](Self::scores_with_loss).
@@ -31,7 +47,7 @@ impl Model {
         let forward = move |net: &Net, shape: Shape| {
             let result = model.forward(net, &|name| model.input(net, name, shape));
             if !model.scores_with_loss() {
-                net.graph().output("logits", &result);
+                net.graph().output("logits", &model.logits(&result));
             }
             (result, shape)
         };

@@ -6,7 +6,7 @@
 mod registry;
 mod tabular;
 
-pub use tabular::Tabular;
+pub use tabular::{Ensemble, Tabular};
 
 families! {
     // The file, and for each size its variant of `Architecture` and its `image::Spec`. The first

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use shardwise::data::Split;
-use shardwise::data::tables::{Scaling, Table};
+use shardwise::data::tables::{Dataset, Loader, Scaling, Table};
+use shardwise::data::{LoaderOptions, Split};
 
 use super::{Target, naming, texts, write};
 
@@ -14,6 +14,8 @@ const SEEDS: &[&str] = &[
     "\u{feff}Prices\r\n\r\n;size;\"price; net\"\r\n0;1.234,5;7\r\n1;−2,25;8,5\r\n;;\r\n",
     "# flowers\nlength\twidth\tkind\n5.1\t3.5\tiris\n4.9\t3\trosé\n4.7\t3.2\tiris\n",
     "  1  2\n  3.5  4\n  5  6\n",
+    "town,ok,paid,y\n\"Le\nMans\",yes,$1.50,a\nROME,No,(2.00),b\nrome,NA,$ 12,a\n",
+    "at;on;y\nr1;2019-03-23T20:21:09.5+01:00;13/2/20 8:05 PM;1\nr2;Sat, 3rd Mar 2019;1 days 02:00:00;2\n",
     "0|1|2\n0.5|1.5|1 000\n2|3|4\n",
 ];
 
@@ -29,11 +31,13 @@ fn read(bytes: &[u8], folder: &Path) -> Result<(), String> {
 
     let rows = table.rows(Split::Validation).len();
     assert_eq!(table.targets().len(), rows);
-    let (table, mut scaled) = (table.hold_out(0), Vec::new());
-    let scaling = Scaling::standardising(&table);
-    for &row in table.rows(Split::Train) {
-        scaling.apply(table.inputs(row), &mut scaled);
-        assert!(scaled.iter().all(|value| value.is_finite()), "line {}", table.line(row));
+    let table = table.hold_out(0);
+    let mut options = LoaderOptions::train(rows, 0);
+    options.threads = 0;
+    for scaling in [Scaling::standardising(&table), Scaling::robust(&table, |_| 4)] {
+        assert!(scaling.fits(table.schema()));
+        let mut loader = Loader::new(&Dataset::new(&table, &scaling), &options).unwrap();
+        assert!(loader.next_batch().unwrap().inputs.iter().all(|value| value.is_finite()));
     }
     Ok(())
 }

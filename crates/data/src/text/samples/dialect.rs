@@ -97,6 +97,15 @@ impl Cells {
         Ok(Self { width: usual_width(&records).0, records, stray_quote })
     }
 
+    /// Those of a workbook, whose rows end with their last filled cell.
+    pub fn of_rows(mut records: Vec<Record>) -> Self {
+        let width = records.iter().map(|it| it.cells.len()).max().unwrap_or(0);
+        records
+            .iter_mut()
+            .for_each(|it| (it.cells.len()..width).for_each(|_| it.cells.push_field("")));
+        Self { records, width, stray_quote: None }
+    }
+
     /// Each line is a text.
     pub fn of_lines(text: &str) -> Self {
         let records = Dialect { delimiter: NO_DELIMITER, quotes: false }.split(text).collect();

@@ -3,24 +3,31 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
+use csv::StringRecord;
+
 use super::columns::{Found, Layout, TextColumns};
 use super::dialect::{Cells, Record};
 use super::{Samples, places};
 use crate::error::{Cause, excerpt, fail};
 use crate::random::{Purpose, Random};
 use crate::spelling::TARGET;
+use crate::tables::files::parquet::Parquet;
+use crate::tables::files::workbook::Workbook;
+use crate::tables::files::{FileFormat, lines};
 use crate::tables::number::names_no_class;
-use crate::tables::{Choices, note_lookalikes};
+use crate::tables::record::Visit;
+use crate::tables::{Choices, Ids, Name, note_lookalikes};
 use crate::text::{Tokenizer, read_text};
 use crate::unseen::{Mark, mark};
 use crate::{AsSource, Error, InMemory, Result, Source};
 
+const MAX_BYTES: usize = 1 << 30;
 const MAX_CLASSES: usize = 10_000;
 const TEXTS_AT_ONCE: usize = 256;
 /// No token is as long, so of a huge text only a start has to be tokenised.
 const MOST_BYTES_OF_A_TOKEN: usize = 128;
 
-/// The texts of a CSV or TSV file, or of a [frame](InMemory::Table).
+/// The texts of a table's file, or of a [frame](InMemory::Table).
 #[derive(Clone, Debug)]
 pub struct TextTable {
     name: PathBuf,
@@ -28,6 +35,7 @@ pub struct TextTable {
     unit: &'static str,
     columns: TextColumns,
     rows: Vec<Row>,
+    ids: Option<Ids>,
     notes: Vec<String>,
 }
 
@@ -64,15 +72,28 @@ impl TextTable {
             Source::Path(path) => {
                 let has_extension =
                     |it: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(it));
-                if ["xlsx", "xls", "ods"].into_iter().any(has_extension) {
-                    fail!("it is a workbook; save its sheet as CSV in UTF-8");
-                }
                 if ["json", "jsonl", "ndjson"].into_iter().any(has_extension) {
                     fail!("it is JSON, and the model takes a table; save it as CSV or TSV");
                 }
-                let text = read_text(path)?;
+                let format = FileFormat::of(path)?;
+                let text = match format {
+                    FileFormat::Parquet => {
+                        let file = Parquet::open(path)?;
+                        let rows = records(|visit| file.each(visit))?;
+                        let layout = Layout::of_frame(file.names, &rows);
+                        return Self::new(source, &layout, choices, own, labelled);
+                    }
+                    FileFormat::Workbook => String::new(),
+                    FileFormat::Gzip => lines::read(path, MAX_BYTES)?,
+                    FileFormat::Text => read_text(path)?,
+                };
                 if labelled || !has_extension("txt") {
-                    let cells = Cells::new(&text, !labelled)?;
+                    let cells = match format {
+                        FileFormat::Workbook => {
+                            Cells::of_rows(records(|visit| Workbook::open(path)?.each(visit))?)
+                        }
+                        _ => Cells::new(&text, !labelled)?,
+                    };
                     let of_model = own.into_iter().flat_map(|it| [&it.text, &it.target]);
                     let expected = choices.inputs.iter().chain(&choices.target).chain(of_model);
                     let layout =
@@ -93,19 +114,10 @@ impl TextTable {
             }
             Source::Memory(InMemory::Table(frame), _) => {
                 let (names, target) = frame.names();
-                let rows = frame
-                    .cells()
-                    .zip(0..)
-                    .map(|(cells, line)| Record { line, cells: cells.into() });
+                let rows = records(|visit| frame.each(visit))?;
                 let choices =
                     Choices { target: target.or(choices.target.clone()), ..choices.clone() };
-                Self::new(
-                    source,
-                    &Layout::of_frame(names, &Vec::from_iter(rows)),
-                    &choices,
-                    own,
-                    labelled,
-                )
+                Self::new(source, &Layout::of_frame(names, &rows), &choices, own, labelled)
             }
             Source::Memory(..) => fail!("it is no table, and the model takes one of texts"),
         };
@@ -129,16 +141,21 @@ impl TextTable {
         let unit = if matches!(source, Source::Path(_)) { "line" } else { "row" };
         let (mut rows, [mut repeats, mut no_class, mut no_text]) =
             <(Vec<_>, [Vec<_>; 3])>::default();
+        let is_id = |&place: &usize| {
+            !labelled && place != text && Name::new(&layout.names[place]).is_of_an_id()
+        };
+        let mut id =
+            (0..layout.names.len()).find(is_id).map(|it| (it, Ids::new(&layout.names[it])));
         for row in layout.rows {
             match target.map(|place| row.cell(place)) {
                 _ if layout.repeats_header(row) => repeats.push(row.line),
                 Some(label) if names_no_class(label) => no_class.push(row.line),
                 Some(_) if row.cell(text).is_empty() => no_text.push(row.line),
-                label => rows.push(Row {
-                    line: row.line,
-                    text: row.cell(text).into(),
-                    label: plain(label.unwrap_or_default()),
-                }),
+                label => {
+                    id.iter_mut().for_each(|(place, ids)| ids.push(row.cell(*place)));
+                    let label = plain(label.unwrap_or_default());
+                    rows.push(Row { line: row.line, text: row.cell(text).into(), label });
+                }
             }
         }
         if rows.is_empty() {
@@ -165,6 +182,7 @@ impl TextTable {
             unit,
             columns,
             rows,
+            ids: id.map(|it| it.1),
             notes: notes.chain(doubts).collect(),
         })
     }
@@ -172,6 +190,11 @@ impl TextTable {
     /// The columns that were read.
     pub fn columns(&self) -> &TextColumns {
         &self.columns
+    }
+
+    /// The column that tells the rows apart, if there is one and only the texts were read.
+    pub fn into_ids(self) -> Option<Ids> {
+        self.ids
     }
 
     /// The different classes in order, for a new head. Notes any that look alike.
@@ -304,6 +327,21 @@ impl TextTable {
         }
         Ok(samples)
     }
+}
+
+/// The rows that `each` gives of a table that is not text.
+fn records(each: impl FnOnce(Visit) -> Result<(), Cause>) -> Result<Vec<Record>, Cause> {
+    let (mut records, mut bytes) = (Vec::new(), 0);
+    each(&mut |row| {
+        let cells = StringRecord::from_iter((0..row.len()).map(|place| row.shown(place)));
+        bytes += cells.as_slice().len() + cells.len() * size_of::<usize>();
+        if bytes > MAX_BYTES {
+            fail!("it has over {} GiB of text, which is the limit", MAX_BYTES >> 30);
+        }
+        records.push(Record { line: row.line, cells });
+        Ok(true)
+    })?;
+    Ok(records)
 }
 
 /// A spreadsheet or a column with gaps writes the class 1 as `1.0`, and NumPy as `1.0e+00`.
