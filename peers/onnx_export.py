@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import fine_tuning
 import numpy as np
@@ -145,7 +146,7 @@ def rides(count: int) -> Any:
         "dropoff": start + pd.to_timedelta(np.random.randint(3000, size=count), "s"),
         "distance": np.random.lognormal(size=count),
         "zone": np.random.choice(["Harbour", *(f"Old  Town {it}" for it in range(39))], count),
-        "payment": np.random.choice(["card", "cash", "voucher"], count),
+        "payment": np.random.choice(["card", "cash", "7.0"], count),
         "shared": np.random.choice(["yes", "no"], count),
         "riders": np.random.randint(1, 6, count),
         "year": np.full(count, 1970),
@@ -161,7 +162,7 @@ def table(name: str, task: str = "classify") -> Trials:
         variables, printed = example("A row")
         pd.DataFrame([variables["row"]]).reindex(columns=rows.columns).to_csv("row.csv")
         assert printed == predicted("row.csv")[0]["label"]
-    value: Any = {"np": np, "pd": pd}
+    value: Any = {"np": np, "pd": pd, "re": re, "normalize": normalize}
     exec(EXAMPLES["A row"][EXAMPLES["A row"].index("def ") :].split("\n\n\n")[0], value)
     new = rides(50)
     new.loc[:3, ["zone", "payment", "distance"]] = ["Airport", "gold", 1e9 if name == "tabm" else 9]

@@ -43,7 +43,9 @@ def for_trees(rows: pd.DataFrame, schema: dict[str, Any]) -> pd.DataFrame:
         if kind == "date":
             dates = pd.to_datetime(cells, utc=True, format="mixed").dt
             columns[name] = dates.date.map(lambda it: np.nan if pd.isna(it) else it.toordinal())
-            columns |= {f"{name} {it}": getattr(dates, it) for it in ("month", "weekday", "hour")}
+            columns |= {
+                f"{name} {it}": getattr(dates, it) for it in ("month", "day_of_week", "hour")
+            }
         elif pd.api.types.is_numeric_dtype(cells):
             columns[name] = cells.astype(float)
         else:

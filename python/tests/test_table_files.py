@@ -100,6 +100,14 @@ def test_every_form_gives_the_weights_and_predictions_of_the_frame(name, rides, 
     np.testing.assert_equal(run.predict(tmp_path / name), other.predict(rides))
 
 
+def test_a_duration_is_the_same_in_text_in_parquet_and_in_a_frame(rides, tmp_path):
+    frame = rides.assign(booked=rides.pickup - rides.booked)
+    weights = train(frame, tmp_path / "run").weights()
+    for name in "plain.csv", "plain.parquet":
+        FORMS[name](frame, tmp_path / name)
+        np.testing.assert_equal(train(tmp_path / name, tmp_path / f"of-{name}").weights(), weights)
+
+
 def test_other_types_of_a_frame_change_nothing(rides, run, tmp_path):
     typed = in_another_zone(rides).astype({"zone": "category", "shared": object})
     for at, frame in enumerate([typed, pa.Table.from_pandas(rides)]):

@@ -65,7 +65,7 @@ impl Inputs {
 
     fn takes(self, path: &Path) -> bool {
         let name = lower_name(path);
-        let is_note = || name.split(|it: char| !it.is_alphabetic()).any(|it| NOTES.contains(&it));
+        let is_note = || name.split('.').next().is_some_and(|stem| NOTES.contains(&stem));
         match self {
             Self::Images => is_image(path),
             // Excel keeps such a file beside a workbook that is open.

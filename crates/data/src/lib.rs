@@ -6,6 +6,7 @@
 
 mod array;
 mod error;
+mod guard;
 pub mod images;
 #[doc(hidden)]
 pub mod inputs;

@@ -139,7 +139,7 @@ impl ImageArray {
             self.gather(index, out, |value| value as u8);
             Pixels::Bytes(out)
         };
-        Picture { size, channels, pixels }
+        Picture { size, channels, pixels, was_float: false }
     }
 
     fn is_channels_last(&self) -> bool {

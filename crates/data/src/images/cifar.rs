@@ -154,7 +154,9 @@ pub(super) fn open(root: &Path, paths: &[PathBuf]) -> Result<Contents> {
 /// A download may have stopped half way.
 fn note_gap(root: &Path, members: &[Member]) -> Option<String> {
     let numbers = BTreeSet::from_iter(members.iter().map(|it| it.number));
-    let missing = (1..*numbers.last()?).find(|number| !numbers.contains(number))?;
+    // CIFAR-10 has five batches, and one alone is likelier a sample than a part of them.
+    let last = *numbers.last().filter(|&&it| it > 1)?;
+    let missing = (1..=last.max(5)).find(|number| !numbers.contains(number))?;
     Some(format!("{}: it has no data_batch_{missing}.bin", root.display()))
 }
 
@@ -242,7 +244,7 @@ impl Source for Batches {
         for (at, pixel) in out.as_chunks_mut().0.iter_mut().enumerate() {
             *pixel = [planes[at], planes[PLANE + at], planes[2 * PLANE + at]];
         }
-        Ok(Picture { size: SIZE, channels: 3, pixels: Pixels::Bytes(out) })
+        Ok(Picture { size: SIZE, channels: 3, pixels: Pixels::Bytes(out), was_float: false })
     }
 
     fn name(&self, index: usize) -> String {

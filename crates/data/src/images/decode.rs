@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read, Seek, SeekFrom};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use image::metadata::Orientation;
@@ -16,6 +15,7 @@ use super::picture::{Canvas, Decoding, MAX_PIXELS, Picture, Pixels, Size, room};
 use super::source::Rules;
 use super::{composite, tiff};
 use crate::error::{Cause, fail};
+use crate::guard::unless_it_panics;
 use crate::storage::check_file;
 
 /// The most that a file, or what it decodes to, may take.
@@ -105,7 +105,12 @@ pub(super) fn decode_file(canvas: &mut Canvas, len: usize) -> Result<Picture<'_>
         true => Pixels::Deep(&floats[..header.len()]),
         false => Pixels::Bytes(&bytes[..header.len()]),
     };
-    Ok(Picture { size: header.upright_size(), channels: header.channels, pixels })
+    Ok(Picture {
+        size: header.upright_size(),
+        channels: header.channels,
+        pixels,
+        was_float: header.is_float,
+    })
 }
 
 fn open(path: &Path) -> Result<(File, u64), Cause> {
@@ -133,7 +138,7 @@ fn format_of(head: &[u8], file_len: u64) -> Result<ImageFormat, Cause> {
 
 /// One file that trips a decoder must not end a run.
 fn guarded<T>(work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(damaged("the decoder failed")))
+    unless_it_panics(work).unwrap_or_else(|| Err(damaged("the decoder failed")))
 }
 
 pub(super) fn damaged(error: impl std::fmt::Display) -> Cause {
@@ -159,6 +164,7 @@ struct Header {
     size: Size,
     channels: usize,
     deep: bool,
+    is_float: bool,
     orientation: Orientation,
     /// What the decoder holds beside the result.
     working_bytes: u64,
@@ -172,6 +178,7 @@ impl Header {
             size,
             channels: if grey { 1 } else { 3 },
             deep: false,
+            is_float: false,
             orientation,
             working_bytes: 0,
         })
@@ -179,7 +186,12 @@ impl Header {
 
     fn of_tiff(format: &tiff::Format) -> Result<Self, Cause> {
         let header = Self::new(format.size, format.channels() == 1, Some(format.orientation))?;
-        Ok(Self { deep: format.is_deep(), working_bytes: format.working_bytes(), ..header })
+        Ok(Self {
+            deep: format.is_deep(),
+            is_float: format.is_float(),
+            working_bytes: format.working_bytes(),
+            ..header
+        })
     }
 
     fn len(&self) -> usize {

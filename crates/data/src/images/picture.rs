@@ -84,6 +84,8 @@ pub(super) struct Picture<'a> {
     pub size: Size,
     pub channels: usize,
     pub pixels: Pixels<'a>,
+    /// Whether deep pixels come from a file of floats, and so were multiplied by 65,535.
+    pub was_float: bool,
 }
 
 /// Which pictures come as [`Pixels::Deep`].

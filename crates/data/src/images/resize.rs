@@ -66,7 +66,7 @@ impl Resizer {
         if picture.size == size && window == Window::whole(size) {
             return picture;
         }
-        let Picture { size: from, channels, pixels } = picture;
+        let Picture { size: from, channels, pixels, was_float } = picture;
         let options = options(from, window, interpolation);
         let mut job = Job { resizer: &mut self.inner, from, to: size, options };
         let len = size.area() * channels;
@@ -92,7 +92,7 @@ impl Resizer {
                 }
             }
         };
-        Picture { size, channels, pixels }
+        Picture { size, channels, pixels, was_float }
     }
 }
 
@@ -182,8 +182,12 @@ mod tests {
         use Interpolation::{Bicubic, Bilinear, Lanczos, Nearest};
         let noise: Vec<_> =
             (0..20_000u32).map(|i| (i.pow(2).wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
-        let tall =
-            Picture { size: Size::new(1000, 20), channels: 1, pixels: Pixels::Bytes(&noise) };
+        let tall = Picture {
+            size: Size::new(1000, 20),
+            channels: 1,
+            pixels: Pixels::Bytes(&noise),
+            was_float: false,
+        };
         for interpolation in [Nearest, Bilinear, Bicubic, Lanczos] {
             for (side, top) in [(3, 490.3), (7, 0.0), (47, 979.9), (47, 311.7)] {
                 let (size, narrowed) = (Size::square(side), Size::new(1000, side));

@@ -37,6 +37,33 @@ pub(super) fn range_of_depth([low, high]: [f32; 2]) -> [f32; 2] {
     [black, white]
 }
 
+/// Black and white for the deep `values` of one picture, whose extremes are `own`. `known` is the range of
+/// the deep images that a model was trained on, which may have been stored in the other type of number.
+pub(super) fn range_of_picture(
+    values: &[f32],
+    own: [f32; 2],
+    was_float: bool,
+    known: Option<[f32; 2]>,
+) -> [f32; 2] {
+    let as_floats = |range: [f32; 2]| range.map(|it| it * FLOAT_WHITE);
+    let as_integers = |range: [f32; 2]| range.map(|it| it / FLOAT_WHITE);
+    let counts_levels = || {
+        own[1] > FLOAT_WHITE
+            && values.iter().all(|it| (it / FLOAT_WHITE - (it / FLOAT_WHITE).round()).abs() < 1e-3)
+    };
+    match (was_float, known) {
+        (false, Some(range)) if range[1] == 255.0 * FLOAT_WHITE && own[1] <= 255.0 => {
+            as_integers(range)
+        }
+        (true, Some(range)) if range[1] < FLOAT_WHITE && counts_levels() => as_floats(range),
+        (true, Some([black, white])) if white < FLOAT_WHITE => as_floats([black / white, 1.0]),
+        (_, Some(range)) => range,
+        (false, None) => range_of_depth(own),
+        (true, None) if counts_levels() => as_floats(range_of_depth(as_integers(own))),
+        (true, None) => range_of_depth([own[0], own[1].max(FLOAT_WHITE)]),
+    }
+}
+
 /// The range that floats with these extremes were scaled to, if it is a common one.
 pub(super) fn usual_range([low, high]: [f32; 2]) -> Option<[f32; 2]> {
     USUAL_RANGES.into_iter().find(|&[from, to]| from <= low && high <= to && high > to / 8.0)
@@ -138,5 +165,29 @@ impl Preprocessing {
         let note = "it has images of more than 8 bits, and the model was trained on none, so each \
                     is taken to have 8, 12 or 16 bits: the fewest that hold its brightest pixel";
         (self.deep_range.is_none() && !self.is_version_1()).then(|| note.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_level_is_as_bright_in_a_file_of_floats_as_in_one_of_integers() {
+        let brightness = |level: f32, was_float, white: Option<f32>| {
+            let value = if was_float { level * FLOAT_WHITE } else { level };
+            value / range_of_picture(&[value], [value; 2], was_float, white.map(|it| [0.0, it]))[1]
+        };
+        for white in [None, Some(255.0), Some(255.0 * FLOAT_WHITE)] {
+            for was_float in [false, true] {
+                assert!(
+                    (brightness(12.0, was_float, white) - 12.0 / 255.0).abs() < 1e-6,
+                    "{white:?}"
+                );
+            }
+        }
+        for white in [None, Some(4095.0), Some(FLOAT_WHITE)] {
+            assert!((brightness(0.05, true, white) - 0.05).abs() < 1e-6, "{white:?}");
+        }
     }
 }

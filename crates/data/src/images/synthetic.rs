@@ -89,7 +89,7 @@ impl Source for Generator {
             let seven_bits_each = noise.bits() & 0x7f7f_7f7f_7f7f_7f7f;
             *word = (u64::from_le_bytes(*word) + seven_bits_each).to_le_bytes();
         }
-        Ok(Picture { size, channels, pixels: Pixels::Bytes(&out[..len]) })
+        Ok(Picture { size, channels, pixels: Pixels::Bytes(&out[..len]), was_float: false })
     }
 
     fn name(&self, index: usize) -> String {

@@ -2,7 +2,7 @@
 
 use super::picture::{Picture, Pixels, Size, room};
 use super::resize::Resizer;
-use super::scale::{extremes, range_of_depth, union};
+use super::scale::{extremes, range_of_picture, union};
 use super::{Augmentation, Preprocessing};
 use crate::random::Random;
 
@@ -55,7 +55,8 @@ impl Transform {
             Pixels::Bytes(_) => None,
             Pixels::Deep(values) => {
                 let own = extremes(values);
-                let range = self.preprocessing.deep_range.unwrap_or_else(|| range_of_depth(own));
+                let range =
+                    range_of_picture(values, own, picture.was_float, self.preprocessing.deep_range);
                 self.resizers.iter_mut().for_each(|it| it.bounds = Some(union(range, own)));
                 Some(range)
             }

@@ -7,7 +7,7 @@ use super::number::{Mark, Quantity, is_currency, is_gap, is_number, is_quantity,
 use super::record::{Record, brief};
 use super::schema::Format;
 use super::sheet::{Column, Sheet};
-use super::survey::{MARKS, MAX_CATEGORIES, Survey, category};
+use super::survey::{MAX_CATEGORIES, Survey, category};
 use crate::error::{Cause, fail};
 use crate::spelling::{IGNORE, TASK};
 
@@ -25,21 +25,27 @@ pub(super) struct Conventions {
 }
 
 impl Conventions {
-    pub fn of<'a>(sheet: &Sheet, columns: impl Iterator<Item = (&'a Survey, &'a Format)>) -> Self {
-        let (mut proofs, mut orders) = ([0; 2], [false; 2]);
+    /// `usual` is the mark unless more cells prove the other.
+    pub fn of<'a>(usual: Mark, columns: impl Iterator<Item = (&'a Survey, &'a Format)>) -> Self {
+        let (mut for_usual, mut for_other, mut by_day, mut by_month) = (0, 0, false, false);
         for (survey, format) in columns {
-            for at in 0..2 {
-                match format {
-                    Format::Number { .. } | Format::Boolean => proofs[at] += survey.proofs[at],
-                    Format::Date { .. } => orders[at] |= survey.orders[at].is_some(),
-                    Format::Category { .. } => {}
+            match format {
+                Format::Number { .. } | Format::Boolean => {
+                    for_usual += survey.evidence(usual).proofs;
+                    for_other += survey.evidence(usual.other()).proofs;
                 }
+                Format::Date { .. } => {
+                    by_day |= survey.day_first.is_some();
+                    by_month |= survey.month_first.is_some();
+                }
+                Format::Category { .. } => {}
             }
         }
-        let usual = usize::from(sheet.has_semicolons());
-        let at = if proofs[1 - usual] > proofs[usual] { 1 - usual } else { usual };
-        let day_first = (orders[0] != orders[1]).then_some(orders[0]);
-        Self { mark: MARKS[at], is_proven: proofs[at] > 0, day_first }
+        Self {
+            mark: if for_other > for_usual { usual.other() } else { usual },
+            is_proven: for_usual + for_other > 0,
+            day_first: (by_day != by_month).then_some(by_day),
+        }
     }
 }
 
@@ -65,7 +71,7 @@ impl<'a> CellReader<'a> {
     ) -> Result<Self, Cause> {
         let (mut format, Conventions { mark, is_proven, .. }) = (format.clone(), conventions);
         if let Format::Date { day_first, .. } = &mut format {
-            *day_first = match &survey.orders {
+            *day_first = match [&survey.day_first, &survey.month_first] {
                 [Some((line, cell)), Some((other_line, other))] => fail!(
                     "{}: `{cell}` has its day first, and `{other}` in {} its month; write dates as \
                      year-month-day",
@@ -76,8 +82,8 @@ impl<'a> CellReader<'a> {
                 [day, _] => Some(day.is_some()),
             };
         }
-        let has_decimals = survey.has_mark[usize::from(mark == Mark::Comma)];
-        let doubts_mark = !is_proven || has_decimals;
+        let evidence = survey.evidence(mark);
+        let doubts_mark = !is_proven || evidence.is_seen && !evidence.parts_thousands;
         Ok(Self {
             sheet,
             column,
@@ -205,7 +211,7 @@ fn date(cell: &str, stored: Option<f64>, day_first: Option<bool>) -> Result<Opti
         None if by_day == by_month => Ok(by_day),
         None => Err(format!(
             "`{cell}` could have its day or its month first, and no other date settles it; write dates \
-             as year-month-day"
+             as year-month-day or, if these are none, {IGNORE} the column"
         )),
     }
 }

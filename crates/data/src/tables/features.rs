@@ -237,17 +237,34 @@ impl Coder {
     }
 
     pub fn value(&self, row: usize, column: usize) -> f64 {
-        let value = self.inputs[column].get(row);
-        self.places[column].get(value as usize).filter(|_| !value.is_nan()).map_or(value, |&it| it)
+        self.coded(column, self.inputs[column].get(row))
     }
 
     fn is_new(&self, row: usize, column: usize) -> bool {
         !self.places[column].is_empty() && self.value(row, column) == NEW
     }
 
-    /// Replaces the content of `values`.
-    pub fn row(&self, row: usize, values: &mut Vec<f64>) {
-        values.clear();
-        values.extend((0..self.inputs.len()).map(|column| self.value(row, column)));
+    /// Replaces the content of `values` by `[rows, inputs]`. The rows of a batch lie far apart, and going
+    /// through one column at a time lets the processor wait for many of them at once.
+    pub fn rows(&self, rows: &[usize], values: &mut Vec<f64>) {
+        let width = self.inputs.len();
+        values.resize(rows.len() * width, 0.0);
+        for (column, (stored, places)) in self.inputs.iter().zip(&self.places).enumerate() {
+            values[column..]
+                .iter_mut()
+                .step_by(width)
+                .zip(rows)
+                .for_each(|(value, &row)| *value = stored.get(row));
+            if !places.is_empty() {
+                values[column..]
+                    .iter_mut()
+                    .step_by(width)
+                    .for_each(|value| *value = self.coded(column, *value));
+            }
+        }
+    }
+
+    fn coded(&self, column: usize, value: f64) -> f64 {
+        self.places[column].get(value as usize).filter(|_| !value.is_nan()).map_or(value, |&it| it)
     }
 }

@@ -18,6 +18,8 @@ pub(super) struct Top<'a> {
     pub is_commented: bool,
     /// Whether the header has no cell for the first column, as R writes it.
     pub is_short: bool,
+    /// A line that could be the header as well as a row, and what it is taken for.
+    pub doubt: Option<(u64, &'static str)>,
     pub rows: &'a [Record],
     /// The table's columns, and the cells of a row, which may end in empty ones.
     pub width: usize,
@@ -31,7 +33,8 @@ impl<'a> Top<'a> {
         comment: Option<&'a Record>,
         like: Option<&Schema>,
     ) -> Result<Self, Cause> {
-        let (above, rows) = sample.split_at(first_row(sample, like));
+        let evidence = Evidence::new(sample);
+        let (above, rows) = sample.split_at(evidence.first_row(like));
         let Some((len, _)) = commonest(rows.iter().map(Record::len)) else {
             fail!("it has no rows; a table has one sample in each line")
         };
@@ -58,7 +61,19 @@ impl<'a> Top<'a> {
         }
         let titles =
             above.iter().map(|it| it.line).filter(|&it| header.is_none_or(|own| own.line != it));
+        let doubt = match header {
+            _ if like.is_some() => None,
+            Some(it) if evidence.recurring(it) > 0 => {
+                Some((it.line, "is taken for the header, though rows have some of its texts"))
+            }
+            None if evidence.values(&rows[0]) == 0 => Some((
+                rows[0].line,
+                "is taken for a row, and not for a header, as other rows have its texts",
+            )),
+            _ => None,
+        };
         Ok(Self {
+            doubt,
             titles: titles.collect(),
             header,
             is_commented: comment.is_some(),
@@ -74,11 +89,6 @@ impl<'a> Top<'a> {
         let header = self.header?;
         Some(place.checked_sub(usize::from(self.is_short)).map_or("", |at| header.cell(at)))
     }
-}
-
-/// Whether `cell` is a number or a date.
-fn is_value(cell: &str) -> bool {
-    is_quantity(cell) || dates::parse(cell).is_some()
 }
 
 /// Whether each row starts with a text or a whole number of its own.
@@ -100,37 +110,53 @@ fn names_columns(comment: &Record, width: usize, like: Option<&Schema>) -> bool 
         && like.is_none_or(knows)
 }
 
-/// What tells a row from a header: values, and texts that other rows have in the same column.
+/// What tells a row from a header: numbers, and dates and texts like those of other rows in the same column.
 struct Evidence<'a> {
+    sample: &'a [Record],
+    /// For each column, its dates. A lone one may be a name.
+    dates: Vec<usize>,
     /// The number of different records that have a text, by its column.
     texts: HashMap<(usize, &'a str), usize>,
-    /// For each column, whether it holds values and not texts.
+    /// For each column, whether it holds numbers or dates, and not texts.
     has_values: Vec<bool>,
 }
 
 impl<'a> Evidence<'a> {
     fn new(sample: &'a [Record]) -> Self {
         let widest = sample.iter().map(Record::len).max().unwrap_or(0);
-        let (mut texts, mut surplus) = (HashMap::new(), vec![0; widest]);
-        for (at, record) in sample.iter().enumerate() {
-            // Files that were joined have their header again.
-            if sample[..at].iter().any(|it| it.has_cells_of(record)) {
-                continue;
-            }
-            for (place, cell) in record.cells().enumerate().filter(|it| !it.1.is_empty()) {
-                if is_value(cell) {
-                    surplus[place] += 1;
-                } else {
-                    *texts.entry((place, cell)).or_default() += 1;
-                    surplus[place] -= isize::from(!is_gap(cell));
-                }
+        // Files that were joined have their header again.
+        let is_new =
+            |&(at, row): &(usize, &Record)| !sample[..at].iter().any(|it| it.has_cells_of(row));
+        let different = Vec::from_iter(sample.iter().enumerate().filter(is_new).map(|it| it.1));
+        let cells = || {
+            different.iter().flat_map(|&row| row.cells().enumerate()).filter(|it| !it.1.is_empty())
+        };
+        let mut evidence =
+            Self { sample, dates: vec![0; widest], texts: HashMap::new(), has_values: Vec::new() };
+        cells().filter(|it| dates::parse(it.1).is_some()).for_each(|it| evidence.dates[it.0] += 1);
+        let mut surplus = vec![0; widest];
+        for (place, cell) in cells() {
+            if evidence.is_value(place, cell) {
+                surplus[place] += 1;
+            } else {
+                *evidence.texts.entry((place, cell)).or_default() += 1;
+                surplus[place] -= isize::from(!is_gap(cell));
             }
         }
         // In a short table, the title and the header may outnumber the values.
-        let ends_in_value = |place| sample.last().is_some_and(|it| is_value(it.cell(place)));
-        let has_values =
+        let ends_in_value =
+            |place| sample.last().is_some_and(|it| evidence.is_value(place, it.cell(place)));
+        evidence.has_values =
             (0..widest).map(|place| surplus[place] >= 0 || ends_in_value(place)).collect();
-        Self { texts, has_values }
+        evidence
+    }
+
+    fn is_value(&self, place: usize, cell: &str) -> bool {
+        is_quantity(cell) || self.dates.get(place) > Some(&1) && dates::parse(cell).is_some()
+    }
+
+    fn values(&self, row: &Record) -> usize {
+        row.cells().enumerate().filter(|&(place, cell)| self.is_value(place, cell)).count()
     }
 
     fn recurring(&self, row: &Record) -> usize {
@@ -146,61 +172,76 @@ impl<'a> Evidence<'a> {
             row.cells().enumerate().filter(|it| self.texts.contains_key(it) && !is_gap(it.1));
         texts.filter(|it| self.has_values[it.0]).count()
     }
-}
 
-fn values(row: &Record) -> usize {
-    row.cells().filter(|cell| is_value(cell)).count()
-}
-
-/// The place of the first row of data. Faulty rows count, so that they are named and not lost.
-fn first_row(sample: &[Record], like: Option<&Schema>) -> usize {
-    let evidence = Evidence::new(sample);
-    let signs = Vec::from_iter(sample.iter().map(|it| values(it) + evidence.recurring(it)));
-    let likely = || sample.iter().zip(&signs).filter(|it| *it.1 > 0);
-    let may_have_names = like.is_none_or(|it| it.has_header);
-    let Some((len, _)) = commonest(likely().map(|it| it.0.len())) else {
-        let most = sample.iter().map(Record::filled).max();
-        let first = sample.iter().position(|it| Some(it.filled()) == most);
-        // A lone record is a row to predict, unless it names an input.
-        let names_input =
-            |like: &Schema| sample[0].cells().any(|cell| like.inputs.iter().any(|it| it == cell));
-        let has_names = may_have_names && (sample.len() != 1 || like.is_none_or(names_input));
-        return first.map_or(0, |at| at + usize::from(has_names));
-    };
-    let rank = |(row, &signs): (&Record, &usize)| (row.len() == len).then(|| (signs, row.filled()));
-    let mut ranks = Vec::from_iter(likely().filter_map(rank));
-    ranks.sort_unstable();
-    let (usual_signs, usual_filled) = ranks[ranks.len() / 2];
-    let is_sound = |it| rank(it).is_some_and(|it| it.0 >= usual_signs && it.1 >= usual_filled);
-    let sound =
-        sample.iter().zip(&signs).position(is_sound).expect("the median is that of some row");
-    let width = sample[sound..].iter().filter(|it| it.len() == len).map(Record::width).max();
-
-    let is_header = |&at: &usize| {
-        let (row, below) = (&sample[at], &sample[at + 1..]);
-        numbers_the_columns(row, below, like) || may_have_names && names_years(row, below)
-    };
-    let is_data = |&at: &usize| {
-        let row = &sample[at];
-        let is_full = |it: &Record| {
-            it.filled() > 1 && it.filled() + 1 >= width.unwrap_or(0) && values(it) == 0
+    /// The place of the first row of data. Faulty rows count, so that they are named and not lost.
+    fn first_row(&self, like: Option<&Schema>) -> usize {
+        let Some(typical) = self.first_typical_row() else { return self.first_row_of_texts(like) };
+        let is_header = |&at: &usize| {
+            let (row, below) = (&self.sample[at], &self.sample[at + 1..]);
+            numbers_the_columns(row, below, like)
+                || like.is_none_or(|it| it.has_header) && names_years(row, below)
         };
-        let may_follow_header =
-            at > 0 && (is_full(&sample[at - 1]) || sample[at - 1].width() == len);
-        let is_no_name =
-            |cell: &str| !cell.is_empty() && (is_missing(cell) || cell.starts_with(['(', '[']));
-        let (names, recurring) = (evidence.names(row), evidence.recurring(row));
-        match may_follow_header {
-            true if row.cells().any(is_no_name) || recurring > 0 => true,
-            true => values(row) > 0 || names == 0 && row.len() == len,
-            false if values(row) > 0 => names <= values(row),
-            false => {
-                row.cells().all(is_missing) || names == 0 && 2 * recurring >= row.filled().max(2)
-            }
+        match (0..typical)
+            .rev()
+            .take_while(|at| !is_header(at) && self.is_data(*at, typical))
+            .count()
+        {
+            0 => typical + usize::from(is_header(&typical)),
+            above => typical - above,
         }
-    };
-    let first = sound - (0..sound).rev().take_while(|it| !is_header(it) && is_data(it)).count();
-    first + usize::from(first == sound && is_header(&sound))
+    }
+
+    /// The first with the usual number of cells, and with as much evidence as most have.
+    fn first_typical_row(&self) -> Option<usize> {
+        let signs =
+            Vec::from_iter(self.sample.iter().map(|it| self.values(it) + self.recurring(it)));
+        let likely = || (0..signs.len()).filter(|&at| signs[at] > 0);
+        let (len, _) = commonest(likely().map(|at| self.sample[at].len()))?;
+        let whole = || likely().filter(|&at| self.sample[at].len() == len);
+        let mut ranks = Vec::from_iter(whole().map(|at| (signs[at], self.sample[at].filled())));
+        ranks.sort_unstable();
+        let (usual_signs, usual_filled) = ranks[ranks.len() / 2];
+        whole().find(|&at| signs[at] >= usual_signs && self.sample[at].filled() >= usual_filled)
+    }
+
+    /// With no evidence, the first full record is the header. A lone one is a row to predict, unless it names an input.
+    fn first_row_of_texts(&self, like: Option<&Schema>) -> usize {
+        let most = self.sample.iter().map(Record::filled).max();
+        let Some(first) = self.sample.iter().position(|it| Some(it.filled()) == most) else {
+            return 0;
+        };
+        let names_input = |like: &Schema| {
+            self.sample[0]
+                .cells()
+                .any(|cell| like.inputs.iter().any(|it| it.eq_ignore_ascii_case(cell)))
+        };
+        first
+            + usize::from(
+                like.is_none_or(|it| it.has_header && (self.sample.len() > 1 || names_input(it))),
+            )
+    }
+
+    /// Whether the record `at`, which lies above the `typical` row, is a row too.
+    fn is_data(&self, at: usize, typical: usize) -> bool {
+        let (row, typical) = (&self.sample[at], &self.sample[typical]);
+        let (values, names, recurring) = (self.values(row), self.names(row), self.recurring(row));
+        let has_gap_word = row.cells().any(|cell| !cell.is_empty() && is_missing(cell));
+        let could_be_header = |it: &Record| {
+            it.width() == typical.len()
+                || it.filled() + 1 >= typical.width().max(3) && self.values(it) == 0
+        };
+        if at > 0 && could_be_header(&self.sample[at - 1]) {
+            let has_units = row.cells().any(|cell| cell.starts_with(['(', '[']));
+            has_gap_word
+                || has_units
+                || recurring + values > 0
+                || names == 0 && row.len() == typical.len()
+        } else if values > 0 {
+            names <= values
+        } else {
+            names == 0 && (has_gap_word || 2 * recurring > row.filled().max(2))
+        }
+    }
 }
 
 /// Whether the values of `row` are rising years, and those below are not.

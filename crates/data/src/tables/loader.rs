@@ -11,6 +11,7 @@ use crate::{LoaderOptions, Position, Result, Split};
 
 /// Up to this size, all rows are scaled once. Those of a larger table are scaled for each batch.
 const MOST_SCALED_BYTES: usize = 256 << 20;
+const ROWS_AT_ONCE: usize = 128;
 
 /// Rows that a step takes together.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -66,12 +67,15 @@ struct Unscaled {
 impl Unscaled {
     /// Adds the inputs of the part's rows at `places` to `batch`.
     fn scale(&self, places: impl Iterator<Item = usize>, batch: &mut Batch) {
+        let rows = Vec::from_iter(places.map(|place| self.rows[place] as usize));
         let (mut values, mut scaled) = Default::default();
-        for place in places {
-            self.coder.row(self.rows[place] as usize, &mut values);
-            self.scaling.apply(&values, &mut scaled);
-            batch.inputs.extend(scaled.iter().map(|&value| value as f32));
-            batch.ids.extend(self.scaling.features().ids(&values));
+        for rows in rows.chunks(ROWS_AT_ONCE) {
+            self.coder.rows(rows, &mut values);
+            for row in values.chunks(values.len() / rows.len()) {
+                self.scaling.apply(row, &mut scaled);
+                batch.inputs.extend(scaled.iter().map(|&value| value as f32));
+                batch.ids.extend(self.scaling.features().ids(row));
+            }
         }
     }
 }

@@ -17,6 +17,7 @@ const NO_VALUE: &str = "+inf|infinity|-infinity|nat|<null>|nil|missing|unknown|u
 const TRUTHS: [&str; 2] =
     ["false|no|f|n|falsch|faux|falso", "true|yes|t|y|wahr|vrai|verdadero|vero"];
 const CURRENCIES: [char; 7] = ['$', '€', '£', '¥', '₹', '₩', '₽'];
+const MAGNITUDES: [(&str, f64); 4] = [("k", 1e3), ("K", 1e3), ("M", 1e6), ("B", 1e9)];
 const LONGEST_UNIT: usize = 12;
 
 /// What comes before a number's decimals.
@@ -79,19 +80,25 @@ pub(super) struct Quantity<'a> {
     /// Empty for a bare number.
     pub unit: &'a str,
     is_negative: bool,
+    /// That of a `K`, `M` or `B` right after the digits, or else 1.
+    factor: f64,
 }
 
 impl<'a> Quantity<'a> {
     /// Sets any unit apart. The digits may yet be no number.
     pub fn of(cell: &'a str) -> Self {
-        let mut quantity = Self { digits: cell, unit: "", is_negative: false };
+        let mut quantity = Self { digits: cell, unit: "", is_negative: false, factor: 1.0 };
         let is_digit = |it: char| it.is_ascii_digit();
         if cell.starts_with(is_digit) && cell.ends_with(is_digit) {
             return quantity;
         }
         quantity.take_brackets();
-        let unsigned = quantity.digits.trim_start_matches(['-', '−']);
         let before = quantity.digits.trim_end_matches(|it| !is_digit(it));
+        let magnitude = MAGNITUDES.iter().find(|it| it.0 == &quantity.digits[before.len()..]);
+        if let Some(&(_, factor)) = magnitude {
+            (quantity.digits, quantity.factor) = (before, factor);
+        }
+        let unsigned = quantity.digits.trim_start_matches(['-', '−']);
         let after = quantity.digits[before.len()..].trim();
         let is_of_a_unit =
             |it: char| it.is_alphanumeric() || "%°/".contains(it) || CURRENCIES.contains(&it);
@@ -101,7 +108,9 @@ impl<'a> Quantity<'a> {
                 (&unsigned[..unsigned.len() - rest.len()], rest.trim());
             quantity.take_brackets();
         } else if after.len() <= LONGEST_UNIT && after.chars().all(is_of_a_unit) {
-            (quantity.unit, quantity.digits) = (after, before);
+            // `1 year` and `2 years` have one unit.
+            let singular = after.strip_suffix('s').filter(|it| it.len() > 1 && !it.contains('/'));
+            (quantity.unit, quantity.digits) = (singular.unwrap_or(after), before);
         }
         quantity
     }
@@ -114,7 +123,8 @@ impl<'a> Quantity<'a> {
 
     /// A percentage is a fraction, as in a spreadsheet.
     pub fn value(self, mark: Mark) -> Option<f64> {
-        let value = mark.parse(self.digits)? / if self.unit == "%" { 100.0 } else { 1.0 };
+        let value =
+            mark.parse(self.digits)? * self.factor / if self.unit == "%" { 100.0 } else { 1.0 };
         Some(if self.is_negative { -value } else { value })
     }
 }
@@ -203,6 +213,8 @@ mod tests {
             ("-7 €", Some(-7.0), "€"),
             ("12.5%", Some(0.125), "%"),
             ("70km/h", Some(70.0), "km/h"),
+            ("$1.5M", Some(1.5e6), "$"),
+            ("2 years", Some(2.0), "year"),
             ("5.", Some(5.0), ""),
             ("3+", None, ""),
             ("P17", None, ""),

@@ -45,13 +45,13 @@ impl Surveys {
 
     fn conventions(
         &self,
-        sheet: &Sheet,
+        usual: Mark,
         formats: &[Format],
         has_numeric_target: bool,
     ) -> Conventions {
-        let format = self.target.as_numbers();
+        let format = self.target.as_numbers(false);
         let target = has_numeric_target.then_some((&self.target, &format));
-        Conventions::of(sheet, self.inputs.iter().zip(formats).chain(target))
+        Conventions::of(usual, self.inputs.iter().zip(formats).chain(target))
     }
 }
 
@@ -63,7 +63,7 @@ pub(super) fn read_new(sheet: &Sheet, choices: &Choices) -> Result<Table, Cause>
     let mut target = Target::new(target_column, task);
     let mut surveys =
         Surveys::new(sheet, &columns, Some(target_column), |row| target.observe(row))?;
-    target.settle();
+    target.settle(surveys.target.numbers());
 
     let are_chosen = !choices.inputs.is_empty();
     let ids = if are_chosen {
@@ -94,10 +94,13 @@ pub(super) fn read_new(sheet: &Sheet, choices: &Choices) -> Result<Table, Cause>
     }
     notes.extend(note_unfit(&unfit, &roles)?);
 
-    let conventions = surveys.conventions(sheet, &formats, target.is_numeric);
+    let conventions = surveys.conventions(sheet.usual_mark(), &formats, target.is_numeric);
+    let has_points_and_semicolons =
+        sheet.usual_mark() == Mark::Comma && conventions.mark == Mark::Point;
     let schema = Schema {
         formats,
         unfit,
+        has_points_and_semicolons,
         ..Schema::of(&roles, target.classes(conventions.mark, &mut notes)?)
     };
     let selection = Selection {
@@ -118,7 +121,8 @@ pub(super) fn read_like(
 ) -> Result<Table, Cause> {
     let surveys = Surveys::new(sheet, &selection.inputs, selection.target, |_| {})?;
     let formats = Vec::from_iter((0..schema.inputs.len()).map(|at| schema.format(at).clone()));
-    let conventions = surveys.conventions(sheet, &formats, codes_of(&schema.classes).is_some());
+    let usual = if schema.has_points_and_semicolons { Mark::Point } else { sheet.usual_mark() };
+    let conventions = surveys.conventions(usual, &formats, codes_of(&schema.classes).is_some());
     read(sheet, Schema { formats, ..schema.clone() }, selection, &surveys, conventions)
 }
 
@@ -132,7 +136,7 @@ fn read(
     let reader = |(column, known)| CellReader::new(sheet, column, known, conventions);
     let columns = selection.inputs.iter().copied().zip(surveys.inputs.iter().zip(&schema.formats));
     let mut readers: Vec<_> = columns.map(reader).collect::<Result<_, _>>()?;
-    let target_format = surveys.target.as_numbers();
+    let target_format = surveys.target.as_numbers(false);
     let target = selection.target.map(|column| reader((column, (&surveys.target, &target_format))));
     let mut targets = target.transpose()?.map(|it| Targets::new(it.of_target(), &schema.classes));
     let id_column = id_column(sheet, &schema, selection).filter(|_| targets.is_none());
@@ -204,14 +208,11 @@ fn note_words(
         }
         _ => return None,
     };
-    let example = survey
-        .first_text
-        .as_ref()
-        .map(|(line, cell)| format!("`{cell}` in {}", sheet.name_row(*line)));
+    let (line, cell) = survey.stranger()?;
     Some(format!(
-        "column `{}` has cells such as {}, so {outcome}",
+        "column `{}` has cells such as `{cell}` in {}, so {outcome}",
         column.name,
-        example.as_deref().unwrap_or("another unit's")
+        sheet.name_row(*line)
     ))
 }
 

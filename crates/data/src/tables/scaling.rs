@@ -145,7 +145,7 @@ impl Scaling {
         let mut correlations: Vec<_> = (1..=width).map(|len| vec![0.0; len]).collect();
         let (mut values, mut scaled) = Default::default();
         for &row in rows {
-            coder.row(row, &mut values);
+            coder.rows(&[row], &mut values);
             scaling.apply(&values, &mut scaled);
             for (sums, own) in correlations.iter_mut().zip(&scaled) {
                 let share = own / rows.len() as f64;

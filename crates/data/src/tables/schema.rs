@@ -37,6 +37,9 @@ pub struct Schema {
     pub(super) target_place: usize,
     pub(super) has_header: bool,
     pub(super) decimal_comma: bool,
+    /// Semicolons mostly come with decimal commas, so a few new rows may not show that these do not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_points_and_semicolons: bool,
 }
 
 /// What an input's cells hold.
@@ -116,6 +119,7 @@ impl Schema {
             target_place: roles.target,
             has_header,
             decimal_comma: false,
+            has_points_and_semicolons: false,
         }
     }
 

@@ -10,6 +10,7 @@ use super::files::parquet::Parquet;
 use super::files::workbook::Workbook;
 use super::header::Top;
 use super::limits::{check_bytes, check_shape};
+use super::number::Mark;
 use super::record::{Record, SAMPLED_ROWS, Visit, normalised};
 use super::{Frame, Schema};
 use crate::error::{Cause, fail};
@@ -136,6 +137,7 @@ impl Sheet {
         };
         let comment = top.header.filter(|_| top.is_commented);
         notes.extend(comment.map(|it| format!("line {} is taken for the header", it.line)));
+        notes.extend(top.doubt.map(|(line, what)| format!("{unit} {line} {what}")));
         // Where columns go by order, an empty one may be a model's input that has only gaps here.
         let by_order = like.filter(|_| top.header.is_none());
         let with_gaps = by_order
@@ -168,9 +170,12 @@ impl Sheet {
         if let Content::Memory(frame) = &self.content { Some(frame) } else { None }
     }
 
-    /// Whether semicolons part its cells, as they do where a comma comes before decimals.
-    pub fn has_semicolons(&self) -> bool {
-        matches!(&self.content, Content::Text(text) if text.head.delimiter == b';')
+    /// The decimal mark that its delimiter suggests.
+    pub fn usual_mark(&self) -> Mark {
+        match &self.content {
+            Content::Text(text) if text.head.delimiter == b';' => Mark::Comma,
+            _ => Mark::Point,
+        }
     }
 
     /// The columns, apart from a target that was given by itself, and that one.
@@ -189,7 +194,9 @@ impl Sheet {
         let (mut rows, mut inflated, mut repeats) = (0, 0, Vec::new());
         let comments = self.each_record(&mut |record| {
             if record.line < self.sample[0].line {
-            } else if self.header.as_ref().is_some_and(|it| it.has_cells_of(record)) {
+                return Ok(true);
+            }
+            if self.header.as_ref().is_some_and(|it| it.has_cells_of(record)) {
                 repeats.push(record.line);
             } else {
                 rows += 1;

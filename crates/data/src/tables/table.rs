@@ -119,6 +119,7 @@ impl Table {
             target_place: WIDTH,
             has_header: true,
             decimal_comma: false,
+            has_points_and_semicolons: false,
         };
         let mut random = Random::new(Purpose::Noise, &[]);
         let (mut inputs, mut targets) = (vec![Values::default(); WIDTH], Vec::new());

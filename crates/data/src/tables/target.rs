@@ -74,16 +74,19 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// Decides whether the cells are numbers, once all were observed.
-    pub fn settle(&mut self) {
+    /// Decides whether the cells are numbers, once all were observed. So many are `quantities`, with any one unit.
+    pub fn settle(&mut self, quantities: usize) {
         let cells = &mut self.cells;
         let is_code = |cell: &str| either_number(cell).is_some_and(|it| it.abs() < MAX_CODE);
-        // `<30`, `>30` and `3+` are classes.
+        // `<30` and `3+` are classes, and so is a word that recurs among a few codes.
         let is_range = |cell: &String| is_quantity(cell) && !is_number(Quantity::of(cell).digits);
+        let are_labels = cells.len() <= FEW_CODES
+            && (cells.iter().any(is_range) || self.texts >= LEAST_ROWS_PER_CODE);
         self.is_numeric = match self.task {
             Some(TaskKind::Regress) => true,
             Some(TaskKind::Classify) => cells.iter().all(|it| is_code(it) || is_missing(it)),
-            None if cells.len() <= FEW_CODES && cells.iter().any(is_range) => false,
+            None if are_labels => false,
+            None if 2 * quantities > self.known => true,
             None => self.texts <= self.numbers && (self.numbers > 0 || cells.len() < 2),
         };
         if self.is_numeric {

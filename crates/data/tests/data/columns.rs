@@ -185,7 +185,7 @@ fn a_task_that_is_given_holds() {
     for cells in [&["0.5", "1.5"][..], &["1", "2", "3+"], &long] {
         assert_eq!(with_target("y", cells, classify).unwrap().schema().classes, cells);
     }
-    assert_names(with_target("y", &["1", "2", "many"], None), &["`many`", "--task classify"]);
+    assert_eq!(with_target("y", &["1", "2-9", "many"], None).unwrap().schema().classes.len(), 3);
     assert_names(with_target("y", &["ant", "bee"], regress), &["line 2", "`ant` is not a number"]);
     assert_names(with_target("y", &["3"], classify), &["only one class"]);
 }

@@ -180,3 +180,44 @@ fn a_file_that_inflates_past_the_limits_is_refused() {
     assert_names(read(gzipped(&[b'a'; 1 << 20]).repeat(2000), None), &["line 1", "limit"]);
     assert_names(read(&member[..member.len() / 2], None), &["truncated"]);
 }
+
+#[test]
+fn the_order_of_the_rows_does_not_decide_a_columns_kind() {
+    let income = |at: usize| match at {
+        ..8 => ["refused", "not sure"][at % 2].into(),
+        _ => (20_000 + at * at).to_string(),
+    };
+    let tenure = |at: usize| format!("{} year{}", at + 1, if at > 0 { "s" } else { "" });
+    let views = |at: usize| if at < 9 { (900 + at).to_string() } else { format!("{at}.5K") };
+    let price = |at: usize| if at < 9 { format!("$1,20{at}") } else { format!("${at}.25") };
+    for (cells, first, last) in [
+        (&income as &dyn Fn(_) -> _, None, 23_481.0),
+        (&tenure, Some(1.0), 60.0),
+        (&views, Some(900.0), 59_500.0),
+        (&price, Some(1200.0), 59.25),
+    ] {
+        let [table, reversed] =
+            [with_column(cells), with_column(|at| cells(ROWS - 1 - at))].map(Result::unwrap);
+        assert_eq!(table.schema(), reversed.schema());
+        assert_eq!(Some(table.inputs(0)[0]).filter(|it| !it.is_nan()), first);
+        assert_eq!((table.inputs(ROWS - 1)[0], reversed.inputs(0)[0]), (last, last));
+    }
+    let weights = String::from_iter((0..ROWS).map(|at| format!("{at}.5,{} kg\n", 50 + at % 20)));
+    assert_eq!(read(format!("x,y\n{weights}"), None).unwrap().targets()[..2], [50.0, 51.0]);
+}
+
+#[test]
+fn dates_and_categories_can_be_names() {
+    let months = read("Jan-20,1/22/20,08:00,y\n1,2,3,4.5\n5,6,7,8.5\n", None).unwrap();
+    assert_eq!(months.schema().inputs, ["Jan-20", "1/22/20", "08:00"]);
+    let rows = "male,smoker,north,yes\nfemale,never,south,no\nmale,never,north,no\nfemale,smoker,south,yes\n";
+    for (first, count, note) in [
+        ("male,smoker,region,churn", 4, "line 1 is taken for the header"),
+        ("other,?,east,no", 5, "line 1 is taken for a row"),
+    ] {
+        let table = read(format!("{first}\n{rows}"), None).unwrap();
+        assert!(table.targets().len() == count && table.notes()[0].starts_with(note), "{first}");
+    }
+    let bank = read("rate;y\n4.857;1.5\n1.2;2.5\n", None).unwrap();
+    assert_eq!(read("rate;y\n4.857;\n", Some(bank.schema())).unwrap().inputs(0), [4.857]);
+}

@@ -43,7 +43,7 @@ fn samples_keep_their_sign_and_their_levels() {
     assert_pair(&signed(16), &[-1000i16, 900].map(i16::to_le_bytes).concat(), [-1000.0, 900.0]);
     assert_pair(&signed(32), &[-7i32, 70_000].map(i32::to_le_bytes).concat(), [-7.0, 70_000.0]);
     let floats = [-0.5f32, 1.0].map(f32::to_le_bytes).concat();
-    assert_pair(&[(BITS, 32), (NUMBER, 3)], &floats, [-32_767.5, 65_535.0]);
+    assert_pair(&[(BITS, 32), (NUMBER, 3)], &floats, [-127.5, 255.0]);
     assert_pair(&[(BITS, 12)], &[0xab, 0xc1, 0x23], [0xabc as f32, 0x123 as f32]);
     assert_pair(&[(BITS, 4), (COLOURS, 0)], &[0x0e], [255.0, 17.0]);
     assert_pair(&[(FILL_ORDER, 2)], &[0x80, 0x03], [1.0, 192.0]);

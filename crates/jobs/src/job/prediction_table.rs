@@ -29,9 +29,22 @@ pub(super) fn check_out(out: &Path, inputs: &[Source]) -> Result<()> {
         refuse("it must be a regular file, such as predictions.csv")
     } else if !has_extension(out, &["csv"]) {
         refuse("predictions are written as CSV, so the name must end in .csv")
+    } else if holds_other_data(out) {
+        refuse(
+            "it holds something other than predictions, which would be lost; choose another name",
+        )
     } else {
         scratch_beside(out).map(drop)
     }
+}
+
+/// Whether `out` is a table that an earlier `predict` did not write, such as the labels of some images.
+fn holds_other_data(out: &Path) -> bool {
+    let header = csv::Reader::from_path(out)
+        .and_then(|mut it| it.byte_headers().cloned())
+        .unwrap_or_default();
+    let has = |name: &str| header.iter().any(|it| it == name.as_bytes());
+    !header.is_empty() && !(has("file") && (has("probability") || has("value")))
 }
 
 /// A file with no name, which even a killed process does not leave behind.
@@ -72,7 +85,10 @@ impl PredictionTable {
         let classes = model.class_names();
         let results = if classes.is_empty() { &["value"][..] } else { &["label", "probability"] };
         let places = [Some("file"), has_lines.then_some("line"), has_indices.then_some("index")];
-        let names = id_column.into_iter().chain(places.into_iter().flatten());
+        // A reader of the table would take our column of that name for the ids.
+        let is_taken = |name: &str| places.iter().flatten().chain(results).any(|&it| it == name);
+        let id_name = id_column.map(|it| if is_taken(it) { format!("{it}_id") } else { it.into() });
+        let names = id_name.as_deref().into_iter().chain(places.into_iter().flatten());
         let of_classes = classes.iter().filter(|_| options.all_probabilities);
         let mut names = (names.chain(results.iter().copied()).map(String::from))
             .chain(of_classes.map(|class| format!("probability_{class}")));
@@ -136,10 +152,11 @@ impl Rows {
 
     fn text(&mut self, text: &str) -> csv::Result<()> {
         self.is_ascii &= text.is_ascii();
-        match is_formula(text) {
-            true => self.writer.write_field(format!("'{text}")),
-            false => self.writer.write_field(text),
-        }
+        // A spreadsheet that expects another separator starts a cell at each of these.
+        let parts = text.split_inclusive([';', '\t', '\n', '\r']);
+        self.cell.clear();
+        self.cell.extend(parts.flat_map(|part| [if is_formula(part) { "'" } else { "" }, part]));
+        self.writer.write_field(&self.cell)
     }
 
     fn number(&mut self, number: Option<impl Debug>) -> csv::Result<()> {
@@ -183,12 +200,13 @@ mod tests {
         let rows = Rows::new(scratch_beside(&out).unwrap());
         let mut table =
             PredictionTable { out, rows, has_ids: true, has_lines: true, has_indices: false };
-        for id in [Some("=A1"), Some("-7"), Some("a,\"b\""), None] {
+        for id in [Some("=A1"), Some("-7"), Some("a,\"b\""), Some("x;=1"), None] {
             let prediction = Prediction::of_value(Path::new("t.csv"), -1.5).unwrap();
             let id = id.map(String::from);
             table.add(&Prediction { id, line: Some(2), ..prediction }).unwrap();
         }
-        let expected = ["'=A1", "-7", r#""a,""b""""#, ""].map(|id| format!("{id},t.csv,2,-1.5\n"));
+        let expected =
+            ["'=A1", "-7", r#""a,""b""""#, "x;'=1", ""].map(|id| format!("{id},t.csv,2,-1.5\n"));
         assert_eq!(std::fs::read_to_string(table.commit().unwrap()).unwrap(), expected.concat());
     }
 }

@@ -212,6 +212,10 @@ impl Format {
         }
     }
 
+    pub fn is_float(&self) -> bool {
+        self.number == SampleFormat::IEEEFP
+    }
+
     /// Those of the picture.
     pub fn channels(&self) -> usize {
         if matches!(self.colours, Colours::BlackIsZero | Colours::WhiteIsZero) { 1 } else { 3 }

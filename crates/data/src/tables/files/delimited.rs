@@ -238,7 +238,8 @@ impl Splitter {
             return Ok(None);
         }
         let finished = self.finish(start > 0);
-        (self.written, _) = ([0, 0], self.source.clear());
+        self.written = [0, 0];
+        self.source.clear();
         finished.map(|()| Some(&self.record).filter(|it| it.width() > 0))
     }
 

@@ -7,10 +7,10 @@ pub(crate) mod workbook;
 
 use std::fs::File;
 use std::io::Read;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use crate::error::{Cause, fail};
+use crate::guard::unless_it_panics;
 use crate::storage::check_file;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +41,7 @@ impl FileFormat {
 
 /// A damaged file can trip a library's decoder, which must give a message as any other damage does.
 fn guarded<T>(work: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(damaged("the decoder failed")))
+    unless_it_panics(work).unwrap_or_else(|| Err(damaged("the decoder failed")))
 }
 
 fn damaged(error: impl std::fmt::Display) -> Cause {

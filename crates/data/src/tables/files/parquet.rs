@@ -9,6 +9,7 @@ use parquet::data_type::{DataType, Int96};
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::ColumnDescriptor;
+use serde_json::Value;
 
 use super::{damaged, guarded};
 use crate::error::{Cause, excerpt, fail};
@@ -24,6 +25,8 @@ pub(crate) struct Parquet {
     file: SerializedFileReader<File>,
     /// The columns that are read, by their places in the file.
     leaves: Vec<usize>,
+    /// For each, what its integers stand for.
+    meanings: Vec<Meaning>,
     pub names: Vec<String>,
     /// Which columns are left out.
     pub note: Option<String>,
@@ -46,8 +49,11 @@ impl Parquet {
         let (mut leaves, nested): (Vec<_>, Vec<_>) = (0..columns.len()).partition(is_plain);
         leaves.retain(|&at| !columns[at].name().starts_with(UNNAMED_INDEX));
         // pandas puts its index last here and first in other files, and the last column is the usual target.
-        let index = index_of_pandas(metadata);
+        let pandas = notes_of_pandas(metadata);
+        let index = pandas["index_columns"].as_array().map_or(&[][..], |it| it);
         leaves.sort_by_key(|&at| !index.iter().any(|it| it == columns[at].name()));
+        let meanings =
+            leaves.iter().map(|&at| Meaning::of(&columns[at], &pandas["columns"][at])).collect();
         let names = leaves.iter().map(|&at| columns[at].name().into()).collect();
         let mut nested =
             Vec::from_iter(nested.iter().flat_map(|&at| columns[at].path().parts().first()));
@@ -57,7 +63,7 @@ impl Parquet {
         if leaves.is_empty() {
             fail!("it has no column of plain values");
         }
-        Ok(Self { file, leaves, names, note })
+        Ok(Self { file, leaves, meanings, names, note })
     }
 
     pub fn each(&self, visit: Visit) -> Result<(), Cause> {
@@ -75,9 +81,11 @@ impl Parquet {
                 let count = left.min(records.len());
                 let chunk = &mut records[..count];
                 chunk.iter_mut().zip(line + 1..).for_each(|(record, line)| record.start(line));
-                for (reader, &at) in readers.iter_mut().zip(&self.leaves) {
+                for ((reader, &at), &meaning) in
+                    readers.iter_mut().zip(&self.leaves).zip(&self.meanings)
+                {
                     let column = &schema.columns()[at];
-                    guarded(|| append(reader, column, chunk))
+                    guarded(|| append(reader, column, meaning, chunk))
                         .map_err(|cause| Cause(format!("column `{}`: {cause}", column.name())))?;
                 }
                 for record in &*chunk {
@@ -92,12 +100,10 @@ impl Parquet {
     }
 }
 
-fn index_of_pandas(metadata: &ParquetMetaData) -> Vec<String> {
+fn notes_of_pandas(metadata: &ParquetMetaData) -> Value {
     let mut pairs = metadata.file_metadata().key_value_metadata().into_iter().flatten();
     let json = pairs.find(|it| it.key == "pandas").and_then(|it| it.value.as_deref());
-    let pandas: serde_json::Value = serde_json::from_str(json.unwrap_or("")).unwrap_or_default();
-    let levels = pandas["index_columns"].as_array().into_iter().flatten();
-    levels.filter_map(|it| Some(it.as_str()?.into())).collect()
+    serde_json::from_str(json.unwrap_or("")).unwrap_or_default()
 }
 
 /// What a column's integers stand for.
@@ -114,8 +120,15 @@ enum Meaning {
 }
 
 impl Meaning {
-    fn of(column: &ColumnDescriptor) -> Self {
+    /// Parquet has no type for a duration, so only the `notes` of pandas on the column tell one.
+    fn of(column: &ColumnDescriptor, notes: &Value) -> Self {
         use ConvertedType as Old;
+        let is_in = |unit: &&str| {
+            notes["name"] == column.name() && notes["numpy_type"] == format!("timedelta64[{unit}]")
+        };
+        if let Some(thousands) = ["s", "ms", "us", "ns"].iter().position(is_in) {
+            return Self::Time(1000i64.pow(thousands as u32));
+        }
         let per_second = |unit: &TimeUnit| match unit {
             TimeUnit::MILLIS => 1_000,
             TimeUnit::MICROS => 1_000_000,
@@ -171,9 +184,10 @@ fn push_digits(record: &mut Record, digits: &str) {
 fn append(
     reader: &mut ColumnReader,
     column: &ColumnDescriptor,
+    meaning: Meaning,
     records: &mut [Record],
 ) -> Result<(), Cause> {
-    let (meaning, level) = (Meaning::of(column), column.max_def_level());
+    let level = column.max_def_level();
     let push_bytes =
         |record: &mut Record, bytes: &[u8]| match (meaning, column.logical_type_ref(), bytes) {
             (Meaning::Decimal(_), _, [first, rest @ ..]) if rest.len() < size_of::<i128>() => {
