@@ -140,7 +140,7 @@ def language(checkpoint: Callable[[], object], flags: str = "") -> Trials:
 
 def rides(count: int) -> Any:
     """Every kind of column, each with gaps."""
-    start = pd.Timestamp("1969-06-01") + pd.to_timedelta(np.random.randint(5e7, size=count), "s")
+    start = pd.Timestamp("1969-06-01") + pd.to_timedelta(np.random.randint(10**8, size=count), "s")
     columns = {
         "pickup": start,
         "dropoff": start + pd.to_timedelta(np.random.randint(3000, size=count), "s"),

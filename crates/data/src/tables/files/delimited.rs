@@ -275,7 +275,7 @@ impl Splitter {
             let last = row.trim_end().rsplit(char::from(self.delimiter)).next().unwrap_or_default();
             row.ends_with(char::is_whitespace)
                 && is_number(last.trim())
-                && row.matches('"').count() % 2 == 0
+                && row.matches('"').count().is_multiple_of(2)
         };
         row.filter(ends_in_number).map_or(line, str::trim_end)
     }
