@@ -70,7 +70,7 @@ def test_what_cannot_be_matched_is_refused():
         (frame.to_numpy(), ValueError, "3 columns, and the model takes `a`, `b`"),
         (frame.assign(b="so so"), ValueError, "column `b`: `so so` is not a number"),
         (frame.assign(b=pd.Timestamp("2020")), ValueError, "column `b`: `2020.* not a number"),
-        ([{"a": 1, "b": 2}, {"a": 1}], ValueError, "row 1, column `b`: `NaN` is not a number"),
+        ([{"a": 1, "b": 2}, {"a": 1, "b": "x"}], ValueError, "row 1, column `b`: `x` is not a"),
         ({"a": [1, 2], "b": [3]}, ValueError, "column 'b' has the shape"),
         ({"a": frame.a, "b": frame.b[::-1]}, ValueError, "two orders"),
     ]:
@@ -125,8 +125,7 @@ def test_ids_the_index_and_the_target_itself_are_no_inputs():
     assert chosen.summary["coefficients"] == pytest.approx([-3, 0, 2], abs=0.01)
     messy.to_csv("rows.csv")
     assert linear("rows.csv", target="y", inputs=["b", "a"], steps=1).columns == ["b", "a"]
-    with pytest.raises(shardwise.Error, match="`remark`.*`ignore` the column"):
-        linear(messy, target="y", ignore="gap")
+    assert linear(messy, target="y", ignore="gap").columns == ["a", "b", "remark"]
 
 
 def test_codes_make_a_classifier_and_gaps_are_no_class():

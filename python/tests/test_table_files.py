@@ -53,7 +53,7 @@ def typed_by_arrow(frame, path):
 
 
 def below_a_title(frame, path):
-    with pd.ExcelWriter(path) as book:
+    with pd.ExcelWriter(path, engine="openpyxl") as book:
         pd.DataFrame({"About": ["Rides of 2019"]}).to_excel(book, sheet_name="Notes", index=False)
         frame.to_excel(book, sheet_name="Rides", startrow=3, startcol=1, index=False)
         book.sheets["Rides"]["A1"] = "Exported on"

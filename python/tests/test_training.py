@@ -165,7 +165,7 @@ def test_mistakes_are_named_as_python_spells_them():
         (dict(dataset=(x, y.astype(str))), TypeError, "y must hold numbers"),
         (dict(dataset=x), ValueError, "a tuple"),
         (dict(model="mlp", dataset=(x, y)), ValueError, "holds labelled images"),
-        (dict(dataset=([[1], [np.nan]], [1, 2])), ValueError, "row 1, column `x0`: `NaN`"),
+        (dict(dataset=([[1], [1e200]], [1, 2])), ValueError, "row 1, column `x0`: 1e200 is past"),
         (dict(dataset=np.array([3, -1])), ValueError, "token -1 at position 1"),
     ]:
         with pytest.raises(kind, match=cause):
