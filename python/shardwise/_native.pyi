@@ -24,6 +24,7 @@ __all__ = [
     "check_compression",
     "describe",
     "evaluate",
+    "export",
     "generate",
     "machine",
     "main",

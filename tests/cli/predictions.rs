@@ -65,8 +65,11 @@ fn a_folder_of_tables_is_predicted_and_never_overwritten() {
 
     std::os::unix::fs::symlink("new/a.CSV", place.path("link.csv")).unwrap();
     for line in ["new -o new/a.CSV", "new/a.CSV -o link.csv"] {
-        place.refuses(&format!("predict run {line}"), 2, &["would be overwritten"]);
+        place.refuses(&format!("predict run {line}"), 2, &["would be", "choose another"]);
     }
+    fs::copy(place.path("line.tsv"), place.path("labels.csv")).unwrap();
+    place.refuses("predict run new -o labels.csv", 2, &["other than predictions"]);
+    place.run("predict run new -o out.csv");
     // The model is not even looked for.
     place.refuses("predict ./absent new -o new", 2, &["regular file"]);
     place.refuses("predict ./absent new -o out.xlsx", 2, &["must end in .csv"]);

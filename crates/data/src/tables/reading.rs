@@ -10,7 +10,7 @@ use super::schema::{Format, Selection, Unfit};
 use super::sheet::{Column, Sheet};
 use super::survey::Survey;
 use super::table::Ids;
-use super::target::{Target, Targets, codes_of};
+use super::target::{Target, Targets, codes_of, note_alike};
 use super::values::Values;
 use super::{Choices, Schema, Table};
 use crate::error::{Cause, excerpt, fail};
@@ -110,6 +110,12 @@ pub(super) fn read_new(sheet: &Sheet, choices: &Choices) -> Result<Table, Cause>
     };
     let mut table = read(sheet, schema, &selection, &surveys, conventions)?;
     table.notes.extend(notes);
+    for (at, name) in table.schema.inputs.iter().enumerate() {
+        if let Format::Category { has_case: false } = table.schema.format(at) {
+            let kind = format!("categories of `{name}`");
+            table.notes.extend(note_alike(table.inputs[at].categories(), &kind));
+        }
+    }
     Ok(table)
 }
 

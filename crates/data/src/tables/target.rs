@@ -184,8 +184,13 @@ fn note_doubtful(classes: &[String]) -> Option<String> {
 
 /// A note on classes that may be one, typed in two ways. They stay apart, as `a` and `A` can be two.
 pub(crate) fn note_lookalikes(classes: &[String]) -> Option<String> {
+    note_alike(classes, "classes")
+}
+
+/// The same for any `kind` of names.
+pub(super) fn note_alike(names: &[String], kind: &str) -> Option<String> {
     let mut firsts = HashMap::new();
-    let mut pairs = classes.iter().filter_map(|class| {
+    let mut pairs = names.iter().filter_map(|class| {
         let plain = class.nfkc().flat_map(char::to_lowercase);
         let plain: String = plain.filter(|&it| !it.is_whitespace() && it != '.').collect();
         Some((firsts.insert(plain, class)?, class))
@@ -196,7 +201,7 @@ pub(crate) fn note_lookalikes(classes: &[String]) -> Option<String> {
         count => format!(", as are {count} more that look alike"),
     };
     Some(format!(
-        "`{}` and `{}` are taken for two classes{more}; if they are one, spell them the same",
+        "`{}` and `{}` are taken for two {kind}{more}; if they are one, spell them the same",
         brief(first),
         brief(second)
     ))

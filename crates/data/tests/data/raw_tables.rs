@@ -85,6 +85,8 @@ fn a_column_is_taken_by_all_its_cells() {
     {
         assert_eq!(first_format(&with_column(cycling(cells)).unwrap()), category, "{cells}");
     }
+    let notes = with_column(cycling("cash|card|cash.")).unwrap().notes().concat();
+    assert!(notes.contains("`cash` and `cash.` are taken for two categories of `a`"), "{notes}");
     let genes = with_column(cycling("AA|Aa|aa")).unwrap();
     assert!(genes.inputs(0)[0] != genes.inputs(1)[0] && genes.inputs(1)[0] != genes.inputs(2)[0]);
     let weights = with_column(|at| format!("{at} kg")).unwrap();
