@@ -1,5 +1,7 @@
 //! From a sheet to a table. One pass over the rows surveys the columns, and another reads them.
 
+use std::collections::HashSet;
+
 use super::cells::{CellReader, Conventions};
 use super::choices::Roles;
 use super::ids::find_ids;
@@ -186,8 +188,10 @@ fn read(
 
 /// The column that tells the rows apart: the first that did in the model's table, or else one that is named so.
 fn id_column<'a>(sheet: &'a Sheet, schema: &Schema, selection: &Selection) -> Option<&'a Column> {
-    let is_input = |it: &&Column| selection.inputs.iter().any(|input| input.place == it.place);
-    let others = || sheet.columns.iter().filter(|it| it.name != schema.target && !is_input(it));
+    let inputs: HashSet<_> = selection.inputs.iter().map(|it| it.place).collect();
+    let others = || {
+        sheet.columns.iter().filter(|it| it.name != schema.target && !inputs.contains(&it.place))
+    };
     let was_id = |it: &&Column| {
         schema
             .unfit
