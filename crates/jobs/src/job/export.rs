@@ -5,11 +5,11 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 use shardwise_nn::WeightFile;
 use shardwise_onnx::{Builder, Model, OPSET, ReadWeight, Signature};
 
-use super::summary::path_as_text;
+use super::summary::{any_path_as_text, path_as_text};
 use crate::task::{Exporter, Trained, has_extension};
 use crate::{Error, Monitor, Result, files};
 
@@ -55,10 +55,6 @@ pub enum ExportedAxis {
     Fixed(usize),
     /// Any, by its name: `batch` or `length`.
     Free(&'static str),
-}
-
-fn any_path_as_text<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
-    path.as_ref().map(|it| it.to_string_lossy()).serialize(to)
 }
 
 /// Writes `run`, a run's folder or a Hugging Face id, as the ONNX file `out`, whose name ends in `.onnx`.

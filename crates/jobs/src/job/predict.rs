@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 use shardwise_data::{AsSource, Source};
 
 use super::prediction_table::{PredictionTable, check_out};
-use super::summary::path_as_text;
+use super::summary::{any_path_as_text, path_as_text};
 use crate::task::{Guess, Trained};
 use crate::{Error, InferenceOptions, Monitor, Result};
 
@@ -31,10 +31,6 @@ pub struct Predictions {
     /// The file that they were written to, if [`InferenceOptions::out`] asked for one.
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "any_path_as_text")]
     pub out: Option<PathBuf>,
-}
-
-fn any_path_as_text<S: Serializer>(path: &Option<PathBuf>, to: S) -> Result<S::Ok, S::Error> {
-    path.as_deref().map(Path::to_string_lossy).serialize(to)
 }
 
 /// The likeliest class of one image or row, or the value of a row's target.

@@ -117,11 +117,11 @@ struct Fit {
 
 impl Fit {
     fn new(delimiter: u8, sample: &[Record]) -> Self {
+        // Any sentence has spaces.
+        let may_part = delimiter != b' ' || sample.iter().any(|it| it.cells().any(is_number));
         let counts = |row: &&Record| match delimiter {
             NO_DELIMITER => is_number(row.cell(0)),
-            // Any sentence has spaces.
-            b' ' => row.len() > 1 && sample.iter().any(|it| it.cells().any(is_number)),
-            _ => row.len() > 1,
+            _ => row.len() > 1 && may_part,
         };
         let (len, rows) =
             commonest(sample.iter().filter(counts).map(Record::len)).unwrap_or((0, 0));
@@ -133,7 +133,7 @@ impl Fit {
 }
 
 /// The commonest of `values`, or the largest of such, with its count.
-pub(in crate::tables) fn commonest(values: impl Iterator<Item = usize>) -> Option<(usize, usize)> {
+pub(crate) fn commonest(values: impl Iterator<Item = usize>) -> Option<(usize, usize)> {
     let mut counts = BTreeMap::new();
     values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
     counts.into_iter().max_by_key(|&(_, count)| count)

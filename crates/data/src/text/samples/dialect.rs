@@ -3,11 +3,10 @@
 //! A table of numbers is told by its numbers, and can have comments. Here a cell may hold anything, a `#` or a
 //! line's end too, so the delimiter is told only by giving the rows the same width.
 
-use std::collections::BTreeMap;
-
 use csv::{ReaderBuilder, StringRecord};
 
 use crate::error::{Cause, fail};
+use crate::tables::files::delimited::commonest;
 
 /// Of those that fit as well, the first is taken, as each may well occur in the cells of those before it.
 const DELIMITERS: [u8; 4] = [b'\t', b';', b'|', b','];
@@ -157,9 +156,7 @@ impl Dialect {
 
 /// The commonest number of cells, and how many records have it.
 fn usual_width(records: &[Record]) -> (usize, usize) {
-    let mut counts = BTreeMap::new();
-    records.iter().for_each(|record| *counts.entry(record.cells.len()).or_insert(0) += 1);
-    counts.into_iter().max_by_key(|&(_, count)| count).unwrap_or((0, 0))
+    commonest(records.iter().map(|record| record.cells.len())).unwrap_or((0, 0))
 }
 
 /// The line of the first cell that starts with a quote, and is not quoted as CSV has it.
