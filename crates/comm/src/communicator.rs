@@ -16,7 +16,7 @@ use crate::heartbeat::Heartbeat;
 use crate::join::Options;
 use crate::launcher::Place;
 use crate::link::Link;
-use crate::transport::{Lane, Transport};
+use crate::transport::{Incoming, Lane, Outgoing, Transport};
 
 /// One rank's end of a group. Dropping it finishes the buckets that were started, and leaves.
 pub struct Communicator {
@@ -49,6 +49,25 @@ impl Canceller {
         if let Some(link) = self.0.upgrade() {
             link.fail(Error::Cancelled);
         }
+    }
+}
+
+/// Sends and receives messages on whose lengths both ends agree already.
+#[doc(hidden)]
+#[derive(Clone, Copy)]
+pub struct Exchanger<'a> {
+    link: &'a Link,
+    lane: Lane,
+}
+
+impl Exchanger<'_> {
+    /// Makes all the sends and receives at once. Each list names a rank at most once.
+    pub fn exchange<'s, 'r>(
+        &self,
+        sends: impl IntoIterator<Item = Outgoing<'s>>,
+        receives: impl IntoIterator<Item = Incoming<'r>>,
+    ) -> Result<()> {
+        self.link.exchange(self.lane, sends, receives)
     }
 }
 
@@ -142,6 +161,25 @@ impl Communicator {
             reducer.reduce(link, bucket.slices(), limit)?;
             Ok(bucket)
         })
+    }
+
+    /// Starts `job` in the background, in one order with the buckets. It exchanges with ranks that start a
+    /// matching job at the same place in theirs. Nothing checks that: it is for messages that one program has
+    /// planned for all ranks. The bucket that it gives is empty.
+    #[doc(hidden)]
+    pub fn start_exchanges<B: Send + 'static>(
+        &mut self,
+        job: impl FnOnce(Exchanger) -> Result<()> + Send + 'static,
+    ) -> Pending<B> {
+        self.background.run(&self.link, move |link, _| {
+            job(Exchanger { link, lane: Lane::Bulk }).map(|()| Bucket::default())
+        })
+    }
+
+    /// As [`start_exchanges`](Self::start_exchanges), but on this thread, and past any buckets.
+    #[doc(hidden)]
+    pub fn run_exchanges(&mut self, job: impl FnOnce(Exchanger) -> Result<()>) -> Result<()> {
+        self.link.blocking(|| job(Exchanger { link: &self.link, lane: Lane::Direct }))
     }
 
     /// Runs `work`, which may start buckets of borrowed tensors, and then waits for those.

@@ -40,7 +40,7 @@ mod workers;
 
 pub use background::{Pending, Scope};
 pub use bucket::{Bucket, Compression};
-pub use communicator::{Canceller, Communicator, Counters};
+pub use communicator::{Canceller, Communicator, Counters, Exchanger};
 pub use element::{Element, Op};
 pub use error::{Error, Result};
 pub use join::{GroupId, Options, TransportKind, machine};
