@@ -24,6 +24,7 @@ mod bucket;
 mod calls;
 mod collectives;
 mod communicator;
+mod copy;
 mod element;
 mod error;
 mod heartbeat;
@@ -41,6 +42,8 @@ mod workers;
 pub use background::{Pending, Scope};
 pub use bucket::{Bucket, Compression};
 pub use communicator::{Canceller, Communicator, Counters, Exchanger};
+#[doc(hidden)]
+pub use copy::copy;
 pub use element::{Element, Op};
 pub use error::{Error, Result};
 pub use join::{GroupId, Options, TransportKind, machine};
