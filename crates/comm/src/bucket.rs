@@ -3,12 +3,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::calls::{Call, Kind};
 use crate::collectives::{Collectives, split};
+use crate::copy::copy;
 use crate::element::{Op, Sealed};
 use crate::error::{Error, Result};
+use crate::group::Group;
 use crate::link::Link;
 use crate::narrow::{Format, Narrow};
 use crate::sparse::{Selection, Sparse};
@@ -199,23 +201,39 @@ impl Reducer {
                 tensor.iter_mut().zip(part).for_each(|(x, kept)| *x += std::mem::take(kept));
             }
         }
-        let mut all = Collectives { link, lane: Lane::Bulk, scratch };
+        let mut all = Collectives { group: Group::world(link, Lane::Bulk), scratch };
         let format = match compression {
             Compression::None => None,
             Compression::F16 => Some(Format::F16),
             Compression::Bf16 => Some(Format::Bf16),
             Compression::Threshold(least) => {
-                return sparse.sum(&all, &mut tensors, accumulation, Selection::AtLeast(least));
+                return sparse.sum(&mut all, &mut tensors, accumulation, Selection::AtLeast(least));
             }
             Compression::TopK(fraction) => {
-                return sparse.sum(&all, &mut tensors, accumulation, Selection::Top(fraction));
+                return sparse.sum(&mut all, &mut tensors, accumulation, Selection::Top(fraction));
             }
         };
         in_groups(&mut tensors, fused, limit, |data| match format {
             None => all.all_reduce(cast_slice_mut(data), f32::fold(op)),
             Some(format) => {
                 let kept = accumulation.as_mut().and_then(|rest| rest.split_off_mut(..data.len()));
-                narrow.sum(link, format, data, kept)
+                let Some(machines) = all.machines_for(size_of_val(data)) else {
+                    return narrow.sum(all.group, format, data, kept);
+                };
+                // Only what crosses between machines is worth rounding.
+                machines.all_reduce(
+                    &mut all,
+                    cast_slice_mut(data),
+                    f32::fold(op),
+                    |all, part, own| {
+                        narrow.sum(
+                            all.group,
+                            format,
+                            cast_slice_mut(part),
+                            kept.map(|kept| &mut kept[own]),
+                        )
+                    },
+                )
             }
         })
     }
@@ -240,12 +258,18 @@ fn in_groups(
             reduce(lone)?;
             continue;
         }
-        fused.clear();
-        fused.reserve_exact(group.iter().map(|tensor| tensor.len()).sum());
-        group.iter().for_each(|tensor| fused.extend_from_slice(tensor));
-        reduce(fused)?;
-        let parts = split(fused, group.iter().map(|tensor| tensor.len()));
-        group.iter_mut().zip(parts).for_each(|(tensor, part)| tensor.copy_from_slice(part));
+        let lengths: Vec<_> = group.iter().map(|tensor| tensor.len()).collect();
+        let len = lengths.iter().sum();
+        if fused.len() < len {
+            *fused = vec![0.0; len];
+        }
+        for (tensor, part) in group.iter().zip(split(fused, lengths.iter().copied())) {
+            copy(cast_slice(tensor), cast_slice_mut(part));
+        }
+        reduce(&mut fused[..len])?;
+        for (tensor, part) in group.iter_mut().zip(split(fused, lengths)) {
+            copy(cast_slice(part), cast_slice_mut(tensor));
+        }
     }
     Ok(())
 }

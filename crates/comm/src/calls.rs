@@ -1,19 +1,30 @@
 //! Checks that all ranks make the same calls, before any data moves.
 //!
-//! A rank announces each collective as the program makes it, all on one lane. So a barrier on one
-//! rank meets a bucket on another here, though their data would never meet. Every rank sees every
-//! announcement, and so all come to the same result.
+//! The ranks all-gather an announcement of each collective, in the program's order and all on one
+//! lane. So a barrier on one rank meets a bucket on another here, though their data would never
+//! meet. Every rank sees every announcement, and so all come to the same result.
+//!
+//! An announcement has the same length whatever the call, with room for a little data. A collective
+//! whose data fits needs no further message.
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use bytemuck::{bytes_of, bytes_of_mut};
+use bytemuck::{bytes_of_mut, cast_slice, cast_slice_mut};
 
 use crate::element::{self, Element, Op};
 use crate::error::{Error, Result};
+use crate::group::Group;
 use crate::link::Link;
+use crate::small;
 use crate::transport::Lane;
+
+/// The most bytes of data that go with a call. The two together fill a cache line.
+pub const CARRIED: usize = 32;
+
+/// A call, and then the data that it carries.
+type Announcement = [[u64; 4]; 2];
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -80,7 +91,43 @@ pub fn fingerprint(bytes: impl IntoIterator<Item = u8>) -> u64 {
     bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, mix)
 }
 
-/// Compares the calls that the ranks have announced, in their order.
+/// Every rank's announcement of one call, in the order of ranks.
+#[derive(Default)]
+pub struct Announcements(Vec<Announcement>);
+
+impl Announcements {
+    /// The data that each rank's call carried, and zeros up to [`CARRIED`] bytes.
+    pub fn carried(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().map(|[_, data]| cast_slice(data))
+    }
+
+    fn gather(&mut self, link: &Link, own: Announcement) -> Result<()> {
+        self.0.clear();
+        self.0.resize(link.size, own);
+        let end = |count| count * size_of::<Announcement>();
+        small::all_gather(Group::world(link, Lane::Calls), cast_slice_mut(&mut self.0), end)?;
+        self.0.rotate_right(link.rank);
+        Ok(())
+    }
+
+    fn mismatch(&self, number: u64) -> Option<Error> {
+        let first = Call(self.0[0][0]);
+        let calls = self.0.iter().map(|[call, _]| Call(*call));
+        let (rank, other) = calls.enumerate().find(|(_, call)| *call != first)?;
+        let theirs = match first.words().1 {
+            Some(arguments) if first.0[..3] == other.0[..3] => {
+                format!("differs in its {arguments}")
+            }
+            _ => format!("is {other}"),
+        };
+        let number = number + 1;
+        Some(Error::Mismatch(format!(
+            "call {number} is {first} on rank 0, but on rank {rank} {theirs}"
+        )))
+    }
+}
+
+/// Compares the ranks' calls, in their order.
 #[derive(Default)]
 pub struct CallChecker {
     state: Mutex<State>,
@@ -92,42 +139,50 @@ struct State {
     /// How many calls have been checked.
     checked: u64,
     /// This rank's calls after those.
-    open: VecDeque<Call>,
+    open: VecDeque<Announcement>,
     mismatches: HashMap<u64, Error>,
-    has_reader: bool,
+    is_gathering: bool,
+    /// Whether a thread waits for the one that gathers. Waking nobody is a system call too.
+    has_waiter: bool,
 }
 
 impl CallChecker {
-    /// Tells the others of this rank's next call, and returns its number.
-    pub fn announce(&self, link: &Link, call: Call) -> Result<u64> {
-        link.exchange(Lane::Calls, link.peers().map(|peer| (peer, bytes_of(&call.0))), [])?;
+    /// Notes this rank's next call, and returns its number. The other ranks wait until this one
+    /// [checks](Self::check) it, or a later call.
+    pub fn enqueue(&self, call: Call, carried: &[u8]) -> u64 {
+        let mut data = [0; 4];
+        bytes_of_mut(&mut data)[..carried.len()].copy_from_slice(carried);
         let mut state = self.lock();
-        state.open.push_back(call);
-        Ok(state.checked + state.open.len() as u64 - 1)
+        state.open.push_back([call.0, data]);
+        state.checked + state.open.len() as u64 - 1
     }
 
     /// Waits until every rank has announced call `number`, and fails if they differ.
     ///
-    /// The caller's thread and the background thread both come here, and either reads for both.
-    pub fn check(&self, link: &Link, number: u64) -> Result<()> {
+    /// The caller's thread and the background thread both come here, and either gathers the earlier
+    /// calls for both. No thread goes past its own, so the latest call's end up in its `all`.
+    pub fn check(&self, link: &Link, number: u64, all: &mut Announcements) -> Result<()> {
+        link.health()?;
         let mut state = self.lock();
         while state.checked <= number {
-            if state.has_reader {
+            if state.is_gathering {
+                state.has_waiter = true;
                 state = self.advanced.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             }
-            state.has_reader = true;
-            let mut calls = vec![state.open[0]; link.size];
+            state.is_gathering = true;
+            let own = state.open[0];
             drop(state);
-            let buffers = calls.iter_mut().map(|call| bytes_of_mut(&mut call.0));
-            let read = link.exchange(Lane::Calls, [], buffers.enumerate());
+            let gathered = all.gather(link, own);
             state = self.lock();
-            state.has_reader = false;
-            self.advanced.notify_all();
-            read?;
+            state.is_gathering = false;
+            if std::mem::take(&mut state.has_waiter) {
+                self.advanced.notify_all();
+            }
+            gathered?;
+            state.open.pop_front();
             let checked = state.checked;
-            let refused = state.open.pop_front() == Some(Call::new(Kind::Refused, 0));
-            if let Some(mismatch) = mismatch(&calls, checked).filter(|_| !refused) {
+            if let Some(mismatch) = all.mismatch(checked) {
                 state.mismatches.insert(checked, mismatch);
             }
             state.checked += 1;
@@ -138,17 +193,4 @@ impl CallChecker {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn mismatch(calls: &[Call], number: u64) -> Option<Error> {
-    let first = calls[0];
-    let (rank, other) = calls.iter().enumerate().find(|(_, call)| **call != first)?;
-    let theirs = match first.words().1 {
-        Some(arguments) if first.0[..3] == other.0[..3] => format!("differs in its {arguments}"),
-        _ => format!("is {other}"),
-    };
-    let number = number + 1;
-    Some(Error::Mismatch(format!(
-        "call {number} is {first} on rank 0, but on rank {rank} {theirs}"
-    )))
 }

@@ -4,18 +4,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use crate::background::{Background, Pending, Scope};
 use crate::bucket::Bucket;
-use crate::calls::{Call, CallChecker, Kind};
-use crate::collectives::{self, Collectives, split};
+use crate::calls::{Announcements, CARRIED, Call, CallChecker, Kind};
+use crate::collectives::{self, Collectives, resize, split};
 use crate::element::{Element, Op};
 use crate::error::{Error, Result};
+use crate::group::Group;
 use crate::heartbeat::Heartbeat;
 use crate::join::Options;
 use crate::launcher::Place;
 use crate::link::Link;
+use crate::machines::Machines;
 use crate::transport::{Incoming, Lane, Outgoing, Transport};
 
 /// One rank's end of a group. Dropping it finishes the buckets that were started, and leaves.
@@ -26,6 +28,7 @@ pub struct Communicator {
     heartbeat: Option<Heartbeat>,
     link: Arc<Link>,
     checker: Arc<CallChecker>,
+    announcements: Announcements,
     scratch: Vec<u64>,
 }
 
@@ -55,10 +58,7 @@ impl Canceller {
 /// Sends and receives messages on whose lengths both ends agree already.
 #[doc(hidden)]
 #[derive(Clone, Copy)]
-pub struct Exchanger<'a> {
-    link: &'a Link,
-    lane: Lane,
-}
+pub struct Exchanger<'a>(Group<'a>);
 
 impl Exchanger<'_> {
     /// Makes all the sends and receives at once. Each list names a rank at most once.
@@ -67,7 +67,7 @@ impl Exchanger<'_> {
         sends: impl IntoIterator<Item = Outgoing<'s>>,
         receives: impl IntoIterator<Item = Incoming<'r>>,
     ) -> Result<()> {
-        self.link.exchange(self.lane, sends, receives)
+        self.0.exchange(sends, receives)
     }
 }
 
@@ -82,6 +82,7 @@ impl Communicator {
             heartbeat: None,
             link: Arc::new(Link::new(transport, place.rank, place.size, options.timeout)),
             checker: Arc::default(),
+            announcements: Announcements::default(),
             scratch: Vec::new(),
         })
     }
@@ -98,6 +99,15 @@ impl Communicator {
 
     pub(crate) fn set_local_rank(&mut self, local_rank: usize) {
         self.place.local_rank = local_rank;
+    }
+
+    /// Takes effect between two buckets, and so at the same one on every rank.
+    pub(crate) fn set_machines(&mut self, machines: Machines) -> Result<()> {
+        let set = self.background.run::<()>(&self.link, move |link, _| {
+            let again = |_| Error::Invalid("the ranks have been placed on machines already".into());
+            link.machines.set(machines).map(|()| Bucket::default()).map_err(again)
+        });
+        set.wait().map(drop)
     }
 
     /// The number of ranks.
@@ -155,12 +165,18 @@ impl Communicator {
     /// Starts to all-reduce a bucket in the background. Buckets finish in the order of their starts.
     pub fn start<B: AsMut<[f32]> + Send + 'static>(&mut self, mut bucket: Bucket<B>) -> Pending<B> {
         let (checker, limit) = (Arc::clone(&self.checker), self.options.fusion_limit);
-        let number = self.announce(bucket.slices().call(limit));
-        self.background.run(&self.link, move |link, reducer| {
-            checker.check(link, number?)?;
+        let call = bucket.slices().call(limit);
+        let number = call.map(|call| checker.enqueue(call, &[]));
+        let is_refused = number.is_err();
+        let pending = self.background.run(&self.link, move |link, reducer| {
+            checker.check(link, number?, &mut Announcements::default())?;
             reducer.reduce(link, bucket.slices(), limit)?;
             Ok(bucket)
-        })
+        });
+        if is_refused {
+            self.announce_refusal();
+        }
+        pending
     }
 
     /// Starts `job` in the background, in one order with the buckets. It exchanges with ranks that start a
@@ -172,14 +188,14 @@ impl Communicator {
         job: impl FnOnce(Exchanger) -> Result<()> + Send + 'static,
     ) -> Pending<B> {
         self.background.run(&self.link, move |link, _| {
-            job(Exchanger { link, lane: Lane::Bulk }).map(|()| Bucket::default())
+            job(Exchanger(Group::world(link, Lane::Bulk))).map(|()| Bucket::default())
         })
     }
 
     /// As [`start_exchanges`](Self::start_exchanges), but on this thread, and past any buckets.
     #[doc(hidden)]
     pub fn run_exchanges(&mut self, job: impl FnOnce(Exchanger) -> Result<()>) -> Result<()> {
-        self.link.blocking(|| job(Exchanger { link: &self.link, lane: Lane::Direct }))
+        self.link.blocking(|| job(Exchanger(Group::world(&self.link, Lane::Direct))))
     }
 
     /// Runs `work`, which may start buckets of borrowed tensors, and then waits for those.
@@ -209,7 +225,16 @@ impl Communicator {
     /// thread and passes any buckets that are on their way.
     pub fn all_reduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
         let call = Call::reducing::<T>(Kind::AllReduce, data.len(), op);
-        self.collective(Ok(call), |all| all.all_reduce(cast_slice_mut(data), T::fold(op)))
+        let (data, fold) = (cast_slice_mut(data), T::fold(op));
+        if data.len() > CARRIED {
+            return self.collective(Ok(call), &[], |all, _| all.all_reduce(data, fold));
+        }
+        self.agree(Ok(call), data)?;
+        for (rank, term) in self.announcements.carried().enumerate() {
+            let term = &term[..data.len()];
+            if rank == 0 { data.copy_from_slice(term) } else { fold.apply(data, term) }
+        }
+        Ok(())
     }
 
     /// Cuts `data` into `parts`, a length for each rank, and combines each on its own rank. Returns
@@ -221,7 +246,7 @@ impl Communicator {
         op: Op,
     ) -> Result<&'d mut [T]> {
         let call = Call::reducing::<T>(Kind::ReduceScatter, data.len(), op);
-        self.collective(self.with_parts(call, data.len(), parts), |all| {
+        self.collective(self.with_parts(call, data.len(), parts), &[], |all, _| {
             all.reduce_scatter(&mut split_bytes(data, parts), T::fold(op))
         })?;
         Ok(split(data, parts.iter().copied()).swap_remove(self.rank()))
@@ -230,9 +255,15 @@ impl Communicator {
     /// Cuts `data` into `parts`, a length for each rank, and fills each from its rank.
     pub fn all_gather<T: Pod>(&mut self, data: &mut [T], parts: &[usize]) -> Result<()> {
         let call = Call::new(Kind::AllGather, size_of_val(data));
-        self.collective(self.with_parts(call, data.len(), parts), |all| {
-            all.all_gather(&mut split_bytes(data, parts))
-        })
+        let call = self.with_parts(call, data.len(), parts);
+        if call.is_err() || parts.iter().any(|len| len * size_of::<T>() > CARRIED) {
+            return self
+                .collective(call, &[], |all, _| all.all_gather(&mut split_bytes(data, parts)));
+        }
+        let mut parts = split_bytes(data, parts);
+        self.agree(call, parts[self.rank()])?;
+        fill(&mut parts, self.announcements.carried());
+        Ok(())
     }
 
     /// Returns every rank's `part`, where no rank knows the others' lengths.
@@ -240,7 +271,20 @@ impl Communicator {
         let mut parts = vec![Vec::new(); self.size()];
         parts[self.rank()] = part.to_vec();
         let call = Call::new(Kind::AllGatherUneven, 0).with([size_of::<T>()]);
-        self.collective(Ok(call), |all| all.all_gather_uneven(&mut parts))?;
+        // The call carries the part's length, and then the part if that fits.
+        const LENGTH: usize = size_of::<u64>();
+        let fits = |bytes: &[u8]| LENGTH + bytes.len() <= CARRIED;
+        let own = Some(cast_slice(part)).filter(|own| fits(own)).unwrap_or_default();
+        let carried = [&(part.len() as u64).to_ne_bytes(), own].concat();
+        self.collective(Ok(call), &carried, |all, announced| {
+            let lengths = announced.carried().map(|data| pod_read_unaligned(&data[..LENGTH]));
+            let mut parts = resize(&mut parts, lengths);
+            if !parts.iter().all(|part| fits(part)) {
+                return all.all_gather(&mut parts);
+            }
+            fill(&mut parts, announced.carried().map(|data| &data[LENGTH..]));
+            Ok(())
+        })?;
         Ok(parts)
     }
 
@@ -250,13 +294,19 @@ impl Communicator {
             true => Ok(Call::new(Kind::Broadcast, size_of_val(data)).with([root])),
             false => Err(Error::Invalid(format!("there is no rank {root} among {}", self.size()))),
         };
-        self.collective(call, |all| all.broadcast(cast_slice_mut(data), root))
+        let data = cast_slice_mut(data);
+        if data.len() > CARRIED {
+            return self.collective(call, &[], |all, _| all.broadcast(data, root));
+        }
+        self.agree(call, if self.rank() == root { data } else { &[] })?;
+        fill(&mut [data], self.announcements.carried().skip(root));
+        Ok(())
     }
 
     /// Returns once every rank has called it. It does not wait for buckets.
     pub fn barrier(&mut self) -> Result<()> {
         // Agreeing on the call is all that it takes.
-        self.collective(Ok(Call::new(Kind::Barrier, 0)), |_| Ok(()))
+        self.agree(Ok(Call::new(Kind::Barrier, 0)), &[])
     }
 
     /// Sends to a rank, and waits for it to [`receive`](Self::receive).
@@ -282,22 +332,33 @@ impl Communicator {
         self.link.blocking(|| collectives::direct(&self.link, &sends, &mut receives))
     }
 
-    /// An invalid call is announced too, or the other ranks would wait for it.
-    fn announce(&self, call: Result<Call>) -> Result<u64> {
-        let announced = call.clone().unwrap_or(Call::new(Kind::Refused, 0));
-        let number = self.checker.announce(&self.link, announced);
-        call.and(number)
+    /// An invalid call is announced too, or the other ranks would wait for it. That is left to the
+    /// background, so that the caller has its error at once.
+    fn announce_refusal(&self) {
+        let checker = Arc::clone(&self.checker);
+        let number = checker.enqueue(Call::new(Kind::Refused, 0), &[]);
+        drop(self.background.run::<()>(&self.link, move |link, _| {
+            checker.check(link, number, &mut Announcements::default()).map(|()| Bucket::default())
+        }));
+    }
+
+    /// A collective that ends with the announcements, which then hold what each rank `carried`.
+    fn agree(&mut self, call: Result<Call>, carried: &[u8]) -> Result<()> {
+        self.collective(call, carried, |_, _| Ok(()))
     }
 
     fn collective(
         &mut self,
         call: Result<Call>,
-        work: impl FnOnce(&mut Collectives) -> Result<()>,
+        carried: &[u8],
+        work: impl FnOnce(&mut Collectives, &Announcements) -> Result<()>,
     ) -> Result<()> {
-        let link = &Arc::clone(&self.link);
+        let call = call.inspect_err(|_| self.announce_refusal())?;
+        let Self { link, checker, announcements, scratch, .. } = self;
         link.blocking(|| {
-            self.checker.check(link, self.announce(call)?)?;
-            work(&mut Collectives { link, lane: Lane::Urgent, scratch: &mut self.scratch })
+            checker.check(link, checker.enqueue(call, carried), announcements)?;
+            let group = Group::world(link, Lane::Urgent);
+            work(&mut Collectives { group, scratch }, announcements)
         })
     }
 
@@ -317,6 +378,14 @@ impl Drop for Communicator {
             self.link.fail(Error::Cancelled);
         }
     }
+}
+
+/// Fills each of `parts` from the start of the data that a rank's call carried.
+fn fill<'a>(parts: &mut [&mut [u8]], carried: impl Iterator<Item = &'a [u8]>) {
+    parts
+        .iter_mut()
+        .zip(carried)
+        .for_each(|(part, data)| part.copy_from_slice(&data[..part.len()]));
 }
 
 fn split_bytes<'a, T: Pod>(data: &'a mut [T], parts: &[usize]) -> Vec<&'a mut [u8]> {

@@ -6,7 +6,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
-    /// Their sum, in the order of ranks. Integers wrap around.
+    /// Their sum. Integers wrap around.
     #[default]
     Sum,
     /// The largest, or NaN if there is one.
@@ -28,6 +28,7 @@ pub struct Fold {
     element: usize,
     width: usize,
     apply: fn(&mut [u8], &[u8]),
+    apply_to_both: fn(&mut [u8], &mut [u8]),
 }
 
 impl Fold {
@@ -35,6 +36,13 @@ impl Fold {
     pub fn apply(&self, total: &mut [u8], next: &[u8]) {
         if !total.is_empty() {
             (self.apply)(total, next);
+        }
+    }
+
+    /// As [`apply`](Self::apply), but leaves the result in `next` too, in the same pass.
+    pub(crate) fn apply_to_both(&self, total: &mut [u8], next: &mut [u8]) {
+        if !total.is_empty() {
+            (self.apply_to_both)(total, next);
         }
     }
 
@@ -54,22 +62,44 @@ impl Fold {
     }
 }
 
+/// Runs `work`, which is inlined, with the widest vectors that pay.
 #[inline(always)]
-fn combine<T: Pod>(total: &mut [u8], next: &[u8], op: impl Fn(T, T) -> T) {
-    #[inline(always)]
-    fn portable<T: Pod>(total: &mut [T], next: &[T], op: impl Fn(T, T) -> T) {
-        total.iter_mut().zip(next).for_each(|(total, &next)| *total = op(*total, next));
-    }
+fn vectorised(work: impl FnOnce()) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
-        fn wide<T: Pod>(total: &mut [T], next: &[T], op: impl Fn(T, T) -> T) {
-            portable(total, next, op);
+        fn wide(work: impl FnOnce()) {
+            work();
         }
         // SAFETY: `wide` needs only AVX2, which was detected above.
-        return unsafe { wide(cast_slice_mut(total), cast_slice(next), op) };
+        return unsafe { wide(work) };
     }
-    portable(cast_slice_mut(total), cast_slice(next), op);
+    work();
+}
+
+fn combine<T: Pod>(total: &mut [u8], next: &[u8], op: impl Fn(T, T) -> T) {
+    let pairs = cast_slice_mut(total).iter_mut().zip(cast_slice(next));
+    vectorised(
+        #[inline(always)]
+        || {
+            for (total, &next) in pairs {
+                *total = op(*total, next);
+            }
+        },
+    );
+}
+
+fn combine_to_both<T: Pod>(total: &mut [u8], next: &mut [u8], op: impl Fn(T, T) -> T) {
+    let pairs = cast_slice_mut(total).iter_mut().zip(cast_slice_mut(next));
+    vectorised(
+        #[inline(always)]
+        || {
+            for (total, next) in pairs {
+                let result = op(*total, *next);
+                (*total, *next) = (result, result);
+            }
+        },
+    );
 }
 
 macro_rules! elements {
@@ -84,7 +114,11 @@ macro_rules! elements {
                         Op::Sum => |total, next| combine::<$type>(total, next, $sum),
                         Op::Max => |total, next| combine::<$type>(total, next, $max),
                     };
-                    Fold { op, element: $index, width: size_of::<$type>(), apply }
+                    let apply_to_both: fn(&mut [u8], &mut [u8]) = match op {
+                        Op::Sum => |total, next| combine_to_both::<$type>(total, next, $sum),
+                        Op::Max => |total, next| combine_to_both::<$type>(total, next, $max),
+                    };
+                    Fold { op, element: $index, width: size_of::<$type>(), apply, apply_to_both }
                 }
             }
         )*

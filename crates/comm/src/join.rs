@@ -6,10 +6,13 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use crate::communicator::Communicator;
+use crate::element::Op;
 use crate::error::{Error, Result};
 use crate::launcher::{Launch, Launcher, Place};
+use crate::machines::Machines;
 use crate::mpi::Mpi;
-use crate::transport::Alone;
+use crate::transport::{Alone, Transport};
+use crate::workers::MOST_WORKERS;
 
 /// A transport that comes with the crate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,10 +102,13 @@ impl Communicator {
         if place.size == 1 {
             return Self::over(Box::new(Alone), place, options);
         }
-        #[cfg(target_os = "linux")]
-        return Self::over(Box::new(crate::shm::Shm::join(place, group, options)?), place, options);
-        #[cfg(not(target_os = "linux"))]
-        Err(Error::System(format!("group {group} needs Linux to share memory: use mpirun")))
+        if place.size > MOST_WORKERS {
+            let limit =
+                format!("at most {MOST_WORKERS} ranks can share memory, not {}", place.size);
+            return Err(Error::Invalid(limit));
+        }
+        let ranks: Vec<_> = (0..place.size).collect();
+        Self::over(share_memory(place.rank, &ranks, group, options)?, place, options)
     }
 
     fn through_mpi(launcher: Launcher, mut place: Place, options: &Options) -> Result<Self> {
@@ -113,22 +119,63 @@ impl Communicator {
             place.local_rank = machines[..place.rank].iter().filter(is_here).count();
             world.set_local_rank(place.local_rank);
         }
-        if options.transport == Some(TransportKind::Mpi) {
-            return Ok(world);
-        }
-        if machines.iter().all(|machine| !machine.is_empty() && *machine == machines[0]) {
-            let mut group = GroupId::random().0.into_bytes();
-            world.broadcast(&mut group, 0)?;
-            let group = GroupId(String::from_utf8_lossy(&group).into());
-            return Self::on_one_machine(place, &group, options);
-        }
+        let is_one_machine = machines.iter().all(|name| !name.is_empty() && *name == machines[0]);
         match options.transport {
-            None | Some(TransportKind::Nccl) => Ok(world),
+            Some(TransportKind::Mpi) => world.place_on(&machines, false),
+            _ if is_one_machine => Self::on_one_machine(place, &world.new_group_id()?, options),
+            None | Some(TransportKind::Nccl) => world.place_on(&machines, true),
             Some(_) => Err(Error::Invalid(
                 "the ranks are not on one machine, so they cannot share memory: use MPI".into(),
             )),
         }
     }
+
+    /// Names this rank's machine, so that large all-reduces go within each machine first: through
+    /// shared memory with `shares_memory`, and otherwise through the transport. It is a collective,
+    /// for a communicator [`over`](Self::over) a transport of the caller's own.
+    pub fn on_machine(mut self, name: &str, shares_memory: bool) -> Result<Self> {
+        let names = self.all_gather_uneven(name.as_bytes())?;
+        let mut anyone_declines = [u32::from(!shares_memory)];
+        self.all_reduce(&mut anyone_declines, Op::Max)?;
+        self.place_on(&names, anyone_declines == [0])
+    }
+
+    fn place_on(mut self, names: &[Vec<u8>], shares_memory: bool) -> Result<Self> {
+        let Some(mut machines) = Machines::new(names, self.rank()) else { return Ok(self) };
+        if shares_memory {
+            let neighbours = &machines.neighbours;
+            let group = GroupId(format!("{} {}", self.new_group_id()?, neighbours[0]));
+            if (2..=MOST_WORKERS).contains(&neighbours.len()) {
+                machines.local =
+                    Some(share_memory(self.rank(), neighbours, &group, self.options())?);
+            }
+        }
+        self.set_machines(machines)?;
+        Ok(self)
+    }
+
+    /// A random id, the same on all ranks.
+    fn new_group_id(&mut self) -> Result<GroupId> {
+        let mut group = GroupId::random().0.into_bytes();
+        self.broadcast(&mut group, 0)?;
+        Ok(GroupId(String::from_utf8_lossy(&group).into()))
+    }
+}
+
+/// Connects `ranks`, which are on this machine and include `rank`.
+#[cfg(target_os = "linux")]
+fn share_memory(
+    rank: usize,
+    ranks: &[usize],
+    group: &GroupId,
+    options: &Options,
+) -> Result<Box<dyn Transport>> {
+    Ok(Box::new(crate::shm::Shm::join(rank, ranks, group, options)?))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn share_memory(_: usize, _: &[usize], group: &GroupId, _: &Options) -> Result<Box<dyn Transport>> {
+    Err(Error::System(format!("group {group} needs Linux to share memory: use mpirun")))
 }
 
 /// Equal for processes that can meet at a local socket: one kernel, network namespace and user.

@@ -17,7 +17,7 @@
 //! ```
 //!
 //! Every rank makes the same collective calls in the same order. Every rank then gets the same
-//! bits: a sum is `((x₀ + x₁) + x₂) + …` in the order of ranks, on every transport.
+//! bits, and gets them again in a run with as many ranks, placed on machines in the same way.
 
 mod background;
 mod bucket;
@@ -27,14 +27,19 @@ mod communicator;
 mod copy;
 mod element;
 mod error;
+mod fault;
+mod group;
 mod heartbeat;
 mod join;
 mod launcher;
 mod link;
+mod machines;
 mod mpi;
 mod narrow;
+mod patience;
 #[cfg(target_os = "linux")]
 mod shm;
+mod small;
 mod sparse;
 pub mod transport;
 mod workers;

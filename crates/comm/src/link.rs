@@ -5,12 +5,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::transport::{Fold, Incoming, Lane, Outgoing, Patience, Transport, Waiting};
+use crate::machines::Machines;
+use crate::patience::{Patience, Waiting};
+use crate::transport::{Fold, Incoming, Lane, Outgoing, Transport};
 
 pub struct Link {
     pub rank: usize,
     pub size: usize,
     pub transport: Box<dyn Transport>,
+    /// Set where some ranks share a machine, but not all.
+    pub machines: OnceLock<Machines>,
     pub bytes_sent: AtomicU64,
     pub nanoseconds_waited: AtomicU64,
     waiting: Waiting,
@@ -23,40 +27,34 @@ impl Link {
             rank,
             size,
             transport,
+            machines: OnceLock::new(),
             bytes_sent: 0.into(),
             nanoseconds_waited: 0.into(),
-            waiting: Waiting::new(timeout),
+            waiting: Waiting::new(timeout, rank, size),
             failure: OnceLock::new(),
         }
     }
 
-    pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        let rank = self.rank;
-        (0..self.size).filter(move |&peer| peer != rank)
-    }
-
-    /// Leaves out empty messages, and those between this rank and itself.
-    pub fn exchange<'s, 'r>(
+    /// An exchange over `transport`, which is the world's or this machine's.
+    pub fn exchange(
         &self,
+        transport: &dyn Transport,
         lane: Lane,
-        sends: impl IntoIterator<Item = Outgoing<'s>>,
-        receives: impl IntoIterator<Item = Incoming<'r>>,
+        sends: &[Outgoing],
+        receives: &mut [Incoming],
     ) -> Result<()> {
         self.health()?;
-        let moves = |peer: usize, bytes: &[u8]| peer != self.rank && !bytes.is_empty();
-        let sends: Vec<_> = sends.into_iter().filter(|(to, bytes)| moves(*to, bytes)).collect();
-        let mut receives: Vec<_> =
-            receives.into_iter().filter(|(from, buffer)| moves(*from, buffer)).collect();
         if sends.is_empty() && receives.is_empty() {
             return Ok(());
         }
-        let done = self.transport.exchange(lane, &sends, &mut receives, self.patience());
+        let done = transport.exchange(lane, sends, receives, self.patience(lane));
         self.record(done.map(|()| sends.iter().map(|(_, bytes)| bytes.len()).sum()))
     }
 
     /// The transport's own all-reduce, if it has one.
     pub fn all_reduce(&self, lane: Lane, data: &mut [u8], fold: Fold) -> Option<Result<()>> {
-        self.transport.all_reduce(lane, data, fold, self.patience()).map(|sent| self.record(sent))
+        let sent = self.transport.all_reduce(lane, data, fold, self.patience(lane))?;
+        Some(self.record(sent))
     }
 
     /// Runs `wait`, which keeps the program from its work.
@@ -89,14 +87,17 @@ impl Link {
     pub fn fail(&self, cause: Error) -> Error {
         let first = self.failure.get_or_init(|| {
             self.transport.fail(&cause);
+            if let Some(local) = self.machines.get().and_then(|machines| machines.local.as_ref()) {
+                local.fail(&cause);
+            }
             cause
         });
         self.waiting.stopped.store(true, Relaxed);
         first.clone()
     }
 
-    fn patience(&self) -> Patience<'_> {
-        Patience { waiting: &self.waiting }
+    fn patience(&self, lane: Lane) -> Patience<'_> {
+        Patience { waiting: &self.waiting, world: &*self.transport, lane }
     }
 
     fn record(&self, sent: Result<usize>) -> Result<()> {

@@ -9,8 +9,7 @@ use half::{bf16, f16};
 
 use crate::collectives::{even_parts, split};
 use crate::error::Result;
-use crate::link::Link;
-use crate::transport::Lane;
+use crate::group::Group;
 
 /// The most values in one message. They share a scale.
 const PART: usize = 1 << 16;
@@ -88,18 +87,18 @@ pub struct Narrow {
 impl Narrow {
     pub fn sum(
         &mut self,
-        link: &Link,
+        group: Group,
         format: Format,
         data: &mut [f32],
         kept: Option<&mut [f32]>,
     ) -> Result<()> {
-        let (Self { outgoing, incoming }, rank) = (self, link.rank);
-        outgoing.resize(link.size, Vec::new());
-        incoming.resize(link.size, Vec::new());
-        let mut kept = kept.map(|kept| kept.chunks_mut(PART * link.size));
-        for stretch in data.chunks_mut(PART * link.size) {
+        let (Self { outgoing, incoming }, rank) = (self, group.rank);
+        outgoing.resize(group.size, Vec::new());
+        incoming.resize(group.size, Vec::new());
+        let mut kept = kept.map(|kept| kept.chunks_mut(PART * group.size));
+        for stretch in data.chunks_mut(PART * group.size) {
             let len = stretch.len();
-            let cut = |stretch| split(stretch, even_parts(len, link.size));
+            let cut = |stretch| split(stretch, even_parts(len, group.size));
             let mut parts = cut(stretch);
             let mut kept = kept.as_mut().and_then(Iterator::next).map(cut);
 
@@ -107,8 +106,7 @@ impl Narrow {
                 format.encode_keeping(part, message, kept.as_mut().map(|kept| &mut *kept[owner]));
             }
             incoming.iter_mut().for_each(|term| term.resize(outgoing[rank].len(), 0));
-            link.exchange(
-                Lane::Bulk,
+            group.exchange(
                 outgoing.iter().map(|message| cast_slice(message)).enumerate(),
                 incoming.iter_mut().map(|term| cast_slice_mut(term)).enumerate(),
             )?;
@@ -121,9 +119,8 @@ impl Narrow {
             // The outgoing messages have the parts' lengths, so they take the totals.
             let total = &mut incoming[rank];
             format.encode_keeping(parts[rank], total, kept.as_mut().map(|kept| &mut *kept[rank]));
-            link.exchange(
-                Lane::Bulk,
-                link.peers().map(|peer| (peer, cast_slice(total))),
+            group.exchange(
+                group.peers().map(|peer| (peer, cast_slice(total))),
                 outgoing.iter_mut().map(|total| cast_slice_mut(total)).enumerate(),
             )?;
             std::mem::swap(total, &mut outgoing[rank]);

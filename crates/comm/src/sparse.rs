@@ -24,14 +24,14 @@ pub struct Sparse {
 impl Sparse {
     pub fn sum(
         &mut self,
-        all: &Collectives,
+        all: &mut Collectives,
         tensors: &mut [&mut [f32]],
         kept: Option<&mut [f32]>,
         selection: Selection,
     ) -> Result<()> {
         let (least, mut ties) = self.cut(tensors, selection);
-        self.entries.resize(all.link.size, Vec::new());
-        let own = &mut self.entries[all.link.rank];
+        self.entries.resize(all.group.size, Vec::new());
+        let own = &mut self.entries[all.group.rank];
         own.clear();
         let mut start = 0;
         for tensor in &*tensors {

@@ -1,21 +1,16 @@
 //! What a way of moving bytes must offer, for the collectives to run over it.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub use crate::element::Fold;
 use crate::error::{Error, Result};
-
-/// A waiting thread that has not run for this long was suspended, as by Ctrl-Z or a scheduler.
-const SUSPENSION: Duration = Duration::from_secs(2);
+pub use crate::patience::Patience;
 
 /// An independent stream of messages between each pair of ranks. No lane may hold up another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lane {
-    /// What each rank is about to call. A send here is 32 bytes, and must not wait for its
-    /// receiver, though it may once hundreds are unread.
+    /// What each rank is about to call, with the data of the smallest collectives.
     Calls,
     /// Collectives that the caller blocks on.
     Urgent,
@@ -53,7 +48,7 @@ pub trait Transport: Send + Sync {
     ) -> Result<()>;
 
     /// An all-reduce of the transport's own, which must give every rank the same bits. Returns the
-    /// bytes that it sent, or `None` to have it made of exchanges.
+    /// bytes that it sent, or `None` to have it made of exchanges. Small data may go without it.
     fn all_reduce(
         &self,
         _lane: Lane,
@@ -68,69 +63,27 @@ pub trait Transport: Send + Sync {
     /// does so heeds [`Patience::waits_for_busy_ranks`] too.
     fn beat(&self) {}
 
+    /// When a [`beat`](Self::beat) of any other rank was last seen. Without it, a collective waits
+    /// patiently only for the ranks that it exchanges with.
+    fn last_beat(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Asks all ranks whom they wait for, forgets their earlier answers, and does not wait. Without
+    /// roll calls, a time-out may name a rank that is itself waiting for the one that hangs.
+    fn call_roll(&self) {}
+
+    /// Tells those that have called the roll that this rank waits for `awaited`. It is called
+    /// several times a second during a long wait.
+    fn answer_roll_calls(&self, _awaited: usize) {}
+
+    /// The rank that `rank` waits for, if it has answered the last roll call.
+    fn answer_of(&self, _rank: usize) -> Option<usize> {
+        None
+    }
+
     /// Hears that this rank will move no more data, so that it can tell the others why.
     fn fail(&self, _cause: &Error) {}
-}
-
-/// How a transport should wait.
-#[derive(Clone, Copy, Debug)]
-pub struct Patience<'a> {
-    pub(crate) waiting: &'a Waiting,
-}
-
-#[derive(Debug)]
-pub(crate) struct Waiting {
-    pub timeout: Duration,
-    pub stopped: AtomicBool,
-    /// Threads of the program that are blocked in the communicator.
-    pub callers: AtomicUsize,
-    pub is_patient: AtomicBool,
-    /// When a wait was last checked, and when this process last went on after a suspension.
-    clock: Mutex<(Instant, Instant)>,
-}
-
-impl Waiting {
-    pub fn new(timeout: Duration) -> Self {
-        let clock = Mutex::new((Instant::now(), Instant::now()));
-        Self { timeout, stopped: false.into(), callers: 0.into(), is_patient: false.into(), clock }
-    }
-
-    /// How long a rank has been silent while this one ran. A job is suspended as a whole, so the
-    /// time before a suspension does not count.
-    fn silence(&self, since: Instant) -> Duration {
-        let (checked, resumed) = &mut *self.clock.lock().unwrap_or_else(PoisonError::into_inner);
-        let now = Instant::now();
-        if now - since.max(*checked) > SUSPENSION {
-            *resumed = now;
-        }
-        *checked = now;
-        now - since.max(*resumed)
-    }
-}
-
-impl Patience<'_> {
-    /// Whether the program is blocked on the communicator. If not, its cores have work to do, and a
-    /// wait must sleep at once.
-    pub fn may_spin(&self) -> bool {
-        self.waiting.callers.load(Relaxed) > 0
-    }
-
-    /// Whether a [`beat`](Transport::beat) of any rank that is waited for ends the silence.
-    pub fn waits_for_busy_ranks(&self) -> bool {
-        self.waiting.is_patient.load(Relaxed)
-    }
-
-    /// Fails if the communicator has stopped, or if `rank` has been silent for too long. A waiting
-    /// transport calls this several times a second.
-    pub fn check(&self, rank: usize, silent_since: Instant) -> Result<()> {
-        if self.waiting.stopped.load(Relaxed) {
-            Err(Error::Cancelled)
-        } else if self.waiting.silence(silent_since) > self.waiting.timeout {
-            Err(Error::TimedOut { rank, after: self.waiting.timeout })
-        } else {
-            Ok(())
-        }
-    }
 }
 
 /// The transport of a world of one.

@@ -2,6 +2,7 @@
 
 mod library;
 mod presence;
+mod staging;
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
@@ -11,7 +12,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use self::library::{ABANDONED, Handle, Library, lock};
+use self::staging::Staging;
+use crate::copy::copy;
 use crate::error::{Error, Result};
+use crate::fault;
 use crate::launcher::{Launcher, Place};
 use crate::transport::{Incoming, Lane, Outgoing, Patience, Transport};
 
@@ -21,12 +25,18 @@ const MESSAGE: usize = 4 << 20;
 const STRAGGLING: Duration = Duration::from_secs(1);
 /// A wait this long also asks whether the other ranks have left, or are busy.
 const QUIET: Duration = Duration::from_millis(50);
+/// How often a long wait listens to all ranks, which takes a call for each.
+const LISTENING: Duration = Duration::from_millis(20);
 /// MPI moves data only while it is polled, so a blocked program polls this long between yields.
 const EAGER: Duration = Duration::from_millis(2);
 
 pub struct Mpi {
     library: &'static Mutex<Library>,
     world: Handle,
+    rank: usize,
+    staging: Mutex<Staging>,
+    /// When this rank last listened to all the others.
+    listened: Mutex<Instant>,
 }
 
 /// A send or a receive. MPI cannot be made to let go of a buffer, so it gets a copy, and not the
@@ -65,15 +75,26 @@ impl Mpi {
             )));
         }
         let world = presence::enter(&lock(library), (0..size).filter(|&peer| peer != rank))?;
-        Ok(Self { library, world })
+        Ok(Self {
+            library,
+            world,
+            rank,
+            staging: Mutex::default(),
+            listened: Instant::now().into(),
+        })
     }
 
-    fn post(&self, sending: bool, bytes: Vec<u8>, peer: usize, tag: c_int) -> Result<Transfer> {
-        let mut bytes = ManuallyDrop::new(bytes);
+    /// Sends `sent`, or without it receives. Either way the message is `len` bytes.
+    fn post(&self, sent: Option<&[u8]>, len: usize, peer: usize, lane: Lane) -> Result<Transfer> {
+        let mut bytes = ManuallyDrop::new(lock(&self.staging).take(len));
+        let (message, tag) = (&mut bytes[..len], lane as c_int);
+        if let Some(sent) = sent {
+            copy(sent, message);
+        }
         // SAFETY: `world` is the private one from `presence::enter`. The bytes are at most `MESSAGE`, and a
         // `Transfer` frees them only once its request has finished.
         let request =
-            unsafe { lock(self.library).post(self.world, sending, &mut bytes, peer, tag)? };
+            unsafe { lock(self.library).post(self.world, sent.is_some(), message, peer, tag)? };
         Ok(Transfer { peer, request: Some(request), bytes })
     }
 
@@ -105,11 +126,17 @@ impl Mpi {
                 thread::yield_now();
                 continue;
             }
-            let mut silent_since = since;
+            let (mut silent_since, mut failure) = (since, None);
             if silence > QUIET {
-                for (rank, status) in presence::status(&lock(self.library), self.world, &awaited)? {
-                    if status.left.is_some_and(|left| left.max(since).elapsed() > STRAGGLING) {
-                        return Err(Error::Gone { rank });
+                let is_final = |left: Instant| left.max(since).elapsed() > STRAGGLING;
+                let heard = presence::status(&lock(self.library), self.world, &awaited)?;
+                failure = presence::first_failure(&lock(self.library), self.world);
+                if let Some((_, cause)) = failure.take_if(|(left, _)| is_final(*left)) {
+                    return Err(cause);
+                }
+                for (rank, status) in heard {
+                    if status.left.is_some_and(is_final) {
+                        return Err(fault::decode(status.fault).unwrap_or(Error::Gone { rank }));
                     } else if let Some(busy) =
                         status.busy.filter(|_| patience.waits_for_busy_ranks())
                     {
@@ -117,7 +144,8 @@ impl Mpi {
                     }
                 }
             }
-            patience.check(first, silent_since)?;
+            // A rank that has failed answers no roll call, but has said who is to blame.
+            patience.check(first, silent_since).map_err(|own| failure.map_or(own, |it| it.1))?;
             thread::sleep(
                 (silence / 32).clamp(Duration::from_micros(20), Duration::from_millis(1)),
             );
@@ -127,7 +155,7 @@ impl Mpi {
 
 impl Drop for Mpi {
     fn drop(&mut self) {
-        presence::leave(&lock(self.library), self.world);
+        presence::leave(&lock(self.library), self.world, 0);
     }
 }
 
@@ -151,28 +179,26 @@ impl Transport for Mpi {
             let (mut transfers, mut buffers) = (Vec::new(), Vec::new());
             for (from, rest) in &mut receives {
                 if let Some(buffer) = rest.next() {
-                    transfers.push(self.post(
-                        false,
-                        vec![0; buffer.len()],
-                        *from,
-                        lane as c_int,
-                    )?);
+                    transfers.push(self.post(None, buffer.len(), *from, lane)?);
                     buffers.push(buffer);
                 }
             }
             for (to, rest) in &mut sends {
                 if let Some(bytes) = rest.next() {
-                    transfers.push(self.post(true, bytes.to_vec(), *to, lane as c_int)?);
+                    transfers.push(self.post(Some(bytes), bytes.len(), *to, lane)?);
                 }
             }
             if transfers.is_empty() {
                 return Ok(());
             }
             self.complete(&mut transfers, patience)?;
-            buffers
-                .into_iter()
-                .zip(&transfers)
-                .for_each(|(buffer, got)| buffer.copy_from_slice(&got.bytes));
+            for (buffer, received) in buffers.into_iter().zip(&transfers) {
+                copy(&received.bytes[..buffer.len()], buffer);
+            }
+            let mut staging = lock(&self.staging);
+            transfers
+                .iter_mut()
+                .for_each(|done| staging.give_back(std::mem::take(&mut *done.bytes)));
         }
     }
 
@@ -184,8 +210,28 @@ impl Transport for Mpi {
         }
     }
 
-    fn fail(&self, _: &Error) {
+    fn last_beat(&self) -> Option<Instant> {
+        presence::last_beat(&lock(self.library), self.world)
+    }
+
+    fn call_roll(&self) {
+        presence::call_roll(&lock(self.library), self.world);
+    }
+
+    fn answer_roll_calls(&self, awaited: usize) {
+        let mut listened = lock(&self.listened);
+        if listened.elapsed() > LISTENING {
+            presence::answer_roll_calls(&lock(self.library), self.world, awaited);
+            *listened = Instant::now();
+        }
+    }
+
+    fn answer_of(&self, rank: usize) -> Option<usize> {
+        presence::status(&lock(self.library), self.world, &[rank]).ok()?.first()?.1.awaits
+    }
+
+    fn fail(&self, cause: &Error) {
         ABANDONED.store(true, Relaxed);
-        presence::leave(&lock(self.library), self.world);
+        presence::leave(&lock(self.library), self.world, fault::encode(cause, self.rank));
     }
 }

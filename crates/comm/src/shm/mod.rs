@@ -6,81 +6,67 @@
 mod presence;
 mod reduce;
 mod rendezvous;
+mod ring;
 mod segment;
+mod signs;
 mod wait;
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use self::presence::Presence;
 use self::segment::Segment;
+use self::signs::Seen;
 use self::wait::Step;
 use crate::error::{Error, Result};
+use crate::fault;
 use crate::join::{GroupId, Options};
-use crate::launcher::Place;
 use crate::transport::{Fold, Incoming, Lane, Outgoing, Patience, Transport};
-use crate::workers::MOST_WORKERS;
 
+/// It numbers its ranks from 0, though they may be just one machine's part of a world.
 pub struct Shm {
     rank: usize,
     size: usize,
+    /// Each rank's number in the world, by which errors name it.
+    world_ranks: Vec<usize>,
     segment: Arc<Segment>,
+    seen: Mutex<Seen>,
     _presence: Presence,
 }
 
 impl Shm {
+    /// Joins `world_ranks`, which include `world_rank`.
     pub fn join(
-        Place { rank, size, .. }: Place,
+        world_rank: usize,
+        world_ranks: &[usize],
         group: &GroupId,
         options: &Options,
     ) -> Result<Self> {
-        if size > MOST_WORKERS {
-            let limit = format!("at most {MOST_WORKERS} ranks can share memory, not {size}");
-            return Err(Error::Invalid(limit));
-        }
-        let timeout = options.join_timeout.unwrap_or(options.timeout);
+        let rank = world_ranks.iter().position(|&it| it == world_rank).expect("it is among them");
+        let (size, timeout) = (world_ranks.len(), options.join_timeout.unwrap_or(options.timeout));
         let file = match rank {
-            0 => rendezvous::host(group, size, timeout, Segment::create(size)?)?,
-            _ => rendezvous::connect(group, rank, size, timeout)?,
+            0 => rendezvous::host(group, size, timeout, Segment::create(size)?),
+            _ => rendezvous::connect(group, rank, size, timeout),
         };
+        let file = file.map_err(|cause| match cause {
+            Error::Gone { rank } => Error::Gone { rank: world_ranks[rank] },
+            Error::TimedOut { rank, after } => Error::TimedOut { rank: world_ranks[rank], after },
+            other => other,
+        })?;
         let segment = Arc::new(Segment::map(&file, size)?);
-        Ok(Self { rank, size, _presence: Presence::enter(&segment, rank)?, segment })
+        Ok(Self {
+            rank,
+            size,
+            world_ranks: world_ranks.to_vec(),
+            seen: Mutex::default(),
+            _presence: Presence::enter(&segment, rank)?,
+            segment,
+        })
     }
 
     fn peers(&self) -> impl Iterator<Item = usize> {
         (0..self.size).filter(|&peer| peer != self.rank)
-    }
-
-    /// Writes some of `bytes` to the ring towards `to`, and returns how many.
-    fn write(&self, lane: Lane, to: usize, bytes: &[u8]) -> usize {
-        let ring = self.segment.ring(lane, self.rank, to);
-        let written = ring.written.load(Relaxed);
-        let free = ring.capacity - (written - ring.read.load(Acquire)) as usize;
-        let (start, len) = ring.span(written, bytes.len().min(free));
-        if len > 0 {
-            // SAFETY: the span lies in the ring and is at most `bytes` long. It is within the `free` part,
-            // which the one reader gave up by storing `read`, and does not touch until `written` grows.
-            unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), len) };
-            ring.written.store(written + len as u64, Release);
-            self.wake(lane, to);
-        }
-        len
-    }
-
-    /// Fills some of `buffer` from the ring that comes from `from`, and returns how much.
-    fn read(&self, lane: Lane, from: usize, buffer: &mut [u8]) -> usize {
-        let ring = self.segment.ring(lane, from, self.rank);
-        let read = ring.read.load(Relaxed);
-        let ready = (ring.written.load(Acquire) - read) as usize;
-        let (start, len) = ring.span(read, buffer.len().min(ready));
-        if len > 0 {
-            // SAFETY: the span lies in the ring and is at most `buffer` long. It is within the `ready` part,
-            // which the one writer published by storing `written`, and does not touch until `read` grows.
-            unsafe { start.copy_to_nonoverlapping(buffer.as_mut_ptr(), len) };
-            ring.read.store(read + len as u64, Release);
-            self.wake(lane, from);
-        }
-        len
     }
 }
 
@@ -96,23 +82,35 @@ impl Transport for Shm {
         receives: &mut [Incoming],
         patience: Patience,
     ) -> Result<()> {
-        let mut sends = sends.to_vec();
-        let mut receives: Vec<_> =
-            receives.iter_mut().map(|(from, to)| (*from, &mut **to)).collect();
+        let ring = |from, to, len| self.segment.ring(lane, from, to, len);
+        let mut sends: Vec<_> = sends
+            .iter()
+            .map(|&(to, bytes)| (to, ring(self.rank, to, bytes.len()), bytes))
+            .collect();
+        let mut receives: Vec<_> = receives
+            .iter_mut()
+            .map(|(from, to)| (*from, ring(*from, self.rank, to.len()), &mut **to))
+            .collect();
         self.drive(lane, patience, |awaited| {
             let mut moved = 0;
-            sends.retain_mut(|(to, bytes)| {
-                let len = self.write(lane, *to, bytes);
+            sends.retain_mut(|(to, ring, bytes)| {
+                let len = ring.write(bytes);
+                if len > 0 {
+                    self.wake(lane, *to);
+                }
                 (moved, *bytes) = (moved + len, &bytes[len..]);
                 !bytes.is_empty()
             });
-            receives.retain_mut(|(from, buffer)| {
-                let len = self.read(lane, *from, buffer);
+            receives.retain_mut(|(from, ring, buffer)| {
+                let len = ring.read(buffer);
+                if len > 0 && ring.was_full_before(len) {
+                    self.wake(lane, *from);
+                }
                 (moved, *buffer) = (moved + len, &mut std::mem::take(buffer)[len..]);
                 !buffer.is_empty()
             });
             awaited.extend(
-                receives.iter().map(|(from, _)| from).chain(sends.iter().map(|(to, _)| to)),
+                receives.iter().map(|(from, ..)| from).chain(sends.iter().map(|(to, ..)| to)),
             );
             match moved {
                 _ if awaited.is_empty() => Step::Done,
@@ -136,7 +134,26 @@ impl Transport for Shm {
         self.segment.rank_state(self.rank).heartbeats.fetch_add(1, Relaxed);
     }
 
+    fn last_beat(&self) -> Option<Instant> {
+        self.look_for_beats()
+    }
+
+    fn call_roll(&self) {
+        self.note_waits();
+    }
+
+    fn answer_roll_calls(&self, awaited: usize) {
+        self.show_wait(awaited);
+    }
+
+    fn answer_of(&self, rank: usize) -> Option<usize> {
+        self.wait_since_noted(rank)
+    }
+
     fn fail(&self, cause: &Error) {
-        self.publish_fault(cause);
+        // Only the group's first failure is kept.
+        let fault = fault::encode(cause, self.world_ranks[self.rank]);
+        let _ = self.segment.fault().compare_exchange(0, fault, SeqCst, SeqCst);
+        self.segment.rank_state(self.rank).failed.store(1, SeqCst);
     }
 }

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::Shm;
 use super::segment::SLOTS;
 use super::wait::Step;
+use crate::copy::copy;
 use crate::error::Result;
 use crate::transport::{Fold, Lane, Patience};
 
@@ -51,7 +52,7 @@ impl Shm {
             let before = staged + reduced + collected;
             if staged < end.min(collected + SLOTS) {
                 for owner in self.peers() {
-                    slot(self.rank, owner, staged).copy_from_slice(&data[piece(staged, owner)]);
+                    copy(&data[piece(staged, owner)], slot(self.rank, owner, staged));
                     sent += piece(staged, owner).len();
                 }
                 staged += 1;
@@ -77,8 +78,7 @@ impl Shm {
                     .extend(self.peers().filter(|&p| rounds(p).reduced.load(Acquire) <= collected));
                 if awaited.len() == late {
                     for owner in self.peers() {
-                        data[piece(collected, owner)]
-                            .copy_from_slice(slot(self.rank, owner, collected));
+                        copy(slot(self.rank, owner, collected), &mut data[piece(collected, owner)]);
                     }
                     collected += 1;
                 }
@@ -95,6 +95,14 @@ impl Shm {
 
 /// Leaves in `own` and in each of `others` their total, with `own` as term number `rank`.
 fn combine(own: &mut [u8], rank: usize, others: &mut [&mut [u8]], fold: Fold) {
+    // Two terms take a single pass, so blocks would gain nothing.
+    if let [other] = others {
+        return if rank == 0 {
+            fold.apply_to_both(own, other)
+        } else {
+            fold.apply_to_both(other, own)
+        };
+    }
     for start in (0..own.len()).step_by(BLOCK) {
         let block = start..own.len().min(start + BLOCK);
         let total = &mut own[block.clone()];
@@ -102,12 +110,17 @@ fn combine(own: &mut [u8], rank: usize, others: &mut [&mut [u8]], fold: Fold) {
         if let Some((partial, rest)) = before.split_first_mut() {
             let partial = &mut partial[block.clone()];
             rest.iter().for_each(|term| fold.apply(partial, &term[block.clone()]));
-            fold.apply(partial, total);
-            total.copy_from_slice(partial);
+            fold.apply_to_both(partial, total);
         }
-        after.iter().for_each(|term| fold.apply(total, &term[block.clone()]));
-        // With no later term, the first rank's slot holds the total already.
-        let done = usize::from(after.is_empty());
-        others[done..].iter_mut().for_each(|term| term[block.clone()].copy_from_slice(total));
+        // The slot of the last fold gets the total in the same pass.
+        let mut done = 0;
+        if let Some((last, rest)) = after.split_last_mut() {
+            rest.iter().for_each(|term| fold.apply(total, &term[block.clone()]));
+            fold.apply_to_both(total, &mut last[block.clone()]);
+            done = others.len() - 1;
+        }
+        for (_, term) in others.iter_mut().enumerate().filter(|(index, _)| *index != done) {
+            copy(total, &mut term[block.clone()]);
+        }
     }
 }

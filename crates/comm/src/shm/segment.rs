@@ -9,15 +9,19 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::ring::Ring;
 use crate::error::{Result, cannot};
 use crate::transport::Lane;
 
 /// Raised with every change to the layout or its use.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// How many rounds of an all-reduce a rank may be ahead, so that a late peer seldom stops it.
 pub const SLOTS: u64 = 4;
 /// About the bytes of one round. All slots, and the data that they mirror, stay in a core's cache.
 const ROUND: usize = 128 << 10;
+const SMALLEST_RING: usize = 16 << 10;
+/// What a rank's largest rings on one lane hold together.
+const LARGEST_RINGS: usize = 4 << 20;
 const PAGE: usize = 4096;
 
 /// On cache lines of its own. Processors fetch them in pairs.
@@ -37,9 +41,13 @@ impl<T> Deref for Padded<T> {
 pub struct RankState {
     pub presence: UnsafeCell<libc::pthread_mutex_t>,
     pub entered: AtomicU32,
+    /// 1 once it moves no more data. The group's fault is set by then.
+    pub failed: AtomicU32,
     /// 1 more than the core on which it last communicated.
     pub core: AtomicU32,
     pub heartbeats: AtomicU64,
+    /// The rank that it last showed itself to wait for.
+    pub wait: AtomicU64,
     pub doorbells: [Padded<Doorbell>; Lane::COUNT],
     pub rounds: [Padded<Rounds>; Lane::COUNT],
 }
@@ -58,23 +66,7 @@ pub struct Rounds {
     pub reduced: AtomicU64,
 }
 
-/// A ring buffer with one writer and one reader. The counters never wrap.
-pub struct Ring<'a> {
-    pub written: &'a AtomicU64,
-    pub read: &'a AtomicU64,
-    pub capacity: usize,
-    bytes: *mut u8,
-}
-
-impl Ring<'_> {
-    /// Up to `len` adjacent bytes at `position`: at most a quarter of the ring, so that both ends
-    /// copy at once.
-    pub fn span(&self, position: u64, len: usize) -> (*mut u8, usize) {
-        let offset = position as usize & (self.capacity - 1);
-        (self.bytes.wrapping_add(offset), len.min(self.capacity - offset).min(self.capacity / 4))
-    }
-}
-
+/// The bytes written and read.
 type Cursors = [Padded<AtomicU64>; 2];
 
 /// Where the parts of the memory lie, in bytes. After a page for the first fault come each rank's
@@ -82,7 +74,9 @@ type Cursors = [Padded<AtomicU64>; 2];
 /// once for each lane and ordered pair of ranks.
 struct Offsets {
     size: usize,
-    capacity: usize,
+    largest_ring: usize,
+    /// How many rings a pair has on a lane, each a quarter of the one before.
+    ring_count: usize,
     piece: usize,
     cursors: usize,
     rings: usize,
@@ -92,14 +86,15 @@ struct Offsets {
 
 impl Offsets {
     fn new(size: usize) -> Self {
-        let capacity = ((1 << 20) / size.next_power_of_two()).max(16 << 10);
+        let largest_ring = (LARGEST_RINGS / size.next_power_of_two()).max(SMALLEST_RING);
+        let ring_count = 1 + (largest_ring / SMALLEST_RING).ilog(4) as usize;
         let piece = (ROUND / size).max(4 * PAGE).next_multiple_of(PAGE);
         let pairs = Lane::COUNT * size * size;
         let cursors = PAGE + size * size_of::<RankState>();
-        let rings = (cursors + pairs * size_of::<Cursors>()).next_multiple_of(PAGE);
-        let slots = rings + pairs * capacity;
+        let rings = (cursors + pairs * ring_count * size_of::<Cursors>()).next_multiple_of(PAGE);
+        let slots = rings + pairs * 2 * largest_ring;
         let end = slots + pairs * SLOTS as usize * piece;
-        Self { size, capacity, piece, cursors, rings, slots, end }
+        Self { size, largest_ring, ring_count, piece, cursors, rings, slots, end }
     }
 
     fn pair(&self, lane: Lane, from: usize, to: usize) -> usize {
@@ -145,13 +140,23 @@ impl Segment {
         unsafe { &*self.at(PAGE).cast::<RankState>().add(rank) }
     }
 
-    pub fn ring(&self, lane: Lane, from: usize, to: usize) -> Ring<'_> {
-        let Offsets { capacity, cursors, rings, .. } = self.offsets;
+    /// The smallest ring that holds two messages of `len` bytes, or else the largest. So short
+    /// messages stay in the cache, and a long one seldom has to wait for room. Both ends know the
+    /// length, and take the same ring.
+    pub fn ring(&self, lane: Lane, from: usize, to: usize, len: usize) -> Ring<'_> {
+        let Offsets { largest_ring, ring_count, cursors, rings, .. } = self.offsets;
         let pair = self.offsets.pair(lane, from, to);
+        // In a blocking collective both ends are at work, so the largest would only cost memory.
+        let first = usize::from(matches!(lane, Lane::Calls | Lane::Urgent) && ring_count > 1);
+        let capacity = |index: usize| largest_ring >> (2 * index);
+        let index = (first..ring_count).rfind(|&index| capacity(index) / 2 >= len).unwrap_or(first);
         // SAFETY: `pair` has checked both ranks, and `cursors` is a multiple of their alignment with room
-        // for every pair. They are atomics, so the other rank may write them.
-        let [written, read] = unsafe { &*self.at(cursors).cast::<Cursors>().add(pair) };
-        Ring { written, read, capacity, bytes: self.at(rings + pair * capacity) }
+        // for every ring of every pair. They are atomics, so the other rank may write them.
+        let [written, read] =
+            unsafe { &*self.at(cursors).cast::<Cursors>().add(pair * ring_count + index) };
+        // A ring of n bytes starts n bytes into its pair's part, and so overlaps no other.
+        let bytes = self.at(rings + pair * 2 * largest_ring + capacity(index));
+        Ring { written, read, capacity: capacity(index), bytes }
     }
 
     /// The most bytes that one rank reduces in a round.

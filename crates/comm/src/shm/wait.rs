@@ -8,6 +8,7 @@ use rustix::thread::{futex, sched_getcpu};
 
 use super::{Shm, presence};
 use crate::error::{Error, Result};
+use crate::fault;
 use crate::transport::{Lane, Patience};
 
 /// Longer than waking a thread takes. Otherwise two ranks would each fall asleep while the other
@@ -16,6 +17,9 @@ const SPIN: Duration = Duration::from_micros(200);
 /// After that it keeps looking for this long, but offers its core to any thread that wants it. A
 /// core that goes idle is slow to come back, above all in a virtual machine.
 const LINGER: Duration = Duration::from_millis(20);
+/// How long a wait for healthy ranks outlasts the group's failure. A rank may fail just after a
+/// collective that the others are still passing on, and whose result says why.
+const STRAGGLING: Duration = Duration::from_millis(500);
 /// How often a sleeper looks for dead ranks.
 const POLL: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
@@ -47,7 +51,8 @@ impl Shm {
             if outcome != Step::Stuck {
                 continue;
             }
-            let (mut since, mut heartbeats) = (Instant::now(), 0);
+            let began = Instant::now();
+            let (mut since, mut heartbeats) = (began, 0);
             while outcome == Step::Stuck && self.has_core_to_itself() && patience.may_spin() {
                 match since.elapsed() {
                     waited if waited < SPIN => std::hint::spin_loop(),
@@ -59,8 +64,11 @@ impl Shm {
             while outcome == Step::Stuck {
                 // Look for the dead first: what a rank sent before it left still counts.
                 let mut gone = awaited.clone();
-                gone.retain(|&peer| presence::has_left(self.segment.rank_state(peer)));
-                let fault = self.fault();
+                gone.retain(|&peer| {
+                    let state = self.segment.rank_state(peer);
+                    state.failed.load(SeqCst) != 0 || presence::has_left(state)
+                });
+                let fault = fault::decode(self.segment.fault().load(SeqCst));
 
                 doorbell.sleepers.fetch_add(1, SeqCst);
                 fence(SeqCst);
@@ -70,16 +78,19 @@ impl Shm {
                 if outcome == Step::Stuck {
                     gone.retain(|peer| awaited.contains(peer));
                     if patience.waits_for_busy_ranks() {
-                        let of =
-                            |&peer: &usize| self.segment.rank_state(peer).heartbeats.load(Relaxed);
-                        let count = awaited.iter().map(of).sum::<u64>();
+                        let count = self.heartbeats(awaited.iter().copied());
                         if std::mem::replace(&mut heartbeats, count) != count {
                             since = Instant::now();
                         }
                     }
-                    may_wait = match fault.or(gone.first().map(|&rank| Error::Gone { rank })) {
-                        Some(cause) => Err(cause),
-                        None => patience.check(awaited[0], since),
+                    let gone =
+                        gone.first().map(|&peer| Error::Gone { rank: self.world_ranks[peer] });
+                    may_wait = match (gone, fault) {
+                        (Some(gone), fault) => Err(fault.unwrap_or(gone)),
+                        (None, Some(fault)) if began.elapsed() > STRAGGLING => Err(fault),
+                        (None, fault) => patience
+                            .check(self.world_ranks[awaited[0]], since)
+                            .map_err(|own| fault.unwrap_or(own)),
                     };
                     if may_wait.is_ok() {
                         // However it ends, the next attempt tells what happened.
@@ -115,26 +126,5 @@ impl Shm {
             shown.store(core, Relaxed);
         }
         self.peers().all(|peer| self.segment.rank_state(peer).core.load(Relaxed) != core)
-    }
-
-    /// Records the group's first failure, so that all blame its cause and not those it stopped.
-    /// From the top: 48 bits of time-out in milliseconds (0 for a rank that is gone), and rank + 1.
-    pub(super) fn publish_fault(&self, cause: &Error) {
-        let (rank, milliseconds) = match *cause {
-            Error::Gone { rank } => (rank, 0),
-            Error::TimedOut { rank, after } => (rank, after.as_millis().max(1) as u64),
-            _ => (self.rank, 0),
-        };
-        let fault = milliseconds << 16 | (rank as u64 + 1);
-        let _ = self.segment.fault().compare_exchange(0, fault, SeqCst, SeqCst);
-    }
-
-    fn fault(&self) -> Option<Error> {
-        let fault = self.segment.fault().load(SeqCst);
-        let rank = (fault as usize & 0xffff).checked_sub(1)?;
-        Some(match fault >> 16 {
-            0 => Error::Gone { rank },
-            milliseconds => Error::TimedOut { rank, after: Duration::from_millis(milliseconds) },
-        })
     }
 }

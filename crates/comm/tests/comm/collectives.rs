@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use shardwise_comm::{Bucket, Communicator, Error, GroupId, Op};
+use bytemuck::{cast_slice, cast_slice_mut};
+use shardwise_comm::{Bucket, Communicator, Error, Exchanger, GroupId, Op};
 
 use crate::{assert_same, cut, naive, naive_sum, on_ranks, options, values};
 
@@ -99,6 +100,29 @@ pub fn buckets(world: &mut Communicator) {
     tensors.iter().for_each(|tensor| assert_same(tensor, &naive_sum(size, tensor.len())));
 }
 
+/// Around the lengths at which a message takes another ring, and past the largest.
+pub fn planned_exchanges(world: &mut Communicator) {
+    let (rank, size) = (world.rank(), world.size());
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let job = move |exchanger: Exchanger| {
+        for len in [1, 2048, 4097, 3, 16_385, 65_537, 600_001, 4096, 250_000] {
+            let (sent, mut got) = (values(rank, len), vec![0.0; len]);
+            exchanger
+                .exchange([(next, cast_slice(&sent))], [(previous, cast_slice_mut(&mut got))])?;
+            assert_same(&got, &values(previous, len));
+        }
+        Ok(())
+    };
+    let pending = world.start_exchanges::<Vec<f32>>(job);
+    world.run_exchanges(job).unwrap();
+    pending.wait().unwrap();
+}
+
+#[test]
+fn planned_exchanges_arrive_whole_on_two_lanes_at_once() {
+    on_ranks(&[2, 3], planned_exchanges);
+}
+
 #[test]
 fn reductions_match_naive_ones() {
     on_ranks(&[1, 2, 3, 5], reductions);
@@ -120,6 +144,9 @@ fn many_more_workers_than_cores_stay_out_of_dev_shm() {
         let mut data = values(world.rank(), 100_000);
         world.all_reduce(&mut data, Op::Sum).unwrap();
         assert_same(&data, &naive_sum(17, 100_000));
+        let mut counts = [world.rank() as u32; 100];
+        world.all_reduce(&mut counts, Op::Sum).unwrap();
+        assert_eq!(counts, [17 * 16 / 2; 100]);
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         assert!(maps.contains("/memfd:shardwise") && !maps.contains("/dev/shm"));
     });

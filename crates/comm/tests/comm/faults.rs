@@ -62,6 +62,23 @@ fn ranks_that_disagree_all_get_an_error_and_can_go_on() {
 }
 
 #[test]
+fn a_rank_that_gives_up_on_a_mismatch_does_not_hide_it_from_the_others() {
+    for _ in 0..5 {
+        let group = &GroupId::random();
+        thread::scope(|threads| {
+            for rank in 0..16 {
+                threads.spawn(move || {
+                    let mut world = Communicator::join(rank, 16, group, &options()).unwrap();
+                    let result = world.broadcast(&mut [0u8], usize::from(rank == 5));
+                    world.canceller().cancel();
+                    assert_says(result, "on rank 5 differs in its root");
+                });
+            }
+        });
+    }
+}
+
+#[test]
 fn a_killed_rank_is_named_by_the_others_and_by_the_parent() {
     if is_rank() {
         let mut world = Communicator::from_env(&options()).unwrap();
@@ -109,6 +126,46 @@ fn a_hung_rank_runs_into_the_time_out() {
                 Err(Error::TimedOut { rank: 1, after: options.timeout })
             );
         }
+    });
+}
+
+/// Has the other ranks wait in a barrier for rank 3, which most of them reach only through others.
+/// Rank 2 is the first to wait for it, and comes so late that others time out before it does.
+pub fn wait_for_rank_3(world: &mut Communicator) {
+    let after = world.options().timeout;
+    if world.rank() == 2 {
+        sleep(after / 4);
+    }
+    assert_eq!(world.barrier(), Err(Error::TimedOut { rank: 3, after }));
+}
+
+fn impatient() -> Options {
+    let mut options = options();
+    (options.timeout, options.join_timeout) = (Duration::from_secs(1), Some(options.timeout));
+    options
+}
+
+#[test]
+fn a_hung_rank_is_named_and_not_those_that_wait_in_between() {
+    let group = GroupId::random();
+    let join = |rank| Communicator::join(rank, 8, &group, &impatient()).unwrap();
+    thread::scope(|threads| {
+        let others = (0..8).filter(|&rank| rank != 3);
+        let waiters: Vec<_> =
+            others.map(|rank| threads.spawn(move || wait_for_rank_3(&mut join(rank)))).collect();
+        let _hung = join(3);
+        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+    });
+}
+
+#[test]
+fn a_patient_wait_lasts_for_a_busy_rank_that_is_reached_through_others() {
+    on_ranks(&[4], |_| {
+        let mut world = Communicator::from_env(&impatient()).unwrap();
+        world.start_heartbeat().unwrap();
+        let began = Instant::now();
+        while world.rank() == 1 && began.elapsed() < 2 * world.options().timeout {}
+        assert_eq!(world.patiently(|world| world.barrier()), Ok(()));
     });
 }
 

@@ -4,6 +4,7 @@ mod collectives;
 mod compression;
 mod faults;
 mod mpi;
+mod scale;
 
 use std::io::Read;
 use std::process::{Command, Stdio};

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use shardwise_comm::{Communicator, Error, Options, TransportKind};
 
-use crate::{PASSED, collectives, compression, faults, is_rank, options, this_test};
+use crate::{PASSED, collectives, compression, faults, is_rank, options, scale, this_test};
 
 const OPEN_MPI: &[&str] = &["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"];
 const MPICH: &[&str] = &["mpirun.mpich"];
@@ -47,6 +47,7 @@ fn every_call_works_over_mpi_and_one_machine_defaults_to_shared_memory() {
         collectives::copies(world);
         collectives::buckets(world);
         collectives::overtaking(world);
+        collectives::planned_exchanges(world);
         compression::narrow(world);
         compression::sparse(world);
         faults::disagreements(world);
@@ -54,6 +55,9 @@ fn every_call_works_over_mpi_and_one_machine_defaults_to_shared_memory() {
         let local = &mut Communicator::from_env(&options()).unwrap();
         assert_eq!((local.transport(), local.rank()), ("shm", world.rank()));
         faults::disagreements(local);
+
+        let (world, machine) = (Communicator::from_env(&over_mpi()).unwrap(), local.rank() % 2);
+        scale::sums_across_machines(&mut world.on_machine(&machine.to_string(), true).unwrap());
     });
 }
 
@@ -81,8 +85,43 @@ fn a_rank_that_leaves_or_hangs_is_named_and_the_job_ends() {
 
 #[test]
 #[ignore = "needs Open MPI and MPICH"]
+fn a_rank_that_leaves_or_hangs_is_named_through_those_in_between() {
+    if is_rank() {
+        let mut impatient = over_mpi();
+        impatient.timeout = std::time::Duration::from_secs(1);
+        let join = |options| Communicator::from_env(&options).unwrap();
+        let (mut all, mut hung, mut left) = (join(options()), join(impatient), join(over_mpi()));
+        all.barrier().unwrap();
+        if all.rank() == 3 {
+            drop(left);
+        } else {
+            faults::wait_for_rank_3(&mut hung);
+            assert_eq!(left.barrier(), Err(Error::Gone { rank: 3 }));
+            drop(left);
+        }
+        all.barrier().unwrap();
+        drop((all, hung));
+        end_mpi();
+        return println!("{PASSED}");
+    }
+    for launcher in [OPEN_MPI, MPICH] {
+        let (_, text) = launch(launcher, 4, None);
+        assert_eq!(text.matches(PASSED).count(), 4, "{launcher:?}: {text}");
+    }
+}
+
+/// After a fault the communicator leaves this out, and Open MPI's launcher can deadlock when
+/// several ranks exit without it at once.
+fn end_mpi() {
+    let program = libloading::os::unix::Library::this();
+    // SAFETY: this is the standard's signature, MPI runs, and no communicator is left to call it.
+    unsafe { program.get::<unsafe extern "C" fn() -> c_int>("MPI_Finalize").unwrap()() };
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
 fn heartbeats_go_through_mpi_and_none_is_left_at_its_end() {
-    under_both(2, || meet_a_busy_rank().unwrap());
+    under_both(4, || meet_a_busy_rank().unwrap());
 }
 
 fn meet_a_busy_rank() -> Result<(), Error> {
