@@ -19,12 +19,14 @@ from pathlib import Path
 BY_CHANNEL = 'version = 1\n[layers]\n"*" = { split = { c = 2 } }\n'
 
 
-def shardwise(link: str, *args: object) -> dict:
+def shardwise(link: str | None, words: str, *more: object) -> dict:
+    """Runs a command as it is, or on two ranks over a link of so many Mbit/s."""
     binary = os.environ.get("SHARDWISE", "target/release/shardwise")
-    launcher = [] if link == "shm" else [str(Path(__file__).with_name("slow-link")), link, "2"]
-    transport = "shm" if link == "shm" else "mpi"
-    flags = "--workers", "2", "--threads", "1", "--transport", transport, "--json"
-    done = subprocess.run([*launcher, binary, *map(str, args), *flags], capture_output=True)
+    command = [binary, *words.split(), *map(str, more), "--json"]
+    if link:
+        slow_link = str(Path(__file__).with_name("slow-link"))
+        command = [slow_link, link, "2", *command, "--transport", "mpi"]
+    done = subprocess.run(command, capture_output=True)
     if done.returncode:
         raise SystemExit(done.stderr.decode())
     return json.loads(done.stdout)
@@ -33,19 +35,20 @@ def shardwise(link: str, *args: object) -> dict:
 def compare(link: str, case: str, fixed: bool, steps: int, folder: Path) -> list[float]:
     """Prints a row for each strategy, and returns the predictions' errors."""
     model, _, batch = case.partition(":")
-    flags = ["-m", model, *(["-b", batch] if batch else [])]
+    slow = None if link == "shm" else link
+    flags = ["--workers", "2", "--threads", "1", "-m", model, *(["-b", batch] if batch else [])]
     flags += ["--seq-len", "64"] if model.startswith("gpt2") else []
     found, by_channel = folder / "found.toml", folder / "by-channel.toml"
-    plan = shardwise(link, "plan", *flags, "-o", found)
+    plan = shardwise(slow, "plan", *flags, "-o", found)
     predicted: dict[object, float] = {"data": plan["data_parallel_step_seconds"]}
     if any(layer["split"] for layer in plan["layers"]):
         predicted[found] = plan["step_seconds"]
     if fixed:
         by_channel.write_text(BY_CHANNEL)
-        predicted[by_channel] = shardwise(link, "plan", *flags, "-s", by_channel)["step_seconds"]
+        predicted[by_channel] = shardwise(slow, "plan", *flags, "-s", by_channel)["step_seconds"]
     errors, plain = [], 0.0
     for strategy, guess in predicted.items():
-        bench = shardwise(link, "bench", *flags, "-s", strategy, "--steps", steps)
+        bench = shardwise(slow, "bench", *flags, "-s", strategy, "--steps", steps)
         seconds = bench["step_seconds"]
         plain = plain or seconds
         errors.append(guess / seconds - 1)

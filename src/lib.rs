@@ -48,7 +48,7 @@ pub mod engine {
 /// [`LearnerOptions::split`] joins the two. `docs/library.md` has an example.
 pub mod team {
     pub use shardwise_learner::strategy::{
-        ClusterOptions, Explanation, LayerExplanation, Strategy, StrategyChoice,
+        ClusterOptions, Explanation, LayerExplanation, Shard, Strategy, StrategyChoice,
     };
     pub use shardwise_learner::team::{
         agree, broadcast, check_alike, decide, gather_one, run_processes, run_threads,

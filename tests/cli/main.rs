@@ -1,6 +1,7 @@
 //! The real binary, on data small enough that a run takes a moment.
 
 mod bench;
+mod budgets;
 mod chains;
 mod columns;
 mod completions;

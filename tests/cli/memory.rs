@@ -22,9 +22,16 @@ fn peak_bytes(process: &str) -> f64 {
     children.split_whitespace().map(peak_bytes).fold(own, f64::max)
 }
 
+/// The bytes that a job has `said` it takes.
+pub fn estimate(said: &str) -> f64 {
+    let mut words = said.split_once("memory    about ").unwrap().1.split(' ');
+    let number: f64 = words.next().unwrap().parse().unwrap();
+    number * if words.next().unwrap().starts_with("GB") { 1e9 } else { 1e6 }
+}
+
 /// An estimate that is too high refuses jobs that would fit.
 #[track_caller]
-fn assert_estimate_holds(place: &Place, line: &str) -> String {
+pub fn assert_estimate_holds(place: &Place, line: &str) -> String {
     let (mut child, mut peak) = (place.command(line).spawn().unwrap(), 0.0);
     while child.try_wait().unwrap().is_none() {
         peak = peak_bytes(&child.id().to_string()).max(peak);
@@ -33,9 +40,7 @@ fn assert_estimate_holds(place: &Place, line: &str) -> String {
     let output = child.wait_with_output().unwrap();
     let said = messages(&output);
     assert!(output.status.success(), "{said}");
-    let mut words = said.split_once("memory    about ").unwrap().1.split(' ');
-    let number: f64 = words.next().unwrap().parse().unwrap();
-    let estimate = number * if words.next().unwrap().starts_with("GB") { 1e9 } else { 1e6 };
+    let estimate = estimate(&said);
     assert!(peak <= estimate && estimate < 1.5 * peak + 60e6, "`{line}` took {peak}: {said}");
     said
 }

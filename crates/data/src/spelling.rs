@@ -71,6 +71,7 @@ names! {
     DROPOUT = dropout EPOCHS = epochs EVAL_EVERY = eval_every IGNORE = ignore
     IMAGE_SIZE = image_size INIT = init INPUTS = inputs LOADERS = loaders
     LOCAL_BATCH_NORM = local_batch_norm LR = lr MAX_TOKENS = max_tokens MODEL = model
+    MEMORY = memory
     MOMENTUM = momentum NESTEROV = nesterov OPTIMIZER = optimizer OUT = out PATIENCE = patience
     PRINT_FREQ = print_freq PROFILE = profile RESUME = resume SCHEDULE = schedule SEQ_LEN = seq_len
     STEPS = steps SYNC_EVERY = sync_every TARGET = target TASK = task TEMPERATURE = temperature

@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::ops::{ReduceKind, Window};
 
 /// How one dimension of a tensor follows a tile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dim {
     /// Every tile has all of it.
     Whole,
@@ -53,7 +53,7 @@ impl Dim {
 }
 
 /// How tiles that write the same element of a result make it up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Combine {
     /// By a sum or a maximum.
     Reduce(ReduceKind),

@@ -41,7 +41,7 @@ pub trait Rules {
     /// How it divides, given its first result. Without axes, every worker computes all of it.
     fn axes(&self, inputs: &[&TensorType], result: &TensorType) -> Option<Axes>;
 
-    /// The op that computes `part`, unless that is this one.
+    /// The op that computes `part`, unless that is this one. This op may be a part itself.
     fn for_part(&self, _part: Part) -> Option<Op> {
         None
     }

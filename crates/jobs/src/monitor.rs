@@ -94,7 +94,7 @@ pub struct Overview {
     pub activation_bytes: u64,
     /// The host's memory for batches, and for the samples that are being decoded.
     pub loader_bytes: u64,
-    /// The most memory that this worker takes on its device, apart from files that it maps.
+    /// The most memory that a worker takes on its device, apart from files that it maps.
     pub memory_bytes: u64,
     /// The tokens in a sample, for a model of text. Those of a packed row are the mean, without padding.
     pub tokens_per_sample: Option<usize>,
@@ -103,6 +103,8 @@ pub struct Overview {
     /// How a table's columns are taken, each line with its label.
     pub(crate) columns: Vec<(&'static str, String)>,
     pub(crate) training: String,
+    /// The pipeline and the ways of saving memory, if there are any.
+    pub(crate) method: String,
     pub(crate) device: String,
     /// Absent for one.
     pub(crate) workers: Option<String>,
@@ -135,6 +137,9 @@ impl fmt::Display for Overview {
             "memory    about {memory}{each}: activations {activations}, weights and optimiser {states}, \
              loaders {loaders}"
         )?;
+        if !self.method.is_empty() {
+            writeln!(f, "method    {}", self.method)?;
+        }
         write!(f, "device    {}", self.device)
     }
 }

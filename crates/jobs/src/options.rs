@@ -14,9 +14,9 @@ use shardwise_data::images::{Augmentation, Size};
 use shardwise_data::spelling::OptionName;
 use shardwise_data::spelling::{
     ACCUMULATE, BATCH_SIZE, BETAS, CHECKPOINT_EVERY, CLIP, DROPOUT, EPOCHS, EVAL_EVERY,
-    LABEL_SMOOTHING, LOADERS, LORA, LR, MODEL, MOMENTUM, NESTEROV, OPTIMIZER, PATIENCE, PRINT_FREQ,
-    PROFILE, RESUME, SCHEDULE, SEQ_LEN, STEPS, TEMPERATURE, THREADS, TOP_P, VAL_DATASET,
-    VAL_FRACTION, WARMUP, WD,
+    LABEL_SMOOTHING, LOADERS, LORA, LR, MEMORY, MODEL, MOMENTUM, NESTEROV, OPTIMIZER, PATIENCE,
+    PRINT_FREQ, PROFILE, RESUME, SCHEDULE, SEQ_LEN, STEPS, TEMPERATURE, THREADS, TOP_P,
+    VAL_DATASET, VAL_FRACTION, WARMUP, WD,
 };
 use shardwise_data::tables::TaskKind;
 use shardwise_graph::Precision;
@@ -193,6 +193,8 @@ pub struct TrainOptions {
     /// How the layers are split. By default by sample, but [`plan`](crate::plan) searches.
     #[serde(deserialize_with = "some_parsed")]
     pub strategy: Option<StrategyChoice>,
+    /// The gigabytes that each worker may take, on a GPU if it has one. By default its share of what is free.
+    pub memory: Option<f64>,
 }
 
 /// What can be changed when a run is resumed: nothing that its result depends on, apart from the
@@ -225,6 +227,8 @@ pub struct ResumeOptions {
     /// How the layers are split. By default as before.
     #[serde(deserialize_with = "some_parsed")]
     pub strategy: Option<StrategyChoice>,
+    /// The gigabytes that each worker may take. By default as before.
+    pub memory: Option<f64>,
     /// The workers, each of which makes this same call.
     #[serde(skip)]
     pub team: Team,
@@ -351,6 +355,7 @@ impl TrainOptions {
             .to_string()
             .parse::<Compression>()
             .map_err(|it| Error::Usage(it.to_string()))?;
+        check_memory(self.memory)?;
         below(LR, self.learning_rate, f64::INFINITY)?;
         below(WD, self.weight_decay, f64::INFINITY)?;
         below(CLIP, self.clip, f64::INFINITY)?;
@@ -398,6 +403,7 @@ impl ResumeOptions {
 
     pub(crate) fn check(&self) -> Result<()> {
         check_compute(None, None, self.threads)?;
+        check_memory(self.memory)?;
         within(CHECKPOINT_EVERY, self.checkpoint_every, 1..=MAX_STEPS)?;
         within(LOADERS, self.loaders, 0..=MAX_LOADERS)
     }
@@ -421,6 +427,13 @@ pub(crate) fn check_profile(profile: bool, parts: usize) -> Result<()> {
     let mistake =
         format!("{PROFILE} times a step that is taken whole, so it cannot go with {ACCUMULATE}");
     if profile && parts > 1 { Err(Error::Usage(mistake)) } else { Ok(()) }
+}
+
+fn check_memory(gigabytes: Option<f64>) -> Result<()> {
+    match gigabytes.is_none_or(|it| it > 0.0 && it.is_finite()) {
+        true => Ok(()),
+        false => Err(Error::Usage(format!("{MEMORY} must be above 0 and finite"))),
+    }
 }
 
 fn check_compute(

@@ -74,7 +74,7 @@ pub enum Error {
     },
     /// The job was refused before it began, as it would not fit in memory.
     #[error(
-        "a batch of {batch_size} needs at least {} of {}, and {} is available; {}",
+        "a batch of {batch_size} needs {} of {}, and no way of saving fits it in the {} available; {}",
         units::bytes(*needed), memory_name(*on_gpu), units::bytes(*available), smaller_batch(*fits)
     )]
     #[non_exhaustive]

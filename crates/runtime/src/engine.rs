@@ -51,6 +51,7 @@ pub struct Engine {
     pub(crate) team: Team,
     pub(crate) passes: Pipeline,
     pub(crate) backend: Backend,
+    arena_limit: Option<usize>,
 }
 
 pub(crate) enum Backend {
@@ -80,7 +81,20 @@ impl Engine {
         if std::env::var_os(PRINT_PASSES).is_some() {
             passes.observer = Some(|pass, program| eprintln!("== after {pass}\n{program}"));
         }
-        Ok(Self { device: options.device, cpu, team: options.team, passes, backend })
+        Ok(Self {
+            device: options.device,
+            cpu,
+            team: options.team,
+            passes,
+            backend,
+            arena_limit: None,
+        })
+    }
+
+    /// Has the plans that are compiled from now on keep their [arena](Plan::arena_bytes) within so many bytes, where
+    /// that is possible. They then drop some results of the forward pass and compute them again, to the same bits.
+    pub fn limit_arena(&mut self, bytes: Option<usize>) {
+        self.arena_limit = bytes;
     }
 
     /// Fuses `graph` and plans its memory. Nothing large is allocated before the first run, so the
@@ -93,7 +107,8 @@ impl Engine {
     }
 
     /// This worker's part of `graph`. Every worker of the team compiles the same graph in the same
-    /// way, and runs its plan when the others do. `split` learns where any new state lies.
+    /// way, and runs its plan when the others do. `split` learns where any new state lies. With only
+    /// one share, the plan is this worker's alone.
     #[doc(hidden)]
     pub fn compile_split(
         &self,
@@ -102,16 +117,18 @@ impl Engine {
         split: &mut Split,
         compression: Compression,
     ) -> Result<Plan, EngineError> {
-        assert_eq!(split.shares.len(), self.team.size(), "each worker has a share");
-        self.cuda().map_or(Ok(()), Cuda::connect)?;
+        let is_joint = split.shares.len() > 1;
+        assert!(!is_joint || split.shares.len() == self.team.size(), "each worker has a share");
+        self.cuda().filter(|_| is_joint).map_or(Ok(()), Cuda::connect)?;
+        let rank = if is_joint { self.team.rank() } else { 0 };
         let whole = split.prepare(&graph.finish()?, self.passes)?;
         let splitting = Splitting::new(&whole, split)?;
-        let own = splitting.program_of(self.team.rank())?;
+        let own = splitting.program_of(rank)?;
         let layout = shardwise_plan::Plan::new(&own, precision, self.planning())?;
-        let mut plan = self.lower(layout, precision, compression, true);
-        plan.is_joint = true;
+        let mut plan = self.lower(layout, precision, compression, is_joint);
+        plan.is_joint = is_joint;
         plan.index_checks.clone_from(&whole.program.index_checks);
-        if split.shares[self.team.rank()] == 0 {
+        if split.shares[rank] == 0 {
             plan.absent_inputs.clone_from(&split.by_sample);
         }
         split.states.extend(splitting.states().iter().cloned());
@@ -246,7 +263,7 @@ impl Engine {
             Some(_) => shardwise_cuda::Schedule::backend(),
             None => shardwise_plan::Backend::new(shardwise_cpu::support),
         };
-        shardwise_plan::Backend { passes: self.passes, ..backend }
+        shardwise_plan::Backend { passes: self.passes, arena_limit: self.arena_limit, ..backend }
     }
 
     /// Where this engine computes.

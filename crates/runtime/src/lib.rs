@@ -27,6 +27,7 @@ mod io;
 mod on_cpu;
 mod on_cuda;
 mod plan;
+mod route;
 mod states;
 mod team;
 mod transfer;

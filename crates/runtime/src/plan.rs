@@ -1,11 +1,12 @@
 use std::fmt;
 
 use shardwise_graph::IndexCheck;
-use shardwise_graph::ops::{Piece, Transfer};
+use shardwise_graph::ops::Transfer;
 
 use crate::io::check_inputs;
 use crate::on_cpu::Kernels;
 use crate::on_cuda::Launches;
+use crate::route::staging_bytes;
 use crate::{EngineError, Input};
 
 /// A compiled graph, for [`Engine::run`](crate::Engine::run).
@@ -88,16 +89,16 @@ impl Plan {
         self.state_bytes() + self.arena_bytes() + scratch
     }
 
-    /// The memory in which its largest exchange with other workers is packed and unpacked.
+    /// The memory in which its messages to and from other workers are packed and unpacked.
     pub fn message_bytes(&self) -> usize {
-        let routes = self.layout.steps.iter().filter_map(|step| match step.work.transfer()? {
-            Transfer::Route(route) => Some([&route.sends, &route.receives]),
-            _ => None,
-        });
-        let sizes = routes.map(|both| both.map(|it| it.iter().map(Piece::elements).sum()));
-        let [sent, received] =
-            sizes.fold([0, 0], |[a, b]: [usize; 2], [c, d]| [a.max(c), b.max(d)]);
-        (sent + received) * size_of::<f32>()
+        let mut most = [0; 2];
+        for step in &self.layout.steps {
+            if let Some(Transfer::Route(route)) = step.work.transfer() {
+                let own = &mut most[usize::from(route.background)];
+                *own = staging_bytes(route).max(*own);
+            }
+        }
+        most.iter().sum()
     }
 
     /// The memory for inputs, activations and gradients. All plans of an engine share one arena.
@@ -129,6 +130,28 @@ impl Plan {
         self.layout.flops()
     }
 
+    /// The operations that it repeats besides, to stay within a [limit](crate::Engine::limit_arena).
+    pub fn repeated_flops(&self) -> u64 {
+        self.layout.repeated_flops()
+    }
+
+    /// Whether it computes anything again to stay within such a limit.
+    pub fn recomputes(&self) -> bool {
+        self.layout.steps.iter().any(|step| step.is_repeat)
+    }
+
+    /// All the memory that it takes beside its states.
+    pub fn working_bytes(&self) -> usize {
+        self.memory_bytes() - self.state_bytes() + self.message_bytes()
+    }
+
+    /// The limit under which it would work in so many `bytes`, unless it does already or no limit would do.
+    pub fn arena_limit_for(&self, bytes: u64) -> Option<usize> {
+        let excess =
+            self.working_bytes().checked_sub(bytes.try_into().ok()?).filter(|&it| it > 0)?;
+        self.layout.arena_bytes.checked_sub(excess)
+    }
+
     /// Times each unit of work from now on, forgetting earlier timings.
     pub fn start_profile(&mut self) {
         self.timings = Some(Timings { runs: 0, seconds: vec![0.0; self.units().len()] });
@@ -151,8 +174,8 @@ impl Plan {
     fn units(&self) -> Vec<StepProfile> {
         let steps = self.layout.steps.iter().map(|step| StepProfile {
             layer: step.origin.layer.to_string(),
-            backward: step.origin.mirror.is_some(),
-            description: step.work.describe(),
+            backward: step.origin.mirror.is_some() || step.is_repeat,
+            description: step.work.describe() + if step.is_repeat { " again" } else { "" },
             shape: step.work.shape.clone(),
             flops: step.flops,
             seconds: 0.0,

@@ -72,7 +72,12 @@ impl Team {
 
     /// Replaces `values` by those of worker 0.
     pub fn broadcast<T: Pod>(&self, values: &mut [T]) -> Result<()> {
-        self.patiently(|world| world.broadcast(values, 0)).unwrap_or(Ok(()))
+        self.broadcast_from(0, values)
+    }
+
+    /// Replaces `values` by those of the worker `root`.
+    pub fn broadcast_from<T: Pod>(&self, root: usize, values: &mut [T]) -> Result<()> {
+        self.patiently(|world| world.broadcast(values, root)).unwrap_or(Ok(()))
     }
 
     /// What this worker has sent so far, and how long it has waited for the others.

@@ -197,16 +197,13 @@ pub struct ClusterFlags {
     /// The time for a short message between machines [default: 50]
     #[arg(long, value_name = "MICROSECONDS")]
     latency: Option<f64>,
-    /// Each worker's memory [default: its share of what is free here]
-    #[arg(long, value_name = "GB")]
-    memory: Option<f64>,
 }
 
 impl ClusterFlags {
     pub fn options(self, workers: Option<u16>) -> ClusterOptions {
         let mut options = ClusterOptions::default();
         (options.workers, options.nodes) = (workers.map(usize::from), self.nodes);
-        (options.workers_per_node, options.memory) = (self.workers_per_node, self.memory);
+        options.workers_per_node = self.workers_per_node;
         (options.bandwidth, options.latency) = (self.bandwidth, self.latency);
         options
     }

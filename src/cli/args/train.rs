@@ -58,6 +58,10 @@ pub struct TrainFlags {
     /// data, or a resumed run's own]
     #[arg(short, long, value_name = "data|auto|FILE")]
     strategy: Option<StrategyChoice>,
+    /// What each worker may take. Past it, activations are recomputed and states sharded [default: its share of
+    /// what is free, or a resumed run's own]
+    #[arg(long, value_name = "GB")]
+    memory: Option<f64>,
     #[command(flatten)]
     pub workers: WorkerFlags,
     #[command(flatten)]
@@ -201,6 +205,7 @@ impl TrainFlags {
         options.loaders = self.loaders;
         options.profile = self.profile;
         options.strategy = self.strategy;
+        options.memory = self.memory;
         options.device = self.device.unwrap_or_default();
         options.model = settings.model;
         options.init = settings.init;
@@ -254,6 +259,7 @@ impl From<TrainFlags> for ResumeOptions {
         options.loaders = flags.loaders;
         options.profile = flags.profile;
         options.strategy = flags.strategy;
+        options.memory = flags.memory;
         options.device = flags.device;
         options
     }

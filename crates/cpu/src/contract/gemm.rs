@@ -18,6 +18,9 @@ use crate::epilogue::{TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
 use crate::work::{Split, chunks, task_count};
 
+/// A shallower slab would spend too much on loading and storing its sums.
+const LEAST_SLAB: usize = 256;
+
 /// A GEMM with its blocking.
 pub(super) struct Blocked {
     gemm: Gemm,
@@ -71,6 +74,12 @@ impl Blocked {
             (true, true) => (1024, panel),
             (true, false) => (64, (columns / (2 * threads)).min(cache / 256)),
             _ if depth * narrowest <= cache * 5 / 8 => (depth, cache / 2 / depth.max(1)),
+            // A long sum over few rows. They do not stay in cache, so blocks are as wide as their sums allow.
+            _ if in_place => {
+                let widest = (cache / 4 / pixels.max(LEAST_SLAB)).min(columns / threads);
+                let width = (widest / narrowest).max(1) * narrowest;
+                (cache / 4 / width, width)
+            }
             _ => (cache / 4 / narrowest, narrowest),
         };
         let slabs = slabs(&band, words, slab_depth);
@@ -83,7 +92,7 @@ impl Blocked {
             _ if streams_weights => (band.lines(), 1),
             // Every task packs every slab, so tasks are as long as their sums allow.
             2.. => (
-                (cache / 4 / narrowest / across.outputs).min(8 * cache / line),
+                (cache / 4 / narrowest / across.outputs).min(if in_place { usize::MAX } else { 8 * cache / line }),
                 wanted.min(threads.div_ceil(columns.parts)),
             ),
             _ if in_place => (band.lines(), wanted),

@@ -42,7 +42,7 @@ impl Lowering {
         let mut received =
             self.messages(route.receives.iter().filter(|it| it.worker != rank), to.dtype);
         let mut rooms = sent.clone();
-        for piece in &route.sends {
+        for piece in route.sends.iter() {
             self.pack(from, &piece.ranges, &next_box(&mut rooms, piece));
         }
         let own = sent.remove_entry(&rank);
@@ -55,7 +55,7 @@ impl Lowering {
         if let Some(value) = route.fill {
             self.fill(to, value);
         }
-        for piece in &route.receives {
+        for piece in route.receives.iter() {
             self.unpack(&next_box(&mut received, piece), to, &piece.ranges, piece.combine);
         }
     }

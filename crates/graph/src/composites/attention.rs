@@ -243,8 +243,8 @@ impl Attention {
     fn part(&self, part: Part) -> Self {
         let own = part.of('c').unwrap_or(0..self.key_heads);
         let dropout = self.dropout.map(|dropout| AttentionDropout {
-            first_sample: part.of('n').map_or(0, |samples| samples.start),
-            first_head: own.start * self.group(),
+            first_sample: dropout.first_sample + part.of('n').map_or(0, |samples| samples.start),
+            first_head: dropout.first_head + own.start * self.group(),
             ..dropout
         });
         Self { heads: own.len() * self.group(), key_heads: own.len(), dropout, ..*self }

@@ -83,7 +83,7 @@ impl Rules for Gather {
     }
 
     fn for_part(&self, part: Part) -> Option<Op> {
-        Some(Self { first: part.of('c')?.start }.into())
+        Some(Self { first: self.first + part.of('c')?.start }.into())
     }
 }
 
@@ -122,7 +122,8 @@ impl Rules for ScatterAdd {
     }
 
     fn for_part(&self, part: Part) -> Option<Op> {
-        part.of('c').map(|ids| Self { rows: ids.len(), first: ids.start, ..*self }.into())
+        part.of('c')
+            .map(|ids| Self { rows: ids.len(), first: self.first + ids.start, ..*self }.into())
     }
 }
 

@@ -76,7 +76,14 @@ impl Rules for Uniform {
 
     fn for_part(&self, part: Part) -> Option<Op> {
         let skipped = part.of('n')?.start * self.shape[1..].iter().product::<usize>();
-        Some(Self { shape: part.shape.into(), stream: self.stream, first: skipped as u64 }.into())
+        Some(
+            Self {
+                shape: part.shape.into(),
+                stream: self.stream,
+                first: self.first + skipped as u64,
+            }
+            .into(),
+        )
     }
 }
 

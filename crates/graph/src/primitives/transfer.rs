@@ -4,6 +4,7 @@
 //! only those hold a [`Transfer`].
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::ReduceKind;
 use crate::axes::Axes;
@@ -31,7 +32,17 @@ pub enum Transfer {
 impl Transfer {
     /// Whether other work goes on while it runs.
     pub fn is_background(&self) -> bool {
-        matches!(self, Self::AllReduce { background: true, .. } | Self::CompressedSum)
+        match self {
+            Self::AllReduce { background, .. } | Self::Route(Route { background, .. }) => {
+                *background
+            }
+            Self::CompressedSum => true,
+        }
+    }
+
+    /// Whether it reads its operand meanwhile too. A sum works on its results alone.
+    pub fn reads_in_background(&self) -> bool {
+        matches!(self, Self::Route(Route { background: true, .. }))
     }
 }
 
@@ -42,14 +53,33 @@ impl Transfer {
 /// result. Real numbers travel as f32.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
+    /// The worker whose part it is.
+    pub rank: usize,
     /// The result's shape and element type.
     pub result: TensorType,
     /// What the result starts as, unless boxes that are copied cover all of it.
     pub fill: Option<f32>,
     /// Boxes of the operand. Those for the worker itself pair up with its own in `receives`.
-    pub sends: Vec<Piece>,
+    pub sends: Arc<[Piece]>,
     /// Boxes of the result, which are written in this order.
-    pub receives: Vec<Piece>,
+    pub receives: Arc<[Piece]>,
+    /// Whether there is other work to do before its result is needed.
+    pub background: bool,
+}
+
+impl Route {
+    /// Where all of `operand` is copied to one box of the result, and all else comes from other workers: the index
+    /// of that box's first element. The operand may then lie there already.
+    pub fn own_offset(&self, operand: &TensorType) -> Option<usize> {
+        let mut own = self.receives.iter().filter(|it| it.worker == self.rank);
+        let ranges = &own.next().filter(|_| own.next().is_none())?.ranges;
+        let only_copies =
+            self.fill.is_none() && self.receives.iter().all(|it| it.combine.is_none());
+        let is_all = ranges.iter().map(Range::len).eq(operand.shape.iter().copied());
+        let dims = ranges.iter().zip(&self.result.shape);
+        (only_copies && is_all)
+            .then(|| dims.fold(0, |offset, (range, size)| offset * size + range.start))
+    }
 }
 
 /// A box of a tensor, on its way to or from a worker.

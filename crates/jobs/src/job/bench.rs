@@ -74,7 +74,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         origin: origin.as_ref(),
         parts,
         teamwork,
-        strategy: options.strategy.as_ref(),
+        strategy: Some(&options.strategy.clone().unwrap_or_default()),
         epochs: None,
         data,
         length,

@@ -197,6 +197,7 @@ pub(crate) fn load(
     let job = memory::Job {
         model,
         sizes: memory::BatchSizes::up_to(batch_size),
+        limit: None,
         saves: false,
         loaders: &|size| Loading { threads: threads(size), ..loading }.bytes(model, size),
         plans: &|learner, size| Ok(memory::Footprint::of(model.scoring_plan(learner, size)?)),

@@ -8,8 +8,10 @@ use shardwise_nn::{Optimizer, OptimizerKind, Parameter, Schedule};
 use shardwise_runtime::Device;
 
 use super::workload::{Demand, Epochs, Workload};
+use crate::memory::Footprint;
 use crate::run::{Origin, WorkerSettings, precision_name};
 use crate::task::{Model, Parts};
+use crate::team::{agree, gather_one};
 use crate::{Error, Event, Learner, Monitor, Overview, Result, StrategyChoice};
 
 /// A training job whose learner has no weights yet.
@@ -35,9 +37,19 @@ impl Preflight<'_> {
             return Err(Error::Usage(format!("{FREEZE} leaves nothing to train")));
         }
         let warning = parts.check(learner, teamwork.normalising_groups())?;
-        teamwork.split(learner, (model, parts), strategy, monitor)?;
+        let memory = Workload { model, parts, teamwork, epochs }.plan_bytes(learner);
+        teamwork.split(learner, (model, parts), strategy, memory, monitor)?;
+        let team = learner.team().clone();
         let Demand { needs, loader_bytes } =
-            Workload { model, parts, teamwork, epochs }.check(learner)?;
+            agree(&team, Workload { model, parts, teamwork, epochs }.check(learner))?;
+        // The stages of a pipeline differ, and the one that takes most is told.
+        let Footprint { arena_bytes, repeated_share, .. } = needs.footprint;
+        let repeated = repeated_share.map_or(0, |share| (100.0 * share).ceil().max(1.0) as u64);
+        let all =
+            gather_one(&team, [needs.bytes, needs.footprint.state_bytes(), arena_bytes, repeated])?;
+        let [memory_bytes, state_bytes, activation_bytes, _] =
+            all.iter().copied().max().unwrap_or_default();
+        let repeated = all.iter().map(|it| it[3]).max().unwrap_or(0);
 
         // Each step sets its own, as top-k warms up.
         learner.set_compression(Compression::None)?;
@@ -56,10 +68,11 @@ impl Preflight<'_> {
         let overview = Overview {
             parameters: count(|it| it.trainable),
             frozen_parameters: count(|it| it.is_frozen()),
-            state_bytes: needs.footprint.state_bytes(),
-            activation_bytes: needs.footprint.arena_bytes,
+            state_bytes,
+            activation_bytes,
             loader_bytes,
-            memory_bytes: needs.bytes,
+            memory_bytes,
+            method: describe_method(teamwork, repeated),
             tokens_per_sample: model.tokens_per_sample().map(|it| it.min(filled.unwrap_or(it))),
             model: format!("{}{start}", model.name()),
             data: format!("{data}, {}", model.describe_samples()),
@@ -83,6 +96,15 @@ impl Preflight<'_> {
         }
         Ok(overview)
     }
+}
+
+/// How the step is run, beside the split of its layers. So many percent of its operations are `repeated`.
+fn describe_method(teamwork: &WorkerSettings, repeated: u64) -> String {
+    let mut words = teamwork.strategy.methods();
+    words.extend(
+        (repeated > 0).then(|| format!("activations recomputed, for {repeated}% more operations")),
+    );
+    words.join(", ")
 }
 
 pub(crate) fn note_slow_precision(learner: &Learner, monitor: &mut dyn Monitor) {

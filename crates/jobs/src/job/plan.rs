@@ -4,8 +4,10 @@ use std::num::NonZero;
 use std::time::Instant;
 
 use shardwise_data::spelling::{LOCAL_BATCH_NORM, SYNC_EVERY};
+use shardwise_learner::memory::UNPLANNED_BYTES;
 
 use super::bench::BenchSetup;
+use crate::memory::COMMUNICATOR_BYTES;
 use crate::report::timeline;
 use crate::run::WorkerSettings;
 use crate::team::agree;
@@ -38,11 +40,17 @@ pub fn plan(
     setting.engine.threads = options.threads.or(usual).or(Some((cores / per_node).max(1)));
     let mut learner = agree(team, model.learner(setting, &objective))?;
     agree(team, parts.check(&learner, 1))?;
+    // What the user allows is a whole worker's, with its code and its batches.
+    let beside =
+        UNPLANNED_BYTES + COMMUNICATOR_BYTES + model.batch_bytes(parts.size().div_ceil(workers));
+    let mut cluster = cluster.clone();
+    cluster.memory =
+        cluster.memory.or(options.memory.map(|it| (it - beside as f64 / 1e9).max(1e-9)));
     let choice = options.strategy.clone().unwrap_or(StrategyChoice::Auto);
     let found = learner.explain(
         model.shape(parts.size()),
         &teamwork.parallelism(&model, parts, choice),
-        cluster,
+        &cluster,
     )?;
 
     let write = |mut explanation: Explanation| {

@@ -47,7 +47,7 @@ impl Recorder {
     ) -> Result<Self> {
         config.write(&run)?;
         let WorkerSettings { strategy, is_searched, .. } = &config.settings.teamwork;
-        if *is_searched || !strategy.is_data_parallel() || run.has(STRATEGY) {
+        if *is_searched || !strategy.is_usual() || run.has(STRATEGY) {
             run.write(STRATEGY, |writer| write!(writer, "{strategy}"))?;
         }
         checkpoints.adopt(&run)?;

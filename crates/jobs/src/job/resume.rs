@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use shardwise_data::spelling::{LOADERS, MODEL, OUT, THREADS, VAL_DATASET};
+use shardwise_data::spelling::{LOADERS, MEMORY, MODEL, OUT, THREADS, VAL_DATASET};
 use shardwise_data::tables::Schema;
 use shardwise_runtime::Device;
 
@@ -115,6 +115,7 @@ fn adapt_settings(
         note(format!("the run began on {then} and goes on with {now}, which rounds differently"));
     }
     let (teamwork, mut choice) = (&mut settings.teamwork, options.strategy.clone());
+    teamwork.memory = options.memory.or(teamwork.memory);
     let (then, now) = (teamwork.workers, team.size());
     if then != now {
         settings.threads = host.threads();
@@ -129,6 +130,8 @@ fn adapt_settings(
     }
     if choice.is_none() && teamwork.is_searched && then != now {
         choice = Some(StrategyChoice::Auto);
+    } else if choice.is_none() && teamwork.strategy.is_usual() && then != now {
+        choice = Some(StrategyChoice::Data);
     } else if choice.is_none() && teamwork.strategy.workers() > now {
         note("its strategy needs more workers, so every layer is now split by sample".into());
         choice = Some(StrategyChoice::Data);
@@ -180,8 +183,8 @@ fn arithmetic(device: Device, isa: &str) -> String {
 fn advise_on_resuming(error: Error, run: &RunFolder) -> Error {
     let Error::OutOfMemory { needed, available, on_gpu, .. } = error else { return error };
     let cause = format!(
-        "it needs at least {} of {}, and {} is available; free some, lower {LOADERS}, or \
-         start a new run with {MODEL:#}{} and a smaller batch",
+        "it needs {} of {}, and no way of saving fits it in the {} available; free some, raise {MEMORY}, \
+         lower {LOADERS}, or start a new run with {MODEL:#}{} and a smaller batch",
         units::bytes(needed),
         memory_name(on_gpu),
         units::bytes(available),

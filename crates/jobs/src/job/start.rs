@@ -32,8 +32,9 @@ pub fn train(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Summar
     let is_searched = options.strategy == Some(StrategyChoice::Auto);
     config.settings.teamwork.is_searched = is_searched;
     check_alike(team, config.for_comparing())?;
-    let (strategy, progress) = (options.strategy.as_ref(), Progress::default());
-    let (mut learner, overview) = plan(&mut config, &*task, &progress, team, strategy, monitor)?;
+    let (strategy, progress) = (options.strategy.clone().unwrap_or_default(), Progress::default());
+    let (mut learner, overview) =
+        plan(&mut config, &*task, &progress, team, Some(&strategy), monitor)?;
     agree(team, first_weights(&mut learner, &config.model, config.origin.as_ref()))?;
 
     let create = || {

@@ -31,6 +31,11 @@ pub(super) struct Demand {
 }
 
 impl Workload<'_> {
+    /// The memory that is left for the plans of `learner`, which has yet to join its team.
+    pub fn plan_bytes(&self, learner: &mut Learner) -> u64 {
+        self.with_job(BatchSizes::up_to(self.parts.batch_size), |job| job.plan_bytes(learner))
+    }
+
     /// Refuses a batch size that does not fit. `learner` has joined its team.
     pub fn check(&self, learner: &mut Learner) -> Result<Demand> {
         let Parts { batch_size, most } = self.parts;
@@ -40,15 +45,22 @@ impl Workload<'_> {
             1 => 1,
             fewest => fewest * most * self.teamwork.normalising_groups(),
         };
-        let parts = |batch_size| Parts { batch_size, most };
-        let job = Job {
+        let needs = self.with_job(BatchSizes { wanted: batch_size, multiple, least }, |job| {
+            job.check(learner)
+        })?;
+        Ok(Demand { needs, loader_bytes: self.loader_bytes(self.parts) })
+    }
+
+    fn with_job<T>(&self, sizes: BatchSizes, work: impl FnOnce(Job) -> T) -> T {
+        let parts = |batch_size| Parts { batch_size, ..self.parts };
+        work(Job {
             model: self.model,
-            sizes: BatchSizes { wanted: batch_size, multiple, least },
+            sizes,
+            limit: self.teamwork.memory.map(|gigabytes| (gigabytes * 1e9) as u64),
             saves: self.epochs.is_some(),
             loaders: &|size| self.loader_bytes(parts(size)),
             plans: &|learner, size| self.plans(learner, parts(size)),
-        };
-        Ok(Demand { needs: job.check(learner)?, loader_bytes: self.loader_bytes(self.parts) })
+        })
     }
 
     /// The samples that a worker validates together.

@@ -15,6 +15,8 @@ pub(crate) struct Footprint {
     message_bytes: u64,
     /// What the host needs for them outside the engine.
     pub beside_bytes: u64,
+    /// The most operations that one of them repeats, as a share of its own, if any recomputes.
+    pub repeated_share: Option<f64>,
 }
 
 impl Footprint {
@@ -34,6 +36,10 @@ impl Footprint {
         self.arena_bytes = self.arena_bytes.max(plan.arena_bytes() as u64);
         self.scratch_bytes = self.scratch_bytes.max(scratch as u64);
         self.message_bytes = self.message_bytes.max(plan.message_bytes() as u64);
+        if plan.recomputes() {
+            let share = plan.repeated_flops() as f64 / plan.flops().max(1) as f64;
+            self.repeated_share = Some(self.repeated_share.map_or(share, |it| it.max(share)));
+        }
     }
 
     /// The memory of weights, the optimiser's state and kept gradients.

@@ -1,4 +1,5 @@
-//! Refuses a job that would not fit in memory, and finds a batch size that would.
+//! Gives a job's plans the memory that is left for them. Refuses a job that still does not fit, and finds a batch
+//! size that would.
 
 mod footprint;
 
@@ -10,10 +11,13 @@ use shardwise_learner::memory::{
 pub(crate) use self::footprint::Footprint;
 
 use crate::task::Model;
-use crate::{Learner, Result};
+use crate::{Error, Learner, Result};
 
 /// The communicator's rings and buffers, which take memory only once they are used.
-const COMMUNICATOR_BYTES: u64 = 24 << 20;
+pub(crate) const COMMUNICATOR_BYTES: u64 = 24 << 20;
+
+/// How often plans are made again with less room.
+const MOST_ATTEMPTS: usize = 4;
 
 /// A loader of batches.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +40,8 @@ impl Loading {
 pub(crate) struct Job<'a> {
     pub model: &'a Model,
     pub sizes: BatchSizes,
+    /// The bytes that the user allows it on its device.
+    pub limit: Option<u64>,
     /// Whether it saves weights. Any other job only reads them, before its first step.
     pub saves: bool,
     /// The memory of its loaders.
@@ -53,35 +59,66 @@ pub(crate) struct Needs {
 impl Job<'_> {
     /// What the job takes at its peak, or an error with the largest batch size that fits.
     pub fn check(&self, learner: &mut Learner) -> Result<Needs> {
-        let neighbours = learner.team().on_machine() as u64;
-        let free = || available_bytes() / neighbours;
-        let free_on_gpu = learner.engine().free_device_bytes();
-        let most_for_loaders = free();
-        let plans = |learner: &mut Learner, size| match (self.loaders)(size) > most_for_loaders {
+        let device = usize::from(learner.engine().free_device_bytes().is_some());
+        let most_for_loaders = self.available(learner)[0];
+        let plan = |learner: &mut Learner, size, available: [u64; 2]| {
             // Such a batch may be too large even to plan.
-            true => Ok(Footprint::default()),
-            false => (self.plans)(learner, size),
+            if (self.loaders)(size) > most_for_loaders {
+                return Ok((
+                    self.bytes(learner, size, &Footprint::default()),
+                    Footprint::default(),
+                ));
+            }
+            let (mut room, mut attempts) = (self.room(learner, size, available), 1);
+            loop {
+                learner.set_memory(room);
+                let footprint = (self.plans)(learner, size)?;
+                let needed = self.bytes(learner, size, &footprint);
+                // Each plan has heeded its room by itself. Together they may need a little more.
+                let excess = needed[device].saturating_sub(available[device]);
+                let taken = footprint.state_bytes() + footprint.working_bytes();
+                if excess == 0 || excess > room / 4 || attempts == MOST_ATTEMPTS {
+                    return Ok::<_, Error>((needed, footprint));
+                }
+                room = room.min(taken).saturating_sub(excess + room / 256);
+                attempts += 1;
+            }
         };
-        let footprint = plans(learner, self.sizes.wanted)?;
-        // By now the process holds its data and its plans.
-        let held = held_bytes();
-        let available = [held + free(), free_on_gpu.unwrap_or(u64::MAX)];
-        let bytes = |learner: &Learner, size, footprint: &Footprint| {
-            let [host, gpu] = self.bytes(learner, size, footprint, free_on_gpu.is_some());
-            [host.saturating_add(held), gpu]
-        };
-        let needed = bytes(learner, self.sizes.wanted, &footprint);
-        self.sizes.check(needed, available, |size| {
-            let footprint = plans(learner, size)?;
-            Ok(bytes(learner, size, &footprint))
-        })?;
-        Ok(Needs { bytes: needed[usize::from(free_on_gpu.is_some())], footprint })
+        let available = self.available(learner);
+        let (needed, footprint) = plan(learner, self.sizes.wanted, available)?;
+        self.sizes.check(needed, available, |size, budget| Ok(plan(learner, size, budget)?.0))?;
+        Ok(Needs { bytes: needed[device], footprint })
     }
 
-    /// What it has yet to take of the host's memory, and of a GPU's.
-    fn bytes(&self, learner: &Learner, size: usize, plans: &Footprint, on_gpu: bool) -> [u64; 2] {
+    /// The memory that is left for the plans of the batch size that is wanted.
+    pub fn plan_bytes(&self, learner: &Learner) -> u64 {
+        self.room(learner, self.sizes.wanted, self.available(learner))
+    }
+
+    /// What the worker may take in all, of the host's memory and of a GPU's.
+    fn available(&self, learner: &Learner) -> [u64; 2] {
+        let host = held_bytes() + available_bytes() / learner.team().on_machine() as u64;
+        let limit = self.limit.unwrap_or(u64::MAX);
+        match learner.engine().free_device_bytes() {
+            None => [host.min(limit), u64::MAX],
+            Some(gpu) => [host, gpu.min(limit)],
+        }
+    }
+
+    fn room(&self, learner: &Learner, size: usize, available: [u64; 2]) -> u64 {
+        let device = usize::from(learner.engine().free_device_bytes().is_some());
+        // Loading weights ends before the first step, so it counts only if the step takes less.
+        let mut step = Footprint::default();
+        step.arena_bytes = learner.staging_bytes();
+        available[device]
+            .saturating_sub(self.bytes(learner, size, &step)[device] - step.arena_bytes)
+    }
+
+    /// What it takes of the host's memory, and of a GPU's. By now the process holds its data and its plans.
+    fn bytes(&self, learner: &Learner, size: usize, plans: &Footprint) -> [u64; 2] {
+        let on_gpu = learner.engine().free_device_bytes().is_some();
         let communicator = if learner.team().size() > 1 { COMMUNICATOR_BYTES } else { 0 };
-        let fixed = UNPLANNED_BYTES + communicator + plans.beside_bytes;
+        let fixed = held_bytes() + UNPLANNED_BYTES + communicator + plans.beside_bytes;
         let (loaders, tensor) = ((self.loaders)(size), learner.staging_bytes());
         let (states, working) = (plans.state_bytes(), plans.working_bytes());
         // One batch waits in pinned memory and on the GPU.

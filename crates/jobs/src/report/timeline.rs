@@ -18,7 +18,8 @@ pub(crate) fn html(model: &str, explanation: &Explanation) -> String {
         let (class, what) = match activity {
             Activity::Forward => ("forward", "forward"),
             Activity::Backward => ("backward", "backward and update"),
-            Activity::Background => ("background", "gradients on their way"),
+            Activity::Background => ("background", "on its way"),
+            Activity::Recompute => ("recompute", "forward again"),
             _ => ("transfer", "sending or waiting"),
         };
         let [left, width] = [*start, end - start].map(|it| format!("{:.3}", 100.0 * it / longest));
@@ -40,10 +41,11 @@ pub(crate) fn html(model: &str, explanation: &Explanation) -> String {
     let rows = explanation
         .layers
         .iter()
-        .map(|it| context! { name => it.name, split => it.split, cells => it.cells() });
+        .map(|it| context! { name => it.name, split => it.treatment(), cells => it.cells() });
     let page = context! {
         model,
         explanation,
+        method => explanation.method(),
         ticks => Axis::between(0.0, longest * 1e3, 0.0).ticks(""),
         charts => charts.collect::<Vec<_>>(),
         rows => rows.collect::<Vec<_>>(),

@@ -145,7 +145,7 @@ impl Config {
     /// All that decides the result, and that must stay as it is when the run resumes.
     pub fn decisive(&self) -> Value {
         const MAY_CHANGE: &str = "device threads isa loaders checkpoint_every workers transport \
-                                    is_on_one_machine strategy is_searched";
+                                    is_on_one_machine strategy is_searched memory";
         let mut settings = json!(self.settings);
         let keys = settings.as_object_mut().expect("it is a struct");
         keys.retain(|key, _| MAY_CHANGE.split(' ').all(|it| it != key));
@@ -190,6 +190,7 @@ impl Config {
             checkpoint_every: settings.checkpoint_every,
             eval_every: settings.eval_every,
             patience: settings.patience,
+            memory: settings.teamwork.memory,
             lora: settings.fine_tuning.lora.map(|it| it.rank),
             label_smoothing: settings.objective.label_smoothing,
             val_fraction: self.validation.as_ref().and_then(|it| it.fraction),

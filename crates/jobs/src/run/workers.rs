@@ -59,6 +59,9 @@ pub(crate) struct WorkerSettings {
     pub strategy: Strategy,
     /// Whether a search chose it, and so would again for other workers.
     pub is_searched: bool,
+    /// The gigabytes that each may take, if they were given.
+    #[serde(default)]
+    pub memory: Option<f64>,
 }
 
 impl WorkerSettings {
@@ -72,6 +75,7 @@ impl WorkerSettings {
             local_batch_norm: options.local_batch_norm,
             strategy: Strategy::default(),
             is_searched: false,
+            memory: options.memory,
         }
     }
 
@@ -104,12 +108,14 @@ impl WorkerSettings {
         parallelism
     }
 
-    /// Splits `learner`, which has no weights yet: by `choice`, or else by the strategy so far.
+    /// Splits `learner`, which has no weights yet: by `choice`, or else by the strategy so far. Its plans get so
+    /// much `memory`.
     pub fn split(
         &mut self,
         learner: &mut Learner,
         (model, parts): (&Model, Parts),
         choice: Option<&StrategyChoice>,
+        memory: u64,
         monitor: &mut dyn Monitor,
     ) -> Result<()> {
         if matches!(choice, Some(StrategyChoice::File(_))) && !self.is_exact() {
@@ -120,13 +126,21 @@ impl WorkerSettings {
         }
         self.is_searched = choice.map_or(self.is_searched, |it| *it == StrategyChoice::Auto);
         let choice = choice.cloned().unwrap_or(StrategyChoice::Given(self.strategy.clone()));
-        // One worker records no graph here, since its batch may yet be refused as too large.
-        if self.workers == 1 && !matches!(choice, StrategyChoice::File(_)) {
-            self.strategy =
-                if let StrategyChoice::Given(same) = choice { same } else { Strategy::default() };
+        let (shape, usual) = (model.shape(parts.size()), Strategy::default());
+        learner.set_memory(memory);
+        let kept = match &choice {
+            StrategyChoice::Data | StrategyChoice::Auto => Some(&usual),
+            StrategyChoice::Given(same) => Some(same).filter(|it| it.micro_batches == 1),
+            _ => None,
+        };
+        // A batch that leaves no memory may be too large even to plan, and is about to be refused.
+        if let Some(kept) = kept.filter(|_| self.workers == 1)
+            && (memory == 0 || learner.fits(shape, parts.count())? == [true; 2])
+        {
+            self.strategy = kept.clone();
             return Ok(());
         }
-        learner.split(model.shape(parts.size()), self.parallelism(model, parts, choice))?;
+        learner.split(shape, self.parallelism(model, parts, choice))?;
         self.strategy = learner.strategy().clone();
         if let Some(found) = learner.explanation() {
             let [chosen, plain] =
@@ -162,7 +176,7 @@ impl fmt::Display for WorkerSettings {
             Some(SyncInterval::Steps(steps)) => write!(f, ", averaging every {steps} steps")?,
             Some(SyncInterval::Epoch) => f.write_str(", averaging each epoch")?,
             None if self.local_batch_norm => f.write_str(", local batch norm")?,
-            None if self.strategy.is_data_parallel() => {}
+            None if self.strategy.is_data_parallel() || self.strategy.stages() > 1 => {}
             None => write!(f, ", {} layers split in their own way", self.strategy.layers().len())?,
         }
         if self.compress != Compression::None {

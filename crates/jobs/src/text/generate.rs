@@ -84,6 +84,7 @@ impl Writer {
         let job = memory::Job {
             model: &trained.model,
             sizes: memory::BatchSizes::up_to(1),
+            limit: None,
             saves: false,
             loaders: &|_| 0,
             plans: &|learner, _| {

@@ -1,5 +1,6 @@
 //! A model with its parameters, its optimiser and its compiled plans.
 
+mod budget;
 mod files;
 mod plans;
 mod scoring;
@@ -9,7 +10,7 @@ mod split;
 mod states;
 mod teamwork;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use shardwise_graph::{Expr, Precision};
@@ -20,6 +21,7 @@ use smallvec::SmallVec;
 pub use self::plans::Pass;
 use self::plans::{Compiled, GRADIENT_WEIGHT, Model};
 use self::teamwork::{Teamwork, WORKER_WEIGHT};
+use crate::memory::budget_for_plan;
 use crate::strategy::{Explanation, Strategy, StrategyChoice};
 use crate::team::agree;
 use crate::{Coupling, Error, Parallelism, Profile, Result};
@@ -42,6 +44,10 @@ pub struct LearnerOptions {
     pub parallelism: Option<Parallelism>,
     /// Frozen layers and adapters, for fine-tuning.
     pub adaptation: Adaptation,
+    /// The bytes that each worker may take on its device for weights, the optimiser's state, gradients and
+    /// activations. By default, most of its share of what is free. A step that needs more recomputes activations.
+    /// With [`parallelism`](Self::parallelism), even on one worker, it may also run in micro-batches or shard its states.
+    pub memory: Option<u64>,
 }
 
 impl LearnerOptions {
@@ -55,6 +61,7 @@ impl LearnerOptions {
             engine: EngineOptions::default(),
             parallelism: None,
             adaptation: Adaptation::default(),
+            memory: None,
         }
     }
 
@@ -120,7 +127,10 @@ pub struct Learner<S = usize> {
     steps: u64,
     /// The batches whose gradients have been summed since the last update.
     accumulated: u64,
-    /// Present once it is one of several workers.
+    /// What its plans may take, and the bytes of each state that they have named.
+    memory: u64,
+    state_bytes: HashMap<String, u64>,
+    /// Present once it is one of several workers, or runs in micro-batches.
     teamwork: Option<Teamwork>,
     strategy: Strategy,
     /// What the search found, on the worker that searched.
@@ -163,8 +173,12 @@ impl<S: Copy + PartialEq> Learner<S> {
         mut options: LearnerOptions,
     ) -> Result<Self> {
         options.optimizer.scales_loss |= options.precision == Precision::F16;
+        let engine = Engine::new(options.engine.clone())?;
+        let free = || budget_for_plan(&engine, engine.team().on_machine());
         let mut learner = Self {
-            engine: Engine::new(options.engine.clone())?,
+            memory: options.memory.unwrap_or_else(free),
+            state_bytes: HashMap::new(),
+            engine,
             model: Box::new(move |net, shape, with_loss| {
                 let heads = forward(net, shape);
                 with_loss.then(|| loss(net, heads))

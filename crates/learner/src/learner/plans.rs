@@ -77,7 +77,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         if let Some(place) = self.plans.iter().position(|known| known.key == key) {
             self.plans[..=place].rotate_right(1);
         } else {
-            let plan = self.compile(&key)?;
+            let plan = self.record(key.pass).and_then(|graph| self.compile_to_fit(&graph, &key))?;
             self.plans.truncate(MAX_PLANS - 1);
             self.plans.insert(0, Compiled { key, plan });
         }
@@ -109,19 +109,21 @@ impl<S: Copy + PartialEq> Learner<S> {
         }
     }
 
-    fn compile(&mut self, key: &Key<S>) -> Result<Plan> {
-        let (graph, precision) = (self.record(key.pass)?, self.options.precision);
+    pub(super) fn compile_as_it_is(&mut self, graph: &Graph, key: &Key<S>) -> Result<Plan> {
+        let precision = self.options.precision;
         // Only the step that is compiled while the learner is being split places parameters.
         if self.options.parallelism.is_some() {
             self.teamwork.iter_mut().for_each(|it| it.replicate_unplaced(&self.parameters));
         }
-        let split = self.teamwork.as_ref().map(|it| it.split_for(&key.pass, &key.shares, &graph));
+        let split = self.teamwork.as_ref().map(|it| it.split_for(&key.pass, &key.shares, graph));
         let Some((mut split, teamwork)) = split.transpose()?.flatten().zip(self.teamwork.as_mut())
         else {
-            return Ok(self.engine.compile(&graph, precision)?);
+            return Ok(self.engine.compile(graph, precision)?);
         };
-        let plan = self.engine.compile_split(&graph, precision, &mut split, key.compression)?;
-        teamwork.split.states.extend(split.states);
+        let plan = self.engine.compile_split(graph, precision, &mut split, key.compression)?;
+        if split.shares.len() == teamwork.split.shares.len() {
+            teamwork.split.states.extend(split.states);
+        }
         Ok(plan)
     }
 

@@ -1,7 +1,5 @@
 //! A learner's step, for choosing its strategy.
 
-use std::collections::HashMap;
-
 use super::Learner;
 use crate::strategy::{ClusterOptions, Explanation, Step};
 use crate::team::agree;
@@ -33,7 +31,8 @@ impl<S: Copy + PartialEq> Learner<S> {
         Ok(Step {
             program: agree(&team, self.step_program(shape, parallelism.compression))?,
             samples,
-            placed: HashMap::new(),
+            keeps_states_whole: false,
+            memory: self.memory,
             parallelism,
             precision: self.options.precision,
             engine: &self.engine,

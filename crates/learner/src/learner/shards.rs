@@ -67,6 +67,11 @@ impl<S: Copy + PartialEq> Learner<S> {
         layout.map_or(Some(tensor.shape.clone()), |it| it.local_shape(self.team().rank()))
     }
 
+    pub(super) fn own_bytes(&self, tensor: &Parameter) -> u64 {
+        self.own_shape(tensor).map_or(0, |it| it.iter().product::<usize>() * tensor.dtype.size())
+            as u64
+    }
+
     /// Sets this worker's part of the state `name`, which lies as `like` does.
     fn set_own_like(&mut self, name: &str, like: &Parameter, values: &[f32]) -> Result<()> {
         match (self.own_shape(like), like.dtype) {

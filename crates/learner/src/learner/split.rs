@@ -1,18 +1,18 @@
 //! Makes a learner one of several workers: checks that all have the same model, settles the strategy,
 //! and finds where each weight lies.
 
-use std::collections::HashMap;
-
 use serde_json::json;
+use shardwise_comm::Compression;
 use shardwise_graph::Program;
 use shardwise_graph::ops::{Op, Source};
+use shardwise_nn::Parameter;
 use shardwise_runtime::split::Split;
 
 use super::states::gradient_name;
 use super::teamwork::{Teamwork, check_compression};
 use super::{Learner, Pass};
-use crate::strategy::StrategyChoice;
-use crate::team::{agree, broadcast, check_alike, even_shares};
+use crate::strategy::{Strategy, StrategyChoice, usual_shard};
+use crate::team::{agree, broadcast, check_alike, even_shares, gather_one};
 use crate::{Coupling, Error, Parallelism, Result};
 
 impl<S: Copy + PartialEq> Learner<S> {
@@ -26,31 +26,37 @@ impl<S: Copy + PartialEq> Learner<S> {
         if team.size() > 1 {
             check_alike(team, self.for_comparing(samples, &parallelism))?;
         }
-        let Parallelism { per_sample, strategy, coupling, compression, .. } = &parallelism;
+        let Parallelism { strategy, coupling, .. } = &parallelism;
         let is_exact = *coupling == Coupling::Exact;
+        let is_searched = *strategy == StrategyChoice::Auto && is_exact && team.size() > 1;
         let is_plain =
-            *strategy == StrategyChoice::Data || (*strategy == StrategyChoice::Auto && !is_exact);
-        if !broadcast(team, Some(is_plain))? {
+            !is_searched && matches!(strategy, StrategyChoice::Data | StrategyChoice::Auto);
+        let is_plain = broadcast(team, Some(is_plain))?;
+        if !is_plain {
             (self.strategy, self.explanation) =
                 self.step_to_split(shape, &parallelism)?.choose()?;
+        } else if is_exact {
+            let largest = self.trainable().map(Parameter::elements).max().unwrap_or(0);
+            let sharers =
+                if team.transport(self.engine.device()) == "shm" { team.size() } else { 1 };
+            self.strategy.shard = usual_shard(&self.engine, &parallelism, largest, sharers);
         }
-        if !is_exact && !self.strategy.is_data_parallel() {
+        if !is_exact && self.strategy != Strategy::default() {
             return Err(Error::Usage(format!(
                 "under `Coupling::{coupling:?}` each worker has the whole model, so no strategy can \
                  split its layers"
             )));
         }
-        if team.size() > 1 {
-            let names = self.parameters.iter().map(|it| (gradient_name(&it.name), it.name.clone()));
-            let split = Split {
-                shares: even_shares(samples, team.size()),
-                by_sample: per_sample.clone(),
-                strategy: self.strategy.0.clone(),
-                states: HashMap::new(),
-                unsummed: names.collect(),
-            };
-            let joined = self.join(shape, samples, Teamwork::new(*coupling, split, *compression));
-            agree(team, joined)?;
+        agree(team, self.join(shape, samples, &parallelism))?;
+        if is_exact && !is_searched {
+            // A strategy that was given stays for as long as it can, as a resumed run's bytes depend on it.
+            let fits =
+                agree(team, self.fits(shape, parallelism.micro_batches))?[usize::from(is_plain)];
+            if gather_one(team, u8::from(fits))?.contains(&0) {
+                let start = self.strategy.clone();
+                self.strategy = self.step_to_split(shape, &parallelism)?.fit(start)?;
+                agree(team, self.join(shape, samples, &parallelism))?;
+            }
         }
         self.options.parallelism = Some(parallelism);
         Ok(())
@@ -111,13 +117,28 @@ impl<S: Copy + PartialEq> Learner<S> {
         })
     }
 
-    fn join(&mut self, shape: S, samples: usize, mut teamwork: Teamwork) -> Result<()> {
-        let coupling = teamwork.coupling;
+    /// Takes on its strategy, unless that changes nothing for a worker that is alone.
+    fn join(&mut self, shape: S, samples: usize, parallelism: &Parallelism) -> Result<()> {
+        let (workers, coupling) = (self.team().size(), parallelism.coupling);
+        if workers == 1 && self.strategy.micro_batches == 1 {
+            return Ok(());
+        }
+        let names = self.parameters.iter().map(|it| (gradient_name(&it.name), it.name.clone()));
+        let split = Split {
+            shares: even_shares(samples, workers),
+            by_sample: parallelism.per_sample.clone(),
+            strategy: self.strategy.clone(),
+            unsummed: names.collect(),
+            ..Split::default()
+        };
+        let compression = if workers > 1 { parallelism.compression } else { Compression::None };
+        let mut teamwork = Teamwork::new(coupling, split, compression);
         if coupling == Coupling::Gradients {
             let norm = self.smallest_batch_norm_at(shape);
             teamwork.fewest = if norm.is_some_and(|(_, values)| values <= samples) { 2 } else { 1 };
         }
         self.plans.clear();
+        self.state_bytes.clear();
         self.teamwork = Some(teamwork);
         if coupling == Coupling::Exact {
             self.prepare(Pass::Step(shape), None)?;

@@ -78,7 +78,7 @@ impl<S: Copy + PartialEq> Learner<S> {
 
     /// Whether kept gradients are partial sums, which meet only in the update.
     fn has_partial_gradients(&self) -> bool {
-        self.teamwork.is_some() && self.coupling() != Coupling::Weights
+        self.share().workers > 1 && self.coupling() != Coupling::Weights
     }
 
     pub(super) fn has_gradient(&self, name: &str) -> bool {

@@ -72,6 +72,13 @@ impl Teamwork {
             };
             return Ok(Some(Split { shares, ..self.split.clone() }));
         }
+        let Split { by_sample, strategy, .. } = &self.split;
+        if matches!(pass, Pass::EvaluateOwn(_) | Pass::InferOwn(_)) && strategy.micro_batches > 1 {
+            let mut alone = Split { by_sample: by_sample.clone(), ..Split::default() };
+            alone.shares = vec![samples_in(&graph.finish()?, by_sample)?];
+            alone.strategy.micro_batches = strategy.micro_batches;
+            return Ok(Some(alone));
+        }
         // Every worker has the whole graph, and only what it marks as shared is summed.
         let replicated = || Split { shares: vec![0; workers], ..Split::default() };
         Ok(match (pass, self.coupling) {

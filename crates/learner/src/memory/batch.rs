@@ -20,12 +20,13 @@ impl BatchSizes {
     }
 
     /// Refuses the wanted size unless what it has `needed` is `available`, and then finds the largest
-    /// that fits by bisection. Each pair is of the host's memory and of a GPU's.
+    /// that fits by bisection. Each pair is of the host's memory and of a GPU's. `bytes_for` gives what a size
+    /// needs when it tries to stay within some memory.
     pub fn check(
         self,
         needed: [u64; 2],
         available: [u64; 2],
-        mut bytes_for: impl FnMut(usize) -> Result<[u64; 2]>,
+        mut bytes_for: impl FnMut(usize, [u64; 2]) -> Result<[u64; 2]>,
     ) -> Result<()> {
         let Some(short) = (0..2).rfind(|&it| needed[it] > available[it]) else { return Ok(()) };
         // The advice must still hold a moment later, when other programs have grown a little.
@@ -34,7 +35,7 @@ impl BatchSizes {
         let (mut fits, mut too_large) = (none, self.wanted.div_ceil(self.multiple));
         while too_large > fits + 1 {
             let middle = fits.midpoint(too_large);
-            let [host, gpu] = bytes_for(middle * self.multiple)?;
+            let [host, gpu] = bytes_for(middle * self.multiple, budget)?;
             if host <= budget[0] && gpu <= budget[1] {
                 fits = middle;
             } else {
@@ -58,7 +59,7 @@ mod tests {
     /// The advice, and whether the GPU is short, where a sample takes 10 on the host and 1 there.
     fn advice(sizes: BatchSizes, available: [u64; 2]) -> Option<(Option<usize>, bool)> {
         let bytes = |size: usize| [50 + 10 * size as u64, size as u64];
-        let checked = sizes.check(bytes(sizes.wanted), available, |size| {
+        let checked = sizes.check(bytes(sizes.wanted), available, |size, _| {
             assert!(size >= sizes.least);
             Ok(bytes(size))
         });

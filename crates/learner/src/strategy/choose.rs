@@ -3,22 +3,27 @@
 //! The search simulates a step under each candidate with measured costs, after Jia, Zaharia and
 //! Aiken, "Beyond Data and Model Parallelism for Deep Neural Networks" (2019).
 
-use std::collections::HashMap;
 use std::time::Instant;
 
 use shardwise_comm::Compression;
+use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{Precision, Program};
-use shardwise_runtime::cost::{Cluster, Simulator};
+use shardwise_runtime::cost::{Cluster, Kernels, Simulator};
 use shardwise_runtime::search::Search;
-use shardwise_runtime::split::{Layer, Placements, Sharding, Split};
-use shardwise_runtime::{Engine, EngineOptions};
+use shardwise_runtime::split::{Layer, Shard, Split};
+use shardwise_runtime::{Device, Engine, EngineOptions};
 
 use super::{
     ClusterOptions, Explanation, Measurements, Strategy, StrategyChoice, describe_cluster, parse,
     read, rows, to_toml, verdict,
 };
-use crate::team::{agree, broadcast, decide, even_shares};
+use crate::team::{agree, broadcast, decide, even_shares, gather_one};
 use crate::{Error, Parallelism, Result, memory};
+
+/// A weight of fewer values is updated in less time than handing a part of it to another thread takes.
+const LEAST_SHARDED: usize = 1 << 18;
+/// More workers would get parts of a weight that are too small.
+const MOST_SHARING: usize = 16;
 
 /// A training step that needs a strategy.
 pub struct Step<'a> {
@@ -26,8 +31,10 @@ pub struct Step<'a> {
     pub program: Program,
     /// The samples in that batch.
     pub samples: usize,
-    /// The states whose place is no choice of the strategy.
-    pub placed: HashMap<String, Sharding>,
+    /// See [`Split::keeps_states_whole`].
+    pub keeps_states_whole: bool,
+    /// The bytes that this worker's plans may take.
+    pub memory: u64,
     /// Which strategy is asked for, and what the workers divide.
     pub parallelism: &'a Parallelism,
     /// The arithmetic.
@@ -50,12 +57,50 @@ impl Step<'_> {
         Ok((broadcast(team, explanation.as_ref().map(|it| it.chosen.clone()))?, explanation))
     }
 
+    /// The cheapest way for the team, all of which calls this, to fit in memory with the placements of `start`.
+    /// If it has none and must, layers are split too.
+    /// Nothing is timed, so the same memory always gives the same strategy.
+    pub fn fit(&self, start: Strategy) -> Result<Strategy> {
+        let (team, memory_bytes) = (self.engine.team(), self.least_memory()?);
+        decide(team, || {
+            let (workers, per_node, device) =
+                (team.size(), team.on_machine(), self.engine.device());
+            let [within, between] = Measurements::usual_links(team.transport(device), device);
+            let cluster = Cluster { workers, per_node, within, between, memory_bytes };
+            let simulator = self.simulator(Measurements::nominal_kernels(self.engine), cluster);
+            let mut search = Search::new(&simulator, self.split(workers), &self.program)?;
+            let may_split = start.is_data_parallel();
+            let mut best = search.price(start).and_then(|it| search.fit(it))?;
+            if may_split && best.simulation.memory_bytes > memory_bytes {
+                best = search.run()?.best;
+            }
+            Ok(best.strategy)
+        })
+    }
+
+    /// What the worker with the least memory has for states and an arena.
+    fn least_memory(&self) -> Result<u64> {
+        let least = gather_one(self.engine.team(), self.memory)?.into_iter().min();
+        Ok(memory::without_scratch(least.unwrap_or(0)))
+    }
+
+    fn simulator(&self, kernels: Kernels, cluster: Cluster) -> Simulator {
+        Simulator {
+            kernels,
+            cluster,
+            precision: self.precision,
+            backend: self.engine.planning(),
+            compressed_share: compressed_share(self.parallelism.compression, cluster.workers),
+            parts: self.parallelism.micro_batches.max(1),
+        }
+    }
+
     /// How it is split among so many workers with even shares, but for the strategy.
-    pub fn split(&self, workers: usize) -> Split {
+    fn split(&self, workers: usize) -> Split {
         Split {
             shares: even_shares(self.samples, workers),
             by_sample: self.parallelism.per_sample.clone(),
-            states: self.placed.clone(),
+            keeps_states_whole: self.keeps_states_whole,
             ..Split::default()
         }
     }
@@ -69,34 +114,38 @@ impl Step<'_> {
 
         // Described workers that outnumber the cores would not run on a machine like this one.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let neighbours = if workers == team.size() { per_node } else { per_node.min(cores) };
-        let free = memory::budget_for_plan(self.engine, neighbours);
+        let own = self.least_memory()?;
+        let free = if workers == team.size() {
+            own
+        } else {
+            memory::budget_for_plan(self.engine, per_node.min(cores))
+        };
         // An engine of their own keeps the probes' states out of the step's. All workers hold
         // theirs until the search is over, as GPUs leave NCCL together.
         let mut prober = agree(&team, Engine::new(self.options.clone()).map_err(Error::from))?;
-        let Measurements { kernels, link } = Measurements::take(&mut prober, self.precision)?;
+        let Measurements { kernels, link } = Measurements::take(&mut prober, self.precision, own)?;
 
         let explain = |named: Option<Strategy>| {
             let between = cluster.between(per_node, &team, self.engine.device()).unwrap_or(link);
             let memory_bytes = cluster.memory.map_or(free, |it| (it * 1e9) as u64);
             let cluster = Cluster { workers, per_node, within: link, between, memory_bytes };
-            let simulator = &Simulator {
-                kernels,
-                cluster,
-                precision: self.precision,
-                backend: self.engine.planning(),
-                compressed_share: compressed_share(parallelism.compression, workers),
-                parts: parallelism.micro_batches.max(1),
-            };
-            let device = self.engine.describe();
-            let mut search = Search::new(simulator, self.split(workers), &self.program)?;
+            let (simulator, device) = (&self.simulator(kernels, cluster), self.engine.describe());
+            let mut split = self.split(workers);
+            let is_in_one_memory = per_node == workers && team.transport(Device::Cpu) != "mpi";
+            let sharers = if is_in_one_memory && !self.keeps_states_whole { workers } else { 1 };
+            split.strategy.shard =
+                usual_shard(self.engine, parallelism, self.largest_state(), sharers);
+            let mut search = Search::new(simulator, split, &self.program)?;
             let layers = search.layers();
             let (chosen, plain, verdict) = match named {
-                Some(Strategy(named)) => (
-                    search.price(named)?,
-                    search.price(Placements::new())?,
-                    "the one that was named".into(),
-                ),
+                Some(named) => {
+                    let plain = search.plain().and_then(|it| search.fit(it))?;
+                    let chosen = match parallelism.strategy {
+                        StrategyChoice::Data => plain.clone(),
+                        _ => search.price(named)?,
+                    };
+                    (chosen, plain, "the one that was named".into())
+                }
                 None => {
                     let found = search.run()?;
                     let verdict = verdict(&found, memory_bytes);
@@ -110,6 +159,10 @@ impl Step<'_> {
                 memory_bytes: chosen.simulation.memory_bytes,
                 data_parallel_memory_bytes: plain.simulation.memory_bytes,
                 fits: chosen.simulation.memory_bytes <= memory_bytes,
+                recompute_seconds: chosen.simulation.repeated_seconds,
+                stages: chosen.strategy.stages(),
+                micro_batches: chosen.strategy.micro_batches,
+                shard: chosen.strategy.shard,
                 workers,
                 batch_size: self.samples * simulator.parts,
                 cluster: describe_cluster(&cluster, &device),
@@ -118,7 +171,7 @@ impl Step<'_> {
                 strategy: to_toml(&chosen.strategy, layers.iter().map(|it| &it.name[..])),
                 timeline: None,
                 schedules: [chosen.simulation.timeline, plain.simulation.timeline],
-                chosen: Strategy(chosen.strategy),
+                chosen: chosen.strategy,
             })
         };
         agree(&team, named.map(explain).transpose())
@@ -143,9 +196,30 @@ impl Step<'_> {
         }))
     }
 
+    fn largest_state(&self) -> usize {
+        let states = self.program.nodes.iter().filter_map(|node| match &node.op {
+            Op::Source(Source::State { ty, .. }) => Some(ty.elements()),
+            _ => None,
+        });
+        states.max().unwrap_or(0)
+    }
+
     fn layers(&self) -> Result<Vec<Layer>> {
         Ok(self.split(1).prepare(&self.program, self.engine.planning().passes)?.layers())
     }
+}
+
+/// What data parallelism shards even where memory is no concern, given the values of the `largest` weight and the
+/// workers that share one machine's memory. There a sharded update sends no more, and no worker repeats another's.
+pub(crate) fn usual_shard(
+    engine: &Engine,
+    parallelism: &Parallelism,
+    largest: usize,
+    sharers: usize,
+) -> Shard {
+    let is_plain = engine.device() == Device::Cpu && parallelism.compression == Compression::None;
+    let pays = largest >= LEAST_SHARDED && (2..=MOST_SHARING).contains(&sharers);
+    if is_plain && pays { Shard::Optimizer } else { Shard::Nothing }
 }
 
 /// The bytes that a compressed sum sends, as a share of those of f32.

@@ -9,8 +9,8 @@ use crate::{Error, Result};
 
 const MOST_WORKERS: usize = 4096;
 /// Ordinary Ethernet, for a cluster whose links are not described.
-const USUAL_GIGABITS: f64 = 10.0;
-const USUAL_MICROSECONDS: f64 = 50.0;
+pub(super) const USUAL_GIGABITS: f64 = 10.0;
+pub(super) const USUAL_MICROSECONDS: f64 = 50.0;
 
 /// The workers that a strategy is [explained](crate::Learner::explain) for. Whatever is `None` is as on the team that runs it.
 #[derive(Clone, Debug, Default)]

@@ -9,7 +9,7 @@ use shardwise_runtime::search::{Candidate, Found};
 use shardwise_runtime::split::Layer;
 use shardwise_runtime::strategy::describe;
 
-use super::Strategy;
+use super::{Shard, Strategy};
 use crate::units;
 
 /// A strategy, and what it is predicted to cost. It prints as a table of the layers.
@@ -28,6 +28,14 @@ pub struct Explanation {
     pub data_parallel_memory_bytes: u64,
     /// Whether that fits in a worker's memory.
     pub fits: bool,
+    /// The time in a step for computing activations again, which were dropped to save memory.
+    pub recompute_seconds: f64,
+    /// The stages of its pipeline, or 1.
+    pub stages: usize,
+    /// See [`Strategy::micro_batches`].
+    pub micro_batches: usize,
+    /// See [`Strategy::shard`].
+    pub shard: Shard,
     /// The number of workers.
     pub workers: usize,
     /// The samples in a step.
@@ -67,6 +75,8 @@ pub struct LayerExplanation {
     pub split: String,
     /// Forward, backward and update.
     pub compute_seconds: [f64; 2],
+    /// Computing its results again, under the strategy.
+    pub recompute_seconds: f64,
     /// What is sent for its results and gradients.
     pub bytes_sent: [u64; 2],
     /// Its weights, their optimiser state, and its results.
@@ -86,7 +96,7 @@ pub(crate) fn verdict(found: &Found, memory_bytes: u64) -> String {
         )
     } else if found.is_clear_gain {
         format!("{gain:.2}x as fast as data parallelism")
-    } else if found.best.strategy.is_empty() {
+    } else if found.best.strategy.is_data_parallel() {
         "data parallelism, as nothing faster was found".into()
     } else {
         format!("data parallelism, as the best gain ({gain:.2}x) is within the simulator's error")
@@ -96,9 +106,11 @@ pub(crate) fn verdict(found: &Found, memory_bytes: u64) -> String {
 /// Each layer's costs under a strategy, and under data parallelism.
 pub(crate) fn rows(layers: &[Layer], candidates: [&Candidate; 2]) -> Vec<LayerExplanation> {
     let row = |name: &str, counts: &dyn Fn(&str) -> bool| {
-        let total = |Simulation { layers, .. }: &Simulation| {
-            let costs = layers.iter().filter(|(name, _)| counts(name)).map(|(_, cost)| *cost);
-            costs.fold(
+        let costs = |Simulation { layers, .. }: &Simulation| -> Vec<_> {
+            layers.iter().filter(|(name, _)| counts(name)).map(|(_, cost)| *cost).collect()
+        };
+        let total = |simulation: &Simulation| {
+            costs(simulation).into_iter().fold(
                 (0.0, 0, 0),
                 |sums, LayerCost { compute_seconds, bytes_sent, memory_bytes, .. }| {
                     (sums.0 + compute_seconds, sums.1 + bytes_sent, sums.2 + memory_bytes)
@@ -108,8 +120,11 @@ pub(crate) fn rows(layers: &[Layer], candidates: [&Candidate; 2]) -> Vec<LayerEx
         let totals = candidates.map(|it| total(&it.simulation));
         LayerExplanation {
             name: name.into(),
-            split: candidates[0].strategy.get(name).map(describe).unwrap_or_default(),
+            split: candidates[0].strategy.placements.get(name).map(describe).unwrap_or_default(),
             compute_seconds: totals.map(|it| it.0),
+            recompute_seconds: costs(&candidates[0].simulation)
+                .iter()
+                .fold(0.0, |sum, it| sum + it.repeated_seconds),
             bytes_sent: totals.map(|it| it.1),
             memory_bytes: totals.map(|it| it.2),
         }
@@ -118,7 +133,24 @@ pub(crate) fn rows(layers: &[Layer], candidates: [&Candidate; 2]) -> Vec<LayerEx
     named.chain([row("(other)", &|name| layers.iter().all(|layer| layer.name != name))]).collect()
 }
 
+impl Explanation {
+    /// How the step is run beside the split of each layer, in words. Empty if there is nothing to say.
+    pub fn method(&self) -> String {
+        let recomputing =
+            format!("activations recomputed in {}", units::milliseconds(self.recompute_seconds));
+        let mut words = self.chosen.methods();
+        words.extend((self.recompute_seconds > 0.0).then_some(recomputing));
+        words.join(", ")
+    }
+}
+
 impl LayerExplanation {
+    /// How it is split and whether it is recomputed, in words.
+    pub fn treatment(&self) -> String {
+        let split = if self.split.is_empty() { "follows" } else { &self.split };
+        format!("{split}{}", if self.recompute_seconds > 0.0 { ", recomputed" } else { "" })
+    }
+
     /// Its compute, bytes and memory as text: under the strategy, and then under data parallelism.
     pub fn cells(&self) -> Vec<String> {
         let side = |it: usize| {
@@ -139,10 +171,9 @@ impl LayerExplanation {
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let widest = |of: fn(&LayerExplanation) -> &str| {
-            self.layers.iter().map(|it| of(it).len()).fold(7, usize::max)
-        };
-        let (names, splits) = (widest(|it| &it.name), widest(|it| &it.split));
+        let widest =
+            |of: fn(&LayerExplanation) -> usize| self.layers.iter().map(of).fold(7, usize::max);
+        let (names, splits) = (widest(|it| it.name.len()), widest(|it| it.treatment().len()));
         writeln!(
             f,
             "{:names$}  {:splits$}{:>33}{:>33}",
@@ -150,10 +181,8 @@ impl fmt::Display for Explanation {
         )?;
         let titles =
             ["compute", "sent", "memory"].repeat(2).into_iter().map(String::from).collect();
-        let rows = self.layers.iter().map(|it| {
-            (&it.name[..], if it.split.is_empty() { "follows" } else { &it.split }, it.cells())
-        });
-        for (name, split, cells) in [("layer", "split", titles)].into_iter().chain(rows) {
+        let rows = self.layers.iter().map(|it| (&it.name[..], it.treatment(), it.cells()));
+        for (name, split, cells) in [("layer", "split".into(), titles)].into_iter().chain(rows) {
             let cells: String = cells
                 .iter()
                 .flat_map(|cell| [" ".repeat(11usize.saturating_sub(cell.len())), cell.clone()])
@@ -165,6 +194,9 @@ impl fmt::Display for Explanation {
         let [memory, plain_memory] =
             [self.memory_bytes, self.data_parallel_memory_bytes].map(units::bytes);
         writeln!(f, "\ncluster   {}\nchoice    {}", self.cluster, self.verdict)?;
+        if !self.method().is_empty() {
+            writeln!(f, "method    {}", self.method())?;
+        }
         writeln!(
             f,
             "step      {step} for a batch of {}, predicted (data parallelism {plain})",

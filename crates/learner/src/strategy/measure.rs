@@ -10,8 +10,9 @@ use shardwise_runtime::cost::{Kernels, Link, Probe};
 use shardwise_runtime::split::Split;
 use shardwise_runtime::{Device, Engine, Input, Plan, StepProfile};
 
-use crate::Result;
+use super::cluster::{USUAL_GIGABITS, USUAL_MICROSECONDS};
 use crate::team::{agree, gather_one};
+use crate::{Error, Result};
 
 /// Each figure is the median of so many runs.
 const RUNS: usize = 3;
@@ -24,6 +25,9 @@ const BYTES_PER_BUSY_SECOND: f64 = 3e9;
 /// A GPU needs layers this much larger than one thread does.
 const GPU_SCALE: usize = 64;
 
+/// Shared memory on a usual machine.
+const USUAL_MEMORY_LINK: Link = Link { bytes_per_second: 5e9, latency: 1e-6, busy_share: 1.0 };
+
 /// How fast a team computes and communicates.
 pub(crate) struct Measurements {
     /// The rates of its slowest worker.
@@ -33,15 +37,19 @@ pub(crate) struct Measurements {
 }
 
 impl Measurements {
-    /// All workers call it, so that they contend for memory as they will in training.
-    pub fn take(engine: &mut Engine, precision: Precision) -> Result<Self> {
+    /// All workers call it, so that they contend for memory as they will in training. Kernels are not
+    /// timed if that would take more than so much `memory`.
+    pub fn take(engine: &mut Engine, precision: Precision, memory: u64) -> Result<Self> {
         let team = engine.team().clone();
         let link = link(engine, precision)?;
         // A worker that would only take worker 0's cores stays out of its way.
         let has_cores = team.rank() == 0 || team.threads() >= Some(engine.threads());
-        let probe =
-            Probe::new(if engine.device() == Device::Cpu { engine.threads() } else { GPU_SCALE });
-        let plan = has_cores.then(|| warmed_up(&probe, engine, precision)).transpose();
+        let probe = Probe::new(scale(engine));
+        let plan = agree(&team, engine.compile(probe.graph(), precision).map_err(Error::from))?;
+        if gather_one(&team, plan.memory_bytes() as u64)?.iter().any(|&bytes| bytes > memory) {
+            return Ok(Self { kernels: Self::nominal_kernels(engine), link });
+        }
+        let plan = has_cores.then(|| warmed_up(plan, engine)).transpose();
         let (mut plan, mut timed, began) = (agree(&team, plan)?, Timings::new(), Instant::now());
         let mut runs = 0;
         while runs < KERNEL_RUNS {
@@ -69,6 +77,16 @@ impl Measurements {
         Ok(Self { kernels: probe.kernels(precision, engine.planning(), of), link })
     }
 
+    pub fn nominal_kernels(engine: &Engine) -> Kernels {
+        Kernels::nominal(scale(engine))
+    }
+
+    /// The links within and between machines that `transport` usually has.
+    pub fn usual_links(transport: &str, device: Device) -> [Link; 2] {
+        let network = Self::network(USUAL_GIGABITS * 1e9 / 8.0, USUAL_MICROSECONDS * 1e-6, device);
+        [if transport == "mpi" { network } else { USUAL_MEMORY_LINK }, network]
+    }
+
     /// A link over a network, whose protocol keeps a CPU busy.
     pub fn network(bytes_per_second: f64, latency: f64, device: Device) -> Link {
         let busy_share = if device == Device::Cpu {
@@ -80,6 +98,11 @@ impl Measurements {
     }
 }
 
+/// How many times the work of one thread an engine does.
+fn scale(engine: &Engine) -> usize {
+    if engine.device() == Device::Cpu { engine.threads() } else { GPU_SCALE }
+}
+
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
@@ -88,8 +111,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 /// The seconds of each run, for each layer's forward and backward pass.
 type Timings = BTreeMap<(String, bool), [f64; KERNEL_RUNS]>;
 
-fn warmed_up(probe: &Probe, engine: &mut Engine, precision: Precision) -> Result<Plan> {
-    let mut plan = engine.compile(probe.graph(), precision)?;
+fn warmed_up(mut plan: Plan, engine: &mut Engine) -> Result<Plan> {
     // Untouched memory would all be one page of zeros, and so always in cache.
     for (name, shape) in plan.states() {
         engine.state_mut(name, shape)?.fill(0.01);
@@ -108,7 +130,7 @@ fn time(engine: &mut Engine, plan: &mut Plan) -> Result<Vec<StepProfile>> {
 fn link(engine: &mut Engine, precision: Precision) -> Result<Link> {
     let team = engine.team().clone();
     if team.size() == 1 {
-        return Ok(Link { bytes_per_second: 5e9, latency: 1e-6, busy_share: 1.0 });
+        return Ok(USUAL_MEMORY_LINK);
     }
     let slowest = |work: &mut dyn FnMut() -> Result<()>, runs: usize| -> Result<f64> {
         let mut timed = || {
@@ -119,8 +141,8 @@ fn link(engine: &mut Engine, precision: Precision) -> Result<Link> {
         let own = median((0..=runs).map(|_| timed()).collect::<Result<Vec<_>>>()?.split_off(1));
         Ok(gather_one(&team, own)?.into_iter().fold(0.0, f64::max))
     };
-    // It takes two rounds: to agree on the call, and to exchange.
-    let latency = slowest(&mut || gather_one(&team, 0u8).map(drop), 15)? / 2.0;
+    let rounds = team.size().next_power_of_two().ilog2();
+    let latency = slowest(&mut || gather_one(&team, 0u8).map(drop), 15)? / f64::from(rounds);
 
     let mut len = 1 << 16;
     let seconds = loop {

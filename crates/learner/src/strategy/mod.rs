@@ -13,11 +13,12 @@ use std::str::FromStr;
 
 use shardwise_data::spelling::WORKERS;
 use shardwise_runtime::split::Layer;
-pub use shardwise_runtime::strategy::Strategy;
 pub(crate) use shardwise_runtime::strategy::to_toml;
 use shardwise_runtime::strategy::{self, Workers};
+pub use shardwise_runtime::strategy::{Shard, Strategy};
 
 pub use self::choose::Step;
+pub(crate) use self::choose::usual_shard;
 pub use self::cluster::ClusterOptions;
 pub(crate) use self::cluster::describe_cluster;
 pub use self::explanation::{Explanation, LayerExplanation};
@@ -32,7 +33,7 @@ const MOST_BYTES: u64 = 16 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StrategyChoice {
-    /// Every layer by sample.
+    /// Every layer by sample, in micro-batches and with sharded states if memory demands it.
     #[default]
     Data,
     /// The way that is predicted to be fastest on the workers at hand.

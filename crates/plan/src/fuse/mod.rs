@@ -73,7 +73,12 @@ pub(crate) fn fuse(program: &Program, backend: Backend, pause: usize) -> Steps {
     let step = |index: usize| {
         let node = &program.nodes[index];
         let work = fuser.units[index].take()?;
-        Some(Step { work, origin: node.origin.clone(), flops: program.flops(node) })
+        Some(Step {
+            work,
+            origin: node.origin.clone(),
+            flops: program.flops(node),
+            is_repeat: false,
+        })
     };
     Steps { all: order.into_iter().filter_map(step).collect(), pause, before_pause }
 }

@@ -1,5 +1,6 @@
 //! Lays buffers out in one arena, so that those never in use together share memory.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::ALIGNMENT;
@@ -19,7 +20,11 @@ pub struct Lifetime {
     pub last: usize,
 }
 
-/// The offset of each buffer, and the size of the arena.
+/// A way to find the offset of each buffer, and the size of the arena.
+pub(crate) type LayOut = fn(&[Option<Lifetime>]) -> (Vec<usize>, usize);
+
+/// The offset of each buffer, and the size of the arena. Buffers take their places in the order of time, so a
+/// step often writes where an earlier one has just read.
 pub fn lay_out(lifetimes: &[Option<Lifetime>]) -> (Vec<usize>, usize) {
     let mut offsets = vec![0; lifetimes.len()];
     let mut end = 0;
@@ -46,6 +51,39 @@ pub fn lay_out(lifetimes: &[Option<Lifetime>]) -> (Vec<usize>, usize) {
         end = heap.end;
     }
     (offsets, end)
+}
+
+/// As [`lay_out`], or with fewer gaps where that is possible: the largest buffers come first, each at the lowest
+/// offset that is free for all its life. That is "greedy by size" in Pisarchyk and Lee, "Efficient Memory Management
+/// for Deep Neural Net Inference" (2020).
+pub(crate) fn lay_out_by_size(lifetimes: &[Option<Lifetime>]) -> (Vec<usize>, usize) {
+    /// The time grows with the square of their number.
+    const MOST_BUFFERS: usize = 10_000;
+    let by_time = lay_out(lifetimes);
+    let mut buffers: Vec<_> =
+        lifetimes.iter().enumerate().filter_map(|(id, it)| Some((id, (*it)?))).collect();
+    if buffers.len() > MOST_BUFFERS {
+        return by_time;
+    }
+    buffers.sort_by_key(|(_, it)| (Reverse(it.bytes), Reverse(it.last - it.first)));
+    let (mut offsets, mut end) = (vec![0; lifetimes.len()], 0);
+    // By rising offset.
+    let mut placed = Vec::<(usize, Lifetime)>::new();
+    for (id, own) in buffers {
+        let (bytes, mut start) = (own.bytes.next_multiple_of(ALIGNMENT), 0);
+        for (offset, other) in
+            placed.iter().filter(|(_, it)| it.first <= own.last && own.first <= it.last)
+        {
+            if start + bytes <= *offset {
+                break;
+            }
+            start = start.max(offset + other.bytes);
+        }
+        placed
+            .insert(placed.partition_point(|it| it.0 < start), (start, Lifetime { bytes, ..own }));
+        (offsets[id], end) = (start, end.max(start + bytes));
+    }
+    if end < by_time.1 { (offsets, end) } else { by_time }
 }
 
 struct Heap {
@@ -96,7 +134,12 @@ mod tests {
             Some(Lifetime { bytes: 1 + below(3 * SMALL), first, last: first + below(30) })
         };
         let lifetimes: Vec<_> = (0..400).map(&mut buffer).collect();
-        let (offsets, size) = lay_out(&lifetimes);
+        let [by_time, by_size] = [lay_out, lay_out_by_size].map(|it| it(&lifetimes));
+        assert!(by_size.1 < by_time.1);
+        [by_time, by_size].into_iter().for_each(|it| check_apart(&lifetimes, it));
+    }
+
+    fn check_apart(lifetimes: &[Option<Lifetime>], (offsets, size): (Vec<usize>, usize)) {
         let placed: Vec<_> = lifetimes.iter().flatten().zip(offsets).collect();
         for (i, &(a, at)) in placed.iter().enumerate() {
             assert!(at % ALIGNMENT == 0 && at + a.bytes <= size);

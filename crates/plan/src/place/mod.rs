@@ -14,7 +14,12 @@ use crate::fuse::Steps;
 use crate::{Input, Memory, Plan, Slot, Step};
 
 /// The plan, and how many of its steps come before the pause.
-pub(crate) fn place(program: &Program, steps: Steps, overlap: usize) -> (Plan, usize) {
+pub(crate) fn place(
+    program: &Program,
+    steps: Steps,
+    overlap: usize,
+    lay_out: arena::LayOut,
+) -> (Plan, usize) {
     let Steps { all: mut steps, pause, mut before_pause } = steps;
     let mut types: Vec<_> = program.values.iter().map(|value| value.ty.clone()).collect();
     // A result that merely names a state would change when that state is assigned, and one that names a
@@ -81,7 +86,7 @@ pub(crate) fn place(program: &Program, steps: Steps, overlap: usize) -> (Plan, u
         }
     }
     lifetimes.iter_mut().flatten().for_each(|it| it.last = it.last.saturating_add(overlap));
-    let (offsets, arena_bytes) = arena::lay_out(&lifetimes);
+    let (offsets, arena_bytes) = lay_out(&lifetimes);
 
     let slot = |value: ValueId| {
         let (view, ty) = (sharing.view(value), types[value.0].clone());
@@ -92,6 +97,7 @@ pub(crate) fn place(program: &Program, steps: Steps, overlap: usize) -> (Plan, u
         work: step.work.map(|&value, _| slot(value)),
         origin: step.origin,
         flops: step.flops,
+        is_repeat: step.is_repeat,
     };
     plan.arena_bytes = arena_bytes;
     plan.steps = steps.into_iter().map(placed).collect();
@@ -118,5 +124,5 @@ fn copy(types: &[TensorType], from: ValueId, to: ValueId) -> Step<ValueId> {
         shape: types[from.0].shape.clone(),
         stages: Vec::new(),
     };
-    Step { work, origin: Origin::default(), flops: 0 }
+    Step { work, origin: Origin::default(), flops: 0, is_repeat: false }
 }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use shardwise_graph::fused::{Access, Fused, Head};
-use shardwise_graph::ops::{Concat, Op, Slice, Source};
+use shardwise_graph::ops::{Concat, Op, Slice, Source, Transfer};
 use shardwise_graph::{Program, TensorType, ValueId};
 
 use super::arena::Lifetime;
@@ -56,6 +56,7 @@ impl<'a> Sharing<'a> {
                 work.outputs.iter().for_each(|result| stays_dense[result.0] = true);
             }
         }
+        hold_for_background(steps, &mut last_use);
         for result in results {
             (last_use[result.0], stays_dense[result.0]) = (AFTER_THE_RUN, true);
         }
@@ -82,6 +83,13 @@ impl<'a> Sharing<'a> {
         }
         let states: HashMap<_, _> =
             assignments.iter().map(|&(state, next)| (next, state)).collect();
+        let gathers: HashMap<_, _> = (steps.iter().map(|step| &step.work))
+            .filter_map(|work| {
+                let Transfer::Route(route) = work.transfer()? else { return None };
+                let (part, whole) = (work.inputs[0], work.outputs[0]);
+                Some((part, (route.own_offset(&self.types[part.0])?, whole, *states.get(&whole)?)))
+            })
+            .collect();
         for (index, Step { work, .. }) in steps.iter().enumerate() {
             if let Some(view) = self.as_view(work) {
                 self.move_in(work.outputs[0], view);
@@ -89,6 +97,7 @@ impl<'a> Sharing<'a> {
             } else if let Head::Op(Op::Transfer(_)) = work.head {
                 self.reduce_in_place(index, work, &states);
             } else {
+                self.update_part_in_place(index, &work.accesses(), &gathers);
                 self.overwrite_operands(index, &work.accesses(), &states);
             }
         }
@@ -189,6 +198,38 @@ impl<'a> Sharing<'a> {
         }
     }
 
+    /// Where step `index` makes a part of a state's next value from that same part, and a route gathers the rest, has
+    /// both write straight to the state. `gathers` has each such part's offset, the whole, and the state.
+    fn update_part_in_place(
+        &mut self,
+        index: usize,
+        accesses: &[(ValueId, Access)],
+        gathers: &HashMap<ValueId, (usize, ValueId, ValueId)>,
+    ) {
+        for (order, &(part, access)) in accesses.iter().enumerate() {
+            let Some(&(start, whole, state)) =
+                gathers.get(&part).filter(|_| access == Access::Write)
+            else {
+                continue;
+            };
+            let view = View { start, ..self.view(state) };
+            let is_same =
+                |old: &ValueId| self.view(*old) == view && self.types[old.0] == self.types[part.0];
+            let Some(old) = accesses[..order].iter().map(|it| it.0).find(is_same) else { continue };
+            let is_done = |it: &ValueId| *it == old || self.last_use[it.0] < index;
+            let is_alone = |it: ValueId| self.view(it).buffer == it && self.guests[it.0].is_empty();
+            if self.guests[state.0].iter().chain([&state]).all(is_done)
+                && self.is_dead_after(old, index, accesses, order)
+                && is_alone(part)
+                && is_alone(whole)
+                && !self.stays_dense[part.0]
+            {
+                self.move_in(part, view);
+                self.move_in(whole, self.view(state));
+            }
+        }
+    }
+
     /// Lets each result of a transfer overwrite its own operand or its state, but nothing that the
     /// transfer reads for another result.
     fn reduce_in_place(
@@ -255,6 +296,24 @@ impl<'a> Sharing<'a> {
     fn move_in(&mut self, value: ValueId, view: View) {
         self.views[value.0] = view;
         self.guests[view.buffer.0].push(value);
+    }
+}
+
+/// Keeps the tensors of each route in the background until a step waits for it anyway: the first that reads its
+/// result or a later transfer's. Any step that took their memory sooner would have to wait too.
+fn hold_for_background(steps: &[Step<ValueId>], last_use: &mut [usize]) {
+    let (mut next_read, mut waited) = (HashMap::new(), steps.len());
+    for (index, Step { work, .. }) in steps.iter().enumerate().rev() {
+        if let Some(transfer) = work.transfer().filter(|it| it.is_background()) {
+            let reads = work.outputs.iter().filter_map(|it| next_read.get(it));
+            waited = reads.copied().fold(waited, usize::min);
+            for value in
+                work.inputs.iter().chain(&work.outputs).filter(|_| transfer.reads_in_background())
+            {
+                last_use[value.0] = last_use[value.0].max(waited - 1);
+            }
+        }
+        work.map(|&value, _| next_read.insert(value, index));
     }
 }
 

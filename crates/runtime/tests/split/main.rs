@@ -1,5 +1,6 @@
 //! Graphs that are split over workers, against the same graphs on one.
 
+mod memory;
 mod models;
 mod primitives;
 mod team;
@@ -23,7 +24,11 @@ fn case(seed: u64, with_strategy: bool) -> (Model, Split) {
     let split = Split {
         shares: random.shares(model.samples, workers),
         by_sample: model.by_sample.clone(),
-        strategy: if with_strategy { model.strategy(&random, workers) } else { Default::default() },
+        strategy: if with_strategy {
+            model.strategy(&random, workers).into()
+        } else {
+            Default::default()
+        },
         ..Split::default()
     };
     println!("seed {seed}: {:?} {:?} {:?}", model.steps, split.shares, split.strategy);

@@ -104,6 +104,18 @@ impl Model {
         };
         (0..self.steps.len()).filter(|_| random.below(4) > 0).map(place).collect()
     }
+
+    /// Runs of layers on groups of workers of their own. The first layer may be with the last.
+    pub fn pipeline(&self, random: &Random, workers: usize) -> Placements {
+        let stages = workers.min(2 + random.below(workers));
+        let (group, layers, is_tied) = (workers / stages, self.steps.len(), random.below(2) == 0);
+        let place = |layer: usize| {
+            let stage = if layer == 0 && is_tied { stages - 1 } else { layer * stages / layers };
+            let workers = (group * stage..group * (stage + 1)).collect();
+            (layer.to_string(), Placement { parts: [group, 1, 1, 1, 1], workers })
+        };
+        (0..layers).map(place).collect()
+    }
 }
 
 pub struct Builder {

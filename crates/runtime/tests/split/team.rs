@@ -1,6 +1,7 @@
 //! Workers as threads of the test.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use shardwise_comm::{Communicator, Compression, GroupId, Options};
@@ -16,7 +17,14 @@ const STEPS: u64 = 2;
 /// Whole outputs and states by name.
 pub type Results = BTreeMap<String, Vec<f32>>;
 
-pub struct Workers(Vec<Team>, Device);
+pub struct Workers {
+    teams: Vec<Team>,
+    device: Device,
+    /// The share of its usual arena that each plan is to stay within.
+    pub arena_share: Option<f32>,
+    /// How many plans have recomputed activations for that.
+    pub recomputing: AtomicUsize,
+}
 
 impl Workers {
     pub fn new(size: usize, device: Device) -> Self {
@@ -29,11 +37,11 @@ impl Workers {
             let threads: Vec<_> = (0..size).map(|rank| scope.spawn(move || join(rank))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
-        Self(teams, device)
+        Self { teams, device, arena_share: None, recomputing: 0.into() }
     }
 
     /// Runs `work` on a new engine of each worker.
-    pub fn each<T: Send>(&mut self, work: impl Fn(&mut Engine) -> T + Sync) -> Vec<T> {
+    pub fn each<T: Send>(&self, work: impl Fn(&mut Engine) -> T + Sync) -> Vec<T> {
         /// Lets the others stop too.
         struct OnPanic<'a>(&'a Team);
         impl Drop for OnPanic<'_> {
@@ -46,12 +54,12 @@ impl Workers {
         }
         let run = &|team: &Team| {
             let (_guard, mut options) = (OnPanic(team), EngineOptions::default());
-            (options.team, options.threads, options.device) = (team.clone(), Some(1), self.1);
+            (options.team, options.threads, options.device) = (team.clone(), Some(1), self.device);
             work(&mut Engine::new(options).unwrap())
         };
         thread::scope(|scope| {
             let threads: Vec<_> =
-                self.0.iter().map(|team| scope.spawn(move || run(team))).collect();
+                self.teams.iter().map(|team| scope.spawn(move || run(team))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         })
     }
@@ -66,7 +74,7 @@ impl Workers {
     ) -> Results {
         let mut results = BTreeMap::<_, Vec<Option<f32>>>::new();
         for (name, len, places, values) in
-            self.each(|it| train(it, model, split, data, precision)).concat()
+            self.each(|it| train(self, it, model, split, data, precision)).concat()
         {
             let whole = results.entry(name.clone()).or_insert_with(|| vec![None; len]);
             assert_eq!(places.len(), values.len(), "{name}");
@@ -84,6 +92,7 @@ impl Workers {
 type Part = (String, usize, Vec<usize>, Vec<f32>);
 
 fn train(
+    workers: &Workers,
     engine: &mut Engine,
     model: &Model,
     split: &Split,
@@ -112,17 +121,31 @@ fn train(
     let mut parts = Vec::new();
     for step in 0..STEPS {
         // The second plan finds its states where the first has put them.
-        let mut plan = match split.shares.len() {
-            1 => engine.compile(&graph, precision),
-            _ => engine.compile_split(&graph, precision, &mut split, Compression::None),
+        let mut compile = |limit: Option<usize>| {
+            engine.limit_arena(limit);
+            match (split.shares.len(), split.strategy.micro_batches) {
+                (1, 1) => engine.compile(&graph, precision).unwrap(),
+                _ => {
+                    engine.compile_split(&graph, precision, &mut split, Compression::None).unwrap()
+                }
+            }
         };
+        let mut plan = compile(None);
+        if let Some(share) = workers.arena_share {
+            let limit = (share * plan.arena_bytes() as f32) as usize;
+            plan = compile(Some(limit));
+            assert!(
+                !plan.recomputes() || engine.device() != Device::Cpu || plan.arena_bytes() <= limit
+            );
+            workers.recomputing.fetch_add(plan.recomputes().into(), Ordering::Relaxed);
+        }
         let random = Random::new(data * STEPS + step);
         let (mut reals, mut integers, mut booleans) = (Vec::new(), Vec::new(), Vec::new());
         for source in sources.clone() {
             match source {
                 Source::State { name, ty: TensorType { shape, dtype } } if step == 0 => {
                     let all = model.first_values(name, shape, &random);
-                    if split.shares.len() == 1 {
+                    if (split.shares.len(), split.strategy.micro_batches) == (1, 1) {
                         let everywhere = shardwise_runtime::split::Sharding::replicated(shape, 1);
                         split.states.insert(name.clone(), everywhere);
                     }
@@ -153,7 +176,7 @@ fn train(
             .chain(integers.iter().map(|(name, it)| (&name[..], Input::I32(it))))
             .chain(booleans.iter().map(|(name, it)| (&name[..], Input::Bool(it))))
             .collect();
-        let outputs = engine.run(plan.as_mut().unwrap(), &inputs).unwrap();
+        let outputs = engine.run(&mut plan, &inputs).unwrap();
         for (name, value) in &program.outputs {
             let len = program.ty(*value).elements();
             let places: Vec<_> = own(&split, name, len).collect();

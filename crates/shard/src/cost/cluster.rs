@@ -1,5 +1,9 @@
 //! The workers and what joins them.
 
+use std::iter::Sum;
+
+/// The most that the communicator sums in log n rounds.
+const SMALL_BYTES: f64 = 8192.0;
 /// A worker pays this for each message, whatever the link.
 const MESSAGE_SECONDS: f64 = 1e-6;
 
@@ -61,9 +65,30 @@ impl Cluster {
         TransferTime { seconds: time.seconds + rounds as f64 * latency, ..time }
     }
 
-    /// The workers agree on the call, each sums a part, and they share the parts.
+    /// The workers agree on the call in log n rounds, and a small sum takes as many again. For a large one each sums a
+    /// part and they share the parts: first those of a machine, and then those that have the same part.
     pub(crate) fn all_reduce(&self, rank: usize, bytes: f64) -> TransferTime {
-        let each = 2.0 * bytes / self.workers as f64;
-        self.exchange(rank, 3, (0..self.workers).map(|peer| (peer, each)))
+        let rounds = self.workers.next_power_of_two().ilog2() as usize;
+        let doubling = |each: f64| {
+            let peers = (0..rounds).map(|round| (rank + (1 << round)) % self.workers);
+            peers.map(move |peer| self.exchange(rank, 1, [(peer, each)].into_iter()))
+        };
+        if bytes <= SMALL_BYTES {
+            return doubling(0.0).chain(doubling(bytes)).sum();
+        }
+        let (near, far) = (self.per_node, self.workers.div_ceil(self.per_node));
+        let within = (0..near).map(|it| (rank / near * near + it, 2.0 * bytes / near as f64));
+        let across =
+            (0..far).map(|it| (it * near + rank % near, 2.0 * bytes / (near * far) as f64));
+        doubling(0.0).chain([self.exchange(rank, 2, within), self.exchange(rank, 2, across)]).sum()
+    }
+}
+
+impl Sum for TransferTime {
+    fn sum<I: Iterator<Item = Self>>(times: I) -> Self {
+        times.fold(Self::default(), |sum, it| Self {
+            seconds: sum.seconds + it.seconds,
+            busy: sum.busy + it.busy,
+        })
     }
 }

@@ -74,6 +74,26 @@ pub struct Kernels {
 }
 
 impl Kernels {
+    /// The rates of a usual CPU with so many threads. They need no measuring, and so always lead to the same choice.
+    pub fn nominal(threads: usize) -> Self {
+        let [operation, byte] = [1e-11, 1e-10].map(|seconds| seconds / threads as f64);
+        // Reading a weight takes about as long as its products with so many rows.
+        let by_rows = Curve(
+            [1.0, 16.0, 256.0, 4096.0].map(|rows| (rows, operation * (1.0 + 16.0 / rows))).into(),
+        );
+        let [product, stream] = [operation, byte].map(|seconds| Curve(vec![(1.0, seconds)]));
+        Self {
+            contractions: std::array::from_fn(|_| {
+                std::array::from_fn(|_| vec![(1.0, by_rows.clone())])
+            }),
+            attention: [product.clone(), product],
+            update: stream.clone(),
+            pool: stream.clone(),
+            layer_norm: stream.clone(),
+            stream,
+        }
+    }
+
     pub(crate) fn contraction(
         &self,
         kind: Kind,
@@ -98,7 +118,7 @@ impl Kernels {
     }
 
     /// The seconds of a step that is no transfer.
-    pub(super) fn seconds(&self, Step { work, origin, flops }: &Step<Slot>) -> f64 {
+    pub(super) fn seconds(&self, Step { work, origin, flops, .. }: &Step<Slot>) -> f64 {
         use Role::*;
         let (flops, is_backward) = (*flops as f64, origin.mirror.is_some());
         let bytes = |slots: &[Slot]| slots.iter().map(|it| it.ty.bytes() as f64).sum::<f64>();

@@ -1,12 +1,12 @@
 //! Simulates the workers' plans side by side. Each has a clock, and at a transfer it waits for those of
 //! its partners.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use shardwise_graph::fused::Access;
-use shardwise_graph::ops::{Piece, Transfer};
-use shardwise_graph::{GraphError, Precision};
+use shardwise_graph::ops::{Op, Piece, Role, Source, Transfer};
+use shardwise_graph::{GraphError, Precision, Program};
 use shardwise_plan::{Backend, Memory, Plan, Slot, Step};
 
 use super::cluster::TransferTime;
@@ -43,6 +43,10 @@ pub struct Simulation {
     pub seconds: f64,
     /// The states and the arena of the worker that has most.
     pub memory_bytes: u64,
+    /// The states alone, of the worker that has most.
+    pub state_bytes: u64,
+    /// The most time that a worker spends on computing again what it dropped to save memory.
+    pub repeated_seconds: f64,
     /// What each layer costs the worker that it costs most.
     pub layers: BTreeMap<Arc<str>, LayerCost>,
     /// The rank of each worker that was simulated, and what it does when.
@@ -55,6 +59,8 @@ pub struct Simulation {
 pub struct LayerCost {
     /// Forward, backward and update.
     pub compute_seconds: f64,
+    /// Computing its results again, where they were dropped to save memory.
+    pub repeated_seconds: f64,
     /// What it sends for the layer's results and gradients.
     pub bytes_sent: u64,
     /// Its weights, their optimiser state, and the results of its forward pass.
@@ -71,8 +77,10 @@ pub enum Activity {
     Backward,
     /// A transfer that it waits for.
     Transfer,
-    /// A bucket that travels beside its other work.
+    /// A transfer that goes on beside its other work.
     Background,
+    /// Some of the forward pass again, as its results were dropped to save memory.
+    Recompute,
 }
 
 /// One activity, in seconds from the step's start.
@@ -95,8 +103,7 @@ struct Worker {
     waits: Vec<Option<usize>>,
     /// The number among all workers' transfers of each of its own that is still to come, last first.
     transfers: Vec<usize>,
-    /// The layer of each tensor in those, in the same order.
-    tensors: Vec<Vec<Arc<str>>>,
+    state_bytes: u64,
     next: usize,
     clock: f64,
     /// When each step's bucket arrives.
@@ -114,19 +121,20 @@ impl Simulator {
     /// Predicts one step of a program that has been [prepared](Split::prepare) for `split`.
     pub fn simulate(&self, prepared: &Prepared, split: &Split) -> Result<Simulation, GraphError> {
         let splitting = Splitting::new(prepared, split)?;
-        let size = self.cluster.workers;
-        let ranks =
-            if size <= MOST_SIMULATED { (0..size).collect() } else { vec![0, size / 2, size - 1] };
         let worker = |rank| {
             let (program, mut transfers) = splitting.numbered_program_of(rank)?;
             transfers.reverse();
-            let plan = Plan::new(&program, self.precision, self.backend)?;
+            let own = if split.keeps_states_whole { &prepared.program } else { &program };
+            let state_bytes = self.state_bytes(own, &prepared.program);
+            let room = self.cluster.memory_bytes.saturating_sub(state_bytes);
+            let backend = Backend { arena_limit: room.try_into().ok(), ..self.backend };
+            let plan = Plan::new(&program, self.precision, backend)?;
             Ok(Worker {
                 rank,
                 waits: plan.waits(),
                 arrivals: vec![0.0; plan.steps.len()],
                 plan,
-                tensors: transfers.iter().map(|&it| splitting.layers_of(it)).collect(),
+                state_bytes,
                 transfers,
                 next: 0,
                 clock: 0.0,
@@ -137,31 +145,66 @@ impl Simulator {
                 timeline: Vec::new(),
             })
         };
-        let mut workers = ranks.into_iter().map(worker).collect::<Result<Vec<_>, _>>()?;
+        let mut workers =
+            self.ranks(split).into_iter().map(worker).collect::<Result<Vec<_>, _>>()?;
         while let Some(number) = workers.iter().filter_map(|it| it.transfers.last()).min().copied()
         {
             let mut party: Vec<_> =
                 workers.iter_mut().filter(|it| it.transfers.last() == Some(&number)).collect();
             party.iter_mut().for_each(|worker| worker.compute(&self.kernels));
             let ready: Vec<_> = party.iter().map(|it| (it.rank, it.clock, it.link_free)).collect();
-            party.into_iter().for_each(|worker| worker.transfer(self, &ready));
+            party.into_iter().for_each(|worker| worker.transfer(self, &splitting, &ready));
         }
         let mut all = Simulation::default();
         for mut worker in workers {
             worker.compute(&self.kernels);
             worker.wait_until(worker.link_free, "".into());
-            let states: usize = worker.plan.states.iter().map(|(_, ty)| ty.bytes()).sum();
+            let repeated: f64 = worker.layers.values().map(|it| it.repeated_seconds).sum();
+            all.repeated_seconds = all.repeated_seconds.max(repeated * self.parts as f64);
+            all.state_bytes = all.state_bytes.max(worker.state_bytes);
             all.seconds = all.seconds.max(worker.clock * self.parts as f64 + worker.put_off);
-            all.memory_bytes = all.memory_bytes.max((states + worker.plan.arena_bytes) as u64);
+            all.memory_bytes =
+                all.memory_bytes.max(worker.state_bytes + worker.plan.arena_bytes as u64);
             for (name, own) in worker.layers {
                 let most = all.layers.entry(name).or_default();
                 most.compute_seconds = most.compute_seconds.max(own.compute_seconds);
+                most.repeated_seconds = most.repeated_seconds.max(own.repeated_seconds);
                 most.bytes_sent = most.bytes_sent.max(own.bytes_sent);
                 most.memory_bytes = most.memory_bytes.max(own.memory_bytes);
             }
             all.timeline.push((worker.rank, worker.timeline));
         }
         Ok(all)
+    }
+
+    /// The workers that stand for all: in a large pipeline, the first of each stage.
+    fn ranks(&self, split: &Split) -> BTreeSet<usize> {
+        let (size, firsts) =
+            (self.cluster.workers, split.strategy.placements.values().map(|it| it.workers[0]));
+        match split.strategy.stages() {
+            _ if size <= MOST_SIMULATED => (0..size).collect(),
+            1 => [0, size / 2, size - 1].into(),
+            _ => firsts.collect(),
+        }
+    }
+
+    /// The states of a worker's `own` part of the `whole` step, and the gradients that it keeps from part to part.
+    fn state_bytes(&self, own: &Program, whole: &Program) -> u64 {
+        let name = |op: &Op| {
+            if let Op::Source(Source::State { name, .. }) = op { Some(name.clone()) } else { None }
+        };
+        let updates = whole.nodes.iter().filter(|_| self.parts > 1).filter_map(|node| match whole
+            .role(node)
+        {
+            Role::Update { state } => name(&whole.producer(node.inputs[state]).op),
+            _ => None,
+        });
+        let with_gradient: HashSet<_> = updates.collect();
+        let states = own.nodes.iter().filter_map(|node| {
+            let copies = 1 + usize::from(with_gradient.contains(&name(&node.op)?));
+            Some((copies * own.ty(node.outputs[0]).bytes()) as u64)
+        });
+        states.sum()
     }
 }
 
@@ -176,22 +219,26 @@ impl Worker {
                     self.plan.steps[bucket].origin.layer.clone(),
                 );
             }
-            let step @ Step { work, origin, .. } = &self.plan.steps[self.next];
+            let step @ Step { work, origin, is_repeat, .. } = &self.plan.steps[self.next];
             if work.transfer().is_some() {
                 return;
             }
             let (seconds, cost) =
                 (kernels.seconds(step), self.layers.entry(layer.clone()).or_default());
-            cost.compute_seconds += seconds;
+            *if *is_repeat { &mut cost.repeated_seconds } else { &mut cost.compute_seconds } +=
+                seconds;
             work.map(|slot: &Slot, access| {
                 let counts = match slot.memory {
                     Memory::State(state) => self.counted_states.insert(state),
-                    _ => access == Access::Write && origin.mirror.is_none(),
+                    _ => access == Access::Write && origin.mirror.is_none() && !is_repeat,
                 };
                 cost.memory_bytes += if counts { slot.ty.bytes() as u64 } else { 0 };
             });
-            let activity =
-                if origin.mirror.is_some() { Activity::Backward } else { Activity::Forward };
+            let activity = match origin.mirror {
+                _ if *is_repeat => Activity::Recompute,
+                Some(_) => Activity::Backward,
+                None => Activity::Forward,
+            };
             self.spend(activity, layer, self.clock + seconds);
             self.next += 1;
         }
@@ -202,14 +249,13 @@ impl Worker {
     fn transfer(
         &mut self,
         Simulator { kernels, cluster, compressed_share, parts, .. }: &Simulator,
+        splitting: &Splitting,
         ready: &[(usize, f64, f64)],
     ) {
         let Step { work, origin, .. } = &self.plan.steps[self.next];
         let (transfer, layer) = (work.transfer().expect("it is at one"), origin.layer.clone());
-        let (peers, tensors) = (
-            (cluster.workers - 1) as f64 / cluster.workers as f64,
-            self.tensors.pop().unwrap_or_default(),
-        );
+        let number = self.transfers.pop().expect("it is at one");
+        let peers = (cluster.workers - 1) as f64 / cluster.workers as f64;
         let (time, sent, partners): (TransferTime, Vec<f64>, Option<HashSet<_>>) = match transfer {
             Transfer::Route(route) => {
                 let element = work.inputs[0].ty.dtype.size().max(route.result.dtype.size());
@@ -223,7 +269,7 @@ impl Worker {
                 };
                 let [out, back] = [&route.sends, &route.receives].map(|it| by_worker(it));
                 let ways = [&out, &back]
-                    .map(|it| cluster.exchange(self.rank, 2, it.iter().map(|(&a, &b)| (a, b))));
+                    .map(|it| cluster.exchange(self.rank, 1, it.iter().map(|(&a, &b)| (a, b))));
                 let longer = ways.into_iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds));
                 (
                     longer.unwrap_or_default(),
@@ -242,7 +288,7 @@ impl Worker {
                 (cluster.all_reduce(self.rank, bytes.iter().sum()), sent, None)
             }
         };
-        for (layer, bytes) in tensors.into_iter().zip(sent) {
+        for (layer, bytes) in splitting.layers_of(number).into_iter().zip(sent) {
             self.layers.entry(layer).or_default().bytes_sent += bytes as u64;
         }
         let partners =
@@ -250,9 +296,8 @@ impl Worker {
         let (start, link_free) =
             partners.fold((self.clock, self.link_free), |(a, b), it| (a.max(it.1), b.max(it.2)));
         let (is_background, copying) =
-            (transfer.is_background(), kernels.stream(2.0 * packed_bytes(transfer)));
-        self.transfers.pop();
-        if is_background && *parts > 1 {
+            (transfer.is_background(), kernels.stream(2.0 * copied_bytes(transfer, self.rank)));
+        if is_background && *parts > 1 && splitting.is_for_update(number) {
             self.put_off += time.seconds;
         } else if is_background {
             let start = start.max(link_free);
@@ -264,7 +309,7 @@ impl Worker {
                 start,
                 end: self.link_free,
             });
-            self.spend(Activity::Transfer, layer, self.clock + time.busy);
+            self.spend(Activity::Transfer, layer, self.clock + time.busy + copying);
         } else {
             // The link is shared, so buckets on their way delay this, and it delays them.
             let backlog = cluster.all_reduce(self.rank, BACKLOG_BYTES);
@@ -290,8 +335,8 @@ impl Worker {
     }
 }
 
-/// The bytes that a route packs and unpacks.
-fn packed_bytes(transfer: &Transfer) -> f64 {
+/// The bytes of a route that stay with the worker `rank`.
+fn copied_bytes(transfer: &Transfer, rank: usize) -> f64 {
     let Transfer::Route(route) = transfer else { return 0.0 };
-    route.sends.iter().chain(&route.receives).map(|it| 4.0 * it.elements() as f64).sum()
+    route.receives.iter().filter(|it| it.worker == rank).map(|it| 4.0 * it.elements() as f64).sum()
 }

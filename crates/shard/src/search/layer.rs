@@ -8,7 +8,7 @@ use shardwise_graph::ops::{Contraction, Role};
 use crate::split::Prepared;
 
 /// Numbers of parts, or sizes, along the axes of a strategy that the search cuts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Cut {
     pub n: usize,
     pub c: usize,

@@ -59,19 +59,22 @@ pub(super) fn minimize(mut own: Vec<Vec<f64>>, pairs: Vec<Pair>) -> Vec<usize> {
             continue;
         }
         let neighbours: Vec<_> = around.iter().map(|(other, _)| *other).collect();
-        let combinations = 0..neighbours.iter().map(|&it| counts[it]).product();
-        let answer = |combination: usize| {
-            best(&|option| {
-                let mut rest = combination;
-                let linked = around.iter().rev().map(|(other, costs)| {
-                    let theirs = rest % counts[*other];
-                    rest /= counts[*other];
-                    costs[option * counts[*other] + theirs]
-                });
-                linked.sum()
-            })
-        };
-        let (costs, picks): (Vec<_>, _) = combinations.map(answer).unzip();
+        // For each combination of the neighbours' options, the least cost so far and the option that has it.
+        let combinations = neighbours.iter().map(|&it| counts[it]).product();
+        let (mut costs, mut picks) = (vec![f64::INFINITY; combinations], vec![0; combinations]);
+        for option in 0..counts[node] {
+            let mut rows = around.iter().rev().map(|link| row(link, option));
+            let [inner, outer] = [(); 2].map(|()| rows.next().unwrap_or(vec![0.0]));
+            let cells = costs.chunks_mut(inner.len()).zip(picks.chunks_mut(inner.len()));
+            for ((costs, picks), outer) in cells.zip(outer) {
+                let base = own[node][option] + outer;
+                for ((least, pick), inner) in costs.iter_mut().zip(picks).zip(&inner) {
+                    let is_less = base + inner < *least;
+                    (*least, *pick) =
+                        if is_less { (base + inner, option) } else { (*least, *pick) };
+                }
+            }
+        }
         match neighbours[..] {
             [first, second] => join(&mut links, Pair { first, second, costs }),
             [only] => own[only].iter_mut().zip(costs).for_each(|(sum, cost)| *sum += cost),

@@ -1,5 +1,7 @@
 //! Estimates of each layer's cost under each placement, and of each tensor's way between two.
 
+use std::collections::HashMap;
+
 use shardwise_graph::ops::{Contraction, Role};
 
 use super::layer::{Cut, Layer};
@@ -26,7 +28,7 @@ pub(super) struct Tables<'a> {
 
 /// How a tensor lies: each of the first workers has a box of it, as a part along each of its
 /// samples, channels and rows, and so many have the same one.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Grid {
     cut: Cut,
     /// Whether its channels are the layer's `k`.
@@ -48,6 +50,8 @@ impl<'a> Tables<'a> {
         let (mut costs, mut pairs): (Vec<Vec<Cost>>, _) = (costs.collect(), Vec::new());
         let samples = layers.first().map_or(1, |it| it.size.n);
         let by_sample = [Cut { n: cluster.workers, ..Cut::NONE }];
+        // A deep model has the same few edges in every block.
+        let mut known = HashMap::<_, Vec<f64>>::new();
         for edge in &network.edges {
             let grids = |end: Option<usize>, is_operand: bool| {
                 let is_k = |layer: &Layer| if is_operand { layer.reads_k } else { layer.writes_k };
@@ -60,7 +64,12 @@ impl<'a> Tables<'a> {
                 grids(edge.to, edge.is_operand)
                     .map(move |to| moving(edge, from, to, samples, cluster))
             };
-            let seconds: Vec<_> = grids(edge.from, false).flat_map(row).collect();
+            let ends =
+                [grids(edge.from, false), grids(edge.to, edge.is_operand)].map(Vec::from_iter);
+            let kind = [edge.is_operand, edge.has_gradient, edge.loses_channels, edge.loses_rows];
+            let seconds = known.entry((ends, kind, edge.bytes.to_bits()));
+            let seconds =
+                seconds.or_insert_with(|| grids(edge.from, false).flat_map(row).collect()).clone();
             match (edge.from, edge.to) {
                 (Some(first), Some(second)) => pairs.push(Pair { first, second, costs: seconds }),
                 (Some(only), None) | (None, Some(only)) => {
@@ -158,7 +167,7 @@ fn largest(size: usize, parts: usize) -> f64 {
 
 /// Sending `bytes` in all to `peers` workers whose ranks are `apart`.
 fn sending(cluster: &Cluster, bytes: f64, peers: usize, apart: usize) -> f64 {
-    cluster.exchange(0, 2, (1..=peers).map(|it| (it * apart, bytes / peers as f64))).seconds
+    cluster.exchange(0, 1, (1..=peers).map(|it| (it * apart, bytes / peers as f64))).seconds
 }
 
 /// Summing `bytes` over a group of workers whose ranks are `apart`.

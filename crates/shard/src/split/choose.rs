@@ -7,18 +7,31 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use shardwise_graph::ops::{Linearity, Op, ReduceKind, Role};
+use shardwise_graph::ops::{Linearity, Op, ReduceKind, Role, Slice};
 use shardwise_graph::{Mirror, Node, ValueId};
 
 use super::factor::Factor;
 use super::forms::Splitter;
+use super::memo::memo;
 use super::sharding::Sharding;
 use super::span::{Span, even_part, whole};
-use super::tiling::Tiling;
+use super::tiling::{Space, Tiling};
 use super::{AXES, Placement};
 
 /// Wide layers are cut at multiples of this many channels, which suits vectors and tensor cores.
 const LANES: usize = 16;
+
+/// The cutting of one axis of a node.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Cut {
+    /// What a strategy calls the axis, and what the node does.
+    letter: char,
+    axis: char,
+    size: usize,
+    parts: usize,
+    /// The samples or heads, if it has any that must stay whole.
+    units: Option<Factor>,
+}
 
 impl Splitter<'_, '_> {
     pub(super) fn node(&mut self, index: usize) {
@@ -26,7 +39,7 @@ impl Splitter<'_, '_> {
         if let Op::Share(share) = &node.op {
             return self.share(share, node);
         }
-        if self.is_deferred(index) {
+        if self.is_deferred(index) || self.first_row(index).is_some() {
             self.deferred[node.outputs[0].0] = true;
             return;
         }
@@ -46,7 +59,10 @@ impl Splitter<'_, '_> {
         {
             return self.compute_partial(index, tiling, &partial);
         }
-        let tiling = self.named(index).unwrap_or_else(|| self.followed(index));
+        let sharded =
+            self.update_sharding(index).and_then(|it| space.follow(space.output(0), &it, false));
+        let tiling = sharded.map(|(tiling, _)| tiling).or_else(|| self.named(index));
+        let tiling = tiling.unwrap_or_else(|| self.followed(index));
         self.compute(index, tiling);
     }
 
@@ -59,8 +75,23 @@ impl Splitter<'_, '_> {
             let before = before.filter(|it| self.is_partition(it, from));
             return self.reshape(index, &before.unwrap_or_else(|| self.replicated(from)));
         }
+        if let Some(first) = self.first_row(index) {
+            return self.rows(node, first, wanted);
+        }
         let followed = space.follow(space.output(0), wanted, false).map(|(tiling, _)| tiling);
         self.compute(index, followed.unwrap_or_else(|| Tiling::replicated(self.workers())));
+    }
+
+    /// Where a node takes a micro-batch's rows from a tensor that has a home, the first of them.
+    fn first_row(&self, index: usize) -> Option<usize> {
+        let node = &self.program.nodes[index];
+        let Op::Slice(Slice { axis: 0, range, step: 1 }) = &node.op else { return None };
+        let (whole, [all, own]) =
+            (node.inputs[0], [node.inputs[0], node.outputs[0]].map(|it| self.prepared.samples(it)));
+        let takes_samples =
+            self.prepared.micro_batch(index).is_some() && all.is_some() && all != own;
+        (takes_samples && !self.deferred[whole.0] && self.home(whole).is_some())
+            .then_some(range.start)
     }
 
     /// Whether a node is better computed wherever it is needed than moved there: it is cheap, and its
@@ -113,43 +144,52 @@ impl Splitter<'_, '_> {
         if node.is_backward() || (role.layer().is_none() && role != Role::Statistics) {
             return None;
         }
-        let Placement { parts, workers } = self.split.strategy.get(&*node.origin.layer)?;
+        let Placement { parts, workers } =
+            self.split.strategy.placements.get(&*node.origin.layer)?;
         let cuts = AXES.into_iter().zip(*parts).rev().filter(|&(_, parts)| parts > 1);
         let cuts: Vec<_> =
             cuts.map(|(letter, parts)| self.cut(index, letter, parts)).collect::<Option<_>>()?;
-        let mut tiles = vec![None; self.workers()];
-        for (mut number, &worker) in workers.iter().enumerate() {
-            tiles[worker] = Some(space.tile(cuts.iter().map(|(axis, spans)| {
-                let span = spans[number % spans.len()].clone();
-                number /= spans.len();
-                (*axis, span)
-            })));
-        }
-        Some(Tiling(tiles))
+        Some(memo((space.id, cuts.clone(), workers.clone()), || self.tiling(space, &cuts, workers)))
     }
 
-    /// The axis of a node that a strategy calls `letter`, and its spans in so many `parts`.
-    fn cut(&self, index: usize, letter: char, parts: usize) -> Option<(char, Vec<Span>)> {
+    /// A tile for each of `workers`, over which the first of `cuts` varies fastest.
+    fn tiling(&self, space: &Space, cuts: &[Cut], workers: &[usize]) -> Tiling {
+        let mut tiles = vec![None; self.workers()];
+        for (mut number, &worker) in workers.iter().enumerate() {
+            tiles[worker] = Some(space.tile(cuts.iter().map(|cut| {
+                let span = self.span(cut, number % cut.parts);
+                number /= cut.parts;
+                (cut.axis, span)
+            })));
+        }
+        Tiling(tiles.into_iter().collect())
+    }
+
+    /// The axis of a node that a strategy calls `letter`, in so many `parts`.
+    fn cut(&self, index: usize, letter: char, parts: usize) -> Option<Cut> {
         let (space, axis) = (&self.prepared.spaces[index], self.prepared.axis(index, letter));
-        let (size, is_channels) = (space.size(axis)?, matches!(letter, 'c' | 'k'));
         let units = match letter {
             'n' => self.prepared.sample_axis(index).map(|(_, samples)| samples),
-            _ if is_channels => self.prepared.heads(index, axis),
+            'c' | 'k' => self.prepared.heads(index, axis),
             _ => None,
         };
         let units = units.filter(|&units| space.allows(axis, units));
-        let grain = if is_channels && size >= 8 * LANES * parts { LANES } else { 1 };
-        let span = |part: usize| match units {
+        Some(Cut { letter, axis, size: space.size(axis)?, parts, units })
+    }
+
+    fn span(&self, &Cut { letter, size, parts, units, .. }: &Cut, part: usize) -> Span {
+        match units {
             Some(samples) if letter == 'n' => {
                 samples.span(self.share_of(samples, part, parts), size)
             }
             Some(heads) => heads.span(even_part(heads.count, part, parts), size),
             None => {
+                let is_wide = matches!(letter, 'c' | 'k') && size >= 8 * LANES * parts;
+                let grain = if is_wide { LANES } else { 1 };
                 let grains = even_part(size.div_ceil(grain), part, parts);
                 (grains.start * grain..size.min(grains.end * grain)).into()
             }
-        };
-        Some((axis, (0..parts).map(span).collect()))
+        }
     }
 
     /// One of so many `parts` of the samples. With a part for each worker, it is that worker's own.
@@ -178,11 +218,18 @@ impl Splitter<'_, '_> {
         });
         let tilings = operands.into_iter().filter_map(|operand| {
             let sharding = self.preferred(index, node.inputs[operand])?;
-            space.follow(space.input(operand), &sharding, is_forward)
+            let (tiling, is_exact) = space.follow(space.input(operand), &sharding, is_forward)?;
+            Some((tiling, is_exact, node.inputs[operand]))
         });
-        let merged = tilings
-            .reduce(|(first, is_exact), (second, _)| (space.merge(first, &second), is_exact));
-        match merged {
+        let merged = tilings.reduce(|first, second| {
+            // A residual sum moves on to the stage of a pipeline that its later term is on.
+            let is_later = is_forward && second.2 > first.2 && self.prepared.is_data(second.2);
+            match is_later && first.0.is_apart_from(&second.0) {
+                true => second,
+                false => (space.merge(first.0, &second.0), first.1, first.2),
+            }
+        });
+        match merged.map(|(tiling, is_exact, _)| (tiling, is_exact)) {
             Some((tiling, _)) if !is_forward => tiling,
             Some((tiling, true)) if !(tiling.repeats_work() && self.must_not_repeat(node)) => {
                 tiling
@@ -211,20 +258,25 @@ impl Splitter<'_, '_> {
                 is_costly && self.prepared.is_data(node.outputs[0])
             }
         };
-        let (axis, spans) = divides.then(|| self.cut(index, 'n', self.workers()))??;
-        Some(Tiling(spans.into_iter().map(|span| Some(space.tile([(axis, span)]))).collect()))
+        let cut = divides.then(|| self.cut(index, 'n', self.workers()))??;
+        Some(memo((space.id, cut), || {
+            self.tiling(space, &[cut], &Vec::from_iter(0..self.workers()))
+        }))
     }
 
     /// Each worker's own samples of `value`, if they lie within one of its dimensions.
     fn samples_of(&self, value: ValueId) -> Option<Sharding> {
         let (shape, samples) = (self.shape(value), self.prepared.samples(value)?);
-        let (dim, samples) = (0..shape.len())
-            .find_map(|dim| Some((dim, samples.within(Factor::of_dim(shape, dim))?)))?;
-        Some(Sharding::complete((0..self.workers()).map(|worker| {
+        let dim = samples.dim_in(shape)?;
+        let samples = samples.within(Factor::of_dim(shape, dim))?;
+        let own = |worker| {
             let mut region = whole(shape);
             region[dim] = samples.span(self.share_of(samples, worker, self.workers()), shape[dim]);
             Some(region)
-        })))
+        };
+        Some(memo((shape.to_vec(), dim, samples), || {
+            Sharding::complete((0..self.workers()).map(own))
+        }))
     }
 
     /// Where a node would like its operand `value`. A gradient lies as its value does, and a value of
@@ -234,7 +286,15 @@ impl Splitter<'_, '_> {
         let is_update = matches!(self.prepared.roles[index], Role::Update { .. });
         match self.program.nodes[index].origin.mirror.filter(|_| !is_update) {
             None | Some(Mirror::Pending) => own(),
-            Some(Mirror::Sum(primal)) => self.natural_sharding(primal).or_else(own),
+            Some(Mirror::Sum(primal)) => {
+                // Terms that are all on a later stage of a pipeline travel back as one.
+                let is_away = |home: &Sharding| {
+                    let terms =
+                        self.program.nodes[index].inputs.iter().filter(|it| !self.deferred[it.0]);
+                    terms.filter_map(|&it| self.home(it)).all(|it| it.is_apart_from(home))
+                };
+                self.natural_sharding(primal).filter(|it| !is_away(it)).or_else(own)
+            }
             Some(mirror @ Mirror::Rule(forward)) => {
                 let Some(task) = self.computed[forward].map(|task| &self.tasks[task]) else {
                     return own();

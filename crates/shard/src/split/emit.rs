@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use shardwise_graph::axes::Part;
-use shardwise_graph::ops::{Op, ReduceKind, Source, Transfer};
+use shardwise_graph::ops::{Op, ReduceKind, Route, Source, Transfer};
 use shardwise_graph::{Expr, Graph, GraphError, Origin, Program, TensorType};
 
 use super::Splitting;
 use super::forms::{Task, Work};
+use super::memo::{memo, remembering};
 use super::order::Group;
 use super::route::Rerouting;
 use super::sharding::Sharding;
@@ -40,10 +41,12 @@ impl Splitting<'_> {
             Worker { all: self, rank, graph: Graph::new(), held, transfers: Cell::new(0) };
         let graph = worker.graph.clone();
         let mut numbers = Vec::new();
-        for (number, group) in self.order.iter().enumerate() {
-            graph.with_origin(self.origin(&self.tasks[group.tasks[0]]), || worker.run(group));
-            numbers.resize(worker.transfers.get(), number);
-        }
+        remembering(|| {
+            for (number, group) in self.order.iter().enumerate() {
+                graph.with_origin(self.origin(&self.tasks[group.tasks[0]]), || worker.run(group));
+                numbers.resize(worker.transfers.get(), number);
+            }
+        });
         for ((name, _), &form) in self.program.outputs.iter().zip(&self.outputs) {
             worker.value(form).inspect(|value| graph.output(name, value));
         }
@@ -59,6 +62,11 @@ impl Splitting<'_> {
     /// The layer of each tensor in the transfer with this number.
     pub(crate) fn layers_of(&self, number: usize) -> Vec<Arc<str>> {
         self.order[number].tasks.iter().map(|&task| self.origin(&self.tasks[task]).layer).collect()
+    }
+
+    /// Whether only the update waits for the transfer with this number.
+    pub(crate) fn is_for_update(&self, number: usize) -> bool {
+        self.order[number].is_for_update
     }
 
     fn origin(&self, task: &Task) -> Origin {
@@ -90,7 +98,8 @@ impl Worker<'_> {
                 let (from, to) = (&self.all.forms[operands[0]], &self.all.forms[results[0]]);
                 let (ty, padding) = (self.all.program.ty(to.value), to.padding.unwrap_or(0.0));
                 let held = self.value(operands[0]);
-                self.route(held, [&from.sharding, &to.sharding], ty, padding).into_iter().collect()
+                let shardings = [&from.sharding, &to.sharding];
+                self.route(held, shardings, ty, padding, group.background).into_iter().collect()
             }
         };
         results.iter().zip(made).for_each(|(&form, value)| self.held[form] = Some(value));
@@ -134,7 +143,7 @@ impl Worker<'_> {
         self.graph.record_node(op, &operands.iter().collect::<Vec<_>>())
     }
 
-    fn all_reduce(&mut self, Group { tasks, background }: &Group) {
+    fn all_reduce(&mut self, Group { tasks, background, .. }: &Group) {
         let tasks = || tasks.iter().map(|&task| &self.all.tasks[task]);
         let partials: Vec<_> = tasks().map(|task| self.partial(task.operands[0])).collect();
         let kind = tasks().find_map(|task| self.all.forms[task.operands[0]].sharding.partial);
@@ -150,11 +159,26 @@ impl Worker<'_> {
         [from, to]: [&Sharding; 2],
         ty: &TensorType,
         padding: f32,
+        background: bool,
     ) -> Option<Expr> {
         let wants = to.region(self.rank).is_some();
-        let Some(route) = Rerouting::new(from, to).route(self.rank, ty, padding) else {
-            return held.filter(|_| wants);
-        };
+        let question = (from.clone(), to.clone(), ty.clone(), padding.to_bits());
+        let route = memo(question, || Rerouting::new(from, to).route(self.rank, ty, padding));
+        let Some(route) = route else { return held.filter(|_| wants) };
+        if let ([own], [_], None) = (&route.sends[..], &route.receives[..], route.fill)
+            && [own, &route.receives[0]].iter().all(|it| it.worker == self.rank)
+        {
+            // A part of what it has needs no transfer, and often no copy.
+            let part = |whole: Expr, (axis, range): (usize, &std::ops::Range<usize>)| {
+                if range.len() == whole.shape()[axis] {
+                    whole
+                } else {
+                    whole.slice(axis, range.clone())
+                }
+            };
+            return held.map(|whole| own.ranges.iter().enumerate().fold(whole, part));
+        }
+        let route = Route { background, ..route };
         let operand = held.unwrap_or_else(|| self.graph.scalar(0.0));
         self.transfer(Transfer::Route(route), &[&operand]).pop().filter(|_| wants)
     }
@@ -176,7 +200,9 @@ impl Worker<'_> {
             graph.concat(&[mean, variance], 0).reshape([1, 2, channels])
         });
         let ty = TensorType::f32([count, 2, self.all.program.ty(form.value).columns()]);
-        let Some(all) = self.route(own, shardings.each_ref(), &ty, 0.0) else { return Vec::new() };
+        let Some(all) = self.route(own, shardings.each_ref(), &ty, 0.0, false) else {
+            return Vec::new();
+        };
         let channels = all.channels();
         let all = all.reshape([count, 2 * channels]);
         let [means, variances] = [0, channels].map(|start| all.slice(1, start..start + channels));

@@ -9,7 +9,7 @@ use super::span::Span;
 /// In `[n, t, c]` the samples are the factor with stride `t · c` and count `n`. A reshape keeps every
 /// index, so they are the same factor of `[n · t, c]`. A factor can also be of one axis: of channels
 /// that are `[3, heads, width]`, the heads have the stride `width`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Factor {
     pub stride: usize,
     pub count: usize,
@@ -24,6 +24,11 @@ impl Factor {
     /// One dimension of a tensor.
     pub fn of_dim(shape: &[usize], dim: usize) -> Self {
         Self { stride: shape[dim + 1..].iter().product(), count: shape[dim] }
+    }
+
+    /// The dimension of a tensor within which it lies.
+    pub fn dim_in(self, shape: &[usize]) -> Option<usize> {
+        (0..shape.len()).find(|&dim| self.within(Self::of_dim(shape, dim)).is_some())
     }
 
     /// The distance after which its positions repeat.

@@ -3,15 +3,18 @@
 //! A value is computed in one sharding, its *home*. A reader that needs another gets a second *form* of
 //! it, which later readers share.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 
 use shardwise_graph::ops::{Op, ReduceKind, Source};
 use shardwise_graph::{DType, GraphError, Program, ValueId};
 
+use super::flow::Flow;
+use super::memo::memo;
 use super::sharding::Sharding;
-use super::span::is_partition;
+use super::span::whole;
 use super::tiling::Tiling;
-use super::{Prepared, Split, Splitting, order};
+use super::{Prepared, Shard, Split, Splitting, order, states};
 
 /// One value in one sharding. A form is named by its index.
 pub(super) struct Form {
@@ -34,7 +37,7 @@ pub(super) enum Work {
     PoolMoments { shares: Vec<f32> },
     /// The operand, as partial results. Only the workers that count keep their values, and the others
     /// hold zeros.
-    AsPartial { counts: Vec<bool> },
+    AsPartial { counts: Arc<[bool]> },
     /// Every worker has a partial result of the whole, and gets their total.
     AllReduce { feedback: Option<String> },
     /// Any other change of sharding.
@@ -56,6 +59,13 @@ pub(super) struct Splitter<'a, 's> {
     pub agrees: Vec<bool>,
     /// The first task of each node.
     pub computed: Vec<Option<usize>>,
+    /// The form in which each sharded weight is kept. It has no home, and is gathered for its readers.
+    pub stored: HashMap<ValueId, usize>,
+    /// The weights that were gathered last.
+    pub gathered: VecDeque<ValueId>,
+    /// See [`states::gradients`] and [`states::least_sharded`].
+    pub gradients: HashMap<ValueId, usize>,
+    pub least_sharded: usize,
 }
 
 impl<'a, 's> Splitter<'a, 's> {
@@ -71,13 +81,19 @@ impl<'a, 's> Splitter<'a, 's> {
             deferred: vec![false; program.values.len()],
             agrees: Vec::new(),
             computed: vec![None; program.nodes.len()],
+            stored: HashMap::new(),
+            gathered: VecDeque::new(),
+            gradients: states::gradients(prepared, &split.strategy),
+            least_sharded: states::least_sharded(prepared),
         };
+        let is_everywhere = split.keeps_states_whole && split.strategy.stages() == 1;
         for (index, node) in program.nodes.iter().enumerate() {
             match &node.op {
-                Op::Source(source) => splitter.source(source, node.outputs[0])?,
+                Op::Source(source) => splitter.source(source, node.outputs[0], is_everywhere)?,
                 _ if prepared.uses.live[index] => splitter.node(index),
                 _ => {}
             }
+            node.outputs.iter().for_each(|&value| splitter.scatter_gradient(value));
         }
         Ok(splitter)
     }
@@ -96,20 +112,20 @@ impl<'a, 's> Splitter<'a, 's> {
         }
         let mut assignments = Vec::new();
         for &(state, next) in &program.assignments {
-            if self.homes[state.0].is_empty() {
+            if self.kept_form(state).is_none() {
                 let natural = self.natural_sharding(next);
                 self.fetch(state, &natural.unwrap_or_else(|| self.replicated(state)));
             }
-            let home = self.homes[state.0][0];
+            let home = self.kept_form(state).expect("it has been read");
             let next = self.fetch(next, &self.forms[home].sharding.clone());
             assignments.push((home, self.agreed(next)));
         }
         let states = program.nodes.iter().filter_map(|node| {
             let Op::Source(Source::State { name, .. }) = &node.op else { return None };
-            Some((name.clone(), self.home(node.outputs[0])?.clone()))
+            Some((name.clone(), self.forms[self.kept_form(node.outputs[0])?].sharding.clone()))
         });
         let states = states.collect();
-        let order = order::order(self.prepared, &self.forms, &self.tasks);
+        let order = order::order(&Flow::new(self.prepared, &self.forms, &self.tasks));
         let Self { forms, tasks, .. } = self;
         Ok(Splitting { program, forms, tasks, order, outputs, assignments, states })
     }
@@ -127,7 +143,13 @@ impl<'a, 's> Splitter<'a, 's> {
     }
 
     pub fn home(&self, value: ValueId) -> Option<&Sharding> {
-        Some(&self.forms[*self.homes[value.0].first()?].sharding)
+        let form = self.homes[value.0].first().filter(|_| !self.stored.contains_key(&value))?;
+        Some(&self.forms[*form].sharding)
+    }
+
+    /// The form in which a state lasts from run to run.
+    fn kept_form(&self, state: ValueId) -> Option<usize> {
+        self.stored.get(&state).or(self.homes[state.0].first()).copied()
     }
 
     /// Where the finished values of `value` would lie with the least moving, if it has a home.
@@ -138,7 +160,7 @@ impl<'a, 's> Splitter<'a, 's> {
 
     /// Whether the distinct regions of `sharding` hold each element of `value` once.
     pub fn is_partition(&self, sharding: &Sharding, value: ValueId) -> bool {
-        is_partition(sharding.regions().flatten(), self.shape(value))
+        sharding.is_partition(self.shape(value))
     }
 
     pub fn add_form(&mut self, value: ValueId, sharding: Sharding) -> usize {
@@ -154,7 +176,12 @@ impl<'a, 's> Splitter<'a, 's> {
         form
     }
 
-    fn source(&mut self, source: &Source, value: ValueId) -> Result<(), GraphError> {
+    fn source(
+        &mut self,
+        source: &Source,
+        value: ValueId,
+        is_everywhere: bool,
+    ) -> Result<(), GraphError> {
         let sharding = match source {
             Source::Input { name, .. } => self.outer_sharding(name, value)?,
             Source::Constant { .. } => self.replicated(value),
@@ -163,7 +190,15 @@ impl<'a, 's> Splitter<'a, 's> {
                     let known = self.split.states.get(like).cloned();
                     known.unwrap_or_else(|| self.replicated(value)).as_partial(ReduceKind::Sum)
                 }
-                None if self.split.states.contains_key(name) => self.placed(name, value)?,
+                None if self.split.states.contains_key(name) => {
+                    let placed = self.placed(name, value)?;
+                    if self.split.strategy.shard == Shard::Weights && !placed.has_copies() {
+                        self.store(value, placed);
+                        return Ok(());
+                    }
+                    placed
+                }
+                None if is_everywhere => self.replicated(value),
                 None => return Ok(()),
             },
         };
@@ -190,6 +225,12 @@ impl<'a, 's> Splitter<'a, 's> {
         let work = Work::Compute { node, tiling };
         self.tasks.push(Task { work, operands: Vec::new(), results: vec![form] });
         form
+    }
+
+    fn store(&mut self, weight: ValueId, sharding: Sharding) {
+        let form = self.add_source(weight, sharding);
+        self.homes[weight.0].clear();
+        self.stored.insert(weight, form);
     }
 
     /// How the caller gives an input or reads an output.
@@ -222,7 +263,10 @@ impl<'a, 's> Splitter<'a, 's> {
         padding: Option<f32>,
         feedback: Option<&String>,
     ) -> usize {
-        if self.homes[value.0].is_empty() || self.deferred[value.0] {
+        if self.homes[value.0].is_empty()
+            || self.deferred[value.0]
+            || self.stored.contains_key(&value)
+        {
             self.make(value, wanted);
         }
         let (shape, forms) = (self.shape(value), || self.homes[value.0].iter().copied());
@@ -280,28 +324,40 @@ impl<'a, 's> Splitter<'a, 's> {
         if source == wanted {
             return from;
         }
-        let mut seen = HashSet::new();
-        let counts = (0..self.workers())
-            .map(|it| source.region(it) == wanted.region(it) && seen.insert(&source.shards[it]))
-            .collect();
+        let counts = memo(("counts", source.clone(), wanted.clone()), || {
+            let mut seen = HashSet::new();
+            let counts =
+                |it| source.region(it) == wanted.region(it) && seen.insert(&source.shards[it]);
+            (0..self.workers()).map(counts).collect()
+        });
         self.derive(Work::AsPartial { counts }, from, wanted.clone())
     }
 
-    /// Gives a new state its home, or computes a deferred value where it is wanted.
+    /// Gives a new state its home, gathers a sharded one, or computes a deferred value where it is wanted.
     fn make(&mut self, value: ValueId, wanted: &Sharding) {
         let replicated = self.replicated(value);
         let wanted = if self.is_partition(wanted, value) { wanted } else { &replicated };
         if self.homes[value.0].iter().any(|&form| self.forms[form].sharding.serves(wanted)) {
             return;
         }
-        let samples: usize = self.split.shares.iter().sum();
-        match self.program.producer(value).op {
-            // Beside one sample, a state's axis of size 1 looks like the samples, but must serve any number.
-            Op::Source(_) if self.split.strategy.is_empty() && samples == 1 => {
-                _ = self.add_source(value, replicated);
-            }
-            Op::Source(_) => _ = self.add_source(value, wanted.clone()),
-            _ => self.node_for(self.program.values[value.0].node, wanted),
+        if !matches!(self.program.producer(value).op, Op::Source(_)) {
+            return self.node_for(self.program.values[value.0].node, wanted);
         }
+        if !self.stored.contains_key(&value) {
+            let Split { strategy, keeps_states_whole, .. } = self.split;
+            // Beside one sample, a state's axis of size 1 looks like the samples, but must serve any number.
+            let has_one = (1..2 * strategy.micro_batches).contains(&self.prepared.batch_size());
+            let home = match has_one && strategy.is_data_parallel() {
+                true => replicated.clone(),
+                false if *keeps_states_whole => wanted.map(|_| whole(self.shape(value))),
+                false => wanted.clone(),
+            };
+            if strategy.shard != Shard::Weights || !self.is_large(value) {
+                self.add_source(value, home);
+                return;
+            }
+            self.store(value, home.scattered());
+        }
+        self.gather(value, wanted);
     }
 }

@@ -8,37 +8,47 @@
 //! The axes that a strategy cuts are the sample, attribute and parameter dimensions of Jia, Zaharia and
 //! Aiken, "Beyond Data and Model Parallelism for Deep Neural Networks" (FlexFlow, 2019).
 //!
-//! [`Split::prepare`] finds the samples in each tensor. [`Splitting::new`] then chooses each node's tiles
-//! (`choose`), adds the tasks that compute them and bring their operands (`tasks`, `forms`), and orders
-//! those (`order`). [`Splitting::program_of`] writes out one worker's part (`emit`, `route`).
+//! [`Split::prepare`] finds the samples in each tensor, and repeats the step for each micro-batch (`unroll`).
+//! [`Splitting::new`] then chooses each node's tiles (`choose`, `states`), adds the tasks that compute them and bring
+//! their operands (`tasks`, `forms`), and orders those (`sequence`, `order`). [`Splitting::program_of`] writes out one
+//! worker's part (`emit`, `route`).
 
 mod choose;
 mod emit;
 mod factor;
+mod flow;
 mod forms;
 mod layers;
+mod memo;
 mod order;
 mod placement;
 mod prepared;
 mod replicas;
 mod route;
+mod sequence;
 mod sharding;
 mod span;
+mod states;
 mod tasks;
 mod tiling;
+mod unroll;
 
 use std::collections::HashMap;
 
+use shardwise_graph::ops::Role;
 use shardwise_graph::{GraphError, Program};
-use shardwise_passes::Pipeline;
+use shardwise_passes::{Optimization, Pipeline};
 
 pub(crate) use self::factor::Factor;
 use self::forms::{Form, Splitter, Task};
 pub use self::layers::Layer;
-pub use self::placement::{AXES, Placement, Placements};
+pub use self::placement::{AXES, Placement, Placements, Shard, Strategy};
 pub use self::prepared::Prepared;
 pub use self::sharding::Sharding;
 pub use self::span::{Region, Span, even_part};
+
+/// A fused output layer holds the logits of this many rows at a time.
+const FUSED_ROWS: usize = 512;
 
 /// How to split a program.
 #[derive(Clone, Debug, Default)]
@@ -48,22 +58,38 @@ pub struct Split {
     /// The inputs and outputs of which each worker has its own samples, along the first dimension.
     /// Every worker has all of any other.
     pub by_sample: Vec<String>,
-    /// The layers that are split in a way of their own.
-    pub strategy: Placements,
+    /// How the step is split.
+    pub strategy: Strategy,
     /// Where states lie that an earlier program has placed. A new one lies as it is first read.
     pub states: HashMap<String, Sharding>,
     /// States of which each worker keeps a partial sum, each with the state that it is sharded like.
     pub unsummed: HashMap<String, String>,
+    /// Whether states are another framework's tensors, and so cannot be cut. Every worker then has all of them,
+    /// but in a pipeline only those of its own stage.
+    pub keeps_states_whole: bool,
 }
 
 impl Split {
     /// Prepares a recorded program for this split. A composite whose layer is cut along an axis that only
     /// its parts have is decomposed.
     pub fn prepare(&self, recorded: &Program, passes: Pipeline) -> Result<Prepared, GraphError> {
-        let program = passes.prepare(recorded, |layer, axis| {
-            self.strategy.get(layer).is_some_and(|it| it.cuts().any(|(cut, _)| cut == axis))
-        })?;
-        Ok(Prepared::new(program, &self.by_sample))
+        let Strategy { placements, micro_batches, .. } = &self.strategy;
+        let prepare = |passes: Pipeline| {
+            let program = passes.prepare(recorded, |layer, axis| {
+                placements.get(layer).is_some_and(|it| it.cuts().any(|(cut, _)| cut == axis))
+            })?;
+            Ok::<_, GraphError>(Prepared::new(program, &self.by_sample))
+        };
+        let whole = prepare(passes)?;
+        // On few rows, a fused output layer saves no memory, and makes all of its weight's gradient each time.
+        let parts = micro_batches * (self.shares.len() / self.strategy.stages()).max(1);
+        let is_short =
+            |role: &Role| matches!(role, Role::OutputLayer(it) if it.rows <= FUSED_ROWS * parts);
+        match *micro_batches > 1 && whole.roles.iter().any(is_short) {
+            true => prepare(passes.without(Optimization::Recognize))?,
+            false => whole,
+        }
+        .unrolled(*micro_batches)
     }
 }
 
@@ -84,7 +110,7 @@ pub struct Splitting<'a> {
 impl<'a> Splitting<'a> {
     /// Decides every tile and every transfer.
     pub fn new(prepared: &'a Prepared, split: &Split) -> Result<Self, GraphError> {
-        Splitter::new(prepared, split)?.finish()
+        memo::remembering(|| Splitter::new(prepared, split)?.finish())
     }
 
     /// Where the program's states lie.

@@ -1,5 +1,8 @@
 //! What splitting knows of a program before it looks at any strategy.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use shardwise_graph::ops::{Op, Role, Source};
 use shardwise_graph::{Node, Program, Uses, ValueId};
 
@@ -17,25 +20,21 @@ pub struct Prepared {
     pub program: Program,
     pub(crate) uses: Uses,
     pub(crate) roles: Vec<Role>,
-    pub(crate) spaces: Vec<Space>,
+    pub(crate) spaces: Vec<Arc<Space>>,
     /// For each value, whether it depends on an input that is per sample. A weight does not.
     is_data: Vec<bool>,
     /// For each value, the factor that tells its samples apart.
     samples: Vec<Option<Factor>>,
+    batch_size: usize,
+    /// The micro-batch of each node that has one, if the step is unrolled.
+    micro_batches: Vec<Option<usize>>,
 }
 
 impl Prepared {
     /// `by_sample` names the inputs whose first dimension is the samples.
     pub(super) fn new(program: Program, by_sample: &[String]) -> Self {
-        let mut prepared = Self {
-            uses: Uses::of(&program),
-            roles: program.nodes.iter().map(|node| program.role(node)).collect(),
-            spaces: program.nodes.iter().map(|node| Space::of(&program, node)).collect(),
-            is_data: vec![false; program.values.len()],
-            samples: vec![None; program.values.len()],
-            program,
-        };
-        let Self { program, is_data, samples, .. } = &mut prepared;
+        let mut prepared = Self::without_samples(program);
+        let Self { program, is_data, samples, batch_size, .. } = &mut prepared;
         for Node { op, inputs, outputs, .. } in &program.nodes {
             let mut depends = inputs.iter().any(|input| is_data[input.0]);
             if let Op::Source(Source::Input { name, ty, .. }) = op
@@ -43,6 +42,7 @@ impl Prepared {
                 && !ty.shape.is_empty()
             {
                 (depends, samples[outputs[0].0]) = (true, Some(Factor::of_dim(&ty.shape, 0)));
+                *batch_size = ty.shape[0];
             }
             outputs.iter().for_each(|output| is_data[output.0] = depends);
         }
@@ -53,6 +53,54 @@ impl Prepared {
             prepared.propagate_samples(index);
         }
         prepared
+    }
+
+    /// An unrolled `program`. Of the values that are `known`, it is told whether they are data, and their samples.
+    pub(super) fn of_micro_batches(
+        program: Program,
+        batch_size: usize,
+        known: impl Iterator<Item = (ValueId, bool, Option<Factor>)>,
+        micro_batches: Vec<Option<usize>>,
+    ) -> Self {
+        let mut prepared = Self { batch_size, micro_batches, ..Self::without_samples(program) };
+        let Self { program, is_data, samples, .. } = &mut prepared;
+        known.for_each(|(value, data, own)| (is_data[value.0], samples[value.0]) = (data, own));
+        for Node { inputs, outputs, .. } in &program.nodes {
+            let depends = inputs.iter().any(|input| is_data[input.0]);
+            outputs.iter().for_each(|output| is_data[output.0] |= depends);
+        }
+        prepared
+    }
+
+    fn without_samples(program: Program) -> Self {
+        // Like layers share one space, and so all that is worked out for it.
+        let mut distinct = HashMap::new();
+        let space = |node| {
+            let space = Space::of(&program, node, distinct.len());
+            Arc::clone(distinct.entry(space.likeness()).or_insert_with(|| Arc::new(space)))
+        };
+        Self {
+            uses: Uses::of(&program),
+            roles: program.nodes.iter().map(|node| program.role(node)).collect(),
+            spaces: program.nodes.iter().map(space).collect(),
+            is_data: vec![false; program.values.len()],
+            samples: vec![None; program.values.len()],
+            batch_size: 0,
+            micro_batches: Vec::new(),
+            program,
+        }
+    }
+
+    pub(crate) fn batch_size(&self) -> usize {
+        self.batch_size
+    }
+
+    pub(super) fn is_unrolled(&self) -> bool {
+        !self.micro_batches.is_empty()
+    }
+
+    pub(super) fn micro_batch(&self, index: usize) -> Option<usize> {
+        *self.micro_batches.get(index)?
     }
 
     /// Finds the samples in those tensors of a node where they are not known yet.

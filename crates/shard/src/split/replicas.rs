@@ -7,6 +7,7 @@
 use shardwise_graph::DType;
 use shardwise_graph::ops::{Linearity, ReduceKind, Role};
 
+use super::Strategy;
 use super::forms::{Splitter, Task, Work};
 
 impl Splitter<'_, '_> {
@@ -14,7 +15,9 @@ impl Splitter<'_, '_> {
     pub(super) fn agreed(&mut self, form: usize) -> usize {
         // Then all workers have the same program.
         let shares = &self.split.shares;
-        if self.split.strategy.is_empty() && shares.iter().all(|&share| share == shares[0]) {
+        if self.split.strategy == Strategy::default()
+            && shares.iter().all(|&share| share == shares[0])
+        {
             return form;
         }
         self.judge_new_forms();
@@ -31,7 +34,7 @@ impl Splitter<'_, '_> {
             let partial = self.as_partial(form, &wanted.as_partial(ReduceKind::Sum));
             return self.derive(Work::AllReduce { feedback: None }, partial, wanted);
         }
-        let keep = Work::AsPartial { counts: vec![true; self.workers()] };
+        let keep = Work::AsPartial { counts: vec![true; self.workers()].into() };
         let first = self.derive(keep, form, wanted.without_copies());
         self.derive(Work::Route, first, wanted)
     }

@@ -52,7 +52,8 @@ impl<'a> Rerouting<'a> {
         }
         let (Some(wanted), Some(shape)) = (self.to.region(rank), self.to.local_shape(rank)) else {
             let result = TensorType::f32([]);
-            let route = Route { result, fill: Some(0.0), sends, receives: Vec::new() };
+            let (sends, receives) = (sends.into(), [].into());
+            let route = Route { rank, result, fill: Some(0.0), sends, receives, background: false };
             return (!route.sends.is_empty()).then_some(route);
         };
         let deliveries: Vec<_> =
@@ -68,7 +69,9 @@ impl<'a> Rerouting<'a> {
         let fill = (copied < volume(wanted)).then_some(fill);
         let is_local = sends.iter().chain(&receives).all(|piece| piece.worker == rank);
         let keeps = is_local && fill.is_none() && self.from.region(rank) == Some(wanted);
-        (!keeps).then_some(Route { result: TensorType { shape, ..*ty }, fill, sends, receives })
+        let (result, sends, receives) =
+            (TensorType { shape, ..*ty }, sends.into(), receives.into());
+        (!keeps).then_some(Route { rank, result, fill, sends, receives, background: false })
     }
 
     /// What `worker` gets of the shard that `holders` have. They share the sending.

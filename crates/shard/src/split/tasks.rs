@@ -5,6 +5,7 @@ use shardwise_graph::axes::Combine;
 use shardwise_graph::ops::{Linearity, ReduceKind, Role, Share};
 
 use super::forms::{Splitter, Task, Work};
+use super::memo::memo;
 use super::sharding::Sharding;
 use super::span::Span;
 use super::tiling::{Space, Tile, Tiling};
@@ -73,7 +74,27 @@ impl Splitter<'_, '_> {
         };
         let result = sharding.reshaped(self.shape(from), self.shape(to)).expect("it was chosen so");
         let tiles = (0..self.workers()).map(|it| result.region(it).map(|_| Tile::default()));
-        self.add_task(index, Tiling(tiles.collect()), vec![operand], vec![result]);
+        let tiling = memo(result.clone(), || Tiling(tiles.collect()));
+        self.add_task(index, tiling, vec![operand], vec![result]);
+    }
+
+    /// Brings a micro-batch's rows of a tensor, from `first` on, straight to where they are `wanted`.
+    pub(super) fn rows(&mut self, node: &Node, first: usize, wanted: &Sharding) {
+        let (from, to) = (node.inputs[0], node.outputs[0]);
+        let among_all = wanted.map(|region| {
+            let rows = region[0]
+                .runs()
+                .iter()
+                .map(|it| it.start + first as isize..it.end + first as isize);
+            [&[rows.collect()], &region[1..]].concat()
+        });
+        // That form lacks the other rows, so it can serve no other reader.
+        let forms = self.homes[from.0].clone();
+        let operands = vec![self.fetch(from, &among_all)];
+        self.homes[from.0] = forms;
+        let results = vec![self.add_form(to, wanted.clone())];
+        let work = Work::AsPartial { counts: vec![true; self.workers()].into() };
+        self.tasks.push(Task { work, operands, results });
     }
 
     pub(super) fn share(&mut self, Share { sums, feedback }: &Share, node: &Node) {
@@ -94,7 +115,7 @@ impl Splitter<'_, '_> {
             }
         };
         let results = vec![self.add_form(to, sharding)];
-        let work = Work::AsPartial { counts: vec![true; self.workers()] };
+        let work = Work::AsPartial { counts: vec![true; self.workers()].into() };
         self.tasks.push(Task { work, operands: vec![operand], results });
         if *sums {
             self.fetch_with(to, &wanted, None, feedback.as_ref());

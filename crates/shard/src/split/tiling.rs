@@ -4,6 +4,7 @@
 //! space, and each of the op's tensors sees it along its own dimensions.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::Hash;
 use std::ops::Range;
 
 use shardwise_graph::axes::{Axes, Combine, Dim};
@@ -11,7 +12,8 @@ use shardwise_graph::ops::ReduceKind;
 use shardwise_graph::{Node, Program, ValueId};
 
 use super::factor::Factor;
-use super::sharding::{Shard, Sharding, numbering};
+use super::memo::{PerWorker, memo};
+use super::sharding::{Holding, Sharding, numbering};
 use super::span::{Region, Span, is_partition};
 
 /// The positions of each axis that a tile has not all of.
@@ -19,8 +21,8 @@ use super::span::{Region, Span, is_partition};
 pub(super) struct Tile(pub BTreeMap<char, Span>);
 
 /// Each worker's tile. Together they are a grid, and several workers may have the same one.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Tiling(pub Vec<Option<Tile>>);
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling(pub PerWorker<Tile>);
 
 impl Tile {
     /// An empty tile computes nothing, but its worker still holds the op's weights.
@@ -55,12 +57,21 @@ impl Tile {
 
 impl Tiling {
     pub fn replicated(workers: usize) -> Self {
-        Self(vec![Some(Tile::default()); workers])
+        memo(workers, || Self(std::iter::repeat_n(Some(Tile::default()), workers).collect()))
     }
 
     pub fn repeats_work(&self) -> bool {
-        let mut seen = HashSet::new();
-        self.0.iter().flatten().any(|tile| !tile.is_empty() && !seen.insert(tile))
+        memo(("repeats", self.clone()), || {
+            let mut seen = HashSet::new();
+            self.0.iter().flatten().any(|tile| !tile.is_empty() && !seen.insert(tile))
+        })
+    }
+
+    /// Whether no worker has a tile of both.
+    pub fn is_apart_from(&self, other: &Self) -> bool {
+        memo(("apart", self.clone(), other.clone()), || {
+            self.0.iter().zip(other.0.iter()).all(|(a, b)| a.is_none() || b.is_none())
+        })
     }
 
     pub fn cuts(&self, axis: char) -> bool {
@@ -73,6 +84,8 @@ impl Tiling {
 pub(crate) struct Side<'a> {
     pub dims: &'a [Dim],
     pub shape: &'a [usize],
+    /// The number of its space, and its own among that space's tensors.
+    id: [usize; 2],
 }
 
 impl Side<'_> {
@@ -100,6 +113,8 @@ impl Side<'_> {
 
 /// An op's iteration space.
 pub(crate) struct Space {
+    /// Its number among the distinct spaces of a program.
+    pub id: usize,
     pub axes: Axes,
     /// The shapes of its operands, and those of its results.
     shapes: [Vec<Vec<usize>>; 2],
@@ -109,7 +124,7 @@ pub(crate) struct Space {
 }
 
 impl Space {
-    pub fn of(program: &Program, node: &Node) -> Self {
+    pub fn of(program: &Program, node: &Node, id: usize) -> Self {
         let undivided = |values: &[ValueId]| {
             values.iter().map(|&it| vec![Dim::Whole; program.ty(it).shape.len()]).collect()
         };
@@ -133,7 +148,13 @@ impl Space {
         }
         let shapes = [&node.inputs, &node.outputs]
             .map(|values| values.iter().map(|&it| program.ty(it).shape.clone()).collect());
-        Self { axes, shapes, sizes, unbroken }
+        Self { id, axes, shapes, sizes, unbroken }
+    }
+
+    /// What is equal for spaces that are.
+    pub fn likeness(&self) -> impl Hash + Eq + use<> {
+        let Axes { inputs, outputs, combine, padding, .. } = self.axes.clone();
+        (inputs, outputs, combine, padding.to_bits(), self.shapes.clone())
     }
 
     pub fn size(&self, axis: char) -> Option<usize> {
@@ -141,11 +162,12 @@ impl Space {
     }
 
     pub fn input(&self, index: usize) -> Side<'_> {
-        Side { dims: &self.axes.inputs[index], shape: &self.shapes[0][index] }
+        Side { dims: &self.axes.inputs[index], shape: &self.shapes[0][index], id: [self.id, index] }
     }
 
     pub fn output(&self, index: usize) -> Side<'_> {
-        Side { dims: &self.axes.outputs[index], shape: &self.shapes[1][index] }
+        let id = [self.id, self.shapes[0].len() + index];
+        Side { dims: &self.axes.outputs[index], shape: &self.shapes[1][index], id }
     }
 
     /// Its operands, and then its results.
@@ -192,11 +214,19 @@ impl Space {
 
     /// What each worker needs of an operand.
     pub(super) fn read(&self, tiling: &Tiling, side: Side) -> Sharding {
-        Sharding::complete(tiling.0.iter().map(|tile| Some(region(tile.as_ref()?, side))))
+        memo(("read", side.id, tiling.clone()), || {
+            Sharding::complete(
+                tiling.0.iter().map(|it| Some(region(it.as_ref()?, side.dims, side.shape))),
+            )
+        })
     }
 
     /// What each worker makes of a result.
     pub(super) fn written(&self, tiling: &Tiling, side: Side) -> Sharding {
+        memo(("written", side.id, tiling.clone()), || self.find_written(tiling, side))
+    }
+
+    fn find_written(&self, tiling: &Tiling, side: Side) -> Sharding {
         let tells_apart = |axis: char| {
             let is_it = |dim: &Dim| dim.axis() == Some(axis) && !matches!(dim, Dim::Window { .. });
             side.dims.iter().any(is_it)
@@ -208,7 +238,7 @@ impl Space {
             let tile = tile.as_ref()?;
             let partial_index =
                 number(summed.iter().map(|axis| tile.0.get(axis)).collect::<Vec<_>>());
-            Some(Shard { region: region(tile, side), partial_index })
+            Some(Holding { region: region(tile, side.dims, side.shape), partial_index })
         });
         let kind = match self.axes.combine {
             Combine::Reduce(kind) => kind,
@@ -220,6 +250,15 @@ impl Space {
     /// The tiling in which each worker works on what it has of one tensor, and whether that follows
     /// every cut. A window's cuts are followed only if it `slides`.
     pub(super) fn follow(
+        &self,
+        side: Side,
+        sharding: &Sharding,
+        slides: bool,
+    ) -> Option<(Tiling, bool)> {
+        memo((side.id, sharding.clone(), slides), || self.find_following(side, sharding, slides))
+    }
+
+    fn find_following(
         &self,
         side: Side,
         sharding: &Sharding,
@@ -244,17 +283,22 @@ impl Space {
                 tile.0.extend(self.tile([(axis, span)]).0);
             }
         }
-        Some((Tiling(tiles), is_exact)).filter(|(tiling, _)| self.is_grid(tiling))
+        Some((Tiling(tiles.into_iter().collect()), is_exact))
+            .filter(|(tiling, _)| self.is_grid(tiling))
     }
 
     /// `first`, kept to the workers of `second` and cut along its other axes too, if that is whole.
     pub(super) fn merge(&self, first: Tiling, second: &Tiling) -> Tiling {
+        memo((self.id, first.clone(), second.clone()), || self.find_merged(first, second))
+    }
+
+    fn find_merged(&self, first: Tiling, second: &Tiling) -> Tiling {
         let added: Vec<_> =
             self.sizes.keys().filter(|&&it| second.cuts(it) && !first.cuts(it)).collect();
         if added.is_empty() && second.0.iter().all(Option::is_some) {
             return first;
         }
-        let tiles = first.0.iter().zip(&second.0).map(|(first, second)| {
+        let tiles = first.0.iter().zip(second.0.iter()).map(|(first, second)| {
             let (mut tile, second) = (first.clone()?, second.as_ref()?);
             tile.0.extend(
                 added.iter().filter_map(|&&axis| Some((axis, second.0.get(&axis)?.clone()))),
@@ -293,11 +337,12 @@ impl Space {
     fn is_grid(&self, tiling: &Tiling) -> bool {
         let dims: Vec<_> = self.sizes.keys().copied().map(Dim::Axis).collect();
         let shape: Vec<_> = self.sizes.values().copied().collect();
-        let side = Side { dims: &dims, shape: &shape };
-        is_partition(self.read(tiling, side).regions().flatten(), &shape)
+        let regions: Vec<_> =
+            tiling.0.iter().flatten().map(|it| region(it, &dims, &shape)).collect();
+        is_partition(regions.iter(), &shape)
     }
 }
 
-fn region(tile: &Tile, Side { dims, shape }: Side) -> Region {
+fn region(tile: &Tile, dims: &[Dim], shape: &[usize]) -> Region {
     dims.iter().zip(shape).map(|(&dim, &size)| tile.span(dim, size)).collect()
 }

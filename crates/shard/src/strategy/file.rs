@@ -8,9 +8,10 @@ use toml::Spanned;
 
 use super::rules::Rule;
 use super::{Workers, flexflow};
-use crate::split::{Layer, Placement, Placements};
+use crate::split::{Layer, Placement, Shard, Strategy};
 
-const VERSION: i64 = 1;
+/// Version 2 has `micro_batches` and `shard`. A file that needs neither is written as version 1.
+const VERSION: i64 = 2;
 
 #[derive(Deserialize)]
 struct Header {
@@ -22,6 +23,9 @@ struct Header {
 struct Document {
     #[serde(rename = "version")]
     _version: i64,
+    micro_batches: Option<Spanned<i64>>,
+    #[serde(default)]
+    shard: Shard,
     #[serde(default)]
     layers: BTreeMap<Spanned<String>, Entry>,
 }
@@ -34,25 +38,50 @@ struct Entry {
     workers: Option<Vec<i64>>,
 }
 
-/// The rules in a file of either kind, in its order.
-pub(super) fn parse(bytes: &[u8], layers: &[Layer]) -> Result<Vec<Rule>, String> {
+/// A strategy in a run's config.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Whole {
+        micro_batches: i64,
+        shard: Shard,
+        layers: BTreeMap<String, Entry>,
+    },
+    /// As in version 1 of a run.
+    Layers(BTreeMap<String, Entry>),
+}
+
+fn micro_batches(count: i64) -> Result<usize, String> {
+    let most = Strategy::MOST_MICRO_BATCHES;
+    let valid = usize::try_from(count).ok().filter(|count| (1..=most).contains(count));
+    valid.ok_or_else(|| format!("`micro_batches` is from 1 to {most}, not {count}"))
+}
+
+/// The rules in a file of either kind, in its order, and all else that it says.
+pub(super) fn parse(bytes: &[u8], layers: &[Layer]) -> Result<(Vec<Rule>, Strategy), String> {
     if flexflow::recognises(bytes) {
-        return flexflow::rules(bytes, layers);
+        return Ok((flexflow::rules(bytes, layers)?, Strategy::default()));
     }
     let text = str::from_utf8(bytes)
         .map_err(|_| "it is neither TOML in UTF-8 nor a file of FlexFlow's")?;
     let line = |at: usize| 1 + text.as_bytes()[..at].iter().filter(|&&byte| byte == b'\n').count();
     if let Ok(Header { version }) = toml::from_str(text)
-        && version != VERSION
+        && !(1..=VERSION).contains(&version)
     {
-        return Err(format!("it has version {version}, and this shardwise reads {VERSION}"));
+        return Err(format!("it has version {version}, and this shardwise reads 1 to {VERSION}"));
     }
-    let Document { layers, .. } = toml::from_str(text).map_err(|error| {
-        let place = error.span().map(|span| format!("line {}: ", line(span.start)));
-        let has_dots =
-            error.message().starts_with("unknown field") && error.message().contains("`split`");
-        let advice = if has_dots { "; a layer's name with dots in it needs quotes" } else { "" };
-        format!("{}{}{advice}", place.unwrap_or_default(), error.message().trim_end())
+    let Document { layers, micro_batches: count, shard, .. } =
+        toml::from_str(text).map_err(|error| {
+            let place = error.span().map(|span| format!("line {}: ", line(span.start)));
+            let has_dots =
+                error.message().starts_with("unknown field") && error.message().contains("`split`");
+            let advice =
+                if has_dots { "; a layer's name with dots in it needs quotes" } else { "" };
+            format!("{}{}{advice}", place.unwrap_or_default(), error.message().trim_end())
+        })?;
+    let count = count.map_or(Ok(1), |count| {
+        micro_batches(*count.get_ref())
+            .map_err(|it| format!("line {}: {it}", line(count.span().start)))
     })?;
     let mut entries: Vec<_> = layers.into_iter().collect();
     entries.sort_by_key(|(name, _)| name.span().start);
@@ -62,7 +91,8 @@ pub(super) fn parse(bytes: &[u8], layers: &[Layer]) -> Result<Vec<Rule>, String>
         number += text[from..counted].matches('\n').count();
         entry.into_rule(format!("line {number}"), name.into_inner())
     };
-    Ok(entries.into_iter().map(rule).collect())
+    let rest = Strategy { micro_batches: count, shard, ..Strategy::default() };
+    Ok((entries.into_iter().map(rule).collect(), rest))
 }
 
 impl Entry {
@@ -76,9 +106,9 @@ fn is_on_first_workers(placement: &Placement) -> bool {
 }
 
 /// The file that gives `strategy` again. `layers` decide its order.
-pub fn to_toml<'a>(strategy: &Placements, layers: impl Iterator<Item = &'a str>) -> String {
+pub fn to_toml<'a>(strategy: &Strategy, layers: impl Iterator<Item = &'a str>) -> String {
     let line = |name: &str| {
-        let placement = strategy.get(name)?;
+        let placement = strategy.placements.get(name)?;
         let cuts: Vec<_> =
             placement.cuts().map(|(axis, parts)| format!(" {axis} = {parts}")).collect();
         let split = if cuts.is_empty() { "{}".into() } else { format!("{{{} }}", cuts.join(",")) };
@@ -87,12 +117,21 @@ pub fn to_toml<'a>(strategy: &Placements, layers: impl Iterator<Item = &'a str>)
             if is_plain { String::new() } else { format!(", workers = {:?}", placement.workers) };
         Some(format!("{name:?} = {{ split = {split}{workers} }}\n"))
     };
-    let note =
-        if strategy.is_empty() { "# With no layer named, all are split by sample.\n" } else { "" };
-    format!(
-        "version = {VERSION}\n\n{note}[layers]\n{}",
-        layers.filter_map(line).collect::<String>()
-    )
+    let note = if strategy.is_data_parallel() {
+        "# With no layer named, all are split by sample.\n"
+    } else {
+        ""
+    };
+    let mut keys = String::new();
+    if strategy.micro_batches > 1 {
+        keys += &format!("micro_batches = {}\n", strategy.micro_batches);
+    }
+    if strategy.shard != Shard::Nothing {
+        keys += &format!("shard = \"{:?}\"\n", strategy.shard).to_lowercase();
+    }
+    let version = if keys.is_empty() { 1 } else { VERSION };
+    let layers: String = layers.filter_map(line).collect();
+    format!("version = {version}\n{keys}\n{note}[layers]\n{layers}")
 }
 
 /// `n=2 c=4`, with the workers unless those are the first.
@@ -100,40 +139,19 @@ pub fn describe(placement: &Placement) -> String {
     let mut words: Vec<_> =
         placement.cuts().map(|(axis, parts)| format!("{axis}={parts}")).collect();
     if words.is_empty() || !is_on_first_workers(placement) {
-        words.push(format!(
-            "on {}",
-            placement.workers.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
-        ));
+        words.push(match &placement.workers[..] {
+            all @ [first, _, .., last] if all.iter().copied().eq(*first..=*last) => {
+                format!("on {first} to {last}")
+            }
+            all => format!("on {}", all.iter().map(usize::to_string).collect::<Vec<_>>().join(",")),
+        });
     }
     words.join(" ")
 }
 
-/// How each layer is split. It prints as a strategy file, and serialises as that file's entries. The
-/// default is data parallelism.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Strategy(#[doc(hidden)] pub Placements);
-
-impl Strategy {
-    /// The layers that are split in a way of their own. Any other follows what feeds it where it can,
-    /// and is otherwise split by sample.
-    pub fn layers(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.0.keys().map(String::as_str)
-    }
-
-    /// Whether every layer is split by sample.
-    pub fn is_data_parallel(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// The fewest workers that it can run on.
-    pub fn workers(&self) -> usize {
-        self.0.values().flat_map(|placement| &placement.workers).max().map_or(1, |last| last + 1)
-    }
-}
-
 impl fmt::Display for Strategy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&to_toml(&self.0, self.layers()))
+        f.write_str(&to_toml(self, self.layers()))
     }
 }
 
@@ -144,7 +162,9 @@ impl Serialize for Strategy {
             workers: (!is_on_first_workers(placement))
                 .then(|| placement.workers.iter().map(|&it| it as i64).collect()),
         };
-        to.collect_map(self.0.iter().map(|(name, placement)| (name, entry(placement))))
+        let layers = self.placements.iter().map(|(name, it)| (name.clone(), entry(it))).collect();
+        Stored::Whole { micro_batches: self.micro_batches as i64, shard: self.shard, layers }
+            .serialize(to)
     }
 }
 
@@ -157,6 +177,15 @@ impl<'de> Deserialize<'de> for Strategy {
             Ok(placement) => Ok((name, placement)),
             Err(cause) => Err(de::Error::custom(format!("the split of `{name}`: {cause}"))),
         };
-        BTreeMap::deserialize(from)?.into_iter().map(place).collect::<Result<_, _>>().map(Self)
+        let (count, shard, layers) = match Stored::deserialize(from)? {
+            Stored::Whole { micro_batches, shard, layers } => (micro_batches, shard, layers),
+            Stored::Layers(layers) => (1, Shard::Nothing, layers),
+        };
+        let placements = layers.into_iter().map(place).collect::<Result<_, _>>()?;
+        Ok(Self {
+            placements,
+            micro_batches: micro_batches(count).map_err(de::Error::custom)?,
+            shard,
+        })
     }
 }

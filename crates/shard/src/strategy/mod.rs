@@ -4,8 +4,9 @@ mod file;
 mod flexflow;
 mod rules;
 
-pub use self::file::{Strategy, describe, to_toml};
+pub use self::file::{describe, to_toml};
 use crate::split::Layer;
+pub use crate::split::{Shard, Strategy};
 
 /// The workers that a strategy is read for.
 #[derive(Clone, Copy, Debug)]
@@ -18,5 +19,6 @@ pub struct Workers<'a> {
 
 /// The strategy in the content of a file of either kind, for a model with these `layers`.
 pub fn parse(bytes: &[u8], layers: &[Layer], workers: Workers) -> Result<Strategy, String> {
-    rules::resolve(file::parse(bytes, layers)?, layers, workers).map(Strategy)
+    let (rules, rest) = file::parse(bytes, layers)?;
+    Ok(Strategy { placements: rules::resolve(rules, layers, workers)?, ..rest })
 }

@@ -118,6 +118,25 @@ pub fn transformer([n, t, heads, width]: [usize; 4], is_time_major: bool) -> Ste
     model.classify(&logits)
 }
 
+/// A language model of so many residual `blocks`, whose output layer is its embedding.
+pub fn tied([n, t, words, c]: [usize; 4], blocks: usize, has_batch_norm: bool) -> Step {
+    let model = Model::default();
+    let ids = model.graph.integer_input("x", [n, t]);
+    let mut x = model.layer("words", &[words, c], |table| table.lookup(&ids));
+    for block in 0..blocks {
+        let norm = if has_batch_norm { Model::batch_norm } else { Model::rms_norm };
+        let inner = model.linear(
+            &format!("{block}.up"),
+            &norm(&model, &format!("{block}.norm"), &x),
+            4 * c,
+        );
+        x = x + model.linear(&format!("{block}.down"), &inner.gelu(), c);
+    }
+    let table = model.weights.borrow()[0].clone();
+    let logits = model.graph.in_layer("head", || x.matmul(&table.transpose()));
+    model.classify(&logits)
+}
+
 /// The batch norms of [`mobile`].
 pub const MOBILE_NORMS: usize = 3;
 

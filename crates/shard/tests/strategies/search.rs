@@ -4,9 +4,9 @@ use shardwise_graph::Precision;
 use shardwise_plan::{Backend, Plan};
 use shardwise_shard::cost::{Cluster, Link, Probe, Simulator};
 use shardwise_shard::search::Search;
-use shardwise_shard::split::{Placements, even_part};
+use shardwise_shard::split::{Placements, Shard, even_part};
 
-use crate::models::{Step, by_sample, convolutional, mobile, transformer};
+use crate::models::{Step, by_sample, convolutional, mobile, tied, transformer};
 
 /// Workers of 100 GFLOP/s and 20 GB/s.
 fn simulator(workers: usize, gigabits: f64, memory_bytes: u64) -> Simulator {
@@ -78,7 +78,7 @@ fn the_search_comes_within_two_percent_of_trying_everything() {
             assert!(all.len() >= 256);
             let least = all
                 .into_iter()
-                .map(|it| search.price(it).unwrap().simulation.seconds)
+                .map(|it| search.price(it.into()).unwrap().simulation.seconds)
                 .fold(f64::MAX, f64::min);
             let found = search.run().unwrap().best.simulation.seconds;
             println!("{sizes:?} on {workers} at {gigabits} Gbit/s: {:.4}", found / least);
@@ -97,11 +97,17 @@ fn data_parallelism_stays_unless_it_is_clearly_slower_or_too_large() {
     };
     let many_samples = [512, 64, 64, 512];
     let roomy = run(many_samples, 400.0, u64::MAX);
-    assert!(roomy.choice().strategy.is_empty());
-    assert!(run([8, 16, 32, 2048], 1.0, u64::MAX).choice().strategy.contains_key("c"));
+    assert!(roomy.choice().strategy.is_data_parallel());
+    assert!(run([8, 16, 32, 2048], 1.0, u64::MAX).choice().strategy.placements.contains_key("c"));
 
     let memory = roomy.data_parallel.simulation.memory_bytes * 9 / 10;
     let cramped = run(many_samples, 400.0, memory);
+    assert!(cramped.choice().simulation.memory_bytes <= memory);
+
+    // No worker has room for the weights.
+    let few_samples = [8, 16, 32, 2048];
+    let memory = run(few_samples, 400.0, u64::MAX).data_parallel.simulation.state_bytes * 3 / 4;
+    let cramped = run(few_samples, 400.0, memory);
     assert!(cramped.is_clear_gain && cramped.choice().simulation.memory_bytes <= memory);
 }
 
@@ -115,4 +121,47 @@ fn the_search_splits_the_weights_of_models_from_primitives() {
         let [best, plain] = [found.choice(), &found.data_parallel].map(|it| it.simulation.seconds);
         assert!(best < plain / 3.0, "{best} against {plain}: {:?}", found.choice().strategy);
     }
+}
+
+#[test]
+fn a_slow_link_gets_a_pipeline_unless_batch_norm_forbids_it() {
+    let (sizes, simulator) = ([8, 64, 8000, 512], simulator(2, 0.1, u64::MAX));
+    let found = search_of(&tied(sizes, 8, false), 8, &simulator).run().unwrap();
+    let (strategy, step) = (&found.choice().strategy, &found.choice().simulation);
+    assert!(strategy.stages() == 2 && strategy.micro_batches > 1, "{strategy:?}");
+    assert_eq!(strategy.placements["words"], strategy.placements["head"]);
+
+    let layers = || step.layers.values();
+    let (computing, sent) =
+        layers().fold((0.0, 0), |(a, b), it| (a + it.compute_seconds, b + it.bytes_sent));
+    assert!(computing > 1.5 * step.seconds, "{computing} in {}", step.seconds);
+    // The residual stream crosses four times, and the norm's result twice. The table would be 15 times one of those.
+    let stream = (4 * 8 * 64 * 512) as u64;
+    assert!(sent < 7 * stream, "{sent}");
+
+    let found = search_of(&tied(sizes, 8, true), 8, &simulator).run().unwrap();
+    assert_eq!(found.best.strategy.micro_batches, 1);
+}
+
+#[test]
+fn each_way_of_saving_memory_is_taken_when_it_is_needed() {
+    let fit = |sizes: [usize; 4], workers, share: f64| {
+        let step = tied(sizes, 8, false);
+        let usual =
+            search_of(&step, sizes[0], &simulator(workers, 100.0, u64::MAX)).plain().unwrap();
+        let memory = (share * usual.simulation.memory_bytes as f64) as u64;
+        let simulator = simulator(workers, 100.0, memory);
+        let mut search = search_of(&step, sizes[0], &simulator);
+        let found = search.plain().and_then(|it| search.fit(it)).unwrap();
+        assert!(found.simulation.memory_bytes <= memory, "{sizes:?}: {:?}", found.strategy);
+        (
+            found.strategy.micro_batches > 1,
+            found.strategy.shard,
+            found.simulation.repeated_seconds > 0.0,
+        )
+    };
+    assert_eq!(fit([1, 4096, 100, 64], 1, 1.0), (false, Shard::Nothing, false));
+    assert_eq!(fit([1, 4096, 100, 64], 1, 0.5), (false, Shard::Nothing, true));
+    assert!(fit([64, 256, 100, 64], 1, 0.05).0);
+    assert_eq!(fit([8, 4, 100, 512], 8, 0.5).1, Shard::Weights);
 }

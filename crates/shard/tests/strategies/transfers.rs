@@ -84,7 +84,7 @@ fn in_a_strategy_n_is_the_samples_wherever_they_are() {
     let placement = Placement { parts: [3, 1, 1, 1, 1], workers: vec![0, 1, 2] };
     let layers = split.prepare(&step.program, Pipeline::default()).unwrap().layers();
     assert!(layers.len() >= 9, "{layers:?}");
-    split.strategy = layers.into_iter().map(|it| (it.name, placement.clone())).collect();
+    split.strategy.placements = layers.into_iter().map(|it| (it.name, placement.clone())).collect();
     assert_eq!(work(&step, &split), unnamed);
 }
 
@@ -94,7 +94,8 @@ fn attention_from_primitives_is_cut_between_heads() {
     let (step, mut split) = (transformer([4, 5, 3, 8], false), by_sample(&[2, 2]));
     let cut = |parts| Placement { parts, workers: vec![0, 1] };
     let by_channel = ["queries", "keys", "values"].map(|name| (name.into(), cut([1, 2, 1, 1, 1])));
-    split.strategy = by_channel.into_iter().chain([("out".into(), cut([1, 1, 1, 1, 2]))]).collect();
+    split.strategy.placements =
+        by_channel.into_iter().chain([("out".into(), cut([1, 1, 1, 1, 2]))]).collect();
     let prepared = split.prepare(&step.program, Pipeline::default()).unwrap();
     let splitting = Splitting::new(&prepared, &split).unwrap();
     for (rank, heads) in [1, 2].into_iter().enumerate() {

@@ -9,7 +9,7 @@ use shardwise_graph::ops::{Op, Source};
 use shardwise_graph::{Precision, Program};
 use shardwise_runtime::Team;
 use shardwise_runtime::passes::Pipeline;
-use shardwise_runtime::split::{Placement, Sharding, Split};
+use shardwise_runtime::split::{Placement, Placements, Sharding, Split};
 
 use super::case::{Case, Random};
 use super::device::{self, Setup};
@@ -41,7 +41,12 @@ pub fn random_split(program: &Program, random: &Random) -> Split {
     };
     let layers: BTreeSet<_> = program.nodes.iter().map(|node| &*node.origin.layer).collect();
     let named = layers.into_iter().filter(|layer| !layer.is_empty() && random.below(4) > 0);
-    Split { shares, by_sample, strategy: named.map(place).collect(), ..Split::default() }
+    Split {
+        shares,
+        by_sample,
+        strategy: named.map(place).collect::<Placements>().into(),
+        ..Split::default()
+    }
 }
 
 /// The whole [`results`](device::results) as each worker has them. A graph cannot cross threads, so each
