@@ -4,16 +4,17 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use pyo3::buffer::PyBuffer;
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use shardwise::Precision;
 use shardwise::engine::{self, EngineError, EngineOptions};
-use shardwise::team::{self, Parallelism};
-use shardwise_graph::Program;
+use shardwise::team::{self, Parallelism, StrategyChoice};
 use shardwise_graph::ops::{Op, Source};
+use shardwise_learner::memory::budget_for_plan;
 use shardwise_learner::strategy::Step;
+use shardwise_learner::units;
 use shardwise_runtime::attached::{self, Port};
-use shardwise_runtime::split::{Sharding, Split};
+use shardwise_runtime::split::Split;
 
 use crate::communicator::{World, lock};
 use crate::errors::{of_comm, of_engine, of_graph, of_job};
@@ -71,10 +72,10 @@ impl Team {
         py.detach(|| self.0.gather(part)).map_err(of_comm)
     }
 
-    /// Replaces `bytes` by those of rank 0.
-    fn broadcast(&self, py: Python<'_>, bytes: PyBuffer<u8>) -> PyResult<()> {
+    /// Replaces `bytes` by those of the rank `root`.
+    fn broadcast(&self, py: Python<'_>, bytes: PyBuffer<u8>, root: usize) -> PyResult<()> {
         let mut values = bytes.to_vec(py)?;
-        py.detach(|| self.0.broadcast(&mut values)).map_err(of_comm)?;
+        py.detach(|| self.0.broadcast_from(root, &mut values)).map_err(of_comm)?;
         bytes.copy_from_slice(py, &values)
     }
 }
@@ -118,12 +119,21 @@ impl Engine {
         })
     }
 
-    /// One plan, or two with a pause before the input `late`.
-    fn compile(&self, graph: &Graph, precision: &str, late: Option<&str>) -> PyResult<Vec<Plan>> {
-        let (engine, precision) = (lock(&self.engine), precision_named(precision)?);
+    /// One plan, or two with a pause before the input `late`. One plan keeps its states and arena within `memory`.
+    #[pyo3(signature = (graph, precision, late, memory = None))]
+    fn compile(
+        &self,
+        graph: &Graph,
+        precision: &str,
+        late: Option<&str>,
+        memory: Option<u64>,
+    ) -> PyResult<Vec<Plan>> {
+        let precision = precision_named(precision)?;
         let plans = match late {
-            None => engine.compile(&graph.graph, precision).map(|plan| vec![plan]),
-            Some(late) => engine.compile_with_pause(&graph.graph, precision, late).map(Vec::from),
+            None => Ok(vec![self.fitted(graph, memory, |it| it.compile(&graph.graph, precision))?]),
+            Some(late) => {
+                lock(&self.engine).compile_with_pause(&graph.graph, precision, late).map(Vec::from)
+            }
         };
         Ok(plans.map_err(of_engine)?.into_iter().map(|plan| Plan(Mutex::new(plan))).collect())
     }
@@ -133,27 +143,37 @@ impl Engine {
         &self,
         graph: &Graph,
         precision: &str,
-        samples: usize,
-        per_sample: Vec<String>,
+        batch: (usize, Vec<String>),
         choice: &str,
         compression: &str,
+        memory: Option<u64>,
     ) -> PyResult<Strategy> {
+        let (samples, per_sample) = batch;
         let program = graph.graph.finish().map_err(of_graph)?;
         let mut parallelism = Parallelism::new(&[], choice.parse()?);
         (parallelism.per_sample, parallelism.compression) =
             (per_sample, compression.parse().map_err(of_comm)?);
-        let (placed, precision) = (self.replicated(&program), precision_named(precision)?);
+        let (precision, allowed) =
+            (precision_named(precision)?, state_bytes(graph) + self.room(graph, memory));
         let (engine, options) = (&*lock(&self.engine), &self.options);
         let step = Step {
             program,
             samples,
-            placed,
+            keeps_states_whole: true,
+            memory: allowed,
             parallelism: &parallelism,
             precision,
             engine,
             options,
         };
-        Ok(Strategy(step.choose().map_err(of_job)?.0))
+        let (chosen, _) = step.choose().map_err(of_job)?;
+        if chosen.shard != team::Shard::Nothing {
+            return Err(PyValueError::new_err(
+                "the strategy has `shard`, but PyTorch's tensors stay whole",
+            ));
+        }
+        let is_final = memory.is_none() || parallelism.strategy == StrategyChoice::Auto;
+        Ok(Strategy(if is_final { chosen } else { step.fit(chosen).map_err(of_job)? }))
     }
 
     /// This rank's part of a step, where the ranks have these `shares` of the samples.
@@ -161,19 +181,25 @@ impl Engine {
         &self,
         graph: &Graph,
         precision: &str,
-        shares: Vec<usize>,
-        by_sample: Vec<String>,
+        batch: (Vec<usize>, Vec<String>),
         strategy: &Strategy,
         compression: &str,
+        memory: Option<u64>,
     ) -> PyResult<Plan> {
-        let states = graph.graph.inspect(|program| self.replicated(program));
-        let mut split =
-            Split { shares, by_sample, strategy: strategy.0.0.clone(), states, ..Split::default() };
+        let (shares, by_sample) = batch;
+        let mut split = Split {
+            shares,
+            by_sample,
+            strategy: strategy.0.clone(),
+            keeps_states_whole: true,
+            ..Split::default()
+        };
         let (precision, compression) =
             (precision_named(precision)?, compression.parse().map_err(of_comm)?);
-        let plan =
-            lock(&self.engine).compile_split(&graph.graph, precision, &mut split, compression);
-        Ok(Plan(Mutex::new(plan.map_err(of_engine)?)))
+        let compile = |it: &engine::Engine| {
+            it.compile_split(&graph.graph, precision, &mut split, compression)
+        };
+        Ok(Plan(Mutex::new(self.fitted(graph, memory, compile)?)))
     }
 
     fn attach(
@@ -202,16 +228,44 @@ impl Engine {
 }
 
 impl Engine {
-    /// The model stays its user's, so every rank has all of each state.
-    fn replicated(&self, program: &Program) -> HashMap<String, Sharding> {
-        let states = program.nodes.iter().filter_map(|node| match &node.op {
-            Op::Source(Source::State { name, ty }) => {
-                Some((name.clone(), Sharding::replicated(&ty.shape, self.options.team.size())))
-            }
-            _ => None,
-        });
-        states.collect()
+    /// What a plan may work in: the `memory` that the states leave, or else what is free, as they exist already.
+    fn room(&self, graph: &Graph, memory: Option<u64>) -> u64 {
+        let free = || budget_for_plan(&lock(&self.engine), self.options.team.on_machine());
+        memory.map_or_else(free, |bytes| bytes.saturating_sub(state_bytes(graph)))
     }
+
+    /// Compiles `graph`, and again with some of it recomputed if that is too large.
+    fn fitted(
+        &self,
+        graph: &Graph,
+        memory: Option<u64>,
+        mut compile: impl FnMut(&engine::Engine) -> Result<engine::Plan, EngineError>,
+    ) -> PyResult<engine::Plan> {
+        let (room, mut engine) = (self.room(graph, memory), lock(&self.engine));
+        let mut plan = compile(&engine).map_err(of_engine)?;
+        if let Some(limit) = plan.arena_limit_for(room) {
+            engine.limit_arena(Some(limit));
+            let smaller = compile(&engine);
+            engine.limit_arena(None);
+            plan = smaller.map_err(of_engine)?;
+        }
+        let Some(memory) = memory.filter(|_| plan.working_bytes() as u64 > room) else {
+            return Ok(plan);
+        };
+        let [needed, memory] =
+            [state_bytes(graph) + plan.working_bytes() as u64, memory].map(units::bytes);
+        Err(PyMemoryError::new_err(format!(
+            "the step needs {needed}, and no way of saving fits it in {memory}; take a smaller batch"
+        )))
+    }
+}
+
+fn state_bytes(graph: &Graph) -> u64 {
+    graph.graph.inspect(|program| {
+        let bytes =
+            |op: &Op| if let Op::Source(Source::State { ty, .. }) = op { ty.bytes() } else { 0 };
+        program.nodes.iter().map(|node| bytes(&node.op) as u64).sum()
+    })
 }
 
 #[pyclass(frozen, module = "shardwise._native")]

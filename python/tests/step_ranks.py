@@ -83,7 +83,33 @@ def steps():
 def searched():
     twins = Twins(Words(), strategy="auto")
     train(twins, sentences, SHARES)
-    return twins.compiled.rank, twins.compiled.world_size
+    file = Path(f"stages-{twins.compiled.rank}.toml")
+    layers = '"*" = { workers = [1] }\n"layer.self_attn*" = { workers = [0] }'
+    file.write_text(f"version = 2\nmicro_batches = 2\n[layers]\n{layers}")
+    twins = Twins(Words(), strategy=file, clip=0.5)
+    step, model = twins.compiled, twins.models[0]
+    train(twins, sentences, SHARES)
+
+    def unchecked_steps():
+        for _ in range(2):
+            batch = sentences()
+            assert_close(step(*(it.chunk(2)[step.rank] for it in batch)), twins.eager(*batch))
+
+    # What another rank updates cannot be mistaken for a weight.
+    unchecked_steps()
+    assert model.words.weight.isnan().all() == (step.rank == 0)
+    step.gather()
+    assert_close(*(list(it.parameters()) for it in twins.models))
+
+    # One rank alone can use the model or the optimiser: between steps, and after the others' last.
+    unchecked_steps()
+    if step.rank == 0:
+        assert_close(*(it(torch.ones(1, 3, dtype=torch.long)) for it in twins.models))
+    unchecked_steps()
+    if step.rank == 0:
+        assert_close(*(it.state_dict()["state"] for it in twins.optimizers))
+        assert_close(copy.deepcopy(model).state_dict(), twins.models[1].state_dict())
+    return step.rank, step.world_size
 
 
 class Own(nn.Module):

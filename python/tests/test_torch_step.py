@@ -121,6 +121,22 @@ def test_nothing_is_computed_for_frozen_layers():
     assert told.imported["conv2d"] == 2 and "conv" in str(told)
 
 
+def test_a_budget_recomputes_to_the_same_weights_or_refuses():
+    torch.manual_seed(0)
+    layers = [it for _ in range(16) for it in (torch.nn.Linear(64, 64), torch.nn.Tanh())]
+    batch = torch.randn(16_384, 64), torch.randint(64, (16_384,))
+    # Each layer keeps 4 MB for the backward pass.
+    roomy, tight, hopeless = (
+        Twins(torch.nn.Sequential(*copy.deepcopy(layers)), memory=it) for it in (None, 0.05, 0.005)
+    )
+    for twins in roomy, tight:
+        works = [it.work for it in shardwise.torch.explain(twins.compiled, *batch).units]
+        assert any(it.endswith("again") for it in works) == (twins is tight)
+    assert_close(*(it.models[0].state_dict() for it in (roomy, tight)), tolerance=0)
+    with pytest.raises(MemoryError, match="no way of saving fits it in 5 MB"):
+        hopeless.compiled(*batch)
+
+
 def test_new_sizes_are_planned_and_not_traced():
     twins = Twins(Words())
     for count, length in [(4, 9), (3, 9), (4, 17), (1, 2), (7, 1), (4, 9)]:

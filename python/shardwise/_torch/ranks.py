@@ -72,9 +72,13 @@ def broadcast(team: _native.Team, tensors: Iterable[torch.Tensor]) -> None:
     tensors = list({id(it): it for it in tensors}.values())
     shapes = [(list(it.shape), str(it.dtype)) for it in tensors]
     require_alike(exchange(team, shapes), "its parameters or buffers")
+    for tensor in tensors:
+        copy_from(team, 0, tensor)
+
+
+def copy_from(team: _native.Team, root: int, tensor: torch.Tensor) -> None:
     with torch.no_grad():
-        for tensor in tensors:
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-            if copy.numel():
-                team.broadcast(copy.view(-1).view(torch.uint8).numpy())
-                tensor.copy_(copy)
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        if copy.numel():
+            team.broadcast(copy.view(-1).view(torch.uint8).numpy(), root)
+            tensor.copy_(copy)

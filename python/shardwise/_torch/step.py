@@ -20,6 +20,7 @@ from .nodes import Spec, Value
 from .optimizers import rates_of, rules_of, settings_of
 from .program import draw_seed
 from .runtime import DEVICES, runtime_for
+from .stages import Stages
 from .step_plan import Call, Options, StepPlan
 from .trees import flatten, identity, unflatten
 
@@ -36,6 +37,7 @@ def compile_step(
     clip: float | None = None,
     strategy: str | os.PathLike[str] = "data",
     compress: str = "none",
+    memory: float | None = None,
     transport: str | None = None,
 ) -> CompiledStep:
     """A function that takes one training step on its arguments, and returns what `loss_of` does.
@@ -47,6 +49,9 @@ def compile_step(
     Under `torchrun`, `mpirun` or `srun`, each rank passes its own samples, and all get the result
     of one process on the whole batch. They start from the weights of rank 0. `strategy` is `data`,
     `auto` or a strategy file, `compress` is as for `comm_hook`, and `transport` is `shm` or `mpi`.
+
+    `memory` is the gigabytes that weights, the optimiser's state and activations may take on each
+    rank. Past it, or past what is free, the step recomputes activations.
     """
     if not isinstance(model, torch.nn.Module) or not hasattr(optimizer, "param_groups"):
         raise TypeError(
@@ -58,11 +63,14 @@ def compile_step(
         raise ValueError(f"clip is a positive norm or None, not {clip}")
     if strategy not in ("data", "auto") and not os.path.isfile(strategy):
         raise ValueError(f"strategy is 'data', 'auto' or a file, and there is no file {strategy!r}")
+    if memory is not None and not 0 < memory < math.inf:
+        raise ValueError(f"memory is a positive number of gigabytes or None, not {memory}")
     _native.check_compression(compress)
     # The step does the work of both wrappers.
     model = getattr(model, "_orig_mod", model)
     model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-    options = Options(precision, clip, os.fspath(strategy), compress)
+    budget = None if memory is None else min(int(memory * 1e9), 2**63)
+    options = Options(precision, clip, os.fspath(strategy), compress, budget)
     return CompiledStep(loss_of, model, optimizer, options, ranks.team_by(transport))
 
 
@@ -84,6 +92,7 @@ class CompiledStep:
         # What compression has left out of each gradient so far.
         self._feedback: dict[str, torch.Tensor] = {}
         self._needs_closure = _needs_closure(optimizer)
+        self._stages = Stages(team, model, optimizer) if team else None
         if team:
             ranks.broadcast(team, [*model.parameters(), *model.buffers(), *self._parameters()])
 
@@ -104,6 +113,14 @@ class CompiledStep:
     def strategy(self) -> str:
         """How the layers of the latest trace are split over the ranks, as a strategy file."""
         return str(next(reversed(self._strategies.values()), ""))
+
+    def gather(self) -> None:
+        """Gives all ranks the current weights and optimiser state, where a pipeline has them apart.
+
+        Calling the model and `state_dict()` do this too, but `parameters()` does not.
+        """
+        if self._stages:
+            self._stages.gather()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         calls = []
@@ -128,8 +145,10 @@ class CompiledStep:
         for parameter in self._parameters():
             parameter.grad = None
         with torch.no_grad():
-            if self._team:
-                call = self._prepare_together(self._team, leaves, structure)
+            if self._team and self._stages:
+                with self._stages.stepping():
+                    call = self._prepare_together(self._team, self._stages, leaves, structure)
+                self._stages.scatter(call.plan.holders, call.states)
             else:
                 shapes = tuple(_shape(it) for it in leaves)
                 call = self._prepare(leaves, structure, shapes, ())
@@ -165,8 +184,10 @@ class CompiledStep:
             raise UnsupportedError(f"{error}. {REMEDY}.") from None
         return Call(entry, found, leaves)
 
-    def _prepare_together(self, team: _native.Team, leaves: list[Any], structure: Any) -> Call:
-        batches = ranks.exchange(team, _attempt(lambda: _batch(leaves)))
+    def _prepare_together(
+        self, team: _native.Team, stages: Stages, leaves: list[Any], structure: Any
+    ) -> Call:
+        batches = stages.exchange(_attempt(lambda: _batch(leaves)))
         ranks.require_alike(
             [sample for _, sample in batches],
             f"the shapes of a sample, which are {' and '.join(str(it) for _, it in batches)}; "
@@ -181,7 +202,7 @@ class CompiledStep:
         def prepare() -> Any:
             prepared.append(call := self._prepare(leaves, structure, shapes, shares))
             seed = draw_seed().tolist() if call.plan.ports.is_random else None
-            return self._common(call, leaves), seed, call.is_attached(self._feedback)
+            return self._common(call, leaves, stages), seed, call.is_attached(self._feedback)
 
         common, seeds, are_attached = zip(*ranks.exchange(team, _attempt(prepare)), strict=True)
         for what in common[0]:
@@ -194,15 +215,22 @@ class CompiledStep:
         if step not in self._strategies:
             self._strategies[step] = call.plan.choose()
         ranks.exchange(team, _attempt(lambda: call.plan.compile(self._strategies[step])))
+        changed = ranks.exchange(team, call.changed_states())
+        holders: dict[str, list[int]] = {}
+        for rank, names in enumerate(changed):
+            for name in names:
+                holders.setdefault(name, []).append(rank)
+        call.plan.holders = {name: it for name, it in holders.items() if len(it) < team.size}
         # On GPUs, all ranks must attach at the same moment.
         ranks.exchange(team, _attempt(lambda: call.attach(self._feedback, anew=True)))
         return call
 
-    def _common(self, call: Call, leaves: list[Any]) -> dict[str, str]:
+    def _common(self, call: Call, leaves: list[Any], stages: Stages) -> dict[str, str]:
         """What must be the same on all ranks, for their weights to stay so."""
         # Only rank 0 reads a strategy file.
         options = replace(self._options, strategy=str(self._options.strategy == "auto"))
         state: dict[str, Any] = next(iter(self._optimizer.state.values()), {})
+        state = {} if stages.are_apart else state
         sample = [
             it.flatten()[:4].tolist() for it in state.values() if isinstance(it, torch.Tensor)
         ]

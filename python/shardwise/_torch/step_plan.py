@@ -28,6 +28,8 @@ class Options:
     clip: float | None
     strategy: str
     compress: str
+    # In bytes.
+    memory: int | None
 
 
 class StepPlan:
@@ -67,6 +69,8 @@ class StepPlan:
         # Those of the parameters that it does not hold, which another optimiser may.
         self.others: list[Port] = []
         self.executable: Executable | None = None
+        # In a pipeline, the ranks that update each tensor which not all do.
+        self.holders: dict[str, list[int]] = {}
         self._descend(entry, program, optimizer)
 
     def _descend(self, entry: Capture, program: Program, optimizer: torch.optim.Optimizer) -> None:
@@ -116,18 +120,19 @@ class StepPlan:
 
     def choose(self) -> _native.Strategy:
         """All ranks call this, before they compile."""
-        how = self._precision, sum(self.shares), self._per_sample, self.options.strategy
-        return self.runtime.engine.choose(self._graph, *how, self.options.compress)
+        options, batch = self.options, (sum(self.shares), self._per_sample)
+        how = options.strategy, options.compress, options.memory
+        return self.runtime.engine.choose(self._graph, self._precision, batch, *how)
 
     def compile(self, strategy: _native.Strategy | None = None) -> None:
         if self.executable:
             return
         engine, graph = self.runtime.engine, self._graph
         if strategy is None:
-            plans = engine.compile(graph, self._precision, None)
+            plans = engine.compile(graph, self._precision, None, self.options.memory)
         else:
-            split = self.shares, self._per_sample, strategy, self.options.compress
-            plans = [engine.compile_split(graph, self._precision, *split)]
+            batch, how = (self.shares, self._per_sample), (self.options.compress, self.options.memory)
+            plans = [engine.compile_split(graph, self._precision, batch, strategy, *how)]
         self.executable = Executable(self.runtime, plans)
         del self._graph
 
@@ -146,13 +151,19 @@ class Call:
             raise unsupported(
                 "a write", "", "its tensor shares its memory with another of the step"
             )
-        self._states = {name: self._tensors[port.value] for name, port in plan.ports.states.items()}
-        self._states |= plan.update.moments() if plan.update else {}
+        self.states = {name: self._tensors[port.value] for name, port in plan.ports.states.items()}
+        self.states |= plan.update.moments() if plan.update else {}
         self._lease: Lease | None = None
         self.seed: Any = None
         self._attachment: Attachment | None = None
         self.returned: Any = None
         self.loss: Any = None
+
+    def changed_states(self) -> list[str]:
+        """The tensors that this rank's part of the step changes."""
+        assert self.plan.executable
+        read = self.plan.ports.states.keys() - self.plan.written
+        return [it for it in self.plan.executable.states if it in self.states and it not in read]
 
     def is_attached(self, feedback: dict[str, torch.Tensor]) -> bool:
         if not (executable := self.plan.executable):
@@ -183,7 +194,7 @@ class Call:
         with observed(plan.executable, ports.counts, 0):
             attachment.run()
         torch.autograd.graph.increment_version(
-            [it for name, it in self._states.items() if name in plan.written]
+            [it for name, it in self.states.items() if name in plan.written]
         )
         ports.count(tensors)
         for value in ports.written:
@@ -219,12 +230,12 @@ class Call:
     def _addresses(
         self, executable: Executable, feedback: dict[str, torch.Tensor]
     ) -> tuple[int, ...]:
-        for name in executable.states.keys() - self._states.keys():
+        for name in executable.states.keys() - self.states.keys():
             if name not in feedback or list(feedback[name].shape) != executable.states[name]:
                 shape, device = executable.states[name], self.plan.runtime.device
                 feedback[name] = torch.zeros(shape, dtype=torch.float32, device=device)
-            self._states[name] = feedback[name]
-        return tuple(self._states[name].data_ptr() for name in executable.states)
+            self.states[name] = feedback[name]
+        return tuple(self.states[name].data_ptr() for name in executable.states)
 
     def _attach(
         self, executable: Executable, lease: Lease, feedback: dict[str, torch.Tensor], anew: bool
@@ -234,8 +245,8 @@ class Call:
             known.drop(addresses)
         if known.get(addresses) is None:
             read = self.plan.ports.states.keys() - self.plan.written
-            written = [it for name, it in self._states.items() if name not in read]
-            if overlap(written, [self._states[name] for name in read]):
+            written = [it for name, it in self.states.items() if name not in read]
+            if overlap(written, [self.states[name] for name in read]):
                 cause = "one of them changes; tie weights by using one parameter for both"
                 raise unsupported("two tensors that share their memory", "", cause)
         return executable.attach(lease, addresses)

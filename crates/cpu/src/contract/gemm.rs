@@ -76,8 +76,9 @@ impl Blocked {
             _ if depth * narrowest <= cache * 5 / 8 => (depth, cache / 2 / depth.max(1)),
             // A long sum over few rows. They do not stay in cache, so blocks are as wide as their sums allow.
             _ if in_place => {
-                let widest = (cache / 4 / pixels.max(LEAST_SLAB)).min(columns / threads);
-                let width = (widest / narrowest).max(1) * narrowest;
+                let widest = (cache / 4 / pixels.max(LEAST_SLAB)).max(narrowest);
+                let blocks = columns.div_ceil(widest).next_multiple_of(2 * threads);
+                let width = (columns / blocks / narrowest).max(1) * narrowest;
                 (cache / 4 / width, width)
             }
             _ => (cache / 4 / narrowest, narrowest),
