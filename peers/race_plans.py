@@ -8,8 +8,9 @@ of the peak memory that the plain side has just taken. `slow-link` needs root.
 """
 
 import argparse
+import os
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from simulator import shardwise
 
@@ -28,7 +29,10 @@ TWO = "--workers 2 --threads 1"
 CASES = {
     "recompute-resnet50": Case("-m resnet50 -b 32", "--workers 1", "--workers 1", 0.5),
     "recompute-gpt2": Case("-m gpt2 -b 4 --seq-len 1024", "--workers 1", "--workers 1", 0.6),
-    "shard-gpt2": Case("-m gpt2 -b 4 --seq-len 256", "--workers 1", "--workers 4 --threads 1", 0.45),
+    "shard-gpt2": Case(
+        "-m gpt2 -b 4 --seq-len 256", "--workers 1", "--workers 4 --threads 1", 0.45
+    ),
+    "shard-two-gpt2": Case("-m gpt2 -b 4 --seq-len 256", "--workers 1", TWO, 0.6),
     "pipeline-gpt2": Case(
         "-m gpt2 -b 8 --seq-len 128", "--workers 1 --threads 1", f"{TWO} -s auto", link="100"
     ),
@@ -36,10 +40,15 @@ CASES = {
     "workers-gpt2": Case("-m gpt2 -b 4 --seq-len 256", "--workers 1 --threads 2", TWO),
     "workers-short-gpt2": Case("-m gpt2 -b 4 --seq-len 64", "--workers 1 --threads 2", TWO),
 }
+CASES |= {
+    name.replace("workers", "auto"): replace(case, planned=f"{TWO} -s auto")
+    for name, case in CASES.items()
+    if name.startswith("workers")
+}
 
 
-def race(name: str, case: Case, rounds: int, steps: int) -> float:
-    """Prints the case's line, and returns the error of its prediction."""
+def race(name: str, case: Case, rounds: int, steps: int) -> float | None:
+    """Prints its line. Returns the prediction's error, unless the workers had to share cores."""
     speeds, shares, errors = [], [], []
     for _ in range(rounds):
         plain = shardwise(None, f"bench {case.step} {case.plain} --steps {steps}")
@@ -52,12 +61,13 @@ def race(name: str, case: Case, rounds: int, steps: int) -> float:
         shares.append(planned["peak_memory_bytes"] / plain["peak_memory_bytes"])
         errors.append(guess["step_seconds"] / planned["step_seconds"] - 1)
     speed, share, error = map(statistics.median, (speeds, shares, errors))
+    has_cores = planned["workers"] <= len(os.sched_getaffinity(0))
     print(
         f"{name:19} {speed:.2f}x the speed ({min(speeds):.2f} to {max(speeds):.2f}), "
-        f"{share:.0%} of the memory, predicted {error:+.0%}",
+        f"{share:.0%} of the memory{f', predicted {error:+.0%}' if has_cores else ''}",
         flush=True,
     )
-    return error
+    return error if has_cores else None
 
 
 def main() -> None:
@@ -69,7 +79,8 @@ def main() -> None:
     if unknown := set(a.cases) - CASES.keys():
         parser.error(f"there is no case {min(unknown)}; they are {', '.join(CASES)}")
     errors = [race(name, CASES[name], a.rounds, a.steps) for name in a.cases or CASES]
-    print(f"mean error {statistics.mean(map(abs, errors)):.0%}")
+    if known := [abs(it) for it in errors if it is not None]:
+        print(f"mean error {statistics.mean(known):.0%}")
 
 
 if __name__ == "__main__":

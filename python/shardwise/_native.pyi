@@ -233,7 +233,9 @@ class Plan:
 @final
 class Engine:
     def __new__(cls, device: str, threads: int, team: Team | None, openmp: int | None) -> Self: ...
-    def compile(self, graph: Graph, precision: str, late: str | None, memory: int | None = None) -> list[Plan]: ...
+    def compile(
+        self, graph: Graph, precision: str, late: str | None, memory: int | None = None
+    ) -> list[Plan]: ...
     def choose(
         self,
         graph: Graph,

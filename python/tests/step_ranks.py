@@ -101,14 +101,25 @@ def searched():
     step.gather()
     assert_close(*(list(it.parameters()) for it in twins.models))
 
+    # A step that is made later starts from the whole model, and two steps can share it.
+    unchecked_steps()
+    idle = torch.optim.SGD(model.parameters(), 0.0)
+    second = shardwise.torch.compile_step(classify, model, idle)
+    for _ in range(2):
+        batch = sentences()
+        loss = second(*(it.chunk(2)[step.rank] for it in batch))
+        assert_close(loss, classify(twins.models[1], *batch))
+        unchecked_steps()
+
     # One rank alone can use the model or the optimiser: between steps, and after the others' last.
-    unchecked_steps()
-    if step.rank == 0:
-        assert_close(*(it(torch.ones(1, 3, dtype=torch.long)) for it in twins.models))
-    unchecked_steps()
-    if step.rank == 0:
-        assert_close(*(it.state_dict()["state"] for it in twins.optimizers))
-        assert_close(copy.deepcopy(model).state_dict(), twins.models[1].state_dict())
+    for use in (
+        lambda model, _: model(torch.ones(1, 3, dtype=torch.long)),
+        lambda model, _: list(copy.deepcopy(model).parameters()),
+        lambda _, optimizer: optimizer.state_dict()["state"],
+    ):
+        unchecked_steps()
+        if step.rank == 0:
+            assert_close(*map(use, twins.models, twins.optimizers))
     return step.rank, step.world_size
 
 

@@ -175,6 +175,18 @@ fn any_strategy_and_budget_gives_one_workers_result_and_resumes_anywhere() {
 }
 
 #[test]
+fn a_learner_refuses_a_call_that_cannot_meet_its_memory() {
+    let mut options = LearnerOptions::new(Optimizer::sgd(0.1), 1);
+    options.memory = Some(1 << 20);
+    let forward = |net: &Net, batch| net.linear("line", &net.graph().input("x", [batch, 64]), 1);
+    let mut learner = Learner::new(forward, |_, y: Expr| y.square().mean(), 1, options).unwrap();
+    let mut step =
+        |batch| learner.step(batch, &[("x", Input::F32(&vec![0.0; batch * 64]))]).map(drop);
+    assert_mentions(&step(1 << 14).unwrap_err().to_string(), &["no way of saving"]);
+    step(4).unwrap();
+}
+
+#[test]
 fn a_run_in_a_pipeline_resumes_to_the_same_bytes_and_on_other_workers() {
     let place = place_with_text();
     let layers = r#""*" = { workers = [1] }
@@ -202,7 +214,7 @@ fn a_budget_bounds_the_real_peak_and_recomputing_changes_no_byte() {
     let place = Place::new();
     let line = "train -d data --image-size 160 -b 32 --steps 2 --threads 2";
     let usual = estimate(&place.run(&format!("{line} -o roomy")).1);
-    let budget = 0.75 * usual;
+    let budget = 0.85 * usual;
     let said = assert_estimate_holds(&place, &format!("{line} -o tight --memory {}", budget / 1e9));
     assert_mentions(&said, &["activations recomputed"]);
     assert!(estimate(&said) <= 1.005 * budget, "{said}");

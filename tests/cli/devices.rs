@@ -103,8 +103,8 @@ fn a_batch_too_large_for_a_gpu_is_refused_with_one_that_fits() {
     let line = "bench -m resnet50 -b 512 --device cuda-stand-in";
     let said = Place::new().refuses(line, 1, &["GPU", "512"]);
     let advised = said.rsplit(|it: char| !it.is_ascii_digit()).find_map(|it| it.parse().ok());
-    // The stand-in has 4 GiB, and an image takes about 100 MB.
-    assert!(advised.is_some_and(|size: usize| (8..48).contains(&size)), "{said}");
+    // The stand-in has 4 GiB, and an image takes about 100 MB, of which recomputing saves about half.
+    assert!(advised.is_some_and(|size: usize| (48..96).contains(&size)), "{said}");
 }
 
 #[test]

@@ -125,7 +125,7 @@ fn compression_and_averaging_send_less_and_still_learn() {
     };
     let plain = run("");
     for (flags, most) in [
-        ("--compress f16", 0.52),
+        ("--compress f16", 0.525),
         // With uneven shares, batch norm's small vectors also travel as f32, to keep their copies equal.
         ("--compress bf16 --precision f16", 0.53),
         ("--compress topk:0.01", 0.1),

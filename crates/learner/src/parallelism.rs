@@ -17,9 +17,9 @@ pub struct Parallelism {
     pub coupling: Coupling,
     /// What travels in place of f32 gradients or weights: nothing else, by default.
     pub compression: Compression,
-    /// The batches whose gradients are accumulated for one update: 1 by default. Only the search for
-    /// a strategy heeds it, as gradients travel once for each update.
-    pub micro_batches: usize,
+    /// The batches whose gradients are accumulated for one update: 1 by default. Only the choice of
+    /// a strategy heeds it, as gradients are kept meanwhile, and travel once for each update.
+    pub accumulated: usize,
 }
 
 impl Parallelism {
@@ -31,7 +31,7 @@ impl Parallelism {
             strategy,
             coupling: Coupling::Exact,
             compression: Compression::None,
-            micro_batches: 1,
+            accumulated: 1,
         }
     }
 }

@@ -20,7 +20,7 @@ from .nodes import Spec, Value
 from .optimizers import rates_of, rules_of, settings_of
 from .program import draw_seed
 from .runtime import DEVICES, runtime_for
-from .stages import Stages
+from .stages import Stages, stages_of
 from .step_plan import Call, Options, StepPlan
 from .trees import flatten, identity, unflatten
 
@@ -92,8 +92,9 @@ class CompiledStep:
         # What compression has left out of each gradient so far.
         self._feedback: dict[str, torch.Tensor] = {}
         self._needs_closure = _needs_closure(optimizer)
-        self._stages = Stages(team, model, optimizer) if team else None
+        self._stages = stages_of(team) if team else None
         if team:
+            self.gather()
             ranks.broadcast(team, [*model.parameters(), *model.buffers(), *self._parameters()])
 
     @property
@@ -117,7 +118,7 @@ class CompiledStep:
     def gather(self) -> None:
         """Gives all ranks the current weights and optimiser state, where a pipeline has them apart.
 
-        Calling the model and `state_dict()` do this too, but `parameters()` does not.
+        Calling or copying the model and `state_dict()` do this too, but `parameters()` does not.
         """
         if self._stages:
             self._stages.gather()
@@ -148,7 +149,9 @@ class CompiledStep:
             if self._team and self._stages:
                 with self._stages.stepping():
                     call = self._prepare_together(self._team, self._stages, leaves, structure)
-                self._stages.scatter(call.plan.holders, call.states)
+                held = [(call.states[name], it) for name, it in call.plan.holders.items()]
+                if self._stages.scatter(call.all_tensors(), held):
+                    self._stages.watch(self._model, self._optimizer)
             else:
                 shapes = tuple(_shape(it) for it in leaves)
                 call = self._prepare(leaves, structure, shapes, ())

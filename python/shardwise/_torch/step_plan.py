@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -131,7 +133,10 @@ class StepPlan:
         if strategy is None:
             plans = engine.compile(graph, self._precision, None, self.options.memory)
         else:
-            batch, how = (self.shares, self._per_sample), (self.options.compress, self.options.memory)
+            batch, how = (
+                (self.shares, self._per_sample),
+                (self.options.compress, self.options.memory),
+            )
             plans = [engine.compile_split(graph, self._precision, batch, strategy, *how)]
         self.executable = Executable(self.runtime, plans)
         del self._graph
@@ -158,6 +163,9 @@ class Call:
         self._attachment: Attachment | None = None
         self.returned: Any = None
         self.loss: Any = None
+
+    def all_tensors(self) -> Iterator[torch.Tensor]:
+        return chain(self._tensors.values(), self.states.values())
 
     def changed_states(self) -> list[str]:
         """The tensors that this rank's part of the step changes."""

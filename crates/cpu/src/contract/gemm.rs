@@ -93,7 +93,11 @@ impl Blocked {
             _ if streams_weights => (band.lines(), 1),
             // Every task packs every slab, so tasks are as long as their sums allow.
             2.. => (
-                (cache / 4 / narrowest / across.outputs).min(if in_place { usize::MAX } else { 8 * cache / line }),
+                (cache / 4 / narrowest / across.outputs).min(if in_place {
+                    usize::MAX
+                } else {
+                    8 * cache / line
+                }),
                 wanted.min(threads.div_ceil(columns.parts)),
             ),
             _ if in_place => (band.lines(), wanted),

@@ -57,6 +57,8 @@ pub struct Route {
     pub rank: usize,
     /// The result's shape and element type.
     pub result: TensorType,
+    /// The result's positions in the whole tensor, along each dimension. Equal routes of one operand so give the same.
+    pub region: Vec<Vec<Range<isize>>>,
     /// What the result starts as, unless boxes that are copied cover all of it.
     pub fill: Option<f32>,
     /// Boxes of the operand. Those for the worker itself pair up with its own in `receives`.

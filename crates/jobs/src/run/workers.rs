@@ -99,7 +99,7 @@ impl WorkerSettings {
         let mut per_sample: Vec<_> = model.tensors().iter().map(|it| it.name).collect();
         per_sample.extend((!model.scores_with_loss()).then_some("logits"));
         let mut parallelism = Parallelism::new(&per_sample, choice);
-        (parallelism.compression, parallelism.micro_batches) = (self.compress, parts.count());
+        (parallelism.compression, parallelism.accumulated) = (self.compress, parts.count());
         parallelism.coupling = match (self.sync_every, self.local_batch_norm) {
             (Some(_), _) => Coupling::Weights,
             (None, true) => Coupling::Gradients,
@@ -125,6 +125,7 @@ impl WorkerSettings {
             return Err(Error::Usage(cause));
         }
         self.is_searched = choice.map_or(self.is_searched, |it| *it == StrategyChoice::Auto);
+        let is_kept = choice.is_none();
         let choice = choice.cloned().unwrap_or(StrategyChoice::Given(self.strategy.clone()));
         let (shape, usual) = (model.shape(parts.size()), Strategy::default());
         learner.set_memory(memory);
@@ -141,6 +142,9 @@ impl WorkerSettings {
             return Ok(());
         }
         learner.split(shape, self.parallelism(model, parts, choice))?;
+        if is_kept && self.strategy != *learner.strategy() {
+            monitor.observe(Event::Notice("the run's strategy no longer fits in memory; it goes on with another, which rounds differently"));
+        }
         self.strategy = learner.strategy().clone();
         if let Some(found) = learner.explanation() {
             let [chosen, plain] =

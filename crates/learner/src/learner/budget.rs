@@ -4,8 +4,9 @@ use shardwise_graph::Graph;
 use shardwise_runtime::Plan;
 
 use super::plans::Key;
+use super::states::gradient_name;
 use super::{Learner, Pass};
-use crate::Result;
+use crate::{Error, Result, units};
 
 impl<S: Copy + PartialEq> Learner<S> {
     /// Changes [`LearnerOptions::memory`](super::LearnerOptions::memory). Plans heed it from now on, but
@@ -23,10 +24,13 @@ impl<S: Copy + PartialEq> Learner<S> {
     /// memory, and whether it does with nothing recomputed.
     #[doc(hidden)]
     pub fn fits(&mut self, shape: S, parts: usize) -> Result<[bool; 2]> {
+        let kept = self.trainable().filter(|_| parts > 1);
+        let kept: Vec<_> = kept.map(|it| (gradient_name(&it.name), self.own_bytes(it))).collect();
+        self.state_bytes.extend(kept);
+        self.set_memory(self.memory);
         self.prepare(Pass::Step(shape), None)?;
-        let gradients = self.trainable().filter(|_| parts > 1).map(|it| self.own_bytes(it));
         let plan = &self.plans[0].plan;
-        let fits = plan.working_bytes() as u64 + gradients.sum::<u64>() <= self.room();
+        let fits = plan.working_bytes() as u64 <= self.room();
         Ok([fits, fits && !plan.recomputes()])
     }
 
@@ -40,6 +44,19 @@ impl<S: Copy + PartialEq> Learner<S> {
         let smaller = self.compile_as_it_is(graph, key);
         self.engine.limit_arena(None);
         smaller
+    }
+
+    /// Refuses a plan that needs more than the memory that the user has given.
+    pub(super) fn check_memory(&self, plan: &Plan) -> Result<()> {
+        if self.options.memory.is_none() || plan.working_bytes() as u64 <= self.room() {
+            return Ok(());
+        }
+        let states = self.state_bytes.values().sum::<u64>();
+        let [needed, memory] =
+            [states + plan.working_bytes() as u64, self.memory].map(units::bytes);
+        Err(Error::Usage(format!(
+            "this call needs {needed}, and no way of saving fits it in the learner's {memory} of memory"
+        )))
     }
 
     /// The memory that all states leave: also those that only a later plan will name.

@@ -47,6 +47,7 @@ pub struct LearnerOptions {
     /// The bytes that each worker may take on its device for weights, the optimiser's state, gradients and
     /// activations. By default, most of its share of what is free. A step that needs more recomputes activations.
     /// With [`parallelism`](Self::parallelism), even on one worker, it may also run in micro-batches or shard its states.
+    /// A call that cannot meet a figure that is given here is refused.
     pub memory: Option<u64>,
 }
 
@@ -356,14 +357,14 @@ impl<S: Copy + PartialEq> Learner<S> {
         Ok(outputs)
     }
 
-    /// Has all who share the plan at the front refuse it if one's `inputs` do not suit it. The others
+    /// Has all who share the plan at the front refuse it if one's `inputs` or memory do not suit it. The others
     /// would otherwise start, and take that worker's next call for its part in this one.
     fn agree_on_inputs(&self, inputs: &[(&str, Input<'_>)]) -> Result<()> {
         let plan = &self.plans[0].plan;
         if !plan.is_joint() {
-            return Ok(());
+            return self.check_memory(plan);
         }
-        let checked = plan.check_inputs(inputs).map_err(Error::from);
+        let checked = self.check_memory(plan).and_then(|()| Ok(plan.check_inputs(inputs)?));
         let mut refusals = [i64::from(checked.is_err())];
         self.team().sum(&mut refusals)?;
         if refusals == [0] { Ok(()) } else { agree(self.team(), checked) }

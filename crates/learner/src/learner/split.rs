@@ -2,10 +2,9 @@
 //! and finds where each weight lies.
 
 use serde_json::json;
-use shardwise_comm::Compression;
 use shardwise_graph::Program;
 use shardwise_graph::ops::{Op, Source};
-use shardwise_nn::Parameter;
+use shardwise_nn::{OptimizerKind, Parameter};
 use shardwise_runtime::split::Split;
 
 use super::states::gradient_name;
@@ -36,7 +35,9 @@ impl<S: Copy + PartialEq> Learner<S> {
             (self.strategy, self.explanation) =
                 self.step_to_split(shape, &parallelism)?.choose()?;
         } else if is_exact {
-            let largest = self.trainable().map(Parameter::elements).max().unwrap_or(0);
+            let has_two_moments = self.options.optimizer.kind != OptimizerKind::Sgd;
+            let weights = self.trainable().filter(|_| has_two_moments);
+            let largest = weights.map(Parameter::elements).max().unwrap_or(0);
             let sharers =
                 if team.transport(self.engine.device()) == "shm" { team.size() } else { 1 };
             self.strategy.shard = usual_shard(&self.engine, &parallelism, largest, sharers);
@@ -51,7 +52,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         if is_exact && !is_searched {
             // A strategy that was given stays for as long as it can, as a resumed run's bytes depend on it.
             let fits =
-                agree(team, self.fits(shape, parallelism.micro_batches))?[usize::from(is_plain)];
+                agree(team, self.fits(shape, parallelism.accumulated))?[usize::from(is_plain)];
             if gather_one(team, u8::from(fits))?.contains(&0) {
                 let start = self.strategy.clone();
                 self.strategy = self.step_to_split(shape, &parallelism)?.fit(start)?;
@@ -131,8 +132,7 @@ impl<S: Copy + PartialEq> Learner<S> {
             unsummed: names.collect(),
             ..Split::default()
         };
-        let compression = if workers > 1 { parallelism.compression } else { Compression::None };
-        let mut teamwork = Teamwork::new(coupling, split, compression);
+        let mut teamwork = Teamwork::new(coupling, split, parallelism.compression);
         if coupling == Coupling::Gradients {
             let norm = self.smallest_batch_norm_at(shape);
             teamwork.fewest = if norm.is_some_and(|(_, values)| values <= samples) { 2 } else { 1 };

@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use shardwise_comm::Compression;
-use shardwise_graph::ops::{Op, Source};
+use shardwise_graph::ops::Update;
 use shardwise_graph::{Precision, Program};
 use shardwise_runtime::cost::{Cluster, Kernels, Simulator};
 use shardwise_runtime::search::Search;
@@ -69,7 +69,7 @@ impl Step<'_> {
             let cluster = Cluster { workers, per_node, within, between, memory_bytes };
             let simulator = self.simulator(Measurements::nominal_kernels(self.engine), cluster);
             let mut search = Search::new(&simulator, self.split(workers), &self.program)?;
-            let may_split = start.is_data_parallel();
+            let may_split = start.is_data_parallel() && !self.keeps_states_whole;
             let mut best = search.price(start).and_then(|it| search.fit(it))?;
             if may_split && best.simulation.memory_bytes > memory_bytes {
                 best = search.run()?.best;
@@ -91,7 +91,7 @@ impl Step<'_> {
             precision: self.precision,
             backend: self.engine.planning(),
             compressed_share: compressed_share(self.parallelism.compression, cluster.workers),
-            parts: self.parallelism.micro_batches.max(1),
+            parts: self.parallelism.accumulated.max(1),
         }
     }
 
@@ -134,7 +134,7 @@ impl Step<'_> {
             let is_in_one_memory = per_node == workers && team.transport(Device::Cpu) != "mpi";
             let sharers = if is_in_one_memory && !self.keeps_states_whole { workers } else { 1 };
             split.strategy.shard =
-                usual_shard(self.engine, parallelism, self.largest_state(), sharers);
+                usual_shard(self.engine, parallelism, self.largest_with_two_moments(), sharers);
             let mut search = Search::new(simulator, split, &self.program)?;
             let layers = search.layers();
             let (chosen, plain, verdict) = match named {
@@ -196,12 +196,14 @@ impl Step<'_> {
         }))
     }
 
-    fn largest_state(&self) -> usize {
-        let states = self.program.nodes.iter().filter_map(|node| match &node.op {
-            Op::Source(Source::State { ty, .. }) => Some(ty.elements()),
-            _ => None,
-        });
-        states.max().unwrap_or(0)
+    /// See [`usual_shard`].
+    fn largest_with_two_moments(&self) -> usize {
+        let updates = self
+            .program
+            .nodes
+            .iter()
+            .filter(|it| it.op.get::<Update>().is_some_and(|it| it.moments() > 1));
+        updates.map(|it| self.program.ty(it.outputs[0]).elements()).max().unwrap_or(0)
     }
 
     fn layers(&self) -> Result<Vec<Layer>> {
@@ -209,8 +211,9 @@ impl Step<'_> {
     }
 }
 
-/// What data parallelism shards even where memory is no concern, given the values of the `largest` weight and the
-/// workers that share one machine's memory. There a sharded update sends no more, and no worker repeats another's.
+/// What data parallelism shards even where memory is no concern, given the values of the `largest` weight that has two
+/// moments, and the workers that share one machine's memory. There it saves more of Adam's passes over memory than
+/// its transfers add. SGD has too few.
 pub(crate) fn usual_shard(
     engine: &Engine,
     parallelism: &Parallelism,

@@ -82,7 +82,7 @@ impl<'a> Dataflow<'a> {
             .filter_map(|&(state, next)| Some((state, writer[next.0]?)));
         Self {
             overwritten: overwritten.collect(),
-            twins: twins(steps),
+            twins: twins(program, steps),
             steps,
             reads,
             writes,
@@ -235,11 +235,14 @@ fn buffers(program: &Program, steps: &[Step<ValueId>]) -> Vec<ValueId> {
     buffers
 }
 
-/// For the result of each route, those of later equal routes of the same operand.
-fn twins(steps: &[Step<ValueId>]) -> HashMap<ValueId, Vec<ValueId>> {
+/// For the result of each route of a state, those of later equal routes.
+fn twins(program: &Program, steps: &[Step<ValueId>]) -> HashMap<ValueId, Vec<ValueId>> {
     let (mut twins, mut earlier) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
     for Step { work, .. } in steps {
         let Some(Transfer::Route(route)) = work.transfer() else { continue };
+        if !matches!(program.producer(work.inputs[0]).op, Op::Source(Source::State { .. })) {
+            continue;
+        }
         let routes = earlier.entry(work.inputs[0]).or_default();
         for &(_, result) in routes.iter().filter(|(other, _)| *other == route) {
             twins.entry(result).or_default().push(work.outputs[0]);

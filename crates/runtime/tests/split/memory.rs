@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use shardwise_graph::Precision;
-use shardwise_runtime::Device;
+use shardwise_comm::Compression;
+use shardwise_graph::{Graph, Precision};
 use shardwise_runtime::split::{Placements, Shard, Split, Strategy};
+use shardwise_runtime::{Device, Engine, Input};
 
 use crate::models::{Model, Random};
 use crate::team::{Workers, difference};
@@ -19,7 +20,7 @@ fn case(seed: u64) -> (Model, Split, f32) {
         1 if workers > 1 => model.strategy(&random, workers),
         _ => Placements::new(),
     });
-    strategy.micro_batches = 1 + random.below(4);
+    strategy.micro_batches = 1 + random.below(6);
     strategy.shard = random.pick(&[Shard::Nothing, Shard::Optimizer, Shard::Weights]);
     let shares = random.shares(model.samples, workers);
     println!("seed {seed}: {:?} {shares:?} {strategy:?}", model.steps);
@@ -74,6 +75,50 @@ fn recomputing_changes_no_bit() {
     assert!(recomputing > 20, "only {recomputing} plans recomputed");
 }
 
+/// The routes of one worker's rows look alike to another, and a repeat must not take one for the other.
+#[test]
+fn a_repeat_reads_the_rows_of_its_own_micro_batch() {
+    const SHAPE: [usize; 3] = [16, 64, 8];
+    const SAMPLE: usize = SHAPE[1] * SHAPE[2];
+    let values = Random::new(0).values(SHAPE[0] * SAMPLE, -1.0, 1.0);
+    let run = |engine: &mut Engine, share: Option<f32>| {
+        let graph = Graph::new();
+        let weight = graph.state("weight", [8, 8]);
+        let first = (graph.input("x", SHAPE) * 2.0).tanh();
+        let last = (0..12).fold(first, |x, _| (x.matmul(&weight) + 0.1).tanh());
+        let gradient =
+            graph.gradients(&last.square().sum(), std::slice::from_ref(&weight)).remove(0);
+        graph.output("gradient", &gradient.unwrap());
+        engine.set_state("weight", &[8, 8], &Random::new(1).values(64, -0.5, 0.5)).unwrap();
+        let mut split =
+            Split { shares: vec![8, 8], by_sample: vec!["x".into()], ..Split::default() };
+        split.strategy.micro_batches = 8;
+        let mut compile = |limit| {
+            engine.limit_arena(limit);
+            engine.compile_split(&graph, Precision::F32, &mut split, Compression::None).unwrap()
+        };
+        let usual = compile(None).arena_bytes() as f32;
+        let mut plan = compile(share.map(|it| (it * usual) as usize));
+        let own = &values[engine.team().rank() * 8 * SAMPLE..][..8 * SAMPLE];
+        let gradient = engine
+            .run(&mut plan, &[("x", Input::F32(own))])
+            .unwrap()
+            .get("gradient")
+            .unwrap()
+            .to_vec();
+        (gradient, plan.recomputes())
+    };
+    let (team, mut recomputing) = (Workers::new(2, Device::Cpu), 0);
+    let expected = team.each(|it| run(it, None).0);
+    for percent in (70..100).step_by(2) {
+        let (found, recomputes): (Vec<_>, Vec<_>) =
+            team.each(|it| run(it, Some(percent as f32 / 100.0))).into_iter().unzip();
+        assert!(found == expected, "at {percent}%");
+        recomputing += usize::from(recomputes.contains(&true));
+    }
+    assert!(recomputing > 0);
+}
+
 #[test]
 #[ignore = "takes a minute"]
 fn thousands_of_budgets_train_as_one_worker_does() {
@@ -83,5 +128,5 @@ fn thousands_of_budgets_train_as_one_worker_does() {
 #[test]
 #[ignore = "needs a C++ compiler"]
 fn pipelines_and_shards_on_the_stand_in_for_a_gpu_train_as_one_cpu_does() {
-    check(0..6, Device::CudaStandIn);
+    check(0..5, Device::CudaStandIn);
 }

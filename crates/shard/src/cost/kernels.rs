@@ -33,7 +33,12 @@ impl Kind {
             _ if groups > 1 && group.channels == [1, 1] => (Self::Depthwise, all),
             ([1, 1], _) => (Self::Product, group),
             ([3, 3] | [5, 5], [1, 1]) => (Self::Square, group),
-            _ => (Self::Window, group),
+            _ => {
+                // The probe's windows have nine taps. A larger one over few channels sums as deeply.
+                let [from, to] = group.channels;
+                let deep = (from * kernel[0] * kernel[1] / 9).min(to).max(from);
+                (Self::Window, Contraction { channels: [deep, to], ..group })
+            }
         })
     }
 }

@@ -39,6 +39,8 @@ impl Probe {
         }
         for channels in [8, 32, 128, 512] {
             probe.contractions(Kind::Square, channels, &[49, 196, 784, 6272, 50_176], scale);
+        }
+        for channels in [8, 32, 64, 128, 512] {
             probe.contractions(Kind::Window, channels, &[49, 784, 12_544], scale);
         }
         for (channels, images) in [(32, 1), (32, 32), (512, 1), (512, 8)] {
@@ -128,8 +130,10 @@ impl Probe {
 
     fn contractions(&mut self, kind: Kind, channels: usize, rows: &[usize], scale: usize) {
         let taps = if kind == Kind::Product { 1 } else { 9 };
-        // Winograd's way takes a quarter of the operations, and needs more rows to reach its rate.
-        let most = MOST_FLOPS * scale.min(64) * if kind == Kind::Square { 4 } else { 1 };
+        // Winograd's way takes a quarter of the operations, and needs more rows to reach its rate. So does a weight
+        // that no cache holds.
+        let needs_rows = kind == Kind::Square || channels > 1024;
+        let most = MOST_FLOPS * scale.min(64) * if needs_rows { 4 } else { 1 };
         let fits = |rows: &&usize| 2 * taps * channels * channels * **rows <= most;
         // Beyond the limit, one more point shows where the rate levels off.
         for &rows in &rows[..rows.len().min(rows.iter().filter(fits).count() + 1)] {

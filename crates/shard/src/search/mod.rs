@@ -27,8 +27,8 @@ use self::tables::Tables;
 use crate::cost::{Simulation, Simulator};
 use crate::split::{Layer, Placement, Prepared, Split, Strategy};
 
-/// The simulator's usual error. A smaller gain over data parallelism may well be a loss.
-const ERROR: f64 = 0.15;
+/// The simulator's usual error in comparing two strategies. A smaller gain over data parallelism may well be a loss.
+const ERROR: f64 = 0.04;
 /// The nodes that may be simulated, counted once for each worker. It is no clock, so that the same
 /// measurements give the same strategy.
 const BUDGET: usize = 400_000;

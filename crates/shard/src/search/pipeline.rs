@@ -41,8 +41,9 @@ impl Chain {
         let mut spans = vec![None::<[usize; 2]>; program.values.len()];
         let mut weights = vec![None; names.len()];
         for (index, node) in program.nodes.iter().enumerate().filter(|it| !it.1.is_backward()) {
-            let named =
-                prepared.roles[index].layer().and(numbers.get(&*node.origin.layer).copied());
+            let is_named =
+                prepared.roles[index].layer().is_some() || prepared.is_in_plain_layer(index);
+            let named = numbers.get(&*node.origin.layer).copied().filter(|_| is_named);
             let followed = node.inputs.iter().filter_map(|it| Some(spans[it.0]?[0])).max();
             let Some(layer) = named.or(followed) else { continue };
             for input in &node.inputs {
@@ -158,7 +159,8 @@ impl Search<'_> {
                 .extend(counts.map(|count| (computing + waiting(count) + summing, stages, count)));
         }
         let is_roomy = self.is_roomy(best);
-        shapes.retain(|it| !is_roomy || it.0 < (1.0 + super::ERROR) * best.simulation.seconds);
+        // These estimates are rough.
+        shapes.retain(|it| !is_roomy || it.0 < 1.15 * best.simulation.seconds);
         if shapes.is_empty() || !self.prepared.can_stream() {
             return Ok(None);
         }

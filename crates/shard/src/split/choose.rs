@@ -141,12 +141,22 @@ impl Splitter<'_, '_> {
     fn named(&self, index: usize) -> Option<Tiling> {
         let (node, space) = (&self.program.nodes[index], &self.prepared.spaces[index]);
         let role = self.prepared.roles[index];
-        if node.is_backward() || (role.layer().is_none() && role != Role::Statistics) {
+        let is_plain = self.prepared.is_in_plain_layer(index);
+        if node.is_backward() || (role.layer().is_none() && role != Role::Statistics && !is_plain) {
             return None;
         }
         let Placement { parts, workers } =
             self.split.strategy.placements.get(&*node.origin.layer)?;
         let cuts = AXES.into_iter().zip(*parts).rev().filter(|&(_, parts)| parts > 1);
+        // An op of a plain layer may mix its samples.
+        let allows = |(axis, samples)| space.allows(axis, samples);
+        if is_plain
+            && cuts
+                .clone()
+                .any(|it| it.0 != 'n' || !self.prepared.sample_axis(index).is_some_and(allows))
+        {
+            return None;
+        }
         let cuts: Vec<_> =
             cuts.map(|(letter, parts)| self.cut(index, letter, parts)).collect::<Option<_>>()?;
         Some(memo((space.id, cuts.clone(), workers.clone()), || self.tiling(space, &cuts, workers)))

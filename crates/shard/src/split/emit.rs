@@ -86,6 +86,12 @@ impl Worker<'_> {
             Work::AsPartial { counts } => {
                 self.held[operands[0]].iter().filter(|_| counts[self.rank]).cloned().collect()
             }
+            Work::AllReduce { .. } if self.all.forms[results[0]].sharding.shards.len() == 1 => {
+                for task in group.tasks.iter().map(|&task| &self.all.tasks[task]) {
+                    self.held[task.results[0]] = self.value(task.operands[0]);
+                }
+                return;
+            }
             Work::AllReduce { feedback: Some(name) } => {
                 let partial = self.partial(operands[0]);
                 let kept = self.graph.state(name, partial.shape());

@@ -16,10 +16,18 @@ pub(super) struct Flow<'a> {
     /// For each task, whether it can run at any time and costs next to nothing: a source, or a part or a view of one.
     pub is_free: Vec<bool>,
     is_urgent: Vec<bool>,
+    /// The sums that depend on the inputs alone, such as a count of tokens or a check of their ids, where layers have
+    /// workers of their own. They come first, or else one worker would wait for another in the middle of its work.
+    pub first_sums: Vec<usize>,
 }
 
 impl<'a> Flow<'a> {
-    pub fn new(prepared: &'a Prepared, forms: &'a [Form], tasks: &'a [Task]) -> Self {
+    pub fn new(
+        prepared: &'a Prepared,
+        forms: &'a [Form],
+        tasks: &'a [Task],
+        has_placements: bool,
+    ) -> Self {
         let (mut makers, mut readers) = (vec![0; forms.len()], vec![Vec::new(); forms.len()]);
         let mut is_free = Vec::<bool>::new();
         for (index, Task { work, operands, results }) in tasks.iter().enumerate() {
@@ -35,13 +43,25 @@ impl<'a> Flow<'a> {
             is_free.push(is_cheap && operands.iter().all(|&form| is_free[makers[form]]));
         }
         let mut is_urgent = vec![false; forms.len()];
+        let (mut is_stateless, mut first_sums) = (Vec::<bool>::new(), Vec::new());
+        for (index, Task { work, operands, results }) in tasks.iter().enumerate() {
+            let is_state = matches!(
+                prepared.program.producer(forms[results[0]].value).op,
+                Op::Source(Source::State { .. })
+            );
+            is_stateless.push(!is_state && operands.iter().all(|&form| is_stateless[makers[form]]));
+            if has_placements && is_stateless[index] && matches!(work, Work::AllReduce { .. }) {
+                first_sums.push(index);
+                is_urgent[results[0]] = true;
+            }
+        }
         for Task { work, operands, results } in tasks.iter().rev() {
             let is_layer = matches!(work, Work::Compute { node, .. } if prepared.roles[*node].layer().is_some());
             if is_layer || results.iter().any(|&form| is_urgent[form]) {
                 operands.iter().for_each(|&form| is_urgent[form] = true);
             }
         }
-        Self { prepared, forms, tasks, makers, readers, is_free, is_urgent }
+        Self { prepared, forms, tasks, makers, readers, is_free, is_urgent, first_sums }
     }
 
     /// Whether some layer's work still depends on a task, as opposed to the optimiser's alone.

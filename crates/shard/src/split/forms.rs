@@ -125,7 +125,9 @@ impl<'a, 's> Splitter<'a, 's> {
             Some((name.clone(), self.forms[self.kept_form(node.outputs[0])?].sharding.clone()))
         });
         let states = states.collect();
-        let order = order::order(&Flow::new(self.prepared, &self.forms, &self.tasks));
+        let has_placements = !self.split.strategy.is_data_parallel();
+        let order =
+            order::order(&Flow::new(self.prepared, &self.forms, &self.tasks, has_placements));
         let Self { forms, tasks, .. } = self;
         Ok(Splitting { program, forms, tasks, order, outputs, assignments, states })
     }

@@ -2,6 +2,9 @@
 
 use std::collections::HashSet;
 
+use shardwise_graph::ops::{Op, Source};
+use shardwise_graph::{Node, ValueId};
+
 use super::{AXES, Placements, Prepared};
 
 /// A layer that a strategy can name.
@@ -10,7 +13,7 @@ use super::{AXES, Placements, Prepared};
 pub struct Layer {
     /// Its name.
     pub name: String,
-    /// What it does: `conv`, `linear`, `pool`, `norm`, `attention` or `embedding`.
+    /// What it does: `conv`, `linear`, `pool`, `norm`, `attention`, `embedding` or `other`.
     pub kind: &'static str,
     /// The axes along which it can be cut.
     pub axes: Vec<char>,
@@ -25,7 +28,15 @@ impl Prepared {
         let with_weights = forward.clone().filter(|&(index, _)| self.weight(index).is_some());
         let weighted: HashSet<_> = with_weights.map(|(_, node)| &*node.origin.layer).collect();
         let layers = forward.filter_map(|(index, node)| {
-            let (name, kind) = (&*node.origin.layer, self.roles[index].layer()?);
+            let name = &*node.origin.layer;
+            if self.is_in_plain_layer(index) {
+                return seen.insert(name).then(|| Layer {
+                    name: name.into(),
+                    kind: "other",
+                    axes: vec!['n'],
+                });
+            }
+            let kind = self.roles[index].layer()?;
             if weighted.contains(name) {
                 self.weight(index)?;
             }
@@ -37,6 +48,32 @@ impl Prepared {
             seen.insert(name).then(|| Layer { name: name.into(), kind, axes: axes() })
         });
         layers.collect()
+    }
+
+    /// Whether a node works on samples in a layer that has a weight, but no op of its own, such as a norm that is
+    /// written from primitives. That can be placed and cut by sample, so that a stage of a pipeline can start with it.
+    pub(crate) fn is_in_plain_layer(&self, index: usize) -> bool {
+        let node = &self.program.nodes[index];
+        !node.is_backward()
+            && self.samples(node.outputs[0]).is_some()
+            && self.plain_layers.contains(&node.origin.layer)
+    }
+
+    pub(super) fn find_plain_layers(&mut self) {
+        let forward =
+            || self.program.nodes.iter().zip(&self.roles).filter(|it| !it.0.is_backward());
+        let is_state = |it: &ValueId| {
+            matches!(self.program.producer(*it).op, Op::Source(Source::State { .. }))
+        };
+        let has_weight =
+            |node: &Node| self.is_data(node.outputs[0]) && node.inputs.iter().any(is_state);
+        let mut names: HashSet<_> =
+            forward().filter(|it| has_weight(it.0)).map(|it| it.0.origin.layer.clone()).collect();
+        forward()
+            .filter(|it| it.1.layer().is_some())
+            .for_each(|it| _ = names.remove(&it.0.origin.layer));
+        names.remove("");
+        self.plain_layers = names;
     }
 
     /// The cuts in `strategy` of each node that it has decomposed. Two strategies with the same are

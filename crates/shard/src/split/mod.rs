@@ -35,8 +35,8 @@ mod unroll;
 
 use std::collections::HashMap;
 
-use shardwise_graph::ops::Role;
-use shardwise_graph::{GraphError, Program};
+use shardwise_graph::ops::OutputLoss;
+use shardwise_graph::{GraphError, Node, Program};
 use shardwise_passes::{Optimization, Pipeline};
 
 pub(crate) use self::factor::Factor;
@@ -81,11 +81,15 @@ impl Split {
             Ok::<_, GraphError>(Prepared::new(program, &self.by_sample))
         };
         let whole = prepare(passes)?;
-        // On few rows, a fused output layer saves no memory, and makes all of its weight's gradient each time.
+        // On few rows, a fused output layer saves no memory, and makes all of its weight's gradient each time. It does
+        // skip the rows whose weight is zero.
         let parts = micro_batches * (self.shares.len() / self.strategy.stages()).max(1);
-        let is_short =
-            |role: &Role| matches!(role, Role::OutputLayer(it) if it.rows <= FUSED_ROWS * parts);
-        match *micro_batches > 1 && whole.roles.iter().any(is_short) {
+        let is_short = |node: &Node| {
+            let has_no_weights =
+                node.op.get::<OutputLoss>().is_some_and(|it| node.inputs.len() == it.labels() + 1);
+            has_no_weights && whole.program.ty(node.inputs[0]).rows() <= FUSED_ROWS * parts
+        };
+        match *micro_batches > 1 && whole.program.nodes.iter().any(is_short) {
             true => prepare(passes.without(Optimization::Recognize))?,
             false => whole,
         }

@@ -1,6 +1,6 @@
 //! What splitting knows of a program before it looks at any strategy.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use shardwise_graph::ops::{Op, Role, Source};
@@ -25,6 +25,8 @@ pub struct Prepared {
     is_data: Vec<bool>,
     /// For each value, the factor that tells its samples apart.
     samples: Vec<Option<Factor>>,
+    /// See [`is_in_plain_layer`](Self::is_in_plain_layer).
+    pub(super) plain_layers: HashSet<Arc<str>>,
     batch_size: usize,
     /// The micro-batch of each node that has one, if the step is unrolled.
     micro_batches: Vec<Option<usize>>,
@@ -52,6 +54,7 @@ impl Prepared {
         for index in nodes.clone().chain(nodes.clone().rev()).chain(nodes) {
             prepared.propagate_samples(index);
         }
+        prepared.find_plain_layers();
         prepared
     }
 
@@ -69,6 +72,7 @@ impl Prepared {
             let depends = inputs.iter().any(|input| is_data[input.0]);
             outputs.iter().for_each(|output| is_data[output.0] |= depends);
         }
+        prepared.find_plain_layers();
         prepared
     }
 
@@ -85,6 +89,7 @@ impl Prepared {
             spaces: program.nodes.iter().map(space).collect(),
             is_data: vec![false; program.values.len()],
             samples: vec![None; program.values.len()],
+            plain_layers: HashSet::new(),
             batch_size: 0,
             micro_batches: Vec::new(),
             program,

@@ -53,7 +53,15 @@ impl<'a> Rerouting<'a> {
         let (Some(wanted), Some(shape)) = (self.to.region(rank), self.to.local_shape(rank)) else {
             let result = TensorType::f32([]);
             let (sends, receives) = (sends.into(), [].into());
-            let route = Route { rank, result, fill: Some(0.0), sends, receives, background: false };
+            let route = Route {
+                rank,
+                result,
+                region: Vec::new(),
+                fill: Some(0.0),
+                sends,
+                receives,
+                background: false,
+            };
             return (!route.sends.is_empty()).then_some(route);
         };
         let deliveries: Vec<_> =
@@ -71,7 +79,8 @@ impl<'a> Rerouting<'a> {
         let keeps = is_local && fill.is_none() && self.from.region(rank) == Some(wanted);
         let (result, sends, receives) =
             (TensorType { shape, ..*ty }, sends.into(), receives.into());
-        (!keeps).then_some(Route { rank, result, fill, sends, receives, background: false })
+        let region = wanted.iter().map(|span| span.runs().into()).collect();
+        (!keeps).then_some(Route { rank, result, region, fill, sends, receives, background: false })
     }
 
     /// What `worker` gets of the shard that `holders` have. They share the sending.

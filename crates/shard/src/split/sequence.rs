@@ -20,6 +20,7 @@ const GATHERED_AHEAD: [usize; 2] = [1, 8];
 pub(super) fn sequence(flow: &Flow) -> Vec<usize> {
     let mut sequence =
         Sequence { flow, is_placed: vec![false; flow.tasks.len()], tasks: Vec::new() };
+    flow.first_sums.iter().for_each(|&task| sequence.add(task));
     if flow.prepared.is_unrolled() {
         // Any worker may hold samples that another starts on, so these leave before it is busy.
         let brings_input = |&it: &usize| {

@@ -125,7 +125,7 @@ fn the_search_splits_the_weights_of_models_from_primitives() {
 
 #[test]
 fn a_slow_link_gets_a_pipeline_unless_batch_norm_forbids_it() {
-    let (sizes, simulator) = ([8, 64, 8000, 512], simulator(2, 0.1, u64::MAX));
+    let (sizes, simulator) = ([8, 64, 8000, 512], simulator(2, 0.5, u64::MAX));
     let found = search_of(&tied(sizes, 8, false), 8, &simulator).run().unwrap();
     let (strategy, step) = (&found.choice().strategy, &found.choice().simulation);
     assert!(strategy.stages() == 2 && strategy.micro_batches > 1, "{strategy:?}");
@@ -135,9 +135,9 @@ fn a_slow_link_gets_a_pipeline_unless_batch_norm_forbids_it() {
     let (computing, sent) =
         layers().fold((0.0, 0), |(a, b), it| (a + it.compute_seconds, b + it.bytes_sent));
     assert!(computing > 1.5 * step.seconds, "{computing} in {}", step.seconds);
-    // The residual stream crosses four times, and the norm's result twice. The table would be 15 times one of those.
+    // The residual stream crosses four times. The table would be 15 times one of those.
     let stream = (4 * 8 * 64 * 512) as u64;
-    assert!(sent < 7 * stream, "{sent}");
+    assert!(sent < 5 * stream, "{sent}");
 
     let found = search_of(&tied(sizes, 8, true), 8, &simulator).run().unwrap();
     assert_eq!(found.best.strategy.micro_batches, 1);
