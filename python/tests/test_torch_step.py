@@ -133,7 +133,7 @@ def test_a_budget_recomputes_to_the_same_weights_or_refuses():
         works = [it.work for it in shardwise.torch.explain(twins.compiled, *batch).units]
         assert any(it.endswith("again") for it in works) == (twins is tight)
     assert_close(*(it.models[0].state_dict() for it in (roomy, tight)), tolerance=0)
-    with pytest.raises(MemoryError, match="no way of saving fits it in 5 MB"):
+    with pytest.raises(MemoryError, match="no way of saving fits it in 5.0 MB"):
         hopeless.compiled(*batch)
 
 

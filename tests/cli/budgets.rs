@@ -69,12 +69,12 @@ impl Case {
         for block in 0..self.blocks {
             let name = |part: &str| format!("{block}.{part}");
             let normed = match self.has_batch_norm {
-                true => net.batch_norm(&name("norm"), &x),
-                false => net.layer_norm(&name("norm"), &x),
+                true => net.batch_norm(name("norm"), &x),
+                false => net.layer_norm(name("norm"), &x),
             };
-            let mixed = net.linear(&name("qkv"), &normed, 3 * self.width).causal_attention(2);
-            let inner = net.dropout(&net.linear(&name("up"), &mixed, 4 * self.width).gelu(), 0.1);
-            x = x + net.linear(&name("down"), &inner, self.width);
+            let mixed = net.linear(name("qkv"), &normed, 3 * self.width).causal_attention(2);
+            let inner = net.dropout(&net.linear(name("up"), &mixed, 4 * self.width).gelu(), 0.1);
+            x = x + net.linear(name("down"), &inner, self.width);
         }
         let table = net.graph().state("words.weight", [WORDS, self.width]);
         net.graph().in_layer("out", || x.matmul(&table.transpose()))

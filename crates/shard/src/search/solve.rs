@@ -62,12 +62,12 @@ pub(super) fn minimize(mut own: Vec<Vec<f64>>, pairs: Vec<Pair>) -> Vec<usize> {
         // For each combination of the neighbours' options, the least cost so far and the option that has it.
         let combinations = neighbours.iter().map(|&it| counts[it]).product();
         let (mut costs, mut picks) = (vec![f64::INFINITY; combinations], vec![0; combinations]);
-        for option in 0..counts[node] {
+        for (option, cost) in own[node].iter().enumerate() {
             let mut rows = around.iter().rev().map(|link| row(link, option));
             let [inner, outer] = [(); 2].map(|()| rows.next().unwrap_or(vec![0.0]));
             let cells = costs.chunks_mut(inner.len()).zip(picks.chunks_mut(inner.len()));
             for ((costs, picks), outer) in cells.zip(outer) {
-                let base = own[node][option] + outer;
+                let base = cost + outer;
                 for ((least, pick), inner) in costs.iter_mut().zip(picks).zip(&inner) {
                     let is_less = base + inner < *least;
                     (*least, *pick) =
