@@ -32,6 +32,20 @@ FASHION_RECIPE = (
     "-m timm/resnet18.a1_in1k --image-size 64 -b 128 -e 5 --augment shift-flip --precision bf16"
 )
 
+#: The sizes of Llama 3 8B.
+LLAMA_8B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+
 T = TypeVar("T")
 Rows = Iterator[list[object]]
 options = argparse.Namespace()
@@ -256,8 +270,9 @@ def text() -> Rows:
 
 @table("workers", "`peers/race_workers.py` with | Ours | Ratio")
 def against_other_workers() -> Rows:
-    sizes = [f"{peer} {size}" for peer in ("gloo", "openmpi") for size in (1_000_000, 26_000_000)]
-    for case in some(["gloo 4096", *sizes, "ddp resnet18"]):
+    gloo = [f"gloo {size}" for size in (4096, 1_000_000, 26_000_000)]
+    mpi = [f"openmpi {size}" for size in (4096, 65_536, 1_000_000, 4_000_000, 26_000_000)]
+    for case in some([*gloo, *mpi, "ddp resnet18"]):
         if case.startswith("openmpi"):
             data.program("mpirun.openmpi")
         output = script(f"race_workers.py {case}")
@@ -266,18 +281,36 @@ def against_other_workers() -> Rows:
         yield [f"`{case}`", ours, f"{ratio:.2f}×"]
 
 
-@table("workers", "Model | Two workers of one thread, against one of two")
+def planned(cases: list[str]) -> Rows:
+    rounds = pick("", "--rounds 1 --steps 1")
+    for case in some(cases):
+        line = script(f"race_plans.py {case} {rounds}").splitlines()[0]
+        speed, *rest = line.removeprefix(case).strip().replace("x the speed", "×").split(", ")
+        yield [f"`{case}`", speed, rest[0].split()[0], rest[1].split()[1] if rest[1:] else ""]
+
+
+@table("workers", "`peers/race_plans.py` with | Speed | Memory | Prediction's error")
 def against_threads() -> Rows:
-    for model, extra in some(
-        [("convnet", ""), ("resnet18", ""), ("resnet18", " --local-batch-norm")]
-    ):
-        bench = f"bench -m {model} -b {twins.WORKLOADS[model][0]} --steps {pick(10, 2)}"
-        ratios = [
-            shardwise(f"{bench} --threads 2")["step_seconds"]
-            / shardwise(f"{bench} --workers 2 --threads 1{extra}")["step_seconds"]
-            for _ in range(pick(9, 1))
-        ]
-        yield [f"`{model}{extra}`", spread(ratios, ".2f")]
+    ways, models = ("workers", "auto"), ("resnet18", "gpt2", "short-gpt2")
+    return planned([f"{way}-{model}" for model in models for way in ways])
+
+
+@table("budgets", "`peers/race_plans.py` with | Speed | Memory | Prediction's error")
+def budgets() -> Rows:
+    return planned(["recompute-resnet50", "recompute-gpt2", "shard-gpt2", "shard-two-gpt2"])
+
+
+@table("pipelines", "`peers/race_plans.py` with | Speed | Memory | Prediction's error")
+def pipelines() -> Rows:
+    require_slow_link()
+    return planned(["pipeline-gpt2"])
+
+
+def require_slow_link() -> None:
+    for name in "mpirun.openmpi", "tc":
+        data.program(name)
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        raise Missing("peers/slow-link needs root, to make a network namespace")
 
 
 @table(
@@ -310,10 +343,7 @@ def over_shared_memory() -> Rows:
 
 @table("strategies", "Model and batch, over 1 Gbit/s | `data` | `auto` | Gain")
 def over_a_slow_link() -> Rows:
-    for name in "mpirun.openmpi", "tc":
-        data.program(name)
-    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
-        raise Missing("peers/slow-link needs root, to make a network namespace")
+    require_slow_link()
     return simulated(
         "1000", ["alexnet:16", "gpt2:4", "inception_v3:2", "resnet50:2", "resnet101:2"]
     )
@@ -324,6 +354,10 @@ def search_and_sharding() -> Rows:
     for model in pick(["inception_v3", "gpt2"], ["convnet"]):
         words = f"plan -m {model} -b 512 --nodes 64 --memory 64"
         yield [f"`shardwise {words}`", f"Searches for {shardwise(words)['search_seconds']:.1f} s"]
+    (folder := scratch()).joinpath("config.json").write_text(json.dumps(LLAMA_8B))
+    flags = f"-b 512 --seq-len 2048 --nodes {pick(512, 2)} --memory 64"
+    seconds = shardwise(f"plan {flags} -m", folder)["search_seconds"]
+    yield [f"`shardwise plan -m LLAMA_8B {flags}`", f"Searches for {seconds:.1f} s"]
     for flags in "--workers 1", "--workers 4 -s examples/strategies/gpt2-sharded.toml":
         words = f"-m {pick('gpt2', 'gpt2-tiny')} -b 4 --seq-len 64 {flags}"
         yield [f"`shardwise bench {words}`", f"A worker holds {gigabytes(words)}"]

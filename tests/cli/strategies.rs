@@ -145,6 +145,8 @@ fn a_mistake_in_a_file_is_named_with_its_place_and_the_choices() {
     place.refuses("bench -s new.toml", 1, &["line 2: `micro_batches` is from 1 to 256, not 0"]);
     fs::write(place.path("new.toml"), "version = 2\nshard = \"all\"").unwrap();
     place.refuses("bench -s new.toml", 1, &["line 2", "`optimizer`", "`weights`"]);
+    fs::write(place.path("new.toml"), "version = 1\nmicro_batches = 2").unwrap();
+    place.refuses("bench -s new.toml", 1, &["need `version = 2`"]);
     fs::write(place.path("new.toml"), "version = 3\nstages = 3").unwrap();
     place.refuses("bench -s new.toml", 1, &["version 3"]);
     place.refuses("bench -s atuo", 1, &["atuo", "data, auto or a file"]);

@@ -74,7 +74,7 @@ pub enum Error {
     },
     /// The job was refused before it began, as it would not fit in memory.
     #[error(
-        "a batch of {batch_size} needs {} of {}, and no way of saving fits it in the {} available; {}",
+        "a batch of {batch_size} would take {} of {}, and no way of saving fits it in the {} available; {}",
         units::bytes(*needed), memory_name(*on_gpu), units::bytes(*available), smaller_batch(*fits)
     )]
     #[non_exhaustive]
@@ -178,7 +178,8 @@ fn smaller_batch(fits: Option<usize>) -> String {
     match fits {
         Some(size) => format!("{BATCH_SIZE:#}{size} fits"),
         None => format!(
-            "no batch size fits: choose a smaller model, image size or {SEQ_LEN}, or fewer {LOADERS}"
+            "no batch size was found that fits with a tenth to spare: give it more memory or workers, or choose a \
+             smaller model, data set, image size or {SEQ_LEN}, or fewer {LOADERS}"
         ),
     }
 }

@@ -4,6 +4,7 @@ use shardwise_comm::Compression;
 use shardwise_data::Split;
 use shardwise_data::spelling::{BATCH_SIZE, FREEZE};
 use shardwise_graph::Precision;
+use shardwise_learner::strategy::Shard;
 use shardwise_nn::{Optimizer, OptimizerKind, Parameter, Schedule};
 use shardwise_runtime::Device;
 
@@ -72,7 +73,7 @@ impl Preflight<'_> {
             activation_bytes,
             loader_bytes,
             memory_bytes,
-            method: describe_method(teamwork, repeated),
+            method: describe_method(teamwork, parts, repeated),
             tokens_per_sample: model.tokens_per_sample().map(|it| it.min(filled.unwrap_or(it))),
             model: format!("{}{start}", model.name()),
             data: format!("{data}, {}", model.describe_samples()),
@@ -99,8 +100,11 @@ impl Preflight<'_> {
 }
 
 /// How the step is run, beside the split of its layers. So many percent of its operations are `repeated`.
-fn describe_method(teamwork: &WorkerSettings, repeated: u64) -> String {
-    let mut words = teamwork.strategy.methods();
+fn describe_method(teamwork: &WorkerSettings, parts: Parts, repeated: u64) -> String {
+    let mut strategy = teamwork.strategy.clone();
+    strategy.micro_batches = strategy.micro_batches.min(parts.size());
+    strategy.shard = if teamwork.workers > 1 { strategy.shard } else { Shard::Nothing };
+    let mut words = strategy.methods();
     words.extend(
         (repeated > 0).then(|| format!("activations recomputed, for {repeated}% more operations")),
     );

@@ -183,7 +183,7 @@ fn arithmetic(device: Device, isa: &str) -> String {
 fn advise_on_resuming(error: Error, run: &RunFolder) -> Error {
     let Error::OutOfMemory { needed, available, on_gpu, .. } = error else { return error };
     let cause = format!(
-        "it needs {} of {}, and no way of saving fits it in the {} available; free some, raise {MEMORY}, \
+        "it would take {} of {}, and no way of saving fits it in the {} available; free some, raise {MEMORY}, \
          lower {LOADERS}, or start a new run with {MODEL:#}{} and a smaller batch",
         units::bytes(needed),
         memory_name(on_gpu),

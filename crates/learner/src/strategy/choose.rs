@@ -59,7 +59,7 @@ impl Step<'_> {
 
     /// The cheapest way for the team, all of which calls this, to fit in memory with the placements of `start`.
     /// If it has none and must, layers are split too.
-    /// Nothing is timed, so the same memory always gives the same strategy.
+    /// Nothing is timed, so the strategy depends on the memory alone.
     pub fn fit(&self, start: Strategy) -> Result<Strategy> {
         let (team, memory_bytes) = (self.engine.team(), self.least_memory()?);
         decide(team, || {

@@ -88,10 +88,13 @@ pub(crate) fn verdict(found: &Found, memory_bytes: u64) -> String {
     let [best, plain] = [&found.best.simulation, &found.data_parallel.simulation];
     let gain = plain.seconds / best.seconds;
     if best.memory_bytes > memory_bytes {
-        format!("nothing fits in {}; this needs the least memory", units::bytes(memory_bytes))
+        format!(
+            "nothing fits in the {} that a step may take, nor does this",
+            units::bytes(memory_bytes)
+        )
     } else if plain.memory_bytes > memory_bytes {
         format!(
-            "the fastest that fits in {}, which data parallelism does not",
+            "the fastest that fits in the {} that a step may take, which data parallelism does not",
             units::bytes(memory_bytes)
         )
     } else if found.is_clear_gain {

@@ -307,8 +307,10 @@ fn hold_for_background(steps: &[Step<ValueId>], last_use: &mut [usize]) {
         if let Some(transfer) = work.transfer().filter(|it| it.is_background()) {
             let reads = work.outputs.iter().filter_map(|it| next_read.get(it));
             waited = reads.copied().fold(waited, usize::min);
+            // A worker without samples reads none of the weights that it gathers, and must not keep them all.
+            let results = work.outputs.iter().filter(|_| work.shape.is_empty());
             for value in
-                work.inputs.iter().chain(&work.outputs).filter(|_| transfer.reads_in_background())
+                work.inputs.iter().chain(results).filter(|_| transfer.reads_in_background())
             {
                 last_use[value.0] = last_use[value.0].max(waited - 1);
             }

@@ -66,7 +66,7 @@ pub struct Candidate {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Found {
-    /// The fastest that fits, or else the one that needs the least memory.
+    /// The fastest that fits, or else the smallest that was simulated.
     pub best: Candidate,
     /// The step with every layer split by sample, and what that takes to fit.
     pub data_parallel: Candidate,

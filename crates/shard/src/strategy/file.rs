@@ -21,8 +21,7 @@ struct Header {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Document {
-    #[serde(rename = "version")]
-    _version: i64,
+    version: i64,
     micro_batches: Option<Spanned<i64>>,
     #[serde(default)]
     shard: Shard,
@@ -70,15 +69,21 @@ pub(super) fn parse(bytes: &[u8], layers: &[Layer]) -> Result<(Vec<Rule>, Strate
     {
         return Err(format!("it has version {version}, and this shardwise reads 1 to {VERSION}"));
     }
-    let Document { layers, micro_batches: count, shard, .. } =
+    let Document { version, layers, micro_batches: count, shard } =
         toml::from_str(text).map_err(|error| {
             let place = error.span().map(|span| format!("line {}: ", line(span.start)));
             let has_dots =
                 error.message().starts_with("unknown field") && error.message().contains("`split`");
-            let advice =
-                if has_dots { "; a layer's name with dots in it needs quotes" } else { "" };
+            let advice = match error.message().ends_with("struct Entry") {
+                _ if has_dots => "; a layer's name with dots in it needs quotes",
+                true => "; a layer is a table, and other keys go above `[layers]`",
+                false => "",
+            };
             format!("{}{}{advice}", place.unwrap_or_default(), error.message().trim_end())
         })?;
+    if version == 1 && (count.is_some() || shard != Shard::Nothing) {
+        return Err("`micro_batches` and `shard` need `version = 2`".into());
+    }
     let count = count.map_or(Ok(1), |count| {
         micro_batches(*count.get_ref())
             .map_err(|it| format!("line {}: {it}", line(count.span().start)))

@@ -1,10 +1,12 @@
 //! Models that are written from primitives divide their work, and send no more than they must.
 
+use shardwise_graph::Precision;
 use shardwise_graph::ops::{Op, Transfer};
 use shardwise_passes::Pipeline;
-use shardwise_shard::split::{Placement, Split, Splitting};
+use shardwise_plan::{Backend, Plan};
+use shardwise_shard::split::{Placement, Shard, Split, Splitting};
 
-use crate::models::{MOBILE_NORMS, Step, by_sample, mobile, siamese, transformer};
+use crate::models::{MOBILE_NORMS, Step, by_sample, mobile, siamese, tied, transformer};
 
 /// What one worker does.
 #[derive(Debug, Default, PartialEq)]
@@ -105,5 +107,19 @@ fn attention_from_primitives_is_cut_between_heads() {
         };
         assert_eq!(["queries", "keys", "values"].map(shape), [[8 * heads, 24]; 3]);
         assert_eq!(shape("out"), [24, 8 * heads]);
+    }
+}
+
+#[test]
+fn no_worker_holds_many_sharded_weights_at_once_even_without_samples() {
+    let (step, mut split) = (tied([2, 4, 10, 128], 32, false), by_sample(&[1, 1, 0]));
+    split.strategy.shard = Shard::Weights;
+    let prepared = split.prepare(&step.program, Pipeline::default()).unwrap();
+    let splitting = Splitting::new(&prepared, &split).unwrap();
+    for rank in 0..3 {
+        let backend = Backend::new(shardwise_cpu::support);
+        let plan =
+            Plan::new(&splitting.program_of(rank).unwrap(), Precision::F32, backend).unwrap();
+        assert!(plan.arena_bytes < 4 * step.parameters / 3, "{rank}: {}", plan.arena_bytes);
     }
 }
