@@ -109,6 +109,8 @@ macro_rules! elements {
             impl Element for $type {}
             impl Sealed for $type {
                 const INDEX: usize = $index;
+                // Inlined into a crate that is optimised for size, its loops would not be vectorised.
+                #[inline(never)]
                 fn fold(op: Op) -> Fold {
                     let apply: fn(&mut [u8], &[u8]) = match op {
                         Op::Sum => |total, next| combine::<$type>(total, next, $sum),

@@ -92,8 +92,11 @@ impl Player<'_> {
         let new: BTreeSet<_> = buffers().filter(|it| !self.resident.contains(it)).collect();
         let wanted: usize = new.into_iter().map(|it| flow.bytes(it)).sum();
         while self.bytes + wanted > self.limit {
-            let prices = self.resident.iter().filter_map(|&it| Some((self.price(it)?, it)));
-            self.release(prices.min_by(|a, b| a.0.total_cmp(&b.0))?.1);
+            let cheapest = self.resident.iter().fold(None, |best: Option<(f64, ValueId)>, &it| {
+                let price = self.price(it, best.map_or(f64::INFINITY, |best| best.0));
+                price.map(|price| (price, it)).or(best)
+            });
+            self.release(cheapest?.1);
         }
         buffers().for_each(|it| self.pins[it.0] -= 1);
 
@@ -140,13 +143,23 @@ impl Player<'_> {
     }
 
     /// What dropping `buffer` costs for each byte and each unit of the time that it saves them, if it can be
-    /// restored. The work includes that of dropped neighbours, so that no long chain of them forms.
-    fn price(&self, buffer: ValueId) -> Option<f64> {
+    /// restored for less than `bound`. The work includes that of dropped neighbours, so that no long chain of them forms.
+    fn price(&self, buffer: ValueId, bound: f64) -> Option<f64> {
         let flow = self.flow;
         if self.pins[buffer.0] > 0 || !flow.can_drop(buffer) {
             return None;
         }
         let Some(when) = flow.next_use(buffer, self.now) else { return Some(0.0) };
+        // One repeat restores all that its step writes.
+        let siblings = flow.writer[buffer.0].into_iter().flat_map(|step| &flow.writes[step]);
+        let kept = siblings.filter(|&&it| it != buffer && flow.next_use(it, self.now).is_some());
+        let bytes: usize = kept.chain([&buffer]).map(|&it| flow.bytes(it)).sum();
+        let idle = flow.work_before[when] - flow.work_before[self.now];
+        let saved = bytes as f64 * idle.max(1.0);
+        let own = flow.writer[buffer.0].filter(|_| self.current[buffer.0].is_some());
+        if own.map_or(0.0, |step| flow.work(step)) / saved >= bound {
+            return None;
+        }
         let members = flow.members[buffer.0].iter().filter(|it| self.current[it.0].is_some());
         let will_be_there = |value: ValueId| {
             let other = flow.buffer(value);
@@ -160,11 +173,6 @@ impl Player<'_> {
             flow.dependents(members.copied(), self.now, &|it| self.current[it.0].is_some()),
         );
         let work: f64 = steps.into_iter().map(|it| flow.work(it)).sum();
-        // One repeat restores all that its step writes.
-        let siblings = flow.writer[buffer.0].into_iter().flat_map(|step| &flow.writes[step]);
-        let kept = siblings.filter(|&&it| it != buffer && flow.next_use(it, self.now).is_some());
-        let bytes: usize = kept.chain([&buffer]).map(|&it| flow.bytes(it)).sum();
-        let idle = flow.work_before[when] - flow.work_before[self.now];
-        Some(work / (bytes as f64 * idle.max(1.0)))
+        Some(work / saved).filter(|&price| price < bound)
     }
 }

@@ -177,12 +177,15 @@ impl Simulator {
         Ok(all)
     }
 
-    /// The workers that stand for all: in a large pipeline, the first of each stage.
+    /// The workers that stand for all: of many, the first of each stage, or some of those that differ.
     fn ranks(&self, split: &Split) -> BTreeSet<usize> {
         let (size, firsts) =
             (self.cluster.workers, split.strategy.placements.values().map(|it| it.workers[0]));
+        let are_alike = split.shares.iter().all(|&it| it == split.shares[0])
+            && split.strategy.placements.values().all(|it| it.workers.len() == size);
         match split.strategy.stages() {
             _ if size <= MOST_SIMULATED => (0..size).collect(),
+            1 if are_alike => [0].into(),
             1 => [0, size / 2, size - 1].into(),
             _ => firsts.collect(),
         }
