@@ -46,6 +46,7 @@ impl Default for Strategy {
     }
 }
 
+#[doc(hidden)]
 impl From<Placements> for Strategy {
     fn from(placements: Placements) -> Self {
         Self { placements, micro_batches: 1, shard: Shard::Nothing }
