@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 use shardwise::Precision;
 use shardwise::engine::{self, EngineError, EngineOptions};
 use shardwise::team::{self, Parallelism, StrategyChoice};
-use shardwise_graph::ops::{Op, Source};
 use shardwise_learner::memory::budget_for_plan;
 use shardwise_learner::strategy::Step;
 use shardwise_learner::units;
@@ -242,13 +241,8 @@ impl Engine {
         mut compile: impl FnMut(&engine::Engine) -> Result<engine::Plan, EngineError>,
     ) -> PyResult<engine::Plan> {
         let (room, mut engine) = (self.room(graph, memory), lock(&self.engine));
-        let mut plan = compile(&engine).map_err(of_engine)?;
-        if let Some(limit) = plan.arena_limit_for(room) {
-            engine.limit_arena(Some(limit));
-            let smaller = compile(&engine);
-            engine.limit_arena(None);
-            plan = smaller.map_err(of_engine)?;
-        }
+        let plan = compile(&engine).and_then(|plan| engine.fit(plan, room, compile));
+        let plan = plan.map_err(of_engine)?;
         let Some(memory) = memory.filter(|_| plan.working_bytes() as u64 > room) else {
             return Ok(plan);
         };
@@ -261,11 +255,7 @@ impl Engine {
 }
 
 fn state_bytes(graph: &Graph) -> u64 {
-    graph.graph.inspect(|program| {
-        let bytes =
-            |op: &Op| if let Op::Source(Source::State { ty, .. }) = op { ty.bytes() } else { 0 };
-        program.nodes.iter().map(|node| bytes(&node.op) as u64).sum()
-    })
+    graph.graph.inspect(|program| program.states().map(|(_, ty)| ty.bytes() as u64).sum())
 }
 
 #[pyclass(frozen, module = "shardwise._native")]

@@ -95,6 +95,27 @@ impl Program {
         &self.nodes[self.values[value.0].node]
     }
 
+    /// The name of `value`, if it is a state.
+    pub fn state_name(&self, value: ValueId) -> Option<&str> {
+        match &self.producer(value).op {
+            Op::Source(Source::State { name, .. }) => Some(name),
+            _ => None,
+        }
+    }
+
+    /// Whether `value` is a state.
+    pub fn is_state(&self, value: ValueId) -> bool {
+        self.state_name(value).is_some()
+    }
+
+    /// The name and the type of each state.
+    pub fn states(&self) -> impl Iterator<Item = (&str, &TensorType)> {
+        self.nodes.iter().filter_map(|node| match &node.op {
+            Op::Source(Source::State { name, ty }) => Some((&name[..], ty)),
+            _ => None,
+        })
+    }
+
     /// The values that outlive a run: outputs, and the next values of states.
     pub fn results(&self) -> impl Iterator<Item = ValueId> + '_ {
         let outputs = self.outputs.iter().map(|(_, value)| *value);

@@ -15,7 +15,7 @@ pub mod team;
 pub mod units;
 
 pub use error::{Error, Result, memory_name};
-pub use learner::{Learner, LearnerOptions, Pass};
+pub use learner::{Fit, Learner, LearnerOptions, Pass};
 pub use parallelism::{Coupling, Parallelism};
 pub use profile::{Profile, ProfileRow};
 pub use shape::BatchShape;

@@ -97,6 +97,21 @@ impl Engine {
         self.arena_limit = bytes;
     }
 
+    /// Returns `plan` if it [works](Plan::working_bytes) in so many `bytes`, or if no [limit](Self::limit_arena) would
+    /// make it. Otherwise returns what `compile_again` gives under that limit, which may still be too large.
+    pub fn fit(
+        &mut self,
+        plan: Plan,
+        bytes: u64,
+        compile_again: impl FnOnce(&Self) -> Result<Plan, EngineError>,
+    ) -> Result<Plan, EngineError> {
+        let Some(limit) = plan.arena_limit_for(bytes) else { return Ok(plan) };
+        let usual = self.arena_limit.replace(limit);
+        let smaller = compile_again(self);
+        self.arena_limit = usual;
+        smaller
+    }
+
     /// Fuses `graph` and plans its memory. Nothing large is allocated before the first run, so the
     /// plan's sizes can be checked first.
     pub fn compile(&self, graph: &Graph, precision: Precision) -> Result<Plan, EngineError> {

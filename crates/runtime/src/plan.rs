@@ -146,7 +146,7 @@ impl Plan {
     }
 
     /// The limit under which it would work in so many `bytes`, unless it does already or no limit would do.
-    pub fn arena_limit_for(&self, bytes: u64) -> Option<usize> {
+    pub(crate) fn arena_limit_for(&self, bytes: u64) -> Option<usize> {
         let excess =
             self.working_bytes().checked_sub(bytes.try_into().ok()?).filter(|&it| it > 0)?;
         self.layout.arena_bytes.checked_sub(excess)

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use shardwise_comm::Compression;
 use shardwise_data::spelling::{LOCAL_BATCH_NORM, SYNC_EVERY};
 use shardwise_learner::strategy::Strategy;
-use shardwise_learner::{Coupling, Parallelism};
+use shardwise_learner::{Coupling, Fit, Parallelism};
 use shardwise_runtime::{Device, Team};
 
 use crate::task::{Model, Parts};
@@ -136,7 +136,7 @@ impl WorkerSettings {
         };
         // A batch that leaves no memory may be too large even to plan, and is about to be refused.
         if let Some(kept) = kept.filter(|_| self.workers == 1)
-            && (memory == 0 || learner.fits(shape, parts.count())? == [true; 2])
+            && (memory == 0 || learner.fits(shape, parts.count())? == Fit::AsItIs)
         {
             self.strategy = kept.clone();
             return Ok(());

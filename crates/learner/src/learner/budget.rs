@@ -1,49 +1,52 @@
 //! Keeps a learner's plans within its memory.
 
-use shardwise_graph::Graph;
 use shardwise_runtime::Plan;
 
-use super::plans::Key;
 use super::states::gradient_name;
 use super::{Learner, Pass};
 use crate::{Error, Result, units};
+
+/// Whether a step fits in a worker's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fit {
+    /// It does, with nothing recomputed.
+    AsItIs,
+    /// It does, as some activations are computed again.
+    ByRecomputing,
+    /// Recomputing is not enough.
+    TooLarge,
+}
 
 impl<S: Copy + PartialEq> Learner<S> {
     /// Changes [`LearnerOptions::memory`](super::LearnerOptions::memory). Plans heed it from now on, but
     /// the strategy stays as it is, and memory that has been taken is not given back.
     pub fn set_memory(&mut self, bytes: u64) {
-        self.memory = bytes;
-        let plans = std::mem::take(&mut self.plans);
-        let stay = plans
-            .into_iter()
-            .filter(|it| !it.plan.recomputes() && it.plan.working_bytes() as u64 <= self.room());
-        self.plans = stay.collect();
+        if std::mem::replace(&mut self.memory, bytes) != bytes {
+            self.plans.retain(|it| !it.plan.recomputes());
+        }
+        self.drop_plans_without_room();
+    }
+
+    fn drop_plans_without_room(&mut self) {
+        let room = self.room();
+        self.plans.retain(|it| it.plan.working_bytes() as u64 <= room);
     }
 
     /// Whether a step on `shape`, whose gradients are accumulated if it has several `parts`, fits in this worker's
-    /// memory, and whether it does with nothing recomputed.
+    /// memory.
     #[doc(hidden)]
-    pub fn fits(&mut self, shape: S, parts: usize) -> Result<[bool; 2]> {
+    pub fn fits(&mut self, shape: S, parts: usize) -> Result<Fit> {
         let kept = self.trainable().filter(|_| parts > 1);
         let kept: Vec<_> = kept.map(|it| (gradient_name(&it.name), self.own_bytes(it))).collect();
         self.state_bytes.extend(kept);
-        self.set_memory(self.memory);
+        self.drop_plans_without_room();
         self.prepare(Pass::Step(shape), None)?;
         let plan = &self.plans[0].plan;
-        let fits = plan.working_bytes() as u64 <= self.room();
-        Ok([fits, fits && !plan.recomputes()])
-    }
-
-    /// Compiles `graph`, and again with some of it recomputed if that is too large.
-    pub(super) fn compile_to_fit(&mut self, graph: &Graph, key: &Key<S>) -> Result<Plan> {
-        let plan = self.compile_as_it_is(graph, key)?;
-        self.state_bytes
-            .extend(plan.state_sizes().map(|(name, bytes)| (name.into(), bytes as u64)));
-        let Some(limit) = plan.arena_limit_for(self.room()) else { return Ok(plan) };
-        self.engine.limit_arena(Some(limit));
-        let smaller = self.compile_as_it_is(graph, key);
-        self.engine.limit_arena(None);
-        smaller
+        Ok(match plan.recomputes() {
+            _ if plan.working_bytes() as u64 > self.room() => Fit::TooLarge,
+            true => Fit::ByRecomputing,
+            false => Fit::AsItIs,
+        })
     }
 
     /// Refuses a plan that needs more than the memory that the user has given.
@@ -60,7 +63,7 @@ impl<S: Copy + PartialEq> Learner<S> {
     }
 
     /// The memory that all states leave: also those that only a later plan will name.
-    fn room(&self) -> u64 {
+    pub(super) fn room(&self) -> u64 {
         let to_come = self.moments.iter().filter(|it| !self.state_bytes.contains_key(&it.name));
         let states = self.state_bytes.values().copied().chain(to_come.map(|it| self.own_bytes(it)));
         states.fold(self.memory, u64::saturating_sub)

@@ -18,6 +18,7 @@ use shardwise_nn::{Adaptation, Generator, Net, Optimizer, Parameter, StepInputs}
 use shardwise_runtime::{Engine, EngineOptions, Input, Outputs, Team};
 use smallvec::SmallVec;
 
+pub use self::budget::Fit;
 pub use self::plans::Pass;
 use self::plans::{Compiled, GRADIENT_WEIGHT, Model};
 use self::teamwork::{Teamwork, WORKER_WEIGHT};

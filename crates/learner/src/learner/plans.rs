@@ -6,7 +6,8 @@ use shardwise_comm::Compression;
 use shardwise_data::Share;
 use shardwise_graph::{Expr, Graph};
 use shardwise_nn::{Mode, Net, Optimizer, Parameter, StepInputs};
-use shardwise_runtime::Plan;
+use shardwise_runtime::split::Split;
+use shardwise_runtime::{Engine, Plan};
 use smallvec::SmallVec;
 
 use super::Learner;
@@ -77,7 +78,7 @@ impl<S: Copy + PartialEq> Learner<S> {
         if let Some(place) = self.plans.iter().position(|known| known.key == key) {
             self.plans[..=place].rotate_right(1);
         } else {
-            let plan = self.record(key.pass).and_then(|graph| self.compile_to_fit(&graph, &key))?;
+            let plan = self.record(key.pass).and_then(|graph| self.compile(&graph, &key))?;
             self.plans.truncate(MAX_PLANS - 1);
             self.plans.insert(0, Compiled { key, plan });
         }
@@ -109,22 +110,28 @@ impl<S: Copy + PartialEq> Learner<S> {
         }
     }
 
-    pub(super) fn compile_as_it_is(&mut self, graph: &Graph, key: &Key<S>) -> Result<Plan> {
-        let precision = self.options.precision;
+    /// Compiles `graph`, with some of it recomputed if it is too large otherwise.
+    fn compile(&mut self, graph: &Graph, key: &Key<S>) -> Result<Plan> {
         // Only the step that is compiled while the learner is being split places parameters.
         if self.options.parallelism.is_some() {
             self.teamwork.iter_mut().for_each(|it| it.replicate_unplaced(&self.parameters));
         }
         let split = self.teamwork.as_ref().map(|it| it.split_for(&key.pass, &key.shares, graph));
-        let Some((mut split, teamwork)) = split.transpose()?.flatten().zip(self.teamwork.as_mut())
-        else {
-            return Ok(self.engine.compile(graph, precision)?);
+        let (mut split, precision) = (split.transpose()?.flatten(), self.options.precision);
+        let compile = |engine: &Engine, split: Option<&mut Split>| match split {
+            Some(split) => engine.compile_split(graph, precision, split, key.compression),
+            None => engine.compile(graph, precision),
         };
-        let plan = self.engine.compile_split(graph, precision, &mut split, key.compression)?;
-        if split.shares.len() == teamwork.split.shares.len() {
-            teamwork.split.states.extend(split.states);
+        let plan = compile(&self.engine, split.as_mut())?;
+        if let (Some(split), Some(teamwork)) = (&split, &mut self.teamwork)
+            && split.shares.len() == teamwork.split.shares.len()
+        {
+            teamwork.split.states.extend(split.states.clone());
         }
-        Ok(plan)
+        self.state_bytes
+            .extend(plan.state_sizes().map(|(name, bytes)| (name.into(), bytes as u64)));
+        let room = self.room();
+        Ok(self.engine.fit(plan, room, |engine| compile(engine, split.as_mut()))?)
     }
 
     /// Builds the graph of `pass`, and takes on any state that it is the first to name.

@@ -9,7 +9,7 @@ use shardwise_runtime::split::Split;
 
 use super::states::gradient_name;
 use super::teamwork::{Teamwork, check_compression};
-use super::{Learner, Pass};
+use super::{Fit, Learner, Pass};
 use crate::strategy::{Strategy, StrategyChoice, usual_shard};
 use crate::team::{agree, broadcast, check_alike, even_shares, gather_one};
 use crate::{Coupling, Error, Parallelism, Result};
@@ -51,8 +51,8 @@ impl<S: Copy + PartialEq> Learner<S> {
         agree(team, self.join(shape, samples, &parallelism))?;
         if is_exact && !is_searched {
             // A strategy that was given stays for as long as it can, as a resumed run's bytes depend on it.
-            let fits =
-                agree(team, self.fits(shape, parallelism.accumulated))?[usize::from(is_plain)];
+            let fit = agree(team, self.fits(shape, parallelism.accumulated))?;
+            let fits = fit == Fit::AsItIs || (fit == Fit::ByRecomputing && !is_plain);
             if gather_one(team, u8::from(fits))?.contains(&0) {
                 let start = self.strategy.clone();
                 self.strategy = self.step_to_split(shape, &parallelism)?.fit(start)?;

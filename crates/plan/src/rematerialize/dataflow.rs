@@ -240,7 +240,7 @@ fn twins(program: &Program, steps: &[Step<ValueId>]) -> HashMap<ValueId, Vec<Val
     let (mut twins, mut earlier) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
     for Step { work, .. } in steps {
         let Some(Transfer::Route(route)) = work.transfer() else { continue };
-        if !matches!(program.producer(work.inputs[0]).op, Op::Source(Source::State { .. })) {
+        if !program.is_state(work.inputs[0]) {
             continue;
         }
         let routes = earlier.entry(work.inputs[0]).or_default();

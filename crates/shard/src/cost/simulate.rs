@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use shardwise_graph::fused::Access;
-use shardwise_graph::ops::{Op, Piece, Role, Source, Transfer};
+use shardwise_graph::ops::{Piece, Role, Transfer};
 use shardwise_graph::{GraphError, Precision, Program};
 use shardwise_plan::{Backend, Memory, Plan, Slot, Step};
 
@@ -193,21 +193,15 @@ impl Simulator {
 
     /// The states of a worker's `own` part of the `whole` step, and the gradients that it keeps from part to part.
     fn state_bytes(&self, own: &Program, whole: &Program) -> u64 {
-        let name = |op: &Op| {
-            if let Op::Source(Source::State { name, .. }) = op { Some(name.clone()) } else { None }
-        };
         let updates = whole.nodes.iter().filter(|_| self.parts > 1).filter_map(|node| match whole
             .role(node)
         {
-            Role::Update { state } => name(&whole.producer(node.inputs[state]).op),
+            Role::Update { state } => whole.state_name(node.inputs[state]),
             _ => None,
         });
         let with_gradient: HashSet<_> = updates.collect();
-        let states = own.nodes.iter().filter_map(|node| {
-            let copies = 1 + usize::from(with_gradient.contains(&name(&node.op)?));
-            Some((copies * own.ty(node.outputs[0]).bytes()) as u64)
-        });
-        states.sum()
+        let copies = |name| 1 + usize::from(with_gradient.contains(name));
+        own.states().map(|(name, ty)| (copies(name) * ty.bytes()) as u64).sum()
     }
 }
 

@@ -1,7 +1,5 @@
 //! How the tasks depend on each other, and what ordering must know of each.
 
-use shardwise_graph::ops::{Op, Source};
-
 use super::Prepared;
 use super::forms::{Form, Task, Work};
 
@@ -45,10 +43,7 @@ impl<'a> Flow<'a> {
         let mut is_urgent = vec![false; forms.len()];
         let (mut is_stateless, mut first_sums) = (Vec::<bool>::new(), Vec::new());
         for (index, Task { work, operands, results }) in tasks.iter().enumerate() {
-            let is_state = matches!(
-                prepared.program.producer(forms[results[0]].value).op,
-                Op::Source(Source::State { .. })
-            );
+            let is_state = prepared.program.is_state(forms[results[0]].value);
             is_stateless.push(!is_state && operands.iter().all(|&form| is_stateless[makers[form]]));
             if has_placements && is_stateless[index] && matches!(work, Work::AllReduce { .. }) {
                 first_sums.push(index);
@@ -90,8 +85,7 @@ impl<'a> Flow<'a> {
     }
 
     pub fn is_state(&self, form: usize) -> bool {
-        let op = &self.prepared.program.producer(self.forms[form].value).op;
-        matches!(op, Op::Source(Source::State { .. }))
+        self.prepared.program.is_state(self.forms[form].value)
     }
 
     /// Those of the whole of a task's first result.

@@ -2,8 +2,7 @@
 
 use std::collections::HashSet;
 
-use shardwise_graph::ops::{Op, Source};
-use shardwise_graph::{Node, ValueId};
+use shardwise_graph::Node;
 
 use super::{AXES, Placements, Prepared};
 
@@ -62,11 +61,9 @@ impl Prepared {
     pub(super) fn find_plain_layers(&mut self) {
         let forward =
             || self.program.nodes.iter().zip(&self.roles).filter(|it| !it.0.is_backward());
-        let is_state = |it: &ValueId| {
-            matches!(self.program.producer(*it).op, Op::Source(Source::State { .. }))
+        let has_weight = |node: &Node| {
+            self.is_data(node.outputs[0]) && node.inputs.iter().any(|&it| self.program.is_state(it))
         };
-        let has_weight =
-            |node: &Node| self.is_data(node.outputs[0]) && node.inputs.iter().any(is_state);
         let mut names: HashSet<_> =
             forward().filter(|it| has_weight(it.0)).map(|it| it.0.origin.layer.clone()).collect();
         forward()

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use shardwise_graph::ops::{Linearity, Op, Role, Source};
+use shardwise_graph::ops::{Linearity, Role};
 use shardwise_graph::{Node, ValueId};
 
 use super::forms::{Splitter, Work};
@@ -18,10 +18,7 @@ const MOST_GATHERED: usize = 4;
 
 /// The fewest elements of a state that is sharded.
 pub(super) fn least_sharded(prepared: &Prepared) -> usize {
-    let program = &prepared.program;
-    let states =
-        program.nodes.iter().filter(|it| matches!(it.op, Op::Source(Source::State { .. })));
-    states.map(|it| program.ty(it.outputs[0]).elements()).max().unwrap_or(0) / SMALL
+    prepared.program.states().map(|(_, ty)| ty.elements()).max().unwrap_or(0) / SMALL
 }
 
 /// For each value that is to be summed where its update runs, the index of that update.
@@ -53,10 +50,7 @@ impl Splitter<'_, '_> {
     pub(super) fn update_sharding(&self, index: usize) -> Option<Sharding> {
         let Role::Update { state } = self.prepared.roles[index] else { return None };
         let (parameter, moments) = self.program.nodes[index].inputs[state..].split_first()?;
-        let placed = |state: &ValueId| match &self.program.producer(*state).op {
-            Op::Source(Source::State { name, .. }) => self.split.states.get(name),
-            _ => None,
-        };
+        let placed = |state: &ValueId| self.split.states.get(self.program.state_name(*state)?);
         if let Some(&form) = self.stored.get(parameter) {
             return Some(self.forms[form].sharding.clone());
         }

@@ -5,7 +5,7 @@
 //! different workers it is the pipeline of Huang et al., "GPipe" (2019).
 
 use shardwise_graph::axes::{Combine, Part};
-use shardwise_graph::ops::{Op, ReduceKind, Role, Source};
+use shardwise_graph::ops::{Op, ReduceKind, Role};
 use shardwise_graph::{Expr, Graph, GraphError, Mirror, Node, Origin, ValueId};
 
 use super::Prepared;
@@ -107,8 +107,8 @@ impl Stages {
             Self { divisions: Vec::new(), rounds: Vec::new(), is_stateless: Vec::new() };
         // The first round in which each value's parts exist, along which factor, and that of the whole.
         let mut exists = vec![(0, None, 0); old.program.values.len()];
-        for (index, Node { op, inputs, outputs, .. }) in old.program.nodes.iter().enumerate() {
-            let is_stateless = !matches!(op, Op::Source(Source::State { .. }))
+        for (index, Node { inputs, outputs, .. }) in old.program.nodes.iter().enumerate() {
+            let is_stateless = !old.program.is_state(outputs[0])
                 && inputs.iter().all(|it| stages.is_stateless[old.program.values[it.0].node]);
             let division = old.division(index).filter(|it| {
                 let sums = it.tensors[inputs.len()..].contains(&None);
