@@ -1,19 +1,23 @@
 //! Rows of tables by their ids, and the gradient of that.
 
 use std::ops::Range;
-use std::slice::from_raw_parts_mut;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use shardwise_graph::fused::{Fused, Stage};
 
 use crate::Tensor;
-use crate::epilogue::{Epilogue, Rows, Values};
+use crate::epilogue::{Epilogue, Rows, TILE_ROWS, Values};
 use crate::simd::Simd;
 use crate::tensor::Matrix;
 use crate::work::{Context, Scratch, Split, Task, ThreadRegion, Work, task_count};
 
+/// Rows that are narrower than this go to the epilogue several at a time, as each call has a cost.
+const WIDE_ROW: usize = 256;
+
 /// The ids, and how they name the rows of tables that lie one after another.
 struct Ids {
     ids: Tensor,
+    count: usize,
     /// The ids that each table has rows for.
     held: Range<usize>,
     per_table: usize,
@@ -23,8 +27,19 @@ impl Ids {
     /// `tables` is their shape.
     fn new(ids: &Tensor, first: usize, tables: &[usize]) -> Self {
         let (batch, height) = (&tables[..tables.len() - 2], tables[tables.len() - 2]);
-        let per_table = ids.ty.elements() / batch.iter().product::<usize>();
-        Self { ids: ids.clone(), held: first..first + height, per_table }
+        let count = ids.ty.elements();
+        let per_table = count / batch.iter().product::<usize>();
+        Self { ids: ids.clone(), count, held: first..first + height, per_table }
+    }
+
+    /// [`Tensor::integers`], without counting them again for each id.
+    ///
+    /// # Safety
+    /// The ids are alive.
+    #[inline(always)]
+    unsafe fn all(&self) -> &[i32] {
+        // SAFETY: the graph has checked that they are integers, and the planner keeps those dense.
+        unsafe { from_raw_parts(self.ids.data.0.cast(), self.count) }
     }
 
     /// The row of all tables that the id at `position` names, unless its table has no such row.
@@ -33,8 +48,8 @@ impl Ids {
     /// The ids are alive.
     #[inline(always)]
     unsafe fn row(&self, position: usize) -> Option<usize> {
-        // SAFETY: the graph has checked that they are integers.
-        let id = unsafe { self.ids.integers() }[position] as usize;
+        // SAFETY: the ids are alive.
+        let id = unsafe { self.all() }[position] as usize;
         let table = if position < self.per_table { 0 } else { position / self.per_table };
         self.held.contains(&id).then(|| table * self.held.len() + id - self.held.start)
     }
@@ -64,9 +79,11 @@ struct ScatterAdd<S> {
     ids: Ids,
     rows: Split,
     columns: usize,
-    /// The ids that name a task's rows, each with its position.
     hits: ThreadRegion,
-    sum: ThreadRegion,
+    /// The rows that go to the epilogue at once, and the distance between their sums.
+    tile: usize,
+    pitch: usize,
+    sums: ThreadRegion,
     term: ThreadRegion,
     epilogue: Epilogue,
     scratch: Scratch,
@@ -116,9 +133,13 @@ pub(crate) fn scatter_add<S: Simd>(
         return Box::new(ScatterInPlace { s, dy, ids, to, rows, columns, term, scratch });
     }
     let most_hits = rows.iter().map(|own| ids.positions(&own).len()).max().unwrap_or(0);
+    let tile = if columns < WIDE_ROW { TILE_ROWS } else { 1 };
+    let pitch = columns.next_multiple_of(S::LANES);
     Box::new(ScatterAdd {
-        hits: scratch.per_thread(most_hits * size_of::<(usize, usize)>() / size_of::<f32>()),
-        sum: scratch.per_thread(columns),
+        hits: scratch.per_thread(most_hits * size_of::<u64>() / size_of::<f32>()),
+        tile,
+        pitch,
+        sums: scratch.per_thread(tile * pitch),
         term: scratch.per_thread(columns),
         epilogue: Epilogue::new(&work.stages, columns, rows.parts, &mut scratch),
         s,
@@ -156,17 +177,30 @@ impl<S: Simd> Work for Gather<S> {
 }
 
 impl<S: Simd> ScatterAdd<S> {
-    /// The task's ids in order, and equal ones by position, which fixes the order of each sum.
-    unsafe fn hits<'a>(&self, task: &Task<'_>) -> &'a [(usize, usize)] {
-        let (rows, first) =
-            (self.rows.part(task.index), task.own(self.hits).cast::<(usize, usize)>());
+    /// The low bits of a hit, which hold its position.
+    fn position_bits(&self) -> u32 {
+        usize::BITS - self.ids.count.leading_zeros()
+    }
+
+    /// The ids that name the task's rows, each as its row among those and its position in one number.
+    /// They are sorted, which fixes the order of each sum.
+    unsafe fn hits<'a>(&self, task: &Task<'_>) -> &'a [u64] {
+        let (rows, first) = (self.rows.part(task.index), task.own(self.hits).cast::<u64>());
+        let (Ids { held, per_table, .. }, bits) = (&self.ids, self.position_bits());
         // SAFETY: the positions are those of ids, and this thread's region has room for all of them.
         unsafe {
-            let named = self.ids.positions(&rows).filter_map(|at| Some((self.ids.row(at)?, at)));
             let mut count = 0;
-            for hit in named.filter(|(row, _)| rows.contains(row)) {
-                first.add(count).write(hit);
-                count += 1;
+            for table in rows.start / held.len()..rows.end.div_ceil(held.len()) {
+                let top = table * held.len();
+                let own = rows.start.max(top)..rows.end.min(top + held.len());
+                let (least_id, start) = (held.start + own.start - top, table * per_table);
+                for (position, &id) in (start..).zip(&self.ids.all()[start..][..*per_table]) {
+                    // Each is written and only a hit is kept, as no branch could predict which those are.
+                    let place = (id as usize).wrapping_sub(least_id);
+                    let row = place.wrapping_add(own.start - rows.start) as u64;
+                    first.add(count).write(row << bits | position as u64);
+                    count += usize::from(place < own.len());
+                }
             }
             let hits = from_raw_parts_mut(first, count);
             hits.sort_unstable();
@@ -176,25 +210,30 @@ impl<S: Simd> ScatterAdd<S> {
 
     #[inline(always)]
     unsafe fn task(&self, task: &Task<'_>) {
-        // SAFETY: a hit's position is a row of `dy`, and this thread's regions have a row each.
+        let (rows, bits) = (self.rows.part(task.index), self.position_bits());
+        // SAFETY: a hit's position is a row of `dy`. This thread's regions hold a tile and a row.
         unsafe {
-            let [sum, term] =
-                [self.sum, self.term].map(|it| from_raw_parts_mut(task.own(it), self.columns));
-            let mut hits = self.hits(task).chunk_by(|a, b| a.0 == b.0).peekable();
+            let sums = from_raw_parts_mut(task.own(self.sums), self.tile * self.pitch);
+            let term = from_raw_parts_mut(task.own(self.term), self.columns);
+            let hit =
+                |&it: &u64| (rows.start + (it >> bits) as usize, (it & ((1 << bits) - 1)) as usize);
+            let mut hits = self.hits(task).iter().map(hit).peekable();
             let sink = self.epilogue.sink(task, task.index, 0..self.columns);
-            sum.fill(0.0);
-            // One row at a time, so that each of the epilogue's tensors is one unbroken stream.
-            for row in self.rows.part(task.index) {
-                let own = hits.next_if(|hits| hits[0].0 == row);
-                for &(_, position) in own.unwrap_or_default() {
+            let mut is_zero = false;
+            // In order, so that each of the epilogue's tensors is one unbroken stream.
+            for top in rows.clone().step_by(self.tile) {
+                let tile = top..rows.end.min(top + self.tile);
+                if !std::mem::replace(&mut is_zero, true) {
+                    sums.fill(0.0);
+                }
+                while let Some((row, position)) = hits.next_if(|it| it.0 < tile.end) {
                     self.dy.read_row(position, term);
+                    let sum = &mut sums[(row - top) * self.pitch..];
                     sum.iter_mut().zip(&*term).for_each(|(sum, term)| *sum += term);
+                    is_zero = false;
                 }
-                let values = Values { first: sum.as_ptr(), pitch: 0 };
-                sink.put(self.s, values, &Rows::consecutive(row..row + 1), 0..self.columns);
-                if own.is_some() {
-                    sum.fill(0.0);
-                }
+                let values = Values { first: sums.as_ptr(), pitch: self.pitch };
+                sink.put(self.s, values, &Rows::consecutive(tile), 0..self.columns);
             }
         }
     }
