@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
-"""Holds Othello's net to its twin in PyTorch.
+"""Holds Othello's nets to their twins in PyTorch.
 
-    othello.py parity    the embedded net's evaluations, along a random game
-    othello.py race      self-play, search included, against PyTorch running the net alone
+    othello.py parity    the embedded NNUE's and a new ResNet's evaluations, along a random game
+    othello.py race      a ResNet's self-play, search included, against PyTorch on the net alone
 
 In the race PyTorch has batch norm folded in, and gets its fastest way: eager or compiled, in f32 or
 bf16, as one process on all cores or as one process on each. Its rounds alternate with ours.
 """
 
 import argparse
+import copy
 import json
 import multiprocessing
 import os
@@ -27,6 +28,21 @@ from torch import nn
 
 EMBEDDED = Path(__file__).parent.parent / "crates/othello/assets/default.safetensors"
 SECONDS = 5
+SIGN = {"black": 1, "white": -1}
+PATTERNS = [
+    "a1 b1 c1 d1 e1 f1 g1 h1",
+    "a2 b2 c2 d2 e2 f2 g2 h2",
+    "a3 b3 c3 d3 e3 f3 g3 h3",
+    "a4 b4 c4 d4 e4 f4 g4 h4",
+    "a1 b1 c1 a2 b2 c2 a3 b3 c3",
+    "a1 b1 c1 d1 a2 b2 c2 d2",
+    "h1 g1 f1 e1 h2 g2 f2 e2",
+    "c1 d1 e1 f1 c2 d2 e2 f2",
+    "a1 b2 c3 d4 e5 f6 g7 h8",
+    "a1 b1 c2 d3 e4 f5 g6 h7",
+    "b1 c1 d2 e3 f4 g5 h6 h7",
+    "d1 e2 f3 g4 h5 f1 g2 h3",
+]
 
 
 class Block(nn.Module):
@@ -39,19 +55,45 @@ class Block(nn.Module):
         return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + x).relu()
 
 
-class Twin(nn.Module):
+class Resnet(nn.Module):
     def __init__(self, blocks: int = 5, width: int = 48) -> None:
         super().__init__()
         self.conv, self.bn = nn.Conv2d(8, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(blocks)))
         self.squares, self.value = nn.Conv2d(width, 2, 1), nn.Conv2d(width, 32, 1)
         self.outcome = nn.Linear(32, 2)
-        self.load_state_dict(load_file(EMBEDDED))
         self.eval()
 
     def forward(self, planes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         x = self.blocks(self.bn(self.conv(planes)).relu())
         return self.squares(x)[:, 0].flatten(1), self.outcome(self.value(x).relu().mean((2, 3)))
+
+
+class Nnue:
+    def __init__(self, path: Path = EMBEDDED) -> None:
+        tensors = load_file(path).items()
+        self.weights = {name: it / 128 if it.dtype == torch.int8 else it for name, it in tensors}
+
+    def lead(self, board: Board, colour: str) -> float:
+        """The final lead of `colour`, which is to move, in discs."""
+        moves, replies = (len(board.moves(it)) for it in (colour, OTHER[colour]))
+        if not moves:
+            return -self.lead(board, OTHER[colour])
+        weights, stage = self.weights, 64 - len(board.discs)
+        digit = {None: 0, colour: 1, OTHER[colour]: 2}
+        grid = torch.tensor([digit[board.discs.get(it)] for it in board.squares.values()])
+        pooled = torch.zeros(())
+        for turns in range(4):
+            view, total = grid.reshape(8, 8).rot90(turns), weights["stage.bias"][stage]
+            for number, names in enumerate(PATTERNS):
+                digits = (view[board.squares[it]] for it in names.upper().split())
+                row = sum(int(it) * 3**place for place, it in enumerate(digits))
+                total = total + weights[f"patterns.{number}"][row]
+            pooled = pooled + total.clamp(0, 1).square()
+        hidden = pooled @ weights["hidden.weight"] + weights["stage.hidden"][stage]
+        hidden = hidden + weights["moves"][moves] + weights["replies"][replies]
+        output = (weights["stage.output"][stage] + weights["output.weight"]).reshape(2, -1)
+        return 16 * float(hidden.relu() @ output[0])
 
 
 def images_of(board: Board, colour: str) -> torch.Tensor:
@@ -66,27 +108,54 @@ def images_of(board: Board, colour: str) -> torch.Tensor:
     return torch.stack([it.rot90(k, (1, 2)) for it in (planes, planes.mT) for k in range(4)])
 
 
-def parity() -> None:
-    board, colour, rng, twin = Board(), "black", random.Random(0), Twin()
-    commands, wanted = "", []
+def evaluations(player: object) -> list[tuple[Board, str, dict]]:
+    """Along a random game: the board, the side to move, and what `player` says with no search."""
+    board, colour, rng = Board(), "black", random.Random(0)
+    commands, positions = "", []
     while len(board.discs) < 58:
         if moves := board.moves(colour):
-            outcome = twin(images_of(board, colour))[1] * (1 if colour == "black" else -1)
-            wanted.append(torch.stack([outcome[:, 0].tanh(), outcome[:, 1]], 1))
+            positions.append((copy.deepcopy(board), colour))
             commands += "shardwise-evaluate\n"
         move = rng.choice(moves or ["pass"])
         board.play(colour, move)
         commands += f"play {colour} {move}\n"
         colour = OTHER[colour]
-    engine = [twins.BINARY, *"othello gtp --sims 0 --exact 0 --precision f32".split()]
+    flags = "--sims 0 --exact 0 --precision f32".split()
+    engine = [twins.BINARY, "othello", "gtp", str(player), *flags]
     replies = subprocess.check_output(engine, input=commands, text=True).split("\n\n")
     found = [json.loads(reply[2:]) for reply in replies if "{" in reply]
-    errors = [
-        (images - torch.tensor([it["value"], it["lead"] / 32])).abs().amax(1).min().item()
-        for it, images in zip(found, wanted, strict=True)
-    ]
-    print(f"the largest error over {len(errors)} positions is {max(errors):.1e}")
-    assert max(errors) < 1e-3
+    return [(*position, it) for position, it in zip(positions, found, strict=True)]
+
+
+def nnue_error(twin: Nnue, board: Board, colour: str, found: dict) -> float:
+    """In discs. With no simulations it takes the move whose board it likes best."""
+
+    def after(move: str) -> float:
+        later = copy.deepcopy(board)
+        later.play(colour, move)
+        return -twin.lead(later, OTHER[colour])
+
+    return abs(max(map(after, board.moves(colour))) - SIGN[colour] * found["lead"])
+
+
+def resnet_error(twin: Resnet, board: Board, colour: str, found: dict) -> float:
+    outcome = twin(images_of(board, colour))[1] * SIGN[colour]
+    images = torch.stack([outcome[:, 0].tanh(), outcome[:, 1]], 1)
+    return (images - torch.tensor([found["value"], found["lead"] / 32])).abs().amax(1).min().item()
+
+
+def parity() -> None:
+    nnue, resnet = Nnue(), Resnet(2, 16)
+    error = max(nnue_error(nnue, *it) for it in evaluations("default"))
+    print(f"the NNUE's integers are within {error:.2f} discs")
+    assert error < 0.5
+    with tempfile.TemporaryDirectory() as run:
+        flags = "--blocks 2 --channels 16 --sims 2 --games 400 --out".split()
+        twins.shardwise("othello", "train", *flags, run)
+        resnet.load_state_dict(load_file(Path(run, "model.safetensors")))
+        error = max(resnet_error(resnet, *it) for it in evaluations(run))
+    print(f"the ResNet's largest error is {error:.1e}")
+    assert error < 1e-3
 
 
 @torch.no_grad()
@@ -94,7 +163,7 @@ def torch_rate(variant: str, precision: str, threads: int, batch: int, start: fl
     torch.set_num_threads(threads)
     kind = torch.bfloat16 if precision == "bf16" else torch.float32
     planes = torch.rand(batch, 8, 8, 8).to(kind, memory_format=torch.channels_last)
-    net = Twin()
+    net = Resnet()
     for owner, number in [(net, ""), *((block, it) for block in net.blocks for it in "12")]:
         conv, norm = getattr(owner, f"conv{number}"), getattr(owner, f"bn{number}")
         setattr(owner, f"conv{number}", nn.utils.fuse_conv_bn_eval(conv, norm))
@@ -131,7 +200,8 @@ def race(batch: int) -> None:
         for _ in range(3):
             with tempfile.TemporaryDirectory() as run:
                 flags = ["--games", batch * cores * 5, "--batch-size", batch, "--out", run]
-                ours = twins.shardwise("othello", "train", *flags)["evaluations_per_second"]
+                result = twins.shardwise("othello", "train", "--net", "resnet", *flags)
+                ours = result["evaluations_per_second"]
             ratios.append(ours / (rate := theirs(*best)))
             print(f"self-play {ours:.0f}/s, PyTorch {rate:.0f}/s")
     print(f"ratio {statistics.median(ratios):.2f}")

@@ -23,7 +23,7 @@ pub fn run(
 ) -> Result<(), Box<dyn Error>> {
     match command {
         OthelloCommand::Train(flags) => {
-            let summary = othello::train(&train_options(flags, team), console)?;
+            let summary = othello::train(&train_options(flags, team)?, console)?;
             match summary.stopped_after {
                 None => print(&summary, json, show_summary, console),
                 Some(_) if team.rank() > 0 => Err(crate::Error::Interrupted.into()),
@@ -80,23 +80,23 @@ fn contest(options: &ContestOptions, console: &mut Console) -> crate::Result<Sta
     Ok(standings)
 }
 
-fn train_options(flags: LearnFlags, team: &Team) -> TrainOptions {
+fn train_options(flags: LearnFlags, team: &Team) -> crate::Result<TrainOptions> {
     let LearnFlags { minutes, games, resume, compute, settings, .. } = flags;
     let compute = Compute { team: team.clone(), ..compute.into() };
     let origin = match (supervisor::restarted_run(), resume) {
         // The run has stored its goal, which the flags would move further away.
         (Some(run), _) => {
-            return TrainOptions {
+            return Ok(TrainOptions {
                 origin: Origin::Resumed(run),
                 minutes: None,
                 games: None,
                 compute,
-            };
+            });
         }
         (None, Some(run)) => Origin::Resumed(run),
-        (None, None) => Origin::Fresh((&settings).into(), settings.out),
+        (None, None) => Origin::Fresh(settings.settings()?, settings.out),
     };
-    TrainOptions { origin, minutes, games, compute }
+    Ok(TrainOptions { origin, minutes, games, compute })
 }
 
 fn show_summary(summary: &Summary) -> String {
@@ -164,21 +164,28 @@ impl Observer for Console {
                     String::new()
                 };
                 self.say(format_args!(
-                    "game      Othello on {size}×{size}, {} simulations a move\nnet       {} blocks of {} channels\ndevice    {device}\nrun       {}{resumed}",
-                    settings.simulations, net.blocks, net.channels, run.display()
+                    "game      Othello on {size}×{size}, {} simulations a move\nnet       {net}\ndevice    {device}\nrun       {}{resumed}",
+                    settings.simulations, run.display()
                 ));
             }
             Event::Notice(text) => self.say(format_args!("note: {text}")),
             Event::Round(round) => {
                 supervisor::report(None);
                 self.say(format_args!(
-                    "round {}  {}  {} games  policy loss {:.3}  value loss {:.3}  trial {}  Elo {:.0}",
+                    "round {}  {}  {} games{}  value loss {:.3}  trial {}  Elo {:.0}",
                     round.round,
                     duration(round.seconds),
                     count(round.games),
-                    round.policy_loss,
+                    round
+                        .policy_loss
+                        .map(|it| format!("  policy loss {it:.3}"))
+                        .unwrap_or_default(),
                     round.value_loss,
-                    show_score(round.trial) + &round.playoff.map(|it| format!(", playoff {}", show_score(it))).unwrap_or_default(),
+                    show_score(round.trial)
+                        + &round
+                            .playoff
+                            .map(|it| format!(", playoff {}", show_score(it)))
+                            .unwrap_or_default(),
                     round.elo,
                 ));
             }

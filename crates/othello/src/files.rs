@@ -10,9 +10,10 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use crate::formats::{ggf, obf};
-use crate::net::Compute;
-use crate::rules::{Move, Solution, Solver, Stop};
+use crate::alpha_beta::{MAX_EMPTIES, Searcher};
+use crate::compute::Compute;
+use crate::formats::{Record, obf, read_games};
+use crate::rules::Move;
 use crate::{Error, Result};
 
 /// The positions of a file, solved.
@@ -37,14 +38,13 @@ pub struct Solved {
     pub seconds: f64,
 }
 
-/// Solves the positions of an OBF file, one on each thread.
+/// Solves the positions of an OBF file, one on each thread. Threads that are left over help.
 pub fn solve(path: &Path, threads: Option<usize>) -> Result<Solutions> {
     let compute = Compute { threads, ..Compute::default() };
     compute.check()?;
     let positions = obf::read(path)?;
-    if let Some((line, it)) = positions.iter().find(|it| it.1.board.empties() > Solver::MAX_EMPTIES)
-    {
-        let (empties, limit) = (it.board.empties(), Solver::MAX_EMPTIES);
+    if let Some((line, it)) = positions.iter().find(|it| it.1.board.empties() > MAX_EMPTIES) {
+        let (empties, limit) = (it.board.empties(), MAX_EMPTIES);
         return Err(Error::file(
             path,
             format!(
@@ -53,16 +53,16 @@ pub fn solve(path: &Path, threads: Option<usize>) -> Result<Solutions> {
         ));
     }
     let (next, solved) = (AtomicUsize::new(0), vec![OnceLock::new(); positions.len()]);
+    let at_once = compute.threads().min(positions.len());
     let work = || {
-        let mut solver = Solver::default();
+        let mut solver = Searcher::solver();
+        solver.threads = compute.threads() / at_once;
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(&(line, position)) = positions.get(index) else { break };
             let began = Instant::now();
-            let Solution { best, score } =
-                solver.solve(position.board, Stop::default()).expect("nothing stops it");
-            let (r#move, seconds) =
-                (best.map_or(Move::Pass, Move::Place).to_string(), began.elapsed().as_secs_f64());
+            let (score, best) = solver.solve(position.board);
+            let (r#move, seconds) = (best.to_string(), began.elapsed().as_secs_f64());
             solved[index].get_or_init(|| Solved {
                 line,
                 empties: position.board.empties(),
@@ -72,7 +72,7 @@ pub fn solve(path: &Path, threads: Option<usize>) -> Result<Solutions> {
             });
         }
     };
-    thread::scope(|scope| (0..compute.threads()).for_each(|_| drop(scope.spawn(work))));
+    thread::scope(|scope| (0..at_once).for_each(|_| drop(scope.spawn(work))));
     Ok(Solutions { positions: solved.into_iter().filter_map(OnceLock::into_inner).collect() })
 }
 
@@ -96,9 +96,9 @@ pub struct Replayed {
     pub score: Option<i32>,
 }
 
-/// Replays the games of a GGF file, and writes them to the new file `out`, one on each line.
+/// Replays the games of a file, and writes them to the new GGF file `out`, one on each line.
 pub fn replay(path: &Path, out: Option<&Path>) -> Result<Games> {
-    let records = ggf::read(path)?;
+    let records = read_games(path)?;
     if let Some(out) = out {
         let written = File::create_new(out).map(BufWriter::new).and_then(|mut file| {
             records.iter().try_for_each(|record| writeln!(file, "{record}"))?;
@@ -106,7 +106,7 @@ pub fn replay(path: &Path, out: Option<&Path>) -> Result<Games> {
         });
         written.map_err(|cause| Error::file(out, cause))?;
     }
-    let replayed = |record: &ggf::Record| Replayed {
+    let replayed = |record: &Record| Replayed {
         black: record.tag("PB").unwrap_or("?").into(),
         white: record.tag("PW").unwrap_or("?").into(),
         moves: record.game.moves().iter().map(Move::to_string).collect(),

@@ -1,26 +1,28 @@
 //! The private parsers, for fuzzing. Each gives its refusal, and panics if what it took is unsound.
 
-use std::sync::{Arc, LazyLock};
+use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::formats::{ggf, obf};
-use crate::net::{Compute, Model, Server, Shape};
+use crate::compute::Compute;
+use crate::formats::{ggf, obf, parse_games};
+use crate::model::Model;
+use crate::nnue::Nnue;
 use crate::protocols::{Engine, Session, read_line};
 use crate::rules::Colour;
-use crate::search::{Strength, Thinker};
 use crate::serve::{Request, Response};
+use crate::thinker::{Strength, Thinker, Thinkers};
 
-/// The commands are under test and not the play, so the smallest net will do.
 static THINKER: LazyLock<Thinker> = LazyLock::new(|| {
-    let shape = Shape { blocks: 0, channels: 1 };
-    let tensors = Model::parameters(shape).iter().map(|it| vec![0.1; it.elements()]).collect();
-    let server = Server::start(&Compute { threads: Some(1), ..Compute::default() });
-    Thinker::new(Arc::new(server.expect("a CPU is there")), Model::new(shape, tensors))
+    let (compute, model) = (Compute::default(), Model::Nnue(Nnue::embedded()));
+    let started = Thinkers::new(&compute).and_then(|mut it| it.start(model));
+    started.expect("an NNUE needs no device")
 });
 
-/// Games come back the same once they are written.
-pub fn ggf(bytes: &[u8]) -> Result<(), String> {
-    for record in ggf::parse(&String::from_utf8_lossy(bytes))? {
+/// Games of any format come back the same once they are written. `path` is where they would be.
+pub fn games(bytes: &[u8], path: &Path) -> Result<(), String> {
+    for record in parse_games(bytes, path)? {
+        record.clock();
         assert_eq!(ggf::parse(&record.to_string()), Ok(vec![record]));
     }
     Ok(())
@@ -39,7 +41,7 @@ pub fn obf(bytes: &[u8]) -> Result<(), String> {
 /// Each reply is one block, or the controller would lose count of them.
 pub fn gtp(mut bytes: &[u8]) -> Result<(), String> {
     let mut session = Session::new(Strength::default(), Some(Duration::ZERO));
-    let (mut thinker, mut outcome) = (THINKER.twin(), Ok(()));
+    let (mut thinker, mut outcome) = (THINKER.twin(1, Some(0)), Ok(()));
     while let Some(line) = read_line(&mut bytes).map_err(|cause| cause.to_string())? {
         let Some(reply) = session.reply(&line, &mut thinker) else { continue };
         assert_eq!(reply.find("\n\n"), Some(reply.len() - 2), "{reply:?}");
@@ -53,7 +55,8 @@ pub fn gtp(mut bytes: &[u8]) -> Result<(), String> {
 
 /// Each answer and each refusal is one line.
 pub fn nboard(mut bytes: &[u8]) -> Result<(), String> {
-    let (mut engine, mut outcome) = (Engine::new(THINKER.twin(), Strength::default()), Ok(()));
+    let (mut engine, mut outcome) =
+        (Engine::new(THINKER.twin(1, Some(0)), Strength::default()), Ok(()));
     let mut say = |text: String| assert!(!text.contains('\n'), "{text:?}");
     while let Some(line) = read_line(&mut bytes).map_err(|cause| cause.to_string())? {
         engine.hurry();

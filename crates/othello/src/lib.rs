@@ -2,6 +2,9 @@
 //!
 //! This is the inside of the `shardwise othello` commands. Its items are no stable interface.
 
+mod alpha_beta;
+mod clock;
+mod compute;
 mod contest;
 mod error;
 mod files;
@@ -10,27 +13,35 @@ mod formats;
 pub mod fuzzing;
 mod learning;
 mod library;
-mod net;
+mod mcts;
+mod model;
+mod nnue;
 mod observer;
+mod openings;
+mod pages;
 mod players;
 mod protocols;
 mod rating;
+mod resnet;
 mod rules;
-mod search;
 mod serve;
+mod simd;
+mod thinker;
 
 use library::{Error, Result};
 
+pub use compute::Compute;
 pub use contest::{
     Colours, ContestOptions, Entrant, LeagueResult, MatchResult, Rating, Standings, contest,
 };
 pub use files::{Games, Replayed, Solutions, Solved, replay, solve};
-pub use learning::{Gain, Origin, Round, Settings, Summary, TrainOptions, train};
-pub use net::{Compute, Shape};
+pub use learning::{Gain, Origin, Rated, Round, Settings, Summary, TrainOptions, train};
+pub use model::Architecture;
 pub use observer::{Event, Observer};
 pub use players::Spec;
 pub use protocols::{EngineOptions, gtp, nboard};
 pub use rating::{Elo, Score};
+pub use resnet::Shape;
 pub use rules::Size;
-pub use search::Strength;
 pub use serve::{ServeOptions, Site};
+pub use thinker::Strength;

@@ -21,7 +21,7 @@ pub struct Score {
 }
 
 /// A rating with its 95% confidence interval.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Elo {
     /// The estimate.
     pub elo: f64,
@@ -32,14 +32,18 @@ pub struct Elo {
 }
 
 impl Elo {
-    pub(crate) fn around(elo: f64, reach: f64) -> Self {
-        Self { elo, elo_low: elo - reach, elo_high: elo + reach }
-    }
-
     /// With the interval of only the `share` of its games that differ. A repeated game is no news.
     pub(crate) fn of_distinct(self, share: f64) -> Self {
         let widened = |bound: f64| self.elo + (bound - self.elo) / share.sqrt();
         Self { elo_low: widened(self.elo_low), elo_high: widened(self.elo_high), ..self }
+    }
+
+    /// The sum with a lead that other games have measured.
+    pub(crate) fn plus(self, other: Self) -> Self {
+        let elo = self.elo + other.elo;
+        let below = (self.elo - self.elo_low).hypot(other.elo - other.elo_low);
+        let above = (self.elo_high - self.elo).hypot(other.elo_high - other.elo);
+        Self { elo, elo_low: elo - below, elo_high: elo + above }
     }
 
     pub(crate) fn above(self, base: f64) -> Self {
@@ -67,20 +71,25 @@ impl Score {
         self.points() / self.games() as f64
     }
 
+    /// The opponent's.
+    pub(crate) fn reversed(self) -> Self {
+        Self { wins: self.losses, losses: self.wins, ..self }
+    }
+
     fn points(self) -> f64 {
         self.wins as f64 + self.draws as f64 / 2.0
     }
 
-    /// The points and games with one more game, which goes as the starting ratings, `ahead` apart,
-    /// predict. It keeps the rating of a clean sweep finite.
-    fn tempered(self, ahead: f64) -> (f64, f64) {
+    /// The points and games with `more` games, which go as the starting ratings, `ahead` apart,
+    /// predict. That keeps the rating of a clean sweep finite.
+    fn tempered(self, ahead: f64, more: f64) -> (f64, f64) {
         let expected = 1.0 / (1.0 + (-ahead / POINTS).exp());
-        (self.points() + expected.clamp(0.01, 0.99), self.games() as f64 + 1.0)
+        (self.points() + more * expected.clamp(0.01, 0.99), self.games() as f64 + more)
     }
 
     /// The lead over the opponent of one who started `ahead` of it, with Wilson's interval.
     pub(crate) fn elo(self, ahead: f64) -> Elo {
-        let (points, games) = self.tempered(ahead);
+        let (points, games) = self.tempered(ahead, 1.0);
         let reach = Z * (points * (games - points) / games + Z * Z / 4.0).sqrt();
         let bound = |reach: f64| (points + Z * Z / 2.0 + reach) / (games + Z * Z);
         let [elo, elo_low, elo_high] =
@@ -97,48 +106,71 @@ impl AddAssign for Score {
     }
 }
 
-/// The likeliest ratings, whose mean is that of the `starting` ones, if `table[a][b]` is the score
-/// of `a` against `b`.
-pub(crate) fn rate(table: &[Vec<Score>], starting: &[f64]) -> Vec<Elo> {
-    let mut ratings = vec![0.0; table.len()];
-    // The points that a player has over those expected, and the variance of the expected ones.
-    let against = |player: usize, other: usize, ratings: &[f64]| {
-        let (points, games) = table[player][other].tempered(starting[player] - starting[other]);
-        let chance = 1.0 / (1.0 + (ratings[other] - ratings[player]).exp());
-        (points - games * chance, games * chance * (1.0 - chance))
-    };
-    let surplus = |player: usize, ratings: &[f64]| {
-        let others = (0..table.len()).filter(|&other| other != player);
-        let each = others.map(|other| against(player, other, ratings));
-        each.fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
-    };
-    for _ in 0..10_000 {
-        let mut largest = 0.0f64;
-        for player in 0..table.len() {
-            let (surplus, variance) = surplus(player, &ratings);
-            let step = (surplus / variance).clamp(-1.0, 1.0);
-            ratings[player] += step;
-            largest = largest.max(step.abs());
+/// The likeliest ratings of a league's players, in log-odds, and their covariance.
+pub(crate) struct Ratings {
+    ratings: Vec<f64>,
+    covariance: Vec<Vec<f64>>,
+}
+
+impl Ratings {
+    /// `table[a][b]` is the score of `a` against `b`. The mean stays that of the `starting` ratings.
+    pub fn fit(table: &[Vec<Score>], starting: &[f64]) -> Self {
+        // Each player has one more game in all. One for each pair would pull a wide league together.
+        let more = 1.0 / (table.len() - 1) as f64;
+        let mut ratings = vec![0.0; table.len()];
+        // The points that a player has over those expected, and the variance of the expected ones.
+        let against = |player: usize, other: usize, ratings: &[f64]| {
+            let (points, games) =
+                table[player][other].tempered(starting[player] - starting[other], more);
+            let chance = 1.0 / (1.0 + (ratings[other] - ratings[player]).exp());
+            (points - games * chance, games * chance * (1.0 - chance))
+        };
+        let surplus = |player: usize, ratings: &[f64]| {
+            let others = (0..table.len()).filter(|&other| other != player);
+            let each = others.map(|other| against(player, other, ratings));
+            each.fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
+        };
+        for _ in 0..10_000 {
+            let mut largest = 0.0f64;
+            for player in (0..table.len()).filter(|_| table.len() > 1) {
+                let (surplus, variance) = surplus(player, &ratings);
+                let step = (surplus / variance).clamp(-1.0, 1.0);
+                ratings[player] += step;
+                largest = largest.max(step.abs());
+            }
+            if largest < 1e-9 {
+                break;
+            }
         }
-        if largest < 1e-9 {
-            break;
-        }
+        let mean = (ratings.iter().sum::<f64>() - starting.iter().sum::<f64>() / POINTS)
+            / ratings.len() as f64;
+        // The covariance is the pseudo-inverse of the Fisher information. Games say nothing of the mean,
+        // so a constant makes that invertible, and is taken off again.
+        let (players, constant) = (0..table.len(), 1.0 / table.len() as f64);
+        let information = |a: usize, b: usize| {
+            constant + if a == b { surplus(a, &ratings).1 } else { -against(a, b, &ratings).1 }
+        };
+        let row = |a| players.clone().map(|b| information(a, b)).collect();
+        let mut covariance = inverse(players.clone().map(row).collect());
+        covariance.iter_mut().flatten().for_each(|it| *it -= constant);
+        Self { ratings: ratings.iter().map(|it| it - mean).collect(), covariance }
     }
-    let mean = (ratings.iter().sum::<f64>() - starting.iter().sum::<f64>() / POINTS)
-        / ratings.len() as f64;
-    // The covariance is the pseudo-inverse of the Fisher information. Games say nothing of the mean,
-    // so a constant makes that invertible, and is taken off again.
-    let (players, constant) = (0..table.len(), 1.0 / table.len() as f64);
-    let information = |a: usize, b: usize| {
-        constant + if a == b { surplus(a, &ratings).1 } else { -against(a, b, &ratings).1 }
-    };
-    let row = |a| players.clone().map(|b| information(a, b)).collect();
-    let covariance = inverse(players.clone().map(row).collect());
-    let rating = |player: usize| {
-        let deviation = (covariance[player][player] - constant).sqrt();
-        Elo::around(POINTS * (ratings[player] - mean), POINTS * Z * deviation)
-    };
-    players.map(rating).collect()
+
+    pub fn of(&self, player: usize) -> Elo {
+        Self::elo(self.ratings[player], self.covariance[player][player])
+    }
+
+    /// How far `player` is ahead of `other`.
+    pub fn lead(&self, player: usize, other: usize) -> Elo {
+        let Self { ratings, covariance: of } = self;
+        let variance = of[player][player] + of[other][other] - 2.0 * of[player][other];
+        Self::elo(ratings[player] - ratings[other], variance)
+    }
+
+    fn elo(odds: f64, variance: f64) -> Elo {
+        let (elo, reach) = (POINTS * odds, POINTS * Z * variance.sqrt());
+        Elo { elo, elo_low: elo - reach, elo_high: elo + reach }
+    }
 }
 
 /// Gauss-Jordan elimination in place. A positive definite matrix needs no pivoting.
@@ -197,7 +229,7 @@ mod tests {
                 (table[a][b], table[b][a]) =
                     (score(wins, 0, 400 - wins), score(400 - wins, 0, wins));
             }
-            let found = rate(&table, &[0.0; 4])[3];
+            let found = Ratings::fit(&table, &[0.0; 4]).of(3);
             (found.elo_low..found.elo_high).contains(&truth[3])
         };
         let covered = (0..1000).filter(covers).count();
@@ -212,7 +244,8 @@ mod tests {
             score(wins, 0, 100_000 - wins)
         };
         let table: Vec<_> = truth.iter().map(|&a| truth.map(|b| against(a, b)).to_vec()).collect();
-        for (found, truth) in rate(&table, &[1500.0; 4]).iter().zip(truth) {
+        let ratings = Ratings::fit(&table, &[1500.0; 4]);
+        for (found, truth) in (0..4).map(|it| ratings.of(it)).zip(truth) {
             assert!(
                 (found.elo - 1500.0 - truth).abs() < 0.1 && found.elo_high - found.elo_low < 10.0
             );

@@ -7,7 +7,8 @@ use crate::Error;
 use crate::{Device, Precision};
 use clap::{ArgAction, Args, Subcommand};
 use shardwise_othello::{
-    Colours, Compute, ContestOptions, EngineOptions, Entrant, Settings, Shape, Size, Spec, Strength,
+    Architecture, Colours, Compute, ContestOptions, EngineOptions, Entrant, Settings, Shape, Size,
+    Spec, Strength,
 };
 
 use super::{PRECISIONS, WorkerFlags, device, one_of};
@@ -15,6 +16,8 @@ use super::{PRECISIONS, WorkerFlags, device, one_of};
 const PLAYERS: &str = "`default` (the embedded net), a run's folder, `random`, `gtp:COMMAND` or `nboard:DEPTH:COMMAND`";
 const COLOURS: &[(&str, Colours)] =
     &[("alternate", Colours::Alternate), ("black", Colours::Black), ("white", Colours::White)];
+const NETS: &[(&str, Architecture)] =
+    &[("nnue", Architecture::Nnue), ("resnet", Architecture::Resnet(Shape::USUAL))];
 
 #[derive(Subcommand)]
 pub enum OthelloCommand {
@@ -45,16 +48,16 @@ pub enum OthelloCommand {
         /// Positions with up to 30 empty squares, one on each line
         #[arg(value_name = "FILE.obf")]
         file: PathBuf,
-        /// Positions that are solved at once [default: every core allowed]
+        /// Positions that are solved at once; with fewer in the file, the threads share each [default: every core allowed]
         #[arg(long, value_name = "N")]
         threads: Option<usize>,
     },
     /// Check and list the games of a file
     Replay {
-        /// The games
-        #[arg(value_name = "FILE.ggf")]
+        /// The games, as GGF, PGN, WTHOR or a transcript on each line
+        #[arg(value_name = "FILE")]
         file: PathBuf,
-        /// Write them to this new file, one on each line
+        /// Write them to this new file as GGF, one on each line
         #[arg(short, long, value_name = "FILE.ggf")]
         out: Option<PathBuf>,
     },
@@ -86,9 +89,10 @@ pub struct EngineFlags {
     /// `default` (the embedded net) or a run's folder
     #[arg(default_value = "default")]
     player: Spec,
-    /// Simulations for each move; 0 plays the policy alone
-    #[arg(long, value_name = "N", default_value_t = Strength::default().simulations)]
-    sims: u32,
+    /// Simulations for each move; 0 plays its first choice [default: 800, or as many as its
+    /// time allows]
+    #[arg(long, value_name = "N")]
+    sims: Option<u32>,
     /// Solve positions with up to this many empty squares
     #[arg(long, value_name = "EMPTIES", default_value_t = Strength::default().exact)]
     exact: u32,
@@ -98,7 +102,11 @@ pub struct EngineFlags {
 
 impl From<EngineFlags> for EngineOptions {
     fn from(EngineFlags { player, sims, exact, compute }: EngineFlags) -> Self {
-        Self { player, strength: Strength { simulations: sims, exact }, compute: compute.into() }
+        Self {
+            player,
+            strength: Strength { simulations: sims, exact, plies: None },
+            compute: compute.into(),
+        }
     }
 }
 
@@ -113,9 +121,12 @@ pub struct ContestFlags {
     /// The board's side
     #[arg(long, value_name = "4|6|8", default_value_t = Size::EIGHT, conflicts_with = "openings")]
     size: Size,
-    /// Start from the games of this file [default: random openings]
-    #[arg(long, value_name = "FILE.ggf")]
+    /// Start from the games of this file, in any format that `replay` reads [default: random openings]
+    #[arg(long, value_name = "FILE")]
     openings: Option<PathBuf>,
+    /// Take only the openings that the embedded net finds even to within 2 discs
+    #[arg(long)]
+    balanced: bool,
     /// The moves of an opening [default: as few as make all differ; from a file, 8 of a finished game]
     #[arg(long, value_name = "N")]
     opening_moves: Option<usize>,
@@ -141,7 +152,7 @@ pub struct ContestFlags {
 #[derive(Args)]
 #[command(next_help_heading = "One value for all players, or a comma-separated one for each")]
 struct PlayerFlags {
-    /// A net's simulations for each move; 0 plays its policy alone [default: 800, or as many as its
+    /// A net's simulations for each move; 0 plays its first choice [default: 800, or as many as its
     /// time allows]
     #[arg(long, value_name = "N", value_delimiter = ',', action = ArgAction::Set)]
     sims: Vec<u32>,
@@ -163,7 +174,17 @@ struct PlayerFlags {
 impl ContestFlags {
     pub fn options(self, players: Vec<Spec>) -> Result<ContestOptions, Error> {
         let Self {
-            games, colours, size, openings, opening_moves, seed, parallel, out, each, ..
+            games,
+            colours,
+            size,
+            openings,
+            balanced,
+            opening_moves,
+            seed,
+            parallel,
+            out,
+            each,
+            ..
         } = self;
         let PlayerFlags { sims, exact, minutes, elo, dir } = each;
         let lengths = [
@@ -183,14 +204,12 @@ impl ContestFlags {
             values.get(player).or(values.first()).cloned()
         }
         let entrant = |(index, spec)| {
-            let (minutes, usual) =
-                (own(&minutes, index).filter(|&it| it != 0.0), Strength::default());
-            let simulations =
-                if minutes.is_some() { Strength::MAX_SIMULATIONS } else { usual.simulations };
             let strength = Strength {
-                simulations: own(&sims, index).unwrap_or(simulations),
-                exact: own(&exact, index).unwrap_or(usual.exact),
+                simulations: own(&sims, index),
+                exact: own(&exact, index).unwrap_or(Strength::default().exact),
+                plies: None,
             };
+            let minutes = own(&minutes, index).filter(|&it| it != 0.0);
             Entrant {
                 spec,
                 strength,
@@ -208,6 +227,7 @@ impl ContestFlags {
             size,
             openings,
             opening_moves,
+            balanced,
             seed,
             parallel,
             timeout,
@@ -248,41 +268,58 @@ pub struct RunSettings {
     /// The board's side
     #[arg(long, value_name = "4|6|8", default_value_t = Size::EIGHT)]
     size: Size,
-    /// The net's residual blocks
-    #[arg(long, value_name = "N", default_value_t = Settings::default().net.blocks)]
-    blocks: usize,
-    /// The net's channels
-    #[arg(long, value_name = "N", default_value_t = Settings::default().net.channels)]
-    channels: usize,
-    /// Simulations for each move
-    #[arg(long, value_name = "N", default_value_t = Settings::default().simulations)]
-    sims: usize,
-    /// Solve positions with up to this many empty squares
-    #[arg(long, value_name = "EMPTIES", default_value_t = Settings::default().exact)]
-    exact: u32,
+    /// The kind of net [default: nnue, or resnet with --blocks or --channels]
+    #[arg(long, value_name = "KIND", value_parser = one_of(NETS))]
+    net: Option<Architecture>,
+    /// A ResNet's residual blocks [default: 5]
+    #[arg(long, value_name = "N")]
+    blocks: Option<usize>,
+    /// A ResNet's channels [default: 48]
+    #[arg(long, value_name = "N")]
+    channels: Option<usize>,
+    /// Simulations for each move [default: 2, or 16 for a ResNet]
+    #[arg(long, value_name = "N")]
+    sims: Option<usize>,
+    /// Solve positions with up to this many empty squares [default: 12, or 10 for a ResNet]
+    #[arg(long, value_name = "EMPTIES")]
+    exact: Option<u32>,
     /// Decides the first weights and the openings
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 }
 
-impl From<&RunSettings> for Settings {
-    fn from(&RunSettings { size, blocks, channels, sims, exact, seed, .. }: &RunSettings) -> Self {
-        Self { size, net: Shape { blocks, channels }, simulations: sims, exact, seed }
+impl RunSettings {
+    pub fn settings(&self) -> Result<Settings, Error> {
+        let Self { size, net, blocks, channels, sims, exact, seed, .. } = *self;
+        let net = match (net, blocks.or(channels)) {
+            (None | Some(Architecture::Nnue), None) => Architecture::Nnue,
+            (Some(Architecture::Nnue), Some(_)) => {
+                return Err(Error::Usage("--blocks and --channels are of --net resnet".into()));
+            }
+            _ => Architecture::Resnet(Shape {
+                blocks: blocks.unwrap_or(Shape::USUAL.blocks),
+                channels: channels.unwrap_or(Shape::USUAL.channels),
+            }),
+        };
+        let usual = Settings::new(net);
+        let (simulations, exact) =
+            (sims.unwrap_or(usual.simulations), exact.unwrap_or(usual.exact));
+        Ok(Settings { size, net, simulations, exact, seed })
     }
 }
 
 #[derive(Args)]
 pub struct ComputeFlags {
-    /// Where nets run. Othello has never run on a GPU
+    /// Where nets train and a ResNet plays. Othello has never run on a GPU
     #[arg(long, value_parser = device(), default_value = "cpu")]
     device: Device,
     /// Threads that compute [default: every core allowed, or a worker's share]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// The arithmetic [default: bf16 where it is faster, else f32]
+    /// The arithmetic of training and of a ResNet [default: bf16 where it is faster, else f32]
     #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
     precision: Option<Precision>,
-    /// The most positions that a net takes at once [default: 64, or 1,024 on a GPU]
+    /// The most positions that a ResNet takes at once [default: 64, or 1,024 on a GPU]
     #[arg(short, long, value_name = "N")]
     batch_size: Option<usize>,
 }

@@ -77,7 +77,8 @@ fn a_flipped_bit_in_any_file_of_the_last_round_changes_nothing() {
     resume("unbroken");
 
     let mut names: Vec<_> = contents(&place.path("stopped")).into_keys().collect();
-    names.retain(|it| !it.ends_with(".lock") && !it.to_str().unwrap().contains("round-1"));
+    let is_earlier = |it: &Path| it.starts_with("nets") || it.to_str().unwrap().contains("round-1");
+    names.retain(|it| !it.ends_with(".lock") && !is_earlier(it));
     assert_eq!(names.len(), 10, "{names:?}");
     for (at, name) in names.iter().map(|it| it.to_str().unwrap()).enumerate() {
         let run = format!("run-{at}");
@@ -100,6 +101,25 @@ fn workers_fall_back_as_far_as_the_untrained_net() {
     let (_, said) = place.run(&format!("othello train --resume run {compute}"));
     assert_eq!(said.matches("damaged").count(), 1, "{said}");
     assert_same_runs(&place, "unbroken", "run");
+}
+
+#[test]
+fn an_nnues_run_repeats_a_lost_round_and_goes_on_without_a_saved_net() {
+    let (place, mut rng) = (Place::new(), fastrand::Rng::with_seed(5));
+    let compute = "--threads 2 --workers 2";
+    place.run(&format!(
+        "othello train --size 6 --sims 2 --exact 4 {compute} --games 190 -o unbroken"
+    ));
+    copy(&place, "unbroken", "run");
+    flip_a_bit(&place, "run/checkpoint/round-2.learner.safetensors", &mut rng);
+    place.run(&format!("othello train --resume run {compute}"));
+    assert_same_runs(&place, "unbroken", "run");
+
+    let (name, resume) = ("run/nets/round-0.safetensors", "othello train --resume run --games 96");
+    flip_a_bit(&place, name, &mut rng);
+    place.refuses(resume, 1, &[name, "damaged", "delete it"]);
+    fs::remove_file(place.path(name)).unwrap();
+    assert_eq!(place.run(resume).0["games"], 286);
 }
 
 #[test]

@@ -129,3 +129,43 @@ fn a_ping_ends_a_search_that_would_take_for_ever() {
     assert_mentions(&rest, &["pong 7", "not 10", "the position is unknown"]);
     assert!(!rest.contains("100%") && engine.wait().unwrap().success(), "{rest}");
 }
+
+#[test]
+fn the_lines_of_a_hint_have_one_depth_with_either_kind_of_net() {
+    let place = Place::new();
+    place.run("othello train --blocks 1 --channels 8 --minutes 0 -o resnet");
+    for player in ["default", "resnet"] {
+        let said = "set depth 6\nmove f5\nmove d6\nhint 9\n";
+        let heard = converse(&place, &format!("othello nboard {player}"), said);
+        let fields = |word: &str| -> Vec<Vec<&str>> {
+            heard
+                .lines()
+                .filter(|it| it.starts_with(word))
+                .map(|it| it.split(' ').collect())
+                .collect()
+        };
+        let (lines, nodes) = (fields("search "), fields("nodestats ")[0][1].parse::<u64>());
+        assert!(lines.len() == 5 && lines.iter().all(|it| it[4] == lines[0][4]), "{heard}");
+        assert!(nodes.unwrap() > 400 && (lines[0][4] == "6" || player == "resnet"), "{heard}");
+    }
+}
+
+/// No search of these would ever end by itself.
+#[test]
+fn a_clock_or_quit_ends_a_search() {
+    let (place, start) = (Place::new(), "BO[6 ------ ------ --O*-- --*O-- ------ ------ *]");
+    for (command, said, answer) in [
+        ("nboard", format!("set game (;TI[10:00]{start}B[c2//599.5]W[b2];)\ngo\n"), "=== "),
+        (
+            "nboard",
+            format!("set game (;TI[9:00]TB[9]{start};)\nmove c2//8.5\nmove b2\ngo\n"),
+            "=== ",
+        ),
+        ("nboard", format!("set game (;{start}B[c2]W[b2];)\nhint 9\nquit\n"), "search "),
+        ("gtp", "time_settings 1 0 0\n7 genmove b\n".into(), "=7 "),
+        ("gtp", "time_settings 9999 0 0\ntime_left b 0.5 0\n7 genmove b\n".into(), "=7 "),
+    ] {
+        let heard = converse(&place, &format!("othello {command} --exact 30"), &said);
+        assert!(heard.contains(answer) && !heard.contains("100%"), "{said}{heard}");
+    }
+}

@@ -54,16 +54,35 @@ fn the_policy_alone_learns_to_win_four_by_four_as_white() {
     assert_learns_to_win(&place, "");
     assert_mentions(&place.text("run/report.html"), &["Elo of the best net", "<polyline"]);
 
-    let mut elo = 0.0;
     for round in rounds(&place, "run") {
         assert_eq!(round["promoted"], has_won(&round));
-        // Only the rated games count, with one more that is drawn.
-        let [wins, draws, losses] =
-            ["wins", "draws", "losses"].map(|it| number(&round["rated"][it]));
-        let odds = (wins + (draws + 1.0) / 2.0) / (losses + (draws + 1.0) / 2.0);
-        elo += if has_won(&round) { 400.0 * odds.log10() } else { 0.0 };
-        assert!((number(&round["elo"]) - elo).abs() < 1e-6, "{round}");
     }
+}
+
+#[test]
+fn an_nnue_learns_and_its_rating_is_that_of_a_league_of_its_saved_nets() {
+    let place = Place::new();
+    let (summary, _) = place.run("othello train --size 6 --sims 2 --exact 4 --games 5000 -o run");
+    assert_mentions(&place.text("run/report.html"), &["NNUE", "Elo of the best net"]);
+    let (score, _) = place.run("othello match run random --size 6 --sims 0 --exact 0 -n 200");
+    assert!(number(&score["wins"]) > 170.0, "{score}");
+
+    let mut nets = vec!["run".to_owned()];
+    for entry in fs::read_dir(place.path("run/nets")).unwrap() {
+        nets.push(format!("run/nets/{}", entry.unwrap().file_name().to_str().unwrap()));
+    }
+    let flags = "--size 6 --sims 2 --exact 4 -n 60 --seed 1";
+    let (league, _) = place.run(&format!("othello league {} {flags}", nets.join(" ")));
+    let rating = |player: &str| {
+        league["ratings"].as_array().unwrap().iter().find(|it| it["player"] == player).unwrap()
+    };
+    let (best, untrained) = (rating("run"), rating("run/nets/round-0.safetensors"));
+    let reach = |it: &Value| number(&it["elo_high"]) - number(&it["elo"]);
+    let lead = number(&best["elo"]) - number(&untrained["elo"]);
+    assert!(nets.len() > 4 && lead > 200.0 && reach(&summary) < lead, "{league} {summary}");
+    // About three standard deviations, as each CPU plays other games.
+    let allowed = 1.5 * reach(&summary).hypot(reach(best) + reach(untrained));
+    assert!((number(&summary["elo"]) - lead).abs() < allowed, "{league} {summary}");
 }
 
 #[test]
@@ -153,6 +172,7 @@ fn mistakes_are_refused_before_anything_is_written() {
     place.refuses("othello train --minutes -1", 2, &["--minutes must be from 0"]);
     place.refuses("othello train --size 5", 2, &["4, 6 or 8"]);
     place.refuses("othello train --sims 1 --workers 2", 2, &["--sims must be from 2"]);
+    place.refuses("othello train --net nnue --blocks 2", 2, &["--blocks", "--net resnet"]);
     place.refuses("othello train --threads 0", 2, &["--threads"]);
     place.refuses("othello train --resume data --size 4", 2, &["--resume", "--size"]);
     place.refuses("othello train --resume data", 1, &["data: it is not the folder of a run"]);
@@ -182,7 +202,7 @@ fn the_gpus_kernels_play_and_train() {
         place.run(&format!("{TINY} --games 20 -o run --device cuda-stand-in --precision f32"));
     assert!(number(&summary["steps"]) > 0.0);
     let value = |device: &str| {
-        let line = format!("othello gtp --sims 0 --exact 0 --precision f32 --device {device}");
+        let line = format!("othello gtp run --sims 0 --exact 0 --precision f32 --device {device}");
         let reply = super::engines::converse(&place, &line, "play b d3\nshardwise-evaluate\n");
         number(&serde_json::from_str::<Value>(reply.rsplit("= ").next().unwrap()).unwrap()["lead"])
     };

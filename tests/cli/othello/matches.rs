@@ -82,6 +82,27 @@ fn players_that_always_answer_alike_still_play_different_games() {
 }
 
 #[test]
+fn balanced_openings_leave_out_those_that_are_lost() {
+    let place = Place::new();
+    // In the second, Black's next move takes every disc.
+    fs::write(place.path("openings.txt"), "f5d6c3d3c4\ne6f4e3f6g5d6e7f5\nf5d6c5f4e3\n").unwrap();
+    let play = |flags: &str, out: &str| {
+        place.run(&format!(
+            "othello match random random -n 6 --openings openings.txt {flags} -o {out}"
+        ));
+        place.run(&format!("othello replay {out}")).0.to_string()
+    };
+    assert!(play("", "all.ggf").contains("E6F4E3F6G5D6E7F5"));
+    let balanced = play("--balanced", "even.ggf");
+    assert!(!balanced.contains("E6F4") && balanced.contains("F5D6C3D3C4"), "{balanced}");
+    place.refuses(
+        "othello match random random --size 4 --opening-moves 0 --balanced",
+        1,
+        &["no opening", "--balanced"],
+    );
+}
+
+#[test]
 fn a_league_ranks_players_by_their_own_settings() {
     let (league, _) = Place::new().run("othello league random default default --size 6 -n 20 --sims 0,0,24 --exact 0,0,14 --elo 1000");
     let ratings = league["ratings"].as_array().unwrap();
@@ -173,7 +194,7 @@ fn an_interrupted_match_keeps_its_games() {
     let place = Place::new();
     let running = Running::until(
         &place,
-        "othello match default random -n 200 --sims 4 -o games.ggf",
+        "othello match default random -n 200 --sims 200 -o games.ggf",
         "10/200",
     );
     let (code, said) = running.end("INT");

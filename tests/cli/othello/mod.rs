@@ -40,7 +40,7 @@ fn run_peer(script: &str, arguments: &[&str]) {
 
 #[test]
 #[ignore = "needs a Python, named by $PYTHON, with PyTorch"]
-fn the_embedded_net_computes_what_its_twin_in_pytorch_does() {
+fn both_kinds_of_net_compute_what_their_twins_in_pytorch_do() {
     run_peer("othello.py", &["parity"]);
 }
 

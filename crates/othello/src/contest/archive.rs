@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use crate::formats::ggf::Record;
+use crate::formats::Record;
 use crate::library::Folder;
 use crate::{Error, Result};
 

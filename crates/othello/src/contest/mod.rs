@@ -1,13 +1,11 @@
 //! Matches and leagues. A match is a league of two.
 
 mod archive;
-mod openings;
 mod options;
 mod referee;
 mod standings;
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
@@ -17,10 +15,10 @@ use self::archive::Archive;
 pub use self::options::{Colours, ContestOptions, Entrant};
 use self::referee::{Finished, Seat};
 pub use self::standings::{LeagueResult, MatchResult, Rating, Standings};
-use crate::net::{Model, Server};
+use crate::openings::{self, Scales};
 use crate::players::{Chance, GtpEngine, NboardEngine, NetPlayer, Player, Process, Spec};
 use crate::rules::Game;
-use crate::search::Thinker;
+use crate::thinker::{Thinker, Thinkers};
 use crate::{Error, Event, Observer, Result, Score};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -36,7 +34,7 @@ struct Pairing {
 struct Contest<'a> {
     options: &'a ContestOptions,
     names: Vec<String>,
-    nets: Vec<Option<(Arc<Server>, Arc<Model>)>>,
+    nets: Vec<Option<Thinker>>,
     openings: Vec<Game>,
     pairings: Vec<Pairing>,
     next: AtomicUsize,
@@ -45,7 +43,7 @@ struct Contest<'a> {
 
 /// Lets every player play every other. If one fails, the rest is called off, and the standings say why.
 pub fn contest(options: &ContestOptions, observer: &mut dyn Observer) -> Result<Standings> {
-    let contest = Contest::new(options)?;
+    let contest = Contest::new(options, observer)?;
     let mut archive = Archive::open(options.out.as_deref())?;
     let count = options.entrants.len();
     let (mut table, mut distinct) = (vec![vec![Score::default(); count]; count], HashSet::new());
@@ -53,7 +51,7 @@ pub fn contest(options: &ContestOptions, observer: &mut dyn Observer) -> Result<
 
     let (sender, ended) = mpsc::channel();
     thread::scope(|scope| {
-        for sender in vec![sender; options.parallel().min(contest.pairings.len())] {
+        for sender in vec![sender; contest.at_once()] {
             scope.spawn(|| contest.play_some(sender));
         }
         loop {
@@ -104,43 +102,43 @@ pub fn contest(options: &ContestOptions, observer: &mut dyn Observer) -> Result<
 }
 
 impl<'a> Contest<'a> {
-    fn new(options: &'a ContestOptions) -> Result<Self> {
+    fn new(options: &'a ContestOptions, observer: &mut dyn Observer) -> Result<Self> {
         options.check()?;
-        let (mut server, mut nets) = (None, Vec::<Option<(Arc<Server>, _)>>::new());
+        let (mut thinkers, mut nets) =
+            (Thinkers::new(&options.compute)?, Vec::<Option<Thinker>>::new());
         for entrant in &options.entrants {
-            // Two of one net share its batches and its cache.
+            // Two of one net share its weights, its batches and its cache.
             let twin = options.entrants[..nets.len()].iter().position(|it| it.spec == entrant.spec);
-            let net = match twin {
-                Some(twin) => nets[twin].clone(),
-                None => match entrant.spec.model()? {
-                    Some(model) => {
-                        let running = server
-                            .take()
-                            .map_or_else(|| Server::start(&options.compute).map(Arc::new), Ok)?;
-                        Some((server.insert(running).clone(), model))
-                    }
-                    None => None,
-                },
-            };
-            nets.push(net);
+            nets.push(match twin {
+                Some(twin) => nets[twin].as_ref().map(|it| it.twin(1, None)),
+                None => entrant.spec.model()?.map(|it| thinkers.start(it)).transpose()?,
+            });
         }
 
         let uses = if options.colours == Colours::Alternate { 2 } else { 1 };
+        let (wanted, moves) = (options.games.div_ceil(uses), options.opening_moves);
+        let mut scales = options.balanced.then(Scales::default);
+        let mut is_fit = |game: &Game| {
+            scales.as_mut().is_none_or(|it| !observer.should_stop() && it.is_even(game))
+        };
         let openings = match &options.openings {
             Some(path) => {
                 let has_gtp = options.entrants.iter().any(|it| matches!(it.spec, Spec::Gtp(_)));
-                openings::from_file(path, options.opening_moves, has_gtp)?
+                let all = openings::from_file(path, moves, has_gtp)?;
+                all.into_iter().filter(&mut is_fit).take(wanted).collect()
             }
             None => {
                 let mut rng = fastrand::Rng::with_seed(options.seed);
-                openings::random(
-                    options.size,
-                    options.opening_moves,
-                    options.games.div_ceil(uses),
-                    &mut rng,
-                )
+                openings::random(options.size, moves, wanted, &mut rng, &mut is_fit)
             }
         };
+        if observer.should_stop() {
+            return Err(Error::Failed("interrupted".into()));
+        } else if openings.is_empty() {
+            let cause =
+                "no opening is fit to play; give other --opening-moves, or leave out --balanced";
+            return Err(Error::Failed(cause.into()));
+        }
         let (count, mut pairings) = (options.entrants.len(), Vec::new());
         for (first, second) in (0..count).flat_map(|a| (a + 1..count).map(move |b| (a, b))) {
             pairings.extend((0..options.games).map(|game| {
@@ -153,6 +151,11 @@ impl<'a> Contest<'a> {
         Ok(Self { options, names: options.names(), nets, openings, pairings, next, stop })
     }
 
+    /// The games that are played at once.
+    fn at_once(&self) -> usize {
+        self.options.parallel().min(self.pairings.len())
+    }
+
     /// Plays games until there are none left. Programs stay running from one game of theirs to the next.
     fn play_some(&self, ended: Sender<Result<([usize; 2], Finished), String>>) {
         let mut seated: Vec<(usize, Box<dyn Player>)> = Vec::new();
@@ -161,9 +164,9 @@ impl<'a> Contest<'a> {
             let Some(&Pairing { players, opening }) = self.pairings.get(number) else {
                 return Ok(None);
             };
-            // Chance starts anew, so that a game does not depend on which thread plays it.
+            // Nets and chance start anew, so that a game does not depend on which thread plays it.
             seated.retain(|(it, _)| {
-                players.contains(it) && self.options.entrants[*it].spec != Spec::Random
+                players.contains(it) && self.options.entrants[*it].spec.is_a_program()
             });
             for index in players {
                 if seated.iter().all(|it| it.0 != index) {
@@ -194,9 +197,10 @@ impl<'a> Contest<'a> {
         let entrant = &self.options.entrants[index];
         let start =
             |command| Process::start(command, entrant.directory.as_deref(), self.options.timeout);
-        Ok(match (&entrant.spec, self.nets[index].clone()) {
-            (_, Some((server, model))) => {
-                Box::new(NetPlayer(Thinker::new(server, model), entrant.strength))
+        Ok(match (&entrant.spec, &self.nets[index]) {
+            (_, Some(thinker)) => {
+                let threads = (self.options.compute.threads() / self.at_once()).max(1);
+                Box::new(NetPlayer(thinker.twin(threads, None), entrant.strength))
             }
             (Spec::Gtp(command), _) => Box::new(GtpEngine::new(start(command)?, &self.stop)?),
             (Spec::Nboard(depth, command), _) => {

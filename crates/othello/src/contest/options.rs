@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::compute::Compute;
 use crate::error::check_range;
-use crate::net::Compute;
 use crate::players::Spec;
 use crate::rules::Size;
-use crate::search::Strength;
+use crate::thinker::Strength;
 use crate::{Error, Result};
 
 const MAX_PLAYERS: usize = 256;
@@ -50,10 +50,12 @@ pub struct ContestOptions {
     pub colours: Colours,
     /// The board of random openings.
     pub size: Size,
-    /// A GGF file whose games give the openings.
+    /// A file whose games give the openings.
     pub openings: Option<PathBuf>,
     /// The length of an opening.
     pub opening_moves: Option<usize>,
+    /// Whether to take only the openings that the embedded net finds about even.
+    pub balanced: bool,
     /// Decides the openings, and the moves of `random`.
     pub seed: u64,
     /// The games that are played at once.
@@ -90,9 +92,7 @@ impl ContestOptions {
 
     /// Nets fill their batches from several games each. Whoever may think by the clock needs a core.
     pub(super) fn parallel(&self) -> usize {
-        let needs_a_core = |it: &Entrant| {
-            it.minutes.is_some() || matches!(it.spec, Spec::Gtp(_) | Spec::Nboard(..))
-        };
+        let needs_a_core = |it: &Entrant| it.minutes.is_some() || it.spec.is_a_program();
         let for_each_thread = if self.entrants.iter().any(needs_a_core) { 1 } else { 4 };
         self.parallel.unwrap_or(for_each_thread * self.compute.threads())
     }

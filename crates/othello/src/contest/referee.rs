@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::formats::ggf::Record;
+use crate::formats::Record;
 use crate::players::{Answer, Player, Turn};
 use crate::rules::{Colour, Game};
 
@@ -73,6 +73,6 @@ pub fn play(
             }
         }
     };
-    record.add_tag("RE", format!("{lead:+}.000{ending}"));
+    record.add_result(lead, ending);
     Ok(Some(Finished { record, lead }))
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::rating::{Elo, Score, rate};
+use crate::rating::{Elo, Ratings, Score};
 
 /// The games that have ended.
 #[derive(Clone, Debug)]
@@ -74,14 +74,14 @@ impl Standings {
 
     /// As a league.
     pub fn of_league(&self) -> LeagueResult {
-        let rating = |(index, elo): (usize, Elo)| {
+        let fitted = Ratings::fit(&self.table, &self.starting);
+        let rating = |index: usize| {
             let mut score = Score::default();
             self.table[index].iter().for_each(|&it| score += it);
-            let elo = elo.of_distinct(self.distinct_share());
+            let elo = fitted.of(index).of_distinct(self.distinct_share());
             Rating { player: self.names[index].clone(), score, elo }
         };
-        let mut ratings: Vec<_> =
-            rate(&self.table, &self.starting).into_iter().enumerate().map(rating).collect();
+        let mut ratings: Vec<_> = (0..self.names.len()).map(rating).collect();
         ratings.sort_by(|a, b| b.elo.elo.total_cmp(&a.elo.elo));
         LeagueResult { ratings, distinct_games: self.distinct_games }
     }

@@ -1,36 +1,12 @@
 //! GGF, the game records of the GGS server and of NBoard.
 
 use std::fmt;
-use std::path::Path;
 
-use crate::Result;
+use super::{Record, add_game, line_of};
 use crate::error::excerpt;
 use crate::rules::{Colour, Game, Move, Position, Size};
 
-/// A game with all that its file says of it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Record {
-    /// All but the board and the moves, in their order.
-    pub tags: Vec<(String, String)>,
-    pub game: Game,
-    /// What follows each move, such as `/2.39/0.01` for its evaluation and its seconds.
-    pub notes: Vec<String>,
-}
-
 impl Record {
-    pub fn new(game: Game) -> Self {
-        let tags = vec![("GM".into(), "Othello".into()), ("TY".into(), game.size().to_string())];
-        Self { tags, notes: vec![String::new(); game.moves().len()], game }
-    }
-
-    pub fn tag(&self, key: &str) -> Option<&str> {
-        self.tags.iter().find(|it| it.0 == key).map(|it| it.1.as_str())
-    }
-
-    pub fn add_tag(&mut self, key: &str, value: impl ToString) {
-        self.tags.push((key.into(), value.to_string()));
-    }
-
     fn take(&mut self, key: &str, value: &str) -> Result<(), String> {
         match key {
             "B" | "W" => {
@@ -40,13 +16,9 @@ impl Record {
                 let made = played.parse().and_then(|played| match played {
                     // Some programs close a game with passes.
                     Move::Pass if self.game.result().is_some() => Ok(()),
-                    _ => self.game.play_as(colour, played),
+                    _ => self.play(colour, played, note),
                 });
                 made.map_err(|cause| format!("move {number}: {cause}"))?;
-                if self.notes.len() < self.game.moves().len() {
-                    self.notes.resize(self.game.moves().len() - 1, String::new());
-                    self.notes.push(note.into());
-                }
             }
             "BO" if !self.notes.is_empty() => return Err("BO must come before the moves".into()),
             "BO" => {
@@ -82,8 +54,13 @@ impl fmt::Display for Record {
     }
 }
 
-pub fn read(path: &Path) -> Result<Vec<Record>> {
-    super::read(path, parse)
+/// Whether a game starts or ends in `text`. PGN has `(;` only in its comments.
+pub fn is_in(text: &str) -> bool {
+    let starts_a_tag = |after: &str| {
+        let key = after.trim_start().trim_start_matches(|it: char| it.is_ascii_alphanumeric());
+        key.starts_with('[') || key.starts_with(";)")
+    };
+    text.split("(;").skip(1).any(starts_a_tag) || text.contains("];)")
 }
 
 /// Every game in `text`, of which there is one at least. Whatever lies between them is skipped.
@@ -102,10 +79,9 @@ pub fn parse(text: &str) -> Result<Vec<Record>, String> {
                 parse_game(&mut rest)
             }
         };
-        records.push(parsed.map_err(|cause| {
-            let line = super::lines(&text[..text.len() - rest.len()]).count();
-            format!("line {line}, game {}: {cause}", records.len() + 1)
-        })?);
+        let number = records.len() + 1;
+        let placed = |cause| format!("line {}, game {number}: {cause}", line_of(text, rest));
+        add_game(&mut records, parsed.map_err(placed)?)?;
     }
     if records.is_empty() {
         return Err("it holds no game; one starts with `(;GM[Othello]`".into());

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use crate::Result;
 use crate::rules::Position;
+use crate::{Error, Result};
 
 /// The positions, each with its line's number.
 pub fn read(path: &Path) -> Result<Vec<(usize, Position)>> {
-    super::read(path, parse)
+    parse(&encoding_rs::UTF_8.decode(&super::read(path)?).0)
+        .map_err(|cause| Error::file(path, cause))
 }
 
 pub fn parse(text: &str) -> Result<Vec<(usize, Position)>, String> {

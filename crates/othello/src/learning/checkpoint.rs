@@ -1,7 +1,9 @@
 //! A run as it stood after a round.
 //!
 //! `checkpoint/round-N.json` is written last, and so commits it. It holds its own checksum, and those
-//! of the two files of tensors beside it.
+//! of the two files of tensors beside it and of the saved nets.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +11,7 @@ use super::config::{Config, VERSION};
 use super::settings::Round;
 use crate::Result;
 use crate::library::{Checksum, Folder, Learner};
-use crate::net::Model;
+use crate::model::Model;
 
 pub(super) const FOLDER: &str = "checkpoint";
 pub(super) const LEARNER: &str = "learner.safetensors";
@@ -23,6 +25,9 @@ pub(super) struct Checkpoint {
     pub rounds: Vec<Round>,
     learner: Checksum,
     best: Checksum,
+    /// Of the saved nets, by their rounds.
+    #[serde(default)]
+    pub nets: BTreeMap<u64, Checksum>,
 }
 
 impl Checkpoint {
@@ -51,12 +56,14 @@ impl Checkpoint {
         rounds: &[Round],
         learner: &Learner,
         best: &Model,
+        nets: BTreeMap<u64, Checksum>,
     ) -> Result<Self> {
         let round = last_round(rounds);
         folder.make_folder(FOLDER)?;
         let learner = folder.write_summed(file(round, LEARNER), |it| learner.write_state(it))?;
         let best = folder.write_summed(file(round, BEST), |it| best.write(it))?;
-        let checkpoint = Self { config: config.clone(), rounds: rounds.into(), learner, best };
+        let checkpoint =
+            Self { config: config.clone(), rounds: rounds.into(), learner, best, nets };
         checkpoint.commit(folder)?;
         let kept = round.saturating_sub(1)..=round;
         for name in folder.list(FOLDER)? {

@@ -4,12 +4,13 @@
 mod checkpoint;
 mod config;
 mod curves;
-mod episode;
-mod gain;
+mod ladder;
+mod nnue;
+mod recipe;
 mod replay;
 mod report;
+mod resnet;
 mod run;
-mod sample;
 mod selfplay;
 mod settings;
 mod store;
@@ -19,12 +20,13 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-pub use self::gain::Gain;
+use self::ladder::Ladder;
+pub use self::ladder::{Gain, Rated};
 use self::run::Run;
 pub use self::settings::{Origin, Round, Settings, TrainOptions};
 use crate::error::check_range;
 use crate::library::agree;
-use crate::{Event, Observer, Result};
+use crate::{Error, Event, Observer, Result};
 
 /// Ten years.
 const MAX_MINUTES: f64 = 5_256_000.0;
@@ -74,10 +76,11 @@ pub fn train(options: &TrainOptions, observer: &mut dyn Observer) -> Result<Summ
     let mut stopped_after = None;
     loop {
         match run.next_games(!is_behind && std::mem::take(&mut must_play)) {
-            Some(games) if run.play_round(games, observer)? => {
-                observer.observe(Event::Round(&run.done()))
-            }
-            Some(_) => stopped_after = Some(run.done().round),
+            Some(games) => match run.play_round(games, observer) {
+                Ok(()) => observer.observe(Event::Round(&run.done())),
+                Err(Error::Interrupted) => stopped_after = Some(run.done().round),
+                Err(failure) => return Err(failure),
+            },
             None if is_behind => {}
             None => break,
         }
@@ -87,14 +90,14 @@ pub fn train(options: &TrainOptions, observer: &mut dyn Observer) -> Result<Summ
             run.aim(options)?;
         }
     }
-    let done @ Round { games, steps, seconds, .. } = run.done();
+    let ref done @ Round { games, steps, seconds, .. } = run.done();
     Ok(Summary {
         out: run.path(),
         games,
         steps,
         seconds,
         evaluations_per_second: done.evaluations_per_second(),
-        gain: Gain::of(&run.rounds),
+        gain: Ladder::after(&run.rounds).gain(),
         workers: team.size(),
         stopped_after,
     })

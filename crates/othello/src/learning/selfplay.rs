@@ -1,43 +1,65 @@
-//! Plays many games at once. Each thread keeps a batch of them in flight, and asks the server for
-//! one board of each.
+//! Plays many games at once, with nets of either kind.
 //!
-//! Threads share no games, batches or caches, so their timing cannot change a move.
+//! Threads share no games, batches or tables, so their timing cannot change a move.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use super::Settings;
-use super::episode::{Episode, Fixture};
-use super::sample::Sample;
-use crate::net::{Cache, Compute, Server};
-use crate::rules::{Board, Solver};
+use super::{Settings, nnue, resnet};
+use crate::compute::Compute;
+use crate::model::Model;
+use crate::resnet::Server;
+use crate::rules::{Colour, Position};
 use crate::{Result, Score};
 
 const POLL: Duration = Duration::from_millis(100);
-/// A search comes back to the boards of the last few moves.
-const CACHE_ENTRIES_PER_GAME: usize = 512;
-const MAX_CACHE_ENTRIES: usize = 1 << 16;
+
+/// Why games are played.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// To learn from. The first net plays itself, and explores.
+    Practice,
+    /// To compare two nets, and to learn from.
+    Trial,
+    /// To compare two nets that neither search nor solve.
+    Playoff,
+    /// To compare two nets.
+    Rating,
+}
+
+/// A game to be played.
+#[derive(Clone, Copy)]
+pub struct Fixture {
+    pub start: Position,
+    /// The first net's colour.
+    pub first: Colour,
+}
 
 #[derive(Default)]
 pub struct Harvest {
-    pub samples: Vec<Sample>,
-    /// Of the first net, in the fixtures that are not rated.
+    /// As they lie in the replay buffer.
+    pub samples: Vec<u8>,
+    /// Of the first net.
     pub score: Score,
-    /// Of the first net, in the others.
-    pub rated: Score,
+    /// The boards that a net was run on.
+    pub evaluations: u64,
 }
 
+#[derive(Clone, Copy)]
 pub struct SelfPlay<'a> {
     pub settings: &'a Settings,
     pub compute: &'a Compute,
-    pub server: &'a Server,
+    /// Runs ResNets.
+    pub server: Option<&'a Server>,
+    pub nets: [&'a Model; 2],
+    pub purpose: Purpose,
 }
 
 impl SelfPlay<'_> {
-    /// Plays `fixtures`, which all have the same nets. Meanwhile it tells `watch` whether it is still
-    /// busy, until that returns false or fails. It then gives the games that have finished.
+    /// Plays `fixtures`. Meanwhile it tells `watch` whether it is still busy, until that returns false
+    /// or fails. It then gives the games that have finished.
     pub fn play(
         &self,
         fixtures: &[Fixture],
@@ -69,9 +91,11 @@ impl SelfPlay<'_> {
             let mut all = Harvest::default();
             for player in players {
                 let own = player.join().expect("self-play does not panic")?;
-                all.samples.extend(own.samples);
+                if matches!(self.purpose, Purpose::Practice | Purpose::Trial) {
+                    all.samples.extend(own.samples);
+                }
                 all.score += own.score;
-                all.rated += own.rated;
+                all.evaluations += own.evaluations;
             }
             Ok(all)
         })
@@ -81,44 +105,16 @@ impl SelfPlay<'_> {
         &self,
         fixtures: &[Fixture],
         stop: &AtomicBool,
-        mut rng: fastrand::Rng,
+        rng: fastrand::Rng,
     ) -> Result<Harvest> {
-        let (mut harvest, mut solver) = (Harvest::default(), Solver::default());
-        let in_flight = fixtures.len().min(self.compute.batch());
-        let entries = (in_flight * CACHE_ENTRIES_PER_GAME).min(MAX_CACHE_ENTRIES);
-        let caches = [entries.next_power_of_two(); 2].map(Cache::new);
-        let mut unplayed = fixtures.iter().cloned().map(Episode::new);
-        let mut answered: Vec<Episode> = Vec::new();
-        while !stop.load(Ordering::Relaxed) {
-            let mut asking: Vec<(Episode, Board)> = Vec::with_capacity(in_flight);
-            while asking.len() < in_flight && !stop.load(Ordering::Relaxed) {
-                let Some(mut episode) = answered.pop().or_else(|| unplayed.next()) else {
-                    break;
-                };
-                match episode.question(self.settings, &caches, &mut solver, &mut rng) {
-                    Some(board) => asking.push((episode, board)),
-                    None => {
-                        let Harvest { samples, score, rated } = &mut harvest;
-                        let score = if episode.is_rated() { rated } else { score };
-                        score.add(episode.finish(self.settings, samples));
-                    }
-                }
+        match (self.nets, self.server) {
+            ([Model::Nnue(a), Model::Nnue(b)], _) => {
+                Ok(nnue::play(self, [a, b], fixtures, stop, rng))
             }
-            if asking.is_empty() {
-                break;
+            ([Model::Resnet(a), Model::Resnet(b)], Some(server)) => {
+                resnet::play(self, server, [a, b], fixtures, stop, rng)
             }
-            asking.sort_by_key(|(episode, _)| episode.net_index());
-            for group in asking.chunk_by_mut(|a, b| a.0.net_index() == b.0.net_index()) {
-                let boards: Vec<_> = group.iter().map(|&(_, board)| board).collect();
-                let (net, cache) = (group[0].0.net(), &caches[group[0].0.net_index()]);
-                let evaluations = self.server.compute_apart(net, &boards, cache)?;
-                group
-                    .iter_mut()
-                    .zip(&evaluations)
-                    .for_each(|((episode, _), it)| episode.answer(it));
-            }
-            answered.extend(asking.into_iter().map(|(episode, _)| episode));
+            _ => unreachable!("a run's nets are all of the kind that its settings give"),
         }
-        Ok(harvest)
     }
 }

@@ -4,8 +4,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::Rated;
+use crate::compute::Compute;
 use crate::error::check_range;
-use crate::net::{Compute, Shape};
+use crate::model::Architecture;
+use crate::resnet::Shape;
 use crate::rules::Size;
 use crate::{Result, Score};
 
@@ -17,8 +20,8 @@ const MAX_EXACT: u32 = 16;
 pub struct Settings {
     /// The board.
     pub size: Size,
-    /// The net's size.
-    pub net: Shape,
+    /// The kind of net.
+    pub net: Architecture,
     /// Simulations for each move of self-play.
     pub simulations: usize,
     /// Self-play solves positions with up to this many empty squares.
@@ -27,22 +30,18 @@ pub struct Settings {
     pub seed: u64,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            size: Size::EIGHT,
-            net: Shape { blocks: 5, channels: 48 },
-            simulations: 16,
-            exact: 10,
-            seed: 0,
-        }
-    }
-}
-
 impl Settings {
+    /// The usual ones for a kind of net.
+    pub fn new(net: Architecture) -> Self {
+        let (simulations, exact) = if net == Architecture::Nnue { (2, 12) } else { (16, 10) };
+        Self { size: Size::EIGHT, net, simulations, exact, seed: 0 }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
-        check_range("--blocks", self.net.blocks, 0..=Shape::MAX.blocks)?;
-        check_range("--channels", self.net.channels, 1..=Shape::MAX.channels)?;
+        if let Architecture::Resnet(Shape { blocks, channels }) = self.net {
+            check_range("--blocks", blocks, 0..=Shape::MAX.blocks)?;
+            check_range("--channels", channels, 1..=Shape::MAX.channels)?;
+        }
         check_range("--sims", self.simulations, 2..=10_000)?;
         check_range("--exact", self.exact, 0..=MAX_EXACT)
     }
@@ -97,15 +96,15 @@ impl Goal {
 }
 
 /// A run's state after a round of self-play, training and the new net's trial.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Round {
     /// Its number, from 1.
     pub round: u64,
     /// The run's time so far.
     pub seconds: f64,
-    /// The games so far, those of trials too.
+    /// The games so far, those of trials and of the league too.
     pub games: u64,
-    /// Their positions.
+    /// The positions that it has learnt from.
     pub samples: u64,
     /// Those of them that the replay buffer holds.
     #[serde(default)]
@@ -116,8 +115,8 @@ pub struct Round {
     pub evaluations: u64,
     /// The time that self-play has taken.
     pub play_seconds: f64,
-    /// This round's mean cross-entropy of the policy.
-    pub policy_loss: f32,
+    /// This round's mean cross-entropy of the policy, which only a ResNet has.
+    pub policy_loss: Option<f32>,
     /// This round's mean squared error of the value.
     pub value_loss: f32,
     /// How the new net did against the best one.
@@ -126,8 +125,8 @@ pub struct Round {
     pub playoff: Option<Score>,
     /// Whether it has replaced it.
     pub promoted: bool,
-    /// How it did in further games, which had no say in that. Version 1 played none.
-    pub rated: Option<Score>,
+    /// The further games that rate the run, and had no say in that. Version 1 played none.
+    pub league: Option<Vec<Rated>>,
     /// The best net's [`Gain`](crate::Gain).
     pub elo: f64,
 }

@@ -1,25 +1,40 @@
 //! A run's folder. Resuming reads a checkpoint and the replay files. The files at the top are copies
 //! for users, which it writes anew.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{self, BEST, Checkpoint, LEARNER, last_round};
 use super::config::Config;
 use super::curves::Curves;
-use super::replay::{self, Replay};
-use super::sample::Sample;
+use super::ladder::Ladder;
+use super::recipe::Recipe;
+use super::replay;
 use super::settings::{Goal, Round};
 use super::trainer::Trainer;
-use crate::library::{Folder, Learner};
-use crate::net::Model;
+use crate::library::{Checksum, Folder, Learner};
+use crate::model::Model;
 use crate::{Error, Result};
 
 const METRICS: &str = "metrics.jsonl";
 const REPLAY: &str = "replay";
+const NETS: &str = "nets";
+
+/// The files of the nets that a [`Ladder`] has saved, by their rounds.
+pub(super) type SavedNets = BTreeMap<u64, Vec<u8>>;
+
+/// What a run goes on with.
+#[derive(Default)]
+pub(super) struct Loaded {
+    /// The best net's file.
+    pub best: Vec<u8>,
+    pub saved: SavedNets,
+    pub samples: Vec<u8>,
+}
 
 /// Where a run stands.
 #[derive(Serialize, Deserialize)]
@@ -79,7 +94,8 @@ impl Store {
         let mut faults = Vec::new();
         for round in Checkpoint::list(&self.folder)? {
             let checked = Checkpoint::read(&self.folder, round)?
-                .and_then(|checkpoint| self.samples(&checkpoint.rounds).map(|_| checkpoint));
+                .and_then(|it| self.read_samples(&it.config, &it.rounds, |_| ()).map(|()| it))
+                .and_then(|it| self.saved_nets(&it).map(|_| it));
             match checked {
                 Ok(checkpoint) => {
                     let mut state =
@@ -123,14 +139,13 @@ impl Store {
         self.folder.current_path()
     }
 
-    /// Brings `trainer` to where the run stands, and returns its best net and its samples. A run that
-    /// has no checkpoint gets its first.
+    /// Brings `trainer` to where the run stands. A run that has no checkpoint gets its first.
     pub fn load(
         &mut self,
         RunState { config, rounds, .. }: &RunState,
         trainer: &mut Trainer,
-    ) -> Result<(Arc<Model>, Vec<Sample>)> {
-        let (path, done) = (self.path(), rounds.last().copied().unwrap_or_default());
+    ) -> Result<Loaded> {
+        let (path, done) = (self.path(), rounds.last().cloned().unwrap_or_default());
         let [learner, best] = match self.checkpoint {
             Some(_) => [LEARNER, BEST].map(|it| path.join(checkpoint::file(done.round, it))),
             None => [LEARNER, Model::FILE].map(|it| path.join(it)),
@@ -140,29 +155,49 @@ impl Store {
         }
         let is_new = rounds.is_empty() && !best.exists();
         let model = if is_new { trainer.model()? } else { Model::open(&best)? };
-        if model.shape != config.settings.net {
-            return Err(Error::file(&best, "it is not of the size that config.json gives"));
+        if model.architecture() != config.settings.net {
+            return Err(Error::file(&best, "it is not the net that config.json gives"));
         }
-        let samples = self.samples(rounds)?;
+        let (best, mut samples) = (model.to_bytes(), Vec::new());
+        self.read_samples(config, rounds, |it| samples.extend(it))?;
+        let mut saved =
+            self.checkpoint.as_ref().map_or(Ok(SavedNets::new()), |it| self.saved_nets(it))?;
+        let ladder = Ladder::after(rounds);
+        if ladder.saves_the_best() {
+            saved.insert(ladder.best, best.clone());
+        }
         if self.checkpoint.is_none() {
-            let first = Checkpoint::save(&self.folder, config, rounds, &trainer.learner, &model)?;
-            self.checkpoint = Some(first);
+            self.save_checkpoint(config, rounds, &trainer.learner, &model, &saved)?;
             self.write_config(config)?;
             self.folder.remove(LEARNER)?;
         }
-        Ok((model, samples))
+        Ok(Loaded { best, saved, samples })
     }
 
-    /// The samples that the replay buffer held after `rounds`, or a few more. A user may have deleted
-    /// some files for their space.
-    fn samples(&self, rounds: &[Round]) -> Result<Vec<Sample>> {
-        let mut samples = Vec::new();
-        let names = rounds[outdated(rounds)..].iter().map(|it| replay_name(it.round));
+    /// Has `take` the samples that the replay buffer held after `rounds`, or a few more. A user may
+    /// have deleted some files for their space.
+    fn read_samples(
+        &self,
+        config: &Config,
+        rounds: &[Round],
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        let names = rounds[outdated(config, rounds)..].iter().map(|it| replay_name(it.round));
         for name in names.filter(|name| self.folder.has(name)) {
-            let bytes = self.folder.read(&name)?;
-            samples.extend(replay::parse(&bytes, &self.folder.path().join(name))?);
+            let (bytes, path) = (self.folder.read(&name)?, self.folder.path().join(name));
+            take(replay::parse(&bytes, Recipe::of(config.settings.net), &path)?);
         }
-        Ok(samples)
+        Ok(())
+    }
+
+    /// Those that a user has not deleted.
+    fn saved_nets(&self, checkpoint: &Checkpoint) -> Result<SavedNets> {
+        let read = |(&round, &sum): (&u64, &Checksum)| {
+            let advise = |fault| Error::Failed(format!("{fault}; delete it to go on without it"));
+            self.folder.verify(net_name(round), sum).map_err(advise)?;
+            Ok((round, self.folder.read(net_name(round))?))
+        };
+        checkpoint.nets.iter().filter(|it| self.folder.has(net_name(*it.0))).map(read).collect()
     }
 
     pub fn set_goal(&mut self, goal: Goal) -> Result<()> {
@@ -178,20 +213,43 @@ impl Store {
         &mut self,
         config: &Config,
         rounds: &[Round],
-        samples: &[Sample],
+        samples: &[u8],
         learner: &Learner,
         best: &Model,
+        saved: &SavedNets,
     ) -> Result<()> {
         let (folder, round) = (&self.folder, last_round(rounds));
         Checkpoint::withdraw(folder, round)?;
         folder.make_folder(REPLAY)?;
         folder.write(replay_name(round), |writer| replay::write(samples, writer))?;
-        self.checkpoint = Some(Checkpoint::save(folder, config, rounds, learner, best)?);
+        // An earlier try at this round may have left one.
+        folder.remove(net_name(round))?;
+        self.save_checkpoint(config, rounds, learner, best, saved)?;
         // The checkpoint before needs its samples too.
-        for round in &rounds[..outdated(&rounds[..rounds.len() - 1])] {
+        for round in &rounds[..outdated(config, &rounds[..rounds.len() - 1])] {
             // Most are gone already, and one that stays only takes space.
-            let _ = folder.remove(replay_name(round.round));
+            let _ = self.folder.remove(replay_name(round.round));
         }
+        Ok(())
+    }
+
+    fn save_checkpoint(
+        &mut self,
+        config: &Config,
+        rounds: &[Round],
+        learner: &Learner,
+        best: &Model,
+        saved: &SavedNets,
+    ) -> Result<()> {
+        let mut sums = self.checkpoint.as_ref().map(|it| it.nets.clone()).unwrap_or_default();
+        self.folder.make_folder(NETS)?;
+        for (&round, bytes) in saved {
+            if let Entry::Vacant(sum) = sums.entry(round) {
+                sum.insert(self.folder.write_summed(net_name(round), |it| it.write_all(bytes))?);
+            }
+        }
+        self.checkpoint =
+            Some(Checkpoint::save(&self.folder, config, rounds, learner, best, sums)?);
         Ok(())
     }
 
@@ -217,15 +275,21 @@ impl Store {
     }
 }
 
+fn net_name(round: u64) -> String {
+    format!("{NETS}/round-{round}.safetensors")
+}
+
 fn replay_name(round: u64) -> String {
     format!("{REPLAY}/round-{round}.bin")
 }
 
 /// How many of the first `rounds` have no sample left in the replay buffer.
-fn outdated(rounds: &[Round]) -> usize {
+fn outdated(config: &Config, rounds: &[Round]) -> usize {
     let seen = rounds.last().map_or(0, |it| it.samples);
     rounds
         .iter()
-        .take_while(|it| it.samples.saturating_add(Replay::window(seen) as u64) <= seen)
+        .take_while(|it| {
+            it.samples.saturating_add(Recipe::of(config.settings.net).kept(seen) as u64) <= seen
+        })
         .count()
 }

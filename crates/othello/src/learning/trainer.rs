@@ -1,69 +1,73 @@
 //! Fits the net to the replay buffer.
 
-use std::sync::Arc;
-
-use super::Settings;
+use super::recipe::Recipe;
 use super::replay::Replay;
-use super::sample::Batch;
-use crate::library::{Learner, LearnerOptions, Optimizer, Parameter, Precision, Team, agree};
-use crate::net::{Compute, Model, forward, loss};
+use super::{Settings, nnue, resnet};
+use crate::compute::Compute;
+use crate::library::{
+    Engine, Input, Learner, LearnerOptions, Optimizer, Parameter, Precision, Team, agree,
+};
+use crate::model::{Architecture, Model};
 use crate::rules::Symmetry;
 use crate::{Error, Result};
 
-/// Samples in a step, over all workers, unless that leaves each fewer than [`LEAST_SHARE`].
-const BATCH: usize = 256;
-/// Batch norm takes its statistics from a worker's own samples.
-const LEAST_SHARE: usize = 32;
-/// How often a sample is drawn, on average.
-const REUSE: usize = 3;
-const PEAK_RATE: f64 = 3e-3;
-const WARM_UP_STEPS: f64 = 30.0;
+/// A candidate is the mean of the weights after about this many steps, evenly spaced.
+const AVERAGED: usize = 24;
 
-/// A net that has been trained, with the mean losses of its policy and its value.
+/// A net that has been trained, with its mean losses.
 pub struct Candidate {
-    pub model: Arc<Model>,
-    pub losses: [f32; 2],
+    pub model: Model,
+    pub policy_loss: Option<f32>,
+    pub value_loss: f32,
 }
 
 pub struct Trainer {
     pub learner: Learner,
+    pub precision: Precision,
     settings: Settings,
+    recipe: &'static Recipe,
     parameters: Vec<Parameter>,
     /// Each worker's samples in a step.
     share: usize,
 }
 
 impl Trainer {
-    pub fn new(settings: &Settings, compute: &Compute, precision: Precision) -> Result<Self> {
-        let mut optimizer = Optimizer::adamw(PEAK_RATE);
-        optimizer.weight_decay = 0.05;
+    pub fn new(settings: &Settings, compute: &Compute) -> Result<Self> {
+        let recipe = Recipe::of(settings.net);
+        let mut optimizer = Optimizer::adamw(recipe.peak_rate);
+        optimizer.weight_decay = recipe.weight_decay;
+        let precision = match settings.net {
+            // It has next to no products, which are all that bf16 makes faster.
+            Architecture::Nnue => compute.precision.unwrap_or(Precision::F32),
+            Architecture::Resnet(_) => compute.precision_on(&Engine::new(compute.engine(1))?),
+        };
         let mut options = LearnerOptions::new(optimizer, 0);
         (options.seed, options.precision) = (settings.seed, precision);
         options.engine = compute.engine(compute.threads());
-        let (shape, size) = (settings.net, settings.size);
-        let share = BATCH.div_ceil(compute.team.size()).max(LEAST_SHARE);
-        let learner = Learner::new(
-            move |net, boards| forward(net, shape, size, boards),
-            loss,
-            share,
-            options,
-        )?;
-        Ok(Self {
-            learner,
-            settings: settings.clone(),
-            parameters: Model::parameters(shape),
-            share,
-        })
+        let share = recipe.batch.div_ceil(compute.team.size()).max(recipe.least_share);
+        let learner = match *settings {
+            Settings { net: Architecture::Nnue, .. } => {
+                Learner::new(crate::nnue::forward, crate::nnue::loss, share, options)
+            }
+            Settings { net: Architecture::Resnet(shape), size, .. } => Learner::new(
+                move |net, boards| crate::resnet::forward(net, shape, size, boards),
+                crate::resnet::loss,
+                share,
+                options,
+            ),
+        }?;
+        let (settings, parameters) = (settings.clone(), settings.net.parameters());
+        Ok(Self { learner, precision, settings, recipe, parameters, share })
     }
 
     /// The net as it stands.
-    pub fn model(&self) -> Result<Arc<Model>> {
+    pub fn model(&self) -> Result<Model> {
         Ok(self.model_of(&self.weights()?))
     }
 
     /// Trains in proportion to `fresh` new samples, when `progress` of the run has gone by. The
     /// candidate is the mean of the later steps' weights, which plays better than the last step's.
-    /// None if any worker says `should_stop`.
+    /// It is interrupted if any worker says `should_stop`.
     pub fn train(
         &mut self,
         replay: &Replay,
@@ -71,25 +75,37 @@ impl Trainer {
         team: &Team,
         rng: &mut fastrand::Rng,
         mut should_stop: impl FnMut() -> bool,
-    ) -> Result<Option<Candidate>> {
-        let steps = (fresh * REUSE).div_ceil(self.share * team.size()).max(1);
+    ) -> Result<Candidate> {
+        let steps = (fresh * self.recipe.reuse).div_ceil(self.share * team.size()).max(1);
+        let (later, mut averaged) = (steps / 3..steps, 0.0);
+        let stride = later.len().div_ceil(AVERAGED);
         let (mut mean, mut losses) = (self.share_weights(team)?, [0.0; 2]);
         for step in 0..steps {
             if team.gather(&[u8::from(should_stop())])?.concat().contains(&1) {
-                return Ok(None);
+                return Err(Error::Interrupted);
             }
-            let mut batch = Batch::default();
-            for _ in 0..self.share {
-                batch.push(replay.draw(rng), self.settings.size, Symmetry::random(rng));
-            }
-            self.learner.set_learning_rate(learning_rate(self.learner.steps(), progress));
-            let own = self.step(&batch, team)?;
+            self.learner
+                .set_learning_rate(self.recipe.learning_rate(self.learner.steps(), progress));
+            // All are drawn first, so that the waits for memory overlap.
+            let drawn: Vec<_> = (0..self.share).map(|_| replay.draw(rng)).collect();
+            let (drawn, size) = (drawn.concat(), self.settings.size);
+            let samples =
+                drawn.chunks(self.recipe.sample_bytes).map(|it| (it, Symmetry::random(rng)));
+            let own = if self.settings.net == Architecture::Nnue {
+                let mut batch = crate::nnue::Batch::default();
+                samples.for_each(|(it, symmetry)| nnue::push(&mut batch, it, size, symmetry));
+                self.step(&batch.inputs(), team)?
+            } else {
+                let mut batch = resnet::Batch::default();
+                samples.for_each(|(it, symmetry)| batch.push(it, size, symmetry));
+                self.step(&batch.inputs(), team)?
+            };
             losses = [0, 1].map(|it| losses[it] + own[it] / steps as f32);
-            if let Some(earlier) = step.checked_sub(steps / 3) {
-                let weight = 1.0 / (earlier + 1) as f32;
+            if later.contains(&step) && (steps - 1 - step).is_multiple_of(stride) {
+                averaged += 1.0;
                 mean.iter_mut()
                     .zip(self.weights()?)
-                    .for_each(|(mean, it)| *mean += weight * (it - *mean));
+                    .for_each(|(mean, it)| *mean += (it - *mean) / averaged);
             }
         }
         team.broadcast(&mut mean)?;
@@ -99,17 +115,18 @@ impl Trainer {
                 Err(Error::Failed("training diverged; try --precision f32".into())),
             );
         }
-        Ok(Some(Candidate { model: self.model_of(&mean), losses }))
+        let policy_loss = (self.settings.net != Architecture::Nnue).then_some(losses[0]);
+        Ok(Candidate { model: self.model_of(&mean), policy_loss, value_loss: losses[1] })
     }
 
     /// Only worker 0 has the optimiser's state, so it updates for all.
-    fn step(&mut self, batch: &Batch, team: &Team) -> Result<[f32; 2]> {
+    fn step(&mut self, inputs: &[(&str, Input<'_>)], team: &Team) -> Result<[f32; 2]> {
         let outputs = match team.size() {
-            1 => self.learner.step(self.share, &batch.inputs())?,
-            _ => self.learner.compute_gradients(self.share, &batch.inputs())?,
+            1 => self.learner.step(self.share, inputs)?,
+            _ => self.learner.compute_gradients(self.share, inputs)?,
         };
         let read = |name| outputs.get(name).map(|it| it[0]);
-        let losses = [read("policy_loss")?, read("value_loss")?];
+        let losses = [read("policy_loss").unwrap_or(0.0), read("value_loss")?];
         if team.size() > 1 {
             let trained = || self.parameters.iter().filter(|it| it.trainable);
             let mut gradients = Vec::new();
@@ -151,17 +168,10 @@ impl Trainer {
     }
 
     /// The net whose tensors lie one after the other in `weights`.
-    pub fn model_of(&self, weights: &[f32]) -> Arc<Model> {
+    fn model_of(&self, weights: &[f32]) -> Model {
         let tensors = cut(self.parameters.iter(), weights).map(|(_, values)| values.into());
         Model::new(self.settings.net, tensors.collect())
     }
-}
-
-/// It falls with the steps, however long the run, and once more towards the run's end.
-fn learning_rate(steps: u64, progress: f64) -> f64 {
-    let warmth = ((steps + 1) as f64 / WARM_UP_STEPS).min(1.0);
-    let ending = ((1.0 - progress) / 0.3).clamp(0.15, 1.0);
-    PEAK_RATE * warmth * ending / (1.0 + steps as f64 / 2000.0).sqrt()
 }
 
 fn cut<'a>(

@@ -55,8 +55,8 @@ impl GtpEngine {
             self.demand(&format!("boardsize {}", game.size()), turn)?;
             self.demand("clear_board", turn)?;
             if let Some((whole, _)) = turn.clock {
-                let _ =
-                    self.offer(&format!("time_settings {} 0 0", whole.as_secs().max(1)), turn)?;
+                let _ = self
+                    .offer(&format!("time_settings {} 0 0", whole.as_secs_f64().round()), turn)?;
             }
         }
         for (played, before) in

@@ -7,17 +7,18 @@ mod process;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use self::gtp::GtpEngine;
 pub use self::nboard::NboardEngine;
 pub use self::process::Process;
+use crate::clock::{Clock, Stop};
 use crate::error::excerpt;
-use crate::net::Model;
-use crate::rules::{Board, Game, Move, Stop, squares};
-use crate::search::{Strength, Thinker};
+use crate::model::Model;
+use crate::nnue::Nnue;
+use crate::rules::{Game, Move, squares};
+use crate::thinker::{Effort, Strength, Thinker};
 use crate::{Error, Result};
 
 /// A player as a user names it.
@@ -36,10 +37,14 @@ pub enum Spec {
 }
 
 impl Spec {
+    pub(crate) fn is_a_program(&self) -> bool {
+        matches!(self, Self::Gtp(_) | Self::Nboard(..))
+    }
+
     /// Its net, if it is one.
-    pub(crate) fn model(&self) -> Result<Option<Arc<Model>>> {
+    pub(crate) fn model(&self) -> Result<Option<Model>> {
         match self {
-            Self::Embedded => Model::embedded().map(Some),
+            Self::Embedded => Ok(Some(Model::Nnue(Nnue::embedded()))),
             Self::Run(path) if path.exists() => Model::open(path).map(Some),
             Self::Run(path) => Err(unknown(path)),
             _ => Ok(None),
@@ -125,15 +130,10 @@ pub struct NetPlayer(pub Thinker, pub Strength);
 
 impl Player for NetPlayer {
     fn answer(&mut self, turn: &Turn<'_>) -> Result<Answer, String> {
-        let board = turn.game.now().board;
-        let deadline = turn.clock.map(|(_, left)| Instant::now() + time_for_a_move(left, board));
-        let stop = Stop { flag: Some(turn.stop), deadline };
-        let line = self.0.best(board, self.1, stop).map_err(|cause| format!("failed: {cause}"))?;
+        let clock = turn.clock.map(|(_, left)| Clock::for_the_game(left));
+        let stop = Stop { flag: Some(turn.stop), deadline: None };
+        let line = self.0.best(turn.game.now().board, Effort { strength: self.1, clock, stop });
+        let line = line.map_err(|cause| format!("failed: {cause}"))?;
         Ok(Answer::Play(line.moves[0], Some(line.margin)))
     }
-}
-
-/// An even share of the time that is `left`, with some moves' worth to spare.
-pub fn time_for_a_move(left: Duration, board: Board) -> Duration {
-    left / (board.empties() / 2 + 3)
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::{Answer, Player, Process, Turn};
-use crate::formats::ggf::Record;
+use crate::formats::Record;
 
 pub struct NboardEngine {
     process: Process,
@@ -34,7 +34,14 @@ impl Player for NboardEngine {
         let left = turn.clock.map_or(Duration::ZERO, |(_, left)| left);
         let mut record = Record::new(turn.game.clone());
         if turn.clock.is_some() {
-            record.add_tag("TI", format!("{}:{:02}", left.as_secs() / 60, left.as_secs() % 60));
+            // A clock has whole seconds, so the rest of one is charged to the engine's last move.
+            let (game, mut seconds) = (turn.game, left.as_secs());
+            let mut movers = game.positions()[..game.moves().len()].iter().map(|it| it.turn);
+            if let Some(last) = movers.rposition(|it| it == game.now().turn) {
+                seconds += 1;
+                record.notes[last] = format!("//{:.3}", seconds as f64 - left.as_secs_f64());
+            }
+            record.add_tag("TI", format!("{}:{:02}", seconds / 60, seconds.max(1) % 60));
         }
         self.process.tell(&format!("set game {record}"));
         self.ping(turn.stop)?;

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::time_control::TimeControl;
 use super::{EngineOptions, read_line, send};
 use crate::Result;
-use crate::players::time_for_a_move;
-use crate::rules::{Colour, Game, Move, Position, Size, Stop, squares};
-use crate::search::{Line, Strength, Thinker};
+use crate::clock::{Clock, Stop};
+use crate::rules::{Colour, Game, Move, Position, Size, squares};
+use crate::thinker::{Effort, Line, Strength, Thinker};
 
 const COMMANDS: [&str; 23] = [
     "boardsize",
@@ -37,7 +38,7 @@ const COMMANDS: [&str; 23] = [
     "undo",
     "version",
 ];
-/// The solver's table is then 4 MB for each request.
+/// Deeper, a ResNet would spend half of a visitor's time on a solution that may not come.
 const VISITORS_DEEPEST_SOLVE: u32 = 16;
 const SYNTAX: &str = "syntax error";
 
@@ -53,13 +54,6 @@ pub fn gtp(options: &EngineOptions, mut input: impl BufRead, mut output: impl Wr
     Ok(())
 }
 
-/// A player's time: so long for so many moves, or for the rest of the game if that is 0.
-#[derive(Clone, Copy)]
-struct Clock {
-    left: Duration,
-    moves: u32,
-}
-
 /// One controller's game and settings.
 pub struct Session {
     game: Game,
@@ -70,9 +64,7 @@ pub struct Session {
     human: Option<Colour>,
     komi: f32,
     strength: Strength,
-    /// The main time, and the period that follows it again and again.
-    time_settings: Option<(Duration, Clock)>,
-    clocks: [Option<Clock>; 2],
+    time: TimeControl,
     longest_search: Option<Duration>,
     has_quit: bool,
 }
@@ -86,8 +78,7 @@ impl Session {
             human: None,
             komi: 0.0,
             strength,
-            time_settings: None,
-            clocks: [None; 2],
+            time: TimeControl::default(),
             longest_search,
             has_quit: false,
         }
@@ -145,21 +136,14 @@ impl Session {
                 }
             }
             ["time_settings", main, period, moves] => {
-                let period = Clock { left: seconds(period)?, moves: number(moves)? };
-                // A period with no moves in it is the protocol's way to lift all limits.
-                let is_limited = period.moves > 0 || period.left.is_zero();
-                self.time_settings = Some((seconds(main)?, period))
-                    .filter(|it| is_limited && !(it.0 + period.left).is_zero());
-                self.reset_clocks();
+                self.time = TimeControl::new(seconds(main)?, seconds(period)?, number(moves)?)
             }
             ["time_left", colour, left, moves] => {
-                let clock = Clock { left: seconds(left)?, moves: number(moves)? };
-                self.clocks[parse_colour(colour)? as usize] = Some(clock);
+                self.time.correct(parse_colour(colour)?, seconds(left)?, number(moves)?)
             }
             ["shardwise-human", colour] => self.human = Some(parse_colour(colour)?),
             ["shardwise-strength", simulations, exact] => {
-                let strength =
-                    Strength { simulations: number(simulations)?, exact: number(exact)? };
+                let strength = Strength::new(number(simulations)?, number(exact)?);
                 strength.check().map_err(|cause| cause.to_string())?;
                 let deepest = self.longest_search.map_or(u32::MAX, |_| VISITORS_DEEPEST_SOLVE);
                 self.strength = Strength { exact: strength.exact.min(deepest), ..strength };
@@ -173,11 +157,7 @@ impl Session {
     fn start(&mut self, size: Size) {
         (self.game, self.history) = (Game::new(Position::start(size)), Vec::new());
         self.human = None;
-        self.reset_clocks();
-    }
-
-    fn reset_clocks(&mut self) {
-        self.clocks = [self.time_settings.map(|(left, _)| Clock { left, moves: 0 }); 2];
+        self.time.restart();
     }
 
     fn play(&mut self, colour: Colour, played: Move) -> Result<(), String> {
@@ -207,15 +187,11 @@ impl Session {
             turn: colour,
         };
         let began = Instant::now();
-        let played = self.think(position, self.longest_search, thinker)?.moves[0];
+        let played =
+            self.think(position, self.time.clock(colour), self.longest_search, thinker)?.moves[0];
         if plays {
             self.play(colour, played)?;
-            if let Some(clock) = &mut self.clocks[colour as usize] {
-                *clock = Clock {
-                    left: clock.left.saturating_sub(began.elapsed()),
-                    moves: clock.moves.saturating_sub(1),
-                };
-            }
+            self.time.charge(colour, began.elapsed());
         }
         Ok(vertex(played))
     }
@@ -223,20 +199,13 @@ impl Session {
     fn think(
         &self,
         position: Position,
+        clock: Option<Clock>,
         longest: Option<Duration>,
         thinker: &mut Thinker,
     ) -> Result<Line, String> {
-        let per_move = |clock: Clock| match clock.moves {
-            0 => time_for_a_move(clock.left, position.board),
-            moves => (clock.left / moves).mul_f64(0.8),
-        };
-        let of_period = self.time_settings.map_or(Duration::ZERO, |(_, period)| per_move(period));
-        let on_clock = self.clocks[position.turn as usize]
-            .map(|it| if it.moves > 0 { per_move(it) } else { per_move(it).max(of_period) });
-        let deadline = on_clock.into_iter().chain(longest).min().map(|it| Instant::now() + it);
-        thinker
-            .best(position.board, self.strength, Stop { flag: None, deadline })
-            .map_err(|it| it.to_string())
+        let stop = Stop { flag: None, deadline: longest.map(|it| Instant::now() + it) };
+        let effort = Effort { strength: self.strength, clock, stop };
+        thinker.best(position.board, effort).map_err(|it| it.to_string())
     }
 
     fn final_score(&self) -> Result<String, String> {
@@ -281,8 +250,8 @@ impl Session {
     fn evaluation(&self, thinker: &mut Thinker) -> Result<String, String> {
         // A visitor's next move waits for it.
         let longest = self.longest_search.map(|it| it / 10);
-        let (line, sign) =
-            (self.think(self.game.now(), longest, thinker)?, self.game.now().turn.sign() as f32);
+        let line = self.think(self.game.now(), None, longest, thinker)?;
+        let sign = self.game.now().turn.sign() as f32;
         let moves: Vec<_> = line.moves.iter().copied().map(vertex).collect();
         Ok(json!({ "value": sign * line.value, "lead": sign * line.margin, "exact": line.is_exact, "line": moves }).to_string())
     }
@@ -305,5 +274,6 @@ fn number<T: FromStr>(word: &str) -> Result<T, &'static str> {
 }
 
 fn seconds(word: &str) -> Result<Duration, &'static str> {
-    Ok(Duration::from_secs(number::<u32>(word)?.into()))
+    let seconds = Some(number::<f64>(word)?).filter(|&it| it <= u32::MAX.into());
+    Duration::try_from_secs_f64(seconds.ok_or(SYNTAX)?).or(Err(SYNTAX))
 }

@@ -2,15 +2,15 @@
 
 mod gtp;
 mod nboard;
+mod time_control;
 
 use std::io::{self, BufRead, Read};
-use std::sync::Arc;
 
 pub use self::gtp::{Session, gtp};
 pub use self::nboard::{Engine, nboard};
-use crate::net::{Compute, Server};
+use crate::compute::Compute;
 use crate::players::Spec;
-use crate::search::{Strength, Thinker};
+use crate::thinker::{Strength, Thinker, Thinkers};
 use crate::{Error, Result};
 
 /// A record of the longest game is a few kilobytes.
@@ -34,7 +34,7 @@ impl EngineOptions {
             Error::Usage(format!("`{}` is no net; name `default` or a run's folder", self.player))
         };
         let model = self.player.model()?.ok_or_else(not_a_net)?;
-        Ok(Thinker::new(Arc::new(Server::start(&self.compute)?), model))
+        Thinkers::new(&self.compute)?.start(model)
     }
 }
 

@@ -4,27 +4,26 @@ use std::io::{BufReader, Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{EngineOptions, read_line, send};
 use crate::Result;
-use crate::formats::ggf;
-use crate::rules::{Game, Position, Size, Stop};
-use crate::search::{Strength, Thinker};
+use crate::clock::{OVERHEAD, Stop};
+use crate::formats::{Record, ggf};
+use crate::rules::{Game, Position, Size};
+use crate::thinker::{Effort, Strength, Thinker};
 
-/// A depth of 8 is about the usual 800 simulations.
-const SIMULATIONS_PER_SQUARED_DEPTH: u32 = 12;
 const MAX_DEPTH: u32 = 60;
 const DEEPEST_SOLVE: u32 = 20;
 
-/// The pings that have been read and not yet answered. Thinking stops while there is one.
+/// The `ping`s and `quit`s that have been read and not yet obeyed. Thinking stops while there is one.
 #[derive(Default)]
-struct Pings {
+struct Interruptions {
     count: Mutex<i64>,
     any: AtomicBool,
 }
 
-impl Pings {
+impl Interruptions {
     fn add(&self, change: i64) {
         let mut count = self.count.lock().expect("nothing panics with it");
         *count += change;
@@ -39,11 +38,12 @@ pub fn nboard(
     mut output: impl Write,
 ) -> Result<()> {
     let mut engine = Engine::new(options.thinker()?, options.strength);
-    let ((sender, lines), pings) = (mpsc::sync_channel(1024), engine.pings.clone());
+    let ((sender, lines), interruptions) = (mpsc::sync_channel(1024), engine.interruptions.clone());
     thread::spawn(move || {
         let mut input = BufReader::new(input);
         std::iter::from_fn(|| read_line(&mut input).transpose()).try_for_each(|line| {
-            pings.add(line.as_ref().is_ok_and(|line| split(line).0 == "ping").into());
+            let interrupts = |line: &String| matches!(split(line).0, "ping" | "quit");
+            interruptions.add(line.as_ref().is_ok_and(interrupts).into());
             sender.send(line).map_err(drop)
         })
     });
@@ -72,22 +72,31 @@ fn split(line: &str) -> (&str, &str) {
 
 pub struct Engine {
     thinker: Thinker,
-    game: Game,
+    record: Record,
     /// Set from a refused game or move until the next game, as an answer would be about another board.
     is_lost: bool,
+    /// The position of the last `go`, and how long that took.
+    thought: Option<(Position, Duration)>,
     strength: Strength,
-    pings: Arc<Pings>,
+    interruptions: Arc<Interruptions>,
 }
 
 impl Engine {
     pub fn new(thinker: Thinker, strength: Strength) -> Self {
-        let game = Game::new(Position::start(Size::EIGHT));
-        Self { thinker, game, is_lost: false, strength, pings: Arc::default() }
+        let record = Record::new(Game::new(Position::start(Size::EIGHT)));
+        Self {
+            thinker,
+            record,
+            is_lost: false,
+            thought: None,
+            strength,
+            interruptions: Arc::default(),
+        }
     }
 
     /// Stops its thinking, as a ping that waits for its turn does.
     pub fn hurry(&self) {
-        self.pings.add(1);
+        self.interruptions.add(1);
     }
 
     pub fn obey(
@@ -95,12 +104,17 @@ impl Engine {
         line: &str,
         say: &mut dyn FnMut(String),
     ) -> Result<(), Box<dyn std::error::Error>> {
-        let (board, stop) =
-            (self.game.now().board, Stop { flag: Some(&self.pings.any), deadline: None });
+        let (now, stop) =
+            (self.record.game.now(), Stop { flag: Some(&self.interruptions.any), deadline: None });
+        let effort = Effort { strength: self.strength, clock: None, stop };
+        let (began, nodes) = (Instant::now(), self.thinker.nodes());
+        let statistics = |thinker: &Thinker| {
+            format!("nodestats {} {:.3}", thinker.nodes() - nodes, began.elapsed().as_secs_f64())
+        };
         match split(line) {
             ("nboard", _) => say("set myname shardwise".into()),
             ("ping", number) => {
-                self.pings.add(-1);
+                self.interruptions.add(-1);
                 say(format!("pong {number}"));
             }
             // It has no opening book, which is all that `learn` and `set contempt` are about.
@@ -109,13 +123,13 @@ impl Engine {
                 ("game", record) => {
                     let parsed = ggf::parse(record);
                     self.is_lost = parsed.is_err();
-                    self.game = parsed?.swap_remove(0).game;
+                    self.record = parsed?.swap_remove(0);
                 }
                 ("depth", depth) => {
                     let depth =
                         depth.parse::<u32>().or(Err("a depth is a whole number"))?.min(MAX_DEPTH);
-                    let simulations = SIMULATIONS_PER_SQUARED_DEPTH * depth * depth;
-                    self.strength = Strength { simulations, exact: (depth + 4).min(DEEPEST_SOLVE) };
+                    let exact = (depth + 4).min(DEEPEST_SOLVE);
+                    self.strength = Strength { simulations: None, exact, plies: Some(depth) };
                 }
                 _ => {}
             },
@@ -124,40 +138,43 @@ impl Engine {
             }
             ("move", played) => {
                 self.is_lost = true;
-                let played = played.split(['/', ' ']).next().unwrap_or_default().parse()?;
+                // Some programs put spaces for the slashes.
+                let played = played.replace(' ', "/");
+                let (played, note) = played.split_at(played.find('/').unwrap_or(played.len()));
+                let played = played.parse()?;
+                // The engine's own move may come back without the time that it took.
+                let own =
+                    self.thought.take().filter(|it| it.0 == now && Record::time_in(note).is_none());
+                let note =
+                    &own.map_or(note.into(), |it| format!("//{}", (it.1 + OVERHEAD).as_secs_f64()));
                 // A forced pass may go unsaid.
-                let mover = self.game.now().turn;
-                self.game
-                    .play(played)
-                    .or_else(|cause| self.game.play_as(mover.opponent(), played).or(Err(cause)))?;
+                let mut play = |colour| self.record.play(colour, played, note);
+                play(now.turn).or_else(|cause| play(now.turn.opponent()).or(Err(cause)))?;
                 self.is_lost = false;
             }
             ("go", _) => {
-                let began = Instant::now();
-                let line = self.thinker.best(board, self.strength, stop)?;
-                say(format!(
-                    "=== {}/{:.2}/{:.2}",
-                    line.moves[0],
-                    line.margin,
-                    began.elapsed().as_secs_f64()
-                ));
+                let line = self
+                    .thinker
+                    .best(now.board, Effort { clock: self.record.clock(), ..effort })?;
+                say(statistics(&self.thinker));
+                let seconds = self.thought.insert((now, began.elapsed())).1.as_secs_f64();
+                say(format!("=== {}/{:.2}/{seconds:.3}", line.moves[0], line.margin));
             }
             ("hint", count) => {
                 let count = count.parse().or(Err("`hint` takes a number of moves"))?;
                 say("status thinking".into());
-                for line in
-                    self.thinker.lines(board, self.strength, count, stop)?.iter().take(count)
-                {
+                for line in self.thinker.lines(now.board, count, effort)?.iter().take(count) {
                     let moves: Vec<_> = line.moves.iter().map(ToString::to_string).collect();
-                    let depth = if line.is_exact { "100%".into() } else { moves.len().to_string() };
+                    let depth = if line.is_exact { "100%".into() } else { line.depth.to_string() };
                     say(format!("search {} {:.2} 0 {depth}", moves.join("-"), line.margin));
                 }
+                say(statistics(&self.thinker));
                 say("status".into());
             }
             ("analyze", _) => {
                 // From the end, so that what the solver and the cache have learnt serves earlier moves.
-                for (made, position) in self.game.positions().iter().enumerate().rev() {
-                    let line = self.thinker.best(position.board, self.strength, stop)?;
+                for (made, position) in self.record.game.positions().iter().enumerate().rev() {
+                    let line = self.thinker.best(position.board, effort)?;
                     if stop.is_due() {
                         break;
                     }

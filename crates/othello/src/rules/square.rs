@@ -18,14 +18,17 @@ impl Square {
     }
 
     /// The first of a set that is not empty.
+    #[inline(always)]
     pub fn first_of(set: u64) -> Self {
         Self(set.trailing_zeros() as u8)
     }
 
+    #[inline(always)]
     pub fn index(self) -> usize {
         usize::from(self.0 & 63)
     }
 
+    #[inline(always)]
     pub fn bit(self) -> u64 {
         1 << self.index()
     }
@@ -98,6 +101,7 @@ impl Size {
     }
 
     /// The board's squares.
+    #[inline(always)]
     pub(crate) fn mask(self) -> u64 {
         match self.0 {
             4 => 0x0f0f_0f0f,

@@ -12,10 +12,12 @@ pub use self::http::{Request, Response};
 use self::visitors::{Visitor, Visitors};
 use crate::error::check_range;
 use crate::protocols::{EngineOptions, Session};
-use crate::search::Thinker;
+use crate::thinker::Thinker;
 use crate::{Error, Result};
 
 const MAX_CONNECTIONS: usize = 256;
+/// The most that one request's search may take for its table.
+const TABLE_BYTES: usize = 4 << 20;
 const COOKIE: &str = "othello";
 const OK: &str = "200 OK";
 const BUSY: &str = "503 Service Unavailable";
@@ -151,7 +153,7 @@ impl Site {
         let reply = || {
             game.lock()
                 .unwrap_or_else(PoisonError::into_inner)
-                .reply(command.trim(), &mut self.thinker.twin())
+                .reply(command.trim(), &mut self.thinker.twin(1, Some(TABLE_BYTES)))
         };
         match (command.trim().lines().count() == 1).then(reply).flatten() {
             Some(reply) => Response::text(OK, reply),

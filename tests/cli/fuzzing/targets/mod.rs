@@ -26,7 +26,7 @@ pub const TARGETS: &[Target] = &[
     strategies::STRATEGY,
     configs::CONFIG,
     weights::WEIGHTS,
-    othello::GGF,
+    othello::GAMES,
     othello::OBF,
     othello::GTP,
     othello::NBOARD,

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Weak};
 
-use super::{Evaluation, Model, Shape, encode, forward, margin_unit};
+use super::{Evaluation, Resnet, Shape, encode, forward, margin_unit};
 use crate::library::{Engine, Error, Graph, Input, Mode, Net, Plan, Precision};
 use crate::rules::{Board, Size, squares};
 
 /// A place for one net's weights. The next net of its shape takes it over, plans and all.
 struct Slot {
-    model: Weak<Model>,
+    model: Weak<Resnet>,
     shape: Shape,
     plans: HashMap<(Size, usize), Plan>,
 }
@@ -36,7 +36,7 @@ impl Lane {
     }
 
     /// Evaluates some boards of one size.
-    pub fn run(&mut self, model: &Arc<Model>, boards: &[Board]) -> Result<Vec<Evaluation>, Error> {
+    pub fn run(&mut self, model: &Arc<Resnet>, boards: &[Board]) -> Result<Vec<Evaluation>, Error> {
         let (index, size) = (self.load(model)?, boards[0].size);
         let padded =
             boards.len().next_power_of_two().min(boards.len().next_multiple_of(self.granule));
@@ -68,7 +68,7 @@ impl Lane {
     }
 
     /// The slot that holds `model`.
-    fn load(&mut self, model: &Arc<Model>) -> Result<usize, Error> {
+    fn load(&mut self, model: &Arc<Resnet>) -> Result<usize, Error> {
         if let Some(index) =
             self.slots.iter().position(|it| it.model.as_ptr() == Arc::as_ptr(model))
         {
@@ -79,7 +79,7 @@ impl Lane {
             self.slots.push(Slot { model: Weak::new(), shape: model.shape, plans: HashMap::new() });
             self.slots.len() - 1
         });
-        for (parameter, values) in Model::parameters(model.shape).iter().zip(&model.tensors) {
+        for (parameter, values) in Resnet::parameters(model.shape).iter().zip(&model.tensors) {
             self.engine.set_state(
                 &format!("{index}.{}", parameter.name),
                 &parameter.shape,

@@ -1,12 +1,13 @@
 //! One game of self-play, which advances whenever it is given an evaluation.
 
-use std::sync::Arc;
-
-use super::Settings;
 use super::sample::Sample;
-use crate::net::{Cache, Evaluation, Model, utility};
-use crate::rules::{Board, Colour, Move, Position, Solver, Square, Stop, squares};
-use crate::search::{Conclusion, Gumbel, softmax};
+use crate::alpha_beta::{Limits, Searcher};
+use crate::learning::Settings;
+use crate::learning::selfplay::{Fixture, Purpose};
+use crate::mcts::{Conclusion, Gumbel, softmax};
+use crate::model::utility;
+use crate::resnet::{Cache, Evaluation};
+use crate::rules::{Board, Colour, Move, Position, Square, squares};
 
 /// How much of a value's target comes from later in the game, and not from its own search. The
 /// result alone is noisy, as every move explores.
@@ -14,53 +15,32 @@ const LATER_SHARE: f32 = 0.9;
 /// The logits of a solved move's utility and of each disc. A win comes first, and then its size.
 const SOLVED_SCALES: (f32, f32) = (20.0, 0.25);
 
-/// A game to be played.
-#[derive(Clone)]
-pub struct Fixture {
-    pub start: Position,
-    /// The first net's colour.
-    pub first: Colour,
-    pub nets: [Arc<Model>; 2],
-    /// Whether the policies play alone, which teaches nothing.
-    pub is_playoff: bool,
-    /// Whether it measures the first net's lead, and has no say in which net is kept.
-    pub is_rated: bool,
-}
-
 pub struct Episode {
-    fixture: Fixture,
+    /// The first net's colour.
+    first: Colour,
+    purpose: Purpose,
     now: Position,
     search: Option<Gumbel>,
     taught: Vec<(Colour, Sample)>,
 }
 
 impl Episode {
-    pub fn new(fixture: Fixture) -> Self {
-        Self { now: fixture.start, fixture, search: None, taught: Vec::new() }
+    pub fn new(Fixture { start, first }: Fixture, purpose: Purpose) -> Self {
+        Self { first, purpose, now: start, search: None, taught: Vec::new() }
     }
 
-    /// The net of the side to move.
-    pub fn net(&self) -> &Arc<Model> {
-        &self.fixture.nets[self.net_index()]
-    }
-
-    /// Its place among the fixture's nets, which is 0 throughout where a net plays itself.
+    /// Which of the two nets is to move. It is 0 throughout where a net plays itself.
     pub fn net_index(&self) -> usize {
-        let Fixture { first, nets: [a, b], .. } = &self.fixture;
-        usize::from(self.now.turn != *first && !Arc::ptr_eq(a, b))
+        usize::from(self.now.turn != self.first && self.purpose != Purpose::Practice)
     }
 
-    pub fn is_rated(&self) -> bool {
-        self.fixture.is_rated
-    }
-
-    /// Plays on until its [`net`](Self::net) must be run on a board that is not in that net's one of
+    /// Plays on until the net that is to move must be run on a board that is not in that net's one of
     /// `caches`, or else to the end.
     pub fn question(
         &mut self,
         settings: &Settings,
         caches: &[Cache; 2],
-        solver: &mut Solver,
+        solver: &mut Searcher,
         rng: &mut fastrand::Rng,
     ) -> Option<Board> {
         loop {
@@ -68,7 +48,7 @@ impl Episode {
             let conclusion = if board.moves() == 0 {
                 self.now = self.now.after(Move::Pass).ok()?;
                 continue;
-            } else if self.fixture.is_playoff {
+            } else if self.purpose == Purpose::Playoff {
                 return Some(board);
             } else if board.empties() <= settings.exact {
                 solved(board, solver, rng)
@@ -101,11 +81,12 @@ impl Episode {
         self.now = self.now.after(choice.map_or(Move::Pass, Move::Place)).expect("it is legal");
     }
 
-    /// Adds a finished game's samples, and gives the first net's lead.
-    pub fn finish(&self, settings: &Settings, samples: &mut Vec<Sample>) -> i32 {
+    /// A finished game's samples, and the first net's lead.
+    pub fn finish(&self, settings: &Settings) -> (Vec<Sample>, i32) {
+        let mut samples = Vec::new();
         let lead = self.now.board.score() * self.now.turn.sign();
         // Both are Black's, so that a pass needs no thought.
-        let (mut value, mut margin) = (utility(lead as f32, settings.size), lead as f32);
+        let (mut value, mut margin) = (utility(lead as f32, 0.0, settings.size), lead as f32);
         for &(colour, sample) in self.taught.iter().rev() {
             let sign = colour.sign() as f32;
             let is_exact = sample.board(settings.size).empties() <= settings.exact;
@@ -120,49 +101,45 @@ impl Episode {
                 ..sample
             });
         }
-        lead * self.fixture.first.sign()
+        (samples, lead * self.first.sign())
     }
 }
 
-fn solved(board: Board, solver: &mut Solver, rng: &mut fastrand::Rng) -> Conclusion {
-    let mut scores = solver.solve_each(board, Stop::default()).expect("nothing stops it");
-    let logit = |score: f32| SOLVED_SCALES.0 * utility(score, board.size) + SOLVED_SCALES.1 * score;
-    let policy = softmax(scores.iter().map(|&(_, score)| logit(score as f32))).collect();
-    rng.shuffle(&mut scores);
-    let (square, score) =
-        scores.into_iter().max_by_key(|&(_, score)| score).expect("it has a move");
-    Conclusion { square, policy, value: utility(score as f32, board.size), margin: score as f32 }
+fn solved(board: Board, solver: &mut Searcher, rng: &mut fastrand::Rng) -> Conclusion {
+    let mut moves = solver.search(board, usize::MAX, Limits::none()).moves;
+    moves.sort_by_key(|it| it.square.index());
+    let logit =
+        |lead: f32| SOLVED_SCALES.0 * utility(lead, 0.0, board.size) + SOLVED_SCALES.1 * lead;
+    let policy = softmax(moves.iter().map(|it| logit(it.discs()))).collect();
+    rng.shuffle(&mut moves);
+    let best = moves.into_iter().max_by_key(|it| it.score).expect("it has a move");
+    let (square, margin) = (best.square, best.discs());
+    Conclusion { square, policy, value: utility(margin, 0.0, board.size), margin }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::rules::{Game, Size};
+    use crate::{Architecture, Shape};
 
     #[test]
     fn targets_and_the_winner_are_right_for_both_colours_through_passes_and_draws() {
         let size = Size::try_from(4).unwrap();
-        let settings = Settings { size, exact: 12, ..Settings::default() };
-        let (mut rng, mut solver, net) =
-            (fastrand::Rng::with_seed(10), Solver::default(), Model::embedded().unwrap());
+        let settings =
+            Settings { size, exact: 12, ..Settings::new(Architecture::Resnet(Shape::USUAL)) };
+        let (mut rng, mut solver) = (fastrand::Rng::with_seed(10), Searcher::solver());
         let (mut draws, mut passes, caches) = (0, 0, [2, 2].map(Cache::new));
         for first in [Colour::Black, Colour::White].repeat(300) {
             let start = Game::random(size, rng.usize(2..11), &mut rng).now();
-            let mut episode = Episode::new(Fixture {
-                start,
-                first,
-                nets: [net.clone(), net.clone()],
-                is_playoff: false,
-                is_rated: false,
-            });
+            let mut episode = Episode::new(Fixture { start, first }, Purpose::Trial);
             assert_eq!(episode.question(&settings, &caches, &mut solver, &mut rng), None);
-            let mut samples = Vec::new();
-            let lead = episode.finish(&settings, &mut samples);
+            let (samples, lead) = episode.finish(&settings);
 
-            let truth = solver.solve(start.board, Stop::default()).unwrap().score;
+            let truth = solver.solve(start.board).0;
             assert_eq!(lead, if start.turn == first { truth } else { -truth });
             for sample in samples {
-                let score = solver.solve(sample.board(size), Stop::default()).unwrap().score;
+                let score = solver.solve(sample.board(size)).0;
                 let [own, other] = sample.final_discs;
                 assert_eq!(
                     (sample.margin, Board { own, other, size }.score()),

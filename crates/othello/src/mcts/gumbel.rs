@@ -4,12 +4,18 @@
 //! It hands out one board at a time, so that a thread can batch the boards of many games.
 
 use super::tree::{Leaf, ROOT, Tree, softmax};
-use crate::net::Evaluation;
-use crate::rules::{Board, Solver, Square};
+use crate::alpha_beta::Searcher;
+use crate::resnet::Evaluation;
+use crate::rules::{Board, Square};
 
 const VISIT_OFFSET: f32 = 50.0;
 /// With the offset, this turns a utility into a logit.
 const VALUE_SCALE: f32 = 0.35;
+
+/// The largest of some logits, each with this added, is a draw from their softmax.
+pub fn gumbel_noise(rng: &mut fastrand::Rng) -> f32 {
+    -(-rng.f32().max(f32::MIN_POSITIVE).ln()).ln()
+}
 
 /// What a search has learnt of a board.
 pub struct Conclusion {
@@ -45,7 +51,7 @@ impl Gumbel {
     }
 
     /// The board that it needs an [`answer`](Self::answer) for, or None when it has finished.
-    pub fn question(&mut self, solver: &mut Solver, rng: &mut fastrand::Rng) -> Option<Board> {
+    pub fn question(&mut self, solver: &mut Searcher, rng: &mut fastrand::Rng) -> Option<Board> {
         loop {
             if self.descents.is_empty() {
                 self.start_phase(rng);
@@ -66,8 +72,8 @@ impl Gumbel {
 
     fn start_phase(&mut self, rng: &mut fastrand::Rng) {
         let kept = if self.contenders.is_empty() {
-            let mut noise = || -(-rng.f32().max(f32::MIN_POSITIVE).ln()).ln();
-            self.contenders = self.tree.children(ROOT).map(|child| (child, noise())).collect();
+            self.contenders =
+                self.tree.children(ROOT).map(|child| (child, gumbel_noise(rng))).collect();
             (self.simulations_left / 2).clamp(2, 16)
         } else {
             self.contenders.len().div_ceil(2)

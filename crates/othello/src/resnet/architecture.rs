@@ -11,7 +11,7 @@ const VALUE_CHANNELS: usize = 32;
 const ILLEGAL: f32 = 50.0;
 const VALUE_WEIGHT: f32 = 2.0;
 
-/// The size of the net. It is convolutional throughout, and so suits any board.
+/// The size of a ResNet. It is convolutional throughout, and so suits any board.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     /// Residual blocks, of two 3×3 convolutions each.
@@ -21,6 +21,8 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// Unless it is given.
+    pub const USUAL: Self = Self { blocks: 5, channels: 48 };
     pub(crate) const MAX: Self = Self { blocks: 64, channels: 512 };
 }
 
@@ -29,17 +31,10 @@ impl Shape {
 pub struct Evaluation {
     /// By the index of a square. Only those of legal moves mean anything.
     pub logits: [f32; 64],
-    /// The expected [`utility`].
+    /// The expected [`utility`](crate::model::utility).
     pub value: f32,
     /// The expected final lead, in discs.
     pub margin: f32,
-}
-
-/// What a final lead is worth, from -1 to 1. The share of the lead itself gives a search something
-/// to go by once a game is decided.
-pub fn utility(score: f32, size: Size) -> f32 {
-    let outcome = if score == 0.0 { 0.0 } else { score.signum() };
-    0.75 * outcome + 0.25 * (2.0 * score / margin_unit(size)).tanh()
 }
 
 /// The discs that make a margin of 1 in the net's output.

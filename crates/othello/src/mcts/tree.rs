@@ -3,8 +3,10 @@
 
 use std::ops::Range;
 
-use crate::net::{Evaluation, utility};
-use crate::rules::{Board, Solver, Square, Stop, squares};
+use crate::alpha_beta::Searcher;
+use crate::model::utility;
+use crate::resnet::Evaluation;
+use crate::rules::{Board, Square, squares};
 
 pub const ROOT: usize = 0;
 /// Up to this many empty squares, solving a leaf takes less time than running the net.
@@ -98,7 +100,7 @@ impl Tree {
     }
 
     /// Follows PUCT from the node `index` down to a leaf.
-    pub fn descend(&mut self, mut index: usize, solver: &mut Solver) -> Leaf {
+    pub fn descend(&mut self, mut index: usize, solver: &mut Searcher) -> Leaf {
         while self.nodes[index].state == State::Expanded {
             index = self.select(index);
         }
@@ -107,13 +109,12 @@ impl Tree {
             if node.board.moves() == 0 {
                 node.state = State::Solved(node.board.score());
             } else if node.board.empties() <= self.solves_from {
-                let solution = solver.solve(node.board, Stop::default()).expect("nothing stops it");
-                node.state = State::Solved(solution.score);
+                node.state = State::Solved(solver.solve(node.board).0);
             }
         }
         match node.state {
             State::Solved(score) => {
-                let value = utility(score as f32, node.board.size);
+                let value = utility(score as f32, 0.0, node.board.size);
                 self.count(index, value, score as f32);
                 Leaf::Counted
             }

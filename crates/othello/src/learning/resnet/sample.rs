@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::library::Input;
-use crate::net::{encode, margin_unit};
+use crate::mcts::Conclusion;
+use crate::resnet::{encode, margin_unit};
 use crate::rules::{Board, Size, Symmetry, squares};
-use crate::search::Conclusion;
 
 /// All is as the side to move sees it. Replay files hold these as they lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -48,7 +48,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn push(&mut self, sample: &Sample, size: Size, symmetry: Symmetry) {
+    pub fn push(&mut self, sample: &[u8], size: Size, symmetry: Symmetry) {
+        let sample: Sample = bytemuck::pod_read_unaligned(sample);
         let image = symmetry.board(sample.board(size));
         encode(image, &mut self.planes);
         let ([own, other], moves) =
@@ -69,7 +70,7 @@ impl Batch {
         self.margin.push(sample.margin / margin_unit(size));
     }
 
-    pub fn inputs(&self) -> [(&'static str, Input<'_>); 6] {
+    pub fn inputs(&self) -> Vec<(&'static str, Input<'_>)> {
         let Self { planes, legal, policy, owners, value, margin } = self;
         [
             ("planes", planes),
@@ -80,6 +81,7 @@ impl Batch {
             ("margin", margin),
         ]
         .map(|(name, values)| (name, Input::F32(values)))
+        .into()
     }
 }
 
@@ -97,7 +99,8 @@ mod tests {
         let sample = Sample::new(board, &Conclusion { square, policy, value: 0.0, margin: 0.0 });
         for symmetry in Symmetry::all() {
             let mut batch = Batch::default();
-            batch.push(&Sample { final_discs: [square.bit(), 0], ..sample }, size, symmetry);
+            let sample = Sample { final_discs: [square.bit(), 0], ..sample };
+            batch.push(bytemuck::bytes_of(&sample), size, symmetry);
             let place = symmetry.square(square, size).place(size);
             assert_eq!(
                 (batch.policy[place], batch.legal[place], batch.planes[8 * place + 3]),

@@ -1,4 +1,4 @@
-//! The weights of one net.
+//! The weights of one ResNet.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::cache::Cache;
 use super::{Evaluation, Shape, forward};
-use crate::library::{Folder, Graph, Mode, Net, Parameter, WeightFile, write_weights};
+use crate::library::{Graph, Mode, Net, Parameter, WeightFile, write_weights};
 use crate::rules::{Board, Size};
 use crate::{Error, Result};
 
@@ -14,37 +14,30 @@ use crate::{Error, Result};
 const CACHE_ENTRIES: usize = 1 << 16;
 
 /// The weights never change, so what the net has said of a board holds for as long as it lives.
-pub struct Model {
+pub struct Resnet {
     pub shape: Shape,
-    /// In the order of [`Model::parameters`].
+    /// In the order of [`Resnet::parameters`].
     pub tensors: Vec<Vec<f32>>,
     pub(super) cache: Cache,
 }
 
-impl Model {
-    /// The name of a net in its run's folder.
-    pub const FILE: &str = "model.safetensors";
-
+impl Resnet {
     pub fn new(shape: Shape, tensors: Vec<Vec<f32>>) -> Arc<Self> {
         Arc::new(Self { shape, tensors, cache: Cache::new(CACHE_ENTRIES) })
     }
 
-    pub fn embedded() -> Result<Arc<Self>> {
-        let name = Path::new("the embedded net");
-        let file = WeightFile::from_bytes(name, include_bytes!("../../assets/default.safetensors"));
-        Self::read(&file?, name)
+    /// With seeded weights that favour some moves and some positions.
+    #[cfg(test)]
+    pub fn untrained(shape: Shape) -> Arc<Self> {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut draw = |it: &Parameter| {
+            let middle = if it.shape.len() > 1 { 0.0 } else { 0.5 };
+            (0..it.elements()).map(|_| middle + 0.4 * (rng.f32() - 0.5)).collect()
+        };
+        Self::new(shape, Self::parameters(shape).iter().map(&mut draw).collect())
     }
 
-    /// Reads a run's best net, or a weight file.
-    pub fn open(path: &Path) -> Result<Arc<Self>> {
-        if path.is_dir() {
-            Folder::verify_model(path)?;
-            return Self::open(&path.join(Self::FILE));
-        }
-        Self::read(&WeightFile::open(path)?, path)
-    }
-
-    fn read(file: &WeightFile, path: &Path) -> Result<Arc<Self>> {
+    pub fn read(file: &WeightFile, path: &Path) -> Result<Arc<Self>> {
         let has_block =
             |block: &usize| file.shape(&format!("blocks.{block}.conv1.weight")).is_some();
         let shape = match (file.shape("conv.weight"), file.shape("outcome.weight")) {

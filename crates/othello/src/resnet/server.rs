@@ -4,61 +4,19 @@
 //! side by side than as one batch with a barrier after each layer.
 
 use std::collections::VecDeque;
-use std::num::NonZero;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
 use super::cache::{Cache, turned_back};
 use super::lane::Lane;
-use super::{Evaluation, Model};
-use crate::library::{Device, Engine, EngineOptions, Precision, Team};
+use super::{Evaluation, Resnet};
+use crate::compute::Compute;
+use crate::library::{Device, Engine};
 use crate::rules::{Board, Symmetry};
 use crate::{Error, Result};
 
-const MAX_THREADS: usize = 1024;
-const MAX_BATCH: usize = 16_384;
-
-/// Where and how nets are run.
-#[derive(Clone, Debug, Default)]
-pub struct Compute {
-    /// A CPU or a GPU.
-    pub device: Device,
-    /// By default, this worker's share of the cores allowed.
-    pub threads: Option<usize>,
-    /// By default bf16 where that is faster, and else f32.
-    pub precision: Option<Precision>,
-    /// The most boards in a batch. By default 64 on a CPU and 1,024 on a GPU.
-    pub batch: Option<usize>,
-    /// The workers, each of which takes a GPU of its own.
-    pub team: Team,
-}
-
-impl Compute {
-    pub(crate) fn threads(&self) -> usize {
-        let allowed = || thread::available_parallelism().map_or(1, NonZero::get);
-        self.threads.or(self.team.threads()).unwrap_or_else(allowed)
-    }
-
-    pub(crate) fn batch(&self) -> usize {
-        self.batch.unwrap_or(if self.device == Device::Cpu { 64 } else { 1024 })
-    }
-
-    pub(crate) fn engine(&self, threads: usize) -> EngineOptions {
-        let mut options = EngineOptions::default();
-        (options.device, options.threads) = (self.device, Some(threads));
-        options.team = self.team.clone();
-        options
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        crate::error::check_range("--threads", self.threads(), 1..=MAX_THREADS)?;
-        crate::error::check_range("--batch-size", self.batch(), 1..=MAX_BATCH)
-    }
-}
-
 struct Request {
-    model: Arc<Model>,
+    model: Arc<Resnet>,
     boards: Vec<Board>,
     /// Whether it may share a batch with others.
     is_shared: bool,
@@ -116,10 +74,6 @@ pub struct Server {
     queue: Arc<Queue>,
     lanes: Vec<JoinHandle<()>>,
     batch: usize,
-    computed: AtomicU64,
-    pub precision: Precision,
-    /// The device, in words.
-    pub description: String,
 }
 
 impl Server {
@@ -132,19 +86,14 @@ impl Server {
             }),
             lanes: Vec::new(),
             batch: compute.batch(),
-            computed: AtomicU64::new(0),
-            precision: Precision::F32,
-            description: String::new(),
         };
         for _ in 0..if compute.device == Device::Cpu { compute.threads() } else { 1 } {
             let (started, outcome) = mpsc::channel();
             let (queue, compute) = (Closing(server.queue.clone()), compute.clone());
             let lane = move || match Engine::new(compute.engine(1)) {
                 Ok(engine) => {
-                    let fastest =
-                        if engine.has_fast_bf16() { Precision::Bf16 } else { Precision::F32 };
-                    let precision = compute.precision.unwrap_or(fastest);
-                    let _ = started.send(Ok((precision, engine.describe())));
+                    let precision = compute.precision_on(&engine);
+                    let _ = started.send(Ok(()));
                     serve(Lane::new(engine, precision, compute.batch()), &queue.0, compute.batch());
                 }
                 Err(cause) => drop(started.send(Err(Error::from(cause)))),
@@ -153,18 +102,13 @@ impl Server {
             server
                 .lanes
                 .push(spawned.map_err(|it| Error::Failed(format!("cannot start a thread: {it}")))?);
-            (server.precision, server.description) = outcome.recv().map_err(|_| stopped())??;
+            outcome.recv().map_err(|_| stopped())??;
         }
         Ok(server)
     }
 
-    /// The boards that a net has been run on so far.
-    pub fn computed(&self) -> u64 {
-        self.computed.load(Ordering::Relaxed)
-    }
-
-    /// Runs `model` on boards of one size that it does not [recall](Model::recall), and waits.
-    pub fn compute(&self, model: &Arc<Model>, boards: &[Board]) -> Result<Vec<Evaluation>> {
+    /// Runs `model` on boards of one size that it does not [recall](Resnet::recall), and waits.
+    pub fn compute(&self, model: &Arc<Resnet>, boards: &[Board]) -> Result<Vec<Evaluation>> {
         self.run(model, boards, &model.cache, true)
     }
 
@@ -172,7 +116,7 @@ impl Server {
     /// size decides its rounding, so only this gives results that other callers cannot change.
     pub fn compute_apart(
         &self,
-        model: &Arc<Model>,
+        model: &Arc<Resnet>,
         boards: &[Board],
         cache: &Cache,
     ) -> Result<Vec<Evaluation>> {
@@ -181,7 +125,7 @@ impl Server {
 
     fn run(
         &self,
-        model: &Arc<Model>,
+        model: &Arc<Resnet>,
         boards: &[Board],
         cache: &Cache,
         is_shared: bool,
@@ -200,7 +144,6 @@ impl Server {
         for reply in replies {
             evaluations.extend(reply.recv().map_err(|_| stopped())?.map_err(Error::Failed)?);
         }
-        self.computed.fetch_add(boards.len() as u64, Ordering::Relaxed);
         for (index, evaluation) in evaluations.iter_mut().enumerate() {
             if !(evaluation.logits.iter().sum::<f32>() + evaluation.value + evaluation.margin)
                 .is_finite()
@@ -241,13 +184,15 @@ fn stopped() -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::library::Precision;
+    use crate::resnet::Shape;
     use crate::rules::{Game, Size, squares};
 
     #[test]
     fn callers_of_several_nets_and_sizes_get_what_each_would_alone() {
-        let trained = Model::embedded().unwrap();
+        let trained = Resnet::untrained(Shape { blocks: 2, channels: 16 });
         let scaled = |factor: f32| {
-            Model::new(
+            Resnet::new(
                 trained.shape,
                 trained.tensors.iter().map(|it| it.iter().map(|x| x * factor).collect()).collect(),
             )
@@ -301,6 +246,5 @@ mod tests {
             let at = |square| again.logits[symmetry.square(square, board.size).index()];
             assert!(squares(board.moves()).all(|it| at(it) == first.logits[it.index()]));
         }
-        assert_eq!(alone.computed(), 1);
     }
 }
