@@ -5,6 +5,9 @@
 //! a league of those nets and the best one. No result of that league decides anything, not even which
 //! of its games are played.
 //!
+//! The saved nets all meet equally often, as in any league. Games between neighbours would say more, but
+//! their leads add up to too much: a weak net upsets a far stronger one more often than Elo's curve has it.
+//!
 //! A net is known by the round that promoted it, and the untrained one is 0.
 
 use serde::{Deserialize, Serialize};
@@ -13,8 +16,8 @@ use super::Round;
 use crate::rating::Ratings;
 use crate::{Elo, Score};
 
-/// A saved net meets those up to this many places from it. Further apart, games say next to nothing.
-const REACH: usize = 2;
+/// The most pairs of saved nets that meet in a round. Each plays on its own, and few games make poor batches.
+const MOST_PAIRINGS: usize = 8;
 
 /// Some of the league's games.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,29 +87,43 @@ impl Ladder {
         score
     }
 
-    /// Who plays next, the later net first: the best one, and the saved ones that have met least.
-    /// A user may have deleted some, so only those that it `has` play.
-    pub fn pairings(&self, has: impl Fn(&u64) -> bool) -> Vec<[u64; 2]> {
+    /// Who plays how many of a round's `openings`, the later net first. The best net has a third, and the rest
+    /// go to the saved ones that have met least. A user may have deleted some, so only those that it `has` play.
+    pub fn pairings(
+        &self,
+        openings: usize,
+        workers: usize,
+        has: impl Fn(&u64) -> bool,
+    ) -> Vec<([u64; 2], usize)> {
         let saved: Vec<_> = self.saved.iter().copied().filter(has).collect();
-        let before_best = saved.iter().rfind(|&&it| it != self.best);
-        let of_best = before_best.map(|&it| [self.best, it]);
+        let Some(&before_best) = saved.iter().rfind(|&&it| it != self.best) else {
+            return Vec::new();
+        };
+        let of_best = [self.best, before_best];
+        let played = |[net, opponent]: [u64; 2]| self.score(net, opponent).games() as usize / 2;
+        // Among equals the nearest come first, as they place a new net soonest.
         let apart = |places| saved.windows(places + 1).map(move |it| [it[places], it[0]]);
-        // Neighbours say more for each game, so they get twice as many.
-        let pairs = (1..=REACH).flat_map(|places| apart(places).map(move |it| (places as u64, it)));
-        let neediest =
-            pairs.filter(|it| Some(it.1) != of_best).min_by_key(|&(places, [net, opponent])| {
-                places * (self.score(net, opponent).games() + 1)
-            });
-        of_best.into_iter().chain(neediest.map(|it| it.1)).collect()
+        let pairs = (1..saved.len()).flat_map(apart).filter(|&it| it != of_best);
+        let mut neediest: Vec<_> = pairs.map(|it| (it, played(it), 0)).collect();
+        neediest.sort_by_key(|it| it.1);
+        // The workers share each pair's openings, and one that gets none would wait.
+        neediest.truncate(((openings - openings.div_ceil(3)) / workers).clamp(1, MOST_PAIRINGS));
+        let for_best = if neediest.is_empty() { openings } else { openings.div_ceil(3) };
+        for _ in for_best..openings {
+            let next = neediest.iter_mut().min_by_key(|(_, played, given)| played + given);
+            next.expect("there are some").2 += 1;
+        }
+        let others = neediest.into_iter().map(|(pair, _, given)| (pair, given));
+        [(of_best, for_best)].into_iter().chain(others).filter(|it| it.1 > 0).collect()
     }
 
     /// The best net has had few games, and in a league its starting rating would drag it towards the
-    /// mean. So its lead over its opponent is added to that one's rating among the earlier nets.
+    /// mean. So its lead over the latest net that it has met is added to that one's rating among the earlier nets.
     pub fn gain(&self) -> Gain {
         let (nets, since_round) =
             (&self.saved[..self.saved.partition_point(|&it| it < self.best)], self.saved[0]);
         let Some(opponent) =
-            (0..nets.len()).max_by_key(|&it| self.score(self.best, nets[it]).games())
+            (0..nets.len()).max_by_key(|&it| self.score(self.best, nets[it]).games() > 0)
         else {
             return Gain { elo: Elo::default(), since_round };
         };
@@ -123,39 +140,89 @@ impl Ladder {
 mod tests {
     use super::*;
 
-    /// A run in which round `r` trains a net of the rating `truth(r)`. Gives the best net's too.
-    fn simulate(truth: impl Fn(u64) -> f64, rng: &mut fastrand::Rng) -> (Gain, f64) {
-        let mut play = |net: u64, opponent: u64, games: u64| {
-            let chance = 1.0 / (1.0 + 10f64.powf((truth(opponent) - truth(net)) / 400.0));
-            let wins = (0..games).filter(|_| rng.f64() < chance).count() as u64;
-            Score { wins, draws: 0, losses: games - wins }
-        };
-        let mut rounds = Vec::new();
-        for round in 1..=40 {
-            let trial = play(round, Ladder::after(&rounds).best, 32);
-            let (promoted, league) = (trial.wins > trial.losses, Some(Vec::new()));
-            rounds.push(Round { round, games: 500 * round, promoted, league, ..Round::default() });
-            let rated =
-                |[net, opponent]: [u64; 2]| Rated { net, opponent, score: play(net, opponent, 60) };
-            let league = Ladder::after(&rounds).pairings(|_| true).into_iter().map(rated).collect();
-            rounds.last_mut().unwrap().league = Some(league);
+    /// Games between the nets of some rounds, of which one in `upsets` is won by the toss of a coin.
+    struct World {
+        for_each_doubling: f64,
+        upsets: f64,
+        rng: fastrand::Rng,
+    }
+
+    impl World {
+        fn truth(&self, round: u64) -> f64 {
+            self.for_each_doubling * (1.0 + round as f64).log2()
         }
-        let ladder = Ladder::after(&rounds);
-        (ladder.gain(), truth(ladder.best))
+
+        fn chance(&self, net: u64, opponent: u64) -> f64 {
+            let by_elo = 1.0 / (1.0 + 10f64.powf((self.truth(opponent) - self.truth(net)) / 400.0));
+            by_elo + (0.5 - by_elo) / self.upsets
+        }
+
+        fn play(&mut self, net: u64, opponent: u64, games: u64) -> Score {
+            let chance = self.chance(net, opponent);
+            let wins = (0..games).filter(|_| self.rng.f64() < chance).count() as u64;
+            Score { wins, draws: 0, losses: games - wins }
+        }
+
+        fn run(&mut self) -> Ladder {
+            let mut rounds = Vec::new();
+            for round in 1..=40 {
+                let trial = self.play(round, Ladder::after(&rounds).best, 32);
+                let (promoted, league) = (trial.wins > trial.losses, Some(Vec::new()));
+                rounds.push(Round {
+                    round,
+                    games: 500 * round,
+                    promoted,
+                    league,
+                    ..Round::default()
+                });
+                let rated = |([net, opponent], openings): ([u64; 2], usize)| Rated {
+                    net,
+                    opponent,
+                    score: self.play(net, opponent, 2 * openings as u64),
+                };
+                let pairings = Ladder::after(&rounds).pairings(60, 1, |_| true);
+                rounds.last_mut().unwrap().league = Some(pairings.into_iter().map(rated).collect());
+            }
+            Ladder::after(&rounds)
+        }
+
+        /// Of 200 runs, those whose interval holds what `expected` gives.
+        fn covered(&mut self, expected: impl Fn(&Self, &Ladder) -> f64) -> usize {
+            let covers = |_: &u32| {
+                let ladder = self.run();
+                let Gain { elo, since_round } = ladder.gain();
+                assert!(since_round == 0 && elo.elo_high - elo.elo_low < 400.0);
+                (elo.elo_low..=elo.elo_high).contains(&expected(self, &ladder))
+            };
+            (0..200).filter(covers).count()
+        }
     }
 
     #[test]
     fn the_interval_holds_the_true_gain_however_lucky_the_trials() {
-        let mut rng = fastrand::Rng::with_seed(7);
         for for_each_doubling in [0.0, 150.0] {
-            let covers = |_: &u32| {
-                let (Gain { elo, since_round }, truth) =
-                    simulate(|round| for_each_doubling * (1.0 + round as f64).log2(), &mut rng);
-                assert!(since_round == 0 && elo.elo_high - elo.elo_low < 400.0);
-                (elo.elo_low..=elo.elo_high).contains(&truth)
-            };
-            let covered = (0..500).filter(covers).count();
-            assert!((455..490).contains(&covered), "{covered} at {for_each_doubling}");
+            let rng = fastrand::Rng::with_seed(7);
+            let covered = World { for_each_doubling, upsets: f64::INFINITY, rng }
+                .covered(|world, ladder| world.truth(ladder.best));
+            assert!((182..=197).contains(&covered), "{covered} at {for_each_doubling}");
         }
+    }
+
+    #[test]
+    fn the_gain_is_a_whole_leagues_where_upsets_are_common() {
+        let in_a_league = |world: &World, ladder: &Ladder| {
+            let mut nets = [&ladder.saved[..], &[ladder.best]].concat();
+            nets.dedup();
+            let score = |a: u64, b: u64| {
+                let wins = (1e5 * world.chance(a, b)).round() as u64;
+                Score { wins, draws: 0, losses: 100_000 - wins }
+            };
+            let table: Vec<_> =
+                nets.iter().map(|&a| nets.iter().map(|&b| score(a, b)).collect()).collect();
+            Ratings::fit(&table, &vec![0.0; nets.len()]).lead(nets.len() - 1, 0).elo
+        };
+        let rng = fastrand::Rng::with_seed(7);
+        let covered = World { for_each_doubling: 300.0, upsets: 50.0, rng }.covered(in_a_league);
+        assert!(covered >= 170, "{covered}");
     }
 }

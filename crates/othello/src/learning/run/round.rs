@@ -117,9 +117,9 @@ impl Run {
         if before.saves_the_best() {
             self.saved.entry(before.best).or_insert_with(|| self.best.to_bytes());
         }
-        let (pairings, mut league) =
-            (before.pairings(|it| self.saved.contains_key(it)), Vec::new());
-        for (at, &[net, opponent]) in pairings.iter().enumerate().take(pairs) {
+        let mut league = Vec::new();
+        let pairings = before.pairings(pairs, self.team().size(), |it| self.saved.contains_key(it));
+        for ([net, opponent], count) in pairings {
             let model = |round: u64| match round == before.best {
                 true => Ok(self.best.clone()),
                 false => Model::parse(&self.saved[&round], Path::new("a saved net")),
@@ -127,10 +127,9 @@ impl Run {
             let nets = [&model(net)?, &model(opponent)?];
             // Two nets would play an opening as they did before, so they go on down one list.
             let played = before.score(net, opponent).games() as usize / 2;
-            let count = played + (at..pairs).step_by(pairings.len()).len();
             let seed = self.config.settings.seed ^ net.rotate_left(32) ^ opponent;
             let openings =
-                self.openings(Purpose::Rating, count, &mut fastrand::Rng::with_seed(seed));
+                self.openings(Purpose::Rating, played + count, &mut fastrand::Rng::with_seed(seed));
             let fixtures = self.fixtures(openings.iter().skip(played));
             league.push(Rated {
                 net,
