@@ -168,6 +168,25 @@ def at_odd_sizes() -> Rows:
         yield [f"`{model}`", f"{batch} × {side}", *both_precisions(cells)]
 
 
+@table("threads", "Step | Threads | Time | Share of linear speed")
+def simulated_threads() -> Rows:
+    steps = ["-m resnet50 -b 64", "-m gpt2 -b 8 --seq-len 512"]
+    for step in pick(steps, ["-m convnet"]):
+        ways = ["--threads 1", "--threads 2", *(f"--simulate-threads {it}" for it in (2, 16, 64))]
+        timed = [f"bench {step} --steps 1 {way}" for way in ways]
+        rounds = [[shardwise(it)["step_seconds"] for it in timed] for _ in range(pick(3, 1))]
+        for column, way in enumerate(ways):
+            flag, threads = way.split()
+            name = threads if flag == "--threads" else f"{threads}, simulated"
+            share = median(it[0] / it[column] / int(threads) for it in rounds)
+            yield [
+                f"`{step}`",
+                name,
+                f"{median(it[column] for it in rounds):.3g} s",
+                f"{share:.0%}",
+            ]
+
+
 @table("gpu", "Model, in bf16 | Batch | Step | Ratio")
 def on_a_gpu() -> Rows:
     if not hardware()["cuda"]["gpus"]:

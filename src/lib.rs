@@ -39,7 +39,7 @@ pub mod nn {
 pub mod engine {
     pub use shardwise_runtime::{
         CpuError, CudaError, CudaReport, Element, Engine, EngineError, EngineOptions, GpuReport,
-        Isa, LibraryReport, Plan, StepProfile, Tuning,
+        Isa, LibraryReport, Plan, StepProfile, Tuning, cores,
     };
 }
 
@@ -84,8 +84,8 @@ pub mod jobs {
         ExportedAxis, ExportedTensor, GenerateOptions, Generation, Hardware, InferenceOptions,
         Keep, LayerExplanation, LinearFit, Metrics, Monitor, Overview, Prediction, Predictions,
         ResumeOptions, ScheduleKind, StrategyChoice, Summary, SyncInterval, TrainOptions, bench,
-        check, describe, evaluate, export, generate, plan, predict, resume, schema_of, train,
-        workers_of,
+        check, describe, evaluate, export, generate, plan, predict, resume, schema_of,
+        simulate_threads, train, workers_of,
     };
     pub use shardwise_runtime::Team;
 

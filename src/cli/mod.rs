@@ -152,8 +152,12 @@ fn run(
         Command::Export { run, out } => {
             print(&jobs::export(run, out, console)?, json, results::export, console)
         }
-        Command::Bench(flags) => {
-            let benchmark = jobs::bench(&flags.options(team), console)?;
+        Command::Bench { flags, simulate_threads } => {
+            let options = flags.options(team);
+            let benchmark = match simulate_threads {
+                Some(threads) => jobs::simulate_threads(&options, threads, console),
+                None => jobs::bench(&options, console),
+            }?;
             show_profile(benchmark.profile.as_ref(), console);
             print(&benchmark, json, results::benchmark, console)
         }

@@ -128,11 +128,12 @@ pub fn benchmark(benchmark: &Benchmark) -> String {
         None => format!("{samples_per_second:.1} samples/s"),
     };
     let memory = benchmark.peak_memory_bytes.map(|peak| format!(", peak memory {}", bytes(peak)));
+    let simulated = benchmark.simulated_threads.map(|it| format!(", simulated for {it} threads"));
     format!(
         "{:.2} ms a step, {speed}, {gflops:.0} GFLOP/s ({} of the peak, {peak_gflops:.0}){}\n",
         step_seconds * 1e3,
         percent(gflops / peak_gflops),
-        memory.unwrap_or_default(),
+        memory.or(simulated).unwrap_or_default(),
     )
 }
 

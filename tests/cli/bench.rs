@@ -26,6 +26,23 @@ fn bench_figures_agree_with_each_other_and_with_the_model() {
 }
 
 #[test]
+fn simulated_threads_are_called_so_and_do_the_same_work() {
+    let place = Place::new();
+    let line = "bench -m convnet -b 16 --image-size 12 --steps 2";
+    let [real, simulated] = ["--threads", "--simulate-threads"]
+        .map(|flag| place.run(&format!("{line} --profile {flag} 16")).0);
+    let flops = |it: &serde_json::Value| number(&it["gflops"]) * number(&it["step_seconds"]);
+    assert!((flops(&real) / flops(&simulated) - 1.0).abs() < 1e-6);
+    assert_eq!(
+        (&real["simulated_threads"], &simulated["simulated_threads"]),
+        (&().into(), &16.into())
+    );
+    assert!(simulated["peak_memory_bytes"].is_null());
+    place.refuses(&format!("{line} --simulate-threads 2 --workers 2"), 2, &["--workers"]);
+    place.refuses(&format!("{line} --simulate-threads 0"), 2, &["1 to 1024"]);
+}
+
+#[test]
 fn bf16_says_where_it_brings_no_speed() {
     let place = Place::new();
     let (info, _) = place.run("info");

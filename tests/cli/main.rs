@@ -1,6 +1,7 @@
 //! The real binary, on data small enough that a run takes a moment.
 
 mod bench;
+#[cfg(target_os = "linux")]
 mod budgets;
 mod chains;
 mod columns;
@@ -31,9 +32,7 @@ mod reports;
 mod resuming;
 mod running;
 mod sentences;
-#[cfg(target_os = "linux")]
 mod splitting;
-#[cfg(target_os = "linux")]
 mod strategies;
 mod support;
 mod tables;
@@ -41,5 +40,4 @@ mod tensorboard;
 mod text;
 mod training;
 mod unseen;
-#[cfg(target_os = "linux")]
 mod workers;

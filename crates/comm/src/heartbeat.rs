@@ -8,6 +8,8 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::error::{Result, cannot};
 use crate::link::Link;
 
@@ -64,13 +66,7 @@ impl Usage {
             ("rchar" | "wchar" | "read_bytes", count) => count.parse::<u64>().ok(),
             _ => None,
         });
-        // SAFETY: a `timespec` is plain integers, and the call only writes it.
-        let time = unsafe {
-            let mut time: libc::timespec = std::mem::zeroed();
-            libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time);
-            time
-        };
-        let cpu = Duration::new(time.tv_sec as u64, time.tv_nsec as u32);
+        let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
         Self { cpu, bytes: bytes.sum() }
     }
 

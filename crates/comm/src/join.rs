@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use crate::communicator::Communicator;
@@ -11,14 +10,16 @@ use crate::error::{Error, Result};
 use crate::launcher::{Launch, Launcher, Place};
 use crate::machines::Machines;
 use crate::mpi::Mpi;
-use crate::transport::{Alone, Transport};
-use crate::workers::MOST_WORKERS;
+use crate::shm::Shm;
+use crate::system::machine;
+use crate::transport::Alone;
+use crate::workers::{MOST_WORKERS, follow_parent};
 
 /// A transport that comes with the crate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TransportKind {
-    /// Shared memory, on one Linux machine.
+    /// Shared memory, on one machine.
     Shm,
     /// The installed MPI.
     Mpi,
@@ -78,6 +79,7 @@ impl Communicator {
         let Some(Launch { launcher, place, group }) = Launch::detect()? else {
             return Self::join(0, 1, &GroupId::random(), options);
         };
+        follow_parent()?;
         let has_mpi =
             !matches!(launcher, Launcher::Workers | Launcher::Torchrun | Launcher::Script);
         let wants_mpi = options.transport == Some(TransportKind::Mpi);
@@ -108,7 +110,7 @@ impl Communicator {
             return Err(Error::Invalid(limit));
         }
         let ranks: Vec<_> = (0..place.size).collect();
-        Self::over(share_memory(place.rank, &ranks, group, options)?, place, options)
+        Self::over(Box::new(Shm::join(place.rank, &ranks, group, options)?), place, options)
     }
 
     fn through_mpi(launcher: Launcher, mut place: Place, options: &Options) -> Result<Self> {
@@ -147,7 +149,7 @@ impl Communicator {
             let group = GroupId(format!("{} {}", self.new_group_id()?, neighbours[0]));
             if (2..=MOST_WORKERS).contains(&neighbours.len()) {
                 machines.local =
-                    Some(share_memory(self.rank(), neighbours, &group, self.options())?);
+                    Some(Box::new(Shm::join(self.rank(), neighbours, &group, self.options())?));
             }
         }
         self.set_machines(machines)?;
@@ -160,28 +162,4 @@ impl Communicator {
         self.broadcast(&mut group, 0)?;
         Ok(GroupId(String::from_utf8_lossy(&group).into()))
     }
-}
-
-/// Connects `ranks`, which are on this machine and include `rank`.
-#[cfg(target_os = "linux")]
-fn share_memory(
-    rank: usize,
-    ranks: &[usize],
-    group: &GroupId,
-    options: &Options,
-) -> Result<Box<dyn Transport>> {
-    Ok(Box::new(crate::shm::Shm::join(rank, ranks, group, options)?))
-}
-
-#[cfg(not(target_os = "linux"))]
-fn share_memory(_: usize, _: &[usize], group: &GroupId, _: &Options) -> Result<Box<dyn Transport>> {
-    Err(Error::System(format!("group {group} needs Linux to share memory: use mpirun")))
-}
-
-/// Equal for processes that can meet at a local socket: one kernel, network namespace and user.
-#[doc(hidden)]
-pub fn machine() -> Option<String> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let network = std::fs::metadata("/proc/self/ns/net").ok()?.ino();
-    Some(format!("{boot} {network} {}", rustix::process::geteuid().as_raw()))
 }

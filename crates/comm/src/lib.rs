@@ -37,10 +37,10 @@ mod machines;
 mod mpi;
 mod narrow;
 mod patience;
-#[cfg(target_os = "linux")]
 mod shm;
 mod small;
 mod sparse;
+mod system;
 pub mod transport;
 mod workers;
 
@@ -51,6 +51,8 @@ pub use communicator::{Canceller, Communicator, Counters, Exchanger};
 pub use copy::copy;
 pub use element::{Element, Op};
 pub use error::{Error, Result};
-pub use join::{GroupId, Options, TransportKind, machine};
+pub use join::{GroupId, Options, TransportKind};
 pub use launcher::{Launch, Launcher, Place};
+#[doc(hidden)]
+pub use system::{boot_id, machine};
 pub use workers::Workers;

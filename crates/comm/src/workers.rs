@@ -5,9 +5,13 @@ use std::ops::Range;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, getpgid, getpid, getppid, kill_process};
 
 use crate::error::{Error, Result, cannot};
 use crate::join::GroupId;
@@ -17,10 +21,12 @@ pub(crate) const MOST_WORKERS: usize = 256;
 /// After one worker fails, the time that the others have to notice and stop by themselves.
 const GRACE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(20);
+/// Names the process that a worker must not outlive, where the kernel does not see to that.
+const PARENT: &str = "SHARDWISE_PARENT";
 
 /// Worker processes, each of which joins with [`from_env`](crate::Communicator::from_env).
 ///
-/// They are killed when this is dropped and, on Linux, when this process dies in any way.
+/// They are killed when this is dropped, and when this process dies in any way: on macOS, once they have joined.
 pub struct Workers {
     children: Vec<Child>,
     /// The rank of the first of them.
@@ -132,16 +138,41 @@ impl Drop for Workers {
 }
 
 fn die_with_parent(command: &mut Command) {
-    let parent = rustix::process::getpid();
+    let parent = getpid();
+    if cfg!(any(not(target_os = "linux"), feature = "posix")) {
+        command.env(PARENT, parent.as_raw_nonzero().to_string());
+    }
     let arrange = move || {
-        #[cfg(target_os = "linux")]
-        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        #[cfg(all(target_os = "linux", not(feature = "posix")))]
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         // The parent may have died before that.
-        match rustix::process::getppid() == Some(parent) {
+        match getppid() == Some(parent) {
             true => Ok(()),
-            false => Err(rustix::io::Errno::SRCH.into()),
+            false => Err(Errno::SRCH.into()),
         }
     };
     // SAFETY: between fork and exec it makes two system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(arrange) };
+}
+
+/// If [`PARENT`] is set, has a thread kill this process once that one has ended.
+pub(crate) fn follow_parent() -> Result<()> {
+    static IS_FOLLOWING: AtomicBool = AtomicBool::new(false);
+    let parent = std::env::var(PARENT).ok().and_then(|it| it.parse().ok());
+    let Some(parent) = parent.filter(|_| !IS_FOLLOWING.swap(true, Ordering::Relaxed)) else {
+        return Ok(());
+    };
+    let follow = move || {
+        while !has_ended(parent) {
+            thread::sleep(10 * POLL);
+        }
+        kill_process(getpid(), Signal::KILL)
+    };
+    let thread = thread::Builder::new().name("parent".into()).spawn(follow);
+    thread.map(drop).map_err(cannot("start a thread"))
+}
+
+/// On macOS, `getpgid` misses a process that has ended even before its parent collects it. `kill` does not.
+pub(crate) fn has_ended(id: i32) -> bool {
+    id > 0 && getpgid(Pid::from_raw(id)) == Err(Errno::SRCH)
 }

@@ -1,5 +1,5 @@
 use std::fmt;
-use std::num::NonZero;
+use std::time::Instant;
 
 use shardwise_graph::Precision;
 use shardwise_graph::fused::Fused;
@@ -9,7 +9,7 @@ use crate::isa::with_simd;
 use crate::kernels::{self, Target};
 use crate::threads::{ForkJoin, Pool};
 use crate::work::{Context, Scratch, Split, Work, task_count};
-use crate::{Address, Buffer, CpuError, Isa, Tensor, bandwidth, contract};
+use crate::{Address, Buffer, CpuError, Isa, Tensor, bandwidth, contract, cores};
 
 /// The CPU as a device: an instruction set, threads, and their scratch memory.
 pub struct Cpu {
@@ -30,23 +30,35 @@ impl Cpu {
     pub const MAX_THREADS: usize = 1024;
 
     /// Starts the threads. By default the instruction set is the one that `SHARDWISE_ISA` names, or
-    /// else the best, and there are as many threads as affinity and cgroup limits allow. With a
+    /// else the best, and there is a thread for each of the [`cores`]. With a
     /// `lender` it starts none, and has its helpers only [`with_helpers`](Self::with_helpers).
     pub fn new(
         isa: Option<Isa>,
         threads: Option<usize>,
         lender: Option<ForkJoin>,
     ) -> Result<Self, CpuError> {
+        Self::with_pool(isa, threads, |threads| Pool::new(threads, lender))
+    }
+
+    /// Works as so many threads would, but on this one alone. [`now`](Self::now) tells how long they would take.
+    pub fn simulated(isa: Option<Isa>, threads: Option<usize>) -> Result<Self, CpuError> {
+        Self::with_pool(isa, threads, |threads| Ok(Pool::simulated(threads)))
+    }
+
+    fn with_pool(
+        isa: Option<Isa>,
+        threads: Option<usize>,
+        pool: impl FnOnce(usize) -> std::io::Result<Pool>,
+    ) -> Result<Self, CpuError> {
         let isa = isa.map_or_else(Isa::choose, Ok)?;
         if !isa.is_supported() {
             return Err(CpuError::UnsupportedIsa(isa));
         }
-        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         let threads = threads.unwrap_or_else(|| cores().min(Self::MAX_THREADS));
         if !(1..=Self::MAX_THREADS).contains(&threads) {
             return Err(CpuError::ThreadCount(threads));
         }
-        let pool = Pool::new(threads, lender).map_err(CpuError::Spawn)?;
+        let pool = pool(threads).map_err(CpuError::Spawn)?;
         Ok(Self { isa, pool, scratch: Buffer::default(), scratch_sizes: Scratch::default() })
     }
 
@@ -66,6 +78,11 @@ impl Cpu {
     /// The number of threads, the caller's included.
     pub fn threads(&self) -> usize {
         self.pool.threads()
+    }
+
+    /// The time, which under [`simulated`](Self::simulated) passes as if the threads were real.
+    pub fn now(&self) -> Instant {
+        self.pool.now()
     }
 
     /// Chooses the algorithm and the blocking for `work`. They depend on shapes, the instruction

@@ -8,7 +8,7 @@ use crate::simd::{MatrixUnit, StandIn};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Isa {
-    /// What every CPU of the target has, such as NEON or SSE2, in the tile shapes of AVX2.
+    /// What every CPU of the target has, such as SSE2, in the tile shapes of AVX2.
     Portable,
     /// Plain Rust in the tile shapes and the bf16 arithmetic of AVX-512. It is slow, and exists so
     /// that any CPU can test them.
@@ -23,9 +23,13 @@ pub enum Isa {
     Avx512Bf16,
     /// The same with the matrix registers of Intel's AMX for bf16 products, on Linux.
     Amx,
+    /// The NEON of every 64-bit Arm.
+    Neon,
+    /// The same with bf16 dot products.
+    NeonBf16,
 }
 
-const ALL: [Isa; 7] = [
+const ALL: [Isa; 9] = [
     Isa::PortableWide,
     Isa::PortableAmx,
     Isa::Portable,
@@ -33,6 +37,8 @@ const ALL: [Isa; 7] = [
     Isa::Avx512,
     Isa::Avx512Bf16,
     Isa::Amx,
+    Isa::Neon,
+    Isa::NeonBf16,
 ];
 
 /// Evaluates `$body` with `$simd` bound to the token of `$isa`, or gives `None` if the CPU lacks it.
@@ -51,7 +57,10 @@ macro_rules! with_simd {
             $crate::Isa::Avx512Bf16 | $crate::Isa::Amx => {
                 $crate::simd::Avx512::<true>::detect().map(|$simd| $body)
             }
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon => $crate::simd::Neon::<false>::detect().map(|$simd| $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::NeonBf16 => $crate::simd::Neon::<true>::detect().map(|$simd| $body),
             _ => None,
         }
     };
@@ -79,6 +88,8 @@ impl Isa {
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512-bf16",
             Self::Amx => "amx",
+            Self::Neon => "neon",
+            Self::NeonBf16 => "neon-bf16",
         }
     }
 

@@ -7,6 +7,7 @@
 //! Two pools in one process spin against each other as they wait for work. So this one can also do
 //! without threads of its own, and have those of another as its guests for the length of a run.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -14,8 +15,10 @@ use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
+use crate::simulation::Simulation;
+
 /// Waking a sleeping thread takes longer than most gaps between jobs.
-const SPIN: Duration = Duration::from_micros(200);
+pub(crate) const SPIN: Duration = Duration::from_micros(200);
 
 /// The entry to another pool, such as OpenMP's. It calls `lead` once on this thread, has up to `helpers`
 /// other threads call `help` meanwhile, and returns when all calls have. Neither function unwinds.
@@ -30,6 +33,10 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
+    pub fn new(index: usize) -> Self {
+        Self { index, job: 0, holds: [None; 2] }
+    }
+
     /// Whether `region` of the scratch memory holds something other than `content`. The caller
     /// then fills it, and later tasks of this job find it there.
     pub fn must_fill(&mut self, region: usize, content: usize) -> bool {
@@ -75,6 +82,8 @@ pub(crate) struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
     lender: Option<ForkJoin>,
+    /// Stands in for the helpers.
+    simulation: Option<Simulation>,
 }
 
 /// Brings a pool its guests.
@@ -83,9 +92,7 @@ pub(crate) struct Invitation(Arc<Shared>, ForkJoin);
 impl Pool {
     /// A pool in which the caller is one of the `threads`. The others are its own, or else those of `lender`.
     pub fn new(threads: usize, lender: Option<ForkJoin>) -> std::io::Result<Self> {
-        let queues = (0..threads).map(|_| Queue::default()).collect();
-        let shared = Arc::new(Shared { queues, ..Shared::default() });
-        let mut pool = Self { shared, helpers: Vec::new(), lender };
+        let mut pool = Self::without_helpers(threads, lender, None);
         if lender.is_some() {
             return Ok(pool);
         }
@@ -104,6 +111,25 @@ impl Pool {
         Ok(pool)
     }
 
+    /// A pool in which the caller does the tasks of all `threads`.
+    pub fn simulated(threads: usize) -> Self {
+        Self::without_helpers(threads, None, Some(Simulation::new(threads)))
+    }
+
+    fn without_helpers(
+        threads: usize,
+        lender: Option<ForkJoin>,
+        simulation: Option<Simulation>,
+    ) -> Self {
+        let queues = (0..threads).map(|_| Queue::default()).collect();
+        let shared = Arc::new(Shared { queues, ..Shared::default() });
+        Self { shared, helpers: Vec::new(), lender, simulation }
+    }
+
+    pub fn now(&self) -> Instant {
+        self.simulation.as_ref().map_or_else(Instant::now, Simulation::now)
+    }
+
     pub fn threads(&self) -> usize {
         self.shared.queues.len()
     }
@@ -115,18 +141,21 @@ impl Pool {
 
     /// Calls `task` once with each number below `tasks`, and returns when all calls have.
     pub fn run(&mut self, tasks: usize, task: &(dyn Fn(usize, &mut Worker) + Sync)) {
-        let mut worker = Worker { index: 0, job: 0, holds: [None; 2] };
+        let mut worker = Worker::new(0);
         if tasks <= 1 || self.threads() == 1 {
             return (0..tasks).for_each(|index| task(index, &mut worker));
+        }
+        if let Some(simulation) = &mut self.simulation {
+            return simulation.run(tasks, task);
         }
         assert!(u32::try_from(tasks).is_ok(), "a job has too many tasks");
         let shared = &*self.shared;
         let job = Job { id: shared.latest_job.load(Relaxed) + 1, task, owner: thread::current() };
         shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.unfinished.store(tasks, Relaxed);
-        let boundary = |thread: usize| (tasks * thread).div_ceil(shared.queues.len()) as u64;
         for (thread, queue) in shared.queues.iter().enumerate() {
-            queue.0.store(boundary(thread) | boundary(thread + 1) << 32, Release);
+            let Range { start, end } = stretch(tasks, thread, shared.queues.len());
+            queue.0.store(start as u64 | (end as u64) << 32, Release);
         }
         shared.latest_job.store(job.id, Release);
         self.helpers.iter().for_each(|helper| helper.thread().unpark());
@@ -172,7 +201,7 @@ impl Shared {
     }
 
     fn serve(&self, index: usize) {
-        let mut worker = Worker { index, job: 0, holds: [None; 2] };
+        let mut worker = Worker::new(index);
         let mut seen = 0;
         while !self.closing.load(Acquire) {
             wait_until(|| self.latest_job.load(Acquire) != seen || self.closing.load(Acquire));
@@ -205,6 +234,11 @@ impl Shared {
             owner.unpark();
         }
     }
+}
+
+/// The tasks that `thread` starts on.
+pub(crate) fn stretch(tasks: usize, thread: usize, threads: usize) -> Range<usize> {
+    (tasks * thread).div_ceil(threads)..(tasks * (thread + 1)).div_ceil(threads)
 }
 
 /// Spins, offering the core to any thread that wants it, and in the end sleeps until unparked.

@@ -11,7 +11,7 @@ use crate::Result;
 pub struct Hardware {
     /// The processor's name.
     pub cpu: String,
-    /// The threads that affinity and cgroup limits allow.
+    /// The physical cores that affinity and cgroup limits allow.
     pub threads: usize,
     /// The instruction set of the kernels.
     pub isa: String,

@@ -24,7 +24,7 @@ pub use hardware::Hardware;
 pub use job::{
     Benchmark, Description, Evaluation, Export, ExportedAxis, ExportedTensor, Generation,
     Prediction, Predictions, Summary, bench, describe, evaluate, export, generate, plan, predict,
-    resume, schema_of, train, workers_of,
+    resume, schema_of, simulate_threads, train, workers_of,
 };
 pub use monitor::{Event, Monitor, Overview};
 pub use options::{

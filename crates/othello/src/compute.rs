@@ -1,11 +1,8 @@
 //! Where nets run.
 
-use std::num::NonZero;
-use std::thread;
-
 use crate::Result;
 use crate::error::check_range;
-use crate::library::{Device, Engine, EngineOptions, Precision, Team};
+use crate::library::{Device, Engine, EngineOptions, Isa, Precision, Team, cores};
 
 const MAX_THREADS: usize = 1024;
 const MAX_BATCH: usize = 16_384;
@@ -15,7 +12,7 @@ const MAX_BATCH: usize = 16_384;
 pub struct Compute {
     /// A CPU or a GPU.
     pub device: Device,
-    /// By default, this worker's share of the cores allowed.
+    /// By default, this worker's share of the physical cores allowed.
     pub threads: Option<usize>,
     /// By default bf16 where that is faster, and else f32.
     pub precision: Option<Precision>,
@@ -27,8 +24,7 @@ pub struct Compute {
 
 impl Compute {
     pub(crate) fn threads(&self) -> usize {
-        let allowed = || thread::available_parallelism().map_or(1, NonZero::get);
-        self.threads.or(self.team.threads()).unwrap_or_else(allowed)
+        self.threads.or(self.team.threads()).unwrap_or_else(cores)
     }
 
     pub(crate) fn batch(&self) -> usize {
@@ -43,8 +39,10 @@ impl Compute {
     }
 
     pub(crate) fn precision_on(&self, engine: &Engine) -> Precision {
-        let fastest = if engine.has_fast_bf16() { Precision::Bf16 } else { Precision::F32 };
-        self.precision.unwrap_or(fastest)
+        // Arm's bf16 instructions have not been timed, and need not beat its f32 ones.
+        let is_untimed = self.device == Device::Cpu && engine.isa() == Isa::NeonBf16;
+        let is_faster = engine.has_fast_bf16() && !is_untimed;
+        self.precision.unwrap_or(if is_faster { Precision::Bf16 } else { Precision::F32 })
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -221,8 +221,22 @@ impl Folder {
 pub fn locate(handle: &File, path: &Path) -> Option<PathBuf> {
     let identity = |it: io::Result<fs::Metadata>| it.ok().map(|it| (it.dev(), it.ino()));
     let own = identity(handle.metadata())?;
-    let moved = fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()));
-    [path.to_owned()].into_iter().chain(moved).find(|it| identity(it.metadata()) == Some(own))
+    [path.to_owned()]
+        .into_iter()
+        .chain(path_of(handle))
+        .find(|it| identity(it.metadata()) == Some(own))
+}
+
+#[cfg(not(target_vendor = "apple"))]
+fn path_of(handle: &File) -> Option<PathBuf> {
+    use std::os::fd::AsRawFd;
+    fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
+}
+
+#[cfg(target_vendor = "apple")]
+fn path_of(handle: &File) -> Option<PathBuf> {
+    use std::os::unix::ffi::OsStringExt;
+    Some(std::ffi::OsString::from_vec(rustix::fs::getpath(handle).ok()?.into_bytes()).into())
 }
 
 fn numbered_folder(parent: &Path, stem: &str) -> Result<PathBuf> {
@@ -258,7 +272,6 @@ mod tests {
         first.remove("within/file").and_then(|()| first.remove("within")).unwrap();
         assert!(!first.has("within"));
         assert_eq!(fs::read(old.join("within/file")).unwrap(), b"second");
-        #[cfg(target_os = "linux")]
         assert_eq!([first.current_path(), second.current_path()], [new, old]);
     }
 

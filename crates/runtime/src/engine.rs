@@ -1,5 +1,6 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardwise_comm::Compression;
@@ -22,7 +23,7 @@ use crate::{Device, Element, EngineError, Input, Outputs, Plan, Team, Upload};
 pub struct EngineOptions {
     /// Where to compute.
     pub device: Device,
-    /// The number of threads. By default, as many as affinity and cgroup limits allow.
+    /// The number of threads. By default, one for each physical core that affinity and cgroup limits allow.
     pub threads: Option<usize>,
     /// The instruction set. By default the one that `SHARDWISE_ISA` names, or else the best that
     /// this CPU has.
@@ -38,6 +39,9 @@ pub struct EngineOptions {
     /// Another pool, whose threads work in place of the engine's own.
     #[doc(hidden)]
     pub lender: Option<ForkJoin>,
+    /// Has the caller do the work of all `threads`, and [`Engine::now`] tell how long they would take.
+    #[doc(hidden)]
+    pub simulates_threads: bool,
 }
 
 /// Set to anything, it has each pass print the program that it makes to standard error.
@@ -69,7 +73,10 @@ impl Engine {
     /// Starts an engine.
     pub fn new(options: EngineOptions) -> Result<Self, EngineError> {
         let threads = options.threads.or(options.team.threads());
-        let cpu = Cpu::new(options.isa, threads, options.lender)?;
+        let cpu = match options.simulates_threads {
+            true => Cpu::simulated(options.isa, threads),
+            false => Cpu::new(options.isa, threads, options.lender),
+        }?;
         let backend = match options.device {
             Device::Cpu => Backend::Cpu(OnCpu::new()),
             Device::Cuda => {
@@ -309,6 +316,12 @@ impl Engine {
         self.cpu.threads()
     }
 
+    /// The time. Where the threads are simulated, it passes as if they were real.
+    #[doc(hidden)]
+    pub fn now(&self) -> Instant {
+        self.cpu.now()
+    }
+
     /// The instruction set of the CPU's kernels.
     pub fn isa(&self) -> Isa {
         self.cpu.isa()
@@ -317,7 +330,7 @@ impl Engine {
     /// Whether [`Precision::Bf16`] has instructions of its own here. Without them it saves memory
     /// and little time.
     pub fn has_fast_bf16(&self) -> bool {
-        self.cuda().is_some() || matches!(self.isa(), Isa::Avx512Bf16 | Isa::Amx)
+        self.cuda().is_some() || matches!(self.isa(), Isa::Avx512Bf16 | Isa::Amx | Isa::NeonBf16)
     }
 
     /// The rate of the CPU's innermost kernel on all threads, with its operands in cache, or of one

@@ -37,7 +37,7 @@ pub use engine::{Engine, EngineOptions};
 pub use error::EngineError;
 pub use io::{Input, Outputs, Upload};
 pub use plan::{Plan, StepProfile};
-pub use shardwise_cpu::{CpuError, ForkJoin, Isa};
+pub use shardwise_cpu::{CpuError, ForkJoin, Isa, cores};
 pub use shardwise_cuda::{CudaError, CudaReport, GpuReport, LibraryReport, Tuning, cuda_report};
 pub use shardwise_passes as passes;
 pub use shardwise_shard::{cost, search, split, strategy};

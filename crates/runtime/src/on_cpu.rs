@@ -1,7 +1,5 @@
 //! Runs plans on the CPU: one kernel after another, on memory that the host owns.
 
-use std::time::Instant;
-
 use shardwise_comm::Compression;
 use shardwise_cpu::{Address, Buffer, Cpu, Kernel, Tensor};
 use shardwise_graph::fused::Fused;
@@ -105,10 +103,10 @@ impl OnCpu {
     ) -> Result<(), EngineError> {
         let mut transfers =
             team.world().map(|world| Transfers::new(world, kernels.compression, &mut self.buffers));
-        let mut clock = seconds.is_some().then(Instant::now);
-        let mut charge = |step: usize| {
+        let mut clock = seconds.is_some().then(|| cpu.now());
+        let mut charge = |step: usize, cpu: &Cpu| {
             if let (Some(seconds), Some(clock)) = (&mut seconds, &mut clock) {
-                let began = std::mem::replace(clock, Instant::now());
+                let began = std::mem::replace(clock, cpu.now());
                 seconds[step] += (*clock - began).as_secs_f64();
             }
         };
@@ -118,7 +116,7 @@ impl OnCpu {
             let wait = kernels.waits.get(step).copied().unwrap_or(Some(step));
             if let (Some(transfers), Some(up_to)) = (&mut transfers, wait) {
                 while let Some(arrived) = transfers.wait(up_to)? {
-                    charge(arrived);
+                    charge(arrived, cpu);
                 }
             }
             let Some(transfer) = kernels.transfers.get(step) else { break };
@@ -131,7 +129,7 @@ impl OnCpu {
                     (Some(_), None) => return Err(EngineError::ForeignPlan),
                 }
             }
-            charge(step);
+            charge(step, cpu);
         }
         Ok(())
     }

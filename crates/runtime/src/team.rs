@@ -1,7 +1,6 @@
 //! The workers that compute one job together.
 
 use std::fmt;
-use std::num::NonZero;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
@@ -30,9 +29,8 @@ impl Team {
     /// The ranks of `world`, all of which must call this.
     pub fn new(mut world: Communicator) -> Result<Self> {
         world.start_heartbeat()?;
-        let read = |file| std::fs::read_to_string(file).unwrap_or_default();
-        let (machine, status) =
-            (read("/proc/sys/kernel/random/boot_id"), read("/proc/self/status"));
+        let machine = shardwise_comm::boot_id().unwrap_or_default();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let cores =
             status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default();
         let mut count_alike = |text: &str| {
@@ -40,9 +38,8 @@ impl Team {
             Result::<_>::Ok(all.iter().filter(|other| *other == text.as_bytes()).count())
         };
         let (on_machine, on_cores) = (count_alike(&machine)?, count_alike(&(machine + cores))?);
-        let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
         // The count of threads decides the order of sums, and copies of a weight must stay equal.
-        let mut fewest = [-((allowed / on_cores).max(1) as i64)];
+        let mut fewest = [-((shardwise_cpu::cores() / on_cores).max(1) as i64)];
         world.all_reduce(&mut fewest, Op::Max)?;
         let (rank, size, transport) = (world.rank(), world.size(), world.transport());
         let (world, threads) = (Arc::new(Mutex::new(world)), -fewest[0] as usize);

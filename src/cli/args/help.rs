@@ -17,7 +17,7 @@ const SECTIONS: &[(&str, &[&str])] = &[
         "Optimiser",
         &["optimizer", "lr", "wd", "momentum", "nesterov", "betas", "clip", "schedule", "warmup"],
     ),
-    ("Hardware", &["device", "precision", "threads", "loaders", "memory"]),
+    ("Hardware", &["device", "precision", "threads", "simulate_threads", "loaders", "memory"]),
     ("Workers", &["workers", "strategy", "transport", "timeout", "restarts"]),
     ("Less traffic, for another result", &["compress", "sync_every", "local_batch_norm"]),
 ];

@@ -79,7 +79,13 @@ pub enum Command {
     /// Takes the flags of `train` and runs the same plan, but writes nothing. Its own defaults are 10
     /// steps of SGD with momentum (text: AdamW), no dropout, no clipping, and the classes that the model was designed for.
     #[command(allow_negative_numbers = true)]
-    Bench(TrainFlags),
+    Bench {
+        #[command(flatten)]
+        flags: TrainFlags,
+        /// Predict the time on this many cores: one thread does the tasks of all, and their times are replayed
+        #[arg(long, value_name = "N", conflicts_with_all = ["threads", "workers"])]
+        simulate_threads: Option<usize>,
+    },
     /// Time an f32 all-reduce between workers, by default two
     BenchComm(BenchCommFlags),
     /// Search for the fastest way to split each layer over workers, and explain it
@@ -240,7 +246,7 @@ pub struct InferenceFlags {
     /// The arithmetic [default: the run's own]
     #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
     precision: Option<Precision>,
-    /// Threads that compute [default: every core allowed]
+    /// Threads that compute [default: every physical core allowed]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Where to compute [default: cpu]
@@ -275,7 +281,7 @@ pub struct GenerateFlags {
     /// The arithmetic [default: f32]
     #[arg(long, value_name = "NAME", value_parser = one_of(PRECISIONS))]
     precision: Option<Precision>,
-    /// Threads that compute [default: every core allowed]
+    /// Threads that compute [default: every physical core allowed]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Where to compute [default: cpu]
@@ -290,7 +296,7 @@ impl Command {
             Self::Train(Train { resume: Some(_), flags, .. }) => {
                 flags.device.unwrap_or(Device::Cuda)
             }
-            Self::Train(Train { flags, .. }) | Self::Bench(flags) => {
+            Self::Train(Train { flags, .. }) | Self::Bench { flags, .. } => {
                 flags.device.unwrap_or_default()
             }
             Self::Eval(Eval { flags, .. }) => flags.device.unwrap_or_default(),
@@ -313,7 +319,7 @@ impl Command {
             Self::Train(Train { resume: Some(run), flags, .. }) => {
                 (flags.workers, workers_of(run).unwrap_or(1))
             }
-            Self::Train(Train { flags, .. }) | Self::Bench(flags) => (flags.workers, 1),
+            Self::Train(Train { flags, .. }) | Self::Bench { flags, .. } => (flags.workers, 1),
             Self::Eval(Eval { workers, .. }) => (*workers, 1),
             Self::BenchComm(flags) => (flags.workers, 2),
             Self::Othello(OthelloCommand::Train(flags)) => (flags.workers, 1),
@@ -323,9 +329,7 @@ impl Command {
                     workers: flags.workers.workers.filter(|&it| it == 1),
                     ..flags.workers
                 },
-                1 + usize::from(
-                    cfg!(target_os = "linux") && flags.device.unwrap_or_default() == Device::Cpu,
-                ),
+                1 + usize::from(flags.device.unwrap_or_default() == Device::Cpu),
             ),
             _ => return None,
         })

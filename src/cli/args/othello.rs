@@ -48,7 +48,7 @@ pub enum OthelloCommand {
         /// Positions with up to 30 empty squares, one on each line
         #[arg(value_name = "FILE.obf")]
         file: PathBuf,
-        /// Positions that are solved at once; with fewer in the file, the threads share each [default: every core allowed]
+        /// Positions that are solved at once; with fewer in the file, the threads share each [default: every physical core allowed]
         #[arg(long, value_name = "N")]
         threads: Option<usize>,
     },
@@ -313,7 +313,7 @@ pub struct ComputeFlags {
     /// Where nets train and a ResNet plays. Othello has never run on a GPU
     #[arg(long, value_parser = device(), default_value = "cpu")]
     device: Device,
-    /// Threads that compute [default: every core allowed, or a worker's share]
+    /// Threads that compute [default: every physical core allowed, or a worker's share]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// The arithmetic of training and of a ResNet [default: bf16 where it is faster, else f32]

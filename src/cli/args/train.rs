@@ -41,7 +41,7 @@ pub struct TrainFlags {
     /// Save a checkpoint this often [default: each epoch and each minute]
     #[arg(long, value_name = "STEPS")]
     checkpoint_every: Option<u64>,
-    /// Threads that compute on each worker [default: its share of the cores allowed, or a
+    /// Threads that compute on each worker [default: its share of the physical cores, or a
     /// resumed run's own]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,

@@ -16,8 +16,15 @@ use crate::launcher::Launcher;
 
 /// Names the library to load, in place of the usual ones.
 const OVERRIDE: &str = "SHARDWISE_MPI_LIBRARY";
+#[cfg(not(target_os = "macos"))]
 const OPEN_MPI: &[&str] = &["libmpi.so.40"];
+#[cfg(not(target_os = "macos"))]
 const MPICH: &[&str] = &["libmpich.so.12", "libmpi.so.12", "libmpi_cray.so.12"];
+// The loader of macOS does not look where Homebrew installs on Arm.
+#[cfg(target_os = "macos")]
+const OPEN_MPI: &[&str] = &["libmpi.40.dylib", "/opt/homebrew/lib/libmpi.40.dylib"];
+#[cfg(target_os = "macos")]
+const MPICH: &[&str] = &["libmpi.12.dylib", "/opt/homebrew/lib/libmpi.12.dylib"];
 /// `MPI_THREAD_SERIALIZED` and `MPI_THREAD_MULTIPLE`, in both.
 const SERIALIZED: c_int = 2;
 const MULTIPLE: c_int = 3;

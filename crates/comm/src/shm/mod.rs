@@ -1,9 +1,11 @@
 //! The transport between processes of one machine: rings and staging slots in shared memory.
 //!
-//! The memory is an anonymous file, which the ranks pass over a socket that has no file either. So
-//! it does not count against `/dev/shm`, and nothing can be left behind.
+//! The memory is an anonymous file, which the ranks pass over a local socket. What differs between
+//! systems is in [`os`].
 
-mod presence;
+#[cfg_attr(all(target_os = "linux", not(feature = "posix")), path = "linux/mod.rs")]
+#[cfg_attr(any(not(target_os = "linux"), feature = "posix"), path = "posix/mod.rs")]
+mod os;
 mod reduce;
 mod rendezvous;
 mod ring;
@@ -13,9 +15,10 @@ mod wait;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
+use std::thread::available_parallelism;
 use std::time::Instant;
 
-use self::presence::Presence;
+use self::os::presence::Presence;
 use self::segment::Segment;
 use self::signs::Seen;
 use self::wait::Step;
@@ -32,6 +35,7 @@ pub struct Shm {
     world_ranks: Vec<usize>,
     segment: Arc<Segment>,
     seen: Mutex<Seen>,
+    has_cores_for_all: bool,
     _presence: Presence,
 }
 
@@ -60,6 +64,7 @@ impl Shm {
             size,
             world_ranks: world_ranks.to_vec(),
             seen: Mutex::default(),
+            has_cores_for_all: available_parallelism().is_ok_and(|cores| size <= cores.get()),
             _presence: Presence::enter(&segment, rank)?,
             segment,
         })

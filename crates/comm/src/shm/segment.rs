@@ -1,20 +1,19 @@
 //! What lies where in the shared memory. All zeros is its starting state, and a page costs nothing
 //! until it is touched.
 
-use std::cell::UnsafeCell;
 use std::fs::File;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::os::{self, presence};
 use super::ring::Ring;
 use crate::error::{Result, cannot};
 use crate::transport::Lane;
 
 /// Raised with every change to the layout or its use.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// How many rounds of an all-reduce a rank may be ahead, so that a late peer seldom stops it.
 pub const SLOTS: u64 = 4;
 /// About the bytes of one round. All slots, and the data that they mirror, stay in a core's cache.
@@ -39,8 +38,7 @@ impl<T> Deref for Padded<T> {
 /// What one rank shows the others.
 #[repr(C)]
 pub struct RankState {
-    pub presence: UnsafeCell<libc::pthread_mutex_t>,
-    pub entered: AtomicU32,
+    pub presence: presence::Mark,
     /// 1 once it moves no more data. The group's fault is set by then.
     pub failed: AtomicU32,
     /// 1 more than the core on which it last communicated.
@@ -52,7 +50,7 @@ pub struct RankState {
     pub rounds: [Padded<Rounds>; Lane::COUNT],
 }
 
-/// A futex that a rank sleeps on, and that the others ring once there is something for it to do.
+/// A word that a rank sleeps on, and that the others ring once there is something for it to do.
 #[repr(C)]
 pub struct Doorbell {
     pub rung: AtomicU32,
@@ -110,8 +108,7 @@ pub struct Segment {
 
 impl Segment {
     pub fn create(size: usize) -> Result<File> {
-        let file = memfd_create("shardwise", MemfdFlags::CLOEXEC);
-        let file = File::from(file.map_err(cannot("create shared memory"))?);
+        let file = os::create_memory().map_err(cannot("create shared memory"))?;
         file.set_len(Offsets::new(size).end as u64).map_err(cannot("size the shared memory"))?;
         Ok(file)
     }

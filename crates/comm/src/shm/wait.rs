@@ -4,9 +4,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use rustix::thread::{futex, sched_getcpu};
-
-use super::{Shm, presence};
+use super::Shm;
+use super::os::{self, presence};
 use crate::error::{Error, Result};
 use crate::fault;
 use crate::transport::{Lane, Patience};
@@ -21,7 +20,7 @@ const LINGER: Duration = Duration::from_millis(20);
 /// collective that the others are still passing on, and whose result says why.
 const STRAGGLING: Duration = Duration::from_millis(500);
 /// How often a sleeper looks for dead ranks.
-const POLL: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+pub const POLL: Duration = Duration::from_millis(50);
 
 /// What one attempt achieved.
 #[derive(PartialEq)]
@@ -66,7 +65,7 @@ impl Shm {
                 let mut gone = awaited.clone();
                 gone.retain(|&peer| {
                     let state = self.segment.rank_state(peer);
-                    state.failed.load(SeqCst) != 0 || presence::has_left(state)
+                    state.failed.load(SeqCst) != 0 || presence::has_left(&state.presence)
                 });
                 let fault = fault::decode(self.segment.fault().load(SeqCst));
 
@@ -93,9 +92,7 @@ impl Shm {
                             .map_err(|own| fault.unwrap_or(own)),
                     };
                     if may_wait.is_ok() {
-                        // However it ends, the next attempt tells what happened.
-                        let _ =
-                            futex::wait(&doorbell.rung, futex::Flags::empty(), rung, Some(&POLL));
+                        os::sleep(&doorbell.rung, rung, began.elapsed());
                     }
                 }
                 doorbell.sleepers.fetch_sub(1, SeqCst);
@@ -114,13 +111,15 @@ impl Shm {
         fence(SeqCst);
         if doorbell.sleepers.load(Relaxed) > 0 {
             doorbell.rung.fetch_add(1, SeqCst);
-            let _ = futex::wake(&doorbell.rung, futex::Flags::empty(), i32::MAX as u32);
+            os::wake(&doorbell.rung);
         }
     }
 
     /// Whether no other rank was last seen on this core, where spinning would keep it out.
     fn has_core_to_itself(&self) -> bool {
-        let core = 1 + sched_getcpu() as u32;
+        let Some(core) = os::current_core().map(|core| core + 1) else {
+            return self.has_cores_for_all;
+        };
         let shown = &self.segment.rank_state(self.rank).core;
         if shown.load(Relaxed) != core {
             shown.store(core, Relaxed);

@@ -147,8 +147,10 @@ fn many_more_workers_than_cores_stay_out_of_dev_shm() {
         let mut counts = [world.rank() as u32; 100];
         world.all_reduce(&mut counts, Op::Sum).unwrap();
         assert_eq!(counts, [17 * 16 / 2; 100]);
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        assert!(maps.contains("/memfd:shardwise") && !maps.contains("/dev/shm"));
+        if cfg!(all(target_os = "linux", not(feature = "posix"))) {
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            assert!(maps.contains("/memfd:shardwise") && !maps.contains("/dev/shm"));
+        }
     });
 }
 
@@ -186,8 +188,8 @@ fn an_urgent_call_passes_a_stuck_bucket() {
 fn a_barrier_holds_until_the_last_rank_and_its_waiters_sleep() {
     on_ranks(&[2], |world| {
         let processor_time = || {
-            let stat = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap();
-            Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())
+            let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+            Duration::try_from(time).unwrap()
         };
         let (late, start) = (Duration::from_millis(400), processor_time());
         world.barrier().unwrap();

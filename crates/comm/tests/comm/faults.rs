@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Pid, Signal, getpgid, getpid, kill_process};
 use shardwise_comm::{
     Bucket, Communicator, Compression, Error, GroupId, Op, Options, Result, Workers,
 };
@@ -257,7 +257,11 @@ fn workers_outlive_the_thread_that_started_them_but_not_their_killed_parent() {
     assert_eq!(ids.len(), 2);
     parent.kill().unwrap();
     parent.wait().unwrap();
-    let runs = |id| std::fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| !line.is_empty());
+    // On Linux, a process that nobody has collected yet still has its id, but no command line.
+    let runs = |&id: &u32| match cfg!(target_os = "linux") {
+        true => std::fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| !line.is_empty()),
+        false => getpgid(Pid::from_raw(id as i32)).is_ok(),
+    };
     let killed = Instant::now();
     while ids.iter().any(runs) {
         assert!(killed.elapsed() < Duration::from_secs(20), "a worker is left behind");

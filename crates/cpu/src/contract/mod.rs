@@ -44,7 +44,7 @@ use self::pixel_sum::WeightGradient;
 use self::weights::Weights;
 use self::winograd::Tiles;
 use crate::kernels::{HasKernel, Target};
-use crate::simd::{MatrixUnit, Simd};
+use crate::simd::{MatrixUnit, SIDE, Simd};
 use crate::tensor::Normalizer;
 use crate::work::Work;
 use crate::{Isa, Tensor};
@@ -93,7 +93,7 @@ impl Multiplier {
     ) -> Box<dyn Work> {
         let (siblings, gemms) = (gemms.len(), gemms.iter().copied());
         match self {
-            Self::Matrices(unit) if const { S::HAS_PAIRS } => {
+            Self::Matrices(unit) if const { S::HAS_PAIRS && S::LANES == SIDE } => {
                 let block = |it| amx::gemm::Blocked::new(it, columns, unit, threads, siblings);
                 channel_sum::prepare(s, gemms.map(block), columns, stages)
             }
@@ -113,7 +113,7 @@ impl Multiplier {
         threads: usize,
     ) -> Box<dyn Work> {
         match self {
-            Self::Matrices(unit) if const { S::HAS_PAIRS } => {
+            Self::Matrices(unit) if const { S::HAS_PAIRS && S::LANES == SIDE } => {
                 amx::weight_gradient::prepare(s, unit, problem, stages, threads)
             }
             _ => weight_gradient::prepare(s, problem, stages, self.takes_pairs(), threads),

@@ -30,7 +30,7 @@ pub(crate) fn measure_peak_gflops<S: Simd>(s: S, multiplier: Multiplier, pool: &
     let operands = Operands(std::array::from_fn(|i| (i % 97) as f32 / 97.0 - 0.4975));
     let (began, mut best) = (Instant::now(), f64::INFINITY);
     while began.elapsed() < Duration::from_millis(100) {
-        let start = Instant::now();
+        let start = pool.now();
         pool.run(tasks, &|_, _| {
             let mut operands = operands.clone();
             match multiplier {
@@ -38,7 +38,7 @@ pub(crate) fn measure_peak_gflops<S: Simd>(s: S, multiplier: Multiplier, pool: &
                 _ => run_tiles(s, pairs, &mut operands),
             }
         });
-        best = best.min(start.elapsed().as_secs_f64());
+        best = best.min((pool.now() - start).as_secs_f64());
     }
     (tasks * RUNS_PER_TASK * 2 * products * (1 + usize::from(pairs))) as f64 / best / 1e9
 }

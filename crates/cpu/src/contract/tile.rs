@@ -155,10 +155,11 @@ impl Tile<'_> {
                     unroll!(j < VECTORS => row[j] = s.load(b.add(j * S::LANES), S::LANES));
                     unroll!(r < ROWS => {
                         // A row of bf16 may start between words.
-                        let word = s.splat(a[r].add(offset).read_unaligned());
+                        let word = a[r].add(offset).read_unaligned();
+                        let broadcast = s.splat(word);
                         unroll!(j < VECTORS => sums[r][j] = match PAIRS {
                             true => s.dot_pairs(word, row[j], sums[r][j]),
-                            false => s.mul_add(word, row[j], sums[r][j]),
+                            false => s.mul_add(broadcast, row[j], sums[r][j]),
                         });
                     });
                     b = b.wrapping_add(b_pitch);

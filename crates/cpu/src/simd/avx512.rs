@@ -120,9 +120,9 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high, low));
             _mm512_castsi512_ps(_mm512_permutexvar_epi16(transmute::<[u16; 32], __m512i>(INTERLEAVE), halves))
         }
-        fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 {
+        fn dot_pairs(a: f32, b: __m512, c: __m512) -> __m512 {
             assert!(BF16);
-            _mm512_dpbf16_ps(c, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+            _mm512_dpbf16_ps(c, transmute::<__m512, __m512bh>(_mm512_set1_ps(a)), transmute::<__m512, __m512bh>(b))
         }
     }
 

@@ -162,6 +162,21 @@ pub(super) unsafe fn store_each<S: Simd, E: Element>(s: S, to: *mut E, v: S::Vec
     }
 }
 
+/// A load of less than a vector of f32, for an instruction set that has no masks. It cannot be inlined, as it
+/// ends in a load of a whole one.
+#[cold]
+pub(super) unsafe fn load_part<S: Simd>(s: S, from: *const f32, lanes: usize) -> S::Vector {
+    // SAFETY: a load's first `lanes` elements exist, and this reads no others.
+    unsafe { load_each(s, from, lanes) }
+}
+
+/// The same of a store.
+#[cold]
+pub(super) unsafe fn store_part<S: Simd>(s: S, to: *mut f32, v: S::Vector, lanes: usize) {
+    // SAFETY: a store's first `lanes` elements exist, and this writes no others.
+    unsafe { store_each(s, to, v, lanes) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

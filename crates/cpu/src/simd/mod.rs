@@ -108,7 +108,7 @@ macro_rules! for_vector_groups {
 }
 
 /// Methods of [`Simd`] whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($operand:ident: $ty:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -136,11 +136,15 @@ mod avx2;
 mod avx512;
 mod element;
 mod matrix_unit;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 mod stand_in;
 
 pub(crate) use self::arithmetic::{Arithmetic, Interleaved};
 pub(crate) use self::matrix_unit::{MatrixUnit, Registers, Routine, SIDE, Shaped};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use self::neon::Neon;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{avx2::Avx2, avx512::Avx512};
 pub(crate) use self::{
@@ -231,8 +235,8 @@ pub(crate) trait Simd: Arithmetic + Send + Sync + 'static {
         unreachable!("this instruction set has no pairs")
     }
 
-    /// In each lane, `c` plus the dot product of the pairs in `a` and `b`.
-    fn dot_pairs(self, _a: Self::Vector, _b: Self::Vector, _c: Self::Vector) -> Self::Vector {
+    /// In each lane, `c` plus the dot product of the pair `a` and that lane's pair in `b`.
+    fn dot_pairs(self, _a: f32, _b: Self::Vector, _c: Self::Vector) -> Self::Vector {
         unreachable!("this instruction set has no pairs")
     }
 }
@@ -245,7 +249,12 @@ pub(crate) fn prefetch_near(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
@@ -257,6 +266,11 @@ pub(crate) fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes no memory.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }

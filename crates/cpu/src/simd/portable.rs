@@ -1,11 +1,10 @@
-//! The vectors that every CPU of the target has: NEON on 64-bit Arm, and SSE2 on x86-64.
+//! The vectors that every CPU of the target has, such as SSE2's on x86-64.
 
 use wide::{f32x8, u32x8};
 
-use super::element::{load_each, store_each};
+use super::element::{load_part, store_part};
 use super::{Arithmetic, MAX_LANES, Simd};
 
-/// A vector is two registers, so the tile of 6 × 16 takes 24 of NEON's 32.
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
 
@@ -58,7 +57,11 @@ impl Simd for Portable {
     unsafe fn load(self, from: *const f32, lanes: usize) -> f32x8 {
         // SAFETY: a load's first `lanes` elements exist, and this reads no others.
         unsafe {
-            if lanes >= 8 { from.cast::<f32x8>().read_unaligned() } else { load_part(from, lanes) }
+            if lanes >= 8 {
+                from.cast::<f32x8>().read_unaligned()
+            } else {
+                load_part(self, from, lanes)
+            }
         }
     }
 
@@ -69,7 +72,7 @@ impl Simd for Portable {
             if lanes >= 8 {
                 to.cast::<f32x8>().write_unaligned(v)
             } else {
-                store_part(to, v, lanes)
+                store_part(self, to, v, lanes)
             }
         }
     }
@@ -79,16 +82,4 @@ impl Simd for Portable {
         let square = f32x8::transpose(std::array::from_fn(|i| rows[i]));
         rows[..8].copy_from_slice(&square);
     }
-}
-
-#[cold]
-unsafe fn load_part(from: *const f32, lanes: usize) -> f32x8 {
-    // SAFETY: a load's first `lanes` elements exist, and this reads no others.
-    unsafe { load_each(Portable, from, lanes) }
-}
-
-#[cold]
-unsafe fn store_part(to: *mut f32, v: f32x8, lanes: usize) {
-    // SAFETY: a store's first `lanes` elements exist, and this writes no others.
-    unsafe { store_each(Portable, to, v, lanes) }
 }

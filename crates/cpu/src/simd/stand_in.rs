@@ -67,7 +67,11 @@ impl Simd for StandIn {
 
     lanewise! {
         zip_pairs(low, high) -> Vector = pair(low, high);
-        dot_pairs(a, b, c) -> Vector = c + high(a) * high(b) + low(a) * low(b);
+    }
+
+    #[inline(never)]
+    fn dot_pairs(self, a: f32, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        std::array::from_fn(|lane| c[lane] + high(a) * high(b[lane]) + low(a) * low(b[lane]))
     }
 
     #[inline(never)]

@@ -1,6 +1,6 @@
 //! Times training steps on random data.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::json;
@@ -48,6 +48,9 @@ pub struct Benchmark {
     pub workers: usize,
     /// The kind of device.
     pub device: String,
+    /// The threads, if they were [simulated](simulate_threads). No time or rate above was then measured whole.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub simulated_threads: Option<usize>,
     /// The time of each layer, if it was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub profile: Option<Profile>,
@@ -58,13 +61,38 @@ pub struct Benchmark {
 /// A data set only lends its shapes, and nothing is written. The defaults differ from training's:
 /// SGD with momentum for images, no dropout, no clipping, and the classes that the model was designed for.
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
+    time_steps(options, None, monitor)
+}
+
+/// Predicts what [`bench()`] would report on so many `threads`, each with a core like this one.
+///
+/// One thread does the tasks of all and times each, and those times are replayed side by side. That
+/// leaves out competition for memory, and the caches of the other cores.
+pub fn simulate_threads(
+    options: &TrainOptions,
+    threads: usize,
+    monitor: &mut dyn Monitor,
+) -> Result<Benchmark> {
+    if options.team.size() > 1 || options.device != Device::Cpu {
+        let cause = "threads can be simulated only for one worker on the CPU";
+        return agree(&options.team, Err(Error::Usage(cause.into())));
+    }
+    time_steps(&TrainOptions { threads: Some(threads), ..options.clone() }, Some(threads), monitor)
+}
+
+fn time_steps(
+    options: &TrainOptions,
+    simulated_threads: Option<usize>,
+    monitor: &mut dyn Monitor,
+) -> Result<Benchmark> {
     let team = &options.team;
     if options.sync_every == Some(SyncInterval::Epoch) {
         let cause = format!("bench has no epochs; give {SYNC_EVERY} a number of steps");
         return agree(team, Err(Error::Usage(cause)));
     }
-    let BenchSetup { model, origin, parts, setting, objective } =
+    let BenchSetup { model, origin, parts, mut setting, objective } =
         BenchSetup::new(options, monitor)?;
+    setting.engine.simulates_threads = simulated_threads.is_some();
     let (batch_size, steps, teamwork) =
         (parts.batch_size, setting.steps, &mut WorkerSettings::new(options));
     let mut learner = agree(team, model.learner(setting, &objective))?;
@@ -93,14 +121,15 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         if feed.synchronise(Requests { save: false, stop: monitor.should_stop() }, Ok(()))?.stop {
             return Err(Error::Interrupted);
         }
-        let began = Instant::now();
+        let began = learner.engine().now();
         let loss = feed.step(learner, true, monitor)?.loss_sum;
         taken += 1;
         if interval.is_some_and(|it| it.ends_at(taken)) {
             learner
                 .average_weights(&feed.shares().iter().map(|&it| it as u64).collect::<Vec<_>>())?;
         }
-        let times = gather_one(team, (began.elapsed() + feed.waited()).as_secs_f64())?;
+        let time = learner.engine().now() - began;
+        let times = gather_one(team, (time + feed.waited()).as_secs_f64())?;
         if !loss.is_finite() {
             let advice = format!("the loss is {loss}, which would falsify the timing; lower {LR}");
             return agree(team, Err(Error::diverged(learner.steps(), advice)));
@@ -113,7 +142,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         // This one also compiles and tunes, which says nothing of how warm the GPU is.
         timed_step(&mut learner)?;
     }
-    while warmed < WARM_UP {
+    while warmed < WARM_UP / simulated_threads.unwrap_or(1) as u32 {
         warmed += timed_step(&mut learner)?;
     }
     if options.profile {
@@ -134,7 +163,8 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
     let pass = if parts.count() > 1 { Pass::AccumulateGradients } else { Pass::Step };
     let flops_of_part = learner.plan(pass(shape))?.flops();
     let flops = flops_of_part as f64 * (batch_size as f64 / parts.size() as f64);
-    let peak_memory = memory::peak_bytes();
+    // Simulated threads share their scratch memory.
+    let peak_memory = memory::peak_bytes().filter(|_| simulated_threads.is_none());
     let own_peak = learner.engine_mut().measure_peak_gflops(options.precision);
     let all = gather_one(team, [flops, own_peak, peak_memory.unwrap_or(0) as f64])?;
     let [flops, peak_gflops] = [0, 1].map(|column| all.iter().map(|row| row[column]).sum::<f64>());
@@ -151,6 +181,7 @@ pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchm
         batch_size,
         workers: team.size(),
         device: learner.engine().device().to_string(),
+        simulated_threads,
         profile: learner.profile(whole),
     })
 }

@@ -15,7 +15,7 @@ mod summary;
 mod training;
 mod workload;
 
-pub use bench::{Benchmark, bench};
+pub use bench::{Benchmark, bench, simulate_threads};
 pub use export::{Export, ExportedAxis, ExportedTensor, export};
 pub use generate::{Generation, generate};
 pub use inference::{Description, Evaluation, describe, evaluate};

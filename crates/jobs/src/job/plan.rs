@@ -1,6 +1,5 @@
 //! Searches for a strategy, and explains it beside data parallelism.
 
-use std::num::NonZero;
 use std::time::Instant;
 
 use shardwise_data::spelling::{LOCAL_BATCH_NORM, SYNC_EVERY};
@@ -34,7 +33,7 @@ pub fn plan(
         return agree(team, Err(Error::Usage(cause)));
     }
     let (workers, per_node) = agree(team, cluster.shape(team))?;
-    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+    let cores = shardwise_runtime::cores();
     let usual =
         if workers == team.size() && per_node == team.on_machine() { team.threads() } else { None };
     setting.engine.threads = options.threads.or(usual).or(Some((cores / per_node).max(1)));

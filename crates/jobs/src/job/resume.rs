@@ -126,7 +126,7 @@ fn adapt_settings(
         note(format!("the number of threads goes from {then} to {now}, which rounds differently"));
     } else if settings.threads > host.threads() {
         let (own, cores) = (settings.threads, host.threads());
-        note(format!("the run keeps its {own} threads, though {THREADS:#}{cores} would be faster"));
+        note(format!("the run keeps its {own} threads, though {THREADS:#}{cores} may be faster"));
     }
     if choice.is_none() && teamwork.is_searched && then != now {
         choice = Some(StrategyChoice::Auto);

@@ -9,6 +9,10 @@ use sysinfo::{MemoryRefreshKind, System};
 pub fn available_bytes() -> u64 {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    // On macOS, what is "available" includes the pages that other programs are using.
+    if cfg!(target_vendor = "apple") {
+        return system.total_memory().saturating_sub(system.used_memory());
+    }
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let free_in_cgroup = free_in_cgroups(&membership, Path::new("/sys/fs/cgroup"));
     system.available_memory().min(free_in_cgroup.unwrap_or(u64::MAX))
@@ -45,9 +49,20 @@ fn sum_after(prefixes: [&str; 2], file: &Path) -> u64 {
     prefixes.into_iter().filter_map(|prefix| number_after(prefix, file)).sum()
 }
 
-/// What this process holds now, apart from mapped files. Only Linux tells.
+/// What this process holds now, apart from mapped files.
+#[cfg(target_os = "linux")]
 pub fn held_bytes() -> u64 {
     sum_after(["RssAnon:", "RssShmem:"], Path::new("/proc/self/status")) * 1024
+}
+
+/// What this process holds now. Only Linux tells mapped files apart, so here they count too.
+#[cfg(not(target_os = "linux"))]
+pub fn held_bytes() -> u64 {
+    use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate};
+    let (mut system, own) = (System::new(), Pid::from_u32(std::process::id()));
+    let memory = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
+    system.process(own).map_or(0, |it| it.memory())
 }
 
 /// The largest resident size that this process has had.

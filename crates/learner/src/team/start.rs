@@ -20,7 +20,7 @@ const STACK_BYTES: usize = 8 << 20;
 const POLL: Duration = Duration::from_millis(20);
 
 /// Runs `work` on `workers` threads that form a team, and returns their results in the order of
-/// ranks. They divide the cores among them. Several need Linux.
+/// ranks. They divide the cores among them.
 ///
 /// If one fails or panics, the others' next call to the team fails, and this gives the first cause.
 pub fn run_threads<T: Send>(
@@ -53,7 +53,7 @@ pub fn run_threads<T: Send>(
 ///
 /// Under `mpirun`, `srun` or `torchrun`, the team is the launcher's ranks, however many those are.
 /// Otherwise this process is worker 0 of `workers`. It starts the others as copies of this program
-/// with the same arguments, which needs Linux, and returns once they have ended. They die with it.
+/// with the same arguments, and returns once they have ended. They die with it.
 pub fn run_processes<T>(workers: usize, work: impl FnOnce(Team) -> Result<T>) -> Result<T> {
     // The copies would wait at a second call, while worker 0 waits at the first for them to end.
     static WAS_CALLED: AtomicBool = AtomicBool::new(false);

@@ -10,6 +10,9 @@ use super::case::{Data, Random};
 /// Names a device for all tests to run on, in place of the CPU's instruction sets.
 const DEVICE_VARIABLE: &str = "SHARDWISE_TEST_DEVICE";
 
+/// Names the only instruction sets to test, with commas between them.
+const ISAS_VARIABLE: &str = "SHARDWISE_TEST_ISAS";
+
 /// If this is set, only about a third of the cases run in f16, whose kernels are the templates of bf16's.
 const LESS_F16_VARIABLE: &str = "SHARDWISE_TEST_LESS_F16";
 
@@ -40,8 +43,11 @@ pub fn setups() -> Vec<Setup> {
     if let Ok(device) = std::env::var(DEVICE_VARIABLE) {
         return vec![Setup::Other(device.parse().unwrap())];
     }
-    let all = Isa::available().into_iter().chain(Isa::stand_ins());
-    all.flat_map(|isa| [Setup::Cpu(isa, 1), Setup::Cpu(isa, 3)]).collect()
+    let all: Vec<Isa> = match std::env::var(ISAS_VARIABLE) {
+        Ok(names) => names.split(',').map(|name| name.parse().unwrap()).collect(),
+        Err(_) => [Isa::available(), Isa::stand_ins()].concat(),
+    };
+    all.into_iter().flat_map(|isa| [Setup::Cpu(isa, 1), Setup::Cpu(isa, 3)]).collect()
 }
 
 /// The values of `value`, which needs no input, on every setup. They must agree.

@@ -3,14 +3,23 @@
 //! A thread of each rank holds a robust mutex in the shared memory, which the kernel gives up when
 //! the process dies. Unlike a socket or a file lock, it is not kept open by a forked child.
 
+use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};
 
-use super::segment::{RankState, Segment};
 use crate::error::{Result, cannot};
+use crate::shm::segment::Segment;
+
+/// What a rank shows in the shared memory.
+#[repr(C)]
+pub struct Mark {
+    mutex: UnsafeCell<libc::pthread_mutex_t>,
+    entered: AtomicU32,
+}
 
 /// The rank is present until this is dropped.
 pub struct Presence {
@@ -22,14 +31,14 @@ impl Presence {
         let segment = Arc::clone(segment);
         let ((report, locked), (stay, dropped)) = (mpsc::channel(), mpsc::channel());
         let hold = move || {
-            let rank_state = segment.rank_state(rank);
-            let outcome = lock(rank_state);
+            let mark = &segment.rank_state(rank).presence;
+            let outcome = lock(mark);
             let held = outcome.is_ok();
             let _ = report.send(outcome);
             if held {
                 let _ = dropped.recv();
                 // SAFETY: this thread holds the mutex, and `segment` keeps it mapped.
-                unsafe { libc::pthread_mutex_unlock(rank_state.presence.get()) };
+                unsafe { libc::pthread_mutex_unlock(mark.mutex.get()) };
             }
         };
         let thread = thread::Builder::new().name("presence".into()).spawn(hold);
@@ -39,7 +48,7 @@ impl Presence {
     }
 }
 
-fn lock(rank_state: &RankState) -> io::Result<()> {
+fn lock(mark: &Mark) -> io::Result<()> {
     let check = |code| if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) };
     let mut attributes = MaybeUninit::uninit();
     let attributes = attributes.as_mut_ptr();
@@ -49,20 +58,20 @@ fn lock(rank_state: &RankState) -> io::Result<()> {
         check(libc::pthread_mutexattr_init(attributes))?;
         check(libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED))?;
         check(libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST))?;
-        check(libc::pthread_mutex_init(rank_state.presence.get(), attributes))?;
+        check(libc::pthread_mutex_init(mark.mutex.get(), attributes))?;
         check(libc::pthread_mutexattr_destroy(attributes))?;
-        check(libc::pthread_mutex_lock(rank_state.presence.get()))?;
+        check(libc::pthread_mutex_lock(mark.mutex.get()))?;
     }
-    rank_state.entered.store(1, Release);
+    mark.entered.store(1, Release);
     Ok(())
 }
 
 /// May miss a rank that has left while another looks too, but never accuses one that is there.
-pub fn has_left(rank_state: &RankState) -> bool {
-    if rank_state.entered.load(Acquire) == 0 {
+pub fn has_left(mark: &Mark) -> bool {
+    if mark.entered.load(Acquire) == 0 {
         return false;
     }
-    let mutex = rank_state.presence.get();
+    let mutex = mark.mutex.get();
     // SAFETY: `entered` says that the mutex is initialised. It is unlocked only if it was won.
     unsafe {
         match libc::pthread_mutex_trylock(mutex) {
