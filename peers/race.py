@@ -81,7 +81,8 @@ class Peer:
 
     def __init__(self, a: argparse.Namespace, variant: str) -> None:
         env = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-        env |= twins.warm_allocator()
+        # JAX races only on the CPU, and would take a GPU wherever it finds one.
+        env |= twins.warm_allocator() | {"JAX_PLATFORMS": "cpu"}
         command = [
             sys.executable, __file__, a.model, "--variant", variant, "--precision", a.precision,
             "--device", a.device, "--batch-size", str(a.batch_size), "--size", str(a.size),
