@@ -53,6 +53,9 @@ impl Link {
 
     /// The transport's own all-reduce, if it has one.
     pub fn all_reduce(&self, lane: Lane, data: &mut [u8], fold: Fold) -> Option<Result<()>> {
+        if let Err(failure) = self.health() {
+            return Some(Err(failure));
+        }
         let sent = self.transport.all_reduce(lane, data, fold, self.patience(lane))?;
         Some(self.record(sent))
     }

@@ -79,6 +79,24 @@ fn a_rank_that_gives_up_on_a_mismatch_does_not_hide_it_from_the_others() {
 }
 
 #[test]
+fn a_rank_that_is_cancelled_while_it_waits_takes_no_part_in_the_sum() {
+    for len in [5, 300_000].repeat(5) {
+        let group = &GroupId::random();
+        let join = |rank| Communicator::join(rank, 2, group, &options()).unwrap();
+        let (mut first, mut second) = thread::scope(|threads| {
+            let other = threads.spawn(|| join(1));
+            (join(0), other.join().unwrap())
+        });
+        let mut waiting = first.start(Bucket::of(vec![1.0; len]));
+        // By then it has announced its call and sleeps, so the other's announcement wakes it.
+        assert!(!waiting.ready_within(Duration::from_millis(30)));
+        first.canceller().cancel();
+        assert_eq!(second.start(Bucket::of(vec![1.0; len])).wait().err(), Some(Error::Gone { rank: 0 }));
+        assert_eq!(waiting.wait().err(), Some(Error::Cancelled));
+    }
+}
+
+#[test]
 fn a_killed_rank_is_named_by_the_others_and_by_the_parent() {
     if is_rank() {
         let mut world = Communicator::from_env(&options()).unwrap();
