@@ -7,6 +7,8 @@
 //!
 //! The saved nets all meet equally often, as in any league. Games between neighbours would say more, but
 //! their leads add up to too much: a weak net upsets a far stronger one more often than Elo's curve has it.
+//! The best net changes too often for that, so it meets only the latest saved one until the run's
+//! *closing games* make the league whole.
 //!
 //! A net is known by the round that promoted it, and the untrained one is 0.
 
@@ -18,6 +20,10 @@ use crate::{Elo, Score};
 
 /// The most pairs of saved nets that meet in a round. Each plays on its own, and few games make poor batches.
 const MOST_PAIRINGS: usize = 8;
+/// After the closing games, the league has one game for so many of the run's.
+const GAMES_PER_RATED: usize = 5;
+/// They give no pair more openings than this.
+const MOST_CLOSING_OPENINGS: usize = 200;
 
 /// Some of the league's games.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +63,8 @@ pub(super) struct Ladder {
     /// The saved nets, from the first.
     pub saved: Vec<u64>,
     pub best: u64,
+    /// The run's games so far.
+    games: u64,
     rated: Vec<Rated>,
 }
 
@@ -73,7 +81,7 @@ impl Ladder {
             }
         }
         let rated = rounds.iter().flat_map(|it| it.league.iter().flatten()).copied().collect();
-        Self { saved, best, rated }
+        Self { saved, best, games: rounds.last().map_or(0, |it| it.games), rated }
     }
 
     pub fn saves_the_best(&self) -> bool {
@@ -85,6 +93,16 @@ impl Ladder {
         let games = self.rated.iter().filter(|it| (it.net, it.opponent) == (net, opponent));
         games.for_each(|it| score += it.score);
         score
+    }
+
+    /// The openings that two nets have played, each with both colours.
+    pub fn played(&self, [net, opponent]: [u64; 2]) -> usize {
+        self.score(net, opponent).games() as usize / 2
+    }
+
+    /// The saved nets before the best one, and then that.
+    fn nets(&self) -> Vec<u64> {
+        self.saved.iter().copied().filter(|&it| it < self.best).chain([self.best]).collect()
     }
 
     /// Who plays how many of a round's `openings`, the later net first. The best net has a third, and the rest
@@ -100,11 +118,10 @@ impl Ladder {
             return Vec::new();
         };
         let of_best = [self.best, before_best];
-        let played = |[net, opponent]: [u64; 2]| self.score(net, opponent).games() as usize / 2;
         // Among equals the nearest come first, as they place a new net soonest.
         let apart = |places| saved.windows(places + 1).map(move |it| [it[places], it[0]]);
         let pairs = (1..saved.len()).flat_map(apart).filter(|&it| it != of_best);
-        let mut neediest: Vec<_> = pairs.map(|it| (it, played(it), 0)).collect();
+        let mut neediest: Vec<_> = pairs.map(|it| (it, self.played(it), 0)).collect();
         neediest.sort_by_key(|it| it.1);
         // The workers share each pair's openings, and one that gets none would wait.
         neediest.truncate(((openings - openings.div_ceil(3)) / workers).clamp(1, MOST_PAIRINGS));
@@ -117,22 +134,38 @@ impl Ladder {
         [(of_best, for_best)].into_iter().chain(others).filter(|it| it.1 > 0).collect()
     }
 
-    /// The best net has had few games, and in a league its starting rating would drag it towards the
-    /// mean. So its lead over the latest net that it has met is added to that one's rating among the earlier nets.
+    /// The openings that each pair lacks in a league where all meet equally often, the best net too.
+    pub fn closing_pairings(&self, has: impl Fn(&u64) -> bool) -> Vec<([u64; 2], usize)> {
+        let mut nets = self.nets();
+        nets.retain(|it| *it == self.best || has(it));
+        let with_earlier = |at: usize| nets[..at].iter().map(move |&it| (at, it));
+        let pairs: Vec<_> =
+            (0..nets.len()).flat_map(with_earlier).map(|(at, it)| [nets[at], it]).collect();
+        let openings = self.games as usize / GAMES_PER_RATED / 2;
+        let each = (openings / pairs.len().max(1)).min(MOST_CLOSING_OPENINGS);
+        let lacking = pairs.into_iter().map(|it| (it, each.saturating_sub(self.played(it))));
+        lacking.filter(|it| it.1 > 0).collect()
+    }
+
     pub fn gain(&self) -> Gain {
-        let (nets, since_round) =
-            (&self.saved[..self.saved.partition_point(|&it| it < self.best)], self.saved[0]);
-        let Some(opponent) =
-            (0..nets.len()).max_by_key(|&it| self.score(self.best, nets[it]).games() > 0)
-        else {
-            return Gain { elo: Elo::default(), since_round };
-        };
+        let (nets, since_round) = (self.nets(), self.saved[0]);
         let score =
             |a: u64, b: u64| if a > b { self.score(a, b) } else { self.score(b, a).reversed() };
-        let table: Vec<_> =
-            nets.iter().map(|&a| nets.iter().map(|&b| score(a, b)).collect()).collect();
-        let earlier = Ratings::fit(&table, &vec![0.0; nets.len()]).lead(opponent, 0);
-        Gain { elo: earlier.plus(self.score(self.best, nets[opponent]).elo(0.0)), since_round }
+        let lead_among = |nets: &[u64], of: usize| {
+            let table: Vec<_> =
+                nets.iter().map(|&a| nets.iter().map(|&b| score(a, b)).collect()).collect();
+            Ratings::fit(&table, &vec![0.0; nets.len()]).lead(of, 0)
+        };
+        let earlier = &nets[..nets.len() - 1];
+        let met: Vec<_> =
+            (0..earlier.len()).filter(|&it| self.played([self.best, earlier[it]]) > 0).collect();
+        let elo = match met[..] {
+            [] => Elo::default(),
+            // With so few games, its starting rating would drag it towards the league's mean.
+            [only] => lead_among(earlier, only).plus(score(self.best, earlier[only]).elo(0.0)),
+            _ => lead_among(&nets, earlier.len()),
+        };
+        Gain { elo, since_round }
     }
 }
 
@@ -144,6 +177,8 @@ mod tests {
     struct World {
         for_each_doubling: f64,
         upsets: f64,
+        /// Whether runs play their closing games.
+        is_finished: bool,
         rng: fastrand::Rng,
     }
 
@@ -175,15 +210,20 @@ mod tests {
                     league,
                     ..Round::default()
                 });
-                let rated = |([net, opponent], openings): ([u64; 2], usize)| Rated {
-                    net,
-                    opponent,
-                    score: self.play(net, opponent, 2 * openings as u64),
-                };
-                let pairings = Ladder::after(&rounds).pairings(60, 1, |_| true);
-                rounds.last_mut().unwrap().league = Some(pairings.into_iter().map(rated).collect());
+                self.rate(Ladder::after(&rounds).pairings(60, 1, |_| true), &mut rounds);
+            }
+            if self.is_finished {
+                self.rate(Ladder::after(&rounds).closing_pairings(|_| true), &mut rounds);
             }
             Ladder::after(&rounds)
+        }
+
+        fn rate(&mut self, pairings: Vec<([u64; 2], usize)>, rounds: &mut [Round]) {
+            let league = rounds.last_mut().unwrap().league.as_mut().unwrap();
+            for ([net, opponent], openings) in pairings {
+                let score = self.play(net, opponent, 2 * openings as u64);
+                league.push(Rated { net, opponent, score });
+            }
         }
 
         /// Of 200 runs, those whose interval holds what `expected` gives.
@@ -200,9 +240,9 @@ mod tests {
 
     #[test]
     fn the_interval_holds_the_true_gain_however_lucky_the_trials() {
-        for for_each_doubling in [0.0, 150.0] {
+        for (for_each_doubling, is_finished) in [(0.0, false), (150.0, false), (150.0, true)] {
             let rng = fastrand::Rng::with_seed(7);
-            let covered = World { for_each_doubling, upsets: f64::INFINITY, rng }
+            let covered = World { for_each_doubling, upsets: f64::INFINITY, is_finished, rng }
                 .covered(|world, ladder| world.truth(ladder.best));
             assert!((182..=197).contains(&covered), "{covered} at {for_each_doubling}");
         }
@@ -211,8 +251,7 @@ mod tests {
     #[test]
     fn the_gain_is_a_whole_leagues_where_upsets_are_common() {
         let in_a_league = |world: &World, ladder: &Ladder| {
-            let mut nets = [&ladder.saved[..], &[ladder.best]].concat();
-            nets.dedup();
+            let nets = ladder.nets();
             let score = |a: u64, b: u64| {
                 let wins = (1e5 * world.chance(a, b)).round() as u64;
                 Score { wins, draws: 0, losses: 100_000 - wins }
@@ -222,7 +261,27 @@ mod tests {
             Ratings::fit(&table, &vec![0.0; nets.len()]).lead(nets.len() - 1, 0).elo
         };
         let rng = fastrand::Rng::with_seed(7);
-        let covered = World { for_each_doubling: 300.0, upsets: 50.0, rng }.covered(in_a_league);
-        assert!(covered >= 170, "{covered}");
+        let mut world = World { for_each_doubling: 300.0, upsets: 50.0, is_finished: true, rng };
+        let covered = world.covered(in_a_league);
+        assert!(covered >= 180, "{covered}");
+        let error = |_| {
+            let ladder = world.run();
+            ladder.gain().elo.elo - in_a_league(&world, &ladder)
+        };
+        let bias = (0..200).map(error).sum::<f64>() / 200.0;
+        assert!(bias.abs() < 15.0, "{bias}");
+    }
+
+    #[test]
+    fn closing_games_leave_out_deleted_nets_and_are_played_once() {
+        let rng = fastrand::Rng::with_seed(7);
+        let mut world = World { for_each_doubling: 150.0, upsets: 50.0, is_finished: false, rng };
+        let ladder = world.run();
+        let (deleted, nets) = (ladder.saved[1], ladder.nets().len());
+        let pairings = ladder.closing_pairings(|&it| it != deleted);
+        assert!(pairings.iter().all(|(pair, _)| !pair.contains(&deleted)));
+        assert!(pairings.iter().filter(|(pair, _)| pair[0] == ladder.best).count() >= nets - 3);
+        world.is_finished = true;
+        assert_eq!(world.run().closing_pairings(|_| true), []);
     }
 }

@@ -102,7 +102,7 @@ pub struct Round {
     pub round: u64,
     /// The run's time so far.
     pub seconds: f64,
-    /// The games so far, those of trials and of the league too.
+    /// The games so far, those of trials and of the league too, but for its closing games.
     pub games: u64,
     /// The positions that it has learnt from.
     pub samples: u64,

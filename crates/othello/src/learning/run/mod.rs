@@ -111,20 +111,31 @@ impl Run {
     /// All games of the next round. None once the goal is reached, or the
     /// time left is too short for a round and it is not told that it `must_play`.
     pub fn next_games(&self, must_play: bool) -> Option<usize> {
-        let (done, Goal { seconds, games }) = (self.done(), self.config.goal);
+        self.games_after(&self.rounds, must_play)
+    }
+
+    fn games_after(&self, rounds: &[Round], must_play: bool) -> Option<usize> {
+        let done = rounds.last().cloned().unwrap_or_default();
+        let Goal { seconds, games } = self.config.goal;
         // Rounds start short, as early nets improve fast, and each fills a ResNet's batches.
         let least = self.server.as_ref().map_or(0, |_| self.threads * self.compute.batch());
         let least = least.max(FEWEST_GAMES) * 3 / 2;
         let most = self.threads * Recipe::of(self.config.settings.net).games_per_thread;
         let usual = (done.games as usize / 4).min(most).max(least);
-        let pace = match self.rounds[..] {
+        let pace = match rounds[..] {
             [.., ref before, ref last] => {
                 (last.games - before.games) as f64 / (last.seconds - before.seconds)
             }
             [ref only] => only.games as f64 / only.seconds,
             [] => f64::INFINITY,
         };
-        let in_time = seconds.map_or(usize::MAX, |it| ((it - done.seconds) * pace) as usize);
+        // The closing games need time too. They are counted before the last round, or a finished run, whose
+        // last round has played them, would find time to go on.
+        let before = Ladder::after(&rounds[..rounds.len().saturating_sub(1)]);
+        let closing = before.closing_pairings(|it| self.saved.contains_key(it));
+        let closing = 2.0 * closing.iter().map(|it| it.1).sum::<usize>() as f64;
+        let in_time =
+            seconds.map_or(usize::MAX, |it| ((it - done.seconds) * pace - closing) as usize);
         let wanted = games.map_or(usize::MAX, |it| it.saturating_sub(done.games) as usize);
         // A short last round would promote by luck and rate by few games, so it joins the one before.
         let left = wanted.min(in_time.max(FEWEST_GAMES));

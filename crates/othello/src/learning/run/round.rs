@@ -1,4 +1,4 @@
-//! One round: practice, training, the trial and the league's games.
+//! One round: practice, training, the trial and the league's games. The last has the closing games too.
 
 use std::path::Path;
 use std::time::Instant;
@@ -32,6 +32,7 @@ impl Run {
     /// [`Error::Interrupted`] if it is stopped, which leaves the files as they were.
     pub fn play_round(&mut self, games: usize, observer: &mut dyn Observer) -> Result<()> {
         let (began, round) = (Instant::now(), self.done());
+        let seconds_before = round.seconds;
         let rng = |worker: u64| {
             let place = ((round.round << 32) ^ worker).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             fastrand::Rng::with_seed(self.config.settings.seed ^ place)
@@ -64,8 +65,15 @@ impl Run {
 
         self.hold_trial(candidate.model, trial_pairs, now)?;
         self.play_league(league_pairs, now)?;
-        now.round.seconds += began.elapsed().as_secs_f64();
         // Every worker must plan the next round by the same clock.
+        let clock =
+            |run: &Self| decide(run.team(), || Ok(seconds_before + began.elapsed().as_secs_f64()));
+        now.round.seconds = clock(self)?;
+        if self.games_after(&self.rounds_with(&now.round), false).is_none() {
+            self.play_closing_games(now)?;
+            now.round.seconds = clock(self)?;
+        }
+        now.round.elo = Ladder::after(&self.rounds_with(&now.round)).gain().elo.elo;
         self.rounds.push(decide(self.team(), || Ok(now.round.clone()))?);
         let saved = self.save(&now.samples);
         agree(self.team(), saved)
@@ -106,41 +114,55 @@ impl Run {
         Ok(())
     }
 
+    fn rounds_with(&self, round: &Round) -> Vec<Round> {
+        [&self.rounds[..], std::slice::from_ref(round)].concat()
+    }
+
     /// Plays the games that rate the run.
     fn play_league(&mut self, pairs: usize, now: &mut Playing<'_>) -> Result<()> {
-        let ladder = |run: &Self, round: &Round| {
-            Ladder::after(&[&run.rounds[..], std::slice::from_ref(round)].concat())
-        };
         // Whether the best net is saved depends on the games that the round ends with.
-        let (games, league) = (now.round.games + 2 * pairs as u64, Some(Vec::new()));
-        let before = ladder(self, &Round { games, league, ..now.round.clone() });
-        if before.saves_the_best() {
-            self.saved.entry(before.best).or_insert_with(|| self.best.to_bytes());
+        let games = now.round.games + 2 * pairs as u64;
+        now.round.league = Some(Vec::new());
+        let ladder = Ladder::after(&self.rounds_with(&Round { games, ..now.round.clone() }));
+        if ladder.saves_the_best() {
+            self.saved.entry(ladder.best).or_insert_with(|| self.best.to_bytes());
         }
-        let mut league = Vec::new();
-        let pairings = before.pairings(pairs, self.team().size(), |it| self.saved.contains_key(it));
-        for ([net, opponent], count) in pairings {
-            let model = |round: u64| match round == before.best {
+        let pairings = ladder.pairings(pairs, self.team().size(), |it| self.saved.contains_key(it));
+        self.play_rated(&ladder, pairings, now)?;
+        // There may be nobody to play, or on a small board no new opening.
+        self.practise((games - now.round.games) as usize, now)
+    }
+
+    /// They come on top of the games that the run was asked for.
+    fn play_closing_games(&mut self, now: &mut Playing<'_>) -> Result<()> {
+        let (ladder, games) = (Ladder::after(&self.rounds_with(&now.round)), now.round.games);
+        self.play_rated(&ladder, ladder.closing_pairings(|it| self.saved.contains_key(it)), now)?;
+        now.round.games = games;
+        Ok(())
+    }
+
+    /// Has each pair play so many more openings, and adds its score to the round's league.
+    fn play_rated(
+        &mut self,
+        ladder: &Ladder,
+        pairings: Vec<([u64; 2], usize)>,
+        now: &mut Playing<'_>,
+    ) -> Result<()> {
+        for (pair @ [net, opponent], count) in pairings {
+            let model = |round: u64| match round == ladder.best {
                 true => Ok(self.best.clone()),
                 false => Model::parse(&self.saved[&round], Path::new("a saved net")),
             };
             let nets = [&model(net)?, &model(opponent)?];
             // Two nets would play an opening as they did before, so they go on down one list.
-            let played = before.score(net, opponent).games() as usize / 2;
+            let played = ladder.played(pair);
             let seed = self.config.settings.seed ^ net.rotate_left(32) ^ opponent;
             let openings =
                 self.openings(Purpose::Rating, played + count, &mut fastrand::Rng::with_seed(seed));
             let fixtures = self.fixtures(openings.iter().skip(played));
-            league.push(Rated {
-                net,
-                opponent,
-                score: self.play(nets, Purpose::Rating, &fixtures, now)?,
-            });
+            let score = self.play(nets, Purpose::Rating, &fixtures, now)?;
+            now.round.league.get_or_insert_default().push(Rated { net, opponent, score });
         }
-        // There may be nobody to play, or on a small board no new opening.
-        self.practise((games - now.round.games) as usize, now)?;
-        now.round.league = Some(league);
-        now.round.elo = ladder(self, &now.round).gain().elo.elo;
         Ok(())
     }
 
