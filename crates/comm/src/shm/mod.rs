@@ -15,7 +15,6 @@ mod wait;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
-use std::thread::available_parallelism;
 use std::time::Instant;
 
 use self::os::presence::Presence;
@@ -35,7 +34,6 @@ pub struct Shm {
     world_ranks: Vec<usize>,
     segment: Arc<Segment>,
     seen: Mutex<Seen>,
-    has_cores_for_all: bool,
     _presence: Presence,
 }
 
@@ -64,7 +62,6 @@ impl Shm {
             size,
             world_ranks: world_ranks.to_vec(),
             seen: Mutex::default(),
-            has_cores_for_all: available_parallelism().is_ok_and(|cores| size <= cores.get()),
             _presence: Presence::enter(&segment, rank)?,
             segment,
         })

@@ -1,7 +1,9 @@
 //! Waiting for other ranks: a short spin where the core has nothing else to do, and then sleep.
 
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
+use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
 use super::Shm;
@@ -117,8 +119,10 @@ impl Shm {
 
     /// Whether no other rank was last seen on this core, where spinning would keep it out.
     fn has_core_to_itself(&self) -> bool {
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| available_parallelism().map_or(1, usize::from));
         let Some(core) = os::current_core().map(|core| core + 1) else {
-            return self.has_cores_for_all;
+            return self.size <= *CORES;
         };
         let shown = &self.segment.rank_state(self.rank).core;
         if shown.load(Relaxed) != core {

@@ -91,7 +91,10 @@ fn a_rank_that_is_cancelled_while_it_waits_takes_no_part_in_the_sum() {
         // By then it has announced its call and sleeps, so the other's announcement wakes it.
         assert!(!waiting.ready_within(Duration::from_millis(30)));
         first.canceller().cancel();
-        assert_eq!(second.start(Bucket::of(vec![1.0; len])).wait().err(), Some(Error::Gone { rank: 0 }));
+        assert_eq!(
+            second.start(Bucket::of(vec![1.0; len])).wait().err(),
+            Some(Error::Gone { rank: 0 })
+        );
         assert_eq!(waiting.wait().err(), Some(Error::Cancelled));
     }
 }

@@ -61,7 +61,7 @@ pub struct Benchmark {
 /// A data set only lends its shapes, and nothing is written. The defaults differ from training's:
 /// SGD with momentum for images, no dropout, no clipping, and the classes that the model was designed for.
 pub fn bench(options: &TrainOptions, monitor: &mut dyn Monitor) -> Result<Benchmark> {
-    time_steps(options, None, monitor)
+    time_steps(options, false, monitor)
 }
 
 /// Predicts what [`bench()`] would report on so many `threads`, each with a core like this one.
@@ -77,22 +77,23 @@ pub fn simulate_threads(
         let cause = "threads can be simulated only for one worker on the CPU";
         return agree(&options.team, Err(Error::Usage(cause.into())));
     }
-    time_steps(&TrainOptions { threads: Some(threads), ..options.clone() }, Some(threads), monitor)
+    time_steps(&TrainOptions { threads: Some(threads), ..options.clone() }, true, monitor)
 }
 
 fn time_steps(
     options: &TrainOptions,
-    simulated_threads: Option<usize>,
+    simulates_threads: bool,
     monitor: &mut dyn Monitor,
 ) -> Result<Benchmark> {
     let team = &options.team;
+    let simulated_threads = options.threads.filter(|_| simulates_threads);
     if options.sync_every == Some(SyncInterval::Epoch) {
         let cause = format!("bench has no epochs; give {SYNC_EVERY} a number of steps");
         return agree(team, Err(Error::Usage(cause)));
     }
     let BenchSetup { model, origin, parts, mut setting, objective } =
         BenchSetup::new(options, monitor)?;
-    setting.engine.simulates_threads = simulated_threads.is_some();
+    setting.engine.simulates_threads = simulates_threads;
     let (batch_size, steps, teamwork) =
         (parts.batch_size, setting.steps, &mut WorkerSettings::new(options));
     let mut learner = agree(team, model.learner(setting, &objective))?;

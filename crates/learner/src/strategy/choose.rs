@@ -113,6 +113,7 @@ impl Step<'_> {
         let named = agree(&team, (team.rank() == 0).then(|| self.named(workers)).transpose())?;
 
         // Described workers that outnumber the cores would not run on a machine like this one.
+        // Logical cores count here, since a user may start a worker on each.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let own = self.least_memory()?;
         let free = if workers == team.size() {
