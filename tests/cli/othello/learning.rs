@@ -71,6 +71,15 @@ fn an_nnue_learns_and_its_rating_is_that_of_a_league_of_its_saved_nets() {
     for entry in fs::read_dir(place.path("run/nets")).unwrap() {
         nets.push(format!("run/nets/{}", entry.unwrap().file_name().to_str().unwrap()));
     }
+    let rounds = rounds(&place, "run");
+    let best = &rounds.iter().rfind(|it| it["promoted"] == true).unwrap()["round"];
+    let rated = rounds.iter().flat_map(|it| it["league"].as_array().unwrap());
+    let met: Vec<_> = rated.filter(|it| it["net"] == *best).map(|it| &it["opponent"]).collect();
+    let file_of = |round: &Value| format!("run/nets/round-{round}.safetensors");
+    for net in nets[1..].iter().filter(|it| **it != file_of(best)) {
+        assert!(met.iter().any(|it| file_of(it) == *net), "{net} is not among {met:?}");
+    }
+
     let flags = "--size 6 --sims 2 --exact 4 -n 60 --seed 1";
     let (league, _) = place.run(&format!("othello league {} {flags}", nets.join(" ")));
     let rating = |player: &str| {
@@ -83,6 +92,15 @@ fn an_nnue_learns_and_its_rating_is_that_of_a_league_of_its_saved_nets() {
     // About three standard deviations, as each CPU plays other games.
     let allowed = 1.5 * reach(&summary).hypot(reach(best) + reach(untrained));
     assert!((number(&summary["elo"]) - lead).abs() < allowed, "{league} {summary}");
+}
+
+#[test]
+fn a_run_that_has_used_its_minutes_resumes_to_nothing() {
+    let place = Place::new();
+    let (first, _) = place.run("othello train --size 6 --sims 1 --exact 4 --minutes 0.03 -o run");
+    let (again, _) = place.run("othello train --resume run");
+    assert!(number(&first["games"]) > 0.0);
+    assert_eq!((&again["games"], &again["elo"]), (&first["games"], &first["elo"]));
 }
 
 #[test]

@@ -7,8 +7,8 @@
 //!
 //! The saved nets all meet equally often, as in any league. Games between neighbours would say more, but
 //! their leads add up to too much: a weak net upsets a far stronger one more often than Elo's curve has it.
-//! The best net changes too often for that, so it meets only the latest saved one until the run's
-//! *closing games* make the league whole.
+//! The best net changes too often for that, so it is rated against the latest saved one alone, until the
+//! run's *closing games* make the league whole.
 //!
 //! A net is known by the round that promoted it, and the untrained one is 0.
 
@@ -147,6 +147,12 @@ impl Ladder {
         lacking.filter(|it| it.1 > 0).collect()
     }
 
+    /// The closing games that a new best net would call for.
+    pub fn closing_games(self, has: impl Fn(&u64) -> bool) -> usize {
+        let pairings = Self { best: u64::MAX, ..self }.closing_pairings(has);
+        2 * pairings.iter().map(|it| it.1).sum::<usize>()
+    }
+
     pub fn gain(&self) -> Gain {
         let (nets, since_round) = (self.nets(), self.saved[0]);
         let score =
@@ -157,13 +163,16 @@ impl Ladder {
             Ratings::fit(&table, &vec![0.0; nets.len()]).lead(of, 0)
         };
         let earlier = &nets[..nets.len() - 1];
-        let met: Vec<_> =
-            (0..earlier.len()).filter(|&it| self.played([self.best, earlier[it]]) > 0).collect();
-        let elo = match met[..] {
-            [] => Elo::default(),
+        let has_met = |net: &u64| self.played([self.best, *net]) > 0;
+        let elo = match earlier.iter().rposition(has_met) {
+            None => Elo::default(),
+            Some(1..) if self.closing_pairings(has_met).is_empty() => {
+                lead_among(&nets, earlier.len())
+            }
             // With so few games, its starting rating would drag it towards the league's mean.
-            [only] => lead_among(earlier, only).plus(score(self.best, earlier[only]).elo(0.0)),
-            _ => lead_among(&nets, earlier.len()),
+            Some(latest) => {
+                lead_among(earlier, latest).plus(score(self.best, earlier[latest]).elo(0.0))
+            }
         };
         Gain { elo, since_round }
     }
@@ -210,7 +219,9 @@ mod tests {
                     league,
                     ..Round::default()
                 });
-                self.rate(Ladder::after(&rounds).pairings(60, 1, |_| true), &mut rounds);
+                // 20 is a twelfth of the games, as in a real run. Without closing games, that says too little.
+                let openings = if self.is_finished { 20 } else { 60 };
+                self.rate(Ladder::after(&rounds).pairings(openings, 1, |_| true), &mut rounds);
             }
             if self.is_finished {
                 self.rate(Ladder::after(&rounds).closing_pairings(|_| true), &mut rounds);

@@ -116,31 +116,28 @@ impl Run {
 
     fn games_after(&self, rounds: &[Round], must_play: bool) -> Option<usize> {
         let done = rounds.last().cloned().unwrap_or_default();
-        let Goal { seconds, games } = self.config.goal;
+        let Goal { seconds, games } = self.learning_goal(rounds);
         // Rounds start short, as early nets improve fast, and each fills a ResNet's batches.
         let least = self.server.as_ref().map_or(0, |_| self.threads * self.compute.batch());
         let least = least.max(FEWEST_GAMES) * 3 / 2;
         let most = self.threads * Recipe::of(self.config.settings.net).games_per_thread;
         let usual = (done.games as usize / 4).min(most).max(least);
-        let pace = match rounds[..] {
-            [.., ref before, ref last] => {
-                (last.games - before.games) as f64 / (last.seconds - before.seconds)
-            }
-            [ref only] => only.games as f64 / only.seconds,
-            [] => f64::INFINITY,
-        };
-        // The closing games need time too. They are counted before the last round, or a finished run, whose
-        // last round has played them, would find time to go on.
-        let before = Ladder::after(&rounds[..rounds.len().saturating_sub(1)]);
-        let closing = before.closing_pairings(|it| self.saved.contains_key(it));
-        let closing = 2.0 * closing.iter().map(|it| it.1).sum::<usize>() as f64;
         let in_time =
-            seconds.map_or(usize::MAX, |it| ((it - done.seconds) * pace - closing) as usize);
+            seconds.map_or(usize::MAX, |it| ((it - done.seconds) * pace(rounds)) as usize);
         let wanted = games.map_or(usize::MAX, |it| it.saturating_sub(done.games) as usize);
         // A short last round would promote by luck and rate by few games, so it joins the one before.
         let left = wanted.min(in_time.max(FEWEST_GAMES));
         let has_time = must_play || in_time >= FEWEST_GAMES.max(usual.min(wanted) / 4);
         (has_time && wanted > 0).then_some(if left < usual * 3 / 2 { left } else { usual })
+    }
+
+    /// The goal, less the time that the closing games will take after these `rounds`.
+    fn learning_goal(&self, rounds: &[Round]) -> Goal {
+        // Without the last round, or a finished run would find that they need no time, and go on.
+        let ladder = Ladder::after(&rounds[..rounds.len().saturating_sub(1)]);
+        let closing = ladder.closing_games(|it| self.saved.contains_key(it)) as f64 / pace(rounds);
+        let goal = self.config.goal;
+        Goal { seconds: goal.seconds.map(|it| it - closing), ..goal }
     }
 
     fn save(&mut self, samples: &[u8]) -> Result<()> {
@@ -160,6 +157,15 @@ impl Run {
 
     pub fn describe_device(&self) -> String {
         format!("{}, {:?}", self.trainer.learner.engine().describe(), self.trainer.precision)
+    }
+}
+
+/// The games in a second of the last round.
+fn pace(rounds: &[Round]) -> f64 {
+    match rounds {
+        [.., before, last] => (last.games - before.games) as f64 / (last.seconds - before.seconds),
+        [only] => only.games as f64 / only.seconds,
+        [] => f64::INFINITY,
     }
 }
 

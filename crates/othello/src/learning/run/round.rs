@@ -11,7 +11,7 @@ use crate::learning::settings::Round;
 use crate::library::{agree, decide};
 use crate::model::Model;
 use crate::rules::{Colour, Game};
-use crate::{Error, Observer, Result, Score, openings};
+use crate::{Error, Event, Observer, Result, Score, openings};
 
 /// One in so many of a round's games is of its trial. The league has half as many.
 const PER_TRIAL_GAME: usize = 6;
@@ -38,7 +38,7 @@ impl Run {
             fastrand::Rng::with_seed(self.config.settings.seed ^ place)
         };
         let (rng, common_rng) = (rng(self.team().rank() as u64), rng(u32::MAX.into()));
-        let progress = self.config.goal.progress(&round);
+        let progress = self.learning_goal(&self.rounds).progress(&round);
         let now = &mut Playing { round, rng, common_rng, samples: Vec::new(), observer };
 
         // Each opening is played with both colours, so that a lopsided one favours neither net.
@@ -136,7 +136,13 @@ impl Run {
     /// They come on top of the games that the run was asked for.
     fn play_closing_games(&mut self, now: &mut Playing<'_>) -> Result<()> {
         let (ladder, games) = (Ladder::after(&self.rounds_with(&now.round)), now.round.games);
-        self.play_rated(&ladder, ladder.closing_pairings(|it| self.saved.contains_key(it)), now)?;
+        let pairings = ladder.closing_pairings(|it| self.saved.contains_key(it));
+        let count = 2 * pairings.iter().map(|it| it.1).sum::<usize>();
+        if count > 0 {
+            now.observer
+                .observe(Event::Notice(&format!("playing {count} closing games to rate the run")));
+        }
+        self.play_rated(&ladder, pairings, now)?;
         now.round.games = games;
         Ok(())
     }
