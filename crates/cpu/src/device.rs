@@ -132,6 +132,7 @@ impl Cpu {
             // SAFETY: `reserve` has made it this large.
             unsafe { self.scratch.address().0.write_bytes(u8::MAX, self.bytes_for(sizes)) };
         }
+        self.pool.enter_kernel(std::ptr::from_ref(kernel).addr());
         let mut context = Context { pool: &mut self.pool, memory: self.scratch.address(), sizes };
         // SAFETY: the kernel's tensors are alive and unshared, and its scratch memory is reserved.
         unsafe { kernel.work.run(&mut context) }

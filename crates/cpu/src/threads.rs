@@ -19,6 +19,9 @@ use crate::simulation::Simulation;
 
 /// Waking a sleeping thread takes longer than most gaps between jobs.
 pub(crate) const SPIN: Duration = Duration::from_micros(200);
+/// How long a thread without tasks stays awake while others still have some. The next job follows
+/// them at once, and waking dozens of threads for it would take longer than a small job does.
+pub(crate) const STRAGGLING: Duration = Duration::from_millis(2);
 
 /// The entry to another pool, such as OpenMP's. It calls `lead` once on this thread, has up to `helpers`
 /// other threads call `help` meanwhile, and returns when all calls have. Neither function unwinds.
@@ -130,6 +133,13 @@ impl Pool {
         self.simulation.as_ref().map_or_else(Instant::now, Simulation::now)
     }
 
+    /// Tells a simulation whose jobs follow.
+    pub fn enter_kernel(&mut self, address: usize) {
+        if let Some(simulation) = &mut self.simulation {
+            simulation.enter_kernel(address);
+        }
+    }
+
     pub fn threads(&self) -> usize {
         self.shared.queues.len()
     }
@@ -163,7 +173,10 @@ impl Pool {
             shared.guests().iter().for_each(Thread::unpark);
         }
         shared.work(&mut worker);
-        wait_until(|| shared.unfinished.load(Acquire) == 0);
+        let has_ended = || shared.unfinished.load(Acquire) == 0;
+        if !spin_until(STRAGGLING, has_ended) {
+            sleep_until(has_ended);
+        }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 }
@@ -204,7 +217,11 @@ impl Shared {
         let mut worker = Worker::new(index);
         let mut seen = 0;
         while !self.closing.load(Acquire) {
-            wait_until(|| self.latest_job.load(Acquire) != seen || self.closing.load(Acquire));
+            let has_news = || self.latest_job.load(Acquire) != seen || self.closing.load(Acquire);
+            let has_ended = || self.unfinished.load(Relaxed) == 0 || has_news();
+            if !(spin_until(STRAGGLING, has_ended) && spin_until(SPIN, has_news)) {
+                sleep_until(has_news);
+            }
             seen = self.latest_job.load(Acquire);
             self.work(&mut worker);
         }
@@ -241,21 +258,27 @@ pub(crate) fn stretch(tasks: usize, thread: usize, threads: usize) -> Range<usiz
     (tasks * thread).div_ceil(threads)..(tasks * (thread + 1)).div_ceil(threads)
 }
 
-/// Spins, offering the core to any thread that wants it, and in the end sleeps until unparked.
-fn wait_until(done: impl Fn() -> bool) {
+/// Spins for at most `limit`, offering the core to any thread that wants it. Tells whether it is `done`.
+fn spin_until(limit: Duration, done: impl Fn() -> bool) -> bool {
     let mut since = None;
     loop {
         for _ in 0..128 {
             if done() {
-                return;
+                return true;
             }
             std::hint::spin_loop();
         }
-        if since.get_or_insert_with(Instant::now).elapsed() < SPIN {
-            thread::yield_now();
-        } else {
-            thread::park();
+        if since.get_or_insert_with(Instant::now).elapsed() > limit {
+            return false;
         }
+        thread::yield_now();
+    }
+}
+
+/// Whoever makes it `done` must unpark this thread.
+fn sleep_until(done: impl Fn() -> bool) {
+    while !done() {
+        thread::park();
     }
 }
 

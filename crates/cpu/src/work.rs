@@ -1,6 +1,6 @@
 //! What all kernels have in common: scratch memory, and dividing work into tasks.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::Address;
 use crate::simd::MAX_LANES;
@@ -162,4 +162,42 @@ pub(crate) fn task_count(cycles: usize, threads: usize) -> usize {
     const MOST_PER_THREAD: usize = 24;
     let tasks = (cycles / SMALLEST_TASK).clamp(1, MOST_PER_THREAD * threads);
     if tasks > threads { tasks - tasks % threads } else { tasks }
+}
+
+/// How long so many equal `tasks` take, where one takes 1. Threads run unevenly, above all on cores of unlike
+/// speed, so the job ends with part of a task for which the others wait. That part grows with their number.
+pub(crate) fn job_time(tasks: usize, threads: usize) -> f64 {
+    tasks.div_ceil(threads) as f64 + (threads - 1) as f64 / (2 * threads + 2) as f64
+}
+
+/// Into how many parts to cut each of some equal `pieces` of work, so that the threads end soonest. With
+/// 72 tasks, 64 threads take as long as with 128. Each part also costs `overhead`, as a share of a piece.
+pub(crate) fn balanced_parts(
+    choices: RangeInclusive<usize>,
+    pieces: usize,
+    threads: usize,
+    overhead: f64,
+) -> usize {
+    let time = |parts: usize| job_time(parts * pieces, threads) * (1.0 / parts as f64 + overhead);
+    let fewest = *choices.start();
+    // The last round of tasks is full for one of any `threads` numbers in a row.
+    let choices = choices.take(threads);
+    // More parts can take more memory, which a gain of a few percent is not worth.
+    choices.fold(fewest, |best, parts| if time(parts) < 0.95 * time(best) { parts } else { best })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_are_added_only_where_they_fill_idle_threads() {
+        assert_eq!(balanced_parts(6..=100, 12, 64, 0.01), 16);
+        assert_eq!(balanced_parts(6..=100, 12, 1, 0.01), 6);
+        assert_eq!(balanced_parts(1..=16, 192, 64, 0.075), 1);
+        assert_eq!(balanced_parts(6..=100, 12, 2, 0.01), 6);
+        assert_eq!(balanced_parts(1..=16, 3, 2, 0.1), 2);
+        assert_eq!(balanced_parts(1..=4, 1, 64, 0.1), 4);
+        assert_eq!(balanced_parts(1..=16, 3, 2, 1.0), 1);
+    }
 }

@@ -83,7 +83,7 @@ impl<S: Simd> Batched<S> {
                     MatMul::LeftTransposed => Left::Transposed(a),
                     _ => Left::Rows(a),
                 };
-                c.multiply(s, left, b, self.sizes, false);
+                c.multiply(s, (left, b), self.sizes, false, false);
                 for tile in chunks(0..rows, TILE_ROWS) {
                     let values = Values { first: c.at(tile.start, 0), pitch: c.pitch };
                     let tile = batch * rows + tile.start..batch * rows + tile.end;

@@ -16,10 +16,12 @@ use super::slab::{Slab, slabs};
 use super::tile::{Tile, group_width, panel_width};
 use crate::epilogue::{TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
-use crate::work::{Split, chunks, task_count};
+use crate::work::{Split, balanced_parts, chunks, task_count};
 
 /// A shallower slab would spend too much on loading and storing its sums.
 const LEAST_SLAB: usize = 256;
+/// Packing weights takes about as long as multiplying so many rows by them.
+const PACKING_ROWS: f64 = 24.0;
 
 /// A GEMM with its blocking.
 pub(super) struct Blocked {
@@ -109,7 +111,11 @@ impl Blocked {
                 wanted.min(pixels / (8 * TILE_ROWS)),
             ),
         };
-        let parts = parts.max(band.lines().div_ceil(most_lines.max(1)));
+        let mut parts = parts.max(band.lines().div_ceil(most_lines.max(1)));
+        if slabs.len() > 1 && !streams_weights {
+            let (most, packing) = (pixels / (8 * TILE_ROWS), PACKING_ROWS / pixels as f64);
+            parts = balanced_parts(parts..=most, siblings * columns.parts, threads, packing);
+        }
         let whole_tiles =
             (1..=TILE_ROWS).find(|lines| lines * across.outputs % TILE_ROWS == 0).unwrap_or(1);
         let lines = Split::new(

@@ -7,7 +7,7 @@ use super::blocks::{Block, Blocks, Cuts};
 use super::lookahead::Patch;
 use crate::simd::MAX_LANES;
 use crate::tensor::Matrix;
-use crate::work::{Split, Task};
+use crate::work::{Split, Task, job_time};
 
 /// `out[i, j] = Σ image[n, window (y, x) at (i, j)]ᵀ · gradient[n, y, x]`, for each of `batches`
 /// sets of images that follow each other in memory.
@@ -191,9 +191,7 @@ fn choose_cuts(
         let sharing = if cuts.shares.parts > 1 { costs.sharing * block } else { 0 };
         let task = cuts.shares.longest() * line * (block + costs.packing * packed_per_pixel(cuts))
             + sharing;
-        // Threads run unevenly, which leaves one idle for part of a task at the end.
-        task * (cuts.blocks() * cuts.shares.parts).div_ceil(threads)
-            + if threads > 1 { task / 6 } else { 0 }
+        (task as f64 * job_time(cuts.blocks() * cuts.shares.parts, threads)) as usize
     };
     let cuts = candidates.into_iter().min_by_key(time).expect("there are candidates");
     (cuts, ((cache / 4 / packed_per_pixel(&cuts)).clamp(48, 384) / line).clamp(1, lines))

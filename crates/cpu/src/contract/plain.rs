@@ -1,7 +1,10 @@
-//! Small f32 matrices in a thread's cache, and their products.
+//! Small matrices in a thread's cache, and their products.
+
+use shardwise_graph::DType;
 
 use super::panels::{Panels, RowChoice};
 use super::tile::{Ahead, Tile};
+use crate::Address;
 use crate::epilogue::TILE_ROWS;
 use crate::simd::Simd;
 use crate::tensor::Matrix;
@@ -56,8 +59,13 @@ impl Plain {
         }
     }
 
+    #[inline(always)]
+    pub fn matrix(self) -> Matrix {
+        Matrix { data: Address(self.first.cast()), pitch: self.pitch, dtype: DType::F32 }
+    }
+
     /// As one panel, as wide as the pitch.
-    fn panel(self) -> Panels {
+    pub fn panel(self) -> Panels {
         Panels { first: self.first, width: self.pitch, depth: 0 }
     }
 
@@ -85,14 +93,14 @@ impl Plain {
         );
     }
 
-    /// Becomes `a · b`, or with `accumulate` grows by it.
+    /// Becomes `a · b`, or with `accumulate` grows by it. The depth is in words, which may be `pairs`.
     #[inline(never)]
     pub unsafe fn multiply<S: Simd>(
         self,
         s: S,
-        a: Left,
-        b: Self,
+        (a, b): (Left, Self),
         [rows, depth, columns]: [usize; 3],
+        pairs: bool,
         accumulate: bool,
     ) {
         let (first, row_step, a_step) = match a {
@@ -115,7 +123,7 @@ impl Plain {
                     accumulate,
                     rows: rows.len(),
                     vectors: columns.len().div_ceil(S::LANES),
-                    pairs: false,
+                    pairs,
                 };
                 // SAFETY: the operands have these sizes, rows of A past the end repeat the last,
                 // and C has room for whole vectors and an even number of rows.

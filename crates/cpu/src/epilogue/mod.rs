@@ -183,7 +183,7 @@ impl Epilogue {
     }
 
     /// Writes the sums. It comes after all tasks.
-    pub unsafe fn finish<S: Simd>(&self, s: S, context: &Context<'_>) {
+    pub unsafe fn finish<S: Simd>(&self, s: S, context: &mut Context<'_>) {
         // SAFETY: all tasks have ended, and each sum's tensor has a value for each channel.
         unsafe { self.sums.finish(s, context) }
     }

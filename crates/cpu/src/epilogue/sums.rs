@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::Address;
 use crate::simd::{MAX_LANES, Simd};
-use crate::work::{Context, Scratch, SharedRegion, Task, chunks};
+use crate::work::{Context, Scratch, SharedRegion, Split, Task, chunks, task_count};
 
 /// Channels that are combined together.
 const BATCH: usize = 64;
@@ -62,18 +62,26 @@ impl Sums {
         first
     }
 
-    pub unsafe fn finish<S: Simd>(&self, s: S, context: &Context<'_>) {
-        let mut first = context.shared(self.region).cast_const();
-        for total in &self.totals {
-            for columns in chunks(0..self.columns, BATCH) {
-                s.enable(
-                    #[inline(always)]
-                    // SAFETY: every task has ended, so all groups' accumulators for these columns are final.
-                    || unsafe { self.combine(*total, first, columns) },
-                );
-            }
-            first = first.wrapping_add(total.accumulators() * self.pitch);
+    pub unsafe fn finish<S: Simd>(&self, s: S, context: &mut Context<'_>) {
+        if self.totals.is_empty() {
+            return;
         }
+        // Many threads make many groups, which one alone would combine for longer than a layer takes.
+        let cycles = self.groups * self.accumulators * self.columns;
+        let parts = Split::new(self.columns, MAX_LANES, task_count(cycles, context.pool.threads()));
+        context.parallel(parts.parts, |task| {
+            let mut first = task.shared(self.region).cast_const();
+            for total in &self.totals {
+                for columns in chunks(parts.part(task.index), BATCH) {
+                    s.enable(
+                        #[inline(always)]
+                        // SAFETY: all groups' accumulators are final, and these columns are this task's alone.
+                        || unsafe { self.combine(*total, first, columns) },
+                    );
+                }
+                first = first.wrapping_add(total.accumulators() * self.pitch);
+            }
+        });
     }
 
     #[inline(always)]

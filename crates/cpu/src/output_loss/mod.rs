@@ -184,8 +184,8 @@ impl<S: Simd> Loss<S> {
                     || self.softmax.summarize(task, rows.len()),
                 );
             });
-            for (place, row) in rows.iter().enumerate() {
-                let (largest, sum, mean) = self.softmax.combine(context, place);
+            let summaries = self.softmax.combine(context, rows.len());
+            for (place, (row, &(largest, sum, mean))) in rows.iter().zip(summaries).enumerate() {
                 let (weight, log_sum) = (f64::from(row.weight), sum.ln() + f64::from(largest));
                 let surprise =
                     log_sum - f64::from(*places.logits.floats().add(row.label * pitch + place));

@@ -24,7 +24,9 @@ pub(super) struct Softmax<S> {
     pub logits: SharedRegion,
     /// For each part of the classes, lines of the rows' maxima, sums of exponentials and sums of logits.
     parts: SharedRegion,
-    /// Whether the last of those is needed.
+    /// A [`Summary`] for each row.
+    summaries: SharedRegion,
+    /// Whether the sums of logits are needed.
     smooths: bool,
     bias: Option<Address>,
 }
@@ -36,6 +38,9 @@ pub(super) struct Coefficients {
     pub scale: [f32; MOST_ROWS],
     pub floor: [f32; MOST_ROWS],
 }
+
+/// A row's largest logit, its sum of exponentials below that, and, if it smooths, its mean logit.
+pub(super) type Summary = (f32, f64, f64);
 
 impl<S: Simd> Softmax<S> {
     pub fn new(
@@ -49,7 +54,8 @@ impl<S: Simd> Softmax<S> {
         let classes = Split::new(classes, CLASSES_AT_ONCE, task_count(classes * pitch, threads));
         let (logits, parts) =
             (scratch.shared(classes.total * pitch), scratch.shared(classes.parts * 3 * pitch));
-        Self { s, classes, pitch, logits, parts, smooths, bias }
+        let summaries = scratch.shared(pitch * size_of::<Summary>() / size_of::<f32>());
+        Self { s, classes, pitch, logits, parts, summaries, smooths, bias }
     }
 
     /// Adds any bias to the logits of the task's classes, and writes that part's three lines.
@@ -90,11 +96,29 @@ impl<S: Simd> Softmax<S> {
         }
     }
 
-    /// Once all parts are summarised: a row's largest logit, its sum of exponentials below that, and, if it
-    /// smooths, its mean logit.
-    pub unsafe fn combine(&self, context: &Context<'_>, row: usize) -> (f32, f64, f64) {
+    /// Once all parts are summarised: the summaries of the first `rows`, until the next call.
+    pub unsafe fn combine<'a>(&self, context: &mut Context<'_>, rows: usize) -> &'a [Summary] {
+        /// An exponential takes about so many cycles.
+        const CYCLES: usize = 20;
+        let tasks = task_count(CYCLES * rows * self.classes.parts, context.pool.threads());
+        let parts = Split::new(rows, 8, tasks);
+        // SAFETY: the region has room for each row's summary, and each task writes those of its own rows.
+        unsafe {
+            context.parallel(parts.parts, |task| {
+                for row in parts.part(task.index) {
+                    task.shared(self.summaries)
+                        .cast::<Summary>()
+                        .add(row)
+                        .write(self.summary(task, row));
+                }
+            });
+            std::slice::from_raw_parts(context.shared(self.summaries).cast(), rows)
+        }
+    }
+
+    unsafe fn summary(&self, task: &Task<'_>, row: usize) -> Summary {
         let line = |line: usize| {
-            let first = context.shared(self.parts).wrapping_add(line * self.pitch + row);
+            let first = task.shared(self.parts).wrapping_add(line * self.pitch + row);
             // SAFETY: every part has written its three lines, and the row is within them.
             (0..self.classes.parts).map(move |part| unsafe { *first.add(3 * part * self.pitch) })
         };

@@ -3,8 +3,9 @@
 //!
 //! Nothing here is inlined: that would multiply the time to compile, for speed that nobody needs.
 
+use super::element::{load_each, store_each};
 use super::matrix_unit::{Registers, SIDE, extent};
-use super::{Arithmetic, Bf16, Element, MAX_LANES, Simd};
+use super::{Arithmetic, Bf16, Element, F16, MAX_LANES, Simd};
 
 const LANES: usize = 16;
 
@@ -21,6 +22,23 @@ macro_rules! lanewise {
                 result[lane] = $value;
             }
             result
+        }
+    )*};
+}
+
+/// The trait's own loads and stores, but out of line.
+macro_rules! elementwise {
+    ($($load:ident, $store:ident: $element:ty;)*) => {$(
+        #[inline(never)]
+        unsafe fn $load(self, from: *const $element, lanes: usize) -> Self::Vector {
+            // SAFETY: a load's first `lanes` elements exist, and this reads no others.
+            unsafe { load_each(self, from, lanes) }
+        }
+
+        #[inline(never)]
+        unsafe fn $store(self, to: *mut $element, v: Self::Vector, lanes: usize) {
+            // SAFETY: a store's first `lanes` elements exist, and this writes no others.
+            unsafe { store_each(self, to, v, lanes) }
         }
     )*};
 }
@@ -86,6 +104,12 @@ impl Simd for StandIn {
     unsafe fn store(self, to: *mut f32, v: Self::Vector, lanes: usize) {
         // SAFETY: a store's first `lanes` elements exist, and this writes no others.
         unsafe { to.copy_from_nonoverlapping(v.as_ptr(), lanes.min(LANES)) };
+    }
+
+    elementwise! {
+        load_bf16, store_bf16: Bf16;
+        load_f16, store_f16: F16;
+        load_u8, store_u8: u8;
     }
 
     #[inline(never)]

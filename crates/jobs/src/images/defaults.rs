@@ -44,9 +44,10 @@ pub(super) fn batch_size(size: Size, samples: usize) -> usize {
     for_size.min(if samples < 128 { 8 } else { 1 << (samples / 16).max(16).ilog2() })
 }
 
-/// One thread keeps up with arrays, but photos must be decoded.
+/// Photos are slow to decode. Small images are quick, but so are the models that train on them, and one
+/// loader would hold up many cores.
 pub(super) fn loaders(dataset: &Dataset, threads: usize) -> usize {
-    if has_photos(dataset) { threads.div_ceil(2).min(16) } else { 1 }
+    if has_photos(dataset) { threads.div_ceil(2).min(32) } else { threads.div_ceil(8).min(8) }
 }
 
 /// The root mean square of the middle layer's weights in `file`.

@@ -14,10 +14,16 @@ use super::scores::{Scorer, Tile};
 use super::{Buffer, Heads, KEYS, QUERIES, sizes};
 use crate::Tensor;
 use crate::contract::plain::{Left, Plain};
+use crate::kernels::Target;
 use crate::simd::{Interleaved, MAX_LANES, Simd};
 use crate::tensor::Matrix;
 use crate::vector_math::{dot, exp};
-use crate::work::{Context, Scratch, SharedRegion, Task, ThreadRegion, Work};
+use crate::work::{Context, Scratch, SharedRegion, Task, ThreadRegion, Work, balanced_parts};
+
+/// The sums of all shares are held at once, but no more than so many for each thread.
+const MOST_SUMS: usize = 4;
+/// What it takes to clear a share's sums and to add them up, in blocks of queries.
+const SHARING: f64 = 0.5;
 
 struct Backward<S> {
     scorer: Scorer<S>,
@@ -36,10 +42,11 @@ struct Backward<S> {
     sums: (ThreadRegion, SharedRegion),
     /// A block's queries, their `dy` and their gradient.
     by_query: [Buffer; 3],
-    /// The first two of those, transposed.
+    /// The first two of those, transposed, and in pairs of queries.
     transposed: [Buffer; 2],
-    /// A tile's values, its weights, and its scores' gradient.
-    by_key: [Buffer; 3],
+    paired: [Buffer; 2],
+    /// A tile's values, its weights, its scores' gradient, and either of the last two in pairs.
+    by_key: [Buffer; 4],
     scratch: Scratch,
 }
 
@@ -51,20 +58,21 @@ fn layout_of_sums(sizes: AttentionSizes) -> ([usize; 2], usize) {
 }
 
 pub(super) fn prepare<S: Simd>(
-    s: S,
+    target: Target<S>,
     op: &AttentionGradient,
     work: &Fused<Tensor>,
-    threads: usize,
 ) -> Box<dyn Work> {
     let ([sequences, results, rest], forward) = (op.operands(&work.inputs), &op.forward);
     let (sizes, [queries, keys, values]) =
         (sizes(forward, sequences), Heads::of_operands(forward, sequences));
     let (key_heads, (_, words)) = (sizes.samples * forward.key_heads, layout_of_sums(sizes));
-    let shares = (threads / key_heads).clamp(1, forward.group() * sizes.queries.div_ceil(QUERIES));
+    let blocks = forward.group() * sizes.queries.div_ceil(QUERIES);
+    let most = blocks.min(MOST_SUMS * target.threads / key_heads);
+    let shares = balanced_parts(1..=most, key_heads, target.threads, SHARING / blocks as f64);
     let mut scratch = Scratch::default();
     let [own, shared] = if shares == 1 { [words, 0] } else { [0, key_heads * shares * words] };
     let sums = (scratch.per_thread(own), scratch.shared(shared));
-    let scorer = Scorer::new(s, forward, sizes, keys, rest, &mut scratch);
+    let scorer = Scorer::new(target, forward, sizes, keys, rest, &mut scratch);
     let mut buffer = |[rows, columns]: [usize; 2]| Buffer::new(&mut scratch, rows, columns);
     let (width, value_width) = (sizes.width, sizes.value_width);
     let dscores = |it: &Tensor| Heads {
@@ -87,7 +95,9 @@ pub(super) fn prepare<S: Simd>(
         by_query: [[QUERIES, width], [QUERIES, value_width], [QUERIES, width.max(value_width)]]
             .map(&mut buffer),
         transposed: [[width, QUERIES], [value_width, QUERIES]].map(&mut buffer),
-        by_key: [[KEYS, value_width], [KEYS, QUERIES], [KEYS, QUERIES]].map(&mut buffer),
+        paired: [[QUERIES / 2, width], [QUERIES / 2, value_width]].map(&mut buffer),
+        by_key: [[KEYS, value_width], [KEYS, QUERIES], [KEYS, QUERIES], [KEYS, QUERIES]]
+            .map(&mut buffer),
         scratch,
     })
 }
@@ -110,7 +120,8 @@ impl<S: Simd> Backward<S> {
         ]
     }
 
-    /// Takes every `shares`th block of the queries that read one head of keys, which evens out causal work.
+    /// Takes a share of the queries that read one head of keys. Their blocks are dealt out to and fro, which evens
+    /// out causal work.
     ///
     /// # Safety
     /// The task's index is below the heads of keys times the shares.
@@ -122,7 +133,10 @@ impl<S: Simd> Backward<S> {
         // SAFETY: the sums have a row for each key and are this task's alone, and so is each of its blocks.
         unsafe {
             sums.iter().for_each(|it| it.clear(sizes.keys.next_multiple_of(2)));
-            for block in (task.index % self.shares..op.group() * blocks).step_by(self.shares) {
+            let turns = [task.index % self.shares, 2 * self.shares - 1 - task.index % self.shares];
+            for block in
+                (0..op.group() * blocks).filter(|it| turns.contains(&(it % (2 * self.shares))))
+            {
                 let (head, start) =
                     (key_head * op.group() + block / blocks, block % blocks * QUERIES);
                 self.block(task, head, start..sizes.queries.min(start + QUERIES), sums);
@@ -173,25 +187,33 @@ impl<S: Simd> Backward<S> {
         [dkeys, dvalues]: [Plain; 2],
     ) {
         let Scorer {
-            s, op, sizes: AttentionSizes { width, value_width, keys: all_keys, .. }, ..
+            s,
+            products,
+            op,
+            sizes: AttentionSizes { width, value_width, keys: all_keys, .. },
+            ..
         } = self.scorer;
-        let [[queries, dy, dqueries], [values, weights, dscores]] =
-            [self.by_query, self.by_key].map(|it| it.map(|it| it.of(task)));
-        let ([queries_across, dy_across], count) =
-            (self.transposed.map(|it| it.of(task)), block.len());
+        let [queries, dy, dqueries] = self.by_query.map(|it| it.of(task));
+        let [values, weights, dscores, pairs] = self.by_key.map(|it| it.of(task));
+        let count = block.len();
         let [mut log_sums, mut peaks, mut expected] = [[0.0; QUERIES]; 3];
         let own = |heads: &Heads| heads.at(head, block.start);
         // SAFETY: the module's invariants hold. `QUERIES` is whole vectors, so a vector that starts at one of the
         // block's queries ends within its line.
         unsafe {
-            for (from, rows, across) in
-                [(&self.queries, queries, queries_across), (&self.dy, dy, dy_across)]
-            {
-                rows.load(s, own(from), [count, from.width]);
-                across.load_transposed(s, own(from), [count, from.width]);
-            }
+            queries.load(s, own(&self.queries), [count, width]);
             queries.scale([count, width], op.scale);
-            queries_across.scale([width, count], op.scale);
+            dy.load(s, own(&self.dy), [count, value_width]);
+            let [(queries_across, queries_down), (dy_across, dy_down)] =
+                [(0, queries, width), (1, dy, value_width)].map(|(which, rows, width)| {
+                    let (across, down) =
+                        (self.transposed[which].of(task), self.paired[which].of(task));
+                    let sizes = [count, width];
+                    (
+                        products.transposed(across, rows, sizes),
+                        products.right_of_own(down, rows, sizes),
+                    )
+                });
             for (from, line) in self.statistics.iter().zip([&mut log_sums, &mut peaks]) {
                 from.at(head, 0).read(block.start, 1, &mut line[..count]);
             }
@@ -211,18 +233,10 @@ impl<S: Simd> Backward<S> {
                 }
                 let (blind, seen) = (tile.blind, tile.keys.len());
                 let [visible, dvisible] = [weights, dscores].map(|it| it.from(0, blind));
-                values.load(
-                    s,
-                    self.values.at(head / op.group(), tile.keys.start),
-                    [seen, value_width],
-                );
-                dvisible.multiply(
-                    s,
-                    Left::Rows(values),
-                    dy_across.from(0, blind),
-                    [seen, value_width, count - blind],
-                    false,
-                );
+                let from = self.values.at(head / op.group(), tile.keys.start);
+                let operands =
+                    (products.left(values, from, [seen, value_width]), dy_across.from(0, blind));
+                products.multiply(dvisible, operands, [seen, value_width, count - blind], false);
                 let dropout = self.scorer.dropout(task, &tile);
                 if let Some(factors) = dropout {
                     tile.multiply_each(dscores, factors);
@@ -256,20 +270,24 @@ impl<S: Simd> Backward<S> {
                 if let Some(all) = all_dscores {
                     store_transposed(&tile, dscores, all);
                 }
-                for (sums, a, b, width) in
-                    [(dvalues, visible, dy, value_width), (dkeys, dvisible, queries, width)]
-                {
-                    let sizes = [seen, count - blind, width];
-                    sums.from(tile.keys.start, 0).multiply(
-                        s,
-                        Left::Rows(a),
-                        b.from(blind, 0),
-                        sizes,
-                        true,
-                    );
+                for (sums, a, b, width) in [
+                    (dvalues, visible, dy_down, value_width),
+                    (dkeys, dvisible, queries_down, width),
+                ] {
+                    let a = products.left(pairs, a.matrix(), [seen, count - blind]);
+                    let (operands, sizes) =
+                        ((a, b.from(products.words(blind), 0)), [seen, count - blind, width]);
+                    products.multiply(sums.from(tile.keys.start, 0), operands, sizes, true);
                 }
-                let (keys, sizes) = (self.scorer.tile_keys.of(task), [count - blind, seen, width]);
-                dqueries.from(blind, 0).multiply(s, Left::Transposed(dvisible), keys, sizes, true);
+                let a = products.right_of_own(pairs, dvisible, [seen, count - blind]);
+                let (spare, from) = (self.scorer.tile_keys.of(task), self.scorer.keys_of(&tile));
+                let operands = (Left::Transposed(a), products.right(spare, from, [seen, width]));
+                products.multiply(
+                    dqueries.from(blind, 0),
+                    operands,
+                    [count - blind, seen, width],
+                    true,
+                );
             }
             dqueries.scale([count, width], op.scale);
             dqueries.store(s, own(&self.gradients[0]), [count, width]);

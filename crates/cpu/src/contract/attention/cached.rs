@@ -7,6 +7,7 @@ use super::forward::Forward;
 use super::{Buffer, Heads, sizes};
 use crate::Tensor;
 use crate::contract::gemv::{dots, multiples};
+use crate::kernels::Target;
 use crate::simd::Simd;
 use crate::vector_math::{exp, sum};
 use crate::work::{Context, Scratch, Split, Task, Work, task_count};
@@ -35,17 +36,17 @@ struct Cached<S> {
 }
 
 pub(super) fn prepare<S: Simd>(
-    s: S,
+    target: Target<S>,
     op: &Attention,
     work: &Fused<Tensor>,
-    threads: usize,
 ) -> Box<dyn Work> {
+    let Target { s, threads, .. } = target;
     let [qkv, old_cache, position] = std::array::from_fn(|input| work.inputs[input].clone());
     let (cache, sizes) = (work.outputs[1].clone(), sizes(op, &work.inputs));
     let ([queries, new, _], held) =
         (Heads::of_operands(op, &work.inputs), Heads::new(&cache, 2 * op.key_heads));
     let operands = [queries, held.part(0, op.key_heads), held.part(op.key_heads, op.key_heads)];
-    let blocks = Forward::new(s, op, sizes, operands, &[], &work.outputs[..1]);
+    let blocks = Forward::new(target, op, sizes, operands, &[], &work.outputs[..1]);
     let mut scratch = blocks.scratch();
     Box::new(Cached {
         s,

@@ -10,6 +10,7 @@ use super::scores::Scorer;
 use super::{Buffer, Heads, KEYS, QUERIES, sizes};
 use crate::Tensor;
 use crate::contract::plain::Left;
+use crate::kernels::Target;
 use crate::simd::Simd;
 use crate::vector_math::RunningSoftmax;
 use crate::work::{Context, Scratch, Task, Work};
@@ -22,21 +23,25 @@ pub(super) struct Forward<S> {
     y: Heads,
     /// The results behind `y`, which only a gradient needs.
     statistics: Vec<Heads>,
-    /// A block's queries, transposed; a tile's values; its scores; and the block's result.
-    buffers: [Buffer; 4],
+    /// A block's queries, transposed; a tile's values; its scores, and those in pairs; and the block's result.
+    buffers: [Buffer; 5],
     scratch: Scratch,
 }
 
-pub(super) fn prepare<S: Simd>(s: S, op: &Attention, work: &Fused<Tensor>) -> Box<dyn Work> {
+pub(super) fn prepare<S: Simd>(
+    target: Target<S>,
+    op: &Attention,
+    work: &Fused<Tensor>,
+) -> Box<dyn Work> {
     let (operands, rest) =
         (Heads::of_operands(op, &work.inputs), &work.inputs[op.sequence_operands()..]);
-    Box::new(Forward::new(s, op, sizes(op, &work.inputs), operands, rest, &work.outputs))
+    Box::new(Forward::new(target, op, sizes(op, &work.inputs), operands, rest, &work.outputs))
 }
 
 impl<S: Simd> Forward<S> {
     /// `rest` are the operands behind the values. Of the `results`, all but the first may be left out.
     pub fn new(
-        s: S,
+        target: Target<S>,
         op: &Attention,
         sizes: AttentionSizes,
         [queries, keys, values]: [Heads; 3],
@@ -48,10 +53,11 @@ impl<S: Simd> Forward<S> {
             [sizes.width, QUERIES],
             [KEYS, values.width],
             [KEYS, QUERIES],
-            [QUERIES, values.width],
+            [KEYS, QUERIES],
+            [QUERIES, values.width.max(sizes.width)],
         ];
         Self {
-            scorer: Scorer::new(s, op, sizes, keys, rest, &mut scratch),
+            scorer: Scorer::new(target, op, sizes, keys, rest, &mut scratch),
             queries,
             values,
             y: Heads::new(&results[0], op.heads),
@@ -84,16 +90,19 @@ impl<S: Simd> Forward<S> {
     /// `block` is at most [`QUERIES`] queries of `head`, whose results nothing else touches.
     #[inline(always)]
     unsafe fn attend(&self, task: &Task<'_>, head: usize, block: Range<usize>, earlier: usize) {
-        let Scorer { s, op, sizes: AttentionSizes { width, value_width, .. }, .. } = self.scorer;
-        let ([queries, values, scores, sums], count) =
+        let Scorer { s, products, op, sizes: AttentionSizes { width, value_width, .. }, .. } =
+            self.scorer;
+        let ([queries, values, scores, pairs, sums], count) =
             (self.buffers.map(|it| it.of(task)), block.len());
         let mut maxima = [RunningSoftmax::<S>::NONE; QUERIES];
         let [mut totals, mut shrinks] = [[0.0; QUERIES]; 2];
         // SAFETY: the module's invariants hold. `QUERIES` is whole vectors, so a vector that starts at one of the
         // block's queries ends within its line.
         unsafe {
-            queries.load_transposed(s, self.queries.at(head, block.start), [count, width]);
-            queries.scale([width, count], op.scale);
+            // The queries are scaled where the sums will be.
+            sums.load(s, self.queries.at(head, block.start), [count, width]);
+            sums.scale([count, width], op.scale);
+            let queries = products.transposed(queries, sums, [count, width]);
             sums.clear(count);
             for tile in self.scorer.tiles(head, block.clone(), earlier) {
                 if !self.scorer.score(task, &tile, queries, scores) {
@@ -122,14 +131,13 @@ impl<S: Simd> Forward<S> {
                         sums.from(query, 0).scale([1, value_width], shrink);
                     }
                 }
-                values.load(
-                    s,
-                    self.values.at(head / op.group(), tile.keys.start),
-                    [seen, value_width],
-                );
-                let (weights, sizes) =
-                    (Left::Transposed(scores.from(0, blind)), [count - blind, seen, value_width]);
-                sums.from(blind, 0).multiply(s, weights, values, sizes, true);
+                let from = self.values.at(head / op.group(), tile.keys.start);
+                let values = products.right(values, from, [seen, value_width]);
+                let weights =
+                    products.right_of_own(pairs, scores.from(0, blind), [seen, count - blind]);
+                let (operands, sizes) =
+                    ((Left::Transposed(weights), values), [count - blind, seen, value_width]);
+                products.multiply(sums.from(blind, 0), operands, sizes, true);
             }
             for (query, (&total, largest)) in totals[..count].iter().zip(maxima).enumerate() {
                 // A query that sees no key has summed nothing.

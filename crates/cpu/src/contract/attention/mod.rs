@@ -1,9 +1,8 @@
 //! Attention, for a block of queries against a block of keys at a time, so that the scores are never stored:
 //! Dao, Fu, Ermon, Rudra and Ré, "FlashAttention" (2022).
 //!
-//! Scores lie as `[key][query]`, so the softmax works on each lane alone. The products are f32 in
-//! any precision: they are a small share of a transformer's. Heads are counted over all samples, so query
-//! head `h` reads key head `h / group`.
+//! Scores lie as `[key][query]`, so the softmax works on each lane alone. It is f32 in any precision.
+//! Heads are counted over all samples, so query head `h` reads key head `h / group`.
 //!
 //! The `unsafe` code of this module rests on two invariants. [`Attention::sizes`] has checked that each tensor
 //! has the heads, tokens and widths that are read from it, and [`Work::run`] requires that the tensors are
@@ -12,6 +11,7 @@
 mod backward;
 mod cached;
 mod forward;
+mod products;
 mod scores;
 
 use shardwise_graph::TensorType;
@@ -105,7 +105,7 @@ impl HasKernel for Attention {
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        forward::prepare(target.s, self, work)
+        forward::prepare(target, self, work)
     }
 }
 
@@ -115,7 +115,7 @@ impl HasKernel for AttentionGradient {
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        backward::prepare(target.s, self, work, target.threads)
+        backward::prepare(target, self, work)
     }
 }
 
@@ -125,6 +125,6 @@ impl HasKernel for CachedAttention {
     }
 
     fn prepare<S: Simd>(&self, target: Target<S>, work: &Fused<Tensor>) -> Box<dyn Work> {
-        cached::prepare(target.s, &self.0, work, target.threads)
+        cached::prepare(target, &self.0, work)
     }
 }

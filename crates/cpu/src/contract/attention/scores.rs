@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use shardwise_graph::ops::{Attention, AttentionDropout, AttentionSizes, Uniform};
 
+use super::products::Products;
 use super::{Buffer, Heads, KEYS, QUERIES};
 use crate::Tensor;
-use crate::contract::plain::{Left, Plain};
+use crate::contract::plain::Plain;
+use crate::kernels::Target;
 use crate::simd::Simd;
 use crate::tensor::Matrix;
 use crate::work::{Scratch, Task, chunks};
@@ -24,12 +26,13 @@ pub(super) struct Tile {
 
 pub(super) struct Scorer<S> {
     pub s: S,
+    pub products: Products<S>,
     pub op: Attention,
     pub sizes: AttentionSizes,
     keys: Heads,
     bias: Option<Tensor>,
     dropout: Option<Dropout>,
-    /// A tile's keys, once it is [scored](Self::score).
+    /// Room for a tile's keys, which is free again once it is [scored](Self::score).
     pub tile_keys: Buffer,
 }
 
@@ -43,7 +46,7 @@ struct Dropout {
 impl<S: Simd> Scorer<S> {
     /// `rest` are the bias and the counter, as far as `op` has them.
     pub fn new(
-        s: S,
+        Target { s, multiplier, .. }: Target<S>,
         op: &Attention,
         sizes: AttentionSizes,
         keys: Heads,
@@ -58,7 +61,16 @@ impl<S: Simd> Scorer<S> {
         });
         let (bias, tile_keys) =
             (op.biased.then(|| rest[0].clone()), Buffer::new(scratch, KEYS, sizes.width));
-        Self { s, op: *op, sizes, keys, bias, dropout, tile_keys }
+        Self {
+            s,
+            products: Products::new(s, multiplier),
+            op: *op,
+            sizes,
+            keys,
+            bias,
+            dropout,
+            tile_keys,
+        }
     }
 
     /// The tiles of some queries that causality does not hide, where `earlier` tokens come before the first query
@@ -93,7 +105,7 @@ impl<S: Simd> Scorer<S> {
         queries: Plain,
         scores: Plain,
     ) -> bool {
-        let (s, keys, width) = (self.s, self.tile_keys.of(task), self.sizes.width);
+        let (s, products, width) = (self.s, self.products, self.sizes.width);
         let (&Tile { blind, horizon, .. }, count, seen) =
             (tile, tile.queries.len(), tile.keys.len());
         // SAFETY: a tile's queries and keys exist in the tensors, and number at most a block's. Its last key is
@@ -111,14 +123,19 @@ impl<S: Simd> Scorer<S> {
                     return false;
                 }
             }
-            keys.load(s, self.keys.at(tile.head / self.op.group(), tile.keys.start), [seen, width]);
+            let keys = products.left(self.tile_keys.of(task), self.keys_of(tile), [seen, width]);
             let (visible, sizes) = (scores.from(0, blind), [seen, width, count - blind]);
-            visible.multiply(s, Left::Rows(keys), queries.from(0, blind), sizes, self.op.biased);
+            products.multiply(visible, (keys, queries.from(0, blind)), sizes, self.op.biased);
             for key in tile.keys.start.max(horizon)..tile.keys.end {
                 scores.row(key - tile.keys.start, key - horizon).fill(f32::NEG_INFINITY);
             }
         }
         true
+    }
+
+    #[inline(always)]
+    pub fn keys_of(&self, tile: &Tile) -> Matrix {
+        self.keys.at(tile.head / self.op.group(), tile.keys.start)
     }
 
     /// What dropout multiplies each of the tile's weights by, if there is any dropout.

@@ -17,7 +17,9 @@ use crate::contract::tile::{Ahead, Tile as RegisterTile, panel_width};
 use crate::contract::weights::Weights;
 use crate::epilogue::{Epilogue, Rows, Sink, TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
-use crate::work::{Context, Scratch, SharedRegion, Split, Task, ThreadRegion, Work, chunks};
+use crate::work::{
+    Context, Scratch, SharedRegion, Split, Task, ThreadRegion, Work, balanced_parts, chunks,
+};
 
 /// The input channels whose weights are packed and transformed at one time.
 const WEIGHT_ROWS: usize = 16;
@@ -72,7 +74,12 @@ pub(in crate::contract) fn prepare<S: Simd>(
             bytes if bytes > 12 * S::CACHE => 48,
             _ => 24,
         };
-    let parts = count.div_ceil(longest);
+    let mut parts = count.div_ceil(longest);
+    if parts > 1 && parts * panels < 4 * threads {
+        // Each block reads the weights, which costs about as much as a register tile's rows.
+        let (most, reading) = (count / (2 * TILE_ROWS), TILE_ROWS as f64 / count as f64);
+        parts = balanced_parts(parts..=most, panels, threads, reading);
+    }
     let blocks = Split::new(
         count,
         TILE_ROWS,
