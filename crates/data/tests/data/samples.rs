@@ -244,3 +244,17 @@ fn copies_of_a_sample_are_never_in_both_parts() {
     other.drop_trained(&record.ledger, false).unwrap();
     assert_eq!(other.len(Split::Validation), 4);
 }
+
+#[test]
+fn a_row_is_shortened_only_for_samples_that_would_leave_much_of_it_empty() {
+    let tokenizer = tokenizer(None);
+    let row_for = |length: fn(usize) -> usize| {
+        let line = |it: usize| json!({ "text": format!("{it:x>0$}", length(it)) }).to_string();
+        let samples = open(&Vec::from_iter((0..200).map(line)).join("\n"), &tokenizer).unwrap();
+        Packing::snug_row(&samples, 512)
+    };
+    assert_eq!(row_for(|_| 260), 288);
+    assert_eq!(row_for(|_| 180), 400);
+    assert_eq!(row_for(|it| 10 + it), 512);
+    assert_eq!(row_for(|it| if it % 20 == 0 { 700 } else { 260 }), 512);
+}

@@ -58,7 +58,9 @@ impl SampleReader {
         if purpose == Purpose::Training {
             splitter.divide(&self, &mut samples, monitor)?;
         }
-        let seq_len = options.seq_len.unwrap_or(self.usual_row(&samples, LONGEST_TRAINED_ROW));
+        let seq_len = options.seq_len.unwrap_or_else(|| {
+            Packing::snug_row(&samples, self.usual_row(&samples, LONGEST_TRAINED_ROW))
+        });
         let model = &mut self.model;
         model.trained_context = model.trained_context.max(seq_len.min(samples.longest() - 1));
         // A model that has yet to learn to chat may not know this token as an end.

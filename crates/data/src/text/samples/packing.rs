@@ -44,6 +44,20 @@ impl Packing {
         Ok(Self { samples: samples.into(), seq_len, rows })
     }
 
+    /// The length of row, up to `usual` and down to half of that, in which `samples` leave little
+    /// padding. Samples of one length can leave nearly half of each row empty. None is cut to fit a shorter row.
+    pub fn snug_row(samples: &Samples, usual: usize) -> usize {
+        /// So many samples show how all would fit.
+        const TRIED: usize = 2048;
+        let tried = samples.in_use().step_by(samples.in_use().count() / TRIED + 1);
+        let runs: Vec<_> = tried.map(|it| it.tokens.start..it.tokens.end - 1).collect();
+        let shortest = samples.longest().saturating_sub(1).max(usual / 2);
+        let places = |row: usize| (row, row * best_fit(runs.clone(), row).len());
+        let choices: Vec<_> = (shortest..=usual).rev().step_by(16).map(places).collect();
+        let fewest = choices.iter().map(|it| it.1).min().unwrap_or(0);
+        choices.iter().find(|it| it.1 <= fewest + fewest / 10).map_or(usual, |it| it.0)
+    }
+
     /// What it was made of.
     pub fn samples(&self) -> &Samples {
         &self.samples
