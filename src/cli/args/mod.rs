@@ -61,7 +61,7 @@ pub enum Command {
     Train(Train),
     /// Score a model on the validation part of a data set
     Eval(Eval),
-    /// Classify images, or predict the rows of tables
+    /// Classify images or texts, or predict the rows of tables
     Predict(Predict),
     /// Continue a text
     #[command(allow_negative_numbers = true)]
@@ -155,7 +155,7 @@ pub struct Eval {
 pub struct Predict {
     /// A run's folder or a Hugging Face id
     run: PathBuf,
-    /// The images or .npy arrays of them, tables with or without the target column, or folders of them
+    /// The images or .npy arrays of them, tables with or without the target column, .txt files, or folders of them
     #[arg(required = true, value_name = "PATH")]
     files: Vec<PathBuf>,
     /// Write the predictions to this file, and do not print them

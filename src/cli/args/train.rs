@@ -30,9 +30,9 @@ const TASKS: &[(&str, TaskKind)] =
 
 #[derive(Args)]
 pub struct TrainFlags {
-    /// A folder of classes or of IDX files, a table of image files and labels, an .npz file; a text file, a token .bin or a folder
-    /// of either; a .jsonl file of conversations; a CSV or TSV table of numbers or of texts; or `synthetic` [default: that of a run given as --model,
-    /// else a sample of Fashion-MNIST]
+    /// A folder of classes or of IDX or CIFAR files, a table of image files and labels, an .npz file; a text file, a token .bin or a
+    /// folder of either; a .jsonl file of conversations; a CSV, TSV, Parquet or .xlsx table; or `synthetic` [default: that of a run given
+    /// as --model, else a sample of Fashion-MNIST]
     #[arg(short, long)]
     dataset: Option<PathBuf>,
     /// A validation set of its own [default: the data's validation part, or else a held-out tenth]
@@ -45,7 +45,7 @@ pub struct TrainFlags {
     /// resumed run's own]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Threads that load batches ahead [default: 1; for photos, half of --threads]
+    /// Threads that load batches ahead [default: an eighth of --threads for images, and half for photos]
     #[arg(long, value_name = "N")]
     loaders: Option<usize>,
     /// Print the time and GFLOP/s of each layer
@@ -86,13 +86,13 @@ struct Settings {
     /// Validate this often, beside the end of each epoch
     #[arg(long, value_name = "STEPS")]
     eval_every: Option<u64>,
-    /// Which weights the finished run holds [default: best; last for a linear regression]
+    /// Which weights the finished run holds [default: best; last for a linear regression, or with very few samples to validate on]
     #[arg(long, value_name = "WHICH", value_parser = one_of(KEEPS))]
     keep: Option<Keep>,
     /// Stop after this many validations in a row with no lower loss
     #[arg(long, value_name = "N")]
     patience: Option<u64>,
-    /// Passes over the data [default: images 6, text 1, 3 for a small fresh model, sentences 2 to 10, tables 10 to 300]
+    /// Passes over the data [default: images 6, text 1, 3 for a small fresh model, sentences 2 to 10, tables by their size]
     #[arg(short, long, value_name = "N")]
     epochs: Option<u64>,
     /// Stop after this many steps
