@@ -29,8 +29,9 @@ fn bench_figures_agree_with_each_other_and_with_the_model() {
 fn simulated_threads_are_called_so_and_do_the_same_work() {
     let place = Place::new();
     let line = "bench -m convnet -b 16 --image-size 12 --steps 2";
-    let [real, simulated] = ["--threads", "--simulate-threads"]
-        .map(|flag| place.run(&format!("{line} --profile {flag} 16")).0);
+    let [(real, of_real), (simulated, of_simulated)] = ["--threads", "--simulate-threads"]
+        .map(|flag| place.run(&format!("{line} --profile {flag} 16")));
+    assert!(of_real.contains(", threads 16") && of_simulated.contains(", simulated threads 16"));
     let flops = |it: &serde_json::Value| number(&it["gflops"]) * number(&it["step_seconds"]);
     assert!((flops(&real) / flops(&simulated) - 1.0).abs() < 1e-6);
     assert_eq!(

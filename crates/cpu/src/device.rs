@@ -80,6 +80,11 @@ impl Cpu {
         self.pool.threads()
     }
 
+    /// Whether its threads are [`simulated`](Self::simulated).
+    pub fn is_simulated(&self) -> bool {
+        self.pool.is_simulated()
+    }
+
     /// The time, which under [`simulated`](Self::simulated) passes as if the threads were real.
     pub fn now(&self) -> Instant {
         self.pool.now()

@@ -133,6 +133,10 @@ impl Pool {
         self.simulation.as_ref().map_or_else(Instant::now, Simulation::now)
     }
 
+    pub fn is_simulated(&self) -> bool {
+        self.simulation.is_some()
+    }
+
     /// Tells a simulation whose jobs follow.
     pub fn enter_kernel(&mut self, address: usize) {
         if let Some(simulation) = &mut self.simulation {

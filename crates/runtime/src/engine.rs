@@ -296,7 +296,10 @@ impl Engine {
     /// The device in words: `cpu (avx2), threads 8` or `cuda (NVIDIA H100 80GB HBM3)`.
     pub fn describe(&self) -> String {
         match self.cuda() {
-            None => format!("{} ({}), threads {}", self.device, self.isa(), self.threads()),
+            None => {
+                let threads = if self.cpu.is_simulated() { "simulated threads" } else { "threads" };
+                format!("{} ({}), {threads} {}", self.device, self.isa(), self.threads())
+            }
             Some(cuda) => format!("{} ({})", self.device, cuda.name()),
         }
     }

@@ -97,7 +97,7 @@ fn an_nnue_learns_and_its_rating_is_that_of_a_league_of_its_saved_nets() {
 #[test]
 fn a_run_that_has_used_its_minutes_resumes_to_nothing() {
     let place = Place::new();
-    let (first, _) = place.run("othello train --size 6 --sims 1 --exact 4 --minutes 0.03 -o run");
+    let (first, _) = place.run("othello train --size 6 --sims 2 --exact 4 --minutes 0.03 -o run");
     let (again, _) = place.run("othello train --resume run");
     assert!(number(&first["games"]) > 0.0);
     assert_eq!((&again["games"], &again["elo"]), (&first["games"], &first["elo"]));
