@@ -149,8 +149,7 @@ impl Ladder {
 
     /// The closing games that a new best net would call for.
     pub fn closing_games(self, has: impl Fn(&u64) -> bool) -> usize {
-        let pairings = Self { best: u64::MAX, ..self }.closing_pairings(has);
-        2 * pairings.iter().map(|it| it.1).sum::<usize>()
+        games_of(&Self { best: u64::MAX, ..self }.closing_pairings(has))
     }
 
     pub fn gain(&self) -> Gain {
@@ -176,6 +175,11 @@ impl Ladder {
         };
         Gain { elo, since_round }
     }
+}
+
+/// Each opening is played with both colours.
+pub(super) fn games_of(pairings: &[([u64; 2], usize)]) -> usize {
+    2 * pairings.iter().map(|(_, openings)| openings).sum::<usize>()
 }
 
 #[cfg(test)]
@@ -281,6 +285,10 @@ mod tests {
         };
         let bias = (0..200).map(error).sum::<f64>() / 200.0;
         assert!(bias.abs() < 15.0, "{bias}");
+
+        let rng = fastrand::Rng::with_seed(7);
+        let stopped = World { is_finished: false, rng, ..world }.covered(in_a_league);
+        assert!(stopped >= 170, "{stopped}");
     }
 
     #[test]

@@ -133,11 +133,12 @@ impl Run {
 
     /// The goal, less the time that the closing games will take after these `rounds`.
     fn learning_goal(&self, rounds: &[Round]) -> Goal {
+        let goal = self.config.goal;
+        let Some(seconds) = goal.seconds else { return goal };
         // Without the last round, or a finished run would find that they need no time, and go on.
         let ladder = Ladder::after(&rounds[..rounds.len().saturating_sub(1)]);
         let closing = ladder.closing_games(|it| self.saved.contains_key(it)) as f64 / pace(rounds);
-        let goal = self.config.goal;
-        Goal { seconds: goal.seconds.map(|it| it - closing), ..goal }
+        Goal { seconds: Some(seconds - closing), ..goal }
     }
 
     fn save(&mut self, samples: &[u8]) -> Result<()> {

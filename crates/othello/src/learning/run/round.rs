@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use super::{Run, totals};
-use crate::learning::ladder::{Ladder, Rated};
+use crate::learning::ladder::{Ladder, Rated, games_of};
 use crate::learning::recipe::Recipe;
 use crate::learning::selfplay::{Fixture, Harvest, Purpose, SelfPlay};
 use crate::learning::settings::Round;
@@ -137,7 +137,7 @@ impl Run {
     fn play_closing_games(&mut self, now: &mut Playing<'_>) -> Result<()> {
         let (ladder, games) = (Ladder::after(&self.rounds_with(&now.round)), now.round.games);
         let pairings = ladder.closing_pairings(|it| self.saved.contains_key(it));
-        let count = 2 * pairings.iter().map(|it| it.1).sum::<usize>();
+        let count = games_of(&pairings);
         if count > 0 {
             now.observer
                 .observe(Event::Notice(&format!("playing {count} closing games to rate the run")));
