@@ -6,7 +6,7 @@
 use shardwise_graph::fused::Fused;
 use shardwise_graph::ops::MatMul;
 
-use super::plain::{Left, Plain};
+use super::plain::{Left, Plain, Product};
 use crate::Tensor;
 use crate::epilogue::{Epilogue, Rows, TILE_ROWS, Values};
 use crate::simd::{MAX_LANES, Simd};
@@ -83,7 +83,7 @@ impl<S: Simd> Batched<S> {
                     MatMul::LeftTransposed => Left::Transposed(a),
                     _ => Left::Rows(a),
                 };
-                c.multiply(s, (left, b), self.sizes, false, false);
+                Product { a: left, b, sizes: self.sizes, pairs: false }.write(s, c, false);
                 for tile in chunks(0..rows, TILE_ROWS) {
                     let values = Values { first: c.at(tile.start, 0), pitch: c.pitch };
                     let tile = batch * rows + tile.start..batch * rows + tile.end;

@@ -26,6 +26,16 @@ pub(super) struct RowChoice {
     pub partners: Option<(usize, usize)>,
 }
 
+impl RowChoice {
+    /// The first so many `rows`, each alone or with `pairs` two by two.
+    pub fn first(rows: usize, pairs: bool) -> Self {
+        match pairs {
+            true => Self { count: rows.div_ceil(2), step: 2, partners: Some((1, rows / 2)) },
+            false => Self { count: rows, step: 1, partners: None },
+        }
+    }
+}
+
 impl Panels {
     /// The panel that starts at `column`.
     #[inline(always)]
@@ -123,11 +133,10 @@ impl Panels {
         unsafe {
             unroll!(wide i < S::LANES => if i < rows {
                 let first = from.at::<E>(i, part.start);
-                let mut v = E::load(s, first, length);
-                if const { S::HAS_PAIRS } && pairs {
-                    v = s.pack_pairs(v, if length > S::LANES { E::load(s, first.add(S::LANES), length - S::LANES) } else { s.zero() });
-                }
-                square[i] = v;
+                square[i] = match const { S::HAS_PAIRS } && pairs {
+                    true => E::load_packed(s, first, length),
+                    false => E::load(s, first, length),
+                };
             });
             s.transpose(&mut square);
             let words = if pairs { length.div_ceil(2) } else { length };

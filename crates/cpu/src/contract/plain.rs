@@ -70,9 +70,8 @@ impl Plain {
     }
 
     pub unsafe fn load<S: Simd>(self, s: S, from: Matrix, [rows, columns]: [usize; 2]) {
-        let rows = RowChoice { count: rows, step: 1, partners: None };
         // SAFETY: both matrices have these rows and columns, and this one has room for whole vectors.
-        unsafe { self.panel().pack_rows(s, from, rows, columns) }
+        unsafe { self.panel().pack_rows(s, from, RowChoice::first(rows, false), columns) }
     }
 
     /// The rows of `from` become columns.
@@ -92,17 +91,27 @@ impl Plain {
             },
         );
     }
+}
 
-    /// Becomes `a · b`, or with `accumulate` grows by it. The depth is in words, which may be `pairs`.
+/// `a · b`
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Product {
+    pub a: Left,
+    pub b: Plain,
+    /// The rows, the depth in words, and the columns.
+    pub sizes: [usize; 3],
+    /// Whether the words are pairs.
+    pub pairs: bool,
+}
+
+impl Product {
+    /// Stores it in `c`, or with `accumulate` adds it there.
+    ///
+    /// # Safety
+    /// The three matrices have these sizes.
     #[inline(never)]
-    pub unsafe fn multiply<S: Simd>(
-        self,
-        s: S,
-        (a, b): (Left, Self),
-        [rows, depth, columns]: [usize; 3],
-        pairs: bool,
-        accumulate: bool,
-    ) {
+    pub unsafe fn write<S: Simd>(self, s: S, c: Plain, accumulate: bool) {
+        let Self { a, b, sizes: [rows, depth, columns], pairs } = self;
         let (first, row_step, a_step) = match a {
             Left::Rows(a) => (a.first, a.pitch, 1),
             Left::Transposed(a) => (a.first, 1, a.pitch),
@@ -118,8 +127,8 @@ impl Plain {
                     a_step,
                     b: b.at(0, columns.start),
                     b_pitch: b.pitch,
-                    c: self.at(rows.start, columns.start),
-                    c_pitch: self.pitch,
+                    c: c.at(rows.start, columns.start),
+                    c_pitch: c.pitch,
                     accumulate,
                     rows: rows.len(),
                     vectors: columns.len().div_ceil(S::LANES),

@@ -51,8 +51,8 @@ impl Weights {
         pairs: bool,
         to: Panels,
     ) {
-        let per_word = 1 + usize::from(pairs);
-        let used = channels.len().div_ceil(per_word);
+        let rows = RowChoice::first(channels.len(), pairs);
+        let used = rows.count;
         for (index, [i, j]) in down.flat_map(|i| across.clone().map(move |j| [i, j])).enumerate() {
             let (first, to) = (self.first_row_at([i, j]), to.skip_rows(index * words));
             // SAFETY: the taps, channels and columns are within the weights, and each tap has
@@ -62,17 +62,8 @@ impl Weights {
                     let from = self.matrix.from(first + columns.start, channels.start);
                     to.pack_transposed(s, from, channels.len(), columns.len(), pairs);
                 } else {
-                    let rows = RowChoice {
-                        count: used,
-                        step: per_word,
-                        partners: pairs.then_some((1, channels.len() / 2)),
-                    };
-                    to.pack_rows(
-                        s,
-                        self.matrix.from(first + channels.start, columns.start),
-                        rows,
-                        columns.len(),
-                    );
+                    let from = self.matrix.from(first + channels.start, columns.start);
+                    to.pack_rows(s, from, rows, columns.len());
                 }
                 for column in (0..columns.len()).step_by(to.width).filter(|_| used < words) {
                     to.skip_rows(used).panel(column).write_bytes(0, (words - used) * to.width);

@@ -43,6 +43,19 @@ pub(crate) trait Element: Copy {
         // SAFETY: both runs have `lanes` elements, and this reads no others.
         unsafe { s.zip_pairs(Self::load(s, low, lanes), Self::load(s, high, lanes)) }
     }
+
+    /// Loads up to two vectors' worth of elements, and pairs neighbours as [`Simd::pack_pairs`] does.
+    #[inline(always)]
+    unsafe fn load_packed<S: Simd>(s: S, from: *const Self, count: usize) -> S::Vector {
+        // SAFETY: `count` elements exist, and this reads no others.
+        unsafe {
+            let second = match count > S::LANES {
+                true => Self::load(s, from.add(S::LANES), count - S::LANES),
+                false => s.zero(),
+            };
+            s.pack_pairs(Self::load(s, from, count), second)
+        }
+    }
 }
 
 macro_rules! element {

@@ -7,7 +7,7 @@ use shardwise_graph::DType;
 
 use crate::contract::Multiplier;
 use crate::contract::panels::RowChoice;
-use crate::contract::plain::{Left, Plain};
+use crate::contract::plain::{Left, Plain, Product};
 use crate::simd::{Element, Simd};
 use crate::tensor::Matrix;
 use crate::work::chunks;
@@ -19,7 +19,7 @@ pub(super) struct Products<S> {
 }
 
 impl<S: Simd> Products<S> {
-    /// A CPU with matrix registers stays with f32, as its vectors multiply pairs no faster.
+    /// A CPU with matrix registers stays with f32, as Intel's vectors multiply pairs more slowly.
     pub fn new(s: S, multiplier: Multiplier) -> Self {
         Self { s, pairs: matches!(multiplier, Multiplier::Pairs) }
     }
@@ -50,9 +50,7 @@ impl<S: Simd> Products<S> {
                     with_element!(from.dtype, E => if const { S::HAS_PAIRS && E::IN_PAIRS } {
                         s.enable(#[inline(always)] move || for row in 0..rows {
                             for part in chunks(0..depth, 2 * S::LANES) {
-                                let (first, rest) = (from.at::<E>(row, part.start), part.len().saturating_sub(S::LANES));
-                                let second = if rest > 0 { E::load(s, first.add(S::LANES), rest) } else { s.zero() };
-                                let pairs = s.pack_pairs(E::load(s, first, part.len()), second);
+                                let pairs = E::load_packed(s, from.at(row, part.start), part.len());
                                 s.store(spare.at(row, part.start / 2), pairs, S::LANES);
                             }
                         })
@@ -67,10 +65,7 @@ impl<S: Simd> Products<S> {
 
     /// A right operand, which is also the transpose of a left one.
     pub unsafe fn right(self, spare: Plain, from: Matrix, [depth, columns]: [usize; 2]) -> Plain {
-        let rows = match self.has_pairs() {
-            true => RowChoice { count: depth.div_ceil(2), step: 2, partners: Some((1, depth / 2)) },
-            false => RowChoice { count: depth, step: 1, partners: None },
-        };
+        let rows = RowChoice::first(depth, self.has_pairs());
         // SAFETY: `from` has these rows and columns, and `spare` has room for whole vectors.
         unsafe { spare.panel().pack_rows(self.s, from, rows, columns) };
         spare
@@ -104,8 +99,9 @@ impl<S: Simd> Products<S> {
         [rows, depth, columns]: [usize; 3],
         accumulate: bool,
     ) {
-        let sizes = [rows, self.words(depth), columns];
+        let product =
+            Product { a, b, sizes: [rows, self.words(depth), columns], pairs: self.pairs };
         // SAFETY: the operands were made for these sizes, and have a word for each pair.
-        unsafe { c.multiply(self.s, (a, b), sizes, self.pairs, accumulate) }
+        unsafe { product.write(self.s, c, accumulate) }
     }
 }
