@@ -23,12 +23,26 @@ const LEAST_SLAB: usize = 256;
 /// Packing weights takes about as long as multiplying so many rows by them.
 const PACKING_ROWS: f64 = 24.0;
 
+/// What moves most through the caches, which decides how a GEMM is cut.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Traffic {
+    /// Many rows pass by each block of packed weights.
+    Pixels,
+    /// Few rows, and weights that come from memory, which they must do in long runs.
+    StreamedWeights,
+    /// Few rows, and weights that stay in the caches between the steps of a recurrent layer, as long as each
+    /// thread keeps to its own columns.
+    CachedWeights,
+}
+
 /// A GEMM with its blocking.
 pub(super) struct Blocked {
     gemm: Gemm,
     band: Band,
     /// Whether the tile reads the images where they are.
     in_place: bool,
+    /// The same of the weights, which few rows would not repay packing.
+    weights_in_place: bool,
     lines: Split,
     columns: Split,
     slabs: Vec<Slab>,
@@ -70,11 +84,21 @@ impl Blocked {
         // Each block reads all pixels again, so it is no narrower than the widest tile of any CPU.
         let narrowest = (4 * MAX_LANES / panel * panel).min(columns.next_multiple_of(panel));
         let depth = down.kernel * across.kernel * words;
-        // With few rows, reading the weights takes the time, and it must be in long runs.
-        let streams_weights = pixels <= 16 * TILE_ROWS && depth * columns > cache;
-        let (slab_depth, block_width) = match (streams_weights, weights.transposed) {
-            (true, true) => (1024, panel),
-            (true, false) => (64, (columns / (2 * threads)).min(cache / 256)),
+        let own_columns = columns * siblings / threads;
+        let suits_threads = in_place && own_columns >= narrowest && depth * narrowest <= cache / 2;
+        let traffic = match depth * columns {
+            _ if pixels > 16 * TILE_ROWS => Traffic::Pixels,
+            size if size > cache => Traffic::StreamedWeights,
+            size if size >= cache / 8 && suits_threads => Traffic::CachedWeights,
+            _ => Traffic::Pixels,
+        };
+        let (slab_depth, block_width) = match traffic {
+            Traffic::StreamedWeights if weights.transposed => (1024, panel),
+            Traffic::StreamedWeights => (64, (columns / (2 * threads)).min(cache / 256)),
+            // Packing more columns at a time would push the weights out of the cache.
+            Traffic::CachedWeights => {
+                (depth, own_columns.min(2 * narrowest).min(cache / 2 / depth))
+            }
             _ if depth * narrowest <= cache * 5 / 8 => (depth, cache / 2 / depth.max(1)),
             // A long sum over few rows. They do not stay in cache, so blocks are as wide as their sums allow.
             _ if in_place => {
@@ -85,6 +109,10 @@ impl Blocked {
             }
             _ => (cache / 4 / narrowest, narrowest),
         };
+        let weights_in_place = traffic == Traffic::CachedWeights
+            && !(pairs || weights.transposed)
+            && weights.matrix.dtype == DType::F32
+            && columns.is_multiple_of(S::LANES);
         let slabs = slabs(&band, words, slab_depth);
         let columns = Split::at_most(columns, panel, block_width);
 
@@ -92,7 +120,7 @@ impl Blocked {
         let wanted = task_count(cycles * siblings, threads).div_ceil(siblings * columns.parts);
         let line = band.down.step() * band.across.outputs * band.across.step() * words;
         let (most_lines, parts) = match slabs.len() {
-            _ if streams_weights => (band.lines(), 1),
+            _ if traffic != Traffic::Pixels => (band.lines(), 1),
             // Every task packs every slab, so tasks are as long as their sums allow.
             2.. => (
                 (cache / 4 / narrowest / across.outputs).min(if in_place {
@@ -112,7 +140,7 @@ impl Blocked {
             ),
         };
         let mut parts = parts.max(band.lines().div_ceil(most_lines.max(1)));
-        if slabs.len() > 1 && !streams_weights {
+        if slabs.len() > 1 && traffic == Traffic::Pixels {
             let (most, packing) = (pixels / (8 * TILE_ROWS), PACKING_ROWS / pixels as f64);
             parts = balanced_parts(parts..=most, siblings * columns.parts, threads, packing);
         }
@@ -123,7 +151,27 @@ impl Blocked {
             if band.lines() >= 4 * whole_tiles * parts { whole_tiles } else { 1 },
             parts,
         );
-        Self { gemm, band, in_place, lines, columns, slabs, panel_width: panel }
+        Self { gemm, band, in_place, weights_in_place, lines, columns, slabs, panel_width: panel }
+    }
+
+    /// A slab's weights for the tile, and the distance between their rows.
+    ///
+    /// # Safety
+    /// As for [`Blocking::multiply`].
+    unsafe fn panels<S: Simd>(&self, s: S, slab: &Slab, part: &Part<'_>) -> (Panels, usize) {
+        let (weights, width) = (&self.gemm.weights, self.panel_width);
+        if self.weights_in_place {
+            let matrix = weights.matrix.from(weights.first_row, part.columns.start);
+            // They lie side by side, as panels of one row would.
+            return (Panels { first: matrix.data.floats(), width, depth: 1 }, matrix.pitch);
+        }
+        let panels = Panels { first: part.panels, width, depth: slab.depth() };
+        if part.new_columns || self.slabs.len() > 1 {
+            let pairs = self.band.words == Words::ChannelPairs;
+            // SAFETY: the part's columns are within the weights, and its panels hold the deepest slab.
+            unsafe { slab.pack(s, weights, part.columns.clone(), pairs, panels) };
+        }
+        (panels, width)
     }
 
     /// Pixels that are read in place, one tile further on than `lines`.
@@ -164,12 +212,13 @@ impl Blocking for Blocked {
         let depth = self.slabs.iter().map(Slab::depth).max().unwrap_or(0);
         let rows = if self.slabs.len() > 1 { lines * self.band.across.outputs } else { 1 };
         let band = if self.in_place { 0 } else { self.band.size(lines) };
-        [band, depth * width, rows.next_multiple_of(TILE_ROWS) * width]
+        let panels = if self.weights_in_place { 0 } else { depth * width };
+        [band, panels, rows.next_multiple_of(TILE_ROWS) * width]
     }
 
     unsafe fn multiply<S: Simd>(&self, s: S, part: Part<'_>) {
         let Self { gemm, band, .. } = self;
-        let Part { lines, columns, sink, .. } = part;
+        let Part { lines, columns, sink, .. } = &part;
         let width = columns.len().next_multiple_of(self.panel_width);
         let (keeps_sums, pairs) = (self.slabs.len() > 1, band.words == Words::ChannelPairs);
         // SAFETY: the part is within the tensors, and its band, panels and sums have the sizes of
@@ -185,26 +234,22 @@ impl Blocking for Blocked {
             let mut requests = Requests::new();
             for (number, slab) in self.slabs.iter().enumerate() {
                 let is_last = number + 1 == self.slabs.len();
-                let panels =
-                    Panels { first: part.panels, width: self.panel_width, depth: slab.depth() };
-                if part.new_columns || keeps_sums {
-                    slab.pack(s, &gemm.weights, columns.clone(), pairs, panels);
-                }
+                let (panels, b_pitch) = self.panels(s, slab, &part);
                 let tiles = lines.len() * band.across.outputs / TILE_ROWS;
                 let mut lookaheads =
-                    [self.next_rows(&lines, slab), self.next_source(part.place, number)]
+                    [self.next_rows(lines, slab), self.next_source(part.place, number)]
                         .map(|patch| Lookahead::new([patch], tiles));
                 let group_width = group_width(self.panel_width);
                 let c_pitch = if keeps_sums { width } else { group_width.min(width) };
-                let words = panels.depth * (width / self.panel_width);
+                let words = slab.depth() * (width / self.panel_width);
                 let runs = band.row_runs(lines.clone(), gemm.first_row, gemm.row_steps);
                 for_row_tiles(runs, |place, rows, next| {
                     lookaheads[0].tick(&mut requests);
                     if is_last {
                         if place == 0 {
-                            requests.push_epilogue(&sink, &rows.rows, columns.clone());
+                            requests.push_epilogue(sink, &rows.rows, columns.clone());
                         }
-                        requests.push_epilogue(&sink, next, columns.clone());
+                        requests.push_epilogue(sink, next, columns.clone());
                     }
                     lookaheads[1].tick(&mut requests);
                     requests.start(words);
@@ -214,7 +259,7 @@ impl Blocking for Blocked {
                         run_length: slab.run_length,
                         a_step: 1,
                         b: panels.first,
-                        b_pitch: self.panel_width,
+                        b_pitch,
                         c: part.sums,
                         c_pitch,
                         accumulate: number > 0,
