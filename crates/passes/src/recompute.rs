@@ -4,7 +4,7 @@
 //! The gradient of `x · sigmoid(x)` reads `x` and `sigmoid(x)`. Computing the second from the first again
 //! costs less than writing it to memory and reading it back.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use shardwise_graph::ops::{Normalize, Op};
 use shardwise_graph::{Expr, Node, Program, Uses, ValueId};
@@ -14,6 +14,17 @@ use crate::rewrite::{Rewriter, rewrite};
 
 /// The most ops that are repeated for one value.
 const MAX_OPS: usize = 12;
+/// The most stored tensors that are read for one value. Storing it costs a write and a read, which are about as slow as
+/// three reads. So an LSTM's cell, which would take four, is not computed again through the steps before it.
+const MAX_READS: usize = 3;
+
+/// What it takes to compute a value again.
+#[derive(Clone, Default)]
+struct Cost {
+    ops: usize,
+    /// The stored tensors that are as large as the value.
+    reads: BTreeSet<ValueId>,
+}
 
 /// Has the backward pass compute again each elementwise value that only it would need stored, wherever
 /// that takes only values which it keeps anyway, or one value in the place of several.
@@ -33,8 +44,8 @@ pub fn recompute(program: &Program) -> Rewritten {
     })
 }
 
-/// For each value that is to be computed again, the number of ops that this takes.
-fn costs(program: &Program) -> Vec<Option<usize>> {
+/// The cost of each value that is to be computed again.
+fn costs(program: &Program) -> Vec<Option<Cost>> {
     let uses = Uses::of(program);
     let readers = |value| uses.readers(value).iter().map(|&reader| &program.nodes[reader]);
     // Any other reader needs it in memory. The second time it may also be rounded differently.
@@ -64,16 +75,22 @@ fn large_operands(program: &Program, node: &Node) -> impl Iterator<Item = ValueI
     node.inputs.iter().copied().filter(move |&input| program.ty(input).elements() >= elements)
 }
 
-fn costs_from(program: &Program, repeatable: &[&Node], kept: &[bool]) -> Vec<Option<usize>> {
-    let mut costs = vec![None; program.values.len()];
+fn costs_from(program: &Program, repeatable: &[&Node], kept: &[bool]) -> Vec<Option<Cost>> {
+    let mut costs = vec![None::<Cost>; program.values.len()];
     for node in repeatable {
         let elements = program.ty(node.outputs[0]).elements();
-        let cost = |&input: &ValueId| {
-            let is_at_hand = kept[input.0] || program.ty(input).elements() < elements;
-            costs[input.0].or(is_at_hand.then_some(0))
+        let add = |mut total: Cost, &input: &ValueId| {
+            if let Some(Cost { ops, reads }) = &costs[input.0] {
+                total.ops += ops;
+                total.reads.extend(reads);
+            } else if program.ty(input).elements() >= elements {
+                total.reads.insert(kept[input.0].then_some(input)?);
+            }
+            Some(total)
         };
-        let of_operands: Option<usize> = node.inputs.iter().map(cost).sum();
-        costs[node.outputs[0].0] = of_operands.map(|ops| ops + 1).filter(|&ops| ops <= MAX_OPS);
+        let cost = node.inputs.iter().try_fold(Cost { ops: 1, ..Cost::default() }, add);
+        costs[node.outputs[0].0] =
+            cost.filter(|it| it.ops <= MAX_OPS && it.reads.len() <= MAX_READS);
     }
     costs
 }
@@ -100,7 +117,7 @@ fn keep_common_operands(program: &Program, repeatable: &[&Node], kept: &mut [boo
 /// What the backward pass reads for `value`.
 fn operand(
     program: &Program,
-    costs: &[Option<usize>],
+    costs: &[Option<Cost>],
     new: &Rewriter,
     again: &mut HashMap<ValueId, Expr>,
     value: ValueId,

@@ -188,6 +188,23 @@ fn the_backward_pass_of_silu_needs_only_its_operand() {
 }
 
 #[test]
+fn a_recurrent_state_is_stored_and_not_computed_again_through_earlier_steps() {
+    let program = recorded(|graph| {
+        let weight = graph.state("w", [4, 12]);
+        let step = |(hidden, cell): (Expr, Expr), _| {
+            let gates = hidden.matmul(&weight);
+            let [keep, admit, new] = [0, 4, 8].map(|at| gates.slice(1, at..at + 4).sigmoid());
+            let cell = keep * cell + admit * new;
+            (&cell * &cell, cell)
+        };
+        let (last, _) = (0..6).fold((graph.input("h", [8, 4]), graph.input("c", [8, 4])), step);
+        gradient(&last.sum(), &weight)
+    });
+    let differentiated = differentiate(&program).unwrap();
+    assert!(recompute(&differentiated).unwrap().nodes.len() <= differentiated.nodes.len());
+}
+
+#[test]
 fn one_operand_is_kept_in_place_of_two_of_its_multiples() {
     let program = recorded(|graph| {
         let weight = graph.state("w", [4, 6]);
