@@ -22,6 +22,11 @@ use crate::storage::check_file;
 pub(super) const MAX_BYTES: u64 = 1 << 30;
 const JPEG_END: &[u8] = b"\xff\xd9";
 
+/// A file or its bytes. Decoders are generic over their reader, and large, so both come to them as this one type.
+pub(super) trait ReadSeek: Read + Seek {}
+
+impl<T: Read + Seek> ReadSeek for T {}
+
 /// What the two ends of a file tell.
 pub(super) struct Probe {
     /// Once turned upright.
@@ -263,13 +268,13 @@ fn decode_jpeg(file: &[u8], out: &mut Vec<u8>) -> Result<Header, Cause> {
     Ok(header)
 }
 
-fn other_header<'a>(
-    reader: impl BufRead + Seek + 'a,
+fn other_header(
+    source: &mut dyn ReadSeek,
     format: ImageFormat,
-) -> Result<(impl ImageDecoder + 'a, Header), Cause> {
+) -> Result<(impl ImageDecoder, Header), Cause> {
     let mut limits = Limits::default();
     limits.max_alloc = Some(2 * MAX_BYTES);
-    let mut reader = ImageReader::with_format(reader, format);
+    let mut reader = ImageReader::with_format(BufReader::new(source), format);
     reader.limits(limits);
     let mut decoder = reader.into_decoder().map_err(explain)?;
     let (width, height) = decoder.dimensions();
@@ -294,7 +299,8 @@ fn decode_other(
     bytes: &mut Vec<u8>,
     floats: &mut Vec<f32>,
 ) -> Result<Header, Cause> {
-    let (decoder, mut header) = other_header(Cursor::new(file), format)?;
+    let mut source = Cursor::new(file);
+    let (decoder, mut header) = other_header(&mut source, format)?;
     let mut image = DynamicImage::from_decoder(decoder).map_err(explain)?;
     image.apply_orientation(header.orientation);
     header.deep &= decoding != Decoding::Version1;
@@ -317,7 +323,7 @@ fn decode_tiff(
     {
         return Ok(header);
     }
-    let format = tiff::Format::read(Cursor::new(&*file))?;
+    let format = tiff::Format::read(&mut Cursor::new(&*file))?;
     format.decode(file, bytes, floats)?;
     Header::of_tiff(&format)
 }

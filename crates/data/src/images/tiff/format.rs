@@ -1,14 +1,12 @@
 //! What the tags of a TIFF's first image say.
 
-use std::io::{Read, Seek};
-
 use image::metadata::Orientation;
 use tiff::TiffError;
 use tiff::decoder::{ChunkType, Decoder};
 use tiff::tags::{CompressionMethod, PhotometricInterpretation, SampleFormat, Tag};
 
 use crate::error::{Cause, fail};
-use crate::images::decode::{MAX_BYTES, check_size, damaged};
+use crate::images::decode::{MAX_BYTES, ReadSeek, check_size, damaged};
 use crate::images::picture::Size;
 
 const MAX_SAMPLES: usize = 8;
@@ -58,9 +56,9 @@ pub(super) fn explain(error: TiffError) -> Cause {
     }
 }
 
-struct Tags<R: Read + Seek>(Decoder<R>);
+struct Tags<'a>(Decoder<&'a mut dyn ReadSeek>);
 
-impl<R: Read + Seek> Tags<R> {
+impl Tags<'_> {
     fn all(&mut self, tag: Tag) -> Result<Vec<u64>, Cause> {
         Ok(self.0.find_tag_unsigned_vec(tag).map_err(explain)?.unwrap_or_default())
     }
@@ -154,7 +152,7 @@ impl Colours {
 }
 
 impl Format {
-    pub fn read(file: impl Read + Seek) -> Result<Self, Cause> {
+    pub fn read(file: &mut dyn ReadSeek) -> Result<Self, Cause> {
         let mut tags = Tags(Decoder::new(file).map_err(explain)?);
         if tags.has(Tag::SubIfd) && tags.first(Tag::NewSubfileType, 0)? & 1 == 1 {
             fail!("its first image is only a preview, as in camera raw; export it as JPEG or PNG");
