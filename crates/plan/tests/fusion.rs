@@ -65,6 +65,24 @@ fn a_dense_block_copies_no_image_and_sums_each_channel_once() {
 }
 
 #[test]
+fn the_steps_of_a_recurrent_layer_are_neither_copied_in_nor_out() {
+    let graph = Graph::new();
+    let (inputs, first) = (graph.input("x", [5, 8, 32]), graph.input("first", [8, 16]));
+    let directions = [0..16, 16..32].map(|channels| {
+        let weight = graph.state(&format!("w{}", channels.start), [16, 16]);
+        let (own, mut state) = (inputs.slice(2, channels), first.clone());
+        let step = |time: usize| {
+            state = (state.matmul(&weight) + own.slice(0, time..time + 1).reshape([8, 16])).relu();
+            state.reshape([1, 8, 16])
+        };
+        graph.concat(&(0..5).map(step).collect::<Vec<_>>(), 0)
+    });
+    graph.output("y", &graph.concat(&directions, 2));
+    let steps: Vec<_> = plan(&graph).steps.iter().map(|step| step.work.describe()).collect();
+    assert_eq!(steps, ["matmul + add + relu"; 10]);
+}
+
+#[test]
 fn inference_of_any_depth_needs_two_images_of_memory() {
     let graph = Graph::new();
     let mut x = graph.input("x", IMAGES);

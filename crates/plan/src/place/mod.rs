@@ -1,6 +1,7 @@
 //! Gives every tensor its place: first which tensors share a buffer, then where each buffer lies.
 
 pub(crate) mod arena;
+pub(crate) mod concats;
 mod sharing;
 
 use shardwise_graph::formula::Formula;

@@ -8,6 +8,7 @@ use shardwise_graph::ops::{Concat, Op, Slice, Source, Transfer};
 use shardwise_graph::{Program, TensorType, ValueId};
 
 use super::arena::Lifetime;
+use super::concats::Concats;
 use crate::Step;
 
 /// A tensor's place in a buffer, in elements. A buffer is named by the value that fills it.
@@ -49,7 +50,7 @@ impl<'a> Sharing<'a> {
         let mut stays_dense: Vec<_> = types.iter().map(|ty| !ty.dtype.is_real()).collect();
         for (index, Step { work, .. }) in steps.iter().enumerate() {
             work.accesses().iter().for_each(|(value, _)| last_use[value.0] = index);
-            if let Head::Op(Op::Reshape(_)) = work.head {
+            if matches!(work.head, Head::Op(Op::Reshape(_))) && !keeps_rows(types, work) {
                 stays_dense[work.inputs[0].0] = true;
             }
             if let Head::Op(Op::Transfer(_)) = work.head {
@@ -74,11 +75,11 @@ impl<'a> Sharing<'a> {
         steps: &[Step<ValueId>],
         assignments: &[(ValueId, ValueId)],
     ) -> Vec<bool> {
-        let mut needed = vec![true; steps.len()];
+        let (concats, mut needed) = (Concats::new(self.program, steps), vec![true; steps.len()]);
         // From the back, so that a concat knows its own place before its parts get theirs.
         for (index, step) in steps.iter().enumerate().rev() {
             if let Head::Op(Op::Concat(concat)) = &step.work.head {
-                needed[index] = !self.place_parts(concat, &step.work);
+                needed[index] = !self.place_parts(&concats, concat, &step.work);
             }
         }
         let states: HashMap<_, _> =
@@ -123,25 +124,18 @@ impl<'a> Sharing<'a> {
         lifetimes
     }
 
-    /// Has the parts of a concat by channel written straight into it. Returns whether all are.
-    fn place_parts(&mut self, concat: &Concat, work: &Fused<ValueId>) -> bool {
-        let whole = work.outputs[0];
-        if concat.axis + 1 != work.shape.len() {
-            return false;
-        }
-        let (mut view, mut all) = (self.view(whole), true);
+    /// Has the parts of a concat written straight into it. Returns whether all are.
+    fn place_parts(&mut self, concats: &Concats, concat: &Concat, work: &Fused<ValueId>) -> bool {
+        let (mut view, mut all) = (self.view(work.outputs[0]), true);
         for &part in &work.inputs {
-            let computed = !matches!(
-                self.program.producer(part).op,
-                Op::Source(_) | Op::Reshape(_) | Op::Slice(_)
-            );
-            let free = self.view(part).buffer == part && !self.stays_dense[part.0];
-            if computed && free && self.types[part.0].dtype == self.types[whole.0].dtype {
-                self.move_in(part, view);
-            } else {
-                all = false;
+            let is_free = |it: &ValueId| self.view(*it).buffer == *it && !self.stays_dense[it.0];
+            match concats.written(concat, work.outputs[0], part).filter(is_free) {
+                Some(written) => self.move_in(written, view),
+                None => all = false,
             }
-            view.start += self.types[part.0].columns();
+            let ty = &self.types[part.0];
+            let is_by_channel = concat.axis + 1 == ty.shape.len();
+            view.start += if is_by_channel { ty.columns() } else { ty.rows() * view.pitch };
         }
         all
     }
@@ -155,6 +149,7 @@ impl<'a> Sharing<'a> {
         let (view, source, target) = (self.view(from), &self.types[from.0], &self.types[to.0]);
         let view = match op {
             _ if source.dtype != target.dtype => return None,
+            Op::Reshape(_) if keeps_rows(self.types, work) => view,
             Op::Reshape(_) if is_dense(source, view) => View { pitch: target.columns(), ..view },
             Op::Slice(Slice { axis, range, step: 1 }) if axis + 1 == work.shape.len() => {
                 View { start: view.start + range.start, ..view }
@@ -317,6 +312,11 @@ fn hold_for_background(steps: &[Step<ValueId>], last_use: &mut [usize]) {
         }
         work.map(|&value, _| next_read.insert(value, index));
     }
+}
+
+/// Whether a reshape leaves the last axis alone, so that its rows may lie at any pitch.
+fn keeps_rows(types: &[TensorType], reshape: &Fused<ValueId>) -> bool {
+    types[reshape.inputs[0].0].columns() == types[reshape.outputs[0].0].columns()
 }
 
 fn is_dense(ty: &TensorType, view: View) -> bool {

@@ -7,6 +7,7 @@ use shardwise_graph::ops::{Op, Slice, Source, Transfer};
 use shardwise_graph::{Program, ValueId};
 
 use crate::Step;
+use crate::place::concats::Concats;
 
 /// A byte to or from memory takes about as long as this many operations.
 const OPERATIONS_PER_BYTE: f64 = 10.0;
@@ -207,14 +208,14 @@ impl<'a> Dataflow<'a> {
 fn buffers(program: &Program, steps: &[Step<ValueId>]) -> Vec<ValueId> {
     let mut buffers: Vec<_> = (0..program.values.len()).map(ValueId).collect();
     let is_like = |a: ValueId, b: ValueId| program.ty(a).dtype == program.ty(b).dtype;
+    let concats = Concats::new(program, steps);
     for Step { work, .. } in steps.iter().rev() {
-        if matches!(&work.head, Head::Op(Op::Concat(it)) if it.axis + 1 == work.shape.len()) {
-            for &part in work.inputs.iter().filter(|&&part| is_like(part, work.outputs[0])) {
-                let op = &program.producer(part).op;
-                let is_computed = !matches!(op, Op::Source(_) | Op::Reshape(_) | Op::Slice(_));
-                if is_computed && buffers[part.0] == part {
-                    buffers[part.0] = buffers[work.outputs[0].0];
-                }
+        let (Head::Op(Op::Concat(concat)), &[whole]) = (&work.head, &work.outputs[..]) else {
+            continue;
+        };
+        for part in work.inputs.iter().filter_map(|&it| concats.written(concat, whole, it)) {
+            if buffers[part.0] == part {
+                buffers[part.0] = buffers[whole.0];
             }
         }
     }

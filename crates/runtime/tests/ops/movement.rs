@@ -11,7 +11,7 @@ fn join(case: &Case, parts: &[&Expr]) -> Expr {
 }
 
 /// Ways to make images out of others.
-const PRODUCERS: [Step; 10] = [
+const PRODUCERS: [Step; 13] = [
     Named("channels of an input", |_, x| x.slice(3, 2..19)),
     Named("channels of a convolution", |case, x| case.conv(x, 40, 1, 1).slice(3, 3..36)),
     Named("a slice of a slice", |_, x| x.tanh().slice(3, 1..20).slice(0, 1..3).slice(3, 4..9)),
@@ -32,6 +32,19 @@ const PRODUCERS: [Step; 10] = [
         join(case, &[&x.tanh(), &case.conv(x, 16, 1, 1)]).slice(3, 15..32)
     }),
     Named("samples joined", |case, x| case.graph.concat(&[x.tanh(), case.conv(x, 21, 1, 1)], 0)),
+    Named("a reshape of channels", |_, x| x.tanh().slice(3, 2..19).reshape([5, 3, 4, 17])),
+    Named("a stack of steps", |case, x| {
+        let first = x.reshape([15, 4, 21]).slice(0, 0..5);
+        let second = case.linear(&first, 21).tanh();
+        case.graph.stack(&[second.clone(), first.clone(), &second * &first, second], 0)
+    }),
+    Named("stacks joined", |case, x| {
+        let first = x.reshape([15, 4, 21]).slice(0, 5..8);
+        let [a, b] = [7, 10].map(|channels| case.linear(&first, channels));
+        let both = case.graph.concat(&[a.tanh(), b.tanh()], 2);
+        let [wide, narrow] = [both, a].map(|it| case.graph.stack(&[it.square(), it], 0));
+        join(case, &[&wide, &narrow])
+    }),
 ];
 
 const CONSUMERS: [Step; 11] = [
@@ -72,6 +85,15 @@ fn slices_and_joins_of_any_axis() {
             case.graph.concat(&[part(1), part(17).tanh(), part(2)], axis)
         },
     );
+}
+
+#[test]
+fn a_stack_of_the_sums_of_rows() {
+    // With one row, the formula of each sum takes in the reshape that gives it a first axis.
+    check([1, 3], |case, &rows| {
+        let parts = [(); 2].map(|()| case.input(&[rows, 8]).square().sum_over(&[1]));
+        case.graph.stack(&parts, 0)
+    });
 }
 
 #[test]
