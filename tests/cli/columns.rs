@@ -39,6 +39,22 @@ fn an_id_does_not_give_away_the_class_of_sorted_rows() {
 }
 
 #[test]
+fn a_column_that_gives_the_target_away_is_named() {
+    let place = Place::new();
+    write_rows(&place, "a,copy,hint,alive,kind", 300, |at, a, b| {
+        let (kind, hint) = (third(a), third(if at % 5 == 0 { b } else { a }));
+        format!("{a},{a},{hint},{},{}", ["no", "ill", "yes"][kind], CLASSES[kind])
+    });
+    let said = |flags| place.run(&format!("{LINEAR} -d rows.csv {flags}")).1;
+    assert_mentions(
+        &said(""),
+        &["column `alive` alone tells `kind` in every training row.", "--ignore"],
+    );
+    assert_mentions(&said("--target a"), &["column `copy` alone tells `a`"]);
+    assert!(!said("--ignore alive").contains("alone tells"));
+}
+
+#[test]
 fn a_year_keeps_its_coefficient() {
     let place = Place::new();
     let row =

@@ -19,6 +19,7 @@ mod division;
 mod features;
 pub(crate) mod files;
 mod frame;
+mod giveaways;
 mod grid;
 mod header;
 mod identity;

@@ -53,6 +53,9 @@ impl TableData {
             );
             return Err(Error::file(Path::new(&source.to_string()), cause));
         }
+        if let Some(note) = giveaway_note(&table) {
+            request.monitor.observe(Event::Notice(&note));
+        }
         let dropout = options
             .dropout
             .unwrap_or(defaults::dropout(architecture, table.rows(Split::Train).len()));
@@ -131,6 +134,18 @@ pub(super) fn unchosen_id(
              from the order of the rows and not hold for new ones"
         )
     }))
+}
+
+/// Such a column may be a true cause, so only the user can tell whether it is to be left out.
+fn giveaway_note(table: &Table) -> Option<String> {
+    let names = table.giveaways();
+    let (first, others) = names.split_first()?;
+    let others = if others.is_empty() { "" } else { ", as do others" };
+    Some(format!(
+        "column `{first}` alone tells `{}` in every training row{others}. If it is not known before the \
+         target is, the scores will be too good to be true: leave it out with {IGNORE}",
+        table.schema().target
+    ))
 }
 
 fn needs_a_table() -> Error {
