@@ -178,8 +178,8 @@ fn smaller_batch(fits: Option<usize>) -> String {
     match fits {
         Some(size) => format!("{BATCH_SIZE:#}{size} fits"),
         None => format!(
-            "no batch size was found that fits with a tenth to spare: give it more memory or workers, or choose a \
-             smaller model, data set, image size or {SEQ_LEN}, or fewer {LOADERS}"
+            "no batch size was found that fits: give it more memory or workers, or choose a smaller model, data set, \
+             image size or {SEQ_LEN}, or fewer {LOADERS}"
         ),
     }
 }

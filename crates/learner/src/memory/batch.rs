@@ -29,8 +29,28 @@ impl BatchSizes {
         mut bytes_for: impl FnMut(usize, [u64; 2]) -> Result<[u64; 2]>,
     ) -> Result<()> {
         let Some(short) = (0..2).rfind(|&it| needed[it] > available[it]) else { return Ok(()) };
-        // The advice must still hold a moment later, when other programs have grown a little.
-        let budget = available.map(|bytes| bytes / 10 * 9);
+        // The advice must still hold a moment later, when other programs have grown a little. Where the weights
+        // take nearly all, narrow advice is better than none.
+        let share =
+            |percent: u128| available.map(|bytes| (u128::from(bytes) * percent / 100) as u64);
+        let fits = match self.largest_within(share(90), &mut bytes_for)? {
+            None => self.largest_within(share(99), &mut bytes_for)?,
+            found => found,
+        };
+        Err(Error::OutOfMemory {
+            batch_size: self.wanted,
+            needed: needed[short],
+            available: available[short],
+            fits,
+            on_gpu: short == 1,
+        })
+    }
+
+    fn largest_within(
+        self,
+        budget: [u64; 2],
+        mut bytes_for: impl FnMut(usize, [u64; 2]) -> Result<[u64; 2]>,
+    ) -> Result<Option<usize>> {
         let none = self.least.div_ceil(self.multiple) - 1;
         let (mut fits, mut too_large) = (none, self.wanted.div_ceil(self.multiple));
         while too_large > fits + 1 {
@@ -42,13 +62,7 @@ impl BatchSizes {
                 too_large = middle;
             }
         }
-        Err(Error::OutOfMemory {
-            batch_size: self.wanted,
-            needed: needed[short],
-            available: available[short],
-            fits: (fits > none).then_some(fits * self.multiple),
-            on_gpu: short == 1,
-        })
+        Ok((fits > none).then_some(fits * self.multiple))
     }
 }
 
@@ -84,6 +98,7 @@ mod tests {
         let sizes = BatchSizes { wanted: 99, multiple: 4, least: 8 };
         assert_eq!(advice(sizes, [1000, 100]), Some((Some(84), false)));
         assert_eq!(advice(sizes, [150, 100]), Some((Some(8), false)));
-        assert_eq!(advice(sizes, [140, 100]), Some((None, false)));
+        assert_eq!(advice(sizes, [140, 100]), Some((Some(8), false)));
+        assert_eq!(advice(sizes, [130, 100]), Some((None, false)));
     }
 }
