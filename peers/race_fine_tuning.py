@@ -234,7 +234,9 @@ def main() -> None:
         flags += ["--lora", RANK] * is_chat + ["--steps", a.steps] * bool(a.steps)
         # The peer saves nothing, and the clock for checkpoints would count the others' turns.
         command = [twins.BINARY, "train", *flags, "--print-freq", 1, "--checkpoint-every", 10**9]
-        runners = {"shardwise": Runner(command, {}, "^run ", r"^step (\d+)/\1 ")}
+        # A model that keeps its head is validated before the first step.
+        start = "before training, " if is_chat else "^run "
+        runners = {"shardwise": Runner(command, {}, start, r"^step (\d+)/\1 ")}
         try:
             for way in (LORA_WAYS if is_chat else TRAINER_WAYS) if a.ways is None else a.ways:
                 command = [sys.executable, *sys.argv, "--run", run, "--way", way]

@@ -11,7 +11,8 @@ const MAX_CLASSES: usize = 20;
 
 pub fn summary(summary: &Summary) -> String {
     let Summary { steps, best_step, seconds, train_loss, out, .. } = summary;
-    let mut text = format!("{} steps in {}", count(*steps), duration(*seconds));
+    let noun = if *steps == 1 { "step" } else { "steps" };
+    let mut text = format!("{} {noun} in {}", count(*steps), duration(*seconds));
     if best_step != steps {
         text += &format!(", keeping the best weights, of step {}", count(*best_step));
     }
@@ -20,6 +21,9 @@ pub fn summary(summary: &Summary) -> String {
     text.extend(summary.val_accuracy.map(|it| format!(", validation accuracy {}", percent(it))));
     text.extend(summary.balanced_accuracy.map(|it| format!(", balanced {}", percent(it))));
     text.extend(summary.val_rmse.map(|it| format!(", validation RMSE {}", number(it))));
+    text.extend(
+        summary.start_val_loss.map(|it| format!("\nbefore training: validation loss {it:.4}")),
+    );
     text.extend(summary.baseline.as_ref().map(|it| format!("\n{}", baseline(it))));
     if summary.workers > 1 {
         let (sent, waited) = (bytes(summary.bytes_sent), duration(summary.seconds_waiting));
@@ -99,7 +103,7 @@ pub fn generation(generation: &Generation) -> String {
     let Generation { tokens, tokens_per_second, .. } = generation;
     let end = if generation.reached_end { ", to the end of the text" } else { "" };
     let share = generation.peak_tokens_per_second.map(|peak| 100.0 * tokens_per_second / peak);
-    let share = share.map(|it| format!(" ({it:.0}% of the speed of reading the weights)"));
+    let share = share.map(|it| format!(" ({it:.0}% of what the memory's bandwidth allows)"));
     let (tokens, share) = (count(*tokens as u64), share.unwrap_or_default());
     format!("{tokens} tokens at {tokens_per_second:.1} tokens/s{share}{end}")
 }

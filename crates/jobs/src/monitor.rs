@@ -99,6 +99,8 @@ pub struct Overview {
     /// The tokens in a sample, for a model of text. Those of a packed row are the mean, without padding.
     pub tokens_per_sample: Option<usize>,
     pub(crate) model: String,
+    /// Whether it starts from no checkpoint, as users of other libraries may not expect of a name like `gpt2`.
+    pub(crate) is_random: bool,
     pub(crate) data: String,
     /// How a table's columns are taken, each line with its label.
     pub(crate) columns: Vec<(&'static str, String)>,
@@ -119,9 +121,10 @@ impl fmt::Display for Overview {
             0 => String::new(),
             count => format!(" train, and {} are frozen", units::count(count)),
         };
+        let start = if self.is_random { ", from random weights" } else { "" };
         writeln!(
             f,
-            "model     {}: {} parameters{frozen}",
+            "model     {}: {} parameters{frozen}{start}",
             self.model,
             units::count(self.parameters)
         )?;

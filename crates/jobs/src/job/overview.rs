@@ -76,6 +76,7 @@ impl Preflight<'_> {
             method: describe_method(teamwork, parts, repeated),
             tokens_per_sample: model.tokens_per_sample().map(|it| it.min(filled.unwrap_or(it))),
             model: format!("{}{start}", model.name()),
+            is_random: origin.is_none(),
             data: format!("{data}, {}", model.describe_samples()),
             columns: epochs.map(|it| it.task.describe_columns()).unwrap_or_default(),
             training: format!(

@@ -34,6 +34,9 @@ pub struct Summary {
     /// What an answer that ignores the inputs scores there.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub baseline: Option<Baseline>,
+    /// The loss there before the first step, if the run began from a whole trained model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_val_loss: Option<f64>,
     /// What `linear` has learnt.
     #[serde(flatten)]
     pub fit: Option<LinearFit>,
@@ -77,6 +80,7 @@ impl Summary {
             balanced_accuracy: score.as_ref().and_then(|it| it.balanced_accuracy()),
             per_class: score.as_ref().map(|it| it.per_class(model)).unwrap_or_default(),
             baseline: score.as_ref().map(|it| it.baseline(model)),
+            start_val_loss: progress.start_val_loss,
             fit: None,
             train_samples,
             val_samples,

@@ -13,7 +13,7 @@ use super::recorder::{Recorder, RunState};
 use super::workload::share_evenly;
 use crate::run::folder::SUMMARY;
 use crate::run::{Checkpoints, Config, Progress, Tally, Timing, Validation};
-use crate::task::{BatchDivider, Feed, Requests, TaskData, validate};
+use crate::task::{BatchDivider, Feed, Requests, Score, TaskData, validate};
 use crate::team::{agree, broadcast};
 use crate::{Error, Event, Keep, Learner, Metrics, Monitor, Result, Shape, Summary, files};
 
@@ -93,6 +93,9 @@ impl Training {
     fn take_steps(&mut self, profile: bool, monitor: &mut dyn Monitor) -> Result<()> {
         let settings = self.config.settings.clone();
         let first = self.progress.step;
+        if first == 0 && self.config.origin.as_ref().is_some_and(|it| !it.new_head) {
+            self.validate_start(monitor)?;
+        }
         let mut options = LoaderOptions::train(settings.batch_size, settings.seed);
         options.start = Position {
             epoch: first / self.steps_per_epoch,
@@ -223,11 +226,26 @@ impl Training {
         monitor.observe(Event::Metrics(row));
     }
 
+    /// A trained model beats the baseline from the start, so only its own loss shows what a run adds.
+    fn validate_start(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
+        let loss = self.score(monitor)?.and_then(|it| it.tally.loss());
+        self.progress.start_val_loss = loss.filter(|it| it.is_finite());
+        if let Some(loss) = self.progress.start_val_loss {
+            monitor.observe(Event::Notice(&format!(
+                "before training, the validation loss is {loss:.4}"
+            )));
+        }
+        Ok(())
+    }
+
+    fn score(&mut self, monitor: &mut dyn Monitor) -> Result<Option<Score>> {
+        let loading = [self.config.settings.scoring_batch(), self.config.settings.loaders];
+        validate(&*self.task, &mut self.learner, loading, monitor)
+    }
+
     fn validate(&mut self, monitor: &mut dyn Monitor) -> Result<()> {
         agree(&self.team, std::mem::replace(&mut self.logged, Ok(())))?;
-        let settings = &self.config.settings;
-        let loading = [settings.scoring_batch(), settings.loaders];
-        let score = validate(&*self.task, &mut self.learner, loading, monitor)?;
+        let score = self.score(monitor)?;
         let (step, tally) =
             (self.progress.step, score.as_ref().map(|it| it.tally).unwrap_or_default());
         if !tally.loss_sum.is_finite() {

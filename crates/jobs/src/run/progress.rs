@@ -20,6 +20,9 @@ pub(crate) struct Progress {
     pub window: Tally,
     /// The samples of this epoch.
     pub epoch: Tally,
+    /// The validation loss of the weights that a fine-tuning began with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_val_loss: Option<f64>,
     /// The last validation.
     pub validated: Option<Validation>,
     /// The first of those with the lowest loss.
