@@ -137,6 +137,28 @@ def test_a_budget_recomputes_to_the_same_weights_or_refuses():
         hopeless.compiled(*batch)
 
 
+def test_a_budget_recomputes_recurrent_layers_to_the_same_weights():
+    def loss_of(model, x):
+        return model(x)[0].square().mean()
+
+    torch.manual_seed(0)
+    x = torch.randn(12, 1024, 32)
+    models = [model := torch.nn.LSTM(32, 32, 6, bidirectional=True), copy.deepcopy(model)]
+    for model, memory in zip(models, (None, 0.09), strict=True):
+        step = shardwise.torch.compile_step(loss_of, model, sgd(model), memory=memory)
+        works = [it.work for it in shardwise.torch.explain(step, x).units]
+        assert any(it.endswith("again") for it in works) == bool(memory)
+    assert_close(*(it.state_dict() for it in models), tolerance=0)
+
+
+@pytest.mark.parametrize("loss_of", [lambda x, y: x.sum(), torch.nn.CrossEntropyLoss()])
+def test_a_function_that_does_not_take_the_model_is_told_how_it_is_called(loss_of):
+    model = torch.nn.Linear(3, 2)
+    step = shardwise.torch.compile_step(loss_of, model, sgd(model))
+    with pytest.raises(TypeError, match=r"def loss_of\(model, x, y\)"):
+        step(torch.randn(4, 3), torch.randint(2, (4,)))
+
+
 def test_new_sizes_are_planned_and_not_traced():
     twins = Twins(Words())
     for count, length in [(4, 9), (3, 9), (4, 17), (1, 2), (7, 1), (4, 9)]:

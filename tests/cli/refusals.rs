@@ -60,6 +60,8 @@ fn out_never_overwrites() {
     fs::create_dir(place.path("run")).unwrap();
     place.run("train -d data --steps 1 -o run");
     let before = place.read("run/model.safetensors");
+    place.refuses("train -d data --steps 2 -o run", 1, &["already holds a finished run"]);
+    fs::remove_file(place.path("run/summary.json")).unwrap();
     place.refuses("train -d data --steps 2 -o run", 1, &["already holds a run", "--resume run"]);
     assert!(place.read("run/model.safetensors") == before);
     place.refuses("train -d data -o data", 1, &["not empty"]);

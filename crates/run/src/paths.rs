@@ -103,7 +103,12 @@ impl RunFolder {
         let config = files::read_json::<serde_json::Value>(&self.config());
         let cause = if config.is_ok_and(|it| it.get(FORMAT_KEY).is_some()) {
             let run = shell_word(&self.0);
-            format!("it already holds a run; choose another {OUT}, or go on with {RESUME:#}{run}")
+            match self.summary().exists() {
+                true => format!("it already holds a finished run; choose another {OUT}"),
+                false => format!(
+                    "it already holds a run; choose another {OUT}, or go on with {RESUME:#}{run}"
+                ),
+            }
         } else {
             format!("the folder is not empty; choose another {OUT}")
         };

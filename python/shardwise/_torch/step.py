@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 import os
@@ -170,6 +171,7 @@ class CompiledStep:
             return self._loss_of(self._model, *args, **kwargs)
 
         def trace(symbolic: bool) -> Capture:
+            _check_call(self._loss_of, self._model, *unflatten(leaves, structure))
             arguments = [_argument(*it) for it in zip(leaves, shapes, strict=True)]
             how = runtime.device, self._options.precision == "bf16", symbolic
             return capture(traced, self._model, self._loss_of, arguments, *how)
@@ -261,6 +263,19 @@ def _attempt(work: Callable[[], Any]) -> Any:
         return work()
     except Exception as error:
         return error
+
+
+def _check_call(loss_of: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
+    function = loss_of.forward if isinstance(loss_of, torch.nn.Module) else loss_of
+    try:
+        # Some built-in functions have no signature.
+        with contextlib.suppress(ValueError):
+            inspect.signature(function, follow_wrapped=False).bind(model, *args, **kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"a step calls `loss_of(model, *args, **kwargs)`, which failed: {error}. Write it as "
+            "`def loss_of(model, x, y): return F.cross_entropy(model(x), y)`"
+        ) from None
 
 
 def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:

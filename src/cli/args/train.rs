@@ -95,7 +95,7 @@ struct Settings {
     /// Passes over the data [default: images 6, text 1, 3 for a small fresh model, sentences 2 to 10, tables by their size]
     #[arg(short, long, value_name = "N")]
     epochs: Option<u64>,
-    /// Stop after this many steps
+    /// The length of the run in steps, which the learning rate's schedule spans
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
     /// Samples in a step, over all workers [default: 8 to 64 images, windows or packed rows that make about 1,024

@@ -37,7 +37,10 @@ pub fn resume(
         let summary: Summary = agree(team, files::read_json(&folder.summary()))?;
         // A finished run needs no checkpoint, and a failure here loses nothing.
         let _ = std::fs::remove_dir_all(folder.checkpoint());
-        monitor.observe(Event::Notice("this run is finished, so there is nothing to do"));
+        monitor.observe(Event::Notice(&format!(
+            "this run is finished, so there is nothing to do; to train it further, start a new run with {MODEL:#}{}",
+            units::shell_word(&folder.0)
+        )));
         // A run of version 1 kept its last weights.
         let best_step = if summary.best_step == 0 { summary.steps } else { summary.best_step };
         return Ok(Summary { out: folder.0, best_step, ..summary });

@@ -28,6 +28,10 @@ pub(super) fn predict(
             Err(failure) => result.failures.push(failure.into()),
         }
     }
+    if files.iter().any(|it| matches!(it, Source::Path(path) if !path.exists())) {
+        monitor
+            .observe(Event::Notice("texts are given in files: a table, or one text on each line"));
+    }
     result.id_column = readable.iter().find_map(|(_, _, ids)| Some(ids.as_ref()?.name().into()));
     let mut sink = Sink::new(result, trained, files, options)?;
     let total = readable.iter().map(|(_, it, _)| it.len(Split::Validation)).sum();

@@ -113,7 +113,8 @@ fn open_unless_built_in(name: &Path, options: &TrainOptions) -> Result<Option<Tr
         return Ok(None);
     } else if name.components().count() < 2 && !name.exists() {
         format!(
-            "there is no model `{}`; the models are {}; or name a folder or a Hugging Face id",
+            "there is no model `{}`; the models are {}; or name a folder, or a Hugging Face id with its owner, such as \
+             timm/resnet18.a1_in1k",
             name.display(),
             built_in.join(", ")
         )
