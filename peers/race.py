@@ -112,6 +112,19 @@ def shardwise_sample(a: argparse.Namespace, steps: int) -> float:
     return seconds
 
 
+def fastest_peer(
+    a: argparse.Namespace, variants: list[str]
+) -> tuple[Peer, list[tuple[float, str]]]:
+    """With each variant's seconds, in order. Losers end at once, as all may not fit in memory."""
+    best = Peer(a, variants[0])
+    times = [(best.first, best.variant)]
+    for peer in (Peer(a, it) for it in variants[1:]):
+        times.append((peer.first, peer.variant))
+        best, slower = sorted((best, peer), key=lambda it: it.first)
+        slower.close()
+    return best, sorted(times)
+
+
 def race(a: argparse.Namespace) -> float:
     skipped = {
         "compiled": a.no_compile,
@@ -120,13 +133,11 @@ def race(a: argparse.Namespace) -> float:
     }
     items = a.batch_size * (a.size if a.model == "gpt2" else 1)
     title = f"{a.model} {a.precision} {a.batch_size}x{a.size}"
-    peers = sorted((Peer(a, v) for v in VARIANTS if not skipped.get(v)), key=lambda p: p.first)
-    print(f"{title}:", ", ".join(f"{p.variant} {items / p.first:.1f}/s" for p in peers))
-    for slower in peers[1:]:
-        slower.close()
-    steps = max(3, math.ceil(SAMPLE_SECONDS / peers[0].first))
-    rounds = [(shardwise_sample(a, steps), peers[0].sample()) for _ in range(a.rounds)]
-    peers[0].close()
+    peer, times = fastest_peer(a, [it for it in VARIANTS if not skipped.get(it)])
+    print(f"{title}:", ", ".join(f"{name} {items / seconds:.1f}/s" for seconds, name in times))
+    steps = max(3, math.ceil(SAMPLE_SECONDS / peer.first))
+    rounds = [(shardwise_sample(a, steps), peer.sample()) for _ in range(a.rounds)]
+    peer.close()
     if not rounds:
         return math.nan
     ratios = [theirs / ours for ours, theirs in rounds]

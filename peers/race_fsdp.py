@@ -98,8 +98,9 @@ def run_rank(a: argparse.Namespace) -> None:
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         peak, *seconds = largest.tolist()
-        print(json.dumps(Sample(statistics.median(seconds), peak)))
-    dist.destroy_process_group()  # Or gloo's threads can abort the process as it exits.
+        print(json.dumps(Sample(statistics.median(seconds), peak)), flush=True)
+    dist.barrier()
+    os._exit(0)  # In an orderly exit, gloo's threads can abort the process.
 
 
 def peer_sample(a: argparse.Namespace, variant: str) -> Sample:

@@ -42,7 +42,7 @@ def serve_samples(a: argparse.Namespace) -> None:
             start = time.perf_counter()
             step(*batch).item()
             seconds.append(time.perf_counter() - start)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         print(statistics.median(seconds), first, peak, flush=True)
 
 

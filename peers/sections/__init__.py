@@ -1,0 +1,1 @@
+"""The sections of figures.py. Importing a module adds its tables to `tools.SECTIONS`."""
