@@ -144,11 +144,11 @@ def photos() -> Rows:
         yield [precision, spread(shares, ".0%")]
 
 
-@table("gpt2", "Batch × length | Precision | Tokens/s | Fastest peer | Ratio")
+@table("gpt2", "Batch × length, in f32 | Tokens/s | Fastest peer | Ratio")
 def gpt2_speed() -> Rows:
     for batch, length in pick([(4, 256), (2, 1024)], [(4, 16)]):
         rate, peer, ratio = race(f"gpt2 --batch-size {batch} --size {length}")
-        yield [f"{batch} × {length:,}", "f32", f"{rate:.0f}", peer, f"{ratio:.2f}×"]
+        yield [f"{batch} × {length:,}", f"{rate:.0f}", peer, f"{ratio:.2f}×"]
 
 
 @table("gpt2", "Batch × length, in f32 | Peak resident size | With `--clip 1`, as in `train`")
