@@ -13,12 +13,12 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import cache
 
 import torch
 import zoo
 from zoo_steps import OURS, PEERS, make_optimizer, make_step
-
-SAMPLE_SECONDS = 3
 
 
 def serve_samples(a: argparse.Namespace) -> None:
@@ -36,9 +36,10 @@ def serve_samples(a: argparse.Namespace) -> None:
     step(*batch).item()
     first = time.perf_counter() - start
     step(*batch).item()
+    print("ready", flush=True)
     for _ in sys.stdin:
         seconds: list[float] = []
-        while len(seconds) < 3 or sum(seconds) < SAMPLE_SECONDS:
+        while len(seconds) < 3 or sum(seconds) < a.seconds:
             start = time.perf_counter()
             step(*batch).item()
             seconds.append(time.perf_counter() - start)
@@ -52,41 +53,54 @@ class Runner:
     def __init__(self, model: str, way: str, a: argparse.Namespace) -> None:
         env = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
         env["LD_PRELOAD"] = ctypes.util.find_library("tcmalloc_minimal") or ""
-        flags = ["--child", way, "--precision", a.precision, "--device", a.device]
-        self.way = way
-        self.child = subprocess.Popen(
-            [sys.executable, __file__, model, *flags],
+        flags = f"--child {way} --precision {a.precision} --device {a.device} --seconds {a.seconds}"
+        self.name, self._is_ready = f"{model} {way}", False
+        self._child = subprocess.Popen(
+            [sys.executable, __file__, model, *flags.split()],
             env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0,
         )  # fmt: skip
-        self.seconds, first, peak = self.sample()
-        print(
-            f"{model} {way}: {self.seconds:.3f} s, the first {first:.1f} s, {peak:.2f} GB",
-            flush=True,
-        )
 
-    def sample(self) -> list[float]:
-        assert self.child.stdin and self.child.stdout
-        self.child.stdin.write(b"\n")
-        line = self.child.stdout.readline() or sys.exit(f"{self.way} failed")
-        return [float(word) for word in line.split()]
+    def _answer(self) -> bytes:
+        assert self._child.stdout
+        return self._child.stdout.readline() or sys.exit(f"{self.name} failed")
+
+    def wait(self) -> None:
+        """Until it has compiled, and is idle."""
+        self._is_ready = self._is_ready or bool(self._answer())
+
+    def sample(self, shows: bool = False) -> float:
+        assert self._child.stdin
+        self.wait()
+        self._child.stdin.write(b"\n")
+        seconds, first, peak = map(float, self._answer().split())
+        if shows:
+            line = f"{seconds:.4g} s, the first {first:.1f} s, {peak:.2f} GB"
+            print(f"{self.name}: {line}", flush=True)
+        return seconds
+
+    def close(self) -> None:
+        self._child.communicate()
 
 
-def race(model: str, a: argparse.Namespace) -> float:
-    has_images = model in zoo.IMAGE_CASES
-    skipped = {"compiled": a.no_compile, "channels-last": not has_images}
-    peers = sorted(
-        (Runner(model, w, a) for w in PEERS if not skipped.get(w)), key=lambda r: r.seconds
-    )
-    for slower in peers[1:]:
-        slower.child.communicate()
+def peers_of(model: str, a: argparse.Namespace) -> list[str]:
+    skipped = {"compiled": a.no_compile, "channels-last": model not in zoo.IMAGE_CASES}
+    return [way for way in PEERS if not skipped.get(way)]
+
+
+def race(model: str, start: Callable[[str, str], Runner], a: argparse.Namespace) -> float:
+    timed = [(it.sample(True), it) for it in (start(model, way) for way in peers_of(model, a))]
+    peer, *slower = (runner for _, runner in sorted(timed, key=lambda it: it[0]))
+    for runner in slower:
+        runner.close()
     ratios = [float("nan")]
     if a.rounds:
-        ours = Runner(model, a.way, a)
-        ratios = [peers[0].sample()[0] / ours.sample()[0] for _ in range(a.rounds)]
-        ours.child.communicate()
+        ours = start(model, a.way)
+        ours.sample(True)
+        ratios = [peer.sample() / ours.sample() for _ in range(a.rounds)]
+        ours.close()
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"{model} {a.way} ({spread}), {statistics.median(ratios):.2f}x the fastest peer")
-    peers[0].child.communicate()
+        print(f"{ours.name} ({spread}), {statistics.median(ratios):.2f}x the fastest peer")
+    peer.close()
     return statistics.median(ratios)
 
 
@@ -98,11 +112,22 @@ def main() -> None:
     p.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     p.add_argument("--rounds", type=int, default=3, help="0 times the peers alone")
     p.add_argument("--no-compile", action="store_true", help="skip inductor: quick, not final")
+    p.add_argument("--seconds", type=float, default=3, help="the least that one sample takes")
+    p.add_argument(
+        "--together",
+        action="store_true",
+        help="compile everything at once before the first sample, which needs much memory",
+    )
     p.add_argument("--child", help=argparse.SUPPRESS)
     a = p.parse_args()
     if a.child:
         return serve_samples(a)
-    ratios = [race(model, a) for model in (zoo.CASES if "all" in a.models else a.models)]
+    models = zoo.CASES if "all" in a.models else a.models
+    start = cache(lambda model, way: Runner(model, way, a))
+    if a.together:
+        for runner in [start(it, way) for it in models for way in (*peers_of(it, a), a.way)]:
+            runner.wait()
+    ratios = [race(model, start, a) for model in models]
     if len(ratios) > 1 and a.rounds:
         print(f"lowest {min(ratios):.2f}x, {statistics.geometric_mean(ratios):.2f}x geometric mean")
 
