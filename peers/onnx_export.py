@@ -183,7 +183,7 @@ def table(name: str, task: str = "classify") -> Trials:
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
 QWEN2 = partial(fine_tuning.chat, "qwen2", rope_parameters=YARN, **WINDOWS, **LLAMA)
-CASES: dict[str, Callable[[], Trials]] = {
+CASES: dict[str, partial[Trials]] = {
     "convnet": partial(built_in, "convnet", 28, channels=1),
     "alexnet": partial(built_in, "alexnet", 100),
     "vgg": partial(built_in, "vgg16", 64),

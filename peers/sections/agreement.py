@@ -43,20 +43,21 @@ def pretrained() -> Rows:
 
 @table("onnx", "Models | The largest difference of a probability")
 def onnx() -> Rows:
-    def errors(cases: str) -> list[list[float]]:
-        output = script("onnx_export.py", *some(cases.split()))
+    from onnx_export import CASES  # It takes seconds, which other sections need not wait.
+
+    def errors(*kinds: str) -> list[list[float]]:
+        cases = (name for name, it in CASES.items() if it.func.__name__ in kinds)
+        output = script("onnx_export.py", *some(cases))
         return [
             list(map(float, it.split(", "))) for it in re.findall(r": (.+) of a spread", output)
         ]
 
-    images = errors(
-        "convnet alexnet vgg inception densenet resnet resnext mobilenet efficientnet convnext vit"
-    )
+    images = errors("built_in", "of_timm")
     for name, found in [
         ("Image classifiers, on the same pixels", [it[1:] for it in images]),
         ("Image classifiers, on a photo that is resized", [it[:1] for it in images]),
-        ("Text classifiers", errors("bert distilbert roberta")),
-        ("Models of tables", errors("linear line mlp tabm tabm-values")),
-        ("Language models", errors("gpt2 opt llama mistral qwen2 qwen3")),
+        ("Text classifiers", errors("sentences")),
+        ("Models of tables", errors("table")),
+        ("Language models", errors("language")),
     ]:
         yield [name, f"{max(map(max, found)):.0e}"]
