@@ -78,12 +78,11 @@ fn large_operands(program: &Program, node: &Node) -> impl Iterator<Item = ValueI
 fn costs_from(program: &Program, repeatable: &[&Node], kept: &[bool]) -> Vec<Option<Cost>> {
     let mut costs = vec![None::<Cost>; program.values.len()];
     for node in repeatable {
-        let elements = program.ty(node.outputs[0]).elements();
         let add = |mut total: Cost, &input: &ValueId| {
             if let Some(Cost { ops, reads }) = &costs[input.0] {
                 total.ops += ops;
                 total.reads.extend(reads);
-            } else if program.ty(input).elements() >= elements {
+            } else if large_operands(program, node).any(|it| it == input) {
                 total.reads.insert(kept[input.0].then_some(input)?);
             }
             Some(total)

@@ -73,9 +73,9 @@ fn the_steps_of_a_recurrent_layer_are_neither_copied_in_nor_out() {
         let (own, mut state) = (inputs.slice(2, channels), first.clone());
         let step = |time: usize| {
             state = (state.matmul(&weight) + own.slice(0, time..time + 1).reshape([8, 16])).relu();
-            state.reshape([1, 8, 16])
+            state.clone()
         };
-        graph.concat(&(0..5).map(step).collect::<Vec<_>>(), 0)
+        graph.stack(&(0..5).map(step).collect::<Vec<_>>(), 0)
     });
     graph.output("y", &graph.concat(&directions, 2));
     let steps: Vec<_> = plan(&graph).steps.iter().map(|step| step.work.describe()).collect();

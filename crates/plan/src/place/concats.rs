@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use shardwise_graph::fused::Head;
 use shardwise_graph::ops::{Concat, Op};
-use shardwise_graph::{Program, ValueId};
+use shardwise_graph::{Program, TensorType, ValueId};
 
 use crate::Step;
 
@@ -27,7 +27,7 @@ impl<'a> Concats<'a> {
     pub fn written(&self, concat: &Concat, whole: ValueId, part: ValueId) -> Option<ValueId> {
         let (program, shape) = (self.program, &self.program.ty(part).shape);
         let written = match concat.axis {
-            axis if axis + 1 == shape.len() => part,
+            _ if is_by_channel(concat, program.ty(part)) => part,
             0 => *self.reshaped.get(&part).filter(|&&it| program.ty(it).shape == shape[1..])?,
             _ => return None,
         };
@@ -36,4 +36,13 @@ impl<'a> Concats<'a> {
         let is_like = |it: ValueId| program.ty(it).dtype == program.ty(whole).dtype;
         (is_computed && is_like(written) && is_like(part)).then_some(written)
     }
+}
+
+/// The elements from the place of `part` to that of the next, where rows are `pitch` apart.
+pub(crate) fn extent(concat: &Concat, part: &TensorType, pitch: usize) -> usize {
+    if is_by_channel(concat, part) { part.columns() } else { part.rows() * pitch }
+}
+
+fn is_by_channel(concat: &Concat, part: &TensorType) -> bool {
+    concat.axis + 1 == part.shape.len()
 }

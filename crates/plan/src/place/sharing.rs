@@ -8,7 +8,7 @@ use shardwise_graph::ops::{Concat, Op, Slice, Source, Transfer};
 use shardwise_graph::{Program, TensorType, ValueId};
 
 use super::arena::Lifetime;
-use super::concats::Concats;
+use super::concats::{Concats, extent};
 use crate::Step;
 
 /// A tensor's place in a buffer, in elements. A buffer is named by the value that fills it.
@@ -133,9 +133,7 @@ impl<'a> Sharing<'a> {
                 Some(written) => self.move_in(written, view),
                 None => all = false,
             }
-            let ty = &self.types[part.0];
-            let is_by_channel = concat.axis + 1 == ty.shape.len();
-            view.start += if is_by_channel { ty.columns() } else { ty.rows() * view.pitch };
+            view.start += extent(concat, &self.types[part.0], view.pitch);
         }
         all
     }
