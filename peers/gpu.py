@@ -56,18 +56,18 @@ def stages(rehearses: bool, cores: int) -> dict[str, Stage]:
             90, [f"{python} parity.py {it} -- --device {device}" for it in parities.split("|")]
         ),
         "nccl": Stage(30, [f"./cuda-tests --ignored {pick('on_a_gpu', 'sums_on_the_stand_in')}"]),
-        "races": Stage(270, [f"{python} race.py {it} {on_gpu}" for it in races.split("|")]),
+        "races": Stage(240, [f"{python} race.py {it} {on_gpu}" for it in races.split("|")]),
         "threads": Stage(
-            120,
+            75,
             [f"./shardwise bench {step} --steps 1 {way} --json" for way in ways for step in steps],
         ),
-        # Compiling the peers would take the rest of the time, so these two are not final.
+        # Compiling the peers would take the rest of the time, so these are not final.
         "cpu-races": Stage(
-            150, [f"{python} race.py {pick('resnet50 gpt2', 'convnet')} --no-compile --rounds 1"]
+            105, [f"{python} race.py {pick('resnet50 gpt2', 'convnet')} --no-compile --rounds 1"]
         ),
         "zoo": Stage(
-            210,
-            [f"{python} zoo_race.py {pick('all', 'recommender')} {on_gpu} --no-compile --rounds 1"],
+            330,
+            [f"{python} zoo_race.py {pick('all', 'recommender')} {on_gpu} --together --seconds 1"],
         ),
     }
 
