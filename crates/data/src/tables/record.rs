@@ -20,20 +20,22 @@ pub(crate) struct Record {
     /// Its first line or its row, from 1. A frame's rows count from 0.
     pub line: u64,
     text: String,
-    /// Where each cell ends in `text`, and its number if the format stores one.
-    cells: Vec<(usize, Option<f64>)>,
+    /// Where each cell ends in `text`.
+    ends: Vec<usize>,
+    /// Up to the last cell that its format stores as a number. A text file has none.
+    numbers: Vec<Option<f64>>,
 }
 
 impl Record {
     /// A cell's text. It is empty past the record's end, and for a number that came without any.
     pub fn cell(&self, place: usize) -> &str {
-        let start = place.checked_sub(1).and_then(|it| self.cells.get(it)).map_or(0, |it| it.0);
-        self.cells.get(place).map_or("", |it| &self.text[start..it.0])
+        let start = place.checked_sub(1).and_then(|it| self.ends.get(it)).map_or(0, |&it| it);
+        self.ends.get(place).map_or("", |&end| &self.text[start..end])
     }
 
     /// A cell that needs no parsing.
     pub fn number(&self, place: usize) -> Option<f64> {
-        self.cells.get(place)?.1
+        *self.numbers.get(place)?
     }
 
     /// Any cell, as it would be typed.
@@ -49,7 +51,7 @@ impl Record {
     }
 
     pub fn len(&self) -> usize {
-        self.cells.len()
+        self.ends.len()
     }
 
     /// The cells up to the last one that has text.
@@ -73,7 +75,8 @@ impl Record {
     pub(super) fn start(&mut self, line: u64) {
         self.line = line;
         self.text.clear();
-        self.cells.clear();
+        self.ends.clear();
+        self.numbers.clear();
     }
 
     pub(super) fn push(&mut self, text: &str) {
@@ -87,13 +90,17 @@ impl Record {
 
     /// For text that is tidy already.
     pub(super) fn push_both(&mut self, text: &str, number: Option<f64>) {
+        if number.is_some() {
+            self.numbers.resize(self.len(), None);
+            self.numbers.push(number);
+        }
         self.text.push_str(text);
-        self.cells.push((self.text.len(), number));
+        self.ends.push(self.text.len());
     }
 
     /// Adds empty cells until it has `len`.
     pub(super) fn pad(&mut self, len: usize) {
-        self.cells.resize(len.max(self.len()), (self.text.len(), None));
+        self.ends.resize(len.max(self.len()), self.text.len());
     }
 }
 

@@ -224,15 +224,13 @@ impl Splitter {
         if self.source.len() > MAX_ROW_BYTES + 1 {
             return Err(self.unclosed(self.written[1]));
         }
-        // A record has no more bytes or cells than its lines have bytes.
+        let (input, [bytes, cells]) = (&self.source.as_bytes()[start..], self.written);
+        let delimiters = input.iter().filter(|&&it| it == self.delimiter).count();
+        // The parser stops when a buffer is full, so each has a place to spare.
         self.bytes.resize(self.bytes.len().max(self.source.len() + 1), 0);
-        self.ends.resize(self.ends.len().max(self.source.len() + 1), 0);
-        let [bytes, cells] = self.written;
-        let (result, _, more_bytes, more_cells) = self.parser.read_record(
-            &self.source.as_bytes()[start..],
-            &mut self.bytes[bytes..],
-            &mut self.ends[cells..],
-        );
+        self.ends.resize(self.ends.len().max(cells + delimiters + 2), 0);
+        let (result, _, more_bytes, more_cells) =
+            self.parser.read_record(input, &mut self.bytes[bytes..], &mut self.ends[cells..]);
         self.written = [bytes + more_bytes, cells + more_cells];
         if result != ReadRecordResult::Record {
             return Ok(None);
