@@ -40,10 +40,11 @@ def text(folder: Path) -> Path:
 
 
 def chats(folder: Path) -> tuple[Path, Path]:
-    """Conversations to train on, and the last 15 to validate on."""
+    """Conversations to train on, and every tenth to validate on: the last have one-word replies."""
     lines = supplied("chats.jsonl").read_text().splitlines(keepends=True)
-    (folder / "train.jsonl").write_text("".join(lines[:-15]))
-    (folder / "val.jsonl").write_text("".join(lines[-15:]))
+    (folder / "val.jsonl").write_text("".join(lines[9::10]))
+    del lines[9::10]
+    (folder / "train.jsonl").write_text("".join(lines))
     return folder / "train.jsonl", folder / "val.jsonl"
 
 
