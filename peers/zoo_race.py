@@ -122,7 +122,7 @@ def main() -> None:
     a = p.parse_args()
     if a.child:
         return serve_samples(a)
-    models = zoo.CASES if "all" in a.models else a.models
+    models = zoo.CASES if "all" in a.models else dict.fromkeys(a.models)
     start = cache(lambda model, way: Runner(model, way, a))
     if a.together:
         for runner in [start(it, way) for it in models for way in (*peers_of(it, a), a.way)]:
