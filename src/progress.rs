@@ -135,6 +135,9 @@ impl Monitor for ProgressDisplay {
                 self.length = Some((steps, epochs));
                 self.bar(step, steps);
             }
+            Event::StartValidated { loss, .. } => {
+                self.say(format_args!("before training, the validation loss is {loss:.4}"))
+            }
             Event::Step { step, epoch, loss, samples_per_second, .. } => {
                 self.samples_per_second = samples_per_second;
                 let (steps, epochs) = self.length.unwrap_or_default();

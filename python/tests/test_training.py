@@ -301,3 +301,11 @@ def test_each_class_is_scored():
     recalls = [(guesses[truth == it] == it).mean() for it in (0, 1)]
     assert [it["recall"] for it in scores["per_class"]] == pytest.approx(recalls)
     assert scores["balanced_accuracy"] == pytest.approx(np.mean(recalls))
+
+
+@pytest.mark.filterwarnings("error")
+def test_going_on_from_a_trained_model_warns_of_nothing():
+    options = dict(dataset=noise(2000), val_dataset=noise(500, seed=1), epochs=1, threads=1)
+    first = shardwise.train(model="linear", out="first", **options)
+    second = shardwise.train(model="first", **options)
+    assert second.summary["start_val_loss"] == pytest.approx(first.summary["val_loss"])

@@ -51,7 +51,9 @@ fn a_column_that_gives_the_target_away_is_named() {
         &["column `alive` alone tells `kind` in every training row.", "--ignore"],
     );
     assert_mentions(&said("--target a"), &["column `copy` alone tells `a`"]);
+    assert_mentions(&said("--inputs a,alive"), &["take it out of --inputs"]);
     assert!(!said("--ignore alive").contains("alone tells"));
+    assert!(!said("--inputs alive").contains("alone tells"));
 }
 
 #[test]

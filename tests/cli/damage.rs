@@ -64,6 +64,7 @@ fn a_flipped_bit_in_any_file_of_the_newest_checkpoint_costs_only_time() {
             copy_run(&place, "run", &run);
             flip_bit(&place.path(&run).join(&name), &mut random);
             let (_, said) = place.run(&format!("train --resume {run}"));
+            assert!(!said.contains("from scratch"), "{said}");
             if newest.contains(&name) {
                 assert_mentions(&said, &[name.to_str().unwrap(), "damaged", "falls back"]);
             }

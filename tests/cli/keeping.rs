@@ -123,9 +123,9 @@ fn each_class_and_the_baselines_are_as_worked_out_by_hand() {
 fn a_run_from_a_trained_model_tells_the_loss_that_it_began_with() {
     let place = Place::new();
     let (first, said) = place.run("train -d data --steps 3 -o first");
-    assert!(first.get("start_val_loss").is_none() && said.contains("from random weights"));
+    assert!(first.get("start_val_loss").is_none() && said.contains("from scratch"));
     let (second, said) = place.run("train -m first -d data --steps 3 -o second");
-    assert!(!said.contains("from random weights"));
+    assert!(!said.contains("from scratch"));
     let [before, start, after] =
         [&first["val_loss"], &second["start_val_loss"], &second["val_loss"]].map(number);
     assert!((before - start).abs() < 1e-6 && start != after, "{second}");

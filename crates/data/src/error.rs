@@ -79,7 +79,7 @@ macro_rules! fail {
 pub(crate) use fail;
 
 /// Quotes the first few names of a list.
-pub(crate) fn excerpt(names: &[impl AsRef<str>]) -> String {
+pub fn excerpt(names: &[impl AsRef<str>]) -> String {
     const SHOWN: usize = 8;
     let quoted: Vec<_> = names.iter().take(SHOWN).map(|n| format!("`{}`", n.as_ref())).collect();
     match names.len().saturating_sub(SHOWN) {

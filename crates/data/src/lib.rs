@@ -24,6 +24,8 @@ pub mod unseen;
 mod walk;
 
 pub use array::{Array, Element, Number};
+#[doc(hidden)]
+pub use error::excerpt;
 pub use error::{Error, Result, Skipped};
 pub use order::{LoaderOptions, Position, Share, Split};
 pub use source::{AsSource, InMemory, Source};

@@ -48,6 +48,12 @@ pub enum Event<'a> {
         /// The steps of a whole epoch.
         steps_per_epoch: u64,
     },
+    /// A run that starts from a trained model has validated it, before the first step.
+    #[non_exhaustive]
+    StartValidated {
+        /// Its validation loss.
+        loss: f64,
+    },
     /// A training step has ended.
     #[non_exhaustive]
     Step {
@@ -100,7 +106,7 @@ pub struct Overview {
     pub tokens_per_sample: Option<usize>,
     pub(crate) model: String,
     /// Whether it starts from no checkpoint, as users of other libraries may not expect of a name like `gpt2`.
-    pub(crate) is_random: bool,
+    pub(crate) is_untrained: bool,
     pub(crate) data: String,
     /// How a table's columns are taken, each line with its label.
     pub(crate) columns: Vec<(&'static str, String)>,
@@ -121,7 +127,7 @@ impl fmt::Display for Overview {
             0 => String::new(),
             count => format!(" train, and {} are frozen", units::count(count)),
         };
-        let start = if self.is_random { ", from random weights" } else { "" };
+        let start = if self.is_untrained { ", from scratch" } else { "" };
         writeln!(
             f,
             "model     {}: {} parameters{frozen}{start}",

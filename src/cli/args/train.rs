@@ -45,7 +45,8 @@ pub struct TrainFlags {
     /// resumed run's own]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Threads that load batches ahead [default: an eighth of --threads for images, and half for photos]
+    /// Threads that load batches ahead [default: an eighth of --threads for images, half for
+    /// photos, 1 for plain text, else 0]
     #[arg(long, value_name = "N")]
     loaders: Option<usize>,
     /// Print the time and GFLOP/s of each layer

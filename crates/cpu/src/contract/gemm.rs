@@ -41,7 +41,7 @@ pub(super) struct Blocked {
     band: Band,
     /// Whether the tile reads the images where they are.
     in_place: bool,
-    /// The same of the weights, which few rows would not repay packing.
+    /// Whether it reads the weights where they are: with few rows, packing costs more than it saves.
     weights_in_place: bool,
     lines: Split,
     columns: Split,

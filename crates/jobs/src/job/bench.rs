@@ -101,6 +101,7 @@ fn time_steps(
     let preflight = Preflight {
         model: &model,
         origin: origin.as_ref(),
+        is_resumed: false,
         parts,
         teamwork,
         strategy: Some(&options.strategy.clone().unwrap_or_default()),

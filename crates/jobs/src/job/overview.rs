@@ -19,6 +19,7 @@ use crate::{Error, Event, Learner, Monitor, Overview, Result, StrategyChoice};
 pub(super) struct Preflight<'a> {
     pub model: &'a Model,
     pub origin: Option<&'a Origin>,
+    pub is_resumed: bool,
     pub parts: Parts,
     pub teamwork: &'a mut WorkerSettings,
     /// Absent where the strategy of `teamwork` stays.
@@ -33,7 +34,8 @@ impl Preflight<'_> {
     /// Makes the learner one of the team. Refuses a job that is too large for memory, and else tells
     /// the monitor what it takes.
     pub fn check(self, learner: &mut Learner, monitor: &mut dyn Monitor) -> Result<Overview> {
-        let Self { model, origin, parts, teamwork, strategy, epochs, data, length } = self;
+        let Self { model, origin, is_resumed, parts, teamwork, strategy, epochs, data, length } =
+            self;
         if learner.trainable().next().is_none() {
             return Err(Error::Usage(format!("{FREEZE} leaves nothing to train")));
         }
@@ -76,7 +78,7 @@ impl Preflight<'_> {
             method: describe_method(teamwork, parts, repeated),
             tokens_per_sample: model.tokens_per_sample().map(|it| it.min(filled.unwrap_or(it))),
             model: format!("{}{start}", model.name()),
-            is_random: origin.is_none(),
+            is_untrained: origin.is_none() && !is_resumed,
             data: format!("{data}, {}", model.describe_samples()),
             columns: epochs.map(|it| it.task.describe_columns()).unwrap_or_default(),
             training: format!(

@@ -188,6 +188,7 @@ pub(super) fn plan(
     let preflight = Preflight {
         model,
         origin: origin.as_ref(),
+        is_resumed: progress.step > 0,
         parts: settings.parts(),
         teamwork: &mut settings.teamwork,
         strategy,

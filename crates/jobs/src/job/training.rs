@@ -231,9 +231,7 @@ impl Training {
         let loss = self.score(monitor)?.and_then(|it| it.tally.loss());
         self.progress.start_val_loss = loss.filter(|it| it.is_finite());
         if let Some(loss) = self.progress.start_val_loss {
-            monitor.observe(Event::Notice(&format!(
-                "before training, the validation loss is {loss:.4}"
-            )));
+            monitor.observe(Event::StartValidated { loss });
         }
         Ok(())
     }

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use shardwise_data::Split;
 use shardwise_data::spelling::{DATASET, IGNORE, INPUTS, MODEL, OptionName, TARGET, TASK};
 use shardwise_data::tables::{Choices, Dataset, Schema, Table};
+use shardwise_data::{Split, excerpt};
 use shardwise_models::Tabular;
 
 use super::columns::Columns;
@@ -53,7 +53,7 @@ impl TableData {
             );
             return Err(Error::file(Path::new(&source.to_string()), cause));
         }
-        if let Some(note) = giveaway_note(&table) {
+        if let Some(note) = giveaway_note(&table, options) {
             request.monitor.observe(Event::Notice(&note));
         }
         let dropout = options
@@ -137,14 +137,21 @@ pub(super) fn unchosen_id(
 }
 
 /// Such a column may be a true cause, so only the user can tell whether it is to be left out.
-fn giveaway_note(table: &Table) -> Option<String> {
-    let names = table.giveaways();
-    let (first, others) = names.split_first()?;
-    let others = if others.is_empty() { "" } else { ", as do others" };
+fn giveaway_note(table: &Table, options: &TrainOptions) -> Option<String> {
+    let (names, Schema { inputs, target, .. }) = (table.giveaways(), table.schema());
+    // An only input cannot be left out.
+    let (first, others) = names.split_first().filter(|_| inputs.len() > 1)?;
+    let others = match others {
+        [] => String::new(),
+        _ => format!(", like {}", excerpt(others)),
+    };
+    let remedy = match options.inputs.is_empty() {
+        true => format!("leave it out with {IGNORE}"),
+        false => format!("take it out of {INPUTS}"),
+    };
     Some(format!(
-        "column `{first}` alone tells `{}` in every training row{others}. If it is not known before the \
-         target is, the scores will be too good to be true: leave it out with {IGNORE}",
-        table.schema().target
+        "column `{first}` alone tells `{target}` in every training row{others}. If it is not known \
+         before the target is, the scores will be too good to be true: {remedy}"
     ))
 }
 

@@ -46,7 +46,7 @@ fn a_few_rows() {
 
 #[test]
 fn few_rows_by_weights_that_stay_in_the_cache() {
-    check_products([[7, 130, 272], [9, 70, 531]]);
+    check_products([[7, 130, 272], [7, 260, 272], [9, 70, 531]]);
     // Weights that are read where they lie may be a view, and one of several.
     check([1, 2], |case, &batch| {
         let weights = case.input(&[batch, 160, 230]).slice(2, 3..227);
