@@ -26,6 +26,7 @@ from typing import NamedTuple
 ARCHIVE = "programs.tar.xz"
 #: The test programs, by the arguments of `cargo test` that build them.
 TESTS = {"ops": "--test ops", "cuda-tests": "-p shardwise-cuda --lib"}
+ZOO = "resnet18 vit unet bert lstm recommender|mobilenetv3 efficientnet convnext|llama llama-lora"
 
 
 class Stage(NamedTuple):
@@ -46,6 +47,8 @@ def stages(rehearses: bool, cores: int) -> dict[str, Stage]:
     steps = pick("-m resnet50 -b 32|-m gpt2 -b 4 --seq-len 256", "-m convnet").split("|")
     parities = pick("convnet|convnet --precision bf16|gpt2 --precision bf16|resnet18", "convnet")
     races = pick("gpt2 --batch-size 16 --size 1024|resnet50 --batch-size 256", "convnet")
+    # A group compiles at once, and a failure or the time limit costs only its own results.
+    zoo = pick(ZOO, "recommender").split("|")
     return {
         "check": Stage(
             180,
@@ -66,8 +69,7 @@ def stages(rehearses: bool, cores: int) -> dict[str, Stage]:
             105, [f"{python} race.py {pick('resnet50 gpt2', 'convnet')} --no-compile --rounds 1"]
         ),
         "zoo": Stage(
-            330,
-            [f"{python} zoo_race.py {pick('all', 'recommender')} {on_gpu} --together --seconds 1"],
+            330, [f"{python} zoo_race.py {it} {on_gpu} --together --seconds 1" for it in zoo]
         ),
     }
 

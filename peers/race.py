@@ -11,20 +11,18 @@ import argparse
 import math
 import os
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Callable
-from subprocess import PIPE
+from functools import partial
 
 import torch
 import twins
+from runner import Runner, Step, fastest, serve
 
 VARIANTS = ("eager", "channels-last", "compiled", "jax")
 SAMPLE_SECONDS = 3
 
 
-def torch_step(a: argparse.Namespace) -> Callable[[], float]:
+def torch_step(a: argparse.Namespace) -> Step:
     torch.set_num_threads(a.threads)
     torch.backends.cudnn.benchmark = True
     if a.model == "gpt2":
@@ -58,46 +56,12 @@ def torch_step(a: argparse.Namespace) -> Callable[[], float]:
     return step
 
 
-def serve_samples(a: argparse.Namespace) -> None:
-    """The child's side: prints its seconds per step once for each line that it is sent."""
-    if a.variant == "jax":
-        import jax_gpt2
+def peer_step(a: argparse.Namespace) -> Step:
+    if a.variant != "jax":
+        return torch_step(a)
+    import jax_gpt2
 
-        step = jax_gpt2.make_step(a.batch_size, a.size, a.precision)
-    else:
-        step = torch_step(a)
-    step(), step()
-    for _ in sys.stdin:
-        seconds: list[float] = []
-        while len(seconds) < 3 or sum(seconds) < SAMPLE_SECONDS:
-            start = time.perf_counter()
-            step()
-            seconds.append(time.perf_counter() - start)
-        print(statistics.median(seconds), flush=True)
-
-
-class Peer:
-    """One variant, kept warm in a process of its own."""
-
-    def __init__(self, a: argparse.Namespace, variant: str) -> None:
-        env = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-        # JAX races only on the CPU, and would take a GPU wherever it finds one.
-        env |= twins.warm_allocator() | {"JAX_PLATFORMS": "cpu"}
-        command = [
-            sys.executable, __file__, a.model, "--variant", variant, "--precision", a.precision,
-            "--device", a.device, "--batch-size", str(a.batch_size), "--size", str(a.size),
-        ]  # fmt: skip
-        self.variant = variant
-        self.child = subprocess.Popen(command, env=env, stdin=PIPE, stdout=PIPE, bufsize=0)
-        self.first = self.sample()
-
-    def sample(self) -> float:
-        assert self.child.stdin and self.child.stdout
-        self.child.stdin.write(b"\n")
-        return float(self.child.stdout.readline() or sys.exit(f"the {self.variant} peer failed"))
-
-    def close(self) -> None:
-        self.child.communicate()
+    return jax_gpt2.make_step(a.batch_size, a.size, a.precision)
 
 
 def shardwise_sample(a: argparse.Namespace, steps: int) -> float:
@@ -112,19 +76,6 @@ def shardwise_sample(a: argparse.Namespace, steps: int) -> float:
     return seconds
 
 
-def fastest_peer(
-    a: argparse.Namespace, variants: list[str]
-) -> tuple[Peer, list[tuple[float, str]]]:
-    """With each variant's seconds, in order. Losers end at once, as all may not fit in memory."""
-    best = Peer(a, variants[0])
-    times = [(best.first, best.variant)]
-    for peer in (Peer(a, it) for it in variants[1:]):
-        times.append((peer.first, peer.variant))
-        best, slower = sorted((best, peer), key=lambda it: it.first)
-        slower.close()
-    return best, sorted(times)
-
-
 def race(a: argparse.Namespace) -> float:
     skipped = {
         "compiled": a.no_compile,
@@ -133,10 +84,14 @@ def race(a: argparse.Namespace) -> float:
     }
     items = a.batch_size * (a.size if a.model == "gpt2" else 1)
     title = f"{a.model} {a.precision} {a.batch_size}x{a.size}"
-    peer, times = fastest_peer(a, [it for it in VARIANTS if not skipped.get(it)])
+    flags = f"--precision {a.precision} --device {a.device}"
+    step = f"{a.model} {flags} --batch-size {a.batch_size} --size {a.size}"
+    variants = (it for it in VARIANTS if not skipped.get(it))
+    peer, samples = fastest(Runner(it, f"{step} --variant {it}") for it in variants)
+    times = sorted((it.seconds, name) for name, it in samples.items())
     print(f"{title}:", ", ".join(f"{name} {items / seconds:.1f}/s" for seconds, name in times))
-    steps = max(3, math.ceil(SAMPLE_SECONDS / peer.first))
-    rounds = [(shardwise_sample(a, steps), peer.sample()) for _ in range(a.rounds)]
+    steps = max(3, math.ceil(SAMPLE_SECONDS / samples[peer.way].seconds))
+    rounds = [(shardwise_sample(a, steps), peer.sample().seconds) for _ in range(a.rounds)]
     peer.close()
     if not rounds:
         return math.nan
@@ -166,7 +121,7 @@ def main() -> None:
         a.size = a.size or (twins.WORKLOADS | twins.OF_TIMM)[model][1]
         a.threads = len(os.sched_getaffinity(0))  # taskset gives every side fewer cores
         if a.variant:
-            return serve_samples(a)
+            return serve(partial(peer_step, a), SAMPLE_SECONDS)
         ratios.append(race(a))
     if len(ratios) > 1 and options.rounds:
         print(f"lowest {min(ratios):.2f}x, {statistics.geometric_mean(ratios):.2f}x geometric mean")

@@ -1,9 +1,12 @@
 """PyTorch's own models, through the Python package."""
 
+import os
 import re
 import sys
 from statistics import geometric_mean
-from typing import NamedTuple
+from unittest.mock import patch
+
+from runner import Sample
 
 from .tools import (
     PEERS,
@@ -21,18 +24,14 @@ from .tools import (
 WAYS = {"eager": "Eager", "channels-last": "Channels-last", "compiled": "Inductor"}
 
 
-class Sample(NamedTuple):
-    seconds: float
-    first_seconds: float
-    gigabytes: float
-
-
-def zoo_race(model: str, way: str) -> tuple[dict[str, Sample], float]:
-    """A sample of each way, and our ratio."""
-    output = script(f"zoo_race.py {model} --way {way} {pick('', '--rounds 1')}")
+def zoo_race(model: str) -> tuple[dict[str, Sample], list[float]]:
+    """A sample of each way, and the ratios of our step and our backend."""
+    # Inductor's first step counts from an empty cache, as ours does.
+    with patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=options.folder):
+        output = script(f"zoo_race.py {model} --way both --rounds {pick(5, 1)}")
     found = re.findall(r"(\S+): (\S+) s, the first (\S+) s, (\S+) GB", output)
     samples = {name: Sample(*map(float, figures)) for name, *figures in found}
-    return samples, find(r"([\d.]+)x the fastest", output)
+    return samples, [find(rf"{it} .* ([\d.]+)x the fastest", output) for it in ("step", "backend")]
 
 
 @table(
@@ -46,12 +45,10 @@ def zoo_models() -> Rows:
     require_package()
     ratios = []
     for model in pick(list(zoo.CASES), ["recommender"]):
-        (samples, step), (others, backend) = zoo_race(model, "step"), zoo_race(model, "backend")
-        # Inductor's cache is warm in the second race.
-        samples = others | samples
+        samples, (step, backend) = zoo_race(model)
         fastest = min(WAYS.keys() & samples, key=lambda it: samples[it].seconds)
         first = (f"{samples[it].first_seconds:.1f}" for it in ("step", "backend", "compiled"))
-        peaks = (f"{samples[it].gigabytes:.2f}" for it in ("step", "backend", "eager"))
+        peaks = (f"{samples[it].peak_gigabytes:.2f}" for it in ("step", "backend", "eager"))
         ratios.append((step, backend))
         speeds = f"{step:.2f}×", f"{backend:.2f}×"
         yield [f"`{model}`", WAYS[fastest], *speeds, ", ".join(first), ", ".join(peaks)]
@@ -97,9 +94,10 @@ def pipeline() -> Rows:
         yield [f"{2 * batches} × 256", *on_two_ranks(100, flags)]
 
 
-@table("python", "Model | A step with the hook | With gloo | Ratio")
+@table("python", "Model | A step with the hook | With gloo | Ratio | The weights differ by")
 def hook() -> Rows:
     require_package()
     output = script(f"race_hook.py alexnet {pick(4, 1)}")
     ours, gloo = (find(rf"{side} ([\d.]+) s", output) for side in ("hook", "gloo"))
-    yield ["`alexnet`", f"{ours:.2f} s", f"{gloo:.2f} s", f"{gloo / ours:.2f}×"]
+    distance = find(r"at most (\S+)", output)
+    yield ["`alexnet`", f"{ours:.2f} s", f"{gloo:.2f} s", f"{gloo / ours:.2f}×", distance]

@@ -163,6 +163,8 @@ def own_layers() -> Rows:
     found = re.findall(
         r"^(.+?) +\[(\d+), (\d+)\].* (\S+)$", cargo("bench --bench own_layers"), re.M
     )
+    if not found:
+        raise SystemExit("the benchmark printed no layer's time")
     for name, rows, columns, ratio in found:
         yield [name, f"{int(rows):,} × {int(columns):,}", f"{ratio}×"]
 
